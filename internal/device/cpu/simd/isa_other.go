@@ -1,0 +1,13 @@
+package simd
+
+import "github.com/shunter-ep/shunter/internal/mem"
+
+func (i isa) supported() bool { return i == portable }
+
+func (isa) fence() {}
+
+func (isa) copy(dsts []mem.Addr, src mem.Addr, bytes int64, _ bool) { copyPortable(dsts, src, bytes) }
+
+func (isa) sum(dst mem.Addr, terms []Term, n int, _ bool) { sumPortable(dst, terms, n) }
+
+func (isa) cast(dst, scales, src mem.Addr, n int, pow2 bool) { castPortable(dst, scales, src, n, pow2) }

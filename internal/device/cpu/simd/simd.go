@@ -1,0 +1,150 @@
+// Package simd holds the CPU's routines for rows: copy, weighted sum and the
+// cast to FP8. Each comes in AVX-512, AVX2 and portable Go, and all three give
+// the same bytes. No routine allocates, and none touches a byte outside the
+// rows that it is given.
+package simd
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// isa is an instruction set. The routines switch on it rather than call through
+// function values, because those would move their callers' slices to the heap.
+type isa uint8
+
+const (
+	avx512 isa = iota
+	avx2
+	portable
+)
+
+// Set is the routines for one instruction set. It is safe for concurrent use.
+type Set struct {
+	isa   isa
+	name  string
+	needs string
+}
+
+// sets is ordered from the fastest to the slowest.
+var sets = []Set{
+	{avx512, "avx512", "an x86-64 CPU with AVX-512 F, BW, DQ and VL"},
+	{avx2, "avx2", "an x86-64 CPU with AVX2 and FMA"},
+	{portable, "portable", ""},
+}
+
+// Select returns the set called "avx512", "avx2" or "portable". The empty name
+// selects the fastest set that this CPU runs.
+func Select(name string) (*Set, error) {
+	return selectFrom(name, Available())
+}
+
+func selectFrom(name string, available []string) (*Set, error) {
+	if name == "" {
+		name = available[0]
+	}
+	choices := strings.Join(available, ", ")
+	i := slices.IndexFunc(sets, func(s Set) bool { return s.name == name })
+	if i < 0 {
+		return nil, fmt.Errorf("unknown instruction set %q: on this CPU, choose one of: %s", name, choices)
+	}
+	if !slices.Contains(available, name) {
+		return nil, fmt.Errorf("instruction set %q needs %s: on this CPU, choose one of: %s", name, sets[i].needs, choices)
+	}
+	return &sets[i], nil
+}
+
+// Available returns the names of the sets that this CPU runs, fastest first.
+func Available() []string {
+	var names []string
+	for _, s := range sets {
+		if s.isa.supported() {
+			names = append(names, s.name)
+		}
+	}
+	return names
+}
+
+// Name returns the name by which Select knows s.
+func (s *Set) Name() string { return s.name }
+
+// Copy writes the bytes at src to every one of dsts, and reads them from memory
+// only once. Any alignment will do, but no two of the ranges may overlap.
+//
+// Stream asks for stores that bypass the cache, which is faster for data that
+// does not fit in it. Call Fence before telling another thread about them.
+func (s *Set) Copy(dsts []mem.Addr, src mem.Addr, bytes int64, stream bool) {
+	if len(dsts) > 0 && bytes > 0 {
+		s.isa.copy(dsts, src, bytes, stream)
+	}
+}
+
+// Fence orders this thread's earlier streaming stores before its later stores.
+// Copy and Sum do not fence, so that one fence can serve many rows.
+func (s *Set) Fence() { s.isa.fence() }
+
+// maxDepth is the number of groups of a sum that can be open at once.
+const maxDepth = 2
+
+// Term is one row of a sum, with the brackets around it.
+type Term struct {
+	// Row is the address of the BF16 values, which is a multiple of 2.
+	Row mem.Addr
+	// Weight multiplies the row.
+	Weight float32
+	// Open is the number of groups that start before this term, and Close is
+	// the number that end after it. A group's sum is rounded to BF16.
+	Open, Close uint8
+}
+
+// Sum writes n BF16 values to dst, which is a multiple of 2. Each is worked out
+// in FP32 as follows:
+//
+//	acc = +0
+//	for each term:
+//		Open times:  push acc; acc = +0
+//		acc = fma(Weight, x, acc)
+//		Close times: acc = pop + bf16(acc)
+//	dst = bf16(acc)
+//
+// Rounding is to nearest even, denormals are kept and every NaN becomes 0x7FFF,
+// which is how PTX defines fma.rn.f32 and cvt.rn.bf16.f32. Sum panics if groups
+// nest more than two deep, or if a term closes a group that is not open.
+//
+// The destination may be one of the rows, but may not overlap one otherwise.
+// Stream is as for Copy.
+func (s *Set) Sum(dst mem.Addr, terms []Term, n int, stream bool) {
+	depth := 0
+	for i, t := range terms {
+		depth += int(t.Open)
+		if depth > maxDepth || depth < int(t.Close) {
+			panic(fmt.Sprintf("simd: term %d is at depth %d and closes %d groups; the depth must stay within 0 and %d",
+				i, depth, t.Close, maxDepth))
+		}
+		depth -= int(t.Close)
+	}
+	if len(terms) == 0 {
+		clear(mem.Slice[uint16](dst, n))
+		return
+	}
+	s.isa.sum(dst, terms, n, stream)
+}
+
+// castBlock is the number of channels that share a scale.
+const castBlock = 128
+
+// Cast turns the n BF16 values at src into n FP8 (e4m3fn) values at dst, and
+// writes a float32 to scales for each block of 128. The last block may be
+// short. In FP32, with a = max(1e-4, max|x|) over the block, ignoring NaNs:
+//
+//	plain: scale = a*(1/448)                 q = x*(448/a)
+//	pow2:  scale = 2^ceil(log2(a*(1/448)))   q = x*(1/scale)
+//
+// Each q is rounded to nearest even and saturates at ±448. A NaN becomes 0x7F.
+// The address src is a multiple of 2; dst and scales may have any alignment.
+func (s *Set) Cast(dst, scales, src mem.Addr, n int, pow2 bool) {
+	s.isa.cast(dst, scales, src, n, pow2)
+}
