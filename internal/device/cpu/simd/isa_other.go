@@ -1,3 +1,5 @@
+//go:build !amd64
+
 package simd
 
 import "github.com/shunter-ep/shunter/internal/mem"

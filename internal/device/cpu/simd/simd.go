@@ -4,6 +4,8 @@
 // rows that it is given.
 package simd
 
+//go:generate go run -C _gen . -out ../kernels_amd64.s -stubs ../kernels_amd64.go -pkg simd
+
 import (
 	"fmt"
 	"slices"

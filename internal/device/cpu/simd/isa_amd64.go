@@ -1,0 +1,116 @@
+package simd
+
+import (
+	"golang.org/x/sys/cpu"
+
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// The kernels do whole vectors. This file deals with the ragged ends.
+
+const lineBytes = 64
+
+func (i isa) supported() bool {
+	x := &cpu.X86
+	switch i {
+	case avx512:
+		return avx2.supported() && x.HasAVX512F && x.HasAVX512BW && x.HasAVX512DQ && x.HasAVX512VL
+	case avx2:
+		return x.HasAVX2 && x.HasFMA
+	default:
+		return true
+	}
+}
+
+// fence also serves the portable set, because Go's copy and clear may stream.
+func (isa) fence() { storeFence() }
+
+// toLine returns the distance from a up to the next line boundary.
+func toLine(a mem.Addr) int64 { return int64(-a % lineBytes) }
+
+func (i isa) copy(dsts []mem.Addr, src mem.Addr, bytes int64, stream bool) {
+	var longestHead int64
+	for _, dst := range dsts {
+		longestHead = max(longestHead, toLine(dst))
+	}
+	body := (bytes - longestHead) &^ (lineBytes - 1)
+	if i == portable || body <= 0 {
+		copyPortable(dsts, src, bytes)
+		return
+	}
+	if i == avx512 {
+		copyAVX512((*uint64)(&dsts[0]), len(dsts), uint64(src), body, stream)
+	} else {
+		copyAVX2((*uint64)(&dsts[0]), len(dsts), uint64(src), body, stream)
+	}
+	if body == bytes {
+		return
+	}
+	for _, dst := range dsts {
+		head := toLine(dst)
+		move(dst, src, 0, head)
+		move(dst, src, head+body, bytes)
+	}
+}
+
+func (i isa) sum(dst mem.Addr, terms []Term, n int, stream bool) {
+	bytes := 2 * int64(n)
+	if i == portable || bytes < lineBytes {
+		sumPortable(dst, terms, n)
+		return
+	}
+	head := toLine(dst) &^ 1
+	tail := head + (bytes-head)&^(lineBytes-1)
+
+	// A ragged end is cut from a whole line's sum. Nothing is stored twice, so
+	// dst may be one of the rows.
+	var line [lineBytes]byte
+	out := mem.Slice[byte](dst, int(bytes))
+	if head > 0 {
+		i.sumLines(&line[0], terms, 0, lineBytes, false)
+		copy(out[:head], line[:])
+	}
+	if head < tail {
+		i.sumLines(&out[head], terms, head, tail, stream && dst%2 == 0)
+	}
+	if tail < bytes {
+		i.sumLines(&line[0], terms, bytes-lineBytes, bytes, false)
+		copy(out[tail:], line[lineBytes-(bytes-tail):])
+	}
+}
+
+func (i isa) sumLines(dst *byte, terms []Term, from, to int64, stream bool) {
+	if i == avx512 {
+		sumAVX512(dst, &mem.Bytes(terms)[0], len(terms), from, to, stream)
+	} else {
+		sumAVX2(dst, &mem.Bytes(terms)[0], len(terms), from, to, stream)
+	}
+}
+
+func (i isa) cast(dst, scales, src mem.Addr, n int, pow2 bool) {
+	if i == portable {
+		castPortable(dst, scales, src, n, pow2)
+		return
+	}
+	blocks, rest := n/castBlock, n%castBlock
+	if blocks > 0 {
+		i.castBlocks(mem.At[byte](dst), mem.At[byte](scales), mem.At[byte](src), blocks, pow2)
+	}
+	if rest > 0 {
+		// Padding with zeros does not change the block's scale.
+		var in [2 * castBlock]byte
+		var out [castBlock]byte
+		done := int64(n - rest)
+		copy(in[:], mem.Slice[byte](src.Add(2*done), 2*rest))
+		i.castBlocks(&out[0], mem.At[byte](scales.Add(4*int64(blocks))), &in[0], 1, pow2)
+		copy(mem.Slice[byte](dst.Add(done), rest), out[:])
+	}
+}
+
+func (i isa) castBlocks(dst, scales, src *byte, blocks int, pow2 bool) {
+	if i == avx512 {
+		castAVX512(dst, scales, src, blocks, pow2)
+	} else {
+		castAVX2(dst, scales, src, blocks, pow2)
+	}
+}
