@@ -1,0 +1,104 @@
+//go:build !linux || portable
+
+package poller
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Poller is the portable twin of the epoll set, built on poll(2), whose timeouts
+// are whole milliseconds. The build tag "portable" selects it on Linux.
+type Poller struct {
+	// fds[0] is the pipe that Wake writes to. The ids run parallel to fds.
+	fds    []unix.PollFd
+	ids    []int
+	ready  []Ready
+	pipe   [2]*os.File
+	woken  atomic.Bool
+	buffer [1]byte
+}
+
+var wakeByte = []byte{1}
+
+// New returns a Poller that watches nothing.
+func New() (*Poller, error) {
+	r, w, err := os.Pipe()
+	if err != nil {
+		return nil, fmt.Errorf("creating a pipe: %w", err)
+	}
+	p := &Poller{pipe: [2]*os.File{r, w}, ready: make([]Ready, 0, batch)}
+	return p, p.Add(int(r.Fd()), -1)
+}
+
+// Add watches fd for input, under an id that is not negative.
+func (p *Poller) Add(fd, id int) error {
+	p.fds = append(p.fds, unix.PollFd{Fd: int32(fd), Events: unix.POLLIN})
+	p.ids = append(p.ids, id)
+	return nil
+}
+
+// WatchOutput says whether fd is also watched for room to write.
+func (p *Poller) WatchOutput(fd, id int, on bool) error {
+	i := p.find(fd)
+	if i < 0 {
+		return unix.ENOENT
+	}
+	p.fds[i].Events, p.ids[i] = unix.POLLIN, id
+	if on {
+		p.fds[i].Events |= unix.POLLOUT
+	}
+	return nil
+}
+
+// Remove stops watching fd, if it is watched.
+func (p *Poller) Remove(fd int) {
+	if i := p.find(fd); i >= 0 {
+		p.fds, p.ids = slices.Delete(p.fds, i, i+1), slices.Delete(p.ids, i, i+1)
+	}
+}
+
+func (p *Poller) find(fd int) int {
+	return slices.IndexFunc(p.fds, func(f unix.PollFd) bool { return int(f.Fd) == fd })
+}
+
+// Poll returns descriptors that are ready now. The result is good until the next
+// call.
+func (p *Poller) Poll() []Ready {
+	p.ready = p.ready[:0]
+	if n, _ := unix.Poll(p.fds[1:], 0); n <= 0 {
+		return nil
+	}
+	for i, f := range p.fds[1:] {
+		if f.Revents != 0 {
+			const broken = unix.POLLERR | unix.POLLHUP
+			p.ready = append(p.ready, Ready{p.ids[i+1], f.Revents&(unix.POLLIN|broken) != 0, f.Revents&(unix.POLLOUT|broken) != 0})
+		}
+	}
+	return p.ready
+}
+
+// Sleep blocks until a descriptor is ready, Wake is called or timeout passes.
+func (p *Poller) Sleep(timeout time.Duration) {
+	ms := (min(max(timeout, 0), time.Hour) + time.Millisecond - 1) / time.Millisecond
+	if n, _ := unix.Poll(p.fds, int(ms)); n > 0 && p.fds[0].Revents != 0 {
+		_, _ = p.pipe[0].Read(p.buffer[:])
+		p.woken.Store(false)
+	}
+}
+
+// Wake ends the current Sleep, or else the next. It is harmless after Close.
+func (p *Poller) Wake() {
+	if !p.woken.Swap(true) {
+		_, _ = p.pipe[1].Write(wakeByte)
+	}
+}
+
+// Close frees the Poller, but not the descriptors that it watched.
+func (p *Poller) Close() error { return errors.Join(p.pipe[1].Close(), p.pipe[0].Close()) }

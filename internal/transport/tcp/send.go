@@ -1,0 +1,91 @@
+package tcp
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/transport"
+	"github.com/shunter-ep/shunter/internal/transport/link"
+)
+
+const (
+	// queueDepth is the most writes that wait for room in one socket.
+	queueDepth = 128
+	// gatherFrames is the most frames in one system call.
+	gatherFrames = 32
+)
+
+// sender is the outgoing half of a stream.
+type sender struct {
+	queue link.Queue[frame]
+	// written counts the bytes of the first frame that the socket has taken.
+	written int
+	// blocked says that the socket is full and the poller watches for room.
+	blocked bool
+	// writeErr is kept until the input has been read to its end.
+	writeErr error
+}
+
+type frame struct {
+	header  header
+	payload []byte
+	tag     transport.Tag
+}
+
+func (d *device) Post(l *link.Link, w transport.Write) error {
+	s := &d.streams[l.Index]
+	if s.queue.Len() == queueDepth {
+		return transport.ErrFull
+	}
+	f := frame{tag: w.Tag, payload: mem.Slice[byte](d.layout.Regions[w.Src.Region].Addr.Add(w.Src.Offset), int(w.Bytes))}
+	f.header.encode(w)
+	s.queue.Push(f)
+	if !s.blocked && s.writeErr == nil {
+		d.send(s)
+	}
+	return nil
+}
+
+// send hands the socket as much of the queue as one system call will take.
+func (d *device) send(s *stream) {
+	d.vector.reset()
+	for i, skip := 0, s.written; i < min(s.queue.Len(), gatherFrames); i, skip = i+1, 0 {
+		f := s.queue.At(i)
+		d.vector.add(f.header[min(skip, headerBytes):])
+		d.vector.add(f.payload[max(skip-headerBytes, 0):])
+	}
+	n, err := d.vector.write(s.fd)
+	if err != nil && !again(err) {
+		// What the peer sent before it left is still to be read. The shutdown
+		// makes sure that the input ends, and receive then fails the link.
+		s.writeErr = err
+		_ = unix.Shutdown(s.fd, unix.SHUT_RD)
+	}
+	s.written += n
+	for s.queue.Len() > 0 && s.written >= headerBytes+len(s.queue.At(0).payload) {
+		f := s.queue.Pop()
+		s.written -= headerBytes + len(f.payload)
+		d.layout.Sent(s.link, f.tag, int64(len(f.payload)))
+	}
+	if blocked := s.queue.Len() > 0 && s.writeErr == nil; blocked != s.blocked {
+		s.blocked = blocked
+		if err := d.WatchOutput(s.fd, s.link.Index, blocked); err != nil {
+			d.fail(s, fmt.Errorf("watching the socket: %w", err))
+		}
+	}
+}
+
+// explain turns the error that ended a connection, or nil for a plain end of
+// input, into the cause of its link's failure.
+func explain(err error) error {
+	switch {
+	case err == nil:
+		return transport.ErrPeerClosed
+	case errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE):
+		return fmt.Errorf("%w: %w", transport.ErrPeerClosed, err)
+	}
+	return err
+}

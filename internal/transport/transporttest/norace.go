@@ -1,0 +1,5 @@
+//go:build !race
+
+package transporttest
+
+const lossyPools = false
