@@ -1,0 +1,106 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"slices"
+)
+
+// assignNodes returns each rank's node. Ranks with equal entries in reach can
+// share memory; cfg and domains divide them further.
+func assignNodes(cfg Config, reach []int, domains []string) []int {
+	var runs []int
+	for run, n := range cfg.NodeSizes {
+		runs = append(runs, slices.Repeat([]int{run}, n)...)
+	}
+	type key struct {
+		reach, run int
+		domain     string
+	}
+	numbers := map[key]int{}
+	seen := map[int]int{}
+	nodes := make([]int, len(reach))
+	for rank := range nodes {
+		k := key{reach: reach[rank], domain: domains[rank]}
+		if runs != nil {
+			k.run = runs[rank]
+		} else if cfg.RanksPerNode > 0 {
+			k.run = seen[k.reach] / cfg.RanksPerNode
+			seen[k.reach]++
+		}
+		if _, ok := numbers[k]; !ok {
+			numbers[k] = len(numbers)
+		}
+		nodes[rank] = numbers[k]
+	}
+	return nodes
+}
+
+// Split is collective, and divides nodes until all the ranks of each have said
+// yes to each other. It asks compatible about each other rank of this node. In
+// rank order, each rank joins the first part of its node that it fits.
+func (m *Member) Split(ctx context.Context, compatible func(rank int) bool) error {
+	nodes := *m.nodes.Load()
+	mine := newRankSet(len(nodes))
+	for rank, node := range nodes {
+		if node == nodes[m.rank] && (rank == m.rank || compatible(rank)) {
+			mine.add(rank)
+		}
+	}
+	answers, err := m.gather(ctx, callSplit, mine)
+	if err != nil {
+		return err
+	}
+	refined, err := refine(answers)
+	if err != nil {
+		return err
+	}
+	m.nodes.Store(&refined)
+	return nil
+}
+
+// refine returns each rank's node, given the rankSet to which each said yes.
+func refine(answers [][]byte) ([]int, error) {
+	type part struct{ members, welcome rankSet }
+	var parts []part
+	nodes := make([]int, len(answers))
+	want := len(newRankSet(len(answers)))
+	for rank, yes := range answers {
+		if len(yes) != want {
+			return nil, fmt.Errorf("rank %d sent a set of ranks in %d bytes, not %d", rank, len(yes), want)
+		}
+		node := slices.IndexFunc(parts, func(p part) bool { return p.welcome.has(rank) && p.members.within(yes) })
+		if node < 0 {
+			node = len(parts)
+			parts = append(parts, part{newRankSet(len(answers)), slices.Clone(yes)})
+		}
+		parts[node].members.add(rank)
+		parts[node].welcome.intersect(yes)
+		nodes[rank] = node
+	}
+	return nodes, nil
+}
+
+// A rankSet has one bit for each rank.
+type rankSet []byte
+
+func newRankSet(size int) rankSet { return make(rankSet, (size+7)/8) }
+
+func (s rankSet) add(rank int) { s[rank/8] |= 1 << (rank % 8) }
+
+func (s rankSet) has(rank int) bool { return s[rank/8]&(1<<(rank%8)) != 0 }
+
+func (s rankSet) within(other rankSet) bool {
+	for i := range s {
+		if s[i]&^other[i] != 0 {
+			return false
+		}
+	}
+	return true
+}
+
+func (s rankSet) intersect(other rankSet) {
+	for i := range s {
+		s[i] &= other[i]
+	}
+}
