@@ -41,7 +41,7 @@ var slurmJob = []string{"SLURM_JOB_ID", "SLURM_STEP_ID"}
 // processes inherit its variables. A batch script has SLURM_PROCID without being
 // a task of srun, so the size is taken from a variable that only steps have.
 var launchers = []launcher{
-	{"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", append([]string{"TORCHELASTIC_RUN_ID"}, slurmJob...)},
+	{"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", slurmJob},
 	{"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE",
 		[]string{"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
 	{"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", []string{"PMI_KVSNAME", "PMI_JOBID", "SLURM_JOB_ID"}},

@@ -34,8 +34,11 @@ func isSegment(fd int, _ *unix.Stat_t) bool {
 // commit allocates the pages of data, which maps file from the offset at.
 func commit(file *os.File, at int64, data []byte) error {
 	// Only a fault through the mapping sees the advice to use huge pages. Kernels
-	// before 5.14 refuse this call, and fallocate then does all the work.
-	_ = unix.Madvise(data, unix.MADV_POPULATE_WRITE)
+	// before 5.14 refuse this call, and fallocate then does the work or gives the
+	// reason why it cannot be done.
+	if unix.Madvise(data, unix.MADV_POPULATE_WRITE) == nil {
+		return nil
+	}
 	for {
 		if err := unix.Fallocate(int(file.Fd()), 0, at, int64(len(data))); !errors.Is(err, unix.EINTR) {
 			return os.NewSyscallError("fallocate", err)
