@@ -55,7 +55,7 @@ func BuildFrom(unit string) (path string, err error) {
 		return "", err
 	}
 	// The driver is cached apart, since kernels change far more often.
-	driver, err := cached(fmt.Sprint(compiler, commonFlags), []string{src + "/*", packageDir() + "/build.go"},
+	driver, err := cached(fmt.Sprint(string(compiler), commonFlags), []string{src + "/*", packageDir() + "/build.go"},
 		func(dir string) error { return buildDriver(dir, src) })
 	if err != nil {
 		return "", err
