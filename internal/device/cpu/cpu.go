@@ -1,0 +1,186 @@
+// Package cpu runs a rank's steps on the calling goroutine, in shared memory.
+package cpu
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"runtime"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/plan"
+	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/shm"
+)
+
+// Device is the CPU of one rank.
+type Device struct {
+	simd   *simd.Set
+	group  *layout.Group
+	state  layout.State
+	rung   func()
+	router plan.Router
+
+	// These are scratch space, kept so that a step allocates nothing.
+	windows []layout.Window
+	packed  []int
+	boxes   []mem.Addr
+	targets []mem.Addr
+	terms   []simd.Term
+	scales  []uint32
+}
+
+// Open returns a device that uses the named routines, or the fastest.
+func Open(kernels string) (*Device, error) {
+	set, err := simd.Select(kernels)
+	if err != nil {
+		return nil, err
+	}
+	return &Device{simd: set}, nil
+}
+
+// Info implements device.Device.
+func (d *Device) Info() device.Info {
+	return device.Info{Kind: device.CPU, Name: runtime.GOARCH, Kernels: d.simd.Name(), Granule: 16 << 10}
+}
+
+// Reaches implements device.Device.
+func (d *Device) Reaches(string) bool { return true }
+
+// Stream implements device.Device.
+func (d *Device) Stream() device.Stream { return 0 }
+
+// Alloc implements device.Device.
+func (d *Device) Alloc(bytes int64) (mem.Span, error) {
+	data, err := shm.Private(bytes)
+	return mem.Span{Addr: mem.Of(data), Bytes: int64(len(data))}, err
+}
+
+// Free implements device.Device.
+func (d *Device) Free(s mem.Span) error { return shm.Free(mem.Slice[byte](s.Addr, int(s.Bytes))) }
+
+// Copy implements device.Device.
+func (d *Device) Copy(dst, src mem.Addr, bytes int64) error {
+	copy(mem.Slice[byte](dst, int(bytes)), mem.Slice[byte](src, int(bytes)))
+	return nil
+}
+
+// Create implements device.Device.
+func (d *Device) Create(_ string, bytes, _ int64) (device.Segment, error) {
+	return device.HostSegment(shm.Create(bytes))
+}
+
+// Open implements device.Device.
+func (d *Device) Open(_ string, file *os.File, bytes int64) (device.Segment, error) {
+	return device.HostSegment(shm.Open(file, bytes))
+}
+
+// Pin implements device.Device.
+func (d *Device) Pin(host device.Segment, _ int64) (device.Segment, error) { return host, nil }
+
+// Start implements device.Device.
+func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
+	d.group, d.rung, d.state.Next = g, rung, first
+	d.windows = make([]layout.Window, g.NodeSize)
+	d.packed = make([]int, g.Nodes)
+	return nil
+}
+
+// Run implements device.Device.
+func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _ device.Queue) error {
+	ticket := &d.state.Tickets[c.Ticket]
+	for _, step := range steps {
+		if step.Wave == 0 && (step.Op == layout.OpRoute || step.Signals&layout.SignalNode != 0) {
+			ticket.Stopped = 0
+		}
+		if d.state.Broken == 0 && ticket.Stopped == 0 {
+			d.step(ctx, c, step, ticket)
+		}
+		if step.Last != 0 && (d.state.Broken != 0 || ticket.Stopped != 0 || !round.Sound(c, 0)) {
+			d.spoil(c)
+		}
+	}
+	return nil
+}
+
+func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, ticket *layout.Ticket) {
+	r := &ticket.Rounds[step.Wave&1]
+	if step.Signals&layout.SignalNode != 0 {
+		*r = d.state.Next
+		d.state.Next++
+	}
+	switch {
+	case step.Op == layout.OpRoute:
+		d.router.Route(d.group, c)
+	case step.Op == layout.OpWait:
+		d.wait(ctx, c, step, ticket)
+	case step.Op == layout.OpDeliver && !round.Sound(c, 0), !round.Sound(c, step.Wave):
+	default:
+		d.move(c, step, *r)
+		d.simd.Fence()
+	}
+	if step.Signals&layout.SignalNode != 0 {
+		d.state.PeerBytes += uint64(d.group.NodeSize-1) * uint64(mem.SizeOf[layout.Header]())
+		round.Post(d.group, c, *r, shm.Wake)
+	}
+	if step.Signals&layout.SignalLinks != 0 {
+		round.Ring(d.group, c, step.Wave, *r)
+		d.rung()
+	}
+	if step.Signals&layout.SignalSettled != 0 {
+		round.Settle(d.group, *r, shm.Wake)
+	}
+}
+
+func (d *Device) move(c *layout.Call, step layout.Step, r layout.Round) {
+	switch step.Op {
+	case layout.OpNone:
+	case layout.OpPack:
+		d.pack(c, step.Wave, r)
+	case layout.OpDeliver:
+		d.deliver(c, step.Wave, r)
+	case layout.OpReturn:
+		d.giveBack(c, step.Wave, r)
+	case layout.OpRelay:
+		d.relay(c, step.Wave, r)
+	case layout.OpSum:
+		d.sum(c, step.Wave, r)
+	default:
+		panic(fmt.Sprint("cpu: no such move: ", step.Op))
+	}
+}
+
+// cacheBytes is how much one step may write and still expect its reader to
+// find it in the cache. Larger writes bypass the cache.
+const cacheBytes = 4 << 20
+
+// streams reports whether that many rows of the call should bypass the cache.
+func streams(c *layout.Call, rows int64) bool { return rows*int64(c.Terms().RowBytes) > cacheBytes }
+
+// moved counts bytes if they cross to or from another rank's memory.
+func (d *Device) moved(rank int32, bytes int32) {
+	if rank != d.group.Rank {
+		d.state.PeerBytes += uint64(bytes)
+	}
+}
+
+// Survey implements device.Device.
+func (d *Device) Survey(s *layout.Survey, _ device.Queue) error {
+	plan.Survey(s)
+	return nil
+}
+
+// Sync implements device.Device.
+func (d *Device) Sync(context.Context, device.Stream) error { return nil }
+
+// PeerBytes implements device.Device.
+func (d *Device) PeerBytes() (int64, error) { return int64(d.state.PeerBytes), nil }
+
+// Stop implements device.Device.
+func (d *Device) Stop(context.Context) {}
+
+// Close implements device.Device.
+func (d *Device) Close() error { return nil }

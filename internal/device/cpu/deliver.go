@@ -1,0 +1,175 @@
+package cpu
+
+import (
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// arrival is one entry of a parcel, as the rank that reads it sees it.
+type arrival struct {
+	entry  mem.Addr
+	parts  *layout.Entry
+	source int
+}
+
+func (a arrival) at(offset int32) mem.Addr { return a.entry.Add(int64(offset)) }
+
+// deliver copies a wave's tokens for this rank from its node's parcels into the
+// output, and notes in the plan where each went.
+func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
+	g, terms := d.group, c.Terms()
+	rows := int64(*c.Plan.Bases.At(int(g.Ranks)))
+	stream := streams(c, max(rows, int64(c.Plan.Tokens)))
+	for turn := range int(g.Ranks) {
+		source := (turn + int(g.Rank)) % int(g.Ranks)
+		peer := g.Peers.At(source)
+		box, parts := g.ParcelOf(c, peer, r)
+		parcel := *mem.At[layout.Parcel](box.Add(int64(c.Geometry.ParcelAt)))
+		for i := range int(parcel.Entries) {
+			a, index := arrival{c.Geometry.EntryAt(box, parts, i), parts, source}, int(parcel.First)+i
+			if peer.Via == g.Rank && peer.Lane >= 0 {
+				*c.Plan.Relayed.At(int(*c.Plan.LaneBases.At(int(peer.Lane))) + index) = *mem.At[layout.Record](a.at(parts.RecordAt))
+			}
+			columns := d.file(c, a)
+			d.moved(peer.Via, 2*terms.TopK)
+			if columns != 0 {
+				d.moved(peer.Via, parts.Bytes-2*terms.TopK)
+			}
+			switch direct := terms.Has(layout.Direct) && peer.Lane < 0; {
+			case direct && turn == 0:
+				d.push(c, index, stream)
+			case !direct && columns != 0:
+				d.pull(c, a, index, columns, stream)
+			}
+		}
+	}
+	if wave == 0 {
+		blankIDs(c, int(rows))
+		if c.Options&layout.ZeroPadding != 0 {
+			zeroPadding(c)
+		}
+	}
+}
+
+// file records an entry in the plan's arrivals and writes its ids, weights and
+// origins. It returns the arrival, or null if the token is not for this rank.
+func (d *Device) file(c *layout.Call, a arrival) mem.Ptr[int32] {
+	terms, p := c.Terms(), &c.Plan
+	topK, local := int(terms.TopK), int(p.LocalExperts)
+	ids, places := mem.Slice[uint16](a.at(a.parts.IDsAt), topK), mem.Slice[uint32](a.at(a.parts.PlacesAt), topK)
+	firstID, span := uint16(p.FirstExpert), uint16(local)
+	if terms.Has(layout.Masked) {
+		firstID, span = uint16(d.group.Rank), 1
+	}
+	first := 0
+	for first < topK && ids[first]-firstID >= span {
+		first++
+	}
+	if first == topK {
+		return 0
+	}
+	record := mem.At[layout.Record](a.at(a.parts.RecordAt))
+	index := int(*p.Bases.At(a.source)) + int(places[first]&layout.PlaceOrdinal)
+	columns := p.Arrivals.Add(index * int(p.ArrivalWords))
+	*columns.At(layout.ArrivalToken) = int32(a.source)*p.Pitch + record.Token
+	*columns.At(layout.ArrivalReturn) = record.ReturnAt + int32(layout.ReturnIndex(places[first]))
+	byExpert := terms.Has(layout.ByExpert)
+	if !byExpert && c.Origins != 0 {
+		*c.Origins.At(index) = record.Token
+	}
+	if terms.Has(layout.Masked) {
+		return columns
+	}
+	weights := mem.Ptr[float32](a.at(a.parts.WeightsAt))
+	for slot, id := range ids {
+		l, row := int(id-firstID), index
+		if l >= local {
+			l, row = -1, -1
+		} else if byExpert {
+			row = int(*p.Starts.At(l) + *p.ExpertBases.At(a.source*local + l) + *mem.Ptr[int32](a.at(a.parts.RowsAt)).At(slot))
+		}
+		*columns.At(layout.ArrivalRows + slot) = int32(row)
+		switch {
+		case byExpert && row >= 0:
+			if c.RowWeights != 0 {
+				*c.RowWeights.At(row) = *weights.At(slot)
+			}
+			if c.Origins != 0 {
+				*c.Origins.At(row) = record.Token
+			}
+		case !byExpert:
+			if c.OutIDs != 0 {
+				*c.OutIDs.At(index*topK + slot) = int64(l)
+			}
+			if c.RowWeights != 0 {
+				var weight float32
+				if l >= 0 || c.Options&layout.KeepWeights != 0 {
+					weight = *weights.At(slot)
+				}
+				*c.RowWeights.At(index*topK + slot) = weight
+			}
+		}
+	}
+	return columns
+}
+
+// pull copies an arrival's row and scales to its rows of the output. For this
+// rank's own parcel, index is the token.
+func (d *Device) pull(c *layout.Call, a arrival, index int, columns mem.Ptr[int32], stream bool) {
+	terms, p := c.Terms(), &c.Plan
+	bytes := int64(terms.RowBytes)
+	from, scales, scaleStride := a.entry, mem.Ptr[uint32](a.at(a.parts.ScalesAt)), int64(1)
+	if a.source == int(d.group.Rank) && c.Options&layout.InPlace != 0 {
+		from, scales, scaleStride = c.In.Add(int64(index)*bytes), c.InScales.Row(index, 0), c.InScales.ColumnStride
+	}
+	d.targets = d.targets[:0]
+	add := func(row, localExpert int) {
+		d.targets = append(d.targets, c.Out.Add(int64(row)*bytes))
+		copyWords(c.OutScales.Row(row, localExpert), c.OutScales.ColumnStride, scales, scaleStride, int(terms.ScaleWords))
+	}
+	if terms.Has(layout.ByExpert) {
+		for slot, id := range mem.Slice[uint16](a.at(a.parts.IDsAt), int(terms.TopK)) {
+			if row := *columns.At(layout.ArrivalRows + slot); row >= 0 {
+				add(int(row), int(id)-int(p.FirstExpert))
+			}
+		}
+	} else {
+		add(int(columns-p.Arrivals)/4/int(p.ArrivalWords), 0)
+	}
+	d.simd.Copy(d.targets, from, bytes, stream)
+}
+
+// push copies one of this rank's tokens into the shared buffers of its node.
+func (d *Device) push(c *layout.Call, token int, stream bool) {
+	g, terms := d.group, c.Terms()
+	bytes, words := int64(terms.RowBytes), int(terms.ScaleWords)
+	d.targets = d.targets[:0]
+	for _, choice := range choicesOf(c, token) {
+		if choice.Place&layout.PlaceFirst == 0 || int32(choice.Node) != g.Node {
+			continue
+		}
+		window := &d.windows[g.Peers.At(int(choice.Rank)).Local]
+		row := int(*c.Plan.Mine.At(terms.RankBucket(int(choice.Rank)))) + int(choice.Place&layout.PlaceOrdinal)
+		d.targets = append(d.targets, window.Rows.Add(int64(row)*bytes))
+		copyWords(mem.Ptr[uint32](window.Scales).Add(row*words), 1, c.InScales.Row(token, 0), c.InScales.ColumnStride, words)
+		d.moved(int32(choice.Rank), terms.RowBytes+4*terms.ScaleWords)
+	}
+	d.simd.Copy(d.targets, c.In.Add(int64(token)*bytes), bytes, stream)
+}
+
+// zeroPadding clears the rows between each expert's last and the next aligned one.
+func zeroPadding(c *layout.Call) {
+	terms, p := c.Terms(), &c.Plan
+	for l, total := range p.Totals.Add(int(p.FirstExpert)).Slice(int(p.LocalExperts)) {
+		start := int(*p.Starts.At(l))
+		for row := start + int(total); row < start+int(mem.Align(total, terms.Align)); row++ {
+			clear(mem.Slice[byte](c.Out.Add(int64(row)*int64(terms.RowBytes)), int(terms.RowBytes)))
+			for word := range int(terms.ScaleWords) {
+				*c.OutScales.Row(row, l).At(word * int(c.OutScales.ColumnStride)) = 0
+			}
+			if c.RowWeights != 0 {
+				*c.RowWeights.At(row) = 0
+			}
+		}
+	}
+}

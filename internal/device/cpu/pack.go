@@ -1,0 +1,122 @@
+package cpu
+
+import (
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+// choicesOf returns a token's choices in the order of the sum.
+func choicesOf(c *layout.Call, token int) []layout.Choice {
+	topK := int(c.Terms().TopK)
+	return c.Plan.Choices.Add(token * topK).Slice(topK)
+}
+
+// pack fills this rank's parcels with a wave: one for its own node, with an
+// entry for every token, and one for each other node, with those that go there.
+func (d *Device) pack(c *layout.Call, wave int32, r layout.Round) {
+	g, geometry := d.group, &c.Geometry
+	first, end := c.WaveRange(wave)
+	d.boxes = d.boxes[:0]
+	for node := range g.Nodes {
+		box, _ := g.ParcelFor(c, node, r)
+		from, to := first, end
+		if node != g.Node {
+			from, to = round.PackedWindow(g, c, int(node), wave)
+		}
+		d.boxes, d.packed[node] = append(d.boxes, box), from
+		*mem.At[layout.Parcel](box.Add(int64(geometry.ParcelAt))) = layout.Parcel{First: int32(from), Entries: int32(to - from)}
+		if buckets := int(c.Plan.Buckets); wave == 0 {
+			copy(mem.Slice[int32](box, buckets), c.Plan.Counts.Slice(buckets))
+		}
+	}
+	stream := streams(c, int64(end-first))
+	for token := first; token < end; token++ {
+		choices := choicesOf(c, token)
+		own := geometry.EntryAt(d.boxes[g.Node], &geometry.Near, token-first)
+		writeRouting(c, own, &geometry.Near, token, choices)
+		d.targets = d.targets[:0]
+		for i := range choices {
+			choice := &choices[i]
+			if choice.Marks&layout.MarkFirstOfNode == 0 {
+				continue
+			}
+			entry, parts := own, &geometry.Near
+			if int32(choice.Node) != g.Node {
+				parts = &geometry.Far
+				entry = geometry.EntryAt(d.boxes[choice.Node], parts, int(choice.Packed)-d.packed[choice.Node])
+				writeRouting(c, entry, parts, token, choices)
+			}
+			*mem.At[layout.Record](entry.Add(int64(parts.RecordAt))) = layout.Record{
+				Token: int32(token), ReturnAt: int32(choice.ReturnAt), Returns: int32(choice.Returns),
+			}
+			if entry != own || needsOwnCopy(c, choice) {
+				d.targets = append(d.targets, entry)
+			}
+		}
+		if len(d.targets) > 0 {
+			d.packRow(c, token, stream)
+		}
+	}
+}
+
+// needsOwnCopy reports whether anybody reads a token's row from its home's slot.
+func needsOwnCopy(c *layout.Call, first *layout.Choice) bool {
+	return !c.Terms().Has(layout.Direct) && (c.Options&layout.InPlace == 0 || first.Marks&layout.MarkNeighbour != 0)
+}
+
+// writeRouting writes the arrays that follow an entry's record.
+func writeRouting(c *layout.Call, entry mem.Addr, parts *layout.Entry, token int, choices []layout.Choice) {
+	terms := c.Terms()
+	for i := range choices {
+		choice, slot := &choices[i], int64(choices[i].Slot)
+		*mem.At[uint16](entry.Add(int64(parts.IDsAt) + 2*slot)) = choice.Expert
+		*mem.At[uint32](entry.Add(int64(parts.PlacesAt) + 4*slot)) = choice.Place
+		if terms.Has(layout.ByExpert) {
+			*mem.At[uint32](entry.Add(int64(parts.RowsAt) + 4*slot)) = choice.Row
+		}
+	}
+	if topK := len(choices); terms.Has(layout.Weighted) {
+		copy(mem.Slice[float32](entry.Add(int64(parts.WeightsAt)), topK), c.Weights.Add(token*topK).Slice(topK))
+	}
+}
+
+// packRow writes a token's row and scales to the entries in d.targets.
+func (d *Device) packRow(c *layout.Call, token int, stream bool) {
+	terms, scalesAt := c.Terms(), int64(c.Geometry.Far.ScalesAt)
+	words := int(terms.ScaleWords)
+	if terms.Cast == layout.CastNone {
+		d.simd.Copy(d.targets, c.In.Add(int64(token)*int64(terms.RowBytes)), int64(terms.RowBytes), stream)
+		for _, entry := range d.targets {
+			copyWords(mem.Ptr[uint32](entry.Add(scalesAt)), 1, c.InScales.Row(token, 0), c.InScales.ColumnStride, words)
+		}
+		return
+	}
+	entry, hidden := d.targets[0], int(c.Hidden)
+	blocks := (hidden + layout.ScaleBlock - 1) / layout.ScaleBlock
+	d.scales = slices.Grow(d.scales[:0], blocks)[:blocks]
+	d.simd.Cast(entry, mem.Of(d.scales), c.In.Add(2*int64(token)*int64(hidden)), hidden, terms.Cast != layout.CastPlain)
+	if terms.Cast == layout.CastUE8M0 {
+		exponents := mem.Slice[uint8](entry.Add(scalesAt), 4*words)
+		clear(exponents)
+		for block, scale := range d.scales {
+			exponents[block] = uint8(scale >> 23)
+		}
+	} else {
+		copy(mem.Slice[uint32](entry.Add(scalesAt), words), d.scales)
+	}
+	d.simd.Copy(d.targets[1:], entry, scalesAt+4*int64(words), stream)
+}
+
+// copyWords copies words that lie the given strides apart.
+func copyWords(dst mem.Ptr[uint32], dstStride int64, src mem.Ptr[uint32], srcStride int64, words int) {
+	if dstStride == 1 && srcStride == 1 {
+		copy(dst.Slice(words), src.Slice(words))
+		return
+	}
+	for i := range words {
+		*dst.At(i * int(dstStride)) = *src.At(i * int(srcStride))
+	}
+}

@@ -1,0 +1,146 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+// relay sums the rows that this node has for each token of this rank's lanes.
+func (d *Device) relay(c *layout.Call, wave int32, r layout.Round) {
+	g, geometry, terms := d.group, &c.Geometry, c.Terms()
+	stream := streams(c, int64(terms.WaveTokens))
+	for _, link := range g.Links.Slice(int(g.LinkCount)) {
+		if link.Lane < 0 {
+			continue
+		}
+		source := g.Peers.At(int(link.Rank))
+		block, box := g.BlockOf(c, source, r), g.Wire(source, r).Add(geometry.OutAt+int64(link.Lane)*geometry.BoxBytes)
+		relayed, first, end := round.RelayedWindow(c, int(link.Lane), wave)
+		for i := first; i < end; i++ {
+			token := relayed.At(i)
+			d.terms = d.terms[:0]
+			for row := range token.Returns {
+				d.terms = append(d.terms, simd.Term{Row: geometry.RingRow(block, uint32(token.ReturnAt+row), geometry.BlockRows), Weight: 1})
+			}
+			to := geometry.RingRow(box, uint32(i), terms.WaveTokens)
+			d.simd.Sum(to, d.terms, int(c.Hidden), stream)
+			if terms.Has(layout.Sided) {
+				d.sumSides(c, mem.Ptr[float32](to.Add(int64(geometry.SideAt))))
+			}
+		}
+	}
+}
+
+// sum adds up what came back for each of this rank's tokens in a wave.
+func (d *Device) sum(c *layout.Call, wave int32, r layout.Round) {
+	terms := c.Terms()
+	bytes, stream := int64(terms.RowBytes), streams(c, int64(c.Plan.Tokens))
+	first, end := c.WaveRange(wave)
+	for token := first; token < end; token++ {
+		d.terms = d.terms[:0]
+		for _, bias := range c.Biases {
+			if bias != 0 {
+				d.terms = append(d.terms, simd.Term{Row: bias.Add(int64(token) * bytes), Weight: 1})
+			}
+		}
+		d.collect(c, token, r, c.Options&layout.InPlace != 0)
+		d.simd.Sum(c.Out.Add(int64(token)*bytes), d.terms, int(c.Hidden), stream)
+		if terms.Has(layout.Sided) {
+			// Side values always go through the slot, this rank's own too.
+			d.terms = d.terms[:0]
+			d.collect(c, token, r, false)
+			d.sumSides(c, c.OutSide.Add(token*int(terms.TopK)))
+		}
+	}
+}
+
+// collect appends the terms of a token's sum to d.terms.
+func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool) {
+	g, geometry, terms := d.group, &c.Geometry, c.Terms()
+	self := g.Peers.At(int(g.Rank))
+	for _, choice := range choicesOf(c, token) {
+		if choice.Expert == layout.NoExpert {
+			return
+		}
+		near, firstOfRank := int32(choice.Node) == g.Node, choice.Place&layout.PlaceFirst != 0
+		block := g.Slot(self, r)
+		if !near {
+			block = g.Wire(self, r).Add(layout.Other(int32(choice.Node), g.Node) * geometry.BoxBytes)
+		}
+		if !near && !terms.Has(layout.Forward) {
+			if choice.Marks&layout.MarkFirstOfNode != 0 {
+				d.terms = append(d.terms, simd.Term{Row: geometry.RingRow(block, choice.Packed, terms.WaveTokens), Weight: 1})
+			}
+			continue
+		}
+		unmoved := near && (terms.Has(layout.Direct) || inPlace && int32(choice.Rank) == g.Rank)
+		// The rows of this rank's own experts are summed here, as a group.
+		grouped := unmoved && terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks)
+		if terms.Has(layout.SumRanks) && !grouped && !firstOfRank {
+			continue
+		}
+		term := simd.Term{Weight: 1}
+		if c.Weights != 0 {
+			term.Weight = *c.Weights.At(token*int(terms.TopK) + int(choice.Slot))
+		}
+		if unmoved {
+			row := unmovedRow(c, &choice)
+			base := c.In
+			if int32(choice.Rank) != g.Rank {
+				base = d.windows[g.Peers.At(int(choice.Rank)).Local].Rows
+			}
+			term.Row = base.Add(int64(row) * int64(terms.RowBytes))
+			d.moved(int32(choice.Rank), terms.RowBytes)
+			if grouped {
+				term.Weight = rowWeight(c, row)
+			}
+		} else {
+			term.Row = geometry.RingRow(block, choice.ReturnAt+layout.ReturnIndex(choice.Place), geometry.BlockRows)
+		}
+		endsRank := !grouped || choice.Marks&layout.MarkLastOfRank != 0
+		nodes := terms.Has(layout.SumNodes)
+		term.Open = count(grouped && firstOfRank) + count(nodes && choice.Marks&layout.MarkFirstOfNode != 0)
+		term.Close = count(grouped && endsRank) + count(nodes && endsRank && choice.Marks&layout.MarkLastRank != 0)
+		d.terms = append(d.terms, term)
+	}
+}
+
+// unmovedRow returns the row that a choice has in its owner's output.
+func unmovedRow(c *layout.Call, choice *layout.Choice) int {
+	if c.Terms().Has(layout.ByExpert) {
+		return int(*c.Plan.Mine.At(int(choice.Expert))) + int(choice.Row)
+	}
+	return int(*c.Plan.Mine.At(c.Terms().RankBucket(int(choice.Rank)))) + int(choice.Place&layout.PlaceOrdinal)
+}
+
+func count(yes bool) uint8 {
+	if yes {
+		return 1
+	}
+	return 0
+}
+
+// sumSides adds up the side values beside the rows in d.terms. It follows the
+// rows' brackets, but neither weights nor rounds.
+func (d *Device) sumSides(c *layout.Call, to mem.Ptr[float32]) {
+	for slot := range int(c.Terms().TopK) {
+		var outer, sum float32
+		for _, term := range d.terms {
+			if term.Open != 0 {
+				outer, sum = sum, 0
+			}
+			sum += *mem.Ptr[float32](term.Row.Add(int64(c.Geometry.SideAt))).At(slot)
+			if term.Close != 0 {
+				sum += outer
+			}
+		}
+		if sum != sum {
+			sum = math.Float32frombits(layout.NaN32)
+		}
+		*to.At(slot) = sum
+	}
+}

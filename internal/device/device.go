@@ -1,0 +1,101 @@
+// Package device says what the engine needs from the hardware that holds rows.
+// Package cpu and package cuda provide it, and give the same bytes.
+package device
+
+import (
+	"context"
+	"os"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/shm"
+)
+
+// The kinds of device.
+const (
+	CPU  = "cpu"
+	CUDA = "cuda"
+)
+
+// Info describes a device.
+type Info struct {
+	// Kind is CPU or CUDA, Name is the product, and Kernels is the code path.
+	Kind, Name, Kernels string
+	// UUID and BusID identify a GPU.
+	UUID, BusID string
+	// Ordinal is a GPU's number in this process.
+	Ordinal int
+	// Granule is the unit of a segment's size.
+	Granule int64
+}
+
+// Stream is a CUDA stream; zero is the legacy default stream. The CPU ignores it.
+type Stream uintptr
+
+// Queue says where steps run.
+type Queue struct {
+	Stream Stream
+	// SMs limits the multiprocessors that move rows; 0 means all.
+	SMs int
+}
+
+// Segment is memory that the ranks of a node can all map.
+type Segment interface {
+	Addr() mem.Addr
+	// File returns the descriptor by which another rank opens the segment.
+	File() *os.File
+	Close() error
+}
+
+// Device holds one rank's rows and runs its steps. Its caller serializes all
+// use but Alloc, Free and Copy.
+type Device interface {
+	Info() Info
+	// Reaches reports whether the device can use the memory of the GPU with
+	// that UUID.
+	Reaches(uuid string) bool
+	// Stream returns the device's own stream.
+	Stream() Stream
+
+	// Alloc returns memory that only this rank uses, aligned to 64 bytes.
+	Alloc(bytes int64) (mem.Span, error)
+	Free(mem.Span) error
+	// Copy copies between any two of host and device memory, in the order of the
+	// device's own stream, and returns when it is done.
+	Copy(dst, src mem.Addr, bytes int64) error
+
+	// Create makes a segment whose first clear bytes are zero. The key names it
+	// on all ranks, so that a process maps it once.
+	Create(key string, bytes, clear int64) (Segment, error)
+	Open(key string, file *os.File, bytes int64) (Segment, error)
+	// Pin lets the device use a segment of host memory at the same address. It
+	// takes the segment over, even if it fails.
+	Pin(host Segment, bytes int64) (Segment, error)
+
+	// Start gives the device the group's tables, which lie in host memory and
+	// stay there until Stop, and its first round. rung is called, if the host can
+	// tell, whenever the proxy's bell has been rung.
+	Start(g *layout.Group, first layout.Round, rung func()) error
+	// Run carries out steps after all that it was given before. A GPU only
+	// queues them. A round that fails is reported on the board, not here.
+	Run(ctx context.Context, c *layout.Call, steps []layout.Step, q Queue) error
+	// Survey carries out, or queues, a survey.
+	Survey(s *layout.Survey, q Queue) error
+	// Sync waits for the work on a stream. If ctx ends first it aborts the
+	// group's waits, so that it always returns soon.
+	Sync(ctx context.Context, s Stream) error
+	// PeerBytes returns the bytes that finished steps have moved between this
+	// rank and the others of its node.
+	PeerBytes() (int64, error)
+	// Stop waits for queued steps, as Sync does. Segments may be closed after it.
+	Stop(ctx context.Context)
+	Close() error
+}
+
+// HostSegment returns the results of shm.Create or shm.Open as a Segment.
+func HostSegment(s *shm.Segment, err error) (Segment, error) {
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}

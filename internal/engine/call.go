@@ -1,0 +1,163 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"strings"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+// call is a call with its steps. Its storage is reused.
+type call struct {
+	layout.Call
+	schedule round.Schedule
+	queue    device.Queue
+	// pending is set while its receive half has yet to be started.
+	pending bool
+}
+
+// Sent describes a call whose send half has been started.
+type Sent struct {
+	// Serial names the call to Receive.
+	Serial uint64
+	// Waves is the number of rounds that the call takes.
+	Waves int
+}
+
+// begin returns the storage for the next call. The call that had it must be
+// finished first, since a send follows the finish of the round two before it.
+func (g *Group) begin(ctx context.Context, q device.Queue) (*call, error) {
+	if g.closed {
+		return nil, ErrClosed
+	}
+	if g.failure != nil {
+		return nil, g.failure
+	}
+	c := &g.calls[(g.serial+1)%2]
+	if err := g.finish(ctx, c, c.queue.Stream); err != nil {
+		return nil, err
+	}
+	g.serial++
+	c.Call, c.queue = layout.Call{Ticket: int32(g.serial % layout.Tickets)}, q
+	return c, nil
+}
+
+// send schedules a call and starts its send half. If the caller has found a
+// reason to refuse it, the call still takes its round, to tell the others.
+func (g *Group) send(ctx context.Context, c *call, request round.Request, reason error) (Sent, error) {
+	if reason == nil {
+		reason = g.scheduler.Schedule(&c.Call, request, &c.schedule)
+	}
+	var refusal error
+	if reason != nil {
+		refusal = g.refuse(c, reason)
+	}
+	if c.queue.SMs = cmp.Or(c.queue.SMs, g.settings.SMs); c.queue.SMs == 0 && request.Exact {
+		c.queue.SMs = defaultSMs
+	}
+	if c.Waves > 1 {
+		earlier := &g.calls[(g.serial+1)%2]
+		if err := g.finish(ctx, earlier, earlier.queue.Stream); err != nil {
+			return Sent{}, err
+		}
+	}
+	steps := c.schedule.Steps
+	c.pending = c.schedule.Sent < len(steps)
+	if err := g.run(ctx, c, steps[:c.schedule.Sent]); err != nil {
+		return Sent{}, err
+	}
+	return Sent{Serial: g.serial, Waves: int(c.Waves)}, cmp.Or(g.check(ctx), refusal)
+}
+
+// refuse turns a call into one that only tells the others the reason.
+func (g *Group) refuse(c *call, reason error) error {
+	kind, text := c.Terms().Kind, reason.Error()
+	c.Call = layout.Call{Ticket: c.Ticket}
+	c.Letter.Header.Fault.Code = layout.FaultReason
+	if len(text) > layout.ReasonBytes {
+		text = strings.ToValidUTF8(text[:layout.ReasonBytes-3], "") + "..."
+	}
+	// The kind says what was refused. The call has no outputs to spoil.
+	c.Terms().Kind = kind
+	copy(c.Letter.Reason[:], text)
+	g.scheduler.Refusal(&c.Call, &c.schedule)
+	return g.refusedBy(g.Rank(), kind, reason.Error())
+}
+
+func (g *Group) finish(ctx context.Context, c *call, stream device.Stream) error {
+	if !c.pending {
+		return nil
+	}
+	c.pending, c.queue.Stream = false, stream
+	return g.run(ctx, c, c.schedule.Steps[c.schedule.Sent:])
+}
+
+func (g *Group) run(ctx context.Context, c *call, steps []layout.Step) error {
+	if err := g.device.Run(ctx, &c.Call, steps, c.queue); err != nil {
+		g.failure = g.deviceFailure(err)
+	}
+	return g.failure
+}
+
+// Receive starts the receive half of a split call on a stream. It does nothing
+// if that has happened already: two calls at most are in flight, so a third
+// finishes the first, and a call of several waves finishes all.
+func (g *Group) Receive(ctx context.Context, serial uint64, stream device.Stream) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.closed {
+		return ErrClosed
+	}
+	if serial == g.serial || serial+1 == g.serial {
+		if err := g.finish(ctx, &g.calls[serial%2], stream); err != nil {
+			return err
+		}
+	}
+	return g.check(ctx)
+}
+
+// Refuse takes the place of a call that the caller cannot make, so that the
+// other ranks fail theirs with the same reason. It returns that failure.
+func (g *Group) Refuse(ctx context.Context, kind layout.Kind, reason error, q device.Queue) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	c, err := g.begin(ctx, q)
+	if err != nil {
+		return err
+	}
+	c.Terms().Kind = kind
+	_, err = g.send(ctx, c, round.Request{}, reason)
+	return err
+}
+
+// Sync waits for the work on a stream, and then checks the group. If ctx ends
+// first, the waits in progress fail.
+func (g *Group) Sync(ctx context.Context, stream device.Stream) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.sync(ctx, stream)
+}
+
+func (g *Group) sync(ctx context.Context, stream device.Stream) error {
+	if g.closed {
+		return ErrClosed
+	}
+	if err := g.device.Sync(ctx, stream); err != nil && g.failure == nil {
+		g.failure = g.deviceFailure(err)
+	}
+	return g.check(ctx)
+}
+
+// Check returns the failure of a round that has ended, without waiting. It
+// returns a refusal once, and any other failure for good.
+func (g *Group) Check() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.closed {
+		return ErrClosed
+	}
+	return g.check(context.Background())
+}

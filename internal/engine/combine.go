@@ -1,0 +1,108 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// Combine holds the arguments of a combine. Hidden, Shared, Sided and Split
+// must agree on all ranks. The zero Span leaves a weight or a bias out.
+type Combine struct {
+	// In has a row of Hidden BF16 values where the dispatch put one, and Out
+	// gets one per token.
+	In, Out mem.Span
+	Hidden  int
+	// Shared is the buffer that holds In, if one does.
+	Shared *Shared
+
+	// RowWeights has a float32 per row by expert, as a dispatch delivers them.
+	// Each rank applies them in its own sum, so the plan's tree must have those.
+	RowWeights mem.Span
+	// Weights has a float32 per token and choice. The home applies them, so the
+	// plan's tree must return a row per choice.
+	Weights mem.Span
+	// Biases are rows like Out, from which the sums start.
+	Biases [2]mem.Span
+
+	// Sided also sums InSide, which is shaped as a dispatch's OutWeights, into
+	// OutSide, with a float32 per token and choice. By rank, OwnSide takes each
+	// choice's value from its own rank alone.
+	Sided, OwnSide  bool
+	InSide, OutSide mem.Span
+
+	// Split leaves the receive half to Receive. In, RowWeights and InSide are
+	// free once the send half has run.
+	Split bool
+}
+
+// Combine is collective, and sums the experts' rows for each of this rank's tokens.
+func (g *Group) Combine(ctx context.Context, p *Plan, m *Combine, q device.Queue) (Sent, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	c, err := g.begin(ctx, q)
+	if err != nil {
+		return Sent{}, err
+	}
+	var need needs
+	request := p.bind(g, c, layout.KindCombine, &need)
+	if need.err == nil {
+		request.Split = m.Split
+		need.fail(m.check(p, c.Terms()))
+	}
+	if need.err == nil {
+		m.bind(g, c, &need)
+	}
+	return g.send(ctx, c, request, need.err)
+}
+
+func (m *Combine) check(p *Plan, terms *layout.Terms) error {
+	none := mem.Span{}
+	switch {
+	case !p.routed:
+		return errors.New("its plan has not been dispatched")
+	case m.Hidden < 1 || m.Hidden > layout.MaxRowBytes/2:
+		return fmt.Errorf("the hidden size is %d, but must be from 1 to %d", m.Hidden, layout.MaxRowBytes/2)
+	case !terms.Has(layout.ByExpert) && (m.Weights != none || m.RowWeights != none):
+		return errors.New("a row by rank stands for several choices, so it cannot be weighted; weight the rows before the combine")
+	case terms.Has(layout.SumRanks) && m.Weights != none:
+		return errors.New("its plan sums at the experts' ranks, which need the rows' weights; send those with the dispatch, or plan for late weights")
+	case !terms.Has(layout.SumRanks) && m.RowWeights != none:
+		return errors.New("its plan is for late weights, which are given per token and choice, not per row")
+	case terms.Has(layout.Masked) && m.Sided:
+		return errors.New("a plan that is made from a mask has no choices to sum values for")
+	}
+	return nil
+}
+
+func (m *Combine) bind(g *Group, c *call, need *needs) {
+	terms, bytes := c.Terms(), 2*int64(m.Hidden)
+	inBytes, outBytes := c.Plan.MaxRows*bytes, int64(c.Plan.Tokens)*bytes
+	choices := int64(c.Plan.Tokens) * int64(terms.TopK)
+	c.Hidden, terms.RowBytes = int32(m.Hidden), int32(bytes)
+	c.In = need.span("the experts' rows", m.In, inBytes, 2)
+	c.Out = need.span("the output rows", m.Out, outBytes, 2)
+	need.apart(c.In, c.Out, inBytes, outBytes)
+	c.RowWeights = optional[float32](need, "the rows' weights", m.RowWeights, c.Plan.MaxRows)
+	c.Weights = optional[float32](need, "the weights", m.Weights, choices)
+	for i, bias := range m.Biases {
+		c.Biases[i] = mem.Addr(optional[uint16](need, "the bias", bias, outBytes/2))
+	}
+	if m.Sided {
+		terms.Flags |= layout.Sided
+		c.Options = layout.OwnSide.If(m.OwnSide)
+		c.InSide = array[float32](need, "the values to sum", m.InSide, rowValues(c))
+		c.OutSide = array[float32](need, "the summed values", m.OutSide, choices)
+	}
+	// Reading each expert's row where it lies would move more bytes between ranks
+	// than their sum does, and side values lie in ordinary memory.
+	summed := terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks)
+	if m.Shared != nil && !summed && !m.Sided {
+		g.direct(c, m.Shared, need)
+		c.Letter.Header.RowsAt = need.within("the experts' rows", m.Shared, c.In, inBytes)
+	}
+}

@@ -1,0 +1,207 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// Scales are the 4-byte scale words of rows. Strides count words; if all are
+// zero, each row's words lie together and the rows follow each other.
+type Scales struct {
+	Span                    mem.Span
+	RowStride, ColumnStride int64
+	// ExpertStride, with a fixed stride between experts, is the distance between
+	// their first rows' scales. RowStride then applies within an expert.
+	ExpertStride int64
+}
+
+// Dispatch holds the arguments of a dispatch. RowBytes, ScaleWords, Cast,
+// Weighted and Shared must agree on all ranks. The zero Span leaves an output
+// out, apart from Out and OutScales.
+type Dispatch struct {
+	// Route makes the plan anew from Routing. It needs capacity sizing.
+	Route   bool
+	Routing Routing
+
+	// In has RowBytes of any content per token, and InScales has ScaleWords.
+	In                   mem.Span
+	InScales             Scales
+	RowBytes, ScaleWords int
+	// Cast turns rows of BF16 without scales into FP8 with scales.
+	Cast layout.Cast
+	// Weighted sends Weights, which has a float32 per token and choice.
+	Weighted bool
+	Weights  mem.Span
+
+	Out       mem.Span
+	OutScales Scales
+	// Shared is the buffer that holds Out and OutScales, if one does.
+	Shared *Shared
+	// OutIDs, by rank, gets an int64 per row and choice: the local expert, or -1.
+	OutIDs mem.Span
+	// OutWeights gets a float32 per row by expert. By rank it gets one per row
+	// and choice, which is 0 for other ranks' choices unless KeepWeights is set.
+	OutWeights  mem.Span
+	KeepWeights bool
+	// ZeroPadding clears the rows, scales and weights between aligned experts.
+	ZeroPadding bool
+	// Origins gets an int32 per row: its token's index at the source.
+	Origins mem.Span
+	// These are described by layout.Tallies.
+	Counts, RunningCounts, ExpertEnds, SourceEnds, Spans mem.Span
+	SourceStride                                         int
+
+	// Split leaves the receive half to Receive. The inputs are free once the
+	// send half has run.
+	Split bool
+}
+
+// Dispatch is collective, and moves each token to the ranks of its experts.
+func (g *Group) Dispatch(ctx context.Context, p *Plan, d *Dispatch, q device.Queue) (Sent, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	c, err := g.begin(ctx, q)
+	if err != nil {
+		return Sent{}, err
+	}
+	var need needs
+	request := p.bind(g, c, layout.KindDispatch, &need)
+	if need.err == nil {
+		request.Route, request.Split = d.Route, d.Split
+		d.bindRouting(p, c, &need)
+		d.bindRows(g, c, &need)
+		d.bindExtras(g, c, &need)
+		p.routed = p.routed || need.err == nil
+	}
+	return g.send(ctx, c, request, need.err)
+}
+
+func (d *Dispatch) bindRouting(p *Plan, c *call, need *needs) {
+	switch {
+	case d.Route && !p.shape.Capacity:
+		need.fail(errors.New("only a plan with capacity sizing can be routed by its dispatch"))
+	case d.Route:
+		d.Routing.bind(c, need)
+	case !p.routed:
+		need.fail(errors.New("its plan has no routing yet"))
+	}
+}
+
+func (d *Dispatch) bindRows(g *Group, c *call, need *needs) {
+	terms, tokens, rows := c.Terms(), int64(c.Plan.Tokens), c.Plan.MaxRows
+	bytes, words, align := d.RowBytes, d.ScaleWords, int64(1)
+	switch {
+	case bytes < 1 || bytes > layout.MaxRowBytes:
+		need.fail(fmt.Errorf("a row has %d bytes, but must have from 1 to %d", bytes, layout.MaxRowBytes))
+	case words < 0 || 4*words > layout.MaxRowBytes:
+		need.fail(fmt.Errorf("a row has %d scales, but must have from 0 to %d", words, layout.MaxRowBytes/4))
+	case d.Cast < layout.CastNone || d.Cast > layout.CastUE8M0:
+		need.fail(fmt.Errorf("%d is not a cast", d.Cast))
+	case d.Cast != layout.CastNone && (bytes%2 != 0 || words != 0):
+		need.fail(errors.New("a cast needs rows of BF16 without scales"))
+	case d.Cast != layout.CastNone:
+		bytes, align = bytes/2, 2
+		words, c.Hidden = CastScaleWords(d.Cast, bytes), int32(bytes)
+	}
+	if need.err != nil {
+		return
+	}
+	terms.RowBytes, terms.ScaleWords, terms.Cast = int32(bytes), int32(words), d.Cast
+	c.In = need.span("the input rows", d.In, tokens*int64(d.RowBytes), align)
+	c.Out = need.span("the output rows", d.Out, rows*int64(bytes), 1)
+	need.apart(c.In, c.Out, tokens*int64(d.RowBytes), rows*int64(bytes))
+	c.InScales = d.InScales.bind(need, "the input scales", tokens, int64(d.ScaleWords), 0)
+	c.OutScales = d.OutScales.bind(need, "the output scales", rows, int64(words), int64(terms.ExpertStride))
+	if d.Shared == nil || terms.Has(layout.ByExpert) || d.Cast != layout.CastNone {
+		return
+	}
+	g.direct(c, d.Shared, need)
+	header := &c.Letter.Header
+	header.RowsAt = need.within("the output rows", d.Shared, c.Out, rows*int64(bytes))
+	header.ScalesAt = need.within("the output scales", d.Shared, mem.Addr(c.OutScales.Words), 4*rows*int64(words))
+	if words > 0 && (c.OutScales.RowStride != int64(words) || c.OutScales.ColumnStride != 1) {
+		need.fail(errors.New("scales in a shared buffer must be row-major"))
+	}
+}
+
+// CastScaleWords returns the scale words that a cast gives a row of that many values.
+func CastScaleWords(cast layout.Cast, hidden int) int {
+	blocks := (hidden + layout.ScaleBlock - 1) / layout.ScaleBlock
+	if cast == layout.CastUE8M0 {
+		return (blocks + 3) / 4
+	}
+	return blocks
+}
+
+// bind checks the scales of that many rows, of which each expert has expertRows
+// if the stride between experts is fixed.
+func (s *Scales) bind(need *needs, name string, rows, words, expertRows int64) layout.Scales {
+	bound := layout.Scales{RowStride: s.RowStride, ColumnStride: s.ColumnStride}
+	if s.RowStride == 0 && s.ColumnStride == 0 {
+		bound.RowStride, bound.ColumnStride = words, 1
+	}
+	if rows == 0 || words == 0 {
+		return layout.Scales{RowStride: words, ColumnStride: 1}
+	}
+	// With larger strides, the end of the scales could overflow.
+	if min(s.RowStride, s.ColumnStride, s.ExpertStride) < 0 || max(s.RowStride, s.ColumnStride, s.ExpertStride) > 1<<29 {
+		need.fail(fmt.Errorf("the strides of %s must be from 0 to %d", name, 1<<29))
+	}
+	last := (rows-1)*bound.RowStride + (words-1)*bound.ColumnStride
+	if s.ExpertStride != 0 && expertRows == 0 {
+		need.fail(fmt.Errorf("%s have a stride between experts, but their rows have none", name))
+	} else if s.ExpertStride != 0 {
+		bound.ExpertStride = s.ExpertStride - expertRows*bound.RowStride
+		last += (rows/expertRows - 1) * bound.ExpertStride
+	}
+	bound.Words = array[uint32](need, name, s.Span, last+1)
+	return bound
+}
+
+func (d *Dispatch) bindExtras(g *Group, c *call, need *needs) {
+	terms, none := c.Terms(), mem.Span{}
+	rows, topK, local := c.Plan.MaxRows, int64(terms.TopK), int64(c.Plan.LocalExperts)
+	switch {
+	case terms.Has(layout.Masked) && (d.Weighted || d.OutIDs != none):
+		need.fail(errors.New("a plan that is made from a mask has neither ids nor weights"))
+	case terms.Has(layout.ByExpert) && d.OutIDs != none:
+		need.fail(errors.New("rows that are grouped by expert have no ids"))
+	case !d.Weighted && d.OutWeights != none:
+		need.fail(errors.New("it asks for weights, but sends none"))
+	case d.ZeroPadding && (!terms.Has(layout.ByExpert) || terms.ExpertStride != 0):
+		need.fail(errors.New("only aligned experts have padding to clear"))
+	case d.SourceStride < 0 || d.SourceStride > layout.MaxTokens:
+		need.fail(fmt.Errorf("%d is not a stride between sources", d.SourceStride))
+	}
+	if d.Weighted {
+		terms.Flags |= layout.Weighted
+		c.Weights = array[float32](need, "the weights", d.Weights, int64(c.Plan.Tokens)*topK)
+	}
+	c.Options = layout.KeepWeights.If(d.KeepWeights) | layout.ZeroPadding.If(d.ZeroPadding)
+	c.OutIDs = optional[int64](need, "the output ids", d.OutIDs, rows*topK)
+	c.RowWeights = optional[float32](need, "the output weights", d.OutWeights, rowValues(c))
+	c.Origins = optional[int32](need, "the origins", d.Origins, rows)
+	stride := int64(max(d.SourceStride, 1))
+	c.Tallies = layout.Tallies{
+		Counts:     optional[int32](need, "the counts", d.Counts, local),
+		Running:    optional[int32](need, "the running counts", d.RunningCounts, local),
+		ExpertEnds: optional[int32](need, "the experts' ends", d.ExpertEnds, local),
+		SourceEnds: optional[int32](need, "the sources' ends", d.SourceEnds, int64(g.Size()-1)*stride+1),
+		Spans:      optional[int64](need, "the spans", d.Spans, local*int64(g.Size())),
+
+		SourceStride: stride,
+	}
+}
+
+// rowValues returns the number of weights that the experts' rows have.
+func rowValues(c *call) int64 {
+	if c.Terms().Has(layout.ByExpert) {
+		return c.Plan.MaxRows
+	}
+	return c.Plan.MaxRows * int64(c.Terms().TopK)
+}

@@ -1,0 +1,209 @@
+package engine
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync/atomic"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+)
+
+// The kinds of failure, for errors.Is.
+var (
+	// ErrRefused marks a call that some rank could not make, or that the ranks
+	// disagree on. The group stays usable.
+	ErrRefused = errors.New("the call was refused")
+	// ErrBroken marks a round that did not complete. Every later call fails too.
+	ErrBroken = errors.New("the group is broken")
+	// ErrClosed is returned by a call on a group that has been closed.
+	ErrClosed = errors.New("shunter: the group is closed")
+)
+
+// Error is the failure of a round.
+type Error struct {
+	// Ranks are those at fault: the rank that refused the call or differs from
+	// rank 0, or the ranks that did not arrive.
+	Ranks []int
+
+	message string
+	causes  []error
+}
+
+// Error returns the message.
+func (e *Error) Error() string { return "shunter: " + e.message }
+
+// Unwrap returns ErrRefused or ErrBroken, and what caused the failure.
+func (e *Error) Unwrap() []error { return e.causes }
+
+// check collects what the device has reported.
+func (g *Group) check(ctx context.Context) error {
+	board := g.board.Load()
+	if g.failure == nil && atomic.LoadUint32(&board.Failed) != 0 {
+		g.failure = g.stalled(ctx, &board.Failure)
+	}
+	reported := atomic.LoadUint32(&board.Refusals)
+	if g.failure != nil || reported == atomic.LoadUint32(&board.Collected) {
+		return g.failure
+	}
+	err := g.refused(&board.Refusal)
+	atomic.StoreUint32(&board.Collected, reported)
+	return err
+}
+
+func kindName(kind layout.Kind) string {
+	switch kind {
+	case layout.KindCount:
+		return "plan"
+	case layout.KindDispatch:
+		return "dispatch"
+	case layout.KindCombine:
+		return "combine"
+	}
+	return "call"
+}
+
+func (g *Group) refusedBy(rank int, kind layout.Kind, reason string) *Error {
+	return &Error{
+		Ranks: []int{rank}, causes: []error{ErrRefused},
+		message: fmt.Sprintf("%s refused the %s: %s", g.name(rank), kindName(kind), reason),
+	}
+}
+
+func (g *Group) refused(r *layout.Report) error {
+	rank, header := int(r.Rank), &r.Letter.Header
+	if r.Verdict == layout.VerdictRefused {
+		err := g.refusedBy(rank, header.Terms.Kind, reason(&r.Letter))
+		err.message += fmt.Sprintf(" (round %d)", r.Round)
+		return err
+	}
+	return &Error{
+		Ranks: []int{rank}, causes: []error{ErrRefused},
+		message: fmt.Sprintf("the ranks disagree in round %d: %s is in %s, but %s is in %s; make the same calls in the same order on all ranks",
+			r.Round, g.name(0), describe(&r.First, header), g.name(rank), describe(header, &r.First)),
+	}
+}
+
+func reason(letter *layout.Letter) string {
+	fault, terms := letter.Header.Fault, &letter.Header.Terms
+	switch fault.Code {
+	case layout.FaultBadID:
+		topK := max(terms.TopK, 1)
+		return fmt.Sprintf("token %d, slot %d has the id %d, but ids must be from 0 to %d, or -1 for none",
+			fault.Where/topK, fault.Where%topK, fault.Value, terms.Experts-1)
+	case layout.FaultCrowded:
+		return fmt.Sprintf("it chose expert %d %d times, but a fixed stride has room for only the cap of %d from one rank; drop repeated ids or raise the cap",
+			fault.Where, fault.Value, terms.Cap)
+	case layout.FaultOverflow:
+		return fmt.Sprintf("%d rows were sent to it, but its output has room for %d", fault.Value, fault.Where)
+	case layout.FaultUndispatched:
+		return "its plan has not been dispatched, or that dispatch failed"
+	}
+	text, _, _ := bytes.Cut(letter.Reason[:], []byte{0})
+	return strings.ToValidUTF8(string(text), "?")
+}
+
+// describe names a call by what sets it apart from another.
+func describe(header, other *layout.Header) string {
+	ours, theirs := facts(header), facts(other)
+	var apart []string
+	for i := range ours {
+		if ours[i] != theirs[i] {
+			apart = append(apart, ours[i])
+		}
+	}
+	// The size of a wave follows from the other facts, so it is news only alone.
+	if len(apart) == 0 {
+		apart = append(apart, fmt.Sprintf("waves of %d tokens", header.Terms.WaveTokens))
+	}
+	if header.Terms.Kind != other.Terms.Kind {
+		apart = []string{ours[0], ours[1]}
+	}
+	return fmt.Sprintf("a %s with %s", kindName(header.Terms.Kind), strings.Join(apart, ", "))
+}
+
+func facts(h *layout.Header) []string {
+	t := &h.Terms
+	either := func(flag layout.Flags, on, off string) string {
+		if t.Has(flag) {
+			return on
+		}
+		return off
+	}
+	plan := "a new plan"
+	if h.Plan != 0 {
+		plan = fmt.Sprintf("the plan of round %d", uint32(h.Plan))
+	}
+	return []string{
+		fmt.Sprintf("rows of %d bytes", t.RowBytes),
+		plan,
+		fmt.Sprintf("%d scales per row", t.ScaleWords),
+		fmt.Sprintf("top-k %d", t.TopK),
+		fmt.Sprintf("%d experts", t.Experts),
+		fmt.Sprintf("a cap of %d tokens", t.Cap),
+		fmt.Sprintf("experts aligned to %d rows", t.Align),
+		fmt.Sprintf("a stride of %d rows between experts", t.ExpertStride),
+		[]string{"no cast", "a cast with plain scales", "a cast with power-of-two scales", "a cast with UE8M0 scales"}[t.Cast&3],
+		either(layout.ByExpert, "rows by expert", "rows by rank"),
+		either(layout.Masked, "a mask", "ids"),
+		either(layout.SumRanks, "sums per rank", "a returned row per choice"),
+		either(layout.SumNodes, "sums per node", "no sums per node"),
+		either(layout.ByLastChoice, "sums in the order of choices", "sums in the order of ranks"),
+		either(layout.Weighted, "weights", "no weights"),
+		either(layout.Direct, fmt.Sprintf("shared buffer %d", t.Shared), "ordinary memory"),
+		either(layout.Forward, "separate halves", "no separate halves"),
+		either(layout.Sided, "values to sum beside the rows", "no values beside the rows"),
+	}
+}
+
+// stalled explains a wait that ended without its mail.
+func (g *Group) stalled(ctx context.Context, r *layout.Report) error {
+	err := &Error{causes: []error{ErrBroken}}
+	for rank := range g.Size() {
+		if r.Missing[rank/32]>>(rank%32)&1 != 0 {
+			err.Ranks = append(err.Ranks, rank)
+		}
+	}
+	step := [...]string{"the wait for all ranks", "the wait for its node", "the wait for the users of the shared buffer"}[r.Scope]
+	where := fmt.Sprintf("round %d (%s) failed on rank %d in %s", r.Round, kindName(r.Kind), g.Rank(), step)
+	switch r.Verdict {
+	case layout.VerdictGone:
+		err.Ranks = []int{int(r.Rank)}
+		err.message = fmt.Sprintf("%s: %s died or closed the group without making the call; see that rank's log", where, g.name(int(r.Rank)))
+	case layout.VerdictAborted:
+		cause := cmp.Or(context.Cause(ctx), errors.New("its context ended or the group was closed"))
+		err.causes = append(err.causes, cause, cmp.Or(ctx.Err(), cause))
+		err.message = fmt.Sprintf("%s: gave up on %s: %v", where, g.names(err.Ranks), cause)
+	default:
+		err.message = fmt.Sprintf("%s: %s did not arrive within %v; check that all ranks make the same calls, or raise SHUNTER_TIMEOUT",
+			where, g.names(err.Ranks), g.settings.Timeout)
+	}
+	if cause := g.network.failure(); cause != nil {
+		err.message += fmt.Sprintf("; the network reported: %v", cause)
+	}
+	err.message += "; close the group and join anew"
+	return err
+}
+
+// names lists ranks, as many of them as a reader can take in.
+func (g *Group) names(ranks []int) string {
+	const most = 8
+	var names []string
+	for _, rank := range ranks[:min(len(ranks), most)] {
+		names = append(names, g.name(rank))
+	}
+	if len(ranks) > most {
+		names = append(names, fmt.Sprintf("and %d more", len(ranks)-most))
+	}
+	return cmp.Or(strings.Join(names, ", "), "a rank that came at the last moment")
+}
+
+func (g *Group) deviceFailure(cause error) error {
+	return &Error{
+		Ranks: []int{g.Rank()}, causes: []error{ErrBroken, cause},
+		message: fmt.Sprintf("the device of %s failed: %v", g.name(g.Rank()), cause),
+	}
+}

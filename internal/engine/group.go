@@ -1,0 +1,139 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+// Group is one rank of a group. Its methods may be called from any goroutine;
+// collective ones take turns, and all ranks must make them in the same order.
+type Group struct {
+	settings  Settings
+	member    *cluster.Member
+	device    device.Device
+	network   *network
+	scheduler round.Scheduler
+	heap      round.Heap
+	nonce     string
+
+	control, slots, wire mapping
+	// tables points into the three slices.
+	tables  layout.Group
+	peers   []layout.Peer
+	members []int32
+	links   []layout.Link
+
+	// board is nil once it may be unmapped. boardMu is held, briefly, by those
+	// who write to it without holding mu.
+	board   atomic.Pointer[layout.Board]
+	boardMu sync.Mutex
+
+	// mu is held for the whole of a call.
+	mu       sync.Mutex
+	closed   bool
+	failure  error
+	mappings int
+	// serial counts calls, and calls holds the latest two by its parity.
+	serial uint64
+	calls  [2]call
+	survey layout.Survey
+
+	// memoryMu keeps Close from freeing what others copy; it follows mu.
+	memoryMu sync.RWMutex
+	owned    sync.Map // of mem.Span, as a set
+	shared   map[*Shared]struct{}
+}
+
+// Rank returns this rank's number.
+func (g *Group) Rank() int { return g.member.Rank() }
+
+// Size returns the number of ranks.
+func (g *Group) Size() int { return g.member.Size() }
+
+// Topology says which ranks share a node. The caller must not change it.
+func (g *Group) Topology() *round.Topology { return g.scheduler.Topology }
+
+// Member returns the control plane, for collective calls between rounds.
+func (g *Group) Member() *cluster.Member { return g.member }
+
+// Device returns the rank's device. Only the engine may run steps on it.
+func (g *Group) Device() device.Device { return g.device }
+
+// HeapBytes returns what this rank has allocated for its heap.
+func (g *Group) HeapBytes() int64 { return g.heap.Bytes() }
+
+// Queue returns the rank's own stream, with the default number of SMs.
+func (g *Group) Queue() device.Queue { return device.Queue{Stream: g.device.Stream()} }
+
+func (g *Group) name(rank int) string { return fmt.Sprintf("rank %d (%s)", rank, g.member.Host(rank)) }
+
+// onBoard calls f with the board, unless that has gone.
+func (g *Group) onBoard(f func(*layout.Board)) {
+	g.boardMu.Lock()
+	defer g.boardMu.Unlock()
+	if board := g.board.Load(); board != nil {
+		f(board)
+	}
+}
+
+// farGrace is how long the last message of a rank on another node may trail
+// the news that it has gone.
+const farGrace = 500 * time.Millisecond
+
+// markGone ends the waits that need a rank which will send nothing more.
+func (g *Group) markGone(rank int, clean bool) {
+	mark := func() {
+		g.onBoard(func(board *layout.Board) { atomic.OrUint32(&board.Gone[rank/32], 1<<(rank%32)) })
+	}
+	switch {
+	case g.peers[rank].Lane < 0:
+		mark()
+	case clean:
+		// It has sent all that it meant to, which a slow network may yet hold.
+		time.AfterFunc(max(farGrace, g.settings.Timeout/10), mark)
+	default:
+		time.AfterFunc(farGrace, mark)
+	}
+}
+
+// closeGrace is how long Close lets queued calls end by themselves.
+const closeGrace = 2 * time.Second
+
+// Close releases everything, memory from Alloc and AllocShared too. It is not
+// collective, and ends a call that another goroutine is waiting in. A second
+// Close does nothing.
+func (g *Group) Close() error {
+	var err error
+	if !g.mu.TryLock() {
+		g.onBoard(func(board *layout.Board) { atomic.StoreUint32(&board.Abort, 1) })
+		err = g.member.Close()
+		g.mu.Lock()
+	}
+	defer g.mu.Unlock()
+	g.memoryMu.Lock()
+	defer g.memoryMu.Unlock()
+	if g.closed {
+		return nil
+	}
+	g.closed = true
+	ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
+	defer cancel()
+	if g.device != nil {
+		g.device.Stop(ctx)
+	}
+	err = errors.Join(err, g.network.close(ctx), g.member.Close())
+	g.onBoard(func(*layout.Board) { g.board.Store(nil) })
+	if g.device == nil {
+		return err
+	}
+	return errors.Join(err, g.freeAll(), g.wire.close(), g.slots.close(), g.control.close(), g.device.Close())
+}

@@ -1,0 +1,154 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// maxBytes is beyond any memory, and far from overflowing a sum of sizes.
+const maxBytes = 1 << 50
+
+func checkBytes(bytes int64) error {
+	if bytes < 0 || bytes > maxBytes {
+		return fmt.Errorf("cannot allocate %d bytes", bytes)
+	}
+	return nil
+}
+
+// withMemory calls f unless the group is closed, which it then stays until f ends.
+func (g *Group) withMemory(f func() error) error {
+	g.memoryMu.RLock()
+	defer g.memoryMu.RUnlock()
+	if g.closed {
+		return ErrClosed
+	}
+	return f()
+}
+
+// Alloc returns memory on the rank's device, for callers without an allocator.
+// It is not cleared. Zero bytes give the zero Span.
+func (g *Group) Alloc(bytes int64) (s mem.Span, err error) {
+	if err := checkBytes(bytes); err != nil || bytes == 0 {
+		return s, err
+	}
+	err = g.withMemory(func() (err error) {
+		if s, err = g.device.Alloc(bytes); err == nil {
+			g.owned.Store(s, nil)
+		}
+		return err
+	})
+	return s, err
+}
+
+// Free releases memory from Alloc, once the rank's own stream is done with it.
+// After Close there is nothing left to release.
+func (g *Group) Free(s mem.Span) error {
+	g.memoryMu.RLock()
+	defer g.memoryMu.RUnlock()
+	if _, owned := g.owned.LoadAndDelete(s); !owned {
+		return nil
+	}
+	return g.device.Free(s)
+}
+
+// Write copies data to the device, after the work on the rank's own stream.
+func (g *Group) Write(to mem.Addr, data []byte) error {
+	return g.copy(data, func(host mem.Addr) error { return g.device.Copy(to, host, int64(len(data))) })
+}
+
+// Read fills data from the device, after the work on the rank's own stream.
+func (g *Group) Read(data []byte, from mem.Addr) error {
+	return g.copy(data, func(host mem.Addr) error { return g.device.Copy(host, from, int64(len(data))) })
+}
+
+func (g *Group) copy(data []byte, move func(host mem.Addr) error) error {
+	if len(data) == 0 {
+		return nil
+	}
+	// Pinning also keeps data off the stack, which can move.
+	var pinner runtime.Pinner
+	pinner.Pin(&data[0])
+	defer pinner.Unpin()
+	return g.withMemory(func() error { return move(mem.Of(data)) })
+}
+
+// Shared is a buffer that the ranks of a node can reach on each other.
+type Shared struct {
+	// Span is this rank's buffer.
+	Span     mem.Span
+	number   int32
+	segments mapping
+	bases    mem.Span
+}
+
+// AllocShared is collective, and gives each rank a buffer of the size that it
+// asks for. The buffer is not cleared.
+func (g *Group) AllocShared(ctx context.Context, bytes int64) (*Shared, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.closed {
+		return nil, ErrClosed
+	}
+	if err := g.member.Agree(ctx, checkBytes(bytes)); err != nil {
+		return nil, err
+	}
+	sizes, err := gather(ctx, g.member, mem.Align(max(bytes, 1), g.scheduler.Granule))
+	if err != nil {
+		return nil, err
+	}
+	segments, err := g.mapNode(ctx, segmentSpec{what: "the shared buffer", bytes: func(rank int) int64 { return sizes[rank] }})
+	if err != nil {
+		return nil, err
+	}
+	s := &Shared{number: int32(g.mappings), segments: segments}
+	s.Span = mem.Span{Addr: segments[g.scheduler.Local[g.Rank()]].Addr(), Bytes: bytes}
+	bases := make([]mem.Addr, len(segments))
+	for local, segment := range segments {
+		bases[local] = segment.Addr()
+	}
+	if s.bases, err = g.Alloc(int64(len(mem.Bytes(bases)))); err == nil {
+		err = g.Write(s.bases.Addr, mem.Bytes(bases))
+	}
+	if err = g.member.Agree(ctx, err); err != nil {
+		return nil, errors.Join(err, g.Free(s.bases), segments.close())
+	}
+	if g.shared == nil {
+		g.shared = map[*Shared]struct{}{}
+	}
+	g.shared[s] = struct{}{}
+	return s, nil
+}
+
+// FreeShared is collective, and releases a buffer that no queued call uses. It
+// succeeds after other ranks have gone, and a second time does nothing.
+func (g *Group) FreeShared(ctx context.Context, s *Shared) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if _, live := g.shared[s]; !live {
+		return nil
+	}
+	delete(g.shared, s)
+	err := errors.Join(g.Free(s.bases), s.segments.close())
+	// Unmapping may wait for the whole GPU, so no rank that shares it may start
+	// to wait for this one meanwhile.
+	_ = g.member.Agree(ctx, nil)
+	return err
+}
+
+// freeAll releases what callers have not.
+func (g *Group) freeAll() (err error) {
+	for s := range g.shared {
+		err = errors.Join(err, s.segments.close())
+	}
+	clear(g.shared)
+	g.owned.Range(func(s, _ any) bool {
+		err = errors.Join(err, g.device.Free(s.(mem.Span)))
+		return true
+	})
+	g.owned.Clear()
+	return err
+}

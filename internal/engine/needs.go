@@ -1,0 +1,77 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// needs checks the arguments of a call, and keeps the first fault that it finds.
+type needs struct{ err error }
+
+func (n *needs) fail(err error) {
+	if n.err == nil {
+		n.err = err
+	}
+}
+
+// span returns the address of a buffer that must have that many bytes.
+func (n *needs) span(name string, s mem.Span, bytes, align int64) mem.Addr {
+	switch {
+	case bytes == 0 || n.err != nil:
+	case s.Bytes < bytes:
+		n.fail(fmt.Errorf("%d bytes are needed for %s, but %d were given", bytes, name, s.Bytes))
+	case s.Addr == 0:
+		n.fail(fmt.Errorf("the address of %s is null", name))
+	case int64(s.Addr)%align != 0:
+		n.fail(fmt.Errorf("the address of %s is not a multiple of %d", name, align))
+	}
+	return s.Addr
+}
+
+// array returns the address of a buffer that must hold that many elements.
+func array[T any](n *needs, name string, s mem.Span, elements int64) mem.Ptr[T] {
+	return mem.Ptr[T](n.span(name, s, elements*mem.SizeOf[T](), mem.SizeOf[T]()))
+}
+
+// optional is array for a buffer that the zero Span leaves out.
+func optional[T any](n *needs, name string, s mem.Span, elements int64) mem.Ptr[T] {
+	if s == (mem.Span{}) {
+		return 0
+	}
+	return array[T](n, name, s, elements)
+}
+
+// apart refuses a call whose output would overwrite what it has yet to read.
+func (n *needs) apart(in, out mem.Addr, inBytes, outBytes int64) {
+	if (mem.Span{Addr: in, Bytes: inBytes}).Overlaps(mem.Span{Addr: out, Bytes: outBytes}) {
+		n.fail(errors.New("its input and its output overlap"))
+	}
+}
+
+// within returns the offset of a buffer in this rank's part of a shared one.
+func (n *needs) within(name string, shared *Shared, at mem.Addr, bytes int64) int64 {
+	if bytes == 0 {
+		return 0
+	}
+	if !shared.Span.Holds(mem.Span{Addr: at, Bytes: bytes}) {
+		n.fail(fmt.Errorf("%s must lie in the shared buffer", name))
+	}
+	// Ranks reach each other's rows with the accesses that suit their own.
+	offset := int64(at - shared.Span.Addr)
+	if offset%16 != 0 {
+		n.fail(fmt.Errorf("the offset of %s in the shared buffer is %d, not a multiple of 16", name, offset))
+	}
+	return offset
+}
+
+// direct makes a call use a shared buffer in place of the slots.
+func (g *Group) direct(c *call, shared *Shared, need *needs) {
+	if _, live := g.shared[shared]; !live {
+		need.fail(errors.New("its shared buffer was freed, or belongs to another group"))
+	}
+	c.Terms().Flags |= layout.Direct
+	c.Terms().Shared, c.SharedBases = shared.number, mem.Ptr[mem.Addr](shared.bases.Addr)
+}

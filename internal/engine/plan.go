@@ -1,0 +1,158 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/plan"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+// Plan says where the rows of one routing go. Its tables lie in two pieces of
+// the caller's memory, on the device and aligned to 64 bytes, which the caller
+// may move between calls. A Plan holds nothing else and needs no release.
+type Plan struct {
+	// Home needs HomeBytes before the first call, and Away needs AwayBytes
+	// before the first dispatch. Away begins with the arrivals.
+	Home, Away mem.Span
+
+	group *Group
+	shape plan.Shape
+	size  layout.Summary
+	sized bool
+	// routed is set once a call has been told to route it.
+	routed bool
+	counts []int32
+}
+
+// Routing is the input from which a plan is made.
+type Routing struct {
+	// IDs has top-k int64 values per token; -1 is no expert.
+	IDs mem.Span
+	// Mask has a byte per token and rank. ExpertCounts may give the int32 count
+	// of each expert that a mask cannot.
+	Mask, ExpertCounts mem.Span
+}
+
+// NewPlan returns a plan that has no memory yet. It is not collective, so after
+// an error the caller should Refuse the call for which it wanted the plan.
+func (g *Group) NewPlan(shape plan.Shape) (Plan, error) {
+	if err := shape.Check(g.Size()); err != nil {
+		return Plan{}, err
+	}
+	p := Plan{group: g, shape: shape, sized: shape.Capacity}
+	if shape.Capacity {
+		tables, _ := shape.Tables(&g.tables, 0)
+		p.size = shape.Worst(&g.tables, &tables)
+	}
+	return p, nil
+}
+
+// Shape returns the plan's shape.
+func (p *Plan) Shape() plan.Shape { return p.shape }
+
+// SetTokens changes the number of tokens for the next time that the plan is
+// routed. HomeBytes grows with it.
+func (p *Plan) SetTokens(tokens int) {
+	if tokens != p.shape.Tokens {
+		p.shape.Tokens, p.routed = tokens, false
+	}
+}
+
+// HomeBytes returns the size of the tables that routing fills.
+func (p *Plan) HomeBytes() int64 {
+	_, bytes := p.shape.Tables(&p.group.tables, 0)
+	return bytes
+}
+
+// AwayBytes returns the size of the tables that a dispatch fills. Like Rows
+// and Arrivals, it is known after Count, or at once under capacity sizing.
+func (p *Plan) AwayBytes() int64 {
+	tables, _ := p.shape.Tables(&p.group.tables, 0)
+	return plan.PlaceArrivals(&tables, p.size, 0)
+}
+
+// Rows returns the number of rows that a dispatch's output needs.
+func (p *Plan) Rows() int { return int(p.size.Rows) }
+
+// Arrivals returns the number of tokens that this rank receives, at most.
+func (p *Plan) Arrivals() int { return int(p.size.Arrivals) }
+
+// ExpertCounts returns the rows of each local expert, as Count found them. The
+// caller must not change them.
+func (p *Plan) ExpertCounts() []int32 { return p.counts }
+
+// bind puts the plan and its terms in a call, and returns the call's request.
+func (p *Plan) bind(g *Group, c *call, kind layout.Kind, need *needs) round.Request {
+	c.Terms().Kind = kind
+	switch {
+	case p == nil || p.group == nil:
+		need.fail(errors.New("it was given no plan"))
+	case p.group != g:
+		need.fail(errors.New("its plan belongs to another group"))
+	case !p.sized && kind != layout.KindCount:
+		need.fail(errors.New("its plan was never counted, or the count failed"))
+	default:
+		need.fail(p.shape.Check(g.Size()))
+	}
+	if need.err != nil {
+		return round.Request{}
+	}
+	c.Letter.Header.Terms, c.Letter.Header.Tokens = p.shape.Terms(g.Size()), int64(p.shape.Tokens)
+	c.Terms().Kind = kind
+	var bytes int64
+	c.Plan, bytes = p.shape.Tables(&g.tables, p.Home.Addr)
+	need.span("the plan's memory", p.Home, bytes, 64)
+	if kind == layout.KindCount {
+		return round.Request{Exact: true}
+	}
+	need.span("the memory for the plan's arrivals", p.Away, plan.PlaceArrivals(&c.Plan, p.size, p.Away.Addr), 64)
+	return round.Request{MostTokens: p.size.MostTokens, Exact: !p.shape.Capacity}
+}
+
+// bind makes a call route the plan.
+func (r *Routing) bind(c *call, need *needs) {
+	terms := c.Terms()
+	choices := int64(c.Plan.Tokens) * int64(terms.TopK)
+	if terms.Has(layout.Masked) {
+		c.Mask = array[uint8](need, "the mask", r.Mask, choices)
+		c.MaskCounts = optional[int32](need, "the experts' counts", r.ExpertCounts, int64(terms.Experts))
+	} else {
+		c.IDs = array[int64](need, "the ids", r.IDs, choices)
+	}
+}
+
+// Count is collective. It routes a plan with exact sizing and waits until the
+// ranks have exchanged their counts, which give the plan its sizes.
+func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Queue) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	c, err := g.begin(ctx, q)
+	if err != nil {
+		return err
+	}
+	// An earlier call's refusal must not be taken for this one's.
+	earlier := g.check(ctx)
+	var need needs
+	request := p.bind(g, c, layout.KindCount, &need)
+	if need.err == nil {
+		if p.shape.Capacity {
+			need.fail(errors.New("a plan with capacity sizing is routed by its dispatch, not counted"))
+		}
+		p.sized, request.Route = p.shape.Capacity, true
+		routing.bind(c, &need)
+	}
+	_, err = g.send(ctx, c, request, need.err)
+	if err = cmp.Or(err, g.sync(ctx, q.Stream)); err != nil {
+		return cmp.Or(earlier, err)
+	}
+	p.size, p.sized, p.routed = g.board.Load().Summary, true, true
+	local := int(c.Plan.LocalExperts)
+	p.counts = append(slices.Grow(p.counts[:0], local), g.tables.Counts.Slice(local)...)
+	return earlier
+}

@@ -1,0 +1,178 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"math"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/transport"
+	"github.com/shunter-ep/shunter/internal/transport/choose"
+)
+
+// Version is Shunter's version. All ranks of a group must have the same.
+const Version = "0.1.0"
+
+// Auto leaves the choice of a device or a transport to set-up.
+const Auto = "auto"
+
+const (
+	defaultTimeout = 300 * time.Second
+	defaultCPUHeap = 64 << 20
+	defaultGPUHeap = 1 << 30
+	// defaultSMs move rows faster than NVLink carries them.
+	defaultSMs = 16
+)
+
+var (
+	gpuKernels = []string{"hopper", "ampere"}
+	cpuKernels = []string{"avx512", "avx2", "portable"}
+)
+
+// Settings describe one rank of a group. A field that is left zero is read from
+// its SHUNTER_ variable, if it has one, and otherwise takes its default.
+type Settings struct {
+	// Rank and Size come from the launcher if Size is 0. Without one, the group
+	// has one rank.
+	Rank, Size int
+	// Addr and Secret, or else AllGather, bring the ranks together.
+	Addr, Secret string
+	AllGather    func(ctx context.Context, mine []byte) ([][]byte, error)
+
+	Device, Kernels, Transport string
+	// GPU is the number of the GPU to use. If it is nil, the ranks of a host
+	// take the GPUs in turn.
+	GPU *int
+	// Heap is the budget in bytes. RaiseHeap lifts one that is below the minimum
+	// instead of refusing it.
+	Heap      int64
+	RaiseHeap bool
+	Timeout   time.Duration
+	// RanksPerNode or NodeSizes split hosts into nodes.
+	RanksPerNode int
+	NodeSizes    []int
+	// Rails limits the ports in use, and SMs the multiprocessors.
+	Rails, SMs int
+	Log        *slog.Logger
+
+	// Getenv stands in for os.Getenv.
+	Getenv func(string) string
+	// FirstRound lets a group start near the point where rounds wrap.
+	FirstRound layout.Round
+	// WrapEndpoint puts faults between a rank and the network.
+	WrapEndpoint func(rank int, inner transport.Endpoint) transport.Endpoint
+}
+
+// ParseBytes reads a size such as 268435456 or 256MiB.
+func ParseBytes(text string) (int64, error) {
+	// The parser would drop a decimal comma without a word.
+	bytes, err := humanize.ParseBytes(text)
+	if err != nil || bytes == 0 || bytes > math.MaxInt64 || strings.Contains(text, ",") {
+		return 0, fmt.Errorf("%q is not a size such as 268435456 or 256MiB", text)
+	}
+	return int64(bytes), nil
+}
+
+func parseTimeout(text string) (time.Duration, error) {
+	timeout, err := time.ParseDuration(text)
+	if err != nil {
+		timeout, err = time.ParseDuration(text + "s")
+	}
+	if err != nil || timeout <= 0 {
+		return 0, fmt.Errorf("%q is not a time such as 90s or 90", text)
+	}
+	return timeout, nil
+}
+
+func parseCount(text string) (int, error) {
+	n, err := strconv.Atoi(text)
+	if err != nil || n <= 0 {
+		return 0, fmt.Errorf("%q is not a whole number above 0", text)
+	}
+	return n, nil
+}
+
+// fromVariable fills a zero field from a variable, if that is set.
+func fromVariable[T comparable](s *Settings, name string, field *T, parse func(string) (T, error)) error {
+	var zero T
+	text := strings.TrimSpace(s.Getenv(name))
+	if *field != zero || text == "" {
+		return nil
+	}
+	var err error
+	if *field, err = parse(text); err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	return nil
+}
+
+// Resolve fills in the variables and the defaults, and checks the result. Join
+// does so itself; a caller may do it earlier, to learn what is asked for.
+func (s *Settings) Resolve() error {
+	if s.Getenv == nil {
+		s.Getenv = os.Getenv
+	}
+	if s.Log == nil {
+		s.Log = slog.Default()
+	}
+	s.Addr = cmp.Or(s.Addr, s.Getenv("SHUNTER_ADDR"))
+	s.Secret = cmp.Or(s.Secret, s.Getenv("SHUNTER_SECRET"))
+	err := cmp.Or(
+		s.oneOf("SHUNTER_DEVICE", &s.Device, Auto, device.CPU, device.CUDA),
+		s.oneOf("SHUNTER_KERNELS", &s.Kernels, slices.Concat([]string{Auto}, gpuKernels, cpuKernels)...),
+		s.oneOf("SHUNTER_TRANSPORT", &s.Transport, Auto, choose.Verbs, choose.Fabric, choose.TCP),
+		fromVariable(s, "SHUNTER_HEAP", &s.Heap, ParseBytes),
+		fromVariable(s, "SHUNTER_TIMEOUT", &s.Timeout, parseTimeout),
+		fromVariable(s, "SHUNTER_RANKS_PER_NODE", &s.RanksPerNode, parseCount),
+		fromVariable(s, "SHUNTER_RAILS", &s.Rails, parseCount),
+		fromVariable(s, "SHUNTER_SMS", &s.SMs, parseCount),
+	)
+	if err != nil {
+		return err
+	}
+	s.Timeout = cmp.Or(s.Timeout, defaultTimeout)
+	if s.Heap < 0 || s.Timeout < 0 || s.RanksPerNode < 0 || s.Rails < 0 || s.SMs < 0 {
+		return fmt.Errorf("no setting may be negative: heap %d, timeout %v, ranks per node %d, rails %d, SMs %d",
+			s.Heap, s.Timeout, s.RanksPerNode, s.Rails, s.SMs)
+	}
+	if s.Kernels == Auto {
+		return nil
+	}
+	kind := device.CPU
+	if slices.Contains(gpuKernels, s.Kernels) {
+		kind = device.CUDA
+	}
+	if s.Device != Auto && s.Device != kind {
+		return fmt.Errorf("the %s kernels run on the device %s, not on %s: change SHUNTER_KERNELS or SHUNTER_DEVICE", s.Kernels, kind, s.Device)
+	}
+	s.Device = kind
+	return nil
+}
+
+// oneOf fills a field from its variable, or else with the first of the values.
+func (s *Settings) oneOf(name string, field *string, values ...string) error {
+	text := cmp.Or(*field, strings.TrimSpace(s.Getenv(name)), values[0])
+	if *field = strings.ToLower(text); !slices.Contains(values, *field) {
+		return fmt.Errorf("%s is %q, but must be one of %s", name, text, strings.Join(values, ", "))
+	}
+	return nil
+}
+
+// shared returns the settings that must be the same on all ranks.
+func (s *Settings) shared() map[string]string {
+	return map[string]string{
+		"version":           Version,
+		"SHUNTER_TRANSPORT": s.Transport,
+		"the first round":   fmt.Sprint(s.FirstRound),
+	}
+}

@@ -1,0 +1,42 @@
+package engine
+
+import (
+	"fmt"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/plan"
+)
+
+// Survey holds the arguments of a survey, as layout.Survey describes them.
+// GroupCounts may be left out, and GroupRanks with it.
+type Survey struct {
+	Tokens, TopK, Experts, GroupRanks                int
+	IDs, Mask, RankCounts, GroupCounts, ExpertCounts mem.Span
+}
+
+// Survey counts where this rank's ids lead. It is not collective.
+func (g *Group) Survey(s *Survey, q device.Queue) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.closed {
+		return ErrClosed
+	}
+	shape, tokens, ranks := plan.Shape{Tokens: s.Tokens, TopK: s.TopK, Experts: s.Experts}, int64(s.Tokens), int64(g.Size())
+	need := needs{shape.Check(g.Size())}
+	out := &g.survey
+	*out = layout.Survey{
+		Tokens: int32(s.Tokens), TopK: int32(s.TopK), Experts: int32(s.Experts), Ranks: int32(ranks),
+		GroupRanks:   min(int64(max(s.GroupRanks, 1)), ranks),
+		IDs:          array[int64](&need, "the ids", s.IDs, tokens*int64(s.TopK)),
+		Mask:         array[uint8](&need, "the mask", s.Mask, tokens*ranks),
+		RankCounts:   array[int32](&need, "the ranks' counts", s.RankCounts, ranks),
+		ExpertCounts: array[int32](&need, "the experts' counts", s.ExpertCounts, int64(s.Experts)),
+	}
+	out.GroupCounts = optional[int32](&need, "the groups' counts", s.GroupCounts, int64(out.Groups()))
+	if need.err != nil {
+		return fmt.Errorf("shunter: %w", need.err)
+	}
+	return g.device.Survey(out, q)
+}

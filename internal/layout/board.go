@@ -1,0 +1,96 @@
+package layout
+
+// Board is the head of a rank's control words in host memory, through which
+// its device, its host and its proxy talk to each other.
+type Board struct {
+	// Bells show a round's tag, by slot, once its waybills are written.
+	Bells [Slots]uint32
+	// AfterNode is not 0, by slot, if the round's runs are complete only when
+	// the mail of every rank of the node has arrived too.
+	AfterNode [Slots]uint32
+	// Abort ends every wait.
+	Abort uint32
+	// Refusals counts the refusals that the device has reported, and Collected
+	// those that the host has read. Refusal is written only while they are equal.
+	Refusals, Collected uint32
+	// Failed is set once Failure is written, which happens once.
+	Failed  uint32
+	Gate    Gate
+	Summary Summary
+	// Gone has a bit for each rank that will send nothing more.
+	Gone             [MaxRanks / 32]uint32
+	Refusal, Failure Report
+}
+
+// Scope says whom a wait waits for.
+type Scope int32
+
+// The scopes of a wait.
+const (
+	// ScopeAll waits for the letters of all ranks and links, and judges them.
+	ScopeAll Scope = iota
+	// ScopeNode waits for the letters of this node, before a relay sums.
+	ScopeNode
+	// ScopeSettled waits until this node is done with shared buffers.
+	ScopeSettled
+)
+
+// The values of Gate.Open.
+const (
+	GateShut = iota
+	GateOpen
+	GateExpired
+)
+
+// Gate lets the host wait in a kernel's stead, where processes take turns on
+// one GPU and a spinning kernel would use up its turn.
+type Gate struct {
+	// Armed is set by the device after Round and Scope, and cleared by the host.
+	Armed uint32
+	// Open is set by the host, and cleared by the wait that follows the gate.
+	Open  uint32
+	Round Round
+	Scope Scope
+}
+
+// Summary is what the host learns from a count.
+type Summary struct {
+	// Rows is the size of the output, with the padding between experts.
+	Rows int64
+	// Arrivals counts the tokens that this rank receives, and Relayed those
+	// that it relays for its node.
+	Arrivals, Relayed int32
+	// MostTokens is the largest number of tokens on any rank.
+	MostTokens int64
+}
+
+// Verdict says how a wait ended.
+type Verdict int32
+
+// The ways in which a wait ends.
+const (
+	VerdictNone Verdict = iota
+	// VerdictRefused: the letter of Rank has a fault.
+	VerdictRefused
+	// VerdictMismatch: the letter of Rank differs from that of rank 0.
+	VerdictMismatch
+	VerdictTimeout
+	VerdictAborted
+	// VerdictGone: Rank left before it had sent its letter.
+	VerdictGone
+)
+
+// Report describes a round that failed.
+type Report struct {
+	Verdict Verdict
+	Round   Round
+	Kind    Kind
+	Scope   Scope
+	Rank    int32
+	_       int32
+	// Missing has a bit for each rank that had not arrived.
+	Missing [MaxRanks / 32]uint32
+	// First is the header of rank 0, and Letter is the letter of Rank.
+	First  Header
+	Letter Letter
+}

@@ -1,0 +1,147 @@
+package layout
+
+// Kind says what a round is for.
+type Kind int32
+
+// The kinds of round. A count exchanges only the counts of a plan.
+const (
+	KindCount Kind = iota + 1
+	KindDispatch
+	KindCombine
+)
+
+// Flags are the options of a call on which all ranks must agree.
+type Flags uint32
+
+// The options of a plan, then those of a call.
+const (
+	// ByExpert gives a row per (token, choice), not per (token, rank).
+	ByExpert Flags = 1 << iota
+	// Masked routes by a token-by-rank mask, whose columns act as choices.
+	Masked
+	// SumRanks returns one BF16 row per (token, rank), not per choice.
+	SumRanks
+	// SumNodes rounds each node's sum to BF16. It needs SumRanks.
+	SumNodes
+	// ByLastChoice orders partial sums by their last choice, not by rank.
+	ByLastChoice
+	// Weighted sends the router's weights with a dispatch.
+	Weighted
+	// Direct moves rows within a node straight to or from a shared buffer.
+	Direct
+	// Forward has relays pass returned rows on without summing them.
+	Forward
+	// Sided returns a vector of top-k floats beside each row of a combine.
+	Sided
+)
+
+// If returns f if on is true, and otherwise no flag.
+func (f Flags) If(on bool) Flags {
+	if on {
+		return f
+	}
+	return 0
+}
+
+// Cast is a conversion that a dispatch applies to BF16 rows as it sends them.
+type Cast int32
+
+// The conversions to FP8 differ in their scales.
+const (
+	CastNone Cast = iota
+	CastPlain
+	CastPowerOfTwo
+	// CastUE8M0 stores a power of two as its exponent byte, four to a word.
+	CastUE8M0
+)
+
+// Terms describe a call. Ranks whose terms differ are in different calls.
+type Terms struct {
+	Kind          Kind
+	Flags         Flags
+	TopK, Experts int32
+	// Cap bounds the tokens of every rank, or is 0.
+	Cap int32
+	// Align rounds up the first row of each expert. ExpertStride, if not 0,
+	// fixes it instead.
+	Align, ExpertStride int32
+	// RowBytes and ScaleWords measure a row as it travels.
+	RowBytes, ScaleWords int32
+	Cast                 Cast
+	// Shared numbers the shared buffer of a direct call.
+	Shared     int32
+	WaveTokens int32
+}
+
+// Has reports whether the call has the given option.
+func (t *Terms) Has(f Flags) bool { return t.Flags&f != 0 }
+
+// FaultCode says why a rank refuses a call.
+type FaultCode int32
+
+// The reasons for a refusal, with the meaning of a Fault's numbers.
+const (
+	FaultNone FaultCode = iota
+	// FaultReason is a refusal by the host, which the letter spells out.
+	FaultReason
+	// FaultBadID: choice Where, counted over all tokens, has the id Value.
+	FaultBadID
+	// FaultCrowded: expert Where was chosen Value times, more than the cap.
+	FaultCrowded
+	// FaultOverflow: Value rows arrived where there was room for Where.
+	FaultOverflow
+	// FaultUndispatched: a combine's plan has seen no successful dispatch.
+	FaultUndispatched
+)
+
+// Fault is a rank's reason to refuse a call.
+type Fault struct {
+	Code  FaultCode
+	Where int32
+	Value int64
+}
+
+// Header is what a rank tells all others in every round.
+type Header struct {
+	Terms Terms
+	Fault Fault
+	// Plan names the plan, or is 0 for one that is exchanged for the first time.
+	Plan uint64
+	// RowsAt and ScalesAt are offsets in the sender's shared buffer.
+	RowsAt, ScalesAt int64
+	Tokens           int64
+}
+
+// ReasonBytes is the room for the text of a refusal.
+const ReasonBytes = 272
+
+// Letter is a header and, if that has FaultReason, a text padded with zeros.
+type Letter struct {
+	Header Header
+	Reason [ReasonBytes]uint8
+}
+
+// Mail is where one rank's letter for one slot arrives.
+type Mail struct {
+	// Tag is stored last, with release order. Once it shows the round, the
+	// letter and everything else that the sender wrote for the round are there.
+	Tag uint32
+	// Settled shows the round once the sender is done with shared buffers.
+	Settled uint32
+	// Sleepers counts the host threads that wait to be woken on either word.
+	Sleepers uint32
+	_        uint32
+	Letter   Letter
+}
+
+// Run is a range of bytes to copy from this rank's wire slots to those of a
+// link. Offsets count from the start of the first wire slot.
+type Run struct {
+	From, To, Bytes int64
+}
+
+// Waybill is the message for one link in one round.
+type Waybill struct {
+	Letter Letter
+	Runs   [2]Run
+}

@@ -1,0 +1,185 @@
+package plan
+
+import (
+	"github.com/shunter-ep/shunter/internal/layout"
+)
+
+// Router makes the home's part of plans. It keeps scratch space between calls.
+type Router struct {
+	chosen []chosen
+}
+
+// chosen is a choice that goes somewhere, before it has its place in the sum.
+type chosen struct {
+	expert, rank, node, slot uint16
+	firstOfRank, lastOfRank  bool
+	// key orders the sum: by node, then by rank, then by slot, in 10 bits each,
+	// as far as the tree has those levels.
+	key uint32
+}
+
+const keyBits = 10
+
+// Route fills the head, choices, counts and packed lists of the call's plan
+// from its ids or mask. A bad id goes nowhere, and the first becomes the
+// plan's fault.
+func (r *Router) Route(g *layout.Group, c *layout.Call) {
+	terms, p := c.Terms(), &c.Plan
+	head := p.Head.At(0)
+	*head = layout.Head{}
+	counts := p.Counts.Slice(int(p.Buckets))
+	clear(counts)
+	if terms.Has(layout.Masked) && c.MaskCounts != 0 {
+		copy(counts, c.MaskCounts.Slice(int(terms.Experts)))
+	}
+	for token := range int(p.Tokens) {
+		choices := p.Choices.Add(token * int(terms.TopK)).Slice(int(terms.TopK))
+		r.choose(g, c, token, choices)
+		r.order(terms)
+		for i := range r.chosen {
+			turn, choice := r.place(g, terms, &r.chosen[i])
+			choices[turn] = choice
+		}
+		number(g, c, token, choices[:len(r.chosen)], counts)
+	}
+	if terms.ExpertStride == 0 || head.Fault.Code != layout.FaultNone {
+		return
+	}
+	for expert, count := range counts[:terms.Experts] {
+		if count > terms.Cap {
+			head.Fault = layout.Fault{Code: layout.FaultCrowded, Where: int32(expert), Value: int64(count)}
+			return
+		}
+	}
+}
+
+// choose collects a token's choices that go somewhere, and writes the others
+// to the end of choices, the first of them last.
+func (r *Router) choose(g *layout.Group, c *layout.Call, token int, choices []layout.Choice) {
+	terms := c.Terms()
+	r.chosen = r.chosen[:0]
+	for slot := range choices {
+		index, expert, rank := token*len(choices)+slot, -1, slot
+		if terms.Has(layout.Masked) {
+			if *c.Mask.At(index) != 0 {
+				expert = slot
+			}
+		} else if id := *c.IDs.At(index); id >= 0 && id < int64(terms.Experts) {
+			expert = int(id)
+			rank = layout.OwnerOf(expert, int(g.Ranks), int(terms.Experts))
+		} else if fault := &c.Plan.Head.At(0).Fault; id != -1 && fault.Code == layout.FaultNone {
+			*fault = layout.Fault{Code: layout.FaultBadID, Where: int32(index), Value: id}
+		}
+		if expert < 0 {
+			skipped := slot - len(r.chosen)
+			choices[len(choices)-1-skipped] = layout.Choice{Expert: layout.NoExpert, Slot: uint16(slot)}
+			continue
+		}
+		r.chosen = append(r.chosen, chosen{
+			expert: uint16(expert), rank: uint16(rank), node: uint16(g.Peers.At(rank).Node), slot: uint16(slot),
+		})
+	}
+}
+
+// order gives each chosen expert its key in the plan's tree.
+func (r *Router) order(terms *layout.Terms) {
+	for i := range r.chosen {
+		me := &r.chosen[i]
+		firstOfRank, lastOfRank, lastOfNode := me.slot, me.slot, me.slot
+		for _, other := range r.chosen {
+			if other.node == me.node {
+				lastOfNode = max(lastOfNode, other.slot)
+			}
+			if other.rank == me.rank {
+				firstOfRank, lastOfRank = min(firstOfRank, other.slot), max(lastOfRank, other.slot)
+			}
+		}
+		me.firstOfRank, me.lastOfRank = firstOfRank == me.slot, lastOfRank == me.slot
+		node, rank := me.node, me.rank
+		if terms.Has(layout.ByLastChoice) {
+			node, rank = lastOfNode, lastOfRank
+		}
+		me.key = uint32(me.slot)
+		if terms.Has(layout.SumRanks) {
+			me.key |= uint32(rank) << keyBits
+		}
+		if terms.Has(layout.SumNodes) {
+			me.key |= uint32(node) << (2 * keyBits)
+		}
+	}
+}
+
+// place returns a chosen expert's turn in the sum, and all of its choice that
+// does not depend on other tokens.
+func (r *Router) place(g *layout.Group, terms *layout.Terms, me *chosen) (int, layout.Choice) {
+	choice := layout.Choice{
+		Expert: me.expert, Rank: me.rank, Node: me.node, Slot: me.slot,
+		Marks: layout.MarkFirstOfNode | layout.MarkLastRank,
+	}
+	if me.firstOfRank {
+		choice.Place = layout.PlaceFirst
+	}
+	if me.lastOfRank {
+		choice.Marks |= layout.MarkLastOfRank
+	}
+	sumRanks, turn := terms.Has(layout.SumRanks), 0
+	for _, other := range r.chosen {
+		if other.key < me.key {
+			turn++
+		}
+		if other.node != me.node {
+			continue
+		}
+		if other.key < me.key {
+			choice.Marks &^= layout.MarkFirstOfNode
+		} else if other.rank != me.rank {
+			choice.Marks &^= layout.MarkLastRank
+		}
+		if int32(other.rank) != g.Rank {
+			choice.Marks |= layout.MarkNeighbour
+		}
+		if sumRanks && !other.firstOfRank {
+			continue
+		}
+		// Summed rows come back in the order of the sum, so that a relay can add
+		// them as they lie. Single rows lie together by rank.
+		choice.Returns++
+		before := other.key>>keyBits < me.key>>keyBits
+		if !sumRanks {
+			before = other.rank < me.rank || other.rank == me.rank && other.slot < me.slot
+		}
+		if before {
+			choice.Place += 1 << layout.PlaceReturnShift
+		}
+	}
+	return turn, choice
+}
+
+// number gives a token's choices their ordinals, and counts the token.
+func number(g *layout.Group, c *layout.Call, token int, choices []layout.Choice, counts []int32) {
+	terms := c.Terms()
+	for i := range choices {
+		choice := &choices[i]
+		choice.Place |= uint32(counts[terms.RankBucket(int(choice.Rank))])
+		choice.Packed = uint32(counts[terms.NodeBucket(g, int(choice.Node))])
+		choice.ReturnAt = uint32(counts[terms.ReturnBucket(g, int(choice.Node))])
+		if !terms.Has(layout.Masked) {
+			choice.Row = uint32(counts[choice.Expert])
+			counts[choice.Expert]++
+		}
+	}
+	for i := range choices {
+		choice := &choices[i]
+		if choice.Place&layout.PlaceFirst != 0 {
+			counts[terms.RankBucket(int(choice.Rank))]++
+		}
+		if choice.Marks&layout.MarkFirstOfNode == 0 {
+			continue
+		}
+		counts[terms.NodeBucket(g, int(choice.Node))]++
+		counts[terms.ReturnBucket(g, int(choice.Node))] += int32(choice.Returns)
+		if g.Nodes > 1 {
+			*c.Plan.Packed.At(int(choice.Node)*int(c.Plan.Tokens) + int(choice.Packed)) = int32(token)
+		}
+	}
+}

@@ -1,0 +1,130 @@
+package round
+
+import (
+	"sync/atomic"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+)
+
+// Wait follows the mail that one wait step needs. It never blocks.
+type Wait struct {
+	Group *layout.Group
+	Scope layout.Scope
+	Round layout.Round
+	// seen counts the leading senders that have arrived.
+	seen int
+}
+
+// senders returns the number of words to wait for.
+func (w *Wait) senders() int {
+	if w.Scope == layout.ScopeAll {
+		return int(w.Group.Ranks + w.Group.LinkCount)
+	}
+	return int(w.Group.NodeSize)
+}
+
+// sender returns the rank, the mail and the word of sender i.
+func (w *Wait) sender(i int) (int, *layout.Mail, *uint32) {
+	g := w.Group
+	if link := i - int(g.Ranks); link >= 0 {
+		mail := g.LinkMail.At(link*layout.Slots + w.Round.Slot())
+		return int(g.Links.At(link).Rank), mail, &mail.Tag
+	}
+	if w.Scope != layout.ScopeAll {
+		i = int(*g.Members.At(i))
+	}
+	mail := g.Peers.At(i).Mail.At(w.Round.Slot())
+	if w.Scope == layout.ScopeSettled {
+		return i, mail, &mail.Settled
+	}
+	return i, mail, &mail.Tag
+}
+
+// Pending returns a word that does not yet show the round, with its mail, or
+// nil once all do.
+func (w *Wait) Pending() (*layout.Mail, *uint32) {
+	for ; w.seen < w.senders(); w.seen++ {
+		if _, mail, word := w.sender(w.seen); atomic.LoadUint32(word) != w.Round.Tag() {
+			return mail, word
+		}
+	}
+	return nil, nil
+}
+
+// Hopeless returns why the wait must end although mail is pending, with the
+// rank to blame if there is one, or VerdictNone.
+func (w *Wait) Hopeless() (layout.Verdict, int) {
+	board := w.Group.Board.At(0)
+	if atomic.LoadUint32(&board.Abort) != 0 {
+		return layout.VerdictAborted, 0
+	}
+	for i := w.seen; i < w.senders(); i++ {
+		// A rank is marked gone after its last letter, so look in that order.
+		rank, _, word := w.sender(i)
+		if atomic.LoadUint32(&board.Gone[rank/32])>>(rank%32)&1 != 0 && atomic.LoadUint32(word) != w.Round.Tag() {
+			return layout.VerdictGone, rank
+		}
+	}
+	return layout.VerdictNone, 0
+}
+
+// Fail reports that the wait ended without its mail.
+func (w *Wait) Fail(c *layout.Call, verdict layout.Verdict, rank int) {
+	board := w.Group.Board.At(0)
+	report := &board.Failure
+	*report = layout.Report{Verdict: verdict, Round: w.Round, Kind: c.Terms().Kind, Scope: w.Scope, Rank: int32(rank)}
+	for i := w.seen; i < w.senders(); i++ {
+		if rank, _, word := w.sender(i); atomic.LoadUint32(word) != w.Round.Tag() {
+			report.Missing[rank/32] |= 1 << (rank % 32)
+		}
+	}
+	atomic.StoreUint32(&board.Failed, 1)
+}
+
+// Letter returns a rank's letter, which must have arrived.
+func (w *Wait) Letter(rank int) *layout.Letter {
+	return &w.Group.Peers.At(rank).Mail.At(w.Round.Slot()).Letter
+}
+
+// Judge reads the letters of all ranks, and so finds the same on every rank: the
+// lowest rank with a reason of its own to refuse, or else the lowest in another
+// call than rank 0, or else the lowest whose plan is not ready.
+func (w *Wait) Judge() (layout.Verdict, int) {
+	first := &w.Letter(0).Header
+	differing, unready := -1, -1
+	for rank := range int(w.Group.Ranks) {
+		switch header := &w.Letter(rank).Header; {
+		case header.Fault.Code == layout.FaultUndispatched:
+			if unready < 0 {
+				unready = rank
+			}
+		case header.Fault.Code != layout.FaultNone:
+			return layout.VerdictRefused, rank
+		case differing < 0 && (header.Terms != first.Terms || header.Plan != first.Plan):
+			differing = rank
+		}
+	}
+	switch {
+	case differing >= 0 && unready != 0:
+		return layout.VerdictMismatch, differing
+	case unready >= 0:
+		return layout.VerdictRefused, unready
+	}
+	return layout.VerdictNone, 0
+}
+
+// Refuse reports a round that was refused, with the letter that says why. An
+// earlier report that the host has yet to collect is kept instead.
+func (w *Wait) Refuse(c *layout.Call, verdict layout.Verdict, rank int, letter *layout.Letter) {
+	board := w.Group.Board.At(0)
+	reported := atomic.LoadUint32(&board.Refusals)
+	// A host that refuses a call has its error already.
+	if reported != atomic.LoadUint32(&board.Collected) || c.Letter.Header.Fault.Code == layout.FaultReason {
+		return
+	}
+	board.Refusal = layout.Report{
+		Verdict: verdict, Round: w.Round, Kind: c.Terms().Kind, Rank: int32(rank),
+		First: w.Letter(0).Header, Letter: *letter,
+	}
+	atomic.StoreUint32(&board.Refusals, reported+1)
+}
