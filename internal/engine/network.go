@@ -3,22 +3,225 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
+	"runtime"
+	"syscall"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/proxy"
+	"github.com/shunter-ep/shunter/internal/transport"
+	"github.com/shunter-ep/shunter/internal/transport/choose"
 )
 
 // network is the rank's way to other nodes. It is nil on a single node.
-type network struct{}
+type network struct {
+	choice *choose.Choice
+	// bare is the endpoint without Settings.WrapEndpoint. It and the proxy, which
+	// owns it, are nil until the rank is connected.
+	bare  transport.Endpoint
+	proxy *proxy.Proxy
+}
 
 // chooseNetwork is collective, and settles whether rows are staged.
-func (g *Group) chooseNetwork(context.Context) error {
-	if g.scheduler.Nodes() > 1 {
-		return errors.New("the ranks must all be on one node")
+func (g *Group) chooseNetwork(ctx context.Context) error {
+	if g.scheduler.Nodes() == 1 {
+		return nil
 	}
+	s, info := &g.settings, g.device.Info()
+	var trial *transport.Region
+	if info.Kind == device.CUDA && s.Transport != choose.TCP {
+		segment, err := g.device.Create(fmt.Sprint(g.nonce, " trial ", g.Rank()), info.Granule, 0)
+		if err == nil {
+			region, release := g.gpuRegion(segment, info.Granule)
+			trial = &region
+			defer segment.Close()
+			defer release()
+		}
+		if err := g.member.Agree(ctx, err); err != nil {
+			return err
+		}
+	}
+	choice, err := choose.Transport(ctx, transport.Job{
+		Rank: g.Rank(), Group: g.member, Secret: g.member.Secret(), Listen: g.member.Address(),
+		Rails: s.Rails, GPU: info.BusID, Getenv: s.Getenv, Timeout: s.Timeout, Log: s.Log,
+	}, s.Transport, trial)
+	if err != nil {
+		return err
+	}
+	g.network = &network{choice: choice}
+	g.scheduler.Staged = info.Kind == device.CUDA && !choice.DirectGPU
 	return nil
 }
 
-// connect is collective, and links the rank to other nodes.
-func (g *Group) connect(context.Context) error { return nil }
+// gpuRegion describes a segment of GPU memory to the NICs: as a dma-buf if it
+// can be one, and otherwise for nvidia-peermem. Call release once it is registered.
+func (g *Group) gpuRegion(segment device.Segment, bytes int64) (region transport.Region, release func()) {
+	region = transport.Region{Addr: segment.Addr(), Bytes: bytes, GPU: true, Ordinal: g.device.Info().Ordinal, DmabufFD: -1}
+	if exporter, ok := segment.(interface{ DMABuf() (int, error) }); ok {
+		fd, err := exporter.DMABuf()
+		if err == nil {
+			region.DmabufFD = fd
+			return region, func() { _ = syscall.Close(fd) }
+		}
+		g.settings.Log.Debug("GPU memory cannot be a dma-buf", "rank", g.Rank(), "reason", err)
+	}
+	return region, func() {}
+}
 
-func (n *network) rung()                       {}
-func (n *network) failure() error              { return nil }
-func (n *network) close(context.Context) error { return nil }
+// connect is collective, and links the rank to other nodes.
+func (g *Group) connect(ctx context.Context) error {
+	n := g.network
+	if n == nil {
+		return nil
+	}
+	local := g.scheduler.Local[g.Rank()]
+	regions := []transport.Region{
+		proxy.ControlRegion: {Addr: g.control[local].Addr(), Bytes: g.heap.ControlBytes},
+		proxy.WireRegion:    {Addr: g.wire[local].Addr(), Bytes: g.heap.WireBytes},
+	}
+	if n.choice.DirectGPU {
+		var release func()
+		regions[proxy.WireRegion], release = g.gpuRegion(g.wire[local], g.heap.WireBytes)
+		defer release()
+	}
+	bare, err := n.choice.Connect(ctx, g.scheduler.Linked(g.Rank()), regions)
+	if err != nil {
+		return err
+	}
+	endpoint := bare
+	if wrap := g.settings.WrapEndpoint; wrap != nil {
+		endpoint = wrap(g.Rank(), bare)
+	}
+	config := proxy.Config{Group: &g.tables, Topology: g.scheduler.Topology, Control: g.control[local].Addr(), First: g.settings.FirstRound}
+	if n.proxy, err = proxy.Start(config, endpoint, g.bells()); err != nil {
+		return errors.Join(err, endpoint.Close())
+	}
+	n.bare = bare
+	return nil
+}
+
+// bells says how the proxy is to learn of a round. It spins only for a GPU, and
+// only if that leaves a processor to each rank of this process.
+func (g *Group) bells() proxy.Bells {
+	if g.device.Info().Kind == device.CPU {
+		return proxy.Told
+	}
+	together := 0
+	for rank := range g.Size() {
+		if g.member.SameProcess(rank) {
+			together++
+		}
+	}
+	if 2*together > runtime.GOMAXPROCS(0) {
+		return proxy.Watched
+	}
+	return proxy.Spun
+}
+
+func (n *network) connected() bool { return n != nil && n.proxy != nil }
+
+func (n *network) rung() {
+	if n.connected() {
+		n.proxy.Ring()
+	}
+}
+
+func (n *network) failure() error {
+	if !n.connected() {
+		return nil
+	}
+	return n.proxy.Failure()
+}
+
+func (n *network) close(ctx context.Context) error {
+	if !n.connected() {
+		return nil
+	}
+	return n.proxy.Close(ctx)
+}
+
+// NetworkBytes returns the bytes that this rank has handed to the transport,
+// headers included. The last round's may still be on their way there when a
+// call returns; they are all counted once every rank has returned from it.
+func (g *Group) NetworkBytes() int64 {
+	if !g.network.connected() {
+		return 0
+	}
+	return g.network.proxy.Bytes()
+}
+
+// Transport returns the name of the transport between nodes, or "" on one node.
+func (g *Group) Transport() string {
+	if g.network == nil {
+		return ""
+	}
+	return g.network.choice.Name
+}
+
+// BareTime is collective, and returns how long the transport alone takes to send
+// that many bytes over each of this rank's links while it receives as many. It
+// overwrites the slots, so every call must have finished, on every stream.
+func (g *Group) BareTime(ctx context.Context, bytesPerLink int64) (time.Duration, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	n := g.network
+	if n == nil {
+		return 0, errors.New("shunter: a group on one node has no transport to time")
+	}
+	if g.closed {
+		return 0, ErrClosed
+	}
+	ctx, cancel := context.WithTimeout(ctx, g.settings.Timeout)
+	defer cancel()
+	err := g.sync(ctx, g.device.Stream())
+	if err == nil && (g.calls[0].pending || g.calls[1].pending) {
+		err = errors.New("the transport cannot be timed before every call has been received")
+	}
+	if err := g.member.Agree(ctx, err); err != nil {
+		return 0, err
+	}
+	sizes, err := gather(ctx, g.member, bytesPerLink)
+	if err != nil {
+		return 0, err
+	}
+	for rank, bytes := range sizes {
+		if bytes != sizes[0] || bytes < 0 {
+			return 0, fmt.Errorf("shunter: the bytes to time must be the same on all ranks and not negative, but are %d on %s and %d on %s", sizes[0], g.name(0), bytes, g.name(rank))
+		}
+	}
+	defer n.proxy.Resume()
+	if err := n.meet(ctx, g, n.proxy.Pause(ctx)); err != nil {
+		return 0, err
+	}
+	half := g.heap.WireBytes / 2
+	elapsed, err := transport.Measure(ctx, n.bare, transport.Load{
+		Peers: g.scheduler.Linked(g.Rank()), BytesPerPeer: bytesPerLink, WindowBytes: half,
+		Src: transport.Place{Region: proxy.WireRegion}, Dst: transport.Place{Region: proxy.WireRegion, Offset: half},
+	})
+	if err := n.meet(ctx, g, err); err != nil {
+		// Writes may still be under way, and a round would take them for its own.
+		g.failure = &Error{causes: []error{ErrBroken, err}, message: fmt.Sprintf("%v; close the group and join anew", err)}
+		return 0, g.failure
+	}
+	return elapsed, nil
+}
+
+// meet is a barrier for ranks whose proxies are paused. A peer's last write may
+// need this rank to poll, so it does until all have come, and then they all stop.
+func (n *network) meet(ctx context.Context, g *Group, local error) error {
+	verdict := make(chan error, 1)
+	go func() {
+		verdict <- g.member.Agree(ctx, local)
+		n.bare.Wake()
+	}()
+	var events [16]transport.Event
+	for len(verdict) == 0 {
+		n.bare.Poll(events[:])
+		n.bare.Sleep(10 * time.Millisecond)
+	}
+	if err := <-verdict; err != nil {
+		return err
+	}
+	return g.member.Agree(ctx, nil)
+}

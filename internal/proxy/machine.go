@@ -1,0 +1,222 @@
+// Package proxy carries a rank's messages to and from other nodes.
+//
+// In every round a rank sends one message over each of its links: a letter, and
+// up to two runs of its wire slots. The device writes a waybill for each and
+// rings a bell. The proxy cuts the messages into pieces and writes them to the
+// peers, whose proxies announce a message once they have the whole set.
+//
+// Machine is the protocol, with no I/O and no clock of its own. Proxy drives
+// one over an endpoint. Neither allocates in a round, nor calls CUDA.
+//
+// No message is acknowledged. A rank sends round n only after it has finished
+// round n-2, for which every peer must have finished round n-4. So a slot is
+// free at both ends by the time that it is used again.
+package proxy
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/transport"
+)
+
+// The regions that every rank registers, in this order.
+const (
+	ControlRegion = iota
+	WireRegion
+)
+
+// Config describes one rank to its proxy.
+type Config struct {
+	// Group's tables, its board and all mail must be in host memory.
+	Group    *layout.Group
+	Topology *round.Topology
+	// Control is the start of the control region, which all ranks lay out alike.
+	Control mem.Addr
+	First   layout.Round
+}
+
+// Network is the part of a transport.Endpoint that a Machine gives orders to.
+type Network interface {
+	Write(transport.Write) error
+	Rails(peer int) []transport.Rail
+}
+
+// Machine is one rank's side of the protocol. One goroutine at a time may use
+// it, apart from Bytes and Failure.
+type Machine struct {
+	group   layout.Group
+	control mem.Addr
+	codec   codec
+	network Network
+	wake    func(*uint32)
+
+	links  []link
+	byRank []*link
+	// next is the first round that is not yet cleared for sending.
+	next layout.Round
+	// node follows the mail that round next waits for, if its bell has rung.
+	node round.Wait
+	// turn is the link that is served first.
+	turn int
+
+	bytes   atomic.Int64
+	failure atomic.Pointer[error]
+}
+
+// link is the state of the exchange with one peer.
+type link struct {
+	rank int
+	// index is the link's position here, and remoteIndex that at the peer.
+	index, remoteIndex int
+	// down is set once nothing more can be sent.
+	down bool
+	outbox
+	inbox
+}
+
+// NewMachine returns a machine that calls wake on each word of mail that it has
+// changed and that a thread sleeps on.
+func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error) {
+	g := c.Group
+	codec, err := newCodec(g.WireBytes)
+	if err != nil {
+		return nil, err
+	}
+	m := &Machine{
+		group: *g, control: c.Control, codec: codec, network: network, wake: wake, next: c.First,
+		links: make([]link, g.LinkCount), byRank: make([]*link, g.Ranks), turn: int(g.Node),
+	}
+	m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
+	for i, peer := range g.Links.Slice(int(g.LinkCount)) {
+		rank := int(peer.Rank)
+		rails := network.Rails(rank)
+		if len(rails) == 0 {
+			return nil, fmt.Errorf("rank %d has no connection to rank %d", g.Rank, rank)
+		}
+		m.links[i] = link{
+			rank: rank, index: i, remoteIndex: indexOfLink(c.Topology, rank, int(g.Rank)),
+			outbox: newOutbox(c.First, rails, i), inbox: newInbox(c.First, codec.pieces()),
+		}
+		m.byRank[rank] = &m.links[i]
+	}
+	return m, nil
+}
+
+// indexOfLink returns the position of the link to a peer among a rank's links.
+func indexOfLink(t *round.Topology, rank, peer int) int {
+	index, _ := slices.BinarySearch(t.Linked(rank), peer)
+	return index
+}
+
+// Rung reports whether the bell of a round that is not yet cleared has rung.
+func (m *Machine) Rung() bool { return atomic.LoadUint32(m.Bell()) == m.next.Tag() }
+
+// Bell returns the word that rings next.
+func (m *Machine) Bell() *uint32 { return &m.group.Board.At(0).Bells[m.next.Slot()] }
+
+// Held returns the mail of this node that a rung round waits for, or nil.
+func (m *Machine) Held() *layout.Mail {
+	if !m.Rung() {
+		return nil
+	}
+	return m.awaited()
+}
+
+// awaited is Held for a round whose bell is known to have rung.
+func (m *Machine) awaited() *layout.Mail {
+	if m.group.Board.At(0).AfterNode[m.next.Slot()] == 0 {
+		return nil
+	}
+	mail, _ := m.node.Pending()
+	return mail
+}
+
+// Send clears the rounds that have become ready, and starts all the writes that
+// the rails have room for. It reports whether it did anything.
+func (m *Machine) Send() bool {
+	busy := false
+	for m.Rung() && m.awaited() == nil {
+		m.next++
+		m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
+		busy = true
+	}
+	// Each link gets one piece in a pass, so that a long message holds up no other.
+	for more := true; more; {
+		more = false
+		for i := range m.links {
+			if l := &m.links[(m.turn+i)%len(m.links)]; !l.down && l.sending != m.next && m.serve(l) {
+				more, busy = true, true
+			}
+		}
+	}
+	if busy {
+		m.turn = (m.turn + 1) % max(len(m.links), 1)
+	}
+	return busy
+}
+
+// Handle takes in an event of the endpoint.
+func (m *Machine) Handle(e transport.Event) {
+	if uint(e.Peer) >= uint(len(m.byRank)) || m.byRank[e.Peer] == nil {
+		m.record(fmt.Errorf("the transport reported an event of rank %d, which has no link to rank %d", e.Peer, m.group.Rank))
+		return
+	}
+	switch l := m.byRank[e.Peer]; e.Kind {
+	case transport.Arrived:
+		m.receive(l, e.Tag)
+	case transport.Sent:
+		l.sent(e.Rail, e.Bytes)
+	case transport.Failed:
+		m.fail(l, e.Err)
+	}
+}
+
+// fail stops sending over a link. What the peer has sent may still arrive.
+func (m *Machine) fail(l *link, cause error) {
+	l.down = true
+	// The control plane knows whether a peer that hung up has left or died.
+	if !errors.Is(cause, transport.ErrPeerClosed) {
+		m.record(cause)
+	}
+}
+
+func (m *Machine) record(err error) { m.failure.CompareAndSwap(nil, &err) }
+
+// Flushed reports whether the transport is done with every cleared round, on
+// the links that are up.
+func (m *Machine) Flushed() bool {
+	for i := range m.links {
+		if l := &m.links[i]; !l.down && (l.sending != m.next || l.writes > 0) {
+			return false
+		}
+	}
+	return true
+}
+
+// Quiet reports whether every cleared round is over in both directions, on the
+// links that are up. Nobody then waits for this rank to use the network.
+func (m *Machine) Quiet() bool {
+	for i := range m.links {
+		if l := &m.links[i]; !l.down && int32(l.oldest-m.next) < 0 {
+			return false
+		}
+	}
+	return m.Flushed()
+}
+
+// Bytes returns the bytes of all the writes that the transport has accepted.
+func (m *Machine) Bytes() int64 { return m.bytes.Load() }
+
+// Failure returns the first failure of a link, or nil.
+func (m *Machine) Failure() error {
+	if err := m.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}

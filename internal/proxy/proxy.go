@@ -1,0 +1,166 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/shm"
+	"github.com/shunter-ep/shunter/internal/transport"
+)
+
+// Bells says how a proxy learns that its bell has rung.
+type Bells int
+
+const (
+	// Told is for a device that calls Ring after each bell, and wakes those who
+	// sleep on its node's mail.
+	Told Bells = iota
+	// Watched is for a device that only stores to memory. The proxy naps.
+	Watched
+	// Spun is Watched with a core to spare: the proxy spins while it is in use.
+	Spun
+)
+
+const (
+	// spinTime covers the gaps between the calls of a model that is running.
+	spinTime = 100 * time.Millisecond
+	// A nap is a share of the time for which nothing has happened, so it adds
+	// little to a gap. The longest one leaves room to wake within a millisecond.
+	napShare    = 8
+	shortestNap = 20 * time.Microsecond
+	longestNap  = 850 * time.Microsecond
+	// mailNap bounds how late a sleeper on mail notices that it must stop.
+	mailNap = 10 * time.Millisecond
+	// longSleep is for a proxy that will be woken.
+	longSleep = time.Minute
+)
+
+// Proxy is a goroutine that drives a Machine over an endpoint. Its methods must
+// not overlap, apart from Ring, Bytes and Failure.
+type Proxy struct {
+	machine  *Machine
+	endpoint transport.Endpoint
+	bells    Bells
+	events   [64]transport.Event
+
+	rung, stop atomic.Bool
+	// stopped is closed when the goroutine has ended, and nil while paused.
+	stopped chan struct{}
+}
+
+// Start takes the endpoint over, unless it fails.
+func Start(c Config, endpoint transport.Endpoint, bells Bells) (*Proxy, error) {
+	machine, err := NewMachine(c, endpoint, shm.Wake)
+	if err != nil {
+		return nil, err
+	}
+	p := &Proxy{machine: machine, endpoint: endpoint, bells: bells}
+	p.Resume()
+	return p, nil
+}
+
+// Ring says that the bell has rung, or is about to.
+func (p *Proxy) Ring() {
+	p.rung.Store(true)
+	p.endpoint.Wake()
+}
+
+// Bytes returns the bytes of all the writes that the transport has accepted.
+func (p *Proxy) Bytes() int64 { return p.machine.Bytes() }
+
+// Failure returns the first failure of a link, or nil.
+func (p *Proxy) Failure() error { return p.machine.Failure() }
+
+// Resume undoes Pause.
+func (p *Proxy) Resume() {
+	if p.stopped != nil {
+		return
+	}
+	stopped := make(chan struct{})
+	p.stopped = stopped
+	p.stop.Store(false)
+	go func() {
+		defer close(stopped)
+		p.run()
+	}()
+}
+
+// Pause stops the goroutine, and then sends what has been rung, until ctx ends.
+// The caller may use the endpoint until Resume.
+func (p *Proxy) Pause(ctx context.Context) error {
+	if p.stopped != nil {
+		p.stop.Store(true)
+		p.endpoint.Wake()
+		<-p.stopped
+		p.stopped = nil
+	}
+	m, board := p.machine, p.machine.group.Board.At(0)
+	for {
+		busy := p.step()
+		// The mail that a round is held for will not come once a wait has failed.
+		hopeless := atomic.LoadUint32(&board.Failed)|atomic.LoadUint32(&board.Abort) != 0
+		switch {
+		case m.Flushed() && (!m.Rung() || hopeless):
+			return nil
+		case ctx.Err() != nil:
+			return fmt.Errorf("rank %d could not send its last messages: %w", m.group.Rank, ctx.Err())
+		case !busy:
+			p.endpoint.Sleep(longestNap)
+		}
+	}
+}
+
+// Close sends what has been rung, until ctx ends, and closes the endpoint. A
+// message that it gives up on is for the peer that misses it to report.
+func (p *Proxy) Close(ctx context.Context) error {
+	_ = p.Pause(ctx)
+	return p.endpoint.Close()
+}
+
+// step does all that can be done without waiting, and reports if that was anything.
+func (p *Proxy) step() bool {
+	busy := p.machine.Send()
+	n := p.endpoint.Poll(p.events[:])
+	for _, event := range p.events[:n] {
+		p.machine.Handle(event)
+	}
+	return busy || n > 0
+}
+
+func (p *Proxy) run() {
+	active := time.Now().Add(-spinTime)
+	for !p.stop.Load() {
+		if rung := p.rung.Swap(false); p.step() || rung {
+			active = time.Now()
+		} else {
+			p.rest(time.Since(active))
+		}
+	}
+}
+
+// rest waits until there may be work, when there has been none for a while.
+func (p *Proxy) rest(idle time.Duration) {
+	m := p.machine
+	nap := min(max(idle/napShare, shortestNap), longestNap)
+	switch mail := m.Held(); {
+	case p.bells == Spun && idle < spinTime:
+		yield()
+	case p.bells != Told:
+		p.endpoint.Sleep(nap)
+	case mail != nil && m.Quiet():
+		atomic.AddUint32(&mail.Sleepers, 1)
+		if old := atomic.LoadUint32(&mail.Tag); old != m.next.Tag() {
+			shm.Wait(&mail.Tag, old, mailNap)
+		}
+		atomic.AddUint32(&mail.Sleepers, ^uint32(0))
+	case m.Rung():
+		p.endpoint.Sleep(nap)
+	case !m.Flushed():
+		// A transport may find room in a queue without an event to say so.
+		p.endpoint.Sleep(mailNap)
+	default:
+		p.endpoint.Sleep(longSleep)
+	}
+}

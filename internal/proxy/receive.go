@@ -1,0 +1,86 @@
+package proxy
+
+import (
+	"fmt"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/transport"
+)
+
+// inbox is the receiving half of a link.
+type inbox struct {
+	// oldest is the first round whose message is incomplete. The peer can be at
+	// most three rounds further, so each slot has one message.
+	oldest   layout.Round
+	messages [layout.Slots]message
+	// garbled is set once the peer has broken the protocol.
+	garbled bool
+}
+
+// message is the set of the pieces that have arrived for one round.
+type message struct {
+	has []uint64
+	// count is the size of the set, and end is one more than its highest number.
+	count, end int
+	// total is the number of pieces, or 0 until the last has arrived.
+	total int
+}
+
+func newInbox(first layout.Round, pieces int) inbox {
+	in := inbox{oldest: first}
+	for slot := range in.messages {
+		in.messages[slot].has = make([]uint64, (pieces+63)/64)
+	}
+	return in
+}
+
+func (s *message) whole() bool { return s.total > 0 && s.count == s.total }
+
+// fits reports whether a piece agrees with the others on which is the last.
+func (s *message) fits(p piece) bool {
+	switch {
+	case s.total > 0:
+		return p.number < s.total && p.last == (p.number == s.total-1)
+	case p.last:
+		return p.number >= s.end
+	}
+	return true
+}
+
+// add reports whether the piece is new.
+func (s *message) add(p piece) bool {
+	word, bit := &s.has[p.number/64], uint64(1)<<(p.number%64)
+	if *word&bit != 0 {
+		return false
+	}
+	*word |= bit
+	s.count, s.end = s.count+1, max(s.end, p.number+1)
+	if p.last {
+		s.total = p.number + 1
+	}
+	return true
+}
+
+func (m *Machine) receive(l *link, tag transport.Tag) {
+	p := m.codec.decode(tag, l.oldest)
+	if l.garbled || p.round-l.oldest >= layout.Slots {
+		return // It repeats a piece of a round that is over.
+	}
+	s := &l.messages[p.round.Slot()]
+	if tag > transport.MaxTag || !s.fits(p) {
+		l.garbled = true
+		m.fail(l, fmt.Errorf("rank %d sent the tag %#x, which does not fit the %d pieces that it has sent for round %d", l.rank, tag, s.count, p.round))
+		return
+	}
+	if !s.add(p) || !s.whole() {
+		return
+	}
+	mail := m.group.LinkMail.At(l.index*layout.Slots + p.round.Slot())
+	round.Announce(mail, &mail.Tag, p.round, m.wake)
+	for s = &l.messages[l.oldest.Slot()]; s.whole(); s = &l.messages[l.oldest.Slot()] {
+		clear(s.has)
+		*s = message{has: s.has}
+		l.oldest++
+	}
+}
