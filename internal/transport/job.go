@@ -27,7 +27,8 @@ type Job struct {
 	Secret auth.Secret
 	// Listen is the only address on which TCP listens. Peers must reach it.
 	Listen netip.Addr
-	// Rails is the most ports to use; 0 means all that are nearest to the GPU.
+	// Rails is how many ports to use, where the rank has that many. 0 means the
+	// GPU's share of the ports nearest to it, or every port without a GPU.
 	// For TCP it is the number of connections to each peer, and 0 means one.
 	Rails int
 	// GPU is the PCI bus id of the rank's GPU, as "0000:3b:00.0", or empty.

@@ -25,8 +25,8 @@ const (
 	MaxRails = 32
 	// MaxRegions is the most regions that one rank can register.
 	MaxRegions = 64
-	// MaxWriteBytes is the size of the largest write.
-	MaxWriteBytes = 1 << 30
+	// MaxWriteBytes is the size of the largest write, which every NIC takes whole.
+	MaxWriteBytes = 8 << 20
 )
 
 var (
@@ -52,8 +52,9 @@ type Tag uint32
 type Region struct {
 	Addr  mem.Addr
 	Bytes int64
-	// GPU says that Addr is an address on the GPU.
-	GPU bool
+	// GPU says that Addr is an address on the CUDA device number Ordinal.
+	GPU     bool
+	Ordinal int
 	// DmabufFD, for GPU memory only, is a dma-buf whose first byte is Addr, or
 	// -1 to register through the nvidia-peermem module. The caller closes it.
 	DmabufFD int

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// Any, in a Link, stands for every peer or every rail.
+	// Any stands in a Link for every peer or every rail.
 	Any = -1
 	// maxHeld bounds the writes that are held back or await their Sent event.
 	maxHeld = 1024

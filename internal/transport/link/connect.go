@@ -64,7 +64,7 @@ func (e *endpoint) open(job transport.Job, driver Driver, own outline, outlines 
 		e.byRank[p.Rank] = p
 		c.FirstLinks = append(c.FirstLinks, p.Links[0].Index)
 	}
-	size := max(1, len(e.layout.Links)) * probeStride
+	size := len(e.layout.Links)*probeStride + probeBytes // The end is for flushes.
 	if e.probeMemory, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON); err != nil {
 		return c, fmt.Errorf("mapping %d bytes to test the links: %w", size, err)
 	}

@@ -68,7 +68,7 @@ func (e *endpoint) testLinks(ctx context.Context) error {
 		for i, l := range y.Links {
 			s := &states[i]
 			if l.Err == nil && !s.posted {
-				s.posted = e.device.Post(l, e.probeWrite(l)) == nil
+				s.posted = e.device.Post(l, y.TestWrite(l)) == nil
 			}
 			waiting = waiting || l.Err == nil && (!s.sent || !s.arrived)
 		}
@@ -86,8 +86,10 @@ func (e *endpoint) testLinks(ctx context.Context) error {
 	return e.probeError(states)
 }
 
-func (e *endpoint) probeWrite(l *Link) transport.Write {
-	region := len(e.regions)
+// TestWrite returns the write that tests l. It touches none of the caller's
+// regions, so after set-up it may stand in for a write of no bytes.
+func (y *Layout) TestWrite(l *Link) transport.Write {
+	region := len(y.Regions) - 1
 	return transport.Write{
 		Peer: l.Peer.Rank, Rail: l.Rail, Bytes: probeBytes, Tag: transport.Tag(l.Rail),
 		Src: transport.Place{Region: region, Offset: int64(l.Index)*probeStride + probeBytes},

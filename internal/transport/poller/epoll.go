@@ -26,7 +26,7 @@ type Poller struct {
 	file         *os.File
 	conn         syscall.RawConn
 	events       [batch]unix.EpollEvent
-	ready        [batch]Ready
+	ready        [batch]int
 
 	// check is p.readyOrArm, bound once so that Sleep does not allocate.
 	check           func(uintptr) bool
@@ -78,25 +78,21 @@ func (p *Poller) Add(fd, id int) error {
 	return p.control(unix.EPOLL_CTL_ADD, fd, id, unix.EPOLLIN)
 }
 
-// WatchOutput says whether fd is also watched for room to write.
-func (p *Poller) WatchOutput(fd, id int, on bool) error {
-	if on {
-		return p.control(unix.EPOLL_CTL_MOD, fd, id, unix.EPOLLIN|unix.EPOLLOUT)
-	}
-	return p.control(unix.EPOLL_CTL_MOD, fd, id, unix.EPOLLIN)
+// AddOutput is Add for room to write.
+func (p *Poller) AddOutput(fd, id int) error {
+	return p.control(unix.EPOLL_CTL_ADD, fd, id, unix.EPOLLOUT)
 }
 
 // Remove stops watching fd, if it is watched.
 func (p *Poller) Remove(fd int) { _ = p.control(unix.EPOLL_CTL_DEL, fd, 0, 0) }
 
-// Poll returns descriptors that are ready now. The result is good until the next
-// call.
-func (p *Poller) Poll() []Ready {
+// Poll returns the ids of descriptors that are ready now. The result is good until
+// the next call.
+func (p *Poller) Poll() []int {
 	ready := p.ready[:0]
 	for _, e := range p.events[:p.collect()] {
 		if e.Fd != timerID {
-			const broken = unix.EPOLLERR | unix.EPOLLHUP
-			ready = append(ready, Ready{int(e.Fd), e.Events&(unix.EPOLLIN|broken) != 0, e.Events&(unix.EPOLLOUT|broken) != 0})
+			ready = append(ready, int(e.Fd))
 		}
 	}
 	return ready

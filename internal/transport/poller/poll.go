@@ -19,7 +19,7 @@ type Poller struct {
 	// fds[0] is the pipe that Wake writes to. The ids run parallel to fds.
 	fds    []unix.PollFd
 	ids    []int
-	ready  []Ready
+	ready  []int
 	pipe   [2]*os.File
 	woken  atomic.Bool
 	buffer [1]byte
@@ -33,52 +33,39 @@ func New() (*Poller, error) {
 	if err != nil {
 		return nil, fmt.Errorf("creating a pipe: %w", err)
 	}
-	p := &Poller{pipe: [2]*os.File{r, w}, ready: make([]Ready, 0, batch)}
+	p := &Poller{pipe: [2]*os.File{r, w}, ready: make([]int, 0, batch)}
 	return p, p.Add(int(r.Fd()), -1)
 }
 
 // Add watches fd for input, under an id that is not negative.
-func (p *Poller) Add(fd, id int) error {
-	p.fds = append(p.fds, unix.PollFd{Fd: int32(fd), Events: unix.POLLIN})
-	p.ids = append(p.ids, id)
-	return nil
-}
+func (p *Poller) Add(fd, id int) error { return p.add(fd, id, unix.POLLIN) }
 
-// WatchOutput says whether fd is also watched for room to write.
-func (p *Poller) WatchOutput(fd, id int, on bool) error {
-	i := p.find(fd)
-	if i < 0 {
-		return unix.ENOENT
-	}
-	p.fds[i].Events, p.ids[i] = unix.POLLIN, id
-	if on {
-		p.fds[i].Events |= unix.POLLOUT
-	}
+// AddOutput is Add for room to write.
+func (p *Poller) AddOutput(fd, id int) error { return p.add(fd, id, unix.POLLOUT) }
+
+func (p *Poller) add(fd, id int, events int16) error {
+	p.fds = append(p.fds, unix.PollFd{Fd: int32(fd), Events: events})
+	p.ids = append(p.ids, id)
 	return nil
 }
 
 // Remove stops watching fd, if it is watched.
 func (p *Poller) Remove(fd int) {
-	if i := p.find(fd); i >= 0 {
+	if i := slices.IndexFunc(p.fds, func(f unix.PollFd) bool { return int(f.Fd) == fd }); i >= 0 {
 		p.fds, p.ids = slices.Delete(p.fds, i, i+1), slices.Delete(p.ids, i, i+1)
 	}
 }
 
-func (p *Poller) find(fd int) int {
-	return slices.IndexFunc(p.fds, func(f unix.PollFd) bool { return int(f.Fd) == fd })
-}
-
-// Poll returns descriptors that are ready now. The result is good until the next
-// call.
-func (p *Poller) Poll() []Ready {
+// Poll returns the ids of descriptors that are ready now. The result is good until
+// the next call.
+func (p *Poller) Poll() []int {
 	p.ready = p.ready[:0]
 	if n, _ := unix.Poll(p.fds[1:], 0); n <= 0 {
 		return nil
 	}
 	for i, f := range p.fds[1:] {
 		if f.Revents != 0 {
-			const broken = unix.POLLERR | unix.POLLHUP
-			p.ready = append(p.ready, Ready{p.ids[i+1], f.Revents&(unix.POLLIN|broken) != 0, f.Revents&(unix.POLLOUT|broken) != 0})
+			p.ready = append(p.ready, p.ids[i+1])
 		}
 	}
 	return p.ready

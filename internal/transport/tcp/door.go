@@ -43,16 +43,14 @@ func (h *hello) encode(l *link.Link) {
 
 func (h *hello) decode(y *link.Layout) (*link.Link, error) {
 	index, rail := binary.LittleEndian.Uint32(h[0:]), binary.LittleEndian.Uint32(h[4:])
-	if index >= uint32(len(y.Peers)) || rail >= uint32(len(y.Peers[index].Links)) || dials(y, y.Peers[index]) {
+	if index >= uint32(len(y.Peers)) || rail >= uint32(len(y.Peers[index].Links)) {
 		return nil, fmt.Errorf("no connection is due from peer number %d on rail %d", index, rail)
 	}
 	return y.Peers[index].Links[rail], nil
 }
 
-// dials reports whether this rank opens the connections to p.
-func dials(y *link.Layout, p *link.Peer) bool { return y.Job.Rank < p.Rank }
-
-// door makes the connections, and holds them until the data path takes them.
+// door makes the connections, and holds them until the data path takes them. A
+// rank dials those that it sends on.
 type door struct {
 	layout   *link.Layout
 	card     card
@@ -61,7 +59,7 @@ type door struct {
 	workers  sync.WaitGroup
 
 	mu    sync.Mutex
-	conns []*net.TCPConn // Indexed like layout.Links.
+	conns [][directions]*net.TCPConn // Indexed like layout.Links.
 }
 
 func listen(y *link.Layout) (*door, error) {
@@ -75,7 +73,7 @@ func listen(y *link.Layout) (*door, error) {
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	d := &door{
-		layout: y, listener: listener, cancel: cancel, conns: make([]*net.TCPConn, len(y.Links)),
+		layout: y, listener: listener, cancel: cancel, conns: make([][directions]*net.TCPConn, len(y.Links)),
 		card: card{Addr: listener.Addr().(*net.TCPAddr).AddrPort(), Session: rand.Text()},
 	}
 	d.workers.Go(func() { d.accept(ctx) })
@@ -118,7 +116,7 @@ func (d *door) admit(ctx context.Context, conn *net.TCPConn) error {
 	if err != nil {
 		return err
 	}
-	if !d.keep(l, conn) {
+	if !d.keep(l, incoming, conn) {
 		return fmt.Errorf("%v is connected already", l)
 	}
 	_, err = conn.Write([]byte{1})
@@ -131,13 +129,13 @@ func interrupt(ctx context.Context, conn net.Conn) func() bool {
 	return context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 }
 
-func (d *door) keep(l *link.Link, conn *net.TCPConn) bool {
+func (d *door) keep(l *link.Link, direction int, conn *net.TCPConn) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.conns[l.Index] != nil {
+	if d.conns[l.Index][direction] != nil {
 		return false
 	}
-	d.conns[l.Index] = conn
+	d.conns[l.Index][direction] = conn
 	return true
 }
 
@@ -153,9 +151,6 @@ func (d *device) Join(ctx context.Context, cards [][]byte) error {
 	)
 	slots := make(chan struct{}, parallelDials)
 	for _, l := range d.layout.Links {
-		if !dials(d.layout, l.Peer) {
-			continue
-		}
 		slots <- struct{}{}
 		workers.Go(func() {
 			defer func() { <-slots }()
@@ -178,10 +173,12 @@ func (d *door) dial(ctx context.Context, l *link.Link, rawCard []byte) error {
 		return errors.New("the peer gave no address")
 	}
 	conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, c.Addr)
-	if err != nil {
+	if errors.Is(err, unix.EMFILE) {
+		return fmt.Errorf("%w; each link takes two descriptors: raise the limit with `ulimit -n`", err)
+	} else if err != nil {
 		return fmt.Errorf("%w; open all TCP ports between the nodes, or choose another interface with NCCL_SOCKET_IFNAME", err)
 	}
-	d.keep(l, conn)
+	d.keep(l, outgoing, conn)
 	defer interrupt(ctx, conn)()
 	if err := auth.Dial(conn, d.layout.Job.Secret, c.purpose()); err != nil {
 		return fmt.Errorf("handshake with %v: %w", c.Addr, err)
@@ -204,11 +201,11 @@ func (d *door) shut() {
 	d.workers.Wait()
 }
 
-// take returns a descriptor of l's socket, which the caller owns, or -1. Package
+// take returns a descriptor of one socket, which the caller owns, or -1. Package
 // net has made it non-blocking and set TCP_NODELAY. Its buffers are left to the
 // kernel, which stops tuning them once a size is set.
-func (d *door) take(l *link.Link) (int, error) {
-	conn := d.conns[l.Index]
+func (d *door) take(l *link.Link, direction int) (int, error) {
+	conn := d.conns[l.Index][direction]
 	if conn == nil {
 		return -1, errors.New("the peer did not connect")
 	}
@@ -230,9 +227,11 @@ func (d *door) take(l *link.Link) (int, error) {
 // close frees the listener and all connections that were not taken.
 func (d *door) close() {
 	d.shut()
-	for _, conn := range d.conns {
-		if conn != nil {
-			_ = conn.Close()
+	for _, pair := range d.conns {
+		for _, conn := range pair {
+			if conn != nil {
+				_ = conn.Close()
+			}
 		}
 	}
 }

@@ -1,7 +1,7 @@
 package tcp
 
 import (
-	"cmp"
+	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/transport"
 	"github.com/shunter-ep/shunter/internal/transport/link"
@@ -31,12 +31,16 @@ func (d *device) receive(s *stream) {
 		d.vector.reset()
 		d.vector.add(s.rest)
 		d.vector.add(d.lookahead[:])
-		n, err := d.vector.read(s.fd)
+		n, err := d.vector.read(s.fds[incoming])
 		if again(err) {
 			return
 		}
+		if err != nil && !hungUp(err) {
+			d.fail(s, fmt.Errorf("receiving: %w", err))
+			return
+		}
 		if n == 0 {
-			d.fail(s, explain(cmp.Or(err, s.writeErr)))
+			d.fail(s, transport.ErrPeerClosed)
 			return
 		}
 		s.filled(d.layout, s.link.Peer, min(n, direct))

@@ -1,10 +1,7 @@
 package tcp
 
 import (
-	"errors"
 	"fmt"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/transport"
@@ -25,8 +22,9 @@ type sender struct {
 	written int
 	// blocked says that the socket is full and the poller watches for room.
 	blocked bool
-	// writeErr is kept until the input has been read to its end.
-	writeErr error
+	// unheard says that the peer has closed its end. What it sent before is still
+	// to be read, so the link fails only at the end of the input.
+	unheard bool
 }
 
 type frame struct {
@@ -43,7 +41,7 @@ func (d *device) Post(l *link.Link, w transport.Write) error {
 	f := frame{tag: w.Tag, payload: mem.Slice[byte](d.layout.Regions[w.Src.Region].Addr.Add(w.Src.Offset), int(w.Bytes))}
 	f.header.encode(w)
 	s.queue.Push(f)
-	if !s.blocked && s.writeErr == nil {
+	if !s.blocked && !s.unheard {
 		d.send(s)
 	}
 	return nil
@@ -57,12 +55,10 @@ func (d *device) send(s *stream) {
 		d.vector.add(f.header[min(skip, headerBytes):])
 		d.vector.add(f.payload[max(skip-headerBytes, 0):])
 	}
-	n, err := d.vector.write(s.fd)
-	if err != nil && !again(err) {
-		// What the peer sent before it left is still to be read. The shutdown
-		// makes sure that the input ends, and receive then fails the link.
-		s.writeErr = err
-		_ = unix.Shutdown(s.fd, unix.SHUT_RD)
+	n, err := d.vector.write(s.fds[outgoing])
+	if s.unheard = hungUp(err); err != nil && !s.unheard && !again(err) {
+		d.fail(s, fmt.Errorf("sending: %w", err))
+		return
 	}
 	s.written += n
 	for s.queue.Len() > 0 && s.written >= headerBytes+len(s.queue.At(0).payload) {
@@ -70,22 +66,12 @@ func (d *device) send(s *stream) {
 		s.written -= headerBytes + len(f.payload)
 		d.layout.Sent(s.link, f.tag, int64(len(f.payload)))
 	}
-	if blocked := s.queue.Len() > 0 && s.writeErr == nil; blocked != s.blocked {
+	if blocked := s.queue.Len() > 0 && !s.unheard; blocked != s.blocked {
 		s.blocked = blocked
-		if err := d.WatchOutput(s.fd, s.link.Index, blocked); err != nil {
+		if !blocked {
+			d.Remove(s.fds[outgoing])
+		} else if err := d.AddOutput(s.fds[outgoing], s.link.Index*directions+outgoing); err != nil {
 			d.fail(s, fmt.Errorf("watching the socket: %w", err))
 		}
 	}
-}
-
-// explain turns the error that ended a connection, or nil for a plain end of
-// input, into the cause of its link's failure.
-func explain(err error) error {
-	switch {
-	case err == nil:
-		return transport.ErrPeerClosed
-	case errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE):
-		return fmt.Errorf("%w: %w", transport.ErrPeerClosed, err)
-	}
-	return err
 }

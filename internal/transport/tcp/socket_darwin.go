@@ -28,12 +28,6 @@ func (v *vector) read(fd int) (int, error) {
 	return max(n, 0), err
 }
 
-// unacknowledged returns the bytes that the peer's kernel has yet to confirm.
-func unacknowledged(fd int) int {
-	n, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_NWRITE)
-	return n
-}
-
 func suppressSigpipe(fd int) error {
 	return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_NOSIGPIPE, 1)
 }

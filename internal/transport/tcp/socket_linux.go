@@ -39,11 +39,5 @@ func (v *vector) call(number uintptr, fd int, flags uintptr) (int, error) {
 	return int(n), nil
 }
 
-// unacknowledged returns the bytes that the peer's kernel has yet to confirm.
-func unacknowledged(fd int) int {
-	n, _ := unix.IoctlGetUint32(fd, unix.SIOCOUTQ)
-	return int(n)
-}
-
 // suppressSigpipe has nothing to do where each write can ask for that.
 func suppressSigpipe(int) error { return nil }

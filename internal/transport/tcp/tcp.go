@@ -1,12 +1,16 @@
-// Package tcp is the transport over plain sockets, with one connection for each
-// link. After set-up it has no goroutine: the caller's Write and Poll make
-// non-blocking system calls, straight from the source and into the destination.
+// Package tcp is the transport over plain sockets. After set-up it has no
+// goroutine: the caller's Write and Poll make non-blocking system calls, straight
+// from the source and into the destination.
+//
+// A link has one connection for each direction. Input to a closed socket resets it
+// and discards its unsent bytes, so with a single connection a rank that closes or
+// exits could lose writes that were reported Sent. A socket that only sends has no
+// input, and the kernel delivers what it holds.
 package tcp
 
 import (
 	"errors"
 	"fmt"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -14,9 +18,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/transport/link"
 	"github.com/shunter-ep/shunter/internal/transport/poller"
 )
-
-// linger is the longest that Close waits for peers to take what was sent.
-const linger = 500 * time.Millisecond
 
 var errGPU = errors.New("TCP cannot reach GPU memory")
 
@@ -43,7 +44,7 @@ func (driver) Open(y *link.Layout) (link.Device, error) {
 	}
 	d := &device{layout: y, streams: make([]stream, len(y.Links))}
 	for i, l := range y.Links {
-		d.streams[i] = stream{link: l, fd: -1}
+		d.streams[i] = stream{link: l, fds: [directions]int{-1, -1}}
 	}
 	var err error
 	if d.Poller, err = poller.New(); err != nil {
@@ -67,24 +68,33 @@ type device struct {
 	lookahead [lookaheadBytes]byte
 }
 
-// stream is the connection of one link.
+// The directions of a link. A socket's id in the poller is its link's index times
+// directions, plus its own direction.
+const (
+	incoming = iota
+	outgoing
+	directions
+)
+
+// stream is the two connections of one link.
 type stream struct {
 	link *link.Link
-	fd   int // It is -1 before Start and after a failure.
+	fds  [directions]int // They are -1 before Start and after a failure.
 	sender
 	receiver
 }
 
 // Start closes the listener and takes the sockets out of package net's hands.
-func (d *device) Start() error {
+func (d *device) Start() (err error) {
 	d.door.shut()
 	for i := range d.streams {
 		s := &d.streams[i]
-		var err error
-		if s.fd, err = d.door.take(s.link); err == nil {
-			err = d.Add(s.fd, i)
+		for direction := range s.fds {
+			if s.fds[direction], err = d.door.take(s.link, direction); err != nil {
+				return fmt.Errorf("%v: %w", s.link, err)
+			}
 		}
-		if err != nil {
+		if err := d.Add(s.fds[incoming], i*directions+incoming); err != nil {
 			return fmt.Errorf("%v: %w", s.link, err)
 		}
 	}
@@ -92,12 +102,12 @@ func (d *device) Start() error {
 }
 
 func (d *device) Progress() {
-	for _, ready := range d.Poll() {
-		s := &d.streams[ready.ID]
-		if ready.Readable {
+	for _, id := range d.Poll() {
+		switch s := &d.streams[id/directions]; {
+		case s.link.Err != nil:
+		case id%directions == incoming:
 			d.receive(s)
-		}
-		if ready.Writable && s.blocked && s.fd >= 0 {
+		default:
 			d.send(s)
 		}
 	}
@@ -105,56 +115,33 @@ func (d *device) Progress() {
 
 func (d *device) fail(s *stream, cause error) {
 	d.layout.Fail(s.link, cause)
-	d.closeSocket(s)
+	d.closeSockets(s)
 }
 
-func (d *device) closeSocket(s *stream) {
-	if s.fd >= 0 {
-		d.Remove(s.fd)
-		_ = unix.Close(s.fd)
-		s.fd = -1
+func (d *device) closeSockets(s *stream) {
+	for direction, fd := range s.fds {
+		if fd >= 0 {
+			d.Remove(fd)
+			_ = unix.Close(fd)
+			s.fds[direction] = -1
+		}
 	}
 }
 
-// Close must not reset a connection that still holds bytes for the peer. Input
-// that is unread at close(2), or comes after it, causes a reset, so a socket
-// stays open and discards its input until the peer has acknowledged everything.
-// After the linger the kernel goes on delivering alone, unless the peer writes.
 func (d *device) Close() error {
 	d.door.close()
-	deadline := time.Now().Add(linger)
-	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 10*time.Millisecond) {
-		waiting, expired := false, time.Now().After(deadline)
-		for i := range d.streams {
-			if s := &d.streams[i]; s.fd >= 0 {
-				if open := d.discardInput(s, deadline); open && !expired && unacknowledged(s.fd) > 0 {
-					waiting = true
-				} else {
-					d.closeSocket(s)
-				}
-			}
-		}
-		if !waiting {
-			return d.Poller.Close()
-		}
-		time.Sleep(pause)
+	for i := range d.streams {
+		d.closeSockets(&d.streams[i])
 	}
-}
-
-// discardInput empties a socket and reports whether the peer is still there.
-func (d *device) discardInput(s *stream, deadline time.Time) bool {
-	for {
-		n, err := unix.Read(s.fd, d.lookahead[:])
-		if n <= 0 {
-			return again(err)
-		}
-		if time.Since(deadline) > linger {
-			return false
-		}
-	}
+	return d.Poller.Close()
 }
 
 // again reports whether a system call merely could not go on yet.
 func again(err error) bool {
 	return errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR)
+}
+
+// hungUp reports whether an error means that the peer has closed its socket.
+func hungUp(err error) bool {
+	return errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
 }

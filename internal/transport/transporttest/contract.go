@@ -277,7 +277,8 @@ func wakeEndsSleep(t *testing.T, open Opener) {
 	}
 }
 
-// closeKeepsData closes a rank as soon as its writes are Sent, with input unread.
+// closeKeepsData closes a rank as soon as its writes are Sent. The peer writes to
+// it before and after that, which would reset a plain socket.
 func closeKeepsData(t *testing.T, open Opener) {
 	const pieces, pieceBytes = 8, 256 << 10
 	ranks := Connect(t, open, twoRails(2), pieces*pieceBytes, 64)
@@ -288,15 +289,20 @@ func closeKeepsData(t *testing.T, open Opener) {
 		Post(t, ranks, from, transport.Write{Peer: 1, Rail: i % 2, Src: at(0, i*pieceBytes), Dst: at(0, i*pieceBytes), Bytes: pieceBytes, Tag: transport.Tag(i)})
 	}
 	Until(t, []*Rank{to, from}, func() bool { return from.Count(transport.Sent) == pieces })
-	for rail := range 2 {
-		Post(t, ranks[1:], to, transport.Write{Peer: 0, Rail: rail, Src: at(1, 0), Dst: at(1, 0), Bytes: 64})
+	// These may fail, if the transport has noticed the Close.
+	writeBack := func() {
+		for rail := range 2 {
+			_ = to.Write(transport.Write{Peer: 0, Rail: rail, Src: at(1, 0), Dst: at(1, 0), Bytes: 64})
+		}
 	}
+	writeBack()
 	for range 2 {
 		if err := from.Close(); err != nil {
 			t.Fatal(err)
 		}
 	}
 	clear(from.Memory[0])
+	writeBack()
 	for i := range transport.Tag(pieces) {
 		Until(t, ranks[1:], func() bool { return to.has(transport.Arrived, 0, i) })
 	}
