@@ -19,6 +19,9 @@ var (
 	ErrRefused = errors.New("the call was refused")
 	// ErrBroken marks a round that did not complete. Every later call fails too.
 	ErrBroken = errors.New("the group is broken")
+	// ErrMixedRouting comes with ErrRefused, on all ranks alike, if some count a
+	// plan from ids and others from a mask.
+	ErrMixedRouting = errors.New("the ranks mix ids and masks")
 	// ErrClosed is returned by a call on a group that has been closed.
 	ErrClosed = errors.New("shunter: the group is closed")
 )
@@ -54,6 +57,15 @@ func (g *Group) check(ctx context.Context) error {
 	return err
 }
 
+// Troubled reports whether a round has failed for good, or was refused and has
+// yet to be collected. It neither collects nor waits for a call in progress.
+func (g *Group) Troubled() (troubled bool) {
+	g.onBoard(func(b *layout.Board) {
+		troubled = atomic.LoadUint32(&b.Failed) != 0 || atomic.LoadUint32(&b.Refusals) != atomic.LoadUint32(&b.Collected)
+	})
+	return troubled
+}
+
 func kindName(kind layout.Kind) string {
 	switch kind {
 	case layout.KindCount:
@@ -80,8 +92,12 @@ func (g *Group) refused(r *layout.Report) error {
 		err.message += fmt.Sprintf(" (round %d)", r.Round)
 		return err
 	}
+	causes, first, other := []error{ErrRefused}, &r.First.Terms, &header.Terms
+	if first.Kind == layout.KindCount && other.Kind == layout.KindCount && first.Has(layout.Masked) != other.Has(layout.Masked) {
+		causes = append(causes, ErrMixedRouting)
+	}
 	return &Error{
-		Ranks: []int{rank}, causes: []error{ErrRefused},
+		Ranks: []int{rank}, causes: causes,
 		message: fmt.Sprintf("the ranks disagree in round %d: %s is in %s, but %s is in %s; make the same calls in the same order on all ranks",
 			r.Round, g.name(0), describe(&r.First, header), g.name(rank), describe(header, &r.First)),
 	}

@@ -53,6 +53,21 @@ func (g *Group) NewPlan(shape plan.Shape) (Plan, error) {
 	return p, nil
 }
 
+// RestorePlan returns a routed plan from its shape and its Size, for callers that
+// keep plans outside Go. The caller then sets Home and Away, which must have been
+// filled by this rank in a group of the same topology.
+func (g *Group) RestorePlan(shape plan.Shape, size layout.Summary) (Plan, error) {
+	p, err := g.NewPlan(shape)
+	if !shape.Capacity {
+		p.size = size
+	}
+	p.sized, p.routed = true, true
+	return p, err
+}
+
+// Size returns what Count found, or the worst case, and whether it is known.
+func (p *Plan) Size() (layout.Summary, bool) { return p.size, p.sized }
+
 // Shape returns the plan's shape.
 func (p *Plan) Shape() plan.Shape { return p.shape }
 
