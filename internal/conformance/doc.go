@@ -1,0 +1,16 @@
+// Package conformance holds only tests. They drive the engine and compare every
+// byte that it writes, and the bytes around those, with package reference.
+//
+// The same tests run on each code path: avx512, avx2, portable, hopper and ampere.
+// The last two use a GPU if the machine has a CUDA driver, and else the emulator.
+// The test binary needs no other file, and starts itself for ranks that are
+// processes. Sub-tests are named so that -run can pick among them:
+//
+//	TestCalls/PATH/TEAM/TOPIC
+//	TestFailures/PATH/TOPIC
+//	TestGraphs/PATH/TEAM
+//
+// Cases follow from a seed, which -seed changes, and -cases multiplies their
+// number. SHUNTER_TEST_LONG=1 adds the largest. Nodes talk over loopback, by
+// SHUNTER_TRANSPORT or else by TCP.
+package conformance
