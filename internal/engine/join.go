@@ -179,13 +179,19 @@ func (g *Group) sameAs(first, theirs card, rank int) error {
 	return nil
 }
 
+// DefaultHeap returns the budget of a rank that sets none, on that kind of device.
+func DefaultHeap(kind string) int64 {
+	if kind == device.CPU {
+		return defaultCPUHeap
+	}
+	return defaultGPUHeap
+}
+
 func (g *Group) budgetBytes(budget round.Budget) int64 {
 	bytes := g.settings.Heap
 	switch {
-	case bytes == 0 && g.device.Info().Kind == device.CPU:
-		return max(defaultCPUHeap, budget.Minimum())
 	case bytes == 0:
-		return max(defaultGPUHeap, budget.Minimum())
+		return max(DefaultHeap(g.device.Info().Kind), budget.Minimum())
 	case g.settings.RaiseHeap:
 		return max(bytes, budget.Minimum())
 	}
