@@ -1,0 +1,141 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/transport"
+	"github.com/shunter-ep/shunter/internal/transport/choose"
+	"github.com/shunter-ep/shunter/internal/transport/transporttest"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+var allBells = map[string]Bells{"told": Told, "watched": Watched, "spun": Spun}
+
+// connect links ranks over TCP.
+func connect(t testing.TB, ranks []*rank) []transport.Endpoint {
+	t.Helper()
+	jobs, endpoints := transporttest.Jobs(len(ranks)), make([]transport.Endpoint, len(ranks))
+	transporttest.Must(t, transporttest.Each(len(ranks), func(i int) error {
+		choice, err := choose.Transport(t.Context(), jobs[i], choose.TCP, nil)
+		if err == nil {
+			endpoints[i], err = choice.Connect(t.Context(), ranks[i].Topology.Linked(i), ranks[i].regions[:])
+		}
+		return err
+	}))
+	t.Cleanup(func() {
+		transporttest.Must(t, transporttest.Each(len(ranks), func(i int) error { return endpoints[i].Close() }))
+	})
+	return endpoints
+}
+
+// start returns a proxy that runs until the test ends.
+func start(t testing.TB, r *rank, endpoint transport.Endpoint, bells Bells) *Proxy {
+	t.Helper()
+	p, err := Start(r.Config, endpoint, bells)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = p.Pause(t.Context()) })
+	return p
+}
+
+// ringFor rings as the kind of device that the proxy expects.
+func (r *rank) ringFor(p *Proxy, n layout.Round, afterNode bool) {
+	if r.ring(n, afterNode); p.bells == Told {
+		p.Ring()
+	}
+}
+
+func (r *rank) await(t testing.TB, n layout.Round) {
+	for start := time.Now(); !r.arrived(0, n); time.Sleep(20 * time.Microsecond) {
+		if time.Since(start) > time.Minute {
+			t.Fatalf("round %d did not reach rank %d", n, r.Group.Rank)
+		}
+	}
+}
+
+func TestRoundsAllocateNothing(t *testing.T) {
+	for name, bells := range allBells {
+		t.Run(name, func(t *testing.T) {
+			ranks := newRanks(t, 0, 2<<20, 0, 1)
+			endpoints := connect(t, ranks)
+			proxies := []*Proxy{start(t, ranks[0], endpoints[0], bells), start(t, ranks[1], endpoints[1], bells)}
+			var n layout.Round
+			allocations := testing.AllocsPerRun(20, func() {
+				for i, r := range ranks {
+					r.address(n, int64(n%3)<<20)
+					r.ringFor(proxies[i], n, n%2 == 0)
+					r.hear(r.Group.Rank, n)
+				}
+				ranks[0].await(t, n)
+				ranks[1].await(t, n)
+				n++
+			})
+			if allocations != 0 {
+				t.Errorf("a round allocates %v times", allocations)
+			}
+		})
+	}
+}
+
+func TestLateMailOfTheNodeIsNoticed(t *testing.T) {
+	for name, bells := range allBells {
+		t.Run(name, func(t *testing.T) {
+			ranks := newRanks(t, 0, 4096, 0, 1)
+			endpoints := connect(t, ranks)
+			p := start(t, ranks[0], endpoints[0], bells)
+			start(t, ranks[1], endpoints[1], Told)
+			// The second round is held while the first has yet to be answered.
+			for n := range layout.Round(2) {
+				before := p.Bytes()
+				ranks[0].ringFor(p, n, true)
+				if time.Sleep(20 * time.Millisecond); p.Bytes() != before {
+					t.Fatalf("round %d did not wait", n)
+				}
+				ranks[0].hear(0, n)
+				ranks[1].await(t, n)
+			}
+		})
+	}
+}
+
+func TestCloseSendsWhatHasBeenRung(t *testing.T) {
+	const bytes = 32 << 20
+	ranks := newRanks(t, 0, bytes, 0, 1)
+	endpoints := connect(t, ranks)
+	leaving, staying := start(t, ranks[0], endpoints[0], Told), start(t, ranks[1], endpoints[1], Told)
+	ranks[0].memory[WireRegion][bytes-1] = 7
+	ranks[0].address(0, bytes)
+	ranks[0].ring(0, false)
+	if err := leaving.Close(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	ranks[1].await(t, 0)
+	ranks[1].ring(0, false)
+	if err := errors.Join(staying.Close(t.Context()), staying.Failure()); err != nil || ranks[1].memory[WireRegion][bytes-1] != 7 {
+		t.Errorf("the last byte is %d, and the error is %v", ranks[1].memory[WireRegion][bytes-1], err)
+	}
+}
+
+func TestPauseEndsWithItsContext(t *testing.T) {
+	for name, afterNode := range map[string]bool{"the peer is frozen": false, "the node never posts": true} {
+		t.Run(name, func(t *testing.T) {
+			ranks := newRanks(t, 0, 256<<20, 0, 1)
+			p := start(t, ranks[0], connect(t, ranks)[0], Told)
+			ranks[0].address(0, 256<<20)
+			ranks[0].ringFor(p, 0, afterNode)
+			ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+			defer cancel()
+			if err := p.Pause(ctx); !errors.Is(err, context.DeadlineExceeded) {
+				t.Errorf("the error is %v", err)
+			}
+		})
+	}
+}
