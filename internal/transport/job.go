@@ -29,13 +29,14 @@ type Job struct {
 	Listen netip.Addr
 	// Rails is how many ports to use, where the rank has that many. 0 means the
 	// GPU's share of the ports nearest to it, or every port without a GPU.
-	// For TCP it is the number of connections to each peer, and 0 means one.
+	// For TCP it is the number of links to each peer, and 0 means one.
 	Rails int
 	// GPU is the PCI bus id of the rank's GPU, as "0000:3b:00.0", or empty.
 	GPU string
-	// Getenv reads the NCCL_IB_* variables and their like.
+	// Getenv reads the NCCL_IB_* variables and their like; nil means os.Getenv.
 	Getenv func(string) string
-	// Timeout bounds each step of set-up.
+	// Timeout bounds each step of set-up, and must be positive.
 	Timeout time.Duration
-	Log     *slog.Logger
+	// Log may be nil.
+	Log *slog.Logger
 }

@@ -66,6 +66,9 @@ func (m machine) choose(ctx context.Context, job transport.Job, want string, tri
 	if job.Log == nil {
 		job.Log = slog.New(slog.DiscardHandler)
 	}
+	if job.Timeout <= 0 {
+		return nil, fmt.Errorf("the timeout %v is not positive", job.Timeout)
+	}
 	own, err := m.propose(job, want)
 	all, err := link.Exchange(ctx, job, own.offer, err)
 	if err != nil {

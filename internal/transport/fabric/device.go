@@ -23,6 +23,10 @@ const (
 	linkDepth = 64
 	// blindSleep is the longest Sleep when no descriptor would end it.
 	blindSleep = 200 * time.Microsecond
+	// Close takes a port to be drained after quietPolls empty polls, and gives up
+	// on peers that keep writing after drainLimit.
+	quietPolls = 16
+	drainLimit = time.Second
 )
 
 // device is an open transport.
@@ -240,9 +244,17 @@ func (d *device) Sleep(timeout time.Duration) {
 
 func (d *device) Wake() { d.poller.Wake() }
 
+// Close first empties the completion queues, because libfabric 1.17's verbs
+// provider crashes if it is closed with an arrival unread.
 func (d *device) Close() error {
 	err := d.poller.Close()
+	deadline := time.Now().Add(drainLimit)
 	for _, p := range d.ports {
+		for quiet := 0; quiet < quietPolls && time.Now().Before(deadline); quiet++ {
+			if C.shim_poll(p.c) > 0 {
+				quiet = 0
+			}
+		}
 		err = errors.Join(err, p.close())
 	}
 	return err

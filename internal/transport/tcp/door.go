@@ -221,7 +221,7 @@ func (d *door) take(l *link.Link, direction int) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	return fd, suppressSigpipe(fd)
+	return fd, tune(fd)
 }
 
 // close frees the listener and all connections that were not taken.

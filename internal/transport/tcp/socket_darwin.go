@@ -28,6 +28,7 @@ func (v *vector) read(fd int) (int, error) {
 	return max(n, 0), err
 }
 
-func suppressSigpipe(fd int) error {
+// tune keeps a write to a closed peer from raising SIGPIPE.
+func tune(fd int) error {
 	return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_NOSIGPIPE, 1)
 }

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -39,5 +40,14 @@ func (v *vector) call(number uintptr, fd int, flags uintptr) (int, error) {
 	return int(n), nil
 }
 
-// suppressSigpipe has nothing to do where each write can ask for that.
-func suppressSigpipe(int) error { return nil }
+// tune replaces BBR where that is the system's congestion control. BBR paces its
+// packets and slows down now and then to probe, which suits long flows, not bursts.
+// Any other choice is the administrator's, and stays. Reno is always allowed.
+func tune(fd int) error {
+	if name, _ := unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION); strings.HasPrefix(name, "bbr") {
+		if unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "cubic") != nil {
+			_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+		}
+	}
+	return nil
+}
