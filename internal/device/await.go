@@ -24,12 +24,14 @@ const (
 // Senders must wake sleepers as round.Announce does.
 func Await(ctx context.Context, w *round.Wait, timeout time.Duration) (layout.Verdict, int) {
 	start := time.Now()
-	for {
+	for waited := time.Duration(0); ; {
 		mail, word := w.Pending()
 		if mail == nil {
 			return layout.VerdictNone, 0
 		}
-		waited := time.Since(start)
+		before := waited
+		waited = time.Since(start)
+		w.Charge(int64(waited - before))
 		if waited < spinTime {
 			runtime.Gosched()
 			continue

@@ -35,6 +35,9 @@ type Combine struct {
 	Sided, OwnSide  bool
 	InSide, OutSide mem.Span
 
+	// Waited gets an int64 per rank added: the nanoseconds spent waiting for it.
+	Waited mem.Span
+
 	// Split leaves the receive half to Receive. In, RowWeights and InSide are
 	// free once the send half has run.
 	Split bool
@@ -89,6 +92,7 @@ func (m *Combine) bind(g *Group, c *call, need *needs) {
 	need.apart(c.In, c.Out, inBytes, outBytes)
 	c.RowWeights = optional[float32](need, "the rows' weights", m.RowWeights, c.Plan.MaxRows)
 	c.Weights = optional[float32](need, "the weights", m.Weights, choices)
+	c.Waited = optional[int64](need, "the waiting times", m.Waited, int64(g.Size()))
 	for i, bias := range m.Biases {
 		c.Biases[i] = mem.Addr(optional[uint16](need, "the bias", bias, outBytes/2))
 	}

@@ -56,6 +56,9 @@ type Dispatch struct {
 	Counts, RunningCounts, ExpertEnds, SourceEnds, Spans mem.Span
 	SourceStride                                         int
 
+	// Waited gets an int64 per rank added: the nanoseconds spent waiting for it.
+	Waited mem.Span
+
 	// Split leaves the receive half to Receive. The inputs are free once the
 	// send half has run.
 	Split bool
@@ -186,6 +189,7 @@ func (d *Dispatch) bindExtras(g *Group, c *call, need *needs) {
 	c.OutIDs = optional[int64](need, "the output ids", d.OutIDs, rows*topK)
 	c.RowWeights = optional[float32](need, "the output weights", d.OutWeights, rowValues(c))
 	c.Origins = optional[int32](need, "the origins", d.Origins, rows)
+	c.Waited = optional[int64](need, "the waiting times", d.Waited, int64(g.Size()))
 	stride := int64(max(d.SourceStride, 1))
 	c.Tallies = layout.Tallies{
 		Counts:     optional[int32](need, "the counts", d.Counts, local),

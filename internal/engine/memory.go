@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 
 	"github.com/shunter-ep/shunter/internal/mem"
 )
@@ -66,14 +65,7 @@ func (g *Group) Read(data []byte, from mem.Addr) error {
 }
 
 func (g *Group) copy(data []byte, move func(host mem.Addr) error) error {
-	if len(data) == 0 {
-		return nil
-	}
-	// Pinning also keeps data off the stack, which can move.
-	var pinner runtime.Pinner
-	pinner.Pin(&data[0])
-	defer pinner.Unpin()
-	return g.withMemory(func() error { return move(mem.Of(data)) })
+	return g.withMemory(func() error { return mem.Pinned(data, move) })
 }
 
 // Shared is a buffer that the ranks of a node can reach on each other.

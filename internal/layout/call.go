@@ -89,6 +89,9 @@ type Tallies struct {
 	Spans mem.Ptr[int64]
 }
 
+// Biases is the most rows that a sum can start from.
+const Biases = 2
+
 // Call holds all that the steps of one call need. A null address stands for an
 // input or output that the caller left out.
 type Call struct {
@@ -117,9 +120,11 @@ type Call struct {
 	// Origins gets each row's token index at its source.
 	Origins mem.Ptr[int32]
 	Tallies Tallies
-	Biases  [2]mem.Addr
+	Biases  [Biases]mem.Addr
 	// InSide is shaped as RowWeights, and OutSide as Weights.
 	InSide, OutSide mem.Ptr[float32]
+	// Waited gets, added by rank, the nanoseconds for which its letter was awaited.
+	Waited mem.Ptr[int64]
 	// SharedBases has the address of the shared buffer of each rank of the node.
 	SharedBases mem.Ptr[mem.Addr]
 }
@@ -186,26 +191,6 @@ type Step struct {
 	Wave    int32
 	// Last marks the call's last wait, which spoils the outputs after a failure.
 	Last int32
-}
-
-// Grain is how a kernel cuts rows into pieces of work. It changes no result.
-type Grain struct {
-	PieceBytes, Pieces int32
-	// Width is the widest access, in bytes, that every row is aligned for.
-	Width int32
-	// Forks is the number of warps that share the choices of a returned token.
-	Forks int32
-	// RouteWarps is the number of warps in a block that route. For a pack, it
-	// is 0 unless the first block is to route before it writes the records.
-	RouteWarps int32
-}
-
-// Params is the one argument of every kernel.
-type Params struct {
-	Group Group
-	Step  Step
-	Grain Grain
-	Call  Call
 }
 
 // Survey is the one argument of the kernel that counts where ids lead, without

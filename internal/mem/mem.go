@@ -3,7 +3,10 @@
 // names them by number and leaves the unsafe conversions to this package.
 package mem
 
-import "unsafe"
+import (
+	"runtime"
+	"unsafe"
+)
 
 // Addr is an address on the host or on a GPU. Zero is the null address.
 type Addr uint64
@@ -51,3 +54,19 @@ func SizeOf[T any]() int64 {
 
 // Align rounds n up to a multiple of to.
 func Align[N ~int | ~int32 | ~int64](n, to N) N { return (n + to - 1) / to * to }
+
+// AddrOf returns the address of *v, under the conditions of Of.
+func AddrOf[T any](v *T) Addr { return Addr(uintptr(unsafe.Pointer(v))) }
+
+// Pinned calls f with the address of the elements of s, which stay where they
+// are until it returns. It does nothing if there are none.
+func Pinned[T any](s []T, f func(Addr) error) error {
+	if len(s) == 0 {
+		return nil
+	}
+	// Pinning also keeps s off the stack, which can move.
+	var pinner runtime.Pinner
+	pinner.Pin(&s[0])
+	defer pinner.Unpin()
+	return f(Of(s))
+}

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
 )
 
 // Wait follows the mail that one wait step needs. It never blocks.
@@ -11,6 +12,8 @@ type Wait struct {
 	Group *layout.Group
 	Scope layout.Scope
 	Round layout.Round
+	// Waited is as in the call.
+	Waited mem.Ptr[int64]
 	// seen counts the leading senders that have arrived.
 	seen int
 }
@@ -49,6 +52,15 @@ func (w *Wait) Pending() (*layout.Mail, *uint32) {
 		}
 	}
 	return nil, nil
+}
+
+// Charge adds time that has been spent waiting to every rank that is missing.
+func (w *Wait) Charge(ns int64) {
+	for i := w.seen; w.Waited != 0 && i < min(w.senders(), int(w.Group.Ranks)); i++ {
+		if rank, _, word := w.sender(i); atomic.LoadUint32(word) != w.Round.Tag() {
+			*w.Waited.At(rank) += ns
+		}
+	}
 }
 
 // Hopeless returns why the wait must end although mail is pending, with the

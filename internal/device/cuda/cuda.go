@@ -1,19 +1,260 @@
+// Package cuda runs a rank's steps as kernels on an NVIDIA GPU. The kernels are
+// embedded as PTX, so that only a driver is needed.
 package cuda
 
 import (
+	"cmp"
+	"context"
+	"encoding/hex"
 	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"sync"
 
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
 )
 
+// ErrNoGPU is wrapped by the error of Open on a machine without a driver or a GPU.
 var ErrNoGPU = errors.New("no GPU")
 
+// Options choose a GPU and its code path.
 type Options struct {
+	// Kernels is hopper or ampere, or empty for the best that the GPU runs.
 	Kernels string
+	// Ordinal is the GPU's number. If it is nil, Turn counts round the GPUs.
 	Ordinal *int
 	Turn    int
+	// Crowded says that other ranks run in this process.
 	Crowded bool
 }
 
-func Open(Options) (device.Device, error) { return nil, ErrNoGPU }
-func CheckQueues(int) error               { return nil }
+// Device is the GPU of one rank.
+type Device struct {
+	properties driver.Properties
+	info       device.Info
+	stream     driver.Stream
+	kernels    *kernels
+
+	// steps serves the calls that the caller serializes, and memory the others.
+	steps    *driver.Context
+	memory   *driver.Context
+	memoryMu sync.Mutex
+
+	// params is the argument of the next launch; its Group is the device's view.
+	params layout.Params
+	board  *layout.Board
+	tables mem.Span
+	order  order
+	keeper *keeper
+}
+
+// The driver gives a process this many hardware queues on a GPU.
+const (
+	queuesVariable = "CUDA_DEVICE_MAX_CONNECTIONS"
+	defaultQueues  = 8
+	mostQueues     = 32
+)
+
+// Load starts the driver, if that has not happened yet. With crowded it asks for
+// enough hardware queues to run several ranks in this process.
+func Load(crowded bool) error {
+	loadOnce.Do(func() {
+		var defaults map[string]string
+		if queues = defaultQueues; crowded {
+			defaults, queues = map[string]string{queuesVariable: strconv.Itoa(mostQueues)}, mostQueues
+		}
+		if n, err := strconv.Atoi(os.Getenv(queuesVariable)); err == nil {
+			queues = min(n, mostQueues)
+		}
+		loadErr = driver.Load(defaults)
+		if errors.Is(loadErr, driver.ErrNoDriver) || errors.Is(loadErr, driver.ErrNoDevice) {
+			loadErr = fmt.Errorf("%w: %w", ErrNoGPU, loadErr)
+		}
+	})
+	return loadErr
+}
+
+var (
+	loadOnce sync.Once
+	loadErr  error
+	queues   int
+)
+
+// CheckQueues returns an error unless that many ranks of this process can share
+// a GPU. Without a queue each, one rank's wait would hold up another's send.
+func CheckQueues(ranks int) error {
+	if ranks <= max(queues, 1) {
+		return nil
+	}
+	return fmt.Errorf("%d ranks of one process share a GPU, but the driver has %d hardware queues for them: "+
+		"set %s to at least that, up to %d, or run the ranks as processes", ranks, queues, queuesVariable, mostQueues)
+}
+
+// Open returns a rank's GPU with every kernel loaded.
+func Open(o Options) (*Device, error) {
+	if err := Load(o.Crowded); err != nil {
+		return nil, err
+	}
+	count, err := driver.DeviceCount()
+	if err != nil {
+		return nil, err
+	}
+	ordinal := o.Turn % count
+	if o.Ordinal != nil {
+		ordinal = *o.Ordinal
+	}
+	if ordinal < 0 || ordinal >= count {
+		return nil, fmt.Errorf("there is no GPU %d: this process sees %d", ordinal, count)
+	}
+	d := &Device{}
+	if err := d.open(ordinal, o.Kernels); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
+}
+
+func (d *Device) open(ordinal int, path string) error {
+	gpu, err := driver.GetDevice(ordinal)
+	if err != nil {
+		return err
+	}
+	if d.properties, err = gpu.Properties(); err != nil {
+		return err
+	}
+	p := &d.properties
+	if path, err = choosePath(p, path); err != nil {
+		return err
+	}
+	if !p.VMM || !p.POSIXFD || !p.Pools {
+		return fmt.Errorf("the driver of %s cannot share or pool its memory; set SHUNTER_DEVICE=cpu to run without it", p.Name)
+	}
+	d.info = device.Info{
+		Kind: device.CUDA, Name: p.Name, Kernels: path, UUID: hex.EncodeToString(p.UUID[:]), BusID: p.PCIBusID, Ordinal: ordinal,
+	}
+	if d.steps, err = driver.Open(gpu); err != nil {
+		return err
+	}
+	if d.memory, err = driver.Open(gpu); err != nil {
+		return err
+	}
+	return d.withMemory(func(c *driver.Context) (err error) {
+		if d.info.Granule, err = c.MemGranularity(); err != nil {
+			return err
+		}
+		if d.stream, err = c.NewStream(0); err != nil {
+			return err
+		}
+		if d.kernels, err = loadKernels(c, p, path); err != nil {
+			return err
+		}
+		return d.order.open(c)
+	})
+}
+
+// withMemory calls f in the context that any goroutine may use.
+func (d *Device) withMemory(f func(*driver.Context) error) error {
+	d.memoryMu.Lock()
+	defer d.memoryMu.Unlock()
+	if err := d.memory.Enter(); err != nil {
+		return err
+	}
+	defer d.memory.Leave()
+	return f(d.memory)
+}
+
+// Info implements device.Device.
+func (d *Device) Info() device.Info { return d.info }
+
+// Stream implements device.Device.
+func (d *Device) Stream() device.Stream { return device.Stream(d.stream) }
+
+// Reaches implements device.Device. A GPU that this process cannot see may still
+// be reachable, which only mapping its memory can show.
+func (d *Device) Reaches(uuid string) bool {
+	count, _ := driver.DeviceCount()
+	for ordinal := range count {
+		peer, _ := driver.GetDevice(ordinal)
+		if p, err := peer.Properties(); err == nil && hex.EncodeToString(p.UUID[:]) == uuid {
+			reaches, _ := d.memory.Device().CanAccessPeer(peer)
+			return reaches
+		}
+	}
+	return true
+}
+
+// Start implements device.Device.
+func (d *Device) Start(g *layout.Group, first layout.Round, _ func()) error {
+	view := &d.params.Group
+	place := func(at mem.Addr) int64 {
+		a := mem.Arena{Base: at}
+		view.Peers, view.Members = mem.Take[layout.Peer](&a, int(g.Ranks)), mem.Take[int32](&a, int(g.NodeSize))
+		view.Links, view.Windows = mem.Take[layout.Link](&a, int(g.LinkCount)), mem.Take[layout.Window](&a, int(g.NodeSize))
+		view.State = mem.Take[layout.State](&a, 1)
+		return a.Used
+	}
+	*view = *g
+	var err error
+	if d.tables, err = d.Alloc(place(0)); err != nil {
+		return err
+	}
+	place(d.tables.Addr)
+	err = cmp.Or(
+		upload(d, view.Peers, g.Peers.Slice(int(g.Ranks))),
+		upload(d, view.Members, g.Members.Slice(int(g.NodeSize))),
+		upload(d, view.Links, g.Links.Slice(int(g.LinkCount))),
+		upload(d, view.State, []layout.State{{Next: first}}),
+	)
+	if d.board = g.Board.At(0); err == nil && g.Gated != 0 {
+		d.keeper = startKeeper(g)
+	}
+	return err
+}
+
+// PeerBytes implements device.Device.
+func (d *Device) PeerBytes() (int64, error) {
+	state := make([]layout.State, 1)
+	err := mem.Pinned(state, func(host mem.Addr) error {
+		return d.Copy(host, mem.Addr(d.params.Group.State), mem.SizeOf[layout.State]())
+	})
+	return int64(state[0].PeerBytes), err
+}
+
+// Stop implements device.Device.
+func (d *Device) Stop(ctx context.Context) {
+	if d.board == nil {
+		return
+	}
+	// A GPU that has failed runs nothing more, which is all that matters here.
+	if d.steps.Enter() == nil {
+		_ = d.await(ctx, func() (bool, error) { return d.steps.EventQuery(d.order.eager.event) })
+		d.steps.Leave()
+	}
+	_ = d.Sync(ctx, d.Stream())
+	d.abort()
+	d.keeper.stop()
+	d.board = nil
+}
+
+// Close implements device.Device.
+func (d *Device) Close() error {
+	var err error
+	if d.tables.Bytes > 0 {
+		err = d.Free(d.tables)
+	}
+	if d.memory != nil {
+		err = errors.Join(err, d.withMemory(func(c *driver.Context) error {
+			if d.stream == 0 {
+				return nil
+			}
+			return errors.Join(d.settle(c), d.order.close(c), c.DestroyStream(d.stream), d.kernels.release(c))
+		}), d.memory.Close())
+	}
+	if d.steps != nil {
+		err = errors.Join(err, d.steps.Close())
+	}
+	return err
+}

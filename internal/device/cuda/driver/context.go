@@ -6,7 +6,7 @@ import (
 )
 
 // MaxParamBytes is the size of the largest struct that a kernel may take.
-const MaxParamBytes = 1024
+const MaxParamBytes = 2048
 
 // A Context is a hold on a GPU's primary context, which PyTorch and every other
 // Context of that GPU share, as they do its streams, modules and memory.

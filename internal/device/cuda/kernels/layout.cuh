@@ -23,6 +23,7 @@ constexpr uint32_t kInPlace = 1;
 constexpr uint32_t kKeepWeights = 2;
 constexpr uint32_t kZeroPadding = 4;
 constexpr uint32_t kOwnSide = 8;
+constexpr int32_t kBiases = 2;
 constexpr int32_t kOpNone = 0;
 constexpr int32_t kOpRoute = 1;
 constexpr int32_t kOpPack = 2;
@@ -35,6 +36,16 @@ constexpr uint32_t kSignalNode = 1;
 constexpr uint32_t kSignalLinks = 2;
 constexpr uint32_t kSignalSettled = 4;
 constexpr int32_t kTickets = 64;
+constexpr int32_t kRouteWarps = 32;
+constexpr int32_t kWaitWarps = 16;
+constexpr int32_t kPlainWarps = 28;
+constexpr int32_t kCopyWarps = 28;
+constexpr int32_t kSumWarps = 14;
+constexpr int32_t kPlainPieceBytes = 3584;
+constexpr int32_t kBulkPieceBytes = 7168;
+constexpr int32_t kCastPieceBytes = 1024;
+constexpr int32_t kSumChunkBytes = 2048;
+constexpr int32_t kSumStages = 7;
 constexpr int32_t kMaxRanks = 1024;
 constexpr int32_t kMaxExperts = 16384;
 constexpr int32_t kMaxTopK = 64;
@@ -411,6 +422,7 @@ struct Call {
   char* biases[2];
   float* in_side;
   float* out_side;
+  int64_t* waited;
   char** shared_bases;
 };
 static_assert(offsetof(Call, letter) == 0);
@@ -435,8 +447,9 @@ static_assert(offsetof(Call, tallies) == 768);
 static_assert(offsetof(Call, biases) == 816);
 static_assert(offsetof(Call, in_side) == 832);
 static_assert(offsetof(Call, out_side) == 840);
-static_assert(offsetof(Call, shared_bases) == 848);
-static_assert(sizeof(Call) == 856);
+static_assert(offsetof(Call, waited) == 848);
+static_assert(offsetof(Call, shared_bases) == 856);
+static_assert(sizeof(Call) == 864);
 
 struct Step {
   int32_t op;
@@ -452,19 +465,29 @@ static_assert(offsetof(Step, wave) == 12);
 static_assert(offsetof(Step, last) == 16);
 static_assert(sizeof(Step) == 20);
 
-struct Grain {
-  int32_t piece_bytes;
-  int32_t pieces;
-  int32_t width;
-  int32_t forks;
-  int32_t route_warps;
+struct Survey {
+  int32_t tokens;
+  int32_t top_k;
+  int32_t experts;
+  int32_t ranks;
+  int64_t group_ranks;
+  int64_t* ids;
+  uint8_t* mask;
+  int32_t* rank_counts;
+  int32_t* group_counts;
+  int32_t* expert_counts;
 };
-static_assert(offsetof(Grain, piece_bytes) == 0);
-static_assert(offsetof(Grain, pieces) == 4);
-static_assert(offsetof(Grain, width) == 8);
-static_assert(offsetof(Grain, forks) == 12);
-static_assert(offsetof(Grain, route_warps) == 16);
-static_assert(sizeof(Grain) == 20);
+static_assert(offsetof(Survey, tokens) == 0);
+static_assert(offsetof(Survey, top_k) == 4);
+static_assert(offsetof(Survey, experts) == 8);
+static_assert(offsetof(Survey, ranks) == 12);
+static_assert(offsetof(Survey, group_ranks) == 16);
+static_assert(offsetof(Survey, ids) == 24);
+static_assert(offsetof(Survey, mask) == 32);
+static_assert(offsetof(Survey, rank_counts) == 40);
+static_assert(offsetof(Survey, group_counts) == 48);
+static_assert(offsetof(Survey, expert_counts) == 56);
+static_assert(sizeof(Survey) == 64);
 
 struct Mail {
   uint32_t tag;
@@ -604,6 +627,20 @@ static_assert(offsetof(Group, waybills) == 112);
 static_assert(offsetof(Group, counts) == 120);
 static_assert(sizeof(Group) == 128);
 
+struct Grain {
+  int32_t piece_bytes;
+  int32_t pieces;
+  int32_t width;
+  int32_t forks;
+  int32_t route_warps;
+};
+static_assert(offsetof(Grain, piece_bytes) == 0);
+static_assert(offsetof(Grain, pieces) == 4);
+static_assert(offsetof(Grain, width) == 8);
+static_assert(offsetof(Grain, forks) == 12);
+static_assert(offsetof(Grain, route_warps) == 16);
+static_assert(sizeof(Grain) == 20);
+
 struct Params {
   Group group;
   Step step;
@@ -614,30 +651,6 @@ static_assert(offsetof(Params, group) == 0);
 static_assert(offsetof(Params, step) == 128);
 static_assert(offsetof(Params, grain) == 148);
 static_assert(offsetof(Params, call) == 168);
-static_assert(sizeof(Params) == 1024);
-
-struct Survey {
-  int32_t tokens;
-  int32_t top_k;
-  int32_t experts;
-  int32_t ranks;
-  int64_t group_ranks;
-  int64_t* ids;
-  uint8_t* mask;
-  int32_t* rank_counts;
-  int32_t* group_counts;
-  int32_t* expert_counts;
-};
-static_assert(offsetof(Survey, tokens) == 0);
-static_assert(offsetof(Survey, top_k) == 4);
-static_assert(offsetof(Survey, experts) == 8);
-static_assert(offsetof(Survey, ranks) == 12);
-static_assert(offsetof(Survey, group_ranks) == 16);
-static_assert(offsetof(Survey, ids) == 24);
-static_assert(offsetof(Survey, mask) == 32);
-static_assert(offsetof(Survey, rank_counts) == 40);
-static_assert(offsetof(Survey, group_counts) == 48);
-static_assert(offsetof(Survey, expert_counts) == 56);
-static_assert(sizeof(Survey) == 64);
+static_assert(sizeof(Params) == 1032);
 
 }  // namespace shunter

@@ -1,0 +1,69 @@
+package cuda
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+// keeper waits on the host in a kernel's stead, and then opens the rank's gate.
+// Processes take turns on a shared GPU, so a kernel that spins there only keeps
+// the rank that it waits for from running.
+type keeper struct {
+	group *layout.Group
+	quit  atomic.Bool
+	done  chan struct{}
+}
+
+func startKeeper(g *layout.Group) *keeper {
+	k := &keeper{group: g, done: make(chan struct{})}
+	go k.run()
+	return k
+}
+
+// stop returns once the keeper has ended. No gate opens after that.
+func (k *keeper) stop() {
+	if k != nil {
+		k.quit.Store(true)
+		<-k.done
+	}
+}
+
+// A GPU's store wakes nobody, so the keeper polls: without a pause at first,
+// and then at a fraction of the time for which nothing has happened.
+const (
+	keeperSpin = 3 * time.Millisecond
+	keeperNap  = 4 * time.Millisecond
+)
+
+func (k *keeper) run() {
+	defer close(k.done)
+	gate := &k.group.Board.At(0).Gate
+	for idle := time.Now(); !k.quit.Load(); pause(time.Since(idle), keeperSpin, keeperNap) {
+		if atomic.LoadUint32(&gate.Armed) == 0 {
+			continue
+		}
+		open := k.await(&round.Wait{Group: k.group, Scope: gate.Scope, Round: gate.Round})
+		atomic.StoreUint32(&gate.Armed, 0)
+		atomic.StoreUint32(&gate.Open, open)
+		idle = time.Now()
+	}
+}
+
+// await returns how to open the gate. The kernel behind it finds out for itself
+// why a wait was hopeless.
+func (k *keeper) await(w *round.Wait) uint32 {
+	for start := time.Now(); ; {
+		mail, _ := w.Pending()
+		if verdict, _ := w.Hopeless(); mail == nil || verdict != layout.VerdictNone {
+			return layout.GateOpen
+		}
+		waited := time.Since(start)
+		if waited > time.Duration(k.group.TimeoutNs) {
+			return layout.GateExpired
+		}
+		pause(waited, keeperSpin, keeperNap)
+	}
+}

@@ -1,0 +1,139 @@
+package cuda
+
+import (
+	_ "embed" // The kernels are embedded as PTX.
+	"fmt"
+
+	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
+	"github.com/shunter-ep/shunter/internal/layout"
+)
+
+//go:generate nvcc -std=c++17 -ptx -arch=compute_80 -o kernels/ampere.ptx kernels/all.cu
+//go:generate nvcc -std=c++17 -ptx -arch=compute_90 -o kernels/hopper.ptx kernels/all.cu
+
+var (
+	//go:embed kernels/ampere.ptx
+	amperePTX string
+	//go:embed kernels/hopper.ptx
+	hopperPTX string
+)
+
+// The code paths.
+const (
+	hopper = "hopper"
+	ampere = "ampere"
+)
+
+const (
+	lanes = 32
+	// staticSharedBytes bounds what any kernel declares for itself.
+	staticSharedBytes = 26 << 10
+	copySharedBytes   = layout.CopyWarps * layout.BulkPieceBytes
+	sumSharedBytes    = layout.SumWarps * layout.SumStages * layout.SumChunkBytes
+)
+
+// choosePath returns the code path to use on a GPU, given the one asked for.
+func choosePath(p *driver.Properties, asked string) (string, error) {
+	// Some later GPUs have bulk copies, but too little shared memory for these.
+	bulk := p.Major >= 9 && p.SharedBytes >= staticSharedBytes+max(copySharedBytes, sumSharedBytes)
+	switch {
+	case p.Major < 8:
+		return "", fmt.Errorf("%s has compute capability %d.%d, but 8.0 or later is needed; set SHUNTER_DEVICE=cpu to run without it", p.Name, p.Major, p.Minor)
+	case asked == hopper && !bulk:
+		return "", fmt.Errorf("%s cannot run the hopper kernels; unset SHUNTER_KERNELS", p.Name)
+	case asked != "":
+		return asked, nil
+	case bulk:
+		return hopper, nil
+	}
+	return ampere, nil
+}
+
+// kernel is a function with the shape of its blocks.
+type kernel struct {
+	function driver.Function
+	warps    int
+	// sharedBytes is the dynamic shared memory that every launch needs.
+	sharedBytes int
+}
+
+// mover is a kernel that moves rows, with its twin that uses bulk copies.
+type mover struct{ plain, bulk kernel }
+
+// kernels is one code path, loaded on one GPU. All ranks of a process share it.
+type kernels struct {
+	key    string
+	module driver.Module
+	bulk   bool
+	// routeBytes is the dynamic shared memory that routing may use, and
+	// packRouteBytes what it may use inside a pack.
+	routeBytes, packRouteBytes int
+
+	route, routeJoin, signal, arm, wait, survey                    kernel
+	pack, deliver, returnCopies, returnSums, relay, sum, sumNested mover
+}
+
+var modules registry[*kernels]
+
+// loadKernels loads every kernel now: doing so later could wait for a running one.
+func loadKernels(c *driver.Context, p *driver.Properties, path string) (*kernels, error) {
+	key := fmt.Sprint(c.Device(), " ", path)
+	return modules.acquire(key, func() (*kernels, error) {
+		k := &kernels{key: key, bulk: path == hopper, routeBytes: p.SharedBytes - 1<<10, packRouteBytes: p.SharedBytes - staticSharedBytes}
+		ptx := amperePTX
+		if k.bulk {
+			ptx = hopperPTX
+		}
+		var err error
+		if k.module, err = c.LoadModule(ptx); err != nil {
+			return nil, err
+		}
+		if err := k.find(c); err != nil {
+			_ = c.UnloadModule(k.module)
+			return nil, err
+		}
+		return k, nil
+	})
+}
+
+func (k *kernels) find(c *driver.Context) (err error) {
+	find := func(name string, warps, sharedBytes, mostBytes int) kernel {
+		var f driver.Function
+		if err == nil {
+			f, err = c.Function(k.module, "shunter_"+name)
+		}
+		if err == nil && mostBytes > 0 {
+			err = c.SetMaxDynamicShared(f, mostBytes)
+		}
+		return kernel{f, warps, sharedBytes}
+	}
+	k.route, k.routeJoin = find("route", layout.RouteWarps, 0, k.routeBytes), find("route_join", layout.RouteWarps, 0, k.routeBytes)
+	k.survey = find("survey", layout.RouteWarps, 0, k.routeBytes)
+	k.signal, k.arm, k.wait = find("signal", 1, 0, 0), find("arm", 1, 0, 0), find("wait", layout.WaitWarps, 0, 0)
+	for _, m := range []struct {
+		mover                                  *mover
+		name                                   string
+		warps, mostBytes, bulkWarps, bulkBytes int
+	}{
+		{&k.pack, "pack", layout.RouteWarps, k.packRouteBytes, layout.CopyWarps, copySharedBytes},
+		{&k.deliver, "deliver", layout.PlainWarps, 0, layout.CopyWarps, copySharedBytes},
+		{&k.returnCopies, "return_copies", layout.PlainWarps, 0, layout.CopyWarps, copySharedBytes},
+		{&k.returnSums, "return_sums", layout.PlainWarps, 0, layout.SumWarps, sumSharedBytes},
+		{&k.relay, "relay", layout.PlainWarps, 0, layout.SumWarps, sumSharedBytes},
+		{&k.sum, "sum", layout.PlainWarps, 0, layout.SumWarps, sumSharedBytes},
+		{&k.sumNested, "sum_nested", layout.SumWarps, 0, layout.SumWarps, sumSharedBytes},
+	} {
+		m.mover.plain = find(m.name, m.warps, 0, m.mostBytes)
+		if k.bulk {
+			m.mover.bulk = find(m.name+"_bulk", m.bulkWarps, m.bulkBytes, m.bulkBytes)
+		}
+	}
+	return err
+}
+
+func (k *kernels) release(c *driver.Context) error {
+	if k == nil {
+		return nil
+	}
+	return modules.release(k.key, func(*kernels) error { return c.UnloadModule(k.module) })
+}

@@ -1,0 +1,154 @@
+// Where things lie in slots and plans. These are the twins of the methods of
+// package layout, and of the windows in package round.
+#pragma once
+
+#include "layout.cuh"
+#include "warp.cuh"
+
+namespace shunter {
+
+SHUNTER_INLINE const Terms& terms_of(const Params& p) { return p.call.letter.header.terms; }
+SHUNTER_INLINE bool has(const Params& p, uint32_t flag) { return (terms_of(p).flags & flag) != 0; }
+SHUNTER_INLINE bool opts(const Params& p, uint32_t option) { return (p.call.options & option) != 0; }
+
+SHUNTER_INLINE int slot_of(uint32_t round) { return round % kSlots; }
+SHUNTER_INLINE uint32_t tag_of(uint32_t round) { return round | (kSlots - 1); }
+
+SHUNTER_INLINE int first_of(uint32_t rank, uint32_t ranks, uint32_t n) { return rank * n / ranks; }
+SHUNTER_INLINE int owner_of(uint32_t item, uint32_t ranks, uint32_t n) { return ((item + 1) * ranks - 1) / n; }
+SHUNTER_INLINE int64_t other(int node, int from) { return node > from ? node - 1 : node; }
+
+// On one node these three need no table, which saves a dependent load.
+SHUNTER_INLINE int node_of(const Params& p, int rank) { return p.group.nodes == 1 ? 0 : p.group.peers[rank].node; }
+SHUNTER_INLINE int local_of(const Params& p, int rank) { return p.group.nodes == 1 ? rank : p.group.peers[rank].local; }
+SHUNTER_INLINE int member(const Params& p, int local) { return p.group.nodes == 1 ? local : p.group.members[local]; }
+
+SHUNTER_INLINE int rank_bucket(const Params& p, int rank) { return terms_of(p).experts + rank; }
+SHUNTER_INLINE int node_bucket(const Params& p, int node) { return rank_bucket(p, p.group.ranks) + node; }
+SHUNTER_INLINE int return_bucket(const Params& p, int node) { return node_bucket(p, p.group.nodes) + node; }
+SHUNTER_INLINE uint32_t return_index(uint32_t place) { return place >> kPlaceReturnShift & kPlaceReturnMask; }
+
+SHUNTER_INLINE const Peer& self_of(const Params& p) { return p.group.peers[p.group.rank]; }
+
+SHUNTER_INLINE char* slot_in(const Params& p, const Peer& peer, uint32_t round) {
+  return peer.slots + slot_of(round) * p.group.slot_bytes;
+}
+
+SHUNTER_INLINE char* wire_in(const Params& p, const Peer& peer, uint32_t round) {
+  return peer.wire + slot_of(round) * p.group.wire_bytes;
+}
+
+// parcel_of returns the box in which this node holds a source's tokens.
+SHUNTER_INLINE char* parcel_of(const Params& p, const Peer& source, uint32_t round) {
+  if (source.lane < 0) return slot_in(p, source, round);
+  return wire_in(p, source, round) + source.lane * p.call.geometry.box_bytes;
+}
+
+// parcel_for returns the box in which this rank packs its tokens for a node.
+SHUNTER_INLINE char* parcel_for(const Params& p, const Peer& self, int node, uint32_t round) {
+  if (node == p.group.node) return slot_in(p, self, round);
+  return wire_in(p, self, round) + p.call.geometry.out_at + other(node, p.group.node) * p.call.geometry.box_bytes;
+}
+
+SHUNTER_INLINE const Entry& entry_parts(const Params& p, bool near) {
+  return near ? p.call.geometry.near : p.call.geometry.far;
+}
+
+SHUNTER_INLINE char* entry_at(const Params& p, char* box, const Entry& parts, int index) {
+  return box + p.call.geometry.entries_at + int64_t(index) * parts.stride;
+}
+
+// block_of returns the block in which this node collects a source's rows.
+SHUNTER_INLINE char* block_of(const Params& p, const Peer& source, uint32_t round) {
+  const Geometry& geometry = p.call.geometry;
+  if (source.lane < 0) return slot_in(p, source, round);
+  char* base = geometry.lanes_on_wire ? wire_in(p, source, round) : slot_in(p, source, round);
+  return base + geometry.lanes_at + int64_t(source.lane) * geometry.block_rows * geometry.return_stride;
+}
+
+SHUNTER_INLINE char* ring_row(const Params& p, char* ring, uint32_t position, uint32_t rows) {
+  return ring + int64_t(position % rows) * p.call.geometry.return_stride;
+}
+
+SHUNTER_INLINE char* block_row(const Params& p, char* block, uint32_t position) {
+  return ring_row(p, block, position, p.call.geometry.block_rows);
+}
+
+SHUNTER_INLINE char* row_at(const Params& p, char* rows, int row) { return rows + int64_t(row) * terms_of(p).row_bytes; }
+
+SHUNTER_INLINE uint32_t* scales_at(const Scales& scales, int row, int local_expert) {
+  return scales.words + row * scales.row_stride + local_expert * scales.expert_stride;
+}
+
+SHUNTER_INLINE int32_t* arrival_at(const Params& p, int index) {
+  return p.call.plan.arrivals + int64_t(index) * p.call.plan.arrival_words;
+}
+
+// A choice is moved as two vectors, which its own alignment would not allow.
+SHUNTER_INLINE Choice load_choice(const Params& p, int token, int turn) {
+  const uint4* from = reinterpret_cast<const uint4*>(p.call.plan.choices + (token * terms_of(p).top_k + turn));
+  const uint4 halves[2] = {from[0], from[1]};
+  Choice choice;
+  memcpy(&choice, halves, sizeof choice);
+  return choice;
+}
+
+SHUNTER_INLINE void store_choice(const Params& p, int token, int turn, const Choice& choice) {
+  uint4* to = reinterpret_cast<uint4*>(p.call.plan.choices + (token * terms_of(p).top_k + turn));
+  uint4 halves[2];
+  memcpy(halves, &choice, sizeof choice);
+  to[0] = halves[0];
+  to[1] = halves[1];
+}
+
+struct Range {
+  int first, end;
+};
+
+// wave_range returns this rank's tokens in the step's wave.
+SHUNTER_INLINE Range wave_range(const Params& p) {
+  const int size = terms_of(p).wave_tokens, tokens = p.call.plan.tokens;
+  return {min(p.step.wave * size, tokens), min((p.step.wave + 1) * size, tokens)};
+}
+
+// window returns the range of the step's wave among n entries that lie stride
+// words apart and begin with ascending token numbers, counted from origin.
+SHUNTER_INLINE Range window(const Params& p, const int32_t* entries, int n, int stride, int origin) {
+  if (terms_of(p).kind == kKindCount) return {0, 0};
+  if (p.call.waves == 1) return {0, n};
+  const int from = origin + p.step.wave * terms_of(p).wave_tokens, to = from + terms_of(p).wave_tokens;
+  // Both searches run at once, so that their loads overlap.
+  Range found = {0, 0};
+  for (int step = 1 << (31 - __clz(max(n, 1))); step > 0; step /= 2) {
+    const int low = found.first + step, high = found.end + step;
+    const int at_low = low <= n ? entries[int64_t(low - 1) * stride] : from;
+    const int at_high = high <= n ? entries[int64_t(high - 1) * stride] : to;
+    if (at_low < from) found.first = low;
+    if (at_high < to) found.end = high;
+  }
+  return found;
+}
+
+SHUNTER_INLINE Range packed_window(const Params& p, int node) {
+  const Plan& plan = p.call.plan;
+  return window(p, plan.packed + int64_t(node) * plan.tokens, plan.counts[node_bucket(p, node)], 1, 0);
+}
+
+// relayed_window counts from the lane's first token, which lane_tokens returns.
+SHUNTER_INLINE const Relayed* lane_tokens(const Params& p, int lane) {
+  return p.call.plan.relayed + p.call.plan.lane_bases[lane];
+}
+
+SHUNTER_INLINE Range relayed_window(const Params& p, int lane) {
+  const int32_t* bases = p.call.plan.lane_bases;
+  return window(p, &lane_tokens(p, lane)->token, bases[lane + 1] - bases[lane], sizeof(Relayed) / 4, 0);
+}
+
+SHUNTER_INLINE Range arrival_window(const Params& p, int source) {
+  const Plan& plan = p.call.plan;
+  const int base = plan.bases[source];
+  const Range found = window(p, arrival_at(p, base), plan.bases[source + 1] - base, plan.arrival_words, source * plan.pitch);
+  return {base + found.first, base + found.end};
+}
+
+}  // namespace shunter

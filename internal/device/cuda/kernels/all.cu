@@ -1,0 +1,10 @@
+// The one translation unit, which is compiled to PTX for each code path.
+#include "deliver.cu"
+#include "pack.cu"
+#include "relay.cu"
+#include "return.cu"
+#include "route.cu"
+#include "signal.cu"
+#include "sum.cu"
+#include "survey.cu"
+#include "wait.cu"

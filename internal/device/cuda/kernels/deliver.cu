@@ -1,0 +1,118 @@
+// The deliver step: copies a wave's tokens for this rank from its node's parcels
+// into the output, or this rank's own into the shared buffers of its node.
+#include "clerk.cuh"
+#include "fan_out.cuh"
+#include "step.cuh"
+
+namespace shunter {
+
+// Target is where one lane wants a token's row and scales, if anywhere.
+struct Target {
+  char* row = nullptr;
+  uint32_t* scales = nullptr;
+};
+
+template <class Mover>
+class Deliverer {
+ public:
+  SHUNTER_INLINE explicit Deliverer(const Params& p) : p(p), rows_(p) {}
+
+  SHUNTER_INLINE void move(const Source& from, Item item) {
+    const bool near = from.lane < 0, own = item.source == p.group.rank, pushed = near && has(p, kDirect);
+    if (pushed && !own) return;
+    const Entry& parts = entry_parts(p, near);
+    const Piece piece = piece_of(p, item.part);
+    const int top_k = terms_of(p).top_k, words = item.part ? 0 : terms_of(p).scale_words;
+    char* entry = entry_at(p, from.base, parts, item.index);
+    const int token = from.first + item.index;
+    bool loaded = false;
+    for (int base = 0; base < top_k; base += kLanes) {
+      // Whether a row is wanted is known before where it goes, so its load
+      // overlaps with finding that out.
+      const int k = base + lane_id();
+      Choice choice = {};
+      int expert = -1;
+      if (k < top_k && pushed) choice = load_choice(p, token, k);
+      if (k < top_k && !pushed) expert = local_expert(p, at<uint16_t>(entry, parts.ids_at + 2 * k));
+      const bool wanted = pushed ? choice.place & kPlaceFirst && choice.node == p.group.node : expert >= 0;
+      if (k < top_k && from.remote) moved += 2;
+      if (!lanes_where(wanted)) continue;
+      if (!loaded && own && opts(p, kInPlace)) {
+        rows_.load(row_at(p, p.call.in, token) + piece.offset, piece.bytes);
+        scales_.load(scales_at(p.call.in_scales, token, 0), p.call.in_scales.column_stride, words);
+      } else if (!loaded) {
+        rows_.load(entry + piece.offset, piece.bytes);
+        scales_.load(&at<uint32_t>(entry, parts.scales_at), 1, words);
+      }
+      if (pushed ? wanted && choice.rank != p.group.rank : !loaded && from.remote && lane_id() == 0) moved += piece.bytes + 4 * words;
+      loaded = true;
+      Target to;
+      if (wanted) to = pushed ? in_window(choice) : in_output(item.source, expert, entry, parts, k);
+      scales_.store(to.scales, p.call.out_scales.column_stride);
+      rows_.store(to.row ? to.row + piece.offset : nullptr);
+    }
+  }
+
+  SHUNTER_INLINE void finish() { rows_.finish(); }
+
+  unsigned long long moved = 0;
+
+ private:
+  SHUNTER_INLINE Target in_output(int source, int expert, char* entry, const Entry& parts, int slot) const {
+    int row;
+    if (has(p, kByExpert)) {
+      row = expert_row(p, source, expert, entry, parts, slot);
+    } else {
+      const uint32_t place = at<uint32_t>(entry, parts.places_at + 4 * slot);
+      row = p.call.plan.bases[source] + (place & kPlaceOrdinal);
+      if (!(place & kPlaceFirst)) return {};
+    }
+    return {row_at(p, p.call.out, row), scales_at(p.call.out_scales, row, expert)};
+  }
+
+  SHUNTER_INLINE Target in_window(const Choice& choice) const {
+    const Window window = p.group.windows[local_of(p, choice.rank)];
+    const int row = p.call.plan.mine[rank_bucket(p, choice.rank)] + (choice.place & kPlaceOrdinal);
+    return {row_at(p, window.rows, row), &at<uint32_t>(window.scales, 4 * int64_t(row) * terms_of(p).scale_words)};
+  }
+
+  const Params& p;
+  Mover rows_;
+  WordMover scales_;
+};
+
+template <class Mover>
+SHUNTER_INLINE void deliver(const Params& p) {
+  __shared__ Work work;
+  const Progress progress = begin_move(p);
+  unsigned long long moved = 0;
+  if (progress.live && fault_of(p).code == kFaultNone) {
+    work.gather(p.group.ranks, [&](int source) {
+      const Peer peer = p.group.peers[source];
+      char* box = parcel_of(p, peer, progress.round);
+      const Parcel parcel = at<Parcel>(box, p.call.geometry.parcel_at);
+      return Source{box, parcel.first, parcel.entries, peer.lane, peer.via != p.group.rank};
+    });
+    // Half the warps do the clerk's work first, while the others keep memory busy.
+    const int clerk_warps = warp_count() / 2;
+    if (warp_id() < clerk_warps) {
+      const int clerk = warp_id() * gridDim.x + blockIdx.x, clerks = clerk_warps * gridDim.x;
+      moved = file_entries(p, work, clerk, clerks);
+      if (p.step.wave == 0 && p.call.out_ids) blank_ids(p, p.call.plan.bases[p.group.ranks], clerk * kLanes + lane_id(), clerks * kLanes);
+      if (p.step.wave == 0 && opts(p, kZeroPadding)) zero_padding(p, clerk, clerks);
+    }
+    Deliverer<Mover> deliverer(p);
+    work.each(p.group.ranks, p.group.rank, p.grain.pieces, [&](Item item) { deliverer.move(work.sources[item.source], item); });
+    deliverer.finish();
+    moved += deliverer.moved;
+  }
+  end_move(p, progress, moved);
+}
+
+SHUNTER_KERNEL(deliver, kPlainWarps* kLanes) { deliver<PlainMover>(p); }
+
+#if SHUNTER_HOPPER
+SHUNTER_KERNEL(deliver_bulk, kCopyWarps* kLanes) { deliver<BulkMover>(p); }
+#endif
+
+}  // namespace shunter

@@ -1,0 +1,221 @@
+// Fan-in: a warp reads the same piece of several rows, sums them in FP32 and
+// writes one piece of BF16.
+//
+// A summer is used by a whole warp. Its sum takes a function that gives the
+// term with each number below n, or a term without a row to leave it out.
+#pragma once
+
+#include "work.cuh"
+
+namespace shunter {
+
+struct Term {
+  const char* row = nullptr;
+  float weight = 1;
+  // brackets counts the groups that open before the term, and from kClose those
+  // that close after it. A group's sum is rounded to BF16.
+  uint32_t brackets = 0;
+};
+
+constexpr uint32_t kClose = 4;
+
+// Sums holds the running sums of that many pairs of values. Without kNested the
+// terms have no brackets, which saves two thirds of the registers.
+template <int kPairs, bool kNested>
+class Sums {
+ public:
+  SHUNTER_INLINE void add(const uint32_t (&pairs)[kPairs], float weight, uint32_t brackets) {
+    if constexpr (kNested) {
+#pragma unroll 1
+      for (uint32_t opens = brackets % kClose; opens; opens--) open();
+    }
+#pragma unroll
+    for (int i = 0; i < kPairs; i++) {
+      sum_[2 * i] = __fmaf_rn(weight, low(pairs[i]), sum_[2 * i]);
+      sum_[2 * i + 1] = __fmaf_rn(weight, high(pairs[i]), sum_[2 * i + 1]);
+    }
+    if constexpr (kNested) {
+#pragma unroll 1
+      for (uint32_t closes = brackets / kClose; closes; closes--) close();
+    }
+  }
+
+  SHUNTER_INLINE uint32_t pair(int i) const { return ptx::pack_bf16(sum_[2 * i], sum_[2 * i + 1]); }
+  SHUNTER_INLINE uint4 vector(int i) const { return make_uint4(pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)); }
+
+ private:
+  SHUNTER_INLINE static float low(uint32_t pair) { return __uint_as_float(pair << 16); }
+  SHUNTER_INLINE static float high(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
+
+  SHUNTER_INLINE void open() {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; i++) {
+      outer_[i] = inner_[i];
+      inner_[i] = sum_[i];
+      sum_[i] = 0;
+    }
+  }
+
+  SHUNTER_INLINE void close() {
+#pragma unroll
+    for (int i = 0; i < kPairs; i++) {
+      const uint32_t rounded = pair(i);
+      sum_[2 * i] = __fadd_rn(inner_[2 * i], low(rounded));
+      sum_[2 * i + 1] = __fadd_rn(inner_[2 * i + 1], high(rounded));
+      inner_[2 * i] = outer_[2 * i];
+      inner_[2 * i + 1] = outer_[2 * i + 1];
+    }
+  }
+
+  float sum_[2 * kPairs] = {}, inner_[2 * kPairs] = {}, outer_[2 * kPairs] = {};
+};
+
+SHUNTER_INLINE void spread(uint4 vector, uint32_t* pairs) {
+  pairs[0] = vector.x, pairs[1] = vector.y, pairs[2] = vector.z, pairs[3] = vector.w;
+}
+
+// PlainSummer loads into registers, for any alignment and any number of terms.
+// A lane takes kVectors of 16 bytes from each row, and starts the loads of
+// several terms before it adds the first.
+template <int kVectors, bool kNested>
+class PlainSummer {
+ public:
+  SHUNTER_INLINE explicit PlainSummer(const Params& p) : wide_(p.grain.width == 16) {}
+
+  template <class TermOf>
+  SHUNTER_INLINE void sum(char* to, Piece piece, int n, TermOf term_of) {
+    const int end = piece.offset + piece.bytes, step = wide_ ? kVectors * kLanes * 16 : kLanes * 2;
+    Term mine;
+    for (int base = piece.offset; base < end; base += step) {
+      Sums<4 * kVectors, kNested> sums;
+      const int offset = base + lane_id() * (wide_ ? 16 : 2);
+      for (int first = 0; first < n; first += kLanes) {
+        if (base == piece.offset || n > kLanes) mine = first + lane_id() < n ? term_of(first + lane_id()) : Term{};
+        for (uint32_t left = lanes_where(mine.row != nullptr); left;) left = add_batch(sums, mine, left, offset, end);
+      }
+      if (!wide_ && offset < end) at<uint16_t>(to, offset) = uint16_t(sums.pair(0));
+#pragma unroll
+      for (int v = 0; v < kVectors; v++) {
+        if (wide_ && offset + v * kLanes * 16 < end) at<uint4>(to, offset + v * kLanes * 16) = sums.vector(v);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kBatch = 8 / kVectors;
+
+  // add_batch adds the terms of the first lanes in left, and returns the others.
+  SHUNTER_INLINE uint32_t add_batch(Sums<4 * kVectors, kNested>& sums, const Term& mine, uint32_t left, int offset, int end) {
+    uint32_t pairs[kBatch][4 * kVectors] = {}, loading = left;
+#pragma unroll
+    for (int i = 0; i < kBatch; i++, loading &= loading - 1) {
+      if (!loading) break;
+      const char* from = from_lane(mine.row, first_lane(loading)) + offset;
+      if (!wide_ && offset < end) pairs[i][0] = *reinterpret_cast<const uint16_t*>(from);
+#pragma unroll
+      for (int v = 0; v < kVectors; v++) {
+        if (wide_ && offset + v * kLanes * 16 < end) spread(ptx::load16(from + v * kLanes * 16), &pairs[i][4 * v]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; i++, left &= left - 1) {
+      if (!left) break;
+      sums.add(pairs[i], from_lane(mine.weight, first_lane(left)), kNested ? from_lane(mine.brackets, first_lane(left)) : 0);
+    }
+    return left;
+  }
+
+  const bool wide_;
+};
+
+#if SHUNTER_HOPPER
+
+// BulkSummer has the copy engine fill the warp's ring of stages in shared
+// memory, a chunk of one term in each. It takes at most a term per lane.
+template <bool kNested>
+class BulkSummer {
+ public:
+  SHUNTER_INLINE explicit BulkSummer(const Params&) : ring_(ptx::dynamic_shared() + warp_id() * kSumStages * kSumChunkBytes) {
+    __shared__ uint64_t barriers[kSumWarps][kSumStages];
+    barriers_ = barriers[warp_id()];
+    if (lane_id() < kSumStages) ptx::barrier_init(&barriers_[lane_id()], 1);
+    __syncwarp();
+  }
+
+  template <class TermOf>
+  SHUNTER_INLINE void sum(char* to, Piece piece, int n, TermOf term_of) {
+    const Term mine = lane_id() < n ? term_of(lane_id()) : Term{};
+    const uint32_t terms = lanes_where(mine.row != nullptr);
+    const int end = piece.offset + piece.bytes;
+    uint32_t unloaded = terms;
+    int loading = terms ? piece.offset : end;
+    // Each term is loaded by its own lane, in the order in which it is added.
+    const auto load_into = [&](int stage) {
+      if (loading >= end) return;
+      if (lane_id() == first_lane(unloaded)) {
+        ptx::bulk_load(ring_ + stage * kSumChunkBytes, mine.row + loading, min(kSumChunkBytes, end - loading), &barriers_[stage]);
+      }
+      unloaded &= unloaded - 1;
+      if (!unloaded) unloaded = terms, loading += kSumChunkBytes;
+    };
+#pragma unroll 1
+    for (int ahead = 0; ahead < kSumStages; ahead++) load_into((stage_ + ahead) % kSumStages);
+
+    for (int base = piece.offset; base < end; base += kSumChunkBytes) {
+      Sums<4 * kVectors, kNested> sums;
+      for (uint32_t left = terms; left; left &= left - 1) {
+        const float weight = from_lane(mine.weight, first_lane(left));
+        const uint32_t brackets = kNested ? from_lane(mine.brackets, first_lane(left)) : 0;
+        ptx::barrier_wait(&barriers_[stage_], parity_);
+        const uint4* chunk = reinterpret_cast<const uint4*>(ring_ + stage_ * kSumChunkBytes);
+        uint32_t pairs[4 * kVectors];
+#pragma unroll
+        for (int v = 0; v < kVectors; v++) spread(chunk[v * kLanes + lane_id()], &pairs[4 * v]);
+        sums.add(pairs, weight, brackets);
+        // Without this fence the next load can overtake the reads above.
+        ptx::fence_async_shared();
+        __syncwarp();
+        load_into(stage_);
+        if (++stage_ == kSumStages) stage_ = 0, parity_ ^= 1;
+      }
+#pragma unroll
+      for (int v = 0; v < kVectors; v++) {
+        if (const int offset = base + (v * kLanes + lane_id()) * 16; offset < end) at<uint4>(to, offset) = sums.vector(v);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kSumChunkBytes / (kLanes * 16);
+
+  unsigned char* const ring_;
+  uint64_t* barriers_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+#endif  // SHUNTER_HOPPER
+
+// sum_sides adds up the side values beside the terms' rows. It follows the
+// brackets, which are at most one deep here, but neither weights nor rounds.
+template <class TermOf>
+SHUNTER_INLINE void sum_sides(const Params& p, float* to, int n, TermOf term_of) {
+  const int top_k = terms_of(p).top_k;
+  for (int base = 0; base < top_k; base += kLanes) {
+    const int slot = base + lane_id();
+    float outer = 0, sum = 0;
+    for (int first = 0; first < n; first += kLanes) {
+      const Term mine = first + lane_id() < n ? term_of(first + lane_id()) : Term{};
+      for (uint32_t left = lanes_where(mine.row != nullptr); left; left &= left - 1) {
+        const float* side = reinterpret_cast<const float*>(from_lane(mine.row, first_lane(left)) + p.call.geometry.side_at);
+        const uint32_t brackets = from_lane(mine.brackets, first_lane(left));
+        if (brackets % kClose) outer = sum, sum = 0;
+        if (slot < top_k) sum = __fadd_rn(sum, side[slot]);
+        if (brackets / kClose) sum = __fadd_rn(outer, sum);
+      }
+    }
+    if (slot < top_k) to[slot] = sum == sum ? sum : __uint_as_float(kNaN32);
+  }
+}
+
+}  // namespace shunter

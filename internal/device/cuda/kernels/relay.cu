@@ -1,0 +1,38 @@
+// The relay step: sums the rows that this node has for each token of this rank's lanes.
+#include "fan_in.cuh"
+#include "step.cuh"
+
+namespace shunter {
+
+template <class Summer>
+SHUNTER_INLINE void relay(const Params& p) {
+  __shared__ Work work;
+  const Progress progress = begin_move(p);
+  if (progress.live && sound(p)) {
+    work.gather(p.group.link_count, [&](int i) {
+      const Link link = p.group.links[i];
+      if (link.lane < 0) return Source{};
+      const Range range = relayed_window(p, link.lane);
+      return Source{block_of(p, p.group.peers[link.rank], progress.round), range.first, range.end - range.first, link.lane, 0};
+    });
+    Summer summer(p);
+    char* boxes = wire_in(p, self_of(p), progress.round) + p.call.geometry.out_at;
+    work.each(p.group.link_count, 0, p.grain.pieces, [&](Item item) {
+      const Source& from = work.sources[item.source];
+      const Relayed token = lane_tokens(p, from.lane)[from.first + item.index];
+      char* to = ring_row(p, boxes + from.lane * p.call.geometry.box_bytes, from.first + item.index, terms_of(p).wave_tokens);
+      const auto term_of = [&](int i) { return Term{block_row(p, from.base, token.return_at + i), 1, 0}; };
+      summer.sum(to, piece_of(p, item.part), token.returns, term_of);
+      if (has(p, kSided) && item.part == 0) sum_sides(p, &at<float>(to, p.call.geometry.side_at), token.returns, term_of);
+    });
+  }
+  end_move(p, progress, 0);
+}
+
+SHUNTER_KERNEL(relay, kPlainWarps* kLanes) { relay<PlainSummer<1, false>>(p); }
+
+#if SHUNTER_HOPPER
+SHUNTER_KERNEL(relay_bulk, kSumWarps* kLanes) { relay<BulkSummer<false>>(p); }
+#endif
+
+}  // namespace shunter

@@ -1,0 +1,115 @@
+// The return step: writes a wave of the experts' rows to the blocks of their
+// homes and relays, as they are or summed per token.
+#include "fan_in.cuh"
+#include "fan_out.cuh"
+#include "step.cuh"
+
+namespace shunter {
+
+// moves_rows tells whether a source's rows go through its block at all.
+SHUNTER_INLINE bool moves_rows(const Params& p, int source, int lane) {
+  return !(source == p.group.rank && opts(p, kInPlace)) && !(lane < 0 && has(p, kDirect));
+}
+
+// return_sides writes the side values beside an arrival's returned rows.
+SHUNTER_INLINE int return_sides(const Params& p, char* block, int index, int slot) {
+  const int top_k = terms_of(p).top_k;
+  const int32_t* arrival = arrival_at(p, index);
+  const int row = arrival[kArrivalRows + slot];
+  float value = 0;
+  if (has(p, kByExpert) && row >= 0) value = p.call.in_side[row];
+  if (!has(p, kByExpert) && (row >= 0 || !opts(p, kOwnSide))) value = p.call.in_side[int64_t(index) * top_k + slot];
+  const auto side = [&](int sent) -> float& {
+    return at<float>(block_row(p, block, arrival[kArrivalReturn] + sent), p.call.geometry.side_at + 4 * slot);
+  };
+  if (has(p, kSumRanks)) return side(0) = value, 1;
+  int sent = 0;
+  for (int k = 0; k < top_k; k++) {
+    if (arrival[kArrivalRows + k] >= 0) side(sent++) = k == slot ? value : 0;
+  }
+  return sent;
+}
+
+// give_back runs the step, with move(block, arrival, part) for each item. That
+// returns the bytes that it wrote.
+template <class Move, class Finish>
+SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish finish) {
+  __shared__ Work work;
+  const Progress progress = begin_move(p);
+  unsigned long long moved = 0;
+  if (progress.live && sound(p)) {
+    work.gather(p.group.ranks, [&](int source) {
+      const Peer peer = p.group.peers[source];
+      const Range range = arrival_window(p, source);
+      return Source{block_of(p, peer, progress.round), range.first, range.end - range.first, peer.lane, peer.via != p.group.rank};
+    });
+    const int top_k = terms_of(p).top_k;
+    const int64_t cells = int64_t(work.most) * top_k, all = has(p, kSided) ? cells * p.group.ranks : 0;
+    for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < all; i += gridDim.x * blockDim.x) {
+      const Source& to = work.sources[i / cells];
+      const int cell = i % cells;
+      if (cell / top_k < to.count) moved += 4 * to.remote * return_sides(p, to.base, to.first + cell / top_k, cell % top_k);
+    }
+    work.each(p.group.ranks, p.group.rank, parts, [&](Item item) {
+      const Source& to = work.sources[item.source];
+      if (!moves_rows(p, item.source, to.lane)) return;
+      const int bytes = move(to.base, to.first + item.index, item.part);
+      if (to.remote && lane_id() == 0) moved += bytes;
+    });
+    finish();
+  }
+  end_move(p, progress, moved);
+}
+
+template <class Mover>
+SHUNTER_INLINE void return_copies(const Params& p) {
+  Mover rows(p);
+  const int forks = p.grain.forks;
+  const auto move = [&](char* block, int index, int part) {
+    const Piece piece = piece_of(p, part / forks);
+    const int32_t* arrival = arrival_at(p, index);
+    const int top_k = terms_of(p).top_k;
+    const uint32_t position = arrival[kArrivalReturn];
+    int sent = 0, bytes = 0;
+    // By rank the arrival is the one row. By expert each choice of this rank has
+    // one, and each fork takes its share of those.
+    for (int base = 0; base < (has(p, kByExpert) ? top_k : 1); base += kLanes) {
+      int row = lane_id() == 0 ? index : -1;
+      if (has(p, kByExpert)) row = base + lane_id() < top_k ? arrival[kArrivalRows + base + lane_id()] : -1;
+      for (uint32_t left = lanes_where(row >= 0); left; left &= left - 1, sent++) {
+        if (sent % forks != part % forks) continue;
+        rows.load(row_at(p, p.call.in, from_lane(row, first_lane(left))) + piece.offset, piece.bytes);
+        rows.store(lane_id() == 0 ? block_row(p, block, position + sent) + piece.offset : nullptr);
+        bytes += piece.bytes;
+      }
+    }
+    return bytes;
+  };
+  give_back(p, p.grain.pieces * forks, move, [&] { rows.finish(); });
+}
+
+template <class Summer>
+SHUNTER_INLINE void return_sums(const Params& p) {
+  Summer summer(p);
+  const auto move = [&](char* block, int index, int part) {
+    const Piece piece = piece_of(p, part);
+    const int32_t* arrival = arrival_at(p, index);
+    summer.sum(block_row(p, block, arrival[kArrivalReturn]), piece, terms_of(p).top_k, [&](int slot) {
+      const int row = arrival[kArrivalRows + slot];
+      if (row < 0) return Term{};
+      return Term{row_at(p, p.call.in, row), p.call.row_weights ? p.call.row_weights[row] : 1, 0};
+    });
+    return piece.bytes;
+  };
+  give_back(p, p.grain.pieces, move, [] {});
+}
+
+SHUNTER_KERNEL(return_copies, kPlainWarps* kLanes) { return_copies<PlainMover>(p); }
+SHUNTER_KERNEL(return_sums, kPlainWarps* kLanes) { return_sums<PlainSummer<2, false>>(p); }
+
+#if SHUNTER_HOPPER
+SHUNTER_KERNEL(return_copies_bulk, kCopyWarps* kLanes) { return_copies<BulkMover>(p); }
+SHUNTER_KERNEL(return_sums_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<false>>(p); }
+#endif
+
+}  // namespace shunter

@@ -1,0 +1,79 @@
+// The sum step: adds up what came back for each of this rank's tokens in a wave.
+#include "fan_in.cuh"
+#include "step.cuh"
+
+namespace shunter {
+
+// term_for returns the term that a token's choice brings to its sum, if any.
+// slot and wire are this rank's, and remote tells whether the row is another's.
+SHUNTER_INLINE Term term_for(const Params& p, char* slot, char* wire, int token, int turn, bool in_place, bool& remote) {
+  const Call& c = p.call;
+  const Choice choice = load_choice(p, token, turn);
+  if (choice.expert == kNoExpert) return {};
+  const bool near = choice.node == p.group.node, own = choice.rank == p.group.rank;
+  const bool first_of_rank = choice.place & kPlaceFirst, first_of_node = choice.marks & kMarkFirstOfNode;
+  char* block = near ? slot : wire + other(choice.node, p.group.node) * c.geometry.box_bytes;
+  if (!near && !has(p, kForward)) return first_of_node ? Term{ring_row(p, block, choice.packed, terms_of(p).wave_tokens), 1, 0} : Term{};
+
+  const bool unmoved = near && (has(p, kDirect) || (in_place && own));
+  // The rows of this rank's own experts are summed here, as a group.
+  const bool grouped = unmoved && has(p, kByExpert) && has(p, kSumRanks);
+  if (has(p, kSumRanks) && !grouped && !first_of_rank) return {};
+  Term term;
+  if (c.weights) term.weight = c.weights[token * terms_of(p).top_k + choice.slot];
+  if (unmoved) {
+    const int row = has(p, kByExpert) ? c.plan.mine[choice.expert] + choice.row
+                                      : c.plan.mine[rank_bucket(p, choice.rank)] + (choice.place & kPlaceOrdinal);
+    term.row = row_at(p, own ? c.in : p.group.windows[local_of(p, choice.rank)].rows, row);
+    if (grouped && c.row_weights) term.weight = c.row_weights[row];
+    remote = !own;
+  } else {
+    term.row = block_row(p, block, choice.return_at + return_index(choice.place));
+  }
+  const bool ends_rank = !grouped || choice.marks & kMarkLastOfRank, nodes = has(p, kSumNodes);
+  const int opens = (grouped && first_of_rank) + (nodes && first_of_node);
+  const int closes = (grouped && ends_rank) + (nodes && ends_rank && choice.marks & kMarkLastRank);
+  term.brackets = opens + closes * kClose;
+  return term;
+}
+
+template <class Summer>
+SHUNTER_INLINE void sum(const Params& p) {
+  Summer summer(p);
+  const Peer self = self_of(p);
+  const Progress progress = begin_move(p);
+  unsigned long long moved = 0;
+  if (progress.live) {
+    const int top_k = terms_of(p).top_k;
+    char *slot = slot_in(p, self, progress.round), *wire = wire_in(p, self, progress.round);
+    each_piece(p, wave_range(p), blockIdx.x, gridDim.x, [&](int token, int number) {
+      const Piece piece = piece_of(p, number);
+      int counted = -1;
+      summer.sum(row_at(p, p.call.out, token), piece, kBiases + top_k, [&](int i) {
+        if (i < kBiases) return Term{p.call.biases[i] ? row_at(p, p.call.biases[i], token) : nullptr, 1, 0};
+        bool remote = false;
+        const Term term = term_for(p, slot, wire, token, i - kBiases, opts(p, kInPlace), remote);
+        // A summer may ask for a term again.
+        if (remote && i > counted) moved += piece.bytes, counted = i;
+        return term;
+      });
+      if (!has(p, kSided) || number != 0) return;
+      // Side values always go through the slot, this rank's own too.
+      sum_sides(p, p.call.out_side + token * top_k, top_k, [&](int turn) {
+        bool remote;
+        return term_for(p, slot, wire, token, turn, false, remote);
+      });
+    });
+  }
+  end_move(p, progress, moved);
+}
+
+SHUNTER_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<1, false>>(p); }
+SHUNTER_KERNEL(sum_nested, kSumWarps* kLanes) { sum<PlainSummer<2, true>>(p); }
+
+#if SHUNTER_HOPPER
+SHUNTER_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<false>>(p); }
+SHUNTER_KERNEL(sum_nested_bulk, kSumWarps* kLanes) { sum<BulkSummer<true>>(p); }
+#endif
+
+}  // namespace shunter

@@ -1,0 +1,83 @@
+package cuda
+
+import (
+	"errors"
+
+	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
+	"github.com/shunter-ep/shunter/internal/layout"
+)
+
+// order makes a rank's steps run in the order of the host's calls, whatever
+// their streams. A graph cannot wait for work outside it, nor such work for a
+// graph, so each capture has a chain of its own and the caller orders the two.
+type order struct {
+	eager, captured chain
+	// pace marks earlier points of a long call.
+	pace [2]driver.Event
+}
+
+// chain remembers where the latest steps were queued.
+type chain struct {
+	event   driver.Event
+	stream  driver.Stream
+	used    bool
+	capture uint64
+	// tickets counts the calls that began on the chain.
+	tickets int32
+}
+
+func (o *order) events() []*driver.Event {
+	return []*driver.Event{&o.eager.event, &o.captured.event, &o.pace[0], &o.pace[1]}
+}
+
+func (o *order) open(c *driver.Context) (err error) {
+	for _, event := range o.events() {
+		if *event, err = c.NewEvent(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (o *order) close(c *driver.Context) (err error) {
+	for _, event := range o.events() {
+		if *event != 0 {
+			err = errors.Join(err, c.DestroyEvent(*event))
+		}
+	}
+	return err
+}
+
+// join makes a stream wait for the latest steps, and returns their chain.
+func (o *order) join(c *driver.Context, s driver.Stream) (*chain, error) {
+	capturing, capture, err := c.CaptureInfo(s)
+	if err != nil {
+		return nil, err
+	}
+	chain := &o.eager
+	if capturing {
+		chain = &o.captured
+		chain.used, chain.capture = chain.used && chain.capture == capture, capture
+	}
+	if chain.used && chain.stream != s {
+		err = c.StreamWaitEvent(s, chain.event)
+	}
+	return chain, err
+}
+
+// extend marks the end of the steps that have been queued on a stream.
+func (ch *chain) extend(c *driver.Context, s driver.Stream) error {
+	ch.used, ch.stream = true, s
+	return c.EventRecord(ch.event, s)
+}
+
+// ticket returns the ticket for a new call. A graph's calls keep theirs at every
+// replay, so they get other tickets than the calls that may come in between.
+func (o *order) ticket(ch *chain) int32 {
+	const half = layout.Tickets / 2
+	ch.tickets = (ch.tickets + 1) % half
+	if ch == &o.captured {
+		return half + ch.tickets
+	}
+	return ch.tickets
+}

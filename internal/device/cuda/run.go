@@ -1,0 +1,121 @@
+package cuda
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/shm"
+)
+
+// paceSteps bounds how far the host runs ahead in a call of many waves: it stays
+// within twice as many steps. A full queue would block it inside the driver,
+// where no context can end the wait.
+const paceSteps = 160
+
+// Run implements device.Device.
+func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, q device.Queue) error {
+	if err := d.steps.Enter(); err != nil {
+		return err
+	}
+	defer d.steps.Leave()
+	stream := driver.Stream(q.Stream)
+	chain, err := d.order.join(d.steps, stream)
+	if err != nil {
+		return err
+	}
+	if steps[0].Op != layout.OpWait {
+		c.Ticket = d.order.ticket(chain)
+	}
+	d.params.Call = *c
+	l := launcher{Device: d, stream: stream, sms: d.properties.SMs}
+	if q.SMs > 0 && q.SMs < l.sms {
+		l.sms = q.SMs
+	}
+	for i := 0; i < len(steps); {
+		if i > 0 && i%paceSteps == 0 && chain == &d.order.eager {
+			if err := d.pace(ctx, stream, i/paceSteps); err != nil {
+				return err
+			}
+		}
+		taken, err := l.launch(steps[i:])
+		if err != nil {
+			return err
+		}
+		i += taken
+	}
+	return chain.extend(d.steps, stream)
+}
+
+// pace marks the n-th point of a long call, and waits for the one before it.
+func (d *Device) pace(ctx context.Context, s driver.Stream, n int) error {
+	if err := d.steps.EventRecord(d.order.pace[n%2], s); err != nil || n == 1 {
+		return err
+	}
+	return d.await(ctx, func() (bool, error) { return d.steps.EventQuery(d.order.pace[(n-1)%2]) })
+}
+
+// Survey implements device.Device.
+func (d *Device) Survey(s *layout.Survey, q device.Queue) error {
+	if err := d.steps.Enter(); err != nil {
+		return err
+	}
+	defer d.steps.Leave()
+	k, counts := d.kernels.survey, int(s.Experts+s.Ranks)+s.Groups()
+	return d.steps.Launch(k.function, 1, k.warps*lanes, 4*counts, driver.Stream(q.Stream), mem.BytesOf(s))
+}
+
+// Sync implements device.Device.
+func (d *Device) Sync(ctx context.Context, s device.Stream) error {
+	if err := d.steps.Enter(); err != nil {
+		return err
+	}
+	defer d.steps.Leave()
+	return d.await(ctx, func() (bool, error) { return d.steps.StreamQuery(driver.Stream(s)) })
+}
+
+const (
+	hostSpin = 200 * time.Microsecond
+	hostNap  = time.Millisecond
+	// abortGrace is how long queued work may take to end once its waits fail.
+	abortGrace = 5 * time.Second
+)
+
+// await polls until done says so. It aborts the group's waits when ctx ends.
+func (d *Device) await(ctx context.Context, done func() (bool, error)) error {
+	var aborted time.Time
+	for start := time.Now(); ; pause(time.Since(start), hostSpin, hostNap) {
+		if ended, err := done(); ended || err != nil {
+			return err
+		}
+		switch {
+		case aborted.IsZero() && (ctx.Err() != nil || atomic.LoadUint32(&d.board.Abort) != 0):
+			aborted = time.Now()
+			d.abort()
+		case !aborted.IsZero() && time.Since(aborted) > abortGrace:
+			return fmt.Errorf("the stream was still busy %v after its waits were aborted, with work that is not Shunter's", abortGrace)
+		}
+	}
+}
+
+func (d *Device) abort() { atomic.StoreUint32(&d.board.Abort, 1) }
+
+// pause lets a poller rest between looks: not at all within the time to spin,
+// and then for a small share of the time so far, up to a nap.
+func pause(waited, spin, nap time.Duration) {
+	if waited < spin {
+		runtime.Gosched()
+		return
+	}
+	// Go's own timers round a short sleep up to a millisecond.
+	shm.Wait(&never, 0, min(waited/32, nap))
+}
+
+// never is a word that nobody changes.
+var never uint32
