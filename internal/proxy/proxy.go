@@ -147,6 +147,8 @@ func (p *Proxy) rest(idle time.Duration) {
 	switch mail := m.Held(); {
 	case p.bells == Spun && idle < spinTime:
 		yield()
+	case p.bells == Spun && m.Quiet():
+		doze(nap)
 	case p.bells != Told:
 		p.endpoint.Sleep(nap)
 	case mail != nil && m.Quiet():
