@@ -1,0 +1,96 @@
+// Package bench is the command that times dispatch and combine, and checks every
+// row that they write against the reference. See docs/bench.md for the method.
+package bench
+
+import (
+	"context"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/model"
+)
+
+// options are the flags. Zero stands for one that was not given.
+type options struct {
+	launch.Flags
+	tokens, hidden, topK, experts, topKGroups, iters int
+	// hasTokens tells --tokens 0 from no flag.
+	hasTokens                           bool
+	model, routing, mode, layout, dtype string
+	lateWeights, shared, json           bool
+}
+
+// Command returns the bench command.
+func Command() *cobra.Command { return command(nil) }
+
+// command lets a test tamper with each output before it is checked.
+func command(tamper func(*rank, *table)) *cobra.Command {
+	var o options
+	cmd := &cobra.Command{
+		Use:   "bench",
+		Short: "Time dispatch and combine, and check every row",
+		Long: `Bench times dispatch and combine, checks every row against the reference, and
+compares the times with the floor: each input row read once and each output row
+written once, at this machine's copy rate.
+
+Alone, it starts all ranks on this host. Under torchrun, mpirun or srun it is
+one rank, and rank 0 prints.`,
+		Example: `  shunter bench
+  shunter bench --model DeepSeek-V3 --layout expert --dtype fp8
+  shunter bench --mode decode --dtype fp8 --json
+  shunter bench --nodes 2 --ranks-per-node 4 --processes`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			o.hasTokens = cmd.Flags().Changed("tokens")
+			out := output{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: o.json}
+			ranks := launch.Command[*job]{
+				Flags: o.Flags, Prepare: o.prepare, Stdout: out.stdout, Stderr: out.stderr,
+				Run: func(ctx context.Context, j *job, groups []*engine.Group) error {
+					return run(ctx, j, groups, out, tamper)
+				},
+			}
+			return ranks.Start(cmd.Context())
+		},
+	}
+	set := cmd.Flags()
+	set.SortFlags = false
+	set.IntVar(&o.tokens, "tokens", 0, "`N` tokens per rank (default 4096 on a GPU, 8192 in all on the CPU, 128 in decode)")
+	set.Var(launch.Positive(&o.hidden), "hidden", "values per token (default 7168)")
+	set.Var(launch.Positive(&o.topK), "topk", "experts per token (default 8)")
+	set.Var(launch.Positive(&o.experts), "experts", "experts in all (default 256)")
+	set.StringVar(&o.model, "model", "", "take the shape of the model with this `name`: "+modelNames())
+	set.Var(launch.Positive(&o.topKGroups), "topk-groups", "keep each token's experts on at most N nodes")
+	set.StringVar(&o.routing, "routing", "", "a .npy or .csv `file` with a row of expert ids per token, dealt out to the ranks")
+	set.StringVar(&o.mode, "mode", "", "`bulk|decode` (default bulk)")
+	set.StringVar(&o.layout, "layout", "", "a received row per `rank|expert` (default rank; decode is by expert)")
+	set.StringVar(&o.dtype, "dtype", "", "`bf16|fp8` rows in the dispatch (default bf16)")
+	set.BoolVar(&o.lateWeights, "late-weights", false, "give the weights to the combine only; implies --layout expert")
+	set.BoolVar(&o.shared, "shared", false, "put the experts' rows in a shared buffer")
+	o.Register(set)
+	set.Var(launch.Positive(&o.iters), "iters", "timed calls per figure (default as many as fit in about a second)")
+	set.BoolVar(&o.json, "json", false, "print one JSON object")
+	return cmd
+}
+
+func modelNames() string {
+	var names []string
+	for _, m := range model.All {
+		names = append(names, m.Name)
+	}
+	return strings.Join(names, ", ")
+}
+
+// prepare turns the flags into the job for a site.
+func (o *options) prepare(site *launch.Site) (*job, error) {
+	j, err := o.job()
+	if err == nil && o.routing != "" {
+		err = j.read(o.routing)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return j, j.settle(site)
+}

@@ -1,0 +1,138 @@
+package bench
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/reference"
+	"github.com/shunter-ep/shunter/internal/workload"
+)
+
+// crew is the ranks of this process, which are all of the group or just one. The
+// crews of a group call the same methods in the same order.
+type crew struct {
+	*job
+	ranks []*rank
+	// here counts the ranks of this host, and cores is this process's share of it.
+	here, cores int
+
+	routing *reference.Layer
+	rows    *workload.Rows
+	// gpus is nil on the CPU.
+	gpus     *gpus
+	spin     spinBarrier
+	progress *progress
+	tamper   func(*rank, *table)
+}
+
+func newCrew(j *job, groups []*engine.Group) *crew {
+	// The pool's rows are longer than the tokens, to hold their scales too.
+	c := &crew{job: j, rows: workload.NewRows(seed, j.Hidden+2)}
+	for _, g := range groups {
+		c.ranks = append(c.ranks, &rank{Group: g, crew: c})
+	}
+	member := groups[0].Member()
+	for rank := range member.Size() {
+		if member.Host(rank) == member.Host(member.Rank()) {
+			c.here++
+		}
+	}
+	c.cores = (runtime.GOMAXPROCS(0)*len(groups) + c.here - 1) / c.here
+	c.spin.parties = int64(len(groups))
+	// A proxy needs a core as much as a rank does.
+	c.spin.crowded = c.here > runtime.GOMAXPROCS(0) || j.nodes() > 1
+	return c
+}
+
+// whole reports whether all ranks are in this process.
+func (c *crew) whole() bool { return len(c.ranks) == len(c.Nodes) }
+
+func (c *crew) info() device.Info { return c.ranks[0].Device().Info() }
+
+// each calls f for all ranks at once. The first to fail ends the others' context.
+func (c *crew) each(ctx context.Context, f func(context.Context, *rank) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	if err := launch.Each(len(c.ranks), func(i int) error {
+		err := f(ctx, c.ranks[i])
+		if err != nil {
+			cancel(err)
+		}
+		return err
+	}); err != nil {
+		return context.Cause(ctx)
+	}
+	return nil
+}
+
+// agree waits, without spinning, for all processes, and fails if any has.
+func (c *crew) agree(ctx context.Context, err error) error {
+	if c.whole() {
+		return err
+	}
+	return c.ranks[0].Member().Agree(ctx, err)
+}
+
+// gather returns the value of every rank in the group.
+func gather[T any](ctx context.Context, c *crew, value func(*rank) T) ([]T, error) {
+	all := make([]T, len(c.Nodes))
+	if c.whole() {
+		for i, r := range c.ranks {
+			all[i] = value(r)
+		}
+		return all, nil
+	}
+	mine, err := json.Marshal(value(c.ranks[0]))
+	if err != nil {
+		return nil, err
+	}
+	messages, err := c.ranks[0].Member().AllGather(ctx, mine)
+	for rank, message := range messages {
+		if bad := json.Unmarshal(message, &all[rank]); bad != nil {
+			return nil, fmt.Errorf("rank %d is at another point of the run; give all ranks the same flags: %w", rank, bad)
+		}
+	}
+	return all, err
+}
+
+// parallel calls f for 0 to n-1 on this process's cores, and stops at an error.
+func (c *crew) parallel(ctx context.Context, n int, f func(worker, i int) error) error {
+	var next atomic.Int64
+	return launch.Each(c.cores, func(worker int) error {
+		for i := next.Add(1) - 1; i < int64(n); i = next.Add(1) - 1 {
+			if err := errors.Join(context.Cause(ctx), f(worker, int(i))); err != nil {
+				next.Store(int64(n))
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// spinBarrier releases goroutines within about a microsecond of each other, as
+// long as each has a core.
+type spinBarrier struct {
+	parties  int64
+	crowded  bool
+	arrivals atomic.Int64
+}
+
+func (b *spinBarrier) wait(ctx context.Context) error {
+	goal := (b.arrivals.Add(1) + b.parties - 1) / b.parties * b.parties
+	for spins := 1; b.arrivals.Load() < goal; spins++ {
+		if b.crowded || spins%(1<<14) == 0 {
+			if ctx.Err() != nil {
+				return context.Cause(ctx)
+			}
+			runtime.Gosched()
+		}
+	}
+	return nil
+}

@@ -1,0 +1,196 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/reference"
+	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/shm"
+)
+
+// copies is the number of times that a large copy is timed.
+const copies = 5
+
+// cpuCopyBytes returns the size of a host's copy, which is far beyond its caches.
+func cpuCopyBytes() int64 { return min(max(int64(runtime.GOMAXPROCS(0))*32<<20, 256<<20), 2<<30) }
+
+// copyRate returns the bytes that all the group's hosts or GPUs together read and
+// write per second in a large copy.
+func (c *crew) copyRate(ctx context.Context) (float64, error) {
+	c.progress.begin("measuring the copy rate")
+	if c.gpus == nil {
+		return c.cpuCopyRate(ctx)
+	}
+	// Rank 0 stands for all, since ranks may share a GPU.
+	var rate float64
+	var err error
+	if c.ranks[0].Rank() == 0 {
+		rate, err = c.gpuCopyRate(ctx)
+	}
+	if err := c.agree(ctx, err); err != nil {
+		return 0, err
+	}
+	uuids, err := gather(ctx, c, func(r *rank) string { return r.Device().Info().UUID })
+	slices.Sort(uuids)
+	return rate * float64(len(slices.Compact(uuids))), err
+}
+
+func (c *crew) gpuCopyRate(ctx context.Context) (rate float64, err error) {
+	g, r := c.gpus, c.ranks[0]
+	var free int64
+	var buffer mem.Addr
+	// Twenty times the L2 cache is 1 GB on an H100.
+	bytes := 5 * r.gpu.sweep.Bytes
+	err = inside(g.cuda,
+		func() (err error) {
+			free, _, err = g.cuda.MemGetInfo()
+			bytes = mem.Align(min(bytes, free/4), 1<<20)
+			return err
+		},
+		func() (err error) {
+			buffer, err = g.cuda.MemAlloc(2 * bytes)
+			return err
+		})
+	if err != nil {
+		return 0, err
+	}
+	move := func() error { return g.cuda.MemcpyAsync(buffer.Add(bytes), buffer, bytes, g.stream) }
+	// The driver may load a kernel for the first copy, which waits for the GPU.
+	var times samples
+	if err = inside(g.cuda, move, func() error { return g.cuda.Synchronize(ctx, g.stream) }); err == nil {
+		times, err = c.repeat(ctx, nil, copies, func() (time.Duration, error) { return g.alone(ctx, move) })
+	}
+	if err = errors.Join(err, inside(g.cuda, func() error { return g.cuda.MemFree(buffer) })); err != nil {
+		return 0, err
+	}
+	return 2 * float64(bytes) / times[0].Seconds(), nil
+}
+
+// cpuCopyRate has every rank copy at once, on its share of the cores. It takes the
+// best time of the fastest routines, with stores that bypass the cache or not.
+func (c *crew) cpuCopyRate(ctx context.Context) (rate float64, err error) {
+	set, err := simd.Select("")
+	if err != nil {
+		return 0, err
+	}
+	threads := (c.cores + len(c.ranks) - 1) / len(c.ranks)
+	piece := mem.Align(cpuCopyBytes()/int64(c.here*threads), 4096)
+	each := 2 * piece * int64(threads)
+	buffer, err := shm.Private(each * int64(len(c.ranks)))
+	if err := c.agree(ctx, err); err != nil {
+		return 0, errors.Join(err, shm.Free(buffer))
+	}
+	defer func() { err = errors.Join(err, shm.Free(buffer)) }()
+	onThreads := func(r *rank, f func(to, from mem.Addr)) error {
+		return launch.Each(threads, func(thread int) error {
+			from := mem.Of(buffer).Add(int64(r.Rank()-c.ranks[0].Rank())*each + 2*piece*int64(thread))
+			f(from.Add(piece), from)
+			return nil
+		})
+	}
+	// A page that was never written would be read from the one page of zeros.
+	touch := func(_ context.Context, r *rank) error {
+		return onThreads(r, func(_, from mem.Addr) {
+			for page := range slices.Chunk(mem.Slice[byte](from, int(2*piece)), 4096) {
+				page[0] = 1
+			}
+		})
+	}
+	if err := c.each(ctx, touch); err != nil {
+		return 0, err
+	}
+	moved, err := gather(ctx, c, func(*rank) int64 { return each })
+	if err != nil {
+		return 0, err
+	}
+	for _, stream := range []bool{true, false} {
+		times, err := c.onHostClock(ctx, copies, unprepared, func(_ context.Context, r *rank) error {
+			return onThreads(r, func(to, from mem.Addr) {
+				set.Copy([]mem.Addr{to}, from, piece, stream)
+				set.Fence()
+			})
+		})
+		if err != nil {
+			return 0, err
+		}
+		rate = max(rate, float64(sum(moved))/times[0].Seconds())
+	}
+	return rate, nil
+}
+
+func sum(values []int64) (total int64) {
+	for _, v := range values {
+		total += v
+	}
+	return total
+}
+
+// trips counts the rows that a routing moves, over all ranks.
+type trips struct {
+	tokens, rows int64
+	// peers and nodes count each token once for every rank of a node, other than
+	// the one that holds it there, and for every other node that it goes to.
+	// peerChoices and nodeChoices count each of its choices instead.
+	peers, nodes, peerChoices, nodeChoices int64
+}
+
+func countTrips(l *reference.Layer, topology *round.Topology) (t trips) {
+	rankSeen, nodeSeen := make([]int64, l.Ranks), make([]int64, topology.Nodes())
+	for source, ids := range l.IDs {
+		for choices := range slices.Chunk(ids, l.TopK) {
+			t.tokens++
+			for _, id := range choices {
+				rank := l.RankOf(id)
+				if rank < 0 {
+					continue
+				}
+				node := topology.Node[rank]
+				newRank, newNode := count(rankSeen[rank] != t.tokens), count(nodeSeen[node] != t.tokens)
+				peer, far := count(topology.Via(source, node) != rank), count(topology.Node[source] != node)
+				rankSeen[rank], nodeSeen[node] = t.tokens, t.tokens
+				t.rows += newRank | count(l.ByExpert)
+				t.peers, t.peerChoices = t.peers+peer*newRank, t.peerChoices+peer
+				t.nodes, t.nodeChoices = t.nodes+far*newNode, t.nodeChoices+far
+			}
+		}
+	}
+	return t
+}
+
+func count(yes bool) int64 {
+	if yes {
+		return 1
+	}
+	return 0
+}
+
+// ideal holds the fewest bytes that a call can move.
+type ideal struct {
+	// memory reads each input row once and writes each output row once.
+	memory, peer, network int64
+	// perExpert sends a row over the network for every remote choice.
+	perExpert int64
+}
+
+func (j *job) idealDispatch(t trips) ideal {
+	in, inScales := j.inputBytes()
+	sent, scales := j.sentBytes()
+	row := int64(sent + 4*scales)
+	whole := row + int64(j.TopK)*(8+4*count(!j.LateWeights))
+	return ideal{t.tokens*int64(in+4*inScales) + t.rows*row, t.peers * whole, t.nodes * whole, t.nodeChoices * row}
+}
+
+func (j *job) idealCombine(t trips) ideal {
+	row := 2 * int64(j.Hidden)
+	if j.LateWeights {
+		t.peers, t.nodes = t.peerChoices, t.nodeChoices
+	}
+	return ideal{(t.tokens + t.rows) * row, t.peers * row, t.nodes * row, t.nodeChoices * row}
+}

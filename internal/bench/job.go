@@ -1,0 +1,254 @@
+package bench
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/model"
+	"github.com/shunter-ep/shunter/internal/plan"
+	"github.com/shunter-ep/shunter/internal/reference"
+	"github.com/shunter-ep/shunter/internal/routing"
+	"github.com/shunter-ep/shunter/internal/workload"
+)
+
+// seed gives every run the same data.
+const seed = 1
+
+// The tokens of a run that does not set them.
+const (
+	gpuTokens      = 4096
+	cpuTokensInAll = 8192
+	decodeTokens   = 128
+)
+
+// job is what every rank is to do. Its fields are exported for package gob.
+type job struct {
+	// Nodes has the node of each rank.
+	Nodes []int
+	// Tokens is the most that a rank has, or -1 until it is settled.
+	Tokens, Hidden, TopK, Experts, TopKGroups  int
+	Decode, ByExpert, FP8, LateWeights, Shared bool
+	// Iters is 0 if the calls' speed is to decide.
+	Iters int
+	// File holds the ids of a routing file.
+	File []int64
+}
+
+// job checks the flags that do not depend on the machine.
+func (o *options) job() (*job, error) {
+	mode, rows, dtype := strings.ToLower(o.mode), strings.ToLower(o.layout), strings.ToLower(o.dtype)
+	err := cmp.Or(
+		launch.OneOf("mode", mode, "bulk", "decode"),
+		launch.OneOf("layout", rows, "rank", "expert"),
+		launch.OneOf("dtype", dtype, "bf16", "fp8"))
+	switch {
+	case err != nil:
+		return nil, err
+	case rows == "rank" && mode == "decode":
+		return nil, errors.New("decode is always by expert; leave out --layout rank")
+	case rows == "rank" && o.lateWeights:
+		return nil, errors.New("a row by rank stands for several choices, so a combine cannot weight it; --late-weights needs --layout expert")
+	case o.routing != "" && (o.hasTokens || o.topKGroups != 0):
+		return nil, errors.New("--routing sets the tokens and their experts; leave out --tokens and --topk-groups")
+	}
+	j := &job{
+		Tokens: -1, Hidden: o.hidden, TopK: o.topK, Experts: o.experts, TopKGroups: o.topKGroups, Iters: o.iters,
+		Decode: mode == "decode", ByExpert: rows == "expert" || mode == "decode" || o.lateWeights,
+		FP8: dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared,
+	}
+	if o.hasTokens {
+		j.Tokens = o.tokens
+	}
+	shape := model.All[0]
+	if o.model != "" {
+		i := slices.IndexFunc(model.All, func(m model.Model) bool { return strings.EqualFold(m.Name, o.model) })
+		if i < 0 {
+			return nil, fmt.Errorf("--model is %q, but must be one of %s", o.model, modelNames())
+		}
+		shape = model.All[i]
+		j.Experts = cmp.Or(j.Experts, shape.Experts)
+	}
+	j.Hidden = cmp.Or(j.Hidden, shape.Hidden)
+	if o.routing != "" {
+		return j, j.within(o)
+	}
+	j.Experts = cmp.Or(j.Experts, shape.Experts)
+	j.TopK = cmp.Or(j.TopK, min(shape.TopK, j.Experts))
+	if err := j.within(o); err != nil {
+		return nil, err
+	}
+	if j.TopK > j.Experts {
+		return nil, fmt.Errorf("--topk is %d, but there are only %d experts", j.TopK, j.Experts)
+	}
+	return j, nil
+}
+
+// mostIters bounds the samples that ranks exchange.
+const mostIters = 100_000
+
+// within returns the first flag that is beyond its limit.
+func (j *job) within(o *options) error {
+	for _, limit := range []struct {
+		flag             string
+		value, low, high int
+	}{
+		{"tokens", o.tokens, 0, layout.MaxTokens},
+		{"hidden", j.Hidden, 1, layout.MaxRowBytes / 2},
+		{"topk", o.topK, 1, layout.MaxTopK},
+		{"experts", o.experts, 1, layout.MaxExperts},
+		{"iters", j.Iters, 1, mostIters},
+	} {
+		if limit.value < 0 || limit.value > limit.high {
+			return fmt.Errorf("--%s is %d, but must be from %d to %d", limit.flag, limit.value, limit.low, limit.high)
+		}
+	}
+	return nil
+}
+
+// read takes the ids, top-k and perhaps the number of experts from a file.
+func (j *job) read(path string) error {
+	table, err := routing.Read(path)
+	if err != nil {
+		return err
+	}
+	largest := slices.Max(table.IDs)
+	at := slices.Index(table.IDs, largest)
+	where := fmt.Sprintf("%s: token %d, slot %d has the id %d", path, at/table.TopK, at%table.TopK, largest)
+	switch {
+	case table.TopK > layout.MaxTopK:
+		return fmt.Errorf("%s has %d ids per token, but the limit is %d", path, table.TopK, layout.MaxTopK)
+	case j.TopK != 0 && j.TopK != table.TopK:
+		return fmt.Errorf("%s has %d ids per token, but --topk is %d; leave it out", path, table.TopK, j.TopK)
+	case largest >= layout.MaxExperts:
+		return fmt.Errorf("%s, but the limit is %d experts", where, layout.MaxExperts)
+	case j.Experts != 0 && largest >= int64(j.Experts):
+		return fmt.Errorf("%s, but there are %d experts; raise --experts", where, j.Experts)
+	}
+	j.File, j.TopK, j.Experts = table.IDs, table.TopK, cmp.Or(j.Experts, max(int(largest)+1, 1))
+	return nil
+}
+
+// settle completes the job for a site, or refuses it.
+func (j *job) settle(site *launch.Site) error {
+	j.Nodes = site.Nodes
+	ranks, chosen := len(j.Nodes), j.Tokens >= 0 || j.File != nil
+	switch {
+	case j.File != nil:
+		j.Tokens = (len(j.File)/j.TopK + ranks - 1) / ranks
+	case chosen:
+	case j.Decode:
+		j.Tokens = decodeTokens
+	case site.Device == device.CUDA:
+		j.Tokens = gpuTokens
+	default:
+		j.Tokens = max(cpuTokensInAll/ranks, 1)
+	}
+	shape := j.shape(j.Tokens)
+	if err := shape.Check(ranks); err != nil {
+		return fmt.Errorf("cannot plan for a rank: %w", err)
+	}
+	if _, fewest := j.nodeExperts(); j.grouped() && fewest*j.TopKGroups < j.TopK {
+		return fmt.Errorf("--topk-groups is %d and a node has as few as %d experts, which is too few for top-%d", j.TopKGroups, fewest, j.TopK)
+	}
+	err := j.fits(site)
+	// Under a launcher, ranks that each made their own choice might differ.
+	for err != nil && !chosen && !site.Launched && j.Tokens > 1 {
+		j.Tokens /= 2
+		err = j.fits(site)
+	}
+	return err
+}
+
+func (j *job) nodes() int { return slices.Max(j.Nodes) + 1 }
+
+func (j *job) grouped() bool { return j.TopKGroups > 0 && j.TopKGroups < j.nodes() }
+
+// shape returns the plan of a rank that has that many tokens.
+func (j *job) shape(tokens int) plan.Shape {
+	s := plan.Shape{Tokens: tokens, TopK: j.TopK, Experts: j.Experts, ByExpert: j.ByExpert}
+	if !j.LateWeights {
+		s.Tree = plan.Tree{Ranks: true, Nodes: j.nodes() > 1}
+	}
+	if j.Decode {
+		s.Capacity, s.Cap = true, max(j.Tokens, 1)
+		s.ExpertStride = len(j.Nodes) * s.Cap
+	}
+	return s
+}
+
+// sentBytes returns the size of a dispatched row, and its number of scales.
+func (j *job) sentBytes() (row, scales int) {
+	if j.FP8 {
+		return j.Hidden, (j.Hidden + layout.ScaleBlock - 1) / layout.ScaleBlock
+	}
+	return 2 * j.Hidden, 0
+}
+
+// inputBytes is sentBytes before the cast, if there is one.
+func (j *job) inputBytes() (row, scales int) {
+	if j.Decode {
+		return 2 * j.Hidden, 0
+	}
+	return j.sentBytes()
+}
+
+// fileIDs returns a rank's share of the routing file.
+func (j *job) fileIDs(rank int) []int64 {
+	ranks, tokens := len(j.Nodes), len(j.File)/j.TopK
+	return j.File[layout.FirstOf(rank, ranks, tokens)*j.TopK : layout.FirstOf(rank+1, ranks, tokens)*j.TopK]
+}
+
+// nodeExperts lists the experts of each node, and gives the shortest list's length.
+func (j *job) nodeExperts() (experts [][]int64, fewest int) {
+	experts = make([][]int64, j.nodes())
+	for expert := range j.Experts {
+		node := j.Nodes[layout.OwnerOf(expert, len(j.Nodes), j.Experts)]
+		experts[node] = append(experts[node], int64(expert))
+	}
+	fewest = j.Experts
+	for _, list := range experts {
+		fewest = min(fewest, len(list))
+	}
+	return experts, fewest
+}
+
+// ids returns the experts that a rank's tokens choose.
+func (j *job) ids(rank int) []int64 {
+	if j.File != nil {
+		return j.fileIDs(rank)
+	}
+	if !j.grouped() {
+		return workload.Routing{Seed: seed, Experts: j.Experts, TopK: j.TopK}.IDs(rank, j.Tokens)
+	}
+	// The generator's groups are equal, and nodes need not be. So it draws from
+	// as many experts as the smallest node has, and each token shifts that window.
+	experts, fewest := j.nodeExperts()
+	ids := workload.Routing{
+		Seed: seed, Experts: fewest * len(experts), TopK: j.TopK, Groups: len(experts), GroupsPerToken: j.TopKGroups,
+	}.IDs(rank, j.Tokens)
+	for i, id := range ids {
+		list := experts[int(id)/fewest]
+		ids[i] = list[(int(id)%fewest+i/j.TopK)%len(list)]
+	}
+	return ids
+}
+
+// layer returns the routing of all ranks, as the reference takes it.
+func (j *job) layer() *reference.Layer {
+	shape := j.shape(0)
+	l := &reference.Layer{
+		Ranks: len(j.Nodes), Experts: j.Experts, TopK: j.TopK, NodeOf: j.Nodes, IDs: make([][]int64, len(j.Nodes)),
+		ByExpert: j.ByExpert, ExpertStride: shape.ExpertStride, Tree: reference.Tree(shape.Tree),
+	}
+	_ = launch.Each(l.Ranks, func(rank int) error {
+		l.IDs[rank] = j.ids(rank)
+		return nil
+	})
+	return l
+}

@@ -1,0 +1,207 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/plan"
+	"github.com/shunter-ep/shunter/internal/reference"
+	"github.com/shunter-ep/shunter/internal/workload"
+)
+
+// rank holds one rank's memory and the arguments of its calls. Closing the group
+// frees all of that.
+type rank struct {
+	*engine.Group
+	crew *crew
+	gpu  *gpuRank
+
+	plan engine.Plan
+	// empty is a plan without tokens. Counting it is a barrier between processes.
+	empty    engine.Plan
+	dispatch engine.Dispatch
+	combine  engine.Combine
+	sent     engine.Sent
+
+	// tokens and received say which rows its buffers have, in ascending order.
+	tokens, received []reference.Row
+	placement        *reference.Placement
+	weights          []float32
+	// counts is what the latest checked dispatch counted, and wrong the first
+	// mistake that a check found.
+	counts []int32
+	wrong  string
+
+	spans []span
+	// err is the first failure of an allocation.
+	err error
+}
+
+func (r *rank) alloc(bytes int) mem.Span {
+	if r.err != nil {
+		return mem.Span{}
+	}
+	s, err := r.Alloc(int64(bytes))
+	if err != nil {
+		r.err = fmt.Errorf("rank %d cannot allocate %s: %w", r.Rank(), size(float64(bytes)), err)
+	}
+	return s
+}
+
+// upload returns a copy of values on the rank's device.
+func upload[T any](r *rank, values []T) mem.Span {
+	s := r.alloc(len(mem.Bytes(values)))
+	if r.err == nil {
+		r.err = r.Write(s.Addr, mem.Bytes(values))
+	}
+	return s
+}
+
+// prepareBarrier makes the empty plan.
+func (r *rank) prepareBarrier(context.Context) error {
+	r.empty, r.err = r.NewPlan(plan.Shape{TopK: 1, Experts: 1})
+	if r.err == nil {
+		r.empty.Home = r.alloc(int(r.empty.HomeBytes()))
+	}
+	return r.err
+}
+
+// prepareTokens allocates what does not depend on the counts.
+func (r *rank) prepareTokens(context.Context) error {
+	c := r.crew
+	tokens := c.routing.Tokens(r.Rank())
+	r.weights = workload.Weights(seed, r.Rank(), tokens, c.TopK)
+	r.placement = c.routing.Place(r.Rank())
+	r.tokens, r.received = make([]reference.Row, tokens), byPosition(r.placement.Rows)
+	for token := range r.tokens {
+		r.tokens[token] = reference.Row{At: token, Source: r.Rank(), Token: token}
+	}
+	if r.plan, r.err = r.NewPlan(c.shape(tokens)); r.err != nil {
+		return r.err
+	}
+	r.plan.Home = r.alloc(int(r.plan.HomeBytes()))
+	bytes, scales := c.inputBytes()
+	r.dispatch = engine.Dispatch{
+		Route: c.Decode, Routing: engine.Routing{IDs: upload(r, c.routing.IDs[r.Rank()])},
+		In: r.alloc(tokens * bytes), RowBytes: bytes,
+		InScales: engine.Scales{Span: r.alloc(4 * tokens * scales)}, ScaleWords: scales,
+		Counts: r.alloc(4 * len(r.placement.Counts)),
+	}
+	if c.Decode && c.FP8 {
+		r.dispatch.Cast = layout.CastPlain
+	}
+	r.combine = engine.Combine{Out: r.alloc(2 * tokens * c.Hidden), Hidden: c.Hidden}
+	if c.LateWeights {
+		r.combine.Weights = upload(r, r.weights)
+	} else {
+		r.dispatch.Weighted, r.dispatch.Weights = true, upload(r, r.weights)
+	}
+	return r.err
+}
+
+// count makes the plan of a bulk call.
+func (r *rank) count(ctx context.Context) error {
+	return r.Count(ctx, &r.plan, r.dispatch.Routing, r.Queue())
+}
+
+// prepareRows allocates the experts' side, once the plan has its sizes.
+func (r *rank) prepareRows(ctx context.Context) error {
+	c, d, m, rows := r.crew, &r.dispatch, &r.combine, r.plan.Rows()
+	if rows != r.placement.Size {
+		return fmt.Errorf("the plan of rank %d has %d rows, but should have %d", r.Rank(), rows, r.placement.Size)
+	}
+	bytes, scales := c.sentBytes()
+	outBytes, scaleBytes, inBytes := rows*bytes, 4*rows*scales, 2*rows*c.Hidden
+	if c.Shared {
+		scalesAt := mem.Align(outBytes, 256)
+		inAt := mem.Align(scalesAt+scaleBytes, 256)
+		shared, err := r.AllocShared(ctx, int64(inAt+inBytes))
+		if err != nil {
+			return err
+		}
+		part := func(at, bytes int) mem.Span { return mem.Span{Addr: shared.Span.Addr.Add(int64(at)), Bytes: int64(bytes)} }
+		d.Shared, d.Out, d.OutScales.Span = shared, part(0, outBytes), part(scalesAt, scaleBytes)
+		m.Shared, m.In = shared, part(inAt, inBytes)
+	} else {
+		d.Out, d.OutScales.Span, m.In = r.alloc(outBytes), r.alloc(scaleBytes), r.alloc(inBytes)
+	}
+	if stride := int64(c.routing.ExpertStride); d.Cast != layout.CastNone {
+		d.OutScales.RowStride, d.OutScales.ColumnStride, d.OutScales.ExpertStride = 1, stride, stride*int64(scales)
+	}
+	r.plan.Away = r.alloc(int(r.plan.AwayBytes()))
+	switch {
+	case !c.ByExpert:
+		d.OutIDs, d.OutWeights = r.alloc(8*rows*c.TopK), r.alloc(4*rows*c.TopK)
+	case !c.LateWeights:
+		d.OutWeights = r.alloc(4 * rows)
+		m.RowWeights = d.OutWeights
+	}
+	return r.err
+}
+
+// operation is one of the calls that are timed.
+type operation struct {
+	name string
+	// start makes the call, which on a GPU only queues it.
+	start func(r *rank, ctx context.Context, q device.Queue, split bool) error
+	// outputs lists what it writes.
+	outputs func(r *rank) []table
+	// waits is set if the host waits within the call.
+	waits bool
+}
+
+var (
+	dispatching = operation{name: "dispatch", start: (*rank).startDispatch, outputs: (*rank).dispatched}
+	combining   = operation{name: "combine", start: (*rank).startCombine, outputs: (*rank).combined}
+	planning    = operation{name: "planning", start: (*rank).startFresh, outputs: (*rank).dispatched, waits: true}
+)
+
+func (r *rank) startDispatch(ctx context.Context, q device.Queue, split bool) (err error) {
+	r.dispatch.Split = split
+	r.sent, err = r.Dispatch(ctx, &r.plan, &r.dispatch, q)
+	return err
+}
+
+func (r *rank) startCombine(ctx context.Context, q device.Queue, split bool) (err error) {
+	r.combine.Split = split
+	r.sent, err = r.Combine(ctx, &r.plan, &r.combine, q)
+	return err
+}
+
+// startFresh plans anew, in the memory that the plan already has.
+func (r *rank) startFresh(ctx context.Context, q device.Queue, split bool) error {
+	if err := r.count(ctx); err != nil {
+		return err
+	}
+	return r.startDispatch(ctx, q, split)
+}
+
+// call makes a call on the rank's own stream, and waits for it.
+func (r *rank) call(ctx context.Context, op *operation) error {
+	if err := op.start(r, ctx, r.Queue(), false); err != nil {
+		return err
+	}
+	return r.wait(ctx)
+}
+
+// spinTime is how long a wait polls the GPU without a pause. Sleeping would add
+// tens of microseconds to a sample, which is nothing beside a longer call.
+const spinTime = 50 * time.Millisecond
+
+// wait returns as soon as the rank's stream is idle.
+func (r *rank) wait(ctx context.Context) error {
+	if r.gpu == nil {
+		return nil
+	}
+	done, err := r.gpu.poll(spinTime)
+	if done {
+		return r.Check()
+	}
+	return cmp.Or(r.Sync(ctx, r.Queue().Stream), err)
+}
