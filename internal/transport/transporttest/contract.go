@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -32,6 +33,7 @@ func Contract(t *testing.T, open Opener) {
 		{"BadWritesAreRefused", badWrites},
 		{"UnequalRailsAndSparsePeers", unequal},
 		{"ArrivalEndsSleep", arrivalEndsSleep},
+		{"BacklogEndsSleep", backlogEndsSleep},
 		{"WakeAndTimeoutEndSleep", wakeEndsSleep},
 		{"CloseKeepsSentData", closeKeepsData},
 		{"SurvivesALostPeer", lostPeer},
@@ -249,6 +251,39 @@ func arrivalEndsSleep(t *testing.T, open Opener) {
 		}
 		return nil
 	}))
+}
+
+// backlogEndsSleep lets more writes pile up than any one poll takes, at a rank that
+// sleeps after every poll.
+func backlogEndsSleep(t *testing.T, open Opener) {
+	ranks := Connect(t, open, twoRails(3), 64)
+	posted := 0
+	for _, r := range ranks[1:] {
+		for range 128 {
+			if r.Write(transport.Write{Peer: 0, Tag: transport.Tag(posted)}) == nil {
+				posted++
+			}
+		}
+	}
+	start := time.Now()
+	Until(t, ranks[1:], func() bool { return time.Since(start) > 200*time.Millisecond })
+	var done atomic.Bool
+	var receiver sync.WaitGroup
+	defer receiver.Wait()
+	receiver.Go(func() {
+		defer done.Store(true)
+		events := make([]transport.Event, 64)
+		for seen := map[transport.Tag]bool{}; len(seen) < posted && time.Since(start) < patience; {
+			ranks[0].Sleep(patience)
+			for _, e := range events[:ranks[0].Poll(events)] {
+				seen[e.Tag] = true
+			}
+		}
+	})
+	Until(t, ranks[1:], done.Load)
+	if time.Since(start) >= patience {
+		t.Error("the receiver slept on writes that had arrived")
+	}
 }
 
 func wakeEndsSleep(t *testing.T, open Opener) {

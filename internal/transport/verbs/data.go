@@ -77,8 +77,8 @@ func (p *port) poll() bool {
 	n := int32(p.call(p.table.pollCQ, p.cq, pollBatch, addressOf(&p.completions[0])))
 	if n < 0 {
 		p.fail(errors.New("the completion queue cannot be read"))
-		return false
 	}
+	p.backlog = n == pollBatch
 	received := 0
 	for i := range n {
 		switch c := &p.completions[i]; c.id {
@@ -165,6 +165,9 @@ func (p *port) fail(cause error) {
 
 func (d *device) Sleep(timeout time.Duration) {
 	for _, p := range d.ports {
+		if p.backlog {
+			return
+		}
 		if p.armed {
 			continue
 		}

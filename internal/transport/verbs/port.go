@@ -40,8 +40,9 @@ type port struct {
 	byNumber         map[uint32]*pair
 	alwaysGlobal     bool
 	unfinished       int
-	// armed says that the next completion makes the channel readable.
-	armed bool
+	// armed says that the next completion makes the channel readable. Those that
+	// are in the queue already do not, and backlog says that there may be some.
+	armed, backlog bool
 
 	// These are used if a region is on the GPU.
 	loopback *pair
