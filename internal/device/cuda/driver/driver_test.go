@@ -94,7 +94,7 @@ func TestErrors(t *testing.T) {
 	wantError(t, err, "kernel absent")
 	add := r.kernel("add")
 	wantError(t, r.Launch(add, 1, 1, 0, r.stream, make([]byte, 16)), "takes 24 bytes of parameters, not 16")
-	wantError(t, r.Launch(add, 1, 1, 0, r.stream, make([]byte, 1025)), "the limit is 1024")
+	wantError(t, r.Launch(add, 1, 1, 0, r.stream, make([]byte, 2049)), "the limit is 2048")
 	wantError(t, r.Launch(add, 1, 512, 0, r.stream, params{}.bytes()), "kernel add: cuLaunchKernel")
 	wantError(t, r.Launch(add, 1, 1, 49<<10, r.stream, params{}.bytes()), "kernel add: cuLaunchKernel")
 	wantError(t, r.SetMaxDynamicShared(add, r.props.SharedBytes+1), "cuFuncSetAttribute")
