@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"runtime"
@@ -288,7 +289,12 @@ func (c *crew) gatedTimes(ctx context.Context, op *operation, iters int) (sample
 		return errors.Join(err, g.finish())
 	}
 	return c.repeat(ctx, op, iters, func() (time.Duration, error) {
-		if err := errors.Join(g.behindGate(queue), c.waitAll(ctx)); err != nil {
+		err := g.behindGate(queue)
+		// If some rank could not queue its call, the others wait for it in vain.
+		if err == nil || errors.Is(err, errGate) {
+			err = cmp.Or(c.waitAll(ctx), err)
+		}
+		if err != nil {
 			return 0, err
 		}
 		return g.elapsed(ctx, g.start, g.end)

@@ -35,19 +35,13 @@ type Site struct {
 func survey(f *Flags, s *engine.Settings) (site *Site, release func(), err error) {
 	site, release = &Site{Device: device.CPU, Processes: f.Processes}, func() {}
 	if s.Device != device.CPU {
-		// The first to start the driver settles its hardware queues, so that is
-		// left to the code that knows what ranks need.
-		options := cuda.Options{Crowded: !f.Processes}
-		if s.Kernels != engine.Auto {
-			options.Kernels = s.Kernels
-		}
-		switch gpu, err := cuda.Open(options); {
+		switch err := cuda.Load(!f.Processes); {
 		case err == nil:
-			hold, err := site.inspect(gpu.Info().Ordinal)
-			release = func() { _ = hold.Close() }
-			if err = errors.Join(err, gpu.Close()); err != nil {
+			hold, err := site.inspect(0)
+			if err != nil {
 				return nil, nil, err
 			}
+			release = func() { _ = hold.Close() }
 		case s.Device == device.CUDA || !errors.Is(err, cuda.ErrNoGPU):
 			return nil, nil, err
 		}
