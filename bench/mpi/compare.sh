@@ -49,9 +49,14 @@ for node in 0 1; do
 	read -r -t 30 <>"$work/ready$node" || fail "cannot make a network namespace"
 done
 ip link add eth0 netns "${holders[0]}" type veth peer name eth0 netns "${holders[1]}"
+# Shunter turns BBR off on its sockets, so the route gives Open MPI CUBIC too.
 for node in 0 1; do
-	printf 'address add %s/24 dev eth0\nlink set eth0 up\nlink set lo up\n' "$subnet.$((node + 1))" |
-		nsenter --net --target "${holders[node]}" ip -batch -
+	nsenter --net --target "${holders[node]}" ip -batch - <<-LINKS
+		address add $subnet.$((node + 1))/24 dev eth0 noprefixroute
+		link set eth0 up
+		link set lo up
+		route add $subnet.0/24 dev eth0 congctl cubic
+	LINKS
 done
 sleep 1 # The kernel takes up to a second to notice the carrier.
 

@@ -19,10 +19,24 @@ const (
 	napTime = 10 * time.Millisecond
 )
 
+// Courier lets a rank on the CPU move its own messages between nodes.
+type Courier interface {
+	// Carry moves messages for a wait that has lasted that long, or sleeps for up
+	// to nap until there are some. It returns false if it did neither.
+	Carry(scope layout.Scope, r layout.Round, waited, nap time.Duration) bool
+	// Release hands the network back, at the end of a run of steps.
+	Release()
+}
+
 // Await blocks until the wait has all its mail, and then returns VerdictNone.
 // Otherwise it returns why it gave up, and the rank to blame if there is one.
 // Senders must wake sleepers as round.Announce does.
 func Await(ctx context.Context, w *round.Wait, timeout time.Duration) (layout.Verdict, int) {
+	return AwaitCarrying(ctx, w, timeout, nil)
+}
+
+// AwaitCarrying is Await for a rank that may have a courier.
+func AwaitCarrying(ctx context.Context, w *round.Wait, timeout time.Duration, courier Courier) (layout.Verdict, int) {
 	start := time.Now()
 	for waited := time.Duration(0); ; {
 		mail, word := w.Pending()
@@ -33,7 +47,9 @@ func Await(ctx context.Context, w *round.Wait, timeout time.Duration) (layout.Ve
 		waited = time.Since(start)
 		w.Charge(int64(waited - before))
 		if waited < spinTime {
-			runtime.Gosched()
+			if courier == nil || !courier.Carry(w.Scope, w.Round, waited, 0) {
+				runtime.Gosched()
+			}
 			continue
 		}
 		if verdict, rank := w.Hopeless(); verdict != layout.VerdictNone {
@@ -44,6 +60,9 @@ func Await(ctx context.Context, w *round.Wait, timeout time.Duration) (layout.Ve
 		}
 		if waited > timeout {
 			return layout.VerdictTimeout, 0
+		}
+		if courier != nil && courier.Carry(w.Scope, w.Round, waited, napTime) {
+			continue
 		}
 		atomic.AddUint32(&mail.Sleepers, 1)
 		if old := atomic.LoadUint32(word); old != w.Round.Tag() {

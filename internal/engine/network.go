@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/device/cpu"
 	"github.com/shunter-ep/shunter/internal/proxy"
 	"github.com/shunter-ep/shunter/internal/transport"
 	"github.com/shunter-ep/shunter/internal/transport/choose"
@@ -94,28 +95,39 @@ func (g *Group) connect(ctx context.Context) error {
 		endpoint = wrap(g.Rank(), bare)
 	}
 	config := proxy.Config{Group: &g.tables, Topology: g.scheduler.Topology, Control: g.control[local].Addr(), First: g.settings.FirstRound}
-	if n.proxy, err = proxy.Start(config, endpoint, g.bells()); err != nil {
+	bells := g.bells()
+	if n.proxy, err = proxy.Start(config, endpoint, bells); err != nil {
 		return errors.Join(err, endpoint.Close())
+	}
+	if bells == proxy.Carried {
+		g.device.(*cpu.Device).Employ(n.proxy)
 	}
 	n.bare = bare
 	return nil
 }
 
-// bells says how the proxy is to learn of a round. It spins only for a GPU, and
-// only if that leaves a processor to each rank of this process.
+// bells says how the proxy is to learn of a round, which depends on whether each
+// rank can have a second core for it.
 func (g *Group) bells() proxy.Bells {
-	if g.device.Info().Kind == device.CPU {
-		return proxy.Told
-	}
-	together := 0
+	inProcess, onHost := 0, 0
 	for rank := range g.Size() {
 		if g.member.SameProcess(rank) {
-			together++
+			inProcess++
+		}
+		if g.member.Host(rank) == g.member.Host(g.Rank()) {
+			onHost++
 		}
 	}
-	if 2*together > runtime.GOMAXPROCS(0) {
+	crowded := 2*inProcess > runtime.GOMAXPROCS(0)
+	switch _, onCPU := g.device.(*cpu.Device); {
+	case onCPU && (crowded || 2*onHost > runtime.NumCPU()):
+		return proxy.Carried
+	case onCPU:
+		return proxy.Told
+	case crowded:
 		return proxy.Watched
 	}
+	// A spinning proxy gives way to other processes, but not to other goroutines.
 	return proxy.Spun
 }
 

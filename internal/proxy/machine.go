@@ -115,10 +115,9 @@ func indexOfLink(t *round.Topology, rank, peer int) int {
 }
 
 // Rung reports whether the bell of a round that is not yet cleared has rung.
-func (m *Machine) Rung() bool { return atomic.LoadUint32(m.Bell()) == m.next.Tag() }
-
-// Bell returns the word that rings next.
-func (m *Machine) Bell() *uint32 { return &m.group.Board.At(0).Bells[m.next.Slot()] }
+func (m *Machine) Rung() bool {
+	return atomic.LoadUint32(&m.group.Board.At(0).Bells[m.next.Slot()]) == m.next.Tag()
+}
 
 // Held returns the mail of this node that a rung round waits for, or nil.
 func (m *Machine) Held() *layout.Mail {
@@ -199,16 +198,19 @@ func (m *Machine) Flushed() bool {
 	return true
 }
 
-// Quiet reports whether every cleared round is over in both directions, on the
-// links that are up. Nobody then waits for this rank to use the network.
-func (m *Machine) Quiet() bool {
+// Received reports whether a round's messages have arrived on the links that are up.
+func (m *Machine) Received(n layout.Round) bool {
 	for i := range m.links {
-		if l := &m.links[i]; !l.down && int32(l.oldest-m.next) < 0 {
+		if l := &m.links[i]; !l.down && int32(l.oldest-n) <= 0 {
 			return false
 		}
 	}
-	return m.Flushed()
+	return true
 }
+
+// Quiet reports whether every cleared round is over in both directions, on the
+// links that are up. Nobody then waits for this rank to use the network.
+func (m *Machine) Quiet() bool { return m.Flushed() && m.Received(m.next-1) }
 
 // Bytes returns the bytes of all the writes that the transport has accepted.
 func (m *Machine) Bytes() int64 { return m.bytes.Load() }

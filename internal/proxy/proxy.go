@@ -3,6 +3,7 @@ package proxy
 import (
 	"context"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -17,6 +18,10 @@ const (
 	// Told is for a device that calls Ring after each bell, and wakes those who
 	// sleep on its node's mail.
 	Told Bells = iota
+	// Carried is Told for a rank that has no core to spare. It moves its own
+	// messages in Ring and Carry, and the goroutine only finishes what is left at
+	// Release.
+	Carried
 	// Watched is for a device that only stores to memory. The proxy naps.
 	Watched
 	// Spun is Watched with a core to spare: the proxy spins while it is in use.
@@ -38,7 +43,7 @@ const (
 )
 
 // Proxy is a goroutine that drives a Machine over an endpoint. Its methods must
-// not overlap, apart from Ring, Bytes and Failure.
+// not overlap, apart from Bytes, Failure and, unless the bells are Carried, Ring.
 type Proxy struct {
 	machine  *Machine
 	endpoint transport.Endpoint
@@ -46,6 +51,13 @@ type Proxy struct {
 	events   [64]transport.Event
 
 	rung, stop atomic.Bool
+	// driver is held by whoever uses the machine and the endpoint. Under Carried
+	// that may be the rank: carrying says that it is, and wanted that it waits to
+	// be. leftovers gives the goroutine work.
+	driver    sync.Mutex
+	carrying  bool
+	wanted    atomic.Bool
+	leftovers chan struct{}
 	// stopped is closed when the goroutine has ended, and nil while paused.
 	stopped chan struct{}
 }
@@ -56,13 +68,17 @@ func Start(c Config, endpoint transport.Endpoint, bells Bells) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Proxy{machine: machine, endpoint: endpoint, bells: bells}
+	p := &Proxy{machine: machine, endpoint: endpoint, bells: bells, leftovers: make(chan struct{}, 1)}
 	p.Resume()
 	return p, nil
 }
 
 // Ring says that the bell has rung, or is about to.
 func (p *Proxy) Ring() {
+	if p.bells == Carried && p.tryCarrying() {
+		p.step()
+		return
+	}
 	p.rung.Store(true)
 	p.endpoint.Wake()
 }
@@ -83,7 +99,11 @@ func (p *Proxy) Resume() {
 	p.stop.Store(false)
 	go func() {
 		defer close(stopped)
-		p.run()
+		if p.bells == Carried {
+			p.finishLeftovers()
+		} else {
+			p.run()
+		}
 	}()
 }
 
@@ -93,6 +113,7 @@ func (p *Proxy) Pause(ctx context.Context) error {
 	if p.stopped != nil {
 		p.stop.Store(true)
 		p.endpoint.Wake()
+		p.handOver()
 		<-p.stopped
 		p.stopped = nil
 	}
@@ -135,21 +156,25 @@ func (p *Proxy) run() {
 		if rung := p.rung.Swap(false); p.step() || rung {
 			active = time.Now()
 		} else {
-			p.rest(time.Since(active))
+			p.rest(time.Since(active), longSleep)
 		}
 	}
 }
 
-// rest waits until there may be work, when there has been none for a while.
-func (p *Proxy) rest(idle time.Duration) {
-	m := p.machine
-	nap := min(max(idle/napShare, shortestNap), longestNap)
+func napAfter(idle time.Duration) time.Duration {
+	return min(max(idle/napShare, shortestNap), longestNap)
+}
+
+// rest waits until there may be work, when there has been none for a while. A
+// proxy that can count on being woken sleeps for longest.
+func (p *Proxy) rest(idle, longest time.Duration) {
+	m, nap := p.machine, napAfter(idle)
 	switch mail := m.Held(); {
 	case p.bells == Spun && idle < spinTime:
 		yield()
 	case p.bells == Spun && m.Quiet():
 		doze(nap)
-	case p.bells != Told:
+	case p.bells == Spun || p.bells == Watched:
 		p.endpoint.Sleep(nap)
 	case mail != nil && m.Quiet():
 		atomic.AddUint32(&mail.Sleepers, 1)
@@ -157,12 +182,14 @@ func (p *Proxy) rest(idle time.Duration) {
 			shm.Wait(&mail.Tag, old, mailNap)
 		}
 		atomic.AddUint32(&mail.Sleepers, ^uint32(0))
-	case m.Rung():
+	case mail != nil:
 		p.endpoint.Sleep(nap)
+	case m.Rung():
+		// The mail came after the last look, so there is work.
 	case !m.Flushed():
 		// A transport may find room in a queue without an event to say so.
 		p.endpoint.Sleep(mailNap)
 	default:
-		p.endpoint.Sleep(longSleep)
+		p.endpoint.Sleep(longest)
 	}
 }

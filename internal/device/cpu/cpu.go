@@ -18,11 +18,12 @@ import (
 
 // Device is the CPU of one rank.
 type Device struct {
-	simd   *simd.Set
-	group  *layout.Group
-	state  layout.State
-	rung   func()
-	router plan.Router
+	simd    *simd.Set
+	group   *layout.Group
+	state   layout.State
+	rung    func()
+	courier device.Courier
+	router  plan.Router
 
 	// These are scratch space, kept so that a step allocates nothing.
 	windows []layout.Window
@@ -89,8 +90,14 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
 	return nil
 }
 
+// Employ has the device drive the network itself while it runs steps.
+func (d *Device) Employ(courier device.Courier) { d.courier = courier }
+
 // Run implements device.Device.
 func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _ device.Queue) error {
+	if d.courier != nil {
+		defer d.courier.Release()
+	}
 	ticket := &d.state.Tickets[c.Ticket]
 	for _, step := range steps {
 		if step.Wave == 0 && (step.Op == layout.OpRoute || step.Signals&layout.SignalNode != 0) {

@@ -16,7 +16,7 @@ import (
 func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, ticket *layout.Ticket) {
 	g := d.group
 	w := round.Wait{Group: g, Scope: step.Scope, Round: ticket.Rounds[step.Wave&1], Waited: c.Waited}
-	if verdict, rank := device.Await(ctx, &w, time.Duration(g.TimeoutNs)); verdict != layout.VerdictNone {
+	if verdict, rank := device.AwaitCarrying(ctx, &w, time.Duration(g.TimeoutNs), d.courier); verdict != layout.VerdictNone {
 		d.state.Broken = 1
 		w.Fail(c, verdict, rank)
 		return

@@ -13,6 +13,9 @@ const (
 	queueDepth = 128
 	// gatherFrames is the most frames in one system call.
 	gatherFrames = 32
+	// A write of up to briefBytes waits for the next on its link, or else for the
+	// next Poll, so that a header and its rows take one system call and one packet.
+	briefBytes = 512
 )
 
 // sender is the outgoing half of a stream.
@@ -25,6 +28,8 @@ type sender struct {
 	// unheard says that the peer has closed its end. What it sent before is still
 	// to be read, so the link fails only at the end of the input.
 	unheard bool
+	// deferred says that the stream is in the device's list of those to send.
+	deferred bool
 }
 
 type frame struct {
@@ -41,10 +46,25 @@ func (d *device) Post(l *link.Link, w transport.Write) error {
 	f := frame{tag: w.Tag, payload: mem.Slice[byte](d.layout.Regions[w.Src.Region].Addr.Add(w.Src.Offset), int(w.Bytes))}
 	f.header.encode(w)
 	s.queue.Push(f)
-	if !s.blocked && !s.unheard {
+	switch {
+	case s.blocked || s.unheard:
+	case w.Bytes > briefBytes || s.queue.Len() > 1:
 		d.send(s)
+	case !s.deferred:
+		s.deferred = true
+		d.deferred = append(d.deferred, s)
 	}
 	return nil
+}
+
+// sendDeferred sends the brief writes that no other has followed.
+func (d *device) sendDeferred() {
+	for _, s := range d.deferred {
+		if s.deferred = false; s.queue.Len() > 0 && !s.blocked && !s.unheard && s.link.Err == nil {
+			d.send(s)
+		}
+	}
+	d.deferred = d.deferred[:0]
 }
 
 // send hands the socket as much of the queue as one system call will take.

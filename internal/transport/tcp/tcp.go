@@ -11,6 +11,7 @@ package tcp
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -56,13 +57,15 @@ func (driver) Open(y *link.Layout) (link.Device, error) {
 	return d, nil
 }
 
-// device is an open transport. Sleep and Wake are the poller's.
+// device is an open transport. Wake is the poller's.
 type device struct {
 	*poller.Poller
 	layout  *link.Layout
 	door    *door
 	streams []stream // Indexed like layout.Links.
-	vector  vector
+	// deferred lists the streams that may hold a brief write.
+	deferred []*stream
+	vector   vector
 	// lookahead takes headers and small writes, so that they cost one read
 	// together. It is empty between reads, so all streams share it.
 	lookahead [lookaheadBytes]byte
@@ -101,7 +104,14 @@ func (d *device) Start() (err error) {
 	return nil
 }
 
+func (d *device) Sleep(timeout time.Duration) {
+	if len(d.deferred) == 0 {
+		d.Poller.Sleep(timeout)
+	}
+}
+
 func (d *device) Progress() {
+	d.sendDeferred()
 	for _, id := range d.Poll() {
 		switch s := &d.streams[id/directions]; {
 		case s.link.Err != nil:
@@ -129,6 +139,7 @@ func (d *device) closeSockets(s *stream) {
 }
 
 func (d *device) Close() error {
+	d.sendDeferred()
 	d.door.close()
 	for i := range d.streams {
 		d.closeSockets(&d.streams[i])
