@@ -178,8 +178,10 @@ func facts(h *layout.Header) []string {
 // stalled explains a wait that ended without its mail.
 func (g *Group) stalled(ctx context.Context, r *layout.Report) error {
 	err := &Error{causes: []error{ErrBroken}}
-	for rank := range g.Size() {
-		if r.Missing[rank/32]>>(rank%32)&1 != 0 {
+	missing := func(rank int) bool { return r.Missing[rank/32]>>(rank%32)&1 != 0 }
+	for rank, peer := range g.peers {
+		// A letter from another node is not to be expected while its relay is away.
+		if missing(rank) && (peer.Lane < 0 || !missing(int(peer.Via))) {
 			err.Ranks = append(err.Ranks, rank)
 		}
 	}

@@ -143,7 +143,8 @@ func (r *Routing) bind(c *call, need *needs) {
 }
 
 // Count is collective. It routes a plan with exact sizing and waits until the
-// ranks have exchanged their counts, which give the plan its sizes.
+// ranks have exchanged their counts, which give the plan its sizes. If the error
+// is an earlier call's, the plan has them all the same, as Size then reports.
 func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Queue) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -151,7 +152,7 @@ func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Qu
 	if err != nil {
 		return err
 	}
-	// An earlier call's refusal must not be taken for this one's.
+	// Collecting an earlier call's refusal makes room for this one's.
 	earlier := g.check(ctx)
 	var need needs
 	request := p.bind(g, c, layout.KindCount, &need)
@@ -162,12 +163,17 @@ func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Qu
 		p.sized, request.Route = p.shape.Capacity, true
 		routing.bind(c, &need)
 	}
+	// On a GPU, an earlier call's refusal may also be reported from here on. Only
+	// the summary, which a sound count alone writes, tells the two apart.
+	summary := &g.board.Load().Summary
+	summary.Rows = -1
 	_, err = g.send(ctx, c, request, need.err)
-	if err = cmp.Or(err, g.sync(ctx, q.Stream)); err != nil {
-		return cmp.Or(earlier, err)
+	err = cmp.Or(earlier, err, g.sync(ctx, q.Stream))
+	if g.failure != nil || summary.Rows < 0 {
+		return err
 	}
-	p.size, p.sized, p.routed = g.board.Load().Summary, true, true
+	p.size, p.sized, p.routed = *summary, true, true
 	local := int(c.Plan.LocalExperts)
 	p.counts = append(slices.Grow(p.counts[:0], local), g.tables.Counts.Slice(local)...)
-	return earlier
+	return err
 }
