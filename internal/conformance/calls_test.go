@@ -24,26 +24,48 @@ type lineup struct {
 func nodes(count, size int) []int { return slices.Repeat([]int{size}, count) }
 
 func lineups(p path) []lineup {
-	brief := []string{"basic", "mixed", "masks", "split", "empty"}
+	brief := []string{"basic", "mixed", "masks", "split", "empty", "trees"}
+	least := []string{"masks", "mixed"}
 	all := []lineup{
 		{"1x4", spec{Nodes: nodes(1, 4)}, by(p, 12, 4, 16), nil},
 		{"1x3-least-heap-round-2^32", spec{Nodes: nodes(1, 3), Heap: 1, FirstRound: 1<<32 - 6}, by(p, 4, 2, 6), nil},
 		{"1x1", spec{Nodes: nodes(1, 1)}, by(p, 8, 4, 10), brief},
+		{"3x2-least-heap-round-2^32", spec{Nodes: nodes(3, 2), Heap: 1, FirstRound: 1<<32 - 6}, by(p, 4, 1, 4), nil},
 	}
 	if p.leads() || p.realGPU() {
-		all = append(all, lineup{"1x8-round-2^31", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, by(p, 4, 1, 6), nil})
+		all = append(all,
+			lineup{"1x8-round-2^31", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, by(p, 4, 1, 6), nil},
+			lineup{"3,1", spec{Nodes: []int{3, 1}}, by(p, 8, 2, 4), nil})
 	}
 	if !p.leads() {
 		return all
 	}
-	all = append(all, lineup{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, by(p, 2, 1, 2), nil})
-	if p.realGPU() {
-		all = append(all, lineup{"1x16", spec{Nodes: nodes(1, 16)}, 4, brief})
-	} else {
-		all = append(all, lineup{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, by(p, 3, 1, 0), []string{"masks", "mixed", "surveys"}})
+	all = append(all,
+		lineup{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, by(p, 2, 1, 2), nil},
+		lineup{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, by(p, 2, 1, 2), nil},
+		lineup{"3,1-faulty", spec{Nodes: []int{3, 1}, Heap: 1, Faulty: true}, by(p, 4, 1, 2), append(brief, "waves", "shared")})
+	switch {
+	case p.realGPU():
+		return append(all,
+			lineup{"1x16", spec{Nodes: nodes(1, 16)}, 4, brief},
+			lineup{"2x8-processes", spec{Nodes: nodes(2, 8), Processes: true}, 4, append(brief, "models")})
+	case p.Emulated:
+		return append(all, lineup{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 2, least})
 	}
-	if !p.GPU {
-		all = append(all, lineup{"1x168", spec{Nodes: nodes(1, 168), Heap: 1}, 2, []string{"masks", "mixed"}})
+	all = append(all,
+		lineup{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 4, append(least, "surveys")},
+		lineup{"1x168", spec{Nodes: nodes(1, 168), Heap: 1}, 2, least},
+		lineup{"2x8", spec{Nodes: nodes(2, 8)}, 2, nil},
+		lineup{"2x8-faulty", spec{Nodes: nodes(2, 8), Faulty: true}, 3, brief},
+		lineup{"3x2-faulty", spec{Nodes: nodes(3, 2), Heap: 1, Faulty: true}, 3, append(brief, "waves", "refusals")},
+		lineup{"4x8", spec{Nodes: nodes(4, 8)}, 3, brief},
+		lineup{"4x8-faulty", spec{Nodes: nodes(4, 8), Faulty: true}, 3, append(least, "split")},
+		lineup{"16x8", spec{Nodes: nodes(16, 8), Heap: 1}, 2, least},
+		lineup{"20x8-faulty", spec{Nodes: nodes(20, 8), Heap: 64 << 20, Faulty: true}, 2, least})
+	if long {
+		all = append(all,
+			lineup{"16x8-faulty", spec{Nodes: nodes(16, 8), Heap: 1, Faulty: true}, 4, brief},
+			lineup{"20x8", spec{Nodes: nodes(20, 8), Heap: 1}, 4, brief})
 	}
 	return all
 }
@@ -127,10 +149,10 @@ var topics = []topic{
 	randomBursts("orders", false, func(*rapid.T, *exchange) {}),
 	randomBursts("split", true, func(*rapid.T, *exchange) {}),
 	{"streams", func(t *testing.T, m *team, cases int) {
-		// Ranks that share a process and a GPU need a hardware queue for each stream.
-		if m.Path.GPU && (m.Processes || m.ranks() <= 8) {
-			randomBursts("", true, func(t *rapid.T, x *exchange) { x.SecondStream = x.Seed%2 == 1 }).test(t, m, cases)
+		if !m.Path.GPU {
+			t.Skip("only a GPU has streams")
 		}
+		randomBursts("", true, func(_ *rapid.T, x *exchange) { x.SecondStream = x.Seed%2 == 1 }).test(t, m, cases)
 	}},
 	{"refusals", testRefusals},
 	{"allocations", func(t *testing.T, m *team, _ int) {

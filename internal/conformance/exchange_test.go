@@ -61,6 +61,8 @@ const (
 	uneven    spread = "uneven"
 	someEmpty spread = "some empty"
 	oneSender spread = "one sender"
+	// firstEmpty leaves out rank 0 whatever the seed, as a graph must.
+	firstEmpty spread = "first empty"
 	// someIdle gives all ranks all tokens, but some of them only ids of -1.
 	someIdle spread = "some idle"
 )
@@ -113,6 +115,8 @@ func (x *exchange) route(nodeOf []int) *routing {
 	for rank := range ranks {
 		tokens, idle := x.Tokens, rank != busiest && random.IntN(2) == 0
 		switch {
+		case x.Spread == firstEmpty && rank == 0:
+			tokens = 0
 		case rank == busiest:
 		case x.Spread == uneven:
 			tokens = random.IntN(tokens + 1)

@@ -150,11 +150,14 @@ func drawBursts(t *rapid.T, s spec, adjust func(*exchange), split bool) job {
 	return j
 }
 
+// scaled applies the flag -cases.
+func scaled(cases int) int { return int(math.Ceil(float64(cases) * *moreCases)) }
+
 // property plays that many random jobs. Where a failed team is cheap to replace,
 // rapid shrinks a failure.
 func (m *team) property(t *testing.T, cases int, draw func(*rapid.T) job) {
 	t.Helper()
-	cases = int(math.Ceil(float64(cases) * *moreCases))
+	cases = scaled(cases)
 	// All paths draw the same cases for a team and a topic, as far as sizes allow.
 	hash := fnv.New32()
 	_, name, _ := strings.Cut(t.Name(), m.Path.Kernels)

@@ -2,7 +2,6 @@ package conformance
 
 import (
 	"bytes"
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -210,14 +209,14 @@ func (b *buffer) difference() (text string, row int) {
 // show prints the first few words of data.
 func (b *buffer) show(data []byte) string {
 	var words []string
-	for word := range slices.Chunk(data[:min(len(data), 4*b.wordBytes)], b.wordBytes) {
+	data = data[:min(len(data), 4*b.wordBytes)]
+	for word := range slices.Chunk(data, b.wordBytes) {
 		word = slices.Clone(word)
 		slices.Reverse(word)
 		words = append(words, fmt.Sprintf("%x", word))
 	}
-	var note string
-	if bytes.Count(data[:b.wordBytes], []byte{poison}) == b.wordBytes {
-		note = fmt.Sprint(words, " (untouched)")
+	if bytes.Count(data, []byte{poison}) == len(data) {
+		return fmt.Sprint(words, " (untouched)")
 	}
-	return cmp.Or(note, fmt.Sprint(words))
+	return fmt.Sprint(words)
 }

@@ -56,6 +56,9 @@ func (r *rank) play(ctx context.Context, j job) (err error) {
 	r.ctx, r.doing = ctx, j.Script
 	r.forget()
 	scripts[j.Script](r, j)
+	if budget := max(r.spec.heap(), r.leastHeap()); r.HeapBytes() > budget {
+		r.failf("the heap has %d bytes, but its budget is %d", r.HeapBytes(), budget)
+	}
 	return nil
 }
 

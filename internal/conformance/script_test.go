@@ -25,11 +25,8 @@ func (r *rank) roundTrip(p *livePlan) (dispatch, combine *call) {
 	return dispatch, combine
 }
 
-// inWaves is a round trip that must take several waves, within the heap's budget.
+// inWaves is a round trip that must take several waves.
 var inWaves = script("waves", func(r *rank, j job) {
-	if budget := max(r.spec.heap(), r.leastHeap()); r.HeapBytes() > budget {
-		r.failf("the heap has %d bytes, but its budget is %d", r.HeapBytes(), budget)
-	}
 	dispatch, combine := r.roundTrip(r.readyPlan(j.Plans[0]))
 	if waves := max(dispatch.sent.Waves, combine.sent.Waves); waves < j.Repeats {
 		r.failf("the calls took at most %d waves, but the case is meant to need %d", waves, j.Repeats)
