@@ -18,8 +18,8 @@ import (
 // copies is the number of times that a large copy is timed.
 const copies = 5
 
-// cpuCopyBytes returns the size of a host's copy, which is far beyond its caches.
-func cpuCopyBytes() int64 { return min(max(int64(runtime.GOMAXPROCS(0))*32<<20, 256<<20), 2<<30) }
+// cpuCopyBytes is the size of a host's copy, which is far beyond its caches.
+var cpuCopyBytes = min(max(int64(runtime.GOMAXPROCS(0))*32<<20, 256<<20), 2<<30)
 
 // copyRate returns the bytes that all the group's hosts or GPUs together read and
 // write per second in a large copy.
@@ -81,7 +81,7 @@ func (c *crew) cpuCopyRate(ctx context.Context) (rate float64, err error) {
 		return 0, err
 	}
 	threads := (c.cores + len(c.ranks) - 1) / len(c.ranks)
-	piece := mem.Align(cpuCopyBytes()/int64(c.here*threads), 4096)
+	piece := mem.Align(cpuCopyBytes/int64(c.here*threads), 4096)
 	each := 2 * piece * int64(threads)
 	buffer, err := shm.Private(each * int64(len(c.ranks)))
 	if err := c.agree(ctx, err); err != nil {

@@ -125,7 +125,9 @@ func (r *rank) prepareRows(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		part := func(at, bytes int) mem.Span { return mem.Span{Addr: shared.Span.Addr.Add(int64(at)), Bytes: int64(bytes)} }
+		part := func(at, bytes int) mem.Span {
+			return mem.Span{Addr: shared.Span.Addr.Add(int64(at)), Bytes: int64(bytes)}
+		}
 		d.Shared, d.Out, d.OutScales.Span = shared, part(0, outBytes), part(scalesAt, scaleBytes)
 		m.Shared, m.In = shared, part(inAt, inBytes)
 	} else {

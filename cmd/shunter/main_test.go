@@ -1,0 +1,30 @@
+package main
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/engine"
+)
+
+func TestTheCommandLine(t *testing.T) {
+	for _, c := range []struct {
+		args, want string
+		status     int
+	}{
+		{"--version", "shunter version " + engine.Version, 0},
+		{"bench --help", "--ranks-per-node N", 0},
+		{"bnech", "Did you mean this?", 1},
+		{"bench --token 3", "see shunter bench --help", 1},
+	} {
+		var out strings.Builder
+		root := rootCommand()
+		root.SetArgs(strings.Fields(c.args))
+		root.SetOut(&out)
+		root.SetErr(&out)
+		if status := launch.Execute(root); status != c.status || !strings.Contains(out.String(), c.want) {
+			t.Errorf("%s gave exit status %d and %q", c.args, status, out.String())
+		}
+	}
+}

@@ -1,0 +1,5 @@
+//go:build !race
+
+package shunter_test
+
+const raced = false
