@@ -50,7 +50,7 @@ func lineups(p path) []lineup {
 			lineup{"1x16", spec{Nodes: nodes(1, 16)}, 4, brief},
 			lineup{"2x8-processes", spec{Nodes: nodes(2, 8), Processes: true}, 4, append(brief, "models")})
 	case p.Emulated:
-		return append(all, lineup{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 2, least})
+		return append(all, lineup{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 2, least})
 	}
 	all = append(all,
 		lineup{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 4, append(least, "surveys")},

@@ -67,7 +67,7 @@ var findDriver = sync.OnceValues(func() (emulated bool, err error) {
 	if err != nil {
 		return true, err
 	}
-	return true, emulator.Install(library)
+	return true, errors.Join(os.Setenv("SHUNTER_EMULATOR_GPUS", "2"), emulator.Install(library))
 })
 
 // probeGPU leaves a device open, so that groups need not each make a context.
@@ -95,7 +95,7 @@ func onPaths(t *testing.T, test func(*testing.T, path)) {
 			testenv.Need(t, !errors.Is(err, emulator.ErrUnavailable), fmt.Sprint(err))
 			check(t, err)
 			best, err := probeGPU()
-			if errors.Is(err, cuda.ErrNoGPU) {
+			if errors.Is(err, cuda.ErrNoGPU) && !emulated {
 				t.Skip(err)
 			}
 			check(t, err)

@@ -27,6 +27,8 @@ type spec struct {
 	// Processes gives each rank a process in place of a goroutine.
 	Processes bool
 	Faulty    bool
+	// TwoGPUs spreads the ranks over both of the emulator's GPUs.
+	TwoGPUs bool
 	// Heap is raised to the minimum. Zero is the default of the tests.
 	Heap       int64
 	FirstRound layout.Round
@@ -55,6 +57,9 @@ func (s spec) settings() engine.Settings {
 	}
 	if len(s.Nodes) > 1 {
 		settings.NodeSizes = s.Nodes
+	}
+	if s.Path.Emulated && !s.TwoGPUs {
+		settings.GPU = new(0)
 	}
 	if s.Faulty {
 		settings.WrapEndpoint = func(rank int, inner transport.Endpoint) transport.Endpoint {
