@@ -24,7 +24,7 @@ import (
 func wantFailure(err, kind error, rank int, text string) error {
 	failure, ok := errors.AsType[*shunter.Error](err)
 	if !ok || !errors.Is(err, kind) || !slices.Equal(failure.Ranks, []int{rank}) || !strings.Contains(err.Error(), text) {
-		return fmt.Errorf("wanted %q, for rank %d and with %q, but got %q", kind, rank, text, fmt.Sprint(err))
+		return fmt.Errorf("wanted %q, for rank %d and with %q, but got %q", kind.Error(), rank, text, fmt.Sprint(err))
 	}
 	return nil
 }
