@@ -1,0 +1,105 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"runtime/debug"
+	"slices"
+	"strings"
+
+	"github.com/shunter-ep/shunter/internal/engine"
+)
+
+// request is a verb with its arguments.
+type request struct {
+	Verb string
+	// Number names a group, its set-up, or a failure.
+	Number int64
+
+	Operation string
+	Fields    []string
+
+	Environment map[string]string
+	Rank, Size  int
+	Device      string
+	GPU         *int
+	// Heap is the budget, unless SHUNTER_HEAP gives one.
+	Heap int64
+	// Beside is a group of the same ranks, whose control plane they meet through.
+	Beside   int64
+	Gathered [][]byte
+}
+
+type response struct {
+	Failure *failure `json:",omitempty"`
+	Number  int64
+	Version string  `json:",omitempty"`
+	Fabric  bool    `json:",omitempty"`
+	Device  string  `json:",omitempty"`
+	Gather  *[]byte `json:",omitempty"`
+	Facts   *facts  `json:",omitempty"`
+}
+
+// facts describe a group.
+type facts struct {
+	Nodes                   []int
+	Kernels, Transport      string
+	HeapBytes, NetworkBytes int64
+}
+
+func factsOf(g *group) *facts {
+	return &facts{
+		Nodes: g.Topology().Node, Kernels: g.Device().Info().Kernels, Transport: g.Transport(),
+		HeapBytes: g.HeapBytes(), NetworkBytes: g.NetworkBytes(),
+	}
+}
+
+// control answers a request. Both are JSON.
+func control(text []byte) []byte {
+	var r request
+	var answer response
+	err := json.Unmarshal(text, &r)
+	if err == nil {
+		answer, err = r.answer()
+	}
+	if err != nil {
+		answer = response{Failure: describe(err)}
+	}
+	text, _ = json.Marshal(answer) // Nothing in a response can fail to encode.
+	return text
+}
+
+func (r *request) answer() (response, error) {
+	switch r.Verb {
+	case "about":
+		return response{Version: engine.Version, Fabric: builtWith("fabric")}, nil
+	case "form":
+		number, err := defineForm(r.Operation, r.Fields)
+		return response{Number: int64(number)}, err
+	case "failure":
+		return response{}, takeFailure(r.Number)
+	case "settings":
+		s, err := r.settings()
+		return response{Device: s.Device}, err
+	case "join":
+		return join(r)
+	case "advance":
+		return advance(r)
+	case "facts":
+		if g := findGroup(r.Number); g != nil {
+			return response{Facts: factsOf(g)}, nil
+		}
+		return response{}, engine.ErrClosed
+	case "close":
+		stopJoining(r.Number)
+		return response{}, closeGroup(r.Number)
+	}
+	return response{}, fmt.Errorf("there is no request %q", r.Verb)
+}
+
+func builtWith(tag string) bool {
+	info, ok := debug.ReadBuildInfo()
+	return ok && slices.ContainsFunc(info.Settings, func(s debug.BuildSetting) bool {
+		return s.Key == "-tags" && slices.Contains(strings.Split(s.Value, ","), tag)
+	})
+}

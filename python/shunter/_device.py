@@ -1,0 +1,111 @@
+"""All that differs between the CPU and a GPU: streams, events and the allocator.
+
+Nothing here decides an order. That is left to shunter._streams, which is the same for every device.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Stream = Any
+Event = Any
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+
+class _Done:
+    """A stream or an event of the CPU, whose work is done by the time that a call returns."""
+
+    cuda_stream = 0
+
+    def record(self, stream: Stream) -> None:
+        pass
+
+    def wait_event(self, event: Event) -> None:
+        pass
+
+
+class Device:
+    """The CPU."""
+
+    def __init__(self, where: torch.device) -> None:
+        self.where = where
+        # Returns the number by which the driver knows the current stream. An int of nothing is 0.
+        self.raw_stream: Callable[[], int] = int
+        # Inductor's allocator takes a third of the time of torch.empty, but it is private.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        self._quick_empty: Allocator = getattr(guards, f"_empty_strided_{where.type}", self._empty)
+
+    def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.where)
+
+    def allocator(self) -> Allocator:
+        """Returns the fastest way for this thread to make a tensor from tuples of plain ints."""
+        return self._quick_empty
+
+    def current_stream(self) -> Stream:
+        return _Done()
+
+    def new_stream(self) -> Stream:
+        return _Done()
+
+    def new_event(self) -> Event:
+        return _Done()
+
+    def switch(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context within which the stream is current."""
+        return contextlib.nullcontext()
+
+    def lend(self, tensor: torch.Tensor, stream: Stream) -> None:
+        """Keeps the tensor's memory, once it is freed, from reuse until the stream has caught up."""
+
+    def synchronize(self) -> None:
+        """Waits for all streams."""
+
+
+class GPU(Device):
+    """A CUDA device."""
+
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        self._index = where.index
+        self._current_index: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+        self.raw_stream = functools.partial(raw, where.index)
+
+    def allocator(self) -> Allocator:
+        # The quick one knows only the current device, which a new thread has yet to set.
+        return self._quick_empty if self._current_index() == self._index else self._empty
+
+    def current_stream(self) -> Stream:
+        return torch.cuda.current_stream(self.where)
+
+    def new_stream(self) -> Stream:
+        return torch.cuda.Stream(self.where, priority=-1)
+
+    def new_event(self) -> Event:
+        return torch.cuda.Event()
+
+    def switch(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.stream(stream)
+
+    def lend(self, tensor: torch.Tensor, stream: Stream) -> None:
+        tensor.record_stream(stream)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.where)
+
+
+def open_device(where: torch.device) -> Device:
+    return GPU(where) if where.type == "cuda" else Device(where)
+
+
+def record_current() -> Event | None:
+    """Returns an event behind the work on the current CUDA stream, unless there cannot be any."""
+    if not torch.cuda.is_initialized():
+        return None
+    event = torch.cuda.Event()
+    event.record()
+    return event

@@ -1,0 +1,62 @@
+"""Tuning settings and size hints. The hints give DeepEP's numbers, which frameworks plan their memory by."""
+
+from dataclasses import dataclass
+
+# To DeepEP's first API, a node is this many consecutive ranks.
+NODE_RANKS = 8
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def nominal_nodes(ranks: int) -> int:
+    return -(-ranks // NODE_RANKS)
+
+
+@dataclass
+class Config:
+    """`num_sms` limits the multiprocessors that a call takes. The chunk sizes enter the size hints and nothing else."""
+
+    num_sms: int = 20
+    num_max_nvl_chunked_send_tokens: int = 6
+    num_max_nvl_chunked_recv_tokens: int = 256
+    num_max_rdma_chunked_send_tokens: int = 6
+    num_max_rdma_chunked_recv_tokens: int = 256
+
+    __hash__ = object.__hash__
+
+    def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        """Returns a budget for the traffic within a node."""
+        ring = self.num_max_nvl_chunked_recv_tokens * (hidden_bytes + 2056)
+        rings = self.num_sms // 2 * min(num_ranks, NODE_RANKS)
+        return round_up(rings * (8 * nominal_nodes(num_ranks) + 12 + ring), 128)
+
+    def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        """Returns a budget for the traffic between nodes."""
+        if num_ranks <= NODE_RANKS:
+            return 0
+        tokens = round_up(self.num_max_rdma_chunked_recv_tokens, max(self.num_max_rdma_chunked_send_tokens, 1))
+        rings = self.num_sms // 2 * nominal_nodes(num_ranks)
+        return round_up(rings * (144 + 2 * tokens * (hidden_bytes + 2072)), 128)
+
+
+def default_config(num_sms: int, num_ranks: int) -> Config:
+    """Returns a config whose hints equal DeepEP's within a node, for any number of ranks."""
+    rings = ((8, 256), (64, 288), (96, 480), (128, 560))
+    return Config(num_sms, 8, next((tokens for most, tokens in rings if num_ranks <= most), 720), 16, 128)
+
+
+def get_low_latency_rdma_size_hint(
+    num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+) -> int:
+    """Returns a budget for the low-latency calls."""
+    blocks, rows = hidden // 128, num_experts * num_max_dispatch_tokens_per_rank
+    outward, back = 16 + 2 * hidden, 4 * blocks + 2 * hidden
+    staging = max(num_max_dispatch_tokens_per_rank * outward, rows * back) + rows * max(outward, back)
+    return (2 * staging + 2 * round_up(4 * num_experts, 128)) // 128 * 128 + 128
+
+
+def is_sm90_compiled() -> bool:
+    """Callers ask this to learn whether FP8 works, which it does on every device."""
+    return True

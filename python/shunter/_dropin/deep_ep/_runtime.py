@@ -1,0 +1,93 @@
+"""The engine's groups behind one Buffer."""
+
+import functools
+import logging
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from deep_ep._config import NODE_RANKS, nominal_nodes
+from shunter import _group
+from shunter._errors import ShunterError
+from shunter._group import Group
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger("shunter").warning("shunter: %s", message)
+
+
+def reject_keywords(keywords: Mapping[str, Any], switch: str = "", *dependents: str) -> None:
+    """Refuses keywords from DeepEP's side branches, but for a switch that is off and those that it governs."""
+    for name, value in sorted(keywords.items(), key=lambda item: item[0] != switch):
+        if name not in dependents and (name != switch or value):
+            raise ShunterError(f"the keyword {name} is not implemented; turn off the option that passes it")
+
+
+def gather_through(group: Any) -> _group.AllGather:
+    """Returns an all-gather of objects over a PyTorch process group."""
+
+    def all_gather(mine: Any) -> list[Any]:
+        everyone: list[Any] = [None] * group.size()
+        # gloo's own threads could not write to tensors that were made in inference mode.
+        with torch.inference_mode(False):
+            dist.all_gather_object(everyone, mine, group)
+        return everyone
+
+    return all_gather
+
+
+class Runtime:
+    """A Buffer's first group, and the one for the other kind of device once a call has needed it."""
+
+    def __init__(self, first: Group) -> None:
+        self.first = first
+        self.groups = {first.where: first}
+        self._joining = threading.Lock()
+
+    def group_for(self, tensor: object) -> Group:
+        """Returns the group for a collective call's leading tensor, or else the one that is to refuse the call."""
+        where = tensor.device if isinstance(tensor, torch.Tensor) else self.first.where
+        if where in self.groups:
+            return self.groups[where]
+        with self._joining:
+            if where.type in ("cpu", "cuda") and all(where.type != known.type for known in self.groups):
+                self.groups[where] = self.first.beside(where)
+        return self.groups.get(where, self.first)
+
+    def is_available(self) -> bool:
+        return bool(self.groups)
+
+    def get_num_rdma_ranks(self) -> int:
+        return nominal_nodes(self.first.size)
+
+    def get_rdma_rank(self) -> int:
+        return self.first.rank // NODE_RANKS
+
+    def get_local_device_id(self) -> int:
+        """Returns the number of the GPU, or -1 for the CPU."""
+        return self.first.where.index if self.first.where.type == "cuda" else -1
+
+    def check(self) -> None:
+        """Raises the failure of a round that has ended, without waiting. This is Shunter's own."""
+        for group in self.groups.values():
+            group.call("check", {})
+
+    def network_bytes(self) -> int:
+        """Returns the bytes that this rank has handed to the network. This is Shunter's own."""
+        return sum(group.facts()["NetworkBytes"] for group in self.groups.values())
+
+    def destroy(self) -> None:
+        groups = list(self.groups.values())
+        self.groups.clear()
+        for group in groups:
+            try:
+                group.wait()
+            except ShunterError as error:
+                # Frameworks destroy a Buffer on their way out of another error, which this would hide.
+                warn_once(f"a Buffer was destroyed after a failure: {str(error).removeprefix('shunter: ')}")
+            finally:
+                group.close()

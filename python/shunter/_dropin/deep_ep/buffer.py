@@ -1,0 +1,339 @@
+"""DeepEP's first API."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from deep_ep import _config, _layout
+from deep_ep._config import Config
+from deep_ep._low_latency import Handle, Hook, LowLatency
+from deep_ep._normal import Call
+from deep_ep._runtime import Runtime, gather_through, reject_keywords, warn_once
+from deep_ep.utils.event import EventHandle, EventOverlap, event_within, handle_for
+from shunter import _checks, _group
+from shunter._errors import MisuseError, ShunterError
+from shunter._group import Kind
+
+Tensor = torch.Tensor
+Rows = Tensor | tuple[Tensor, Tensor]
+Dispatched = tuple[Rows, Tensor | None, Tensor | None, list[int] | None, tuple[Tensor, ...] | None, EventOverlap]
+
+
+class Buffer:
+    """One rank's end of a group's dispatches and combines.
+
+    Making one is collective. It runs on the current GPU, or on the CPU if PyTorch has none; the first call with
+    tensors of the other kind sets that device up too. The two byte counts together are the heap's budget.
+    """
+
+    num_sms: int = 20
+
+    def __init__(
+        self,
+        group: Any,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+        *,
+        use_fabric: bool = False,
+        **others: Any,
+    ) -> None:
+        reject_keywords({"enable_shrink": enable_shrink, **others}, "enable_shrink")
+        for name, wanted in (("allow_mnnvl", allow_mnnvl), ("use_fabric", use_fabric)):
+            if wanted:
+                warn_once(f"{name} is ignored: rows between hosts go over the network, not over NVLink")
+        if min(num_nvl_bytes, num_rdma_bytes) < 0 or num_nvl_bytes + num_rdma_bytes >= 2**62:
+            raise ShunterError(f"num_nvl_bytes is {num_nvl_bytes} and num_rdma_bytes {num_rdma_bytes}; give real sizes")
+        if group is not None:
+            rank, size, all_gather = group.rank(), group.size(), gather_through(group)
+        elif comm is not None:
+            rank, size, all_gather = comm.Get_rank(), comm.Get_size(), comm.allgather
+        else:
+            raise ValueError("shunter: a Buffer needs a process group, or an MPI communicator as comm")
+        self.rank: int = rank
+        self.group_size: int = size
+        self.group = comm if group is None else group
+        self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
+        self.low_latency_mode = low_latency_mode
+        self.explicitly_destroy, self.enable_shrink = explicitly_destroy, enable_shrink
+        self.runtime: Runtime | None = Runtime(_group.join(rank, size, all_gather, int(num_nvl_bytes + num_rdma_bytes)))
+        self._low_latency: dict[torch.device, LowLatency] = {}
+        self._scratch: dict[bool, Tensor] = {}
+
+    def destroy(self) -> None:
+        """Waits for queued calls and frees the heap. Tensors that calls have returned stay valid."""
+        if not self.explicitly_destroy:
+            raise MisuseError("destroy needs a Buffer that was made with explicitly_destroy=True")
+        runtime, self.runtime = self.runtime, None
+        if runtime is not None:
+            runtime.destroy()
+        self._low_latency.clear()
+        self._scratch.clear()
+
+    def _alive(self) -> Runtime:
+        if self.runtime is None:
+            raise ShunterError("this Buffer has been destroyed")
+        return self.runtime
+
+    is_sm90_compiled = staticmethod(_config.is_sm90_compiled)
+    get_low_latency_rdma_size_hint = staticmethod(_config.get_low_latency_rdma_size_hint)
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        """Sets the multiprocessors of the default configs."""
+        Buffer.num_sms = _checks.count("new_num_sms", new_num_sms, 0)
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        """Returns an event behind the work on the current stream."""
+        return EventOverlap(EventHandle())
+
+    @staticmethod
+    def get_dispatch_config(num_ranks: int) -> Config:
+        return _config.default_config(Buffer.num_sms, num_ranks)
+
+    @staticmethod
+    def get_combine_config(num_ranks: int) -> Config:
+        return _config.default_config(Buffer.num_sms, num_ranks)
+
+    def get_comm_stream(self) -> Any:
+        """Returns the stream of the normal and the asynchronous calls."""
+        first = self._alive().first
+        return first.streams.side if first.where.type == "cuda" else torch.cpu.current_stream()
+
+    def get_local_buffer_tensor(
+        self, dtype: torch.dtype, size: Sequence[int] | None = None, offset: int = 0, use_rdma_buffer: bool = False
+    ) -> Tensor:
+        """Returns a view, from a byte offset, of memory as large as that buffer was asked to be.
+
+        It is allocated on first use, and calls do not touch it. The heap is not on offer: peers may be reading it.
+        """
+        total = int(self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes)
+        room = (total - offset) // dtype.itemsize
+        wanted = room if size is None else math.prod(size)
+        if offset < 0 or offset % dtype.itemsize != 0 or not 0 <= wanted <= room:
+            raise MisuseError(f"a buffer of {total} bytes does not have {wanted} aligned {dtype} at offset {offset}")
+        if use_rdma_buffer not in self._scratch:
+            with torch.inference_mode(False):
+                self._scratch[use_rdma_buffer] = torch.empty(total, dtype=torch.uint8, device=self._alive().first.where)
+        view = self._scratch[use_rdma_buffer][offset : offset + wanted * dtype.itemsize].view(dtype)
+        return view if size is None else view.view(tuple(size))
+
+    def get_dispatch_layout(
+        self,
+        topk_idx: Tensor,
+        num_experts: int,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
+        """Returns this rank's tokens per rank and per eight ranks, its choices per expert, and each token's ranks."""
+        group = self._alive().group_for(topk_idx)
+        streams = group.streams
+        _checks.tensor("topk_idx", topk_idx, group.where, torch.int64, None, None)
+        experts = _checks.count("num_experts", num_experts, 1)
+        with streams.detour(event_within(streams, previous_event), async_finish, allocate_on_comm_stream) as detour:
+            detour.uses(topk_idx)
+            layout = _layout.survey(group, detour, topk_idx, experts, {"Stream": streams.raw_side})
+        return *layout, EventOverlap(handle_for(streams, detour.done))
+
+    @contextlib.contextmanager
+    def _normal_call(
+        self, kind: Kind, x: Any, config: Config | None, previous: Any, asynchronous: bool, allocate_on_side: bool
+    ) -> Iterator[tuple[Call, EventOverlap]]:
+        """Surrounds a normal call. Its event is filled in at the end."""
+        group = self._alive().group_for(x[0] if isinstance(x, tuple | list) and x else x)
+        streams, event = group.streams, EventOverlap()
+        with group.turn:
+            try:
+                sms = _checks.count("num_sms", (Buffer if config is None else config).num_sms, 0)
+                with streams.detour(event_within(streams, previous), asynchronous, allocate_on_side) as detour:
+                    yield Call(group, detour, sms), event
+            except Exception as error:
+                group.refuse(kind, error)
+        event.event = handle_for(streams, detour.done)
+
+    def dispatch(
+        self,
+        x: Rows,
+        handle: tuple[Any, ...] | None = None,
+        num_tokens_per_rank: Tensor | None = None,
+        num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None,
+        num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+        **others: Any,
+    ) -> Dispatched:
+        """Sends each token once to each of its ranks.
+
+        Returns the rows by source rank and token, their local ids and weights, the count of each local expert, a
+        handle and an event. The host waits for the counts, unless it is given a handle or num_worst_tokens.
+        """
+        streaming = previous_event, async_finish, allocate_on_comm_stream
+        with self._normal_call(Kind.DISPATCH, x, config, *streaming) as (call, event):
+            reject_keywords(others)
+            sent = call.take(x, topk_idx, topk_weights)
+            if handle is not None:
+                return call.dispatch_again(sent, call.plan_of(handle)).x(), None, None, None, None, event
+            alignment = _checks.count("expert_alignment", expert_alignment, 1)
+            room = _checks.count("num_worst_tokens", num_worst_tokens, 0)
+            received, counts, made = call.dispatch(sent, is_token_in_rank, num_tokens_per_expert, alignment, room)
+            return received.x(), received.ids, received.weights, counts, made, event
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: tuple[Any, ...],
+        topk_weights: Tensor | None = None,
+        bias: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+        **others: Any,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """Returns, for each token, the sum of its bias and its rows, and the sum of their topk_weights."""
+        streaming = previous_event, async_finish, allocate_on_comm_stream
+        with self._normal_call(Kind.COMBINE, x, config, *streaming) as (call, event):
+            reject_keywords(others)
+            return *call.combine(x, call.plan_of(handle), topk_weights, bias), event
+
+    def internode_dispatch(
+        self,
+        x: Rows,
+        handle: tuple[Any, ...] | None = None,
+        num_tokens_per_rank: Tensor | None = None,
+        num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None,
+        num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        expert_alignment: int = 1,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+        **others: Any,
+    ) -> Dispatched:
+        """Is dispatch, which serves any number of nodes."""
+        return self.dispatch(
+            x,
+            handle,
+            num_tokens_per_rank,
+            num_tokens_per_rdma_rank,
+            is_token_in_rank,
+            num_tokens_per_expert,
+            topk_idx,
+            topk_weights,
+            expert_alignment,
+            config=config,
+            previous_event=previous_event,
+            async_finish=async_finish,
+            allocate_on_comm_stream=allocate_on_comm_stream,
+            **others,
+        )
+
+    internode_combine = combine
+
+    def _low_latency_for(self, tensor: object) -> LowLatency:
+        group = self._alive().group_for(tensor)
+        return self._low_latency.setdefault(group.where, LowLatency(group))
+
+    def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
+        """Has nothing to do: every round carries its own number, so no call depends on cleared memory."""
+        self._alive()
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        **others: Any,
+    ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
+        """Sends each token to each of its experts.
+
+        Returns the rows as [local experts, ranks * cap, hidden], their counts, a handle, an event and a hook. With
+        return_recv_hook the call only sends, and the results are valid once the hook has run.
+        """
+        try:
+            calls = self._low_latency[x.device]
+        except (AttributeError, KeyError):
+            calls = self._low_latency_for(x)
+        return calls.dispatch(
+            x,
+            topk_idx,
+            num_max_dispatch_tokens_per_rank,
+            num_experts,
+            cumulative_local_expert_recv_stats,
+            dispatch_wait_recv_cost_stats,
+            use_fp8,
+            round_scale,
+            use_ue8m0,
+            async_finish,
+            return_recv_hook,
+            others,
+        )
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: tuple[Any, ...],
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+        **others: Any,
+    ) -> tuple[Tensor, EventOverlap, Hook | None]:
+        """Returns each token's weighted sum of its experts' rows, an event and a hook.
+
+        topk_idx must be that of the handle's dispatch.
+        """
+        try:
+            calls = self._low_latency[x.device]
+        except (AttributeError, KeyError):
+            calls = self._low_latency_for(x)
+        return calls.combine(
+            x,
+            topk_idx,
+            topk_weights,
+            handle,
+            use_logfmt,
+            zero_copy,
+            async_finish,
+            return_recv_hook,
+            out,
+            combine_wait_recv_cost_stats,
+            others,
+        )
+
+    def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> Tensor:
+        """Returns the tensor that the next combine with zero_copy reads in place of x."""
+        return self._low_latency_for(handle[0]).staging(handle)

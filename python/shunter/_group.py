@@ -1,0 +1,244 @@
+"""One rank of the engine, with tensors for arguments. Every API of this package is an adapter on it.
+
+Arguments go by their names in Go, as paths into `arguments` of cmd/libshunter/call.go. A value is a number, a
+tensor, which stands for its span of memory, a dict of further names, or None, which leaves the field zero.
+"""
+
+import array
+import atexit
+import contextlib
+import enum
+import functools
+import os
+import socket
+import struct
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+
+from shunter import _device, _library
+from shunter._errors import BrokenError, RefusedError, ShunterError, reason_of
+from shunter._streams import Streams
+
+Fields = Mapping[str, Any]
+AllGather = Callable[[Any], list[Any]]
+
+
+class Kind(enum.IntEnum):
+    """layout.Kind."""
+
+    COUNT = 1
+    DISPATCH = 2
+    COMBINE = 3
+
+
+class Cast(enum.IntEnum):
+    """layout.Cast."""
+
+    NONE = 0
+    PLAIN = 1
+    POWER_OF_TWO = 2
+    UE8M0 = 3
+
+
+@dataclass
+class Sizes:
+    """What a plan needs. Under exact sizing, all but home_bytes is known only after its count."""
+
+    home_bytes: int
+    away_bytes: int
+    rows: int
+    arrivals: int
+    relayed: int
+    most_tokens: int
+    expert_counts: list[int] = field(default_factory=list)
+
+
+def _flatten(fields: Fields, prefix: str, flat: dict[str, int]) -> dict[str, int]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            _flatten(value, f"{prefix}{name}.", flat)
+        elif isinstance(value, torch.Tensor):
+            flat[f"{prefix}{name}.Addr"], flat[f"{prefix}{name}.Bytes"] = value.data_ptr(), value.nbytes
+        elif value is not None:
+            flat[prefix + name] = value
+    return flat
+
+
+def _host_span(memory: "array.array[int]") -> Fields:
+    address, items = memory.buffer_info()
+    return {"Addr": address, "Bytes": items * memory.itemsize}
+
+
+def strided_scales(scales: torch.Tensor) -> Fields:
+    """Describes a matrix of scales with any strides, as an engine.Scales."""
+    room = scales.untyped_storage().nbytes() - 4 * scales.storage_offset()
+    rows, columns = scales.stride()
+    return {"Span": {"Addr": scales.data_ptr(), "Bytes": room}, "RowStride": rows, "ColumnStride": columns}
+
+
+class Group:
+    """This rank's part of a group, on one device. It closes when it is collected, or at exit."""
+
+    def __init__(self, number: int, facts: Fields, where: torch.device, rank: int, heap: int, processes: int) -> None:
+        self.number, self.where, self.rank, self.size = number, where, rank, len(facts["Nodes"])
+        self.nodes: int = max(facts["Nodes"]) + 1
+        self.heap_bytes: int = facts["HeapBytes"]
+        # Groups with the same mark can use each other's plans.
+        self.mark = zlib.crc32(repr((rank, facts["Nodes"])).encode(), processes)
+        self.device = _device.open_device(where)
+        self.streams = Streams(self.device)
+        # Whoever makes a collective call holds this, so that no other thread's comes between its rounds.
+        self.turn = threading.RLock()
+        # Makes a call from a block. On a GPU that only queues work.
+        self.run = _library.call if where.type == "cuda" else _library.call_and_wait
+        self._budget, self._processes = heap, processes
+        self._receive = self.prepare("receive", {}, "Serial", "Queue.Stream")
+        self._unreceived: list[object] = [None, None]
+        self._finalizer = weakref.finalize(self, _release, number, self.device)
+        self._finalizer.atexit = False
+
+    def prepare(self, operation: str, fixed: Fields, *varying: str) -> Callable[..., bytes]:
+        """Returns a function that packs a block for `run` from the values of the varying fields."""
+        flat = _flatten(fixed, "", {"Group": self.number})
+        head = struct.pack(f"{1 + len(flat)}q", _library.form(operation, (*flat, *varying)), *flat.values())
+        return functools.partial(struct.Struct(f"{len(head)}s{len(varying)}q").pack, head)
+
+    def call(self, operation: str, fields: Fields) -> int:
+        return self.run(self.prepare(operation, fields)())
+
+    def local_experts(self, experts: int) -> int:
+        return (self.rank + 1) * experts // self.size - self.rank * experts // self.size
+
+    def measure(self, shape: Fields, queue: Fields) -> Sizes:
+        """Sizes a plan that has yet to be routed. If the shape is unusable, it refuses the dispatch."""
+        return self._sizes(self.run, "measure", {"Shape": shape, "Queue": queue}, 0)
+
+    def count(self, shape: Fields, home: torch.Tensor, routing: Fields, queue: Fields) -> Sizes:
+        """Routes a plan with exact sizing, and waits for the counts of all ranks."""
+        fields = {"Shape": shape, "Home": home, "Routing": routing, "Queue": queue}
+        return self._sizes(_library.call_and_wait, "count", fields, self.local_experts(shape["Experts"]))
+
+    def _sizes(self, run: Callable[[bytes], int], operation: str, fields: Fields, experts: int) -> Sizes:
+        words = array.array("q", bytes(8 * (7 + experts)))
+        run(self.prepare(operation, {**fields, "Sizes": _host_span(words)})())
+        home, away, rows, arrivals, relayed, most, counts = words[:7]
+        return Sizes(home, away, rows, arrivals, relayed, most, words[7 : 7 + counts].tolist())
+
+    def defer(self, serial: int, stream: int, tensors: object) -> Callable[[], None]:
+        """Returns the function that starts the receive half of a split call, which uses the tensors."""
+        # If that function is dropped, a later call starts the receive half, so the group holds on to them too.
+        self._unreceived[serial & 1] = tensors
+        return functools.partial(self._finish, serial, stream, tensors)
+
+    def _finish(self, serial: int, stream: int, tensors: object) -> None:
+        self.run(self._receive(serial, stream))
+        if self._unreceived[serial & 1] is tensors:
+            self._unreceived[serial & 1] = None
+
+    def refuse(self, kind: Kind, error: Exception) -> NoReturn:
+        """Takes the place of a call that failed before it reached the engine, so that no rank waits for it."""
+        if isinstance(error, RefusedError | BrokenError):
+            raise error  # The engine has told the others.
+        reason = array.array("B", reason_of(error).encode(errors="replace"))
+        try:
+            with self.turn:
+                queue = {"Stream": self.device.raw_stream()}
+                self.call("refuse", {"Kind": kind, "Reason": _host_span(reason), "Queue": queue})
+        except ShunterError as refusal:
+            # Frameworks catch this one by its type.
+            if not isinstance(error, torch.cuda.OutOfMemoryError):
+                raise refusal from (None if isinstance(error, ShunterError) else error)
+        raise error
+
+    def wait(self) -> None:
+        """Waits for the calls that the current stream and the side stream hold, and raises their failure."""
+        for stream in (self.device.raw_stream(), self.streams.raw_side):
+            _library.call_and_wait(self.prepare("sync", {"Queue": {"Stream": stream}})())
+
+    def facts(self) -> Fields:
+        facts: Fields = _library.control("facts", Number=self.number)["Facts"]
+        return facts
+
+    def beside(self, where: torch.device) -> "Group":
+        """Is collective, and returns a group of the same ranks on another device."""
+        return _join(where, self.rank, self.size, self._budget, self._processes, self.number)
+
+    def close(self) -> None:
+        """Lets queued calls end, and releases the group. It is not collective, and does nothing the second time."""
+        self._finalizer()
+
+
+_open: set[int] = set()
+
+
+def _release(number: int, device: _device.Device | None) -> None:
+    if number not in _open or not _library.is_running():
+        return
+    _open.discard(number)
+    # Closing would cut short a call that waits for a slow rank. A context that has failed holds no such call.
+    if device is not None:
+        with contextlib.suppress(RuntimeError):
+            device.synchronize()
+    _library.control("close", Number=number)
+
+
+@atexit.register
+def _release_all() -> None:
+    for number in tuple(_open):
+        # Nobody is left to act on an error, and the system frees what remains.
+        with contextlib.suppress(ShunterError):
+            _release(number, None)
+
+
+def join(rank: int, size: int, all_gather: AllGather, heap: int) -> Group:
+    """Is collective, and makes a group on the current GPU, or on the CPU if there is none or SHUNTER_DEVICE says so."""
+    where, problem = torch.device("cpu"), None
+    try:
+        where = _default_device()
+    except ShunterError as error:
+        problem = reason_of(error)
+    # A rank that cannot even start tells the others, who would otherwise wait for it.
+    problems, heaps, names = zip(*all_gather((problem, heap, (socket.gethostname(), os.getpid()))), strict=True)
+    for culprit, reason in enumerate(problems):
+        if reason is not None:
+            raise ShunterError(f"rank {culprit} ({names[culprit][0]}) cannot start: {reason}", [culprit])
+    return _join(where, rank, size, max(min(heaps), 1), zlib.crc32(repr(names).encode()), all_gather)
+
+
+def _default_device() -> torch.device:
+    kind = _library.control("settings", Environment=dict(os.environ))["Device"]
+    if kind != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if kind == "cuda":
+        raise ShunterError("SHUNTER_DEVICE or SHUNTER_KERNELS asks for a GPU, but PyTorch sees none")
+    return torch.device("cpu")
+
+
+def _join(where: torch.device, rank: int, size: int, heap: int, processes: int, through: AllGather | int) -> Group:
+    """Meets the other ranks through an all-gather, or through the control plane of the group with that number."""
+    number = _library.control(
+        "join",
+        Environment=dict(os.environ),
+        Rank=rank,
+        Size=size,
+        Device=where.type,
+        GPU=where.index,
+        Heap=heap,
+        Beside=through if isinstance(through, int) else 0,
+    )["Number"]
+    _open.add(number)
+    try:
+        step: Fields = {}
+        while "Facts" not in step:
+            gathered = through(step["Gather"]) if "Gather" in step and not isinstance(through, int) else None
+            step = _library.control("advance", Number=number, Gathered=gathered)
+        return Group(number, step["Facts"], where, rank, heap, processes)
+    except BaseException:
+        _release(number, None)
+        raise

@@ -1,0 +1,93 @@
+"""Orders a group's own stream with those of its callers."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from shunter._device import Device, Event, Stream
+
+
+class Streams:
+    """A group's side stream, on which calls overlap with the caller's work."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.side = device.new_stream()
+        self.raw_side: int = self.side.cuda_stream
+        # PyTorch takes microseconds to make either object, so each caller's stream keeps its own.
+        self._callers: dict[int, tuple[Stream, Event]] = {}
+
+    def _caller(self) -> tuple[Stream, Event]:
+        raw = self.device.raw_stream()
+        known = self._callers.get(raw)
+        if known is None:
+            known = self._callers[raw] = self.device.current_stream(), self.device.new_event()
+        return known
+
+    def current(self) -> Stream:
+        return self._caller()[0]
+
+    def fork(self, after: Event | None = None) -> None:
+        """Makes the side stream wait for an event, or else for the current stream."""
+        if after is None:
+            stream, after = self._caller()
+            after.record(stream)
+        self.side.wait_event(after)
+
+    def mark(self) -> Event:
+        """Returns an event behind the work on the side stream."""
+        event = self.device.new_event()
+        event.record(self.side)
+        return event
+
+    def wait(self, event: Event) -> None:
+        """Makes the current stream wait for an event."""
+        self._caller()[0].wait_event(event)
+
+    def join(self) -> None:
+        """Makes the current stream wait for the side stream."""
+        self.wait(self.mark())
+
+    @contextlib.contextmanager
+    def detour(self, after: Event | None, asynchronous: bool, allocate_on_side: bool) -> Iterator["Detour"]:
+        """Surrounds work on the side stream. Unless it is asynchronous and succeeds, the caller then waits for it."""
+        detour, caller = Detour(self.device, self.side, allocate_on_side), self.current()
+        self.fork(after)
+        try:
+            yield detour
+            if asynchronous:
+                detour.done = self.mark()
+        finally:
+            if detour.done is None:
+                self.join()
+            # The allocator follows only the stream that a tensor was made on, and the call does not know which
+            # that was for an input. A caller that waits covers the side stream's use with its own.
+            for tensor in detour.tensors:
+                if detour.done is not None:
+                    self.device.lend(tensor, self.side)
+                if allocate_on_side:
+                    self.device.lend(tensor, caller)
+
+
+class Detour:
+    """One call on the side stream: the tensors that it uses and, if it is asynchronous, its event."""
+
+    def __init__(self, device: Device, side: Stream, allocate_on_side: bool) -> None:
+        self._device, self._side, self._allocate_on_side = device, side, allocate_on_side
+        self.tensors: list[torch.Tensor] = []
+        self.done: Event | None = None
+
+    def uses(self, *tensors: torch.Tensor | None) -> None:
+        self.tensors.extend(tensor for tensor in tensors if tensor is not None)
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        """Returns a tensor for the caller to keep."""
+        with self.aside() if self._allocate_on_side else contextlib.nullcontext():
+            tensor = torch.empty(shape, dtype=dtype, device=self._device.where)
+        self.tensors.append(tensor)
+        return tensor
+
+    def aside(self) -> contextlib.AbstractContextManager[object]:
+        """Returns a context in which PyTorch works on the side stream. What is made there must stay there."""
+        return self._device.switch(self._side)

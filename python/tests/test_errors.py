@@ -1,0 +1,157 @@
+"""A bad argument on one rank fails that call on all ranks, with the reason, and nothing else."""
+
+import logging
+from unittest import mock
+
+import pytest
+import torch
+from ranks import local_buffers, variables
+from reference import BF16, Batch, dispatch, low_latency_round_trip, round_trip
+
+import deep_ep
+import shunter
+from deep_ep._runtime import warn_once
+
+TOKENS = (8, 8, 8, 8)
+
+
+def bad_id(ids):
+    ids = ids.clone()
+    ids[3, 2] = 16
+    return ids
+
+
+def freed(handle):
+    handle = [tensor.clone() for tensor in handle]
+    handle[1].untyped_storage().resize_(0)
+    return handle
+
+
+# Each case has the call, the argument that rank 2 spoils, how, and a part of the message.
+CASES = [
+    ("dispatch", "x", lambda x: x.T.contiguous().T, "x must be contiguous"),
+    ("dispatch", "x", lambda x: (x, x), "scales of x must be"),
+    ("dispatch", "x", lambda x: x[:, :8].contiguous(), "rows of 16 bytes"),
+    ("dispatch", "topk_idx", lambda ids: ids.int(), "topk_idx must be torch.int64"),
+    ("dispatch", "topk_weights", lambda weights: weights[1:], r"shape \[8, 4\], not \[7, 4\]"),
+    ("dispatch", "num_tokens_per_expert", lambda _: None, "needs a handle"),
+    ("dispatch", "expert_alignment", lambda _: 0, "expert_alignment is 0"),
+    ("dispatch", "config", lambda _: "fast", "num_sms"),
+    ("dispatch", "colour", lambda _: 1, "keyword colour"),
+    ("combine", "x", lambda x: x.float(), "x must be torch.bfloat16"),
+    ("combine", "x", lambda x: x[1:], "the handle's dispatch delivered"),
+    ("combine", "handle", lambda _: None, "the handle is not one"),
+    ("combine", "handle", freed, "plan's memory is null"),
+    ("combine", "bias", lambda _: 1.0, "bias must be a tensor"),
+    ("low_latency_dispatch", "topk_idx", bad_id, "token 3, slot 2 has the id 16"),
+    ("low_latency_dispatch", "topk_idx", lambda ids: ids[1:], "topk_idx must have the shape"),
+    ("low_latency_dispatch", "num_max_dispatch_tokens_per_rank", lambda _: 7, "8 tokens, but the cap is 7"),
+    ("low_latency_dispatch", "num_experts", lambda _: 1 << 20, "number of experts"),
+    ("low_latency_dispatch", "use_ue8m0", lambda _: True, "use_ue8m0 needs round_scale"),
+    ("low_latency_dispatch", "use_nvfp4", lambda _: True, "keyword use_nvfp4"),
+    ("low_latency_combine", "overlap", lambda _: True, "keyword overlap"),
+    ("low_latency_combine", "handle", lambda _: (), "the handle is not one"),
+    ("low_latency_combine", "topk_weights", lambda weights: weights.half(), "topk_weights must be torch.float32"),
+    ("low_latency_combine", "out", lambda _: torch.empty(3, device="meta"), "out is on meta"),
+]
+
+
+def good_arguments(rank, batch, name):
+    buffer = rank.buffer()
+    x, ids, weights = batch.inputs(rank.number, rank.device)
+    if name == "dispatch":
+        _, _, per_expert, mask, _ = buffer.get_dispatch_layout(ids, 16)
+        layout = {"is_token_in_rank": mask, "num_tokens_per_expert": per_expert}
+        return {"x": x, "topk_idx": ids, "topk_weights": weights, **layout}
+    if name == "combine":
+        rows, *_, handle, _ = dispatch(buffer, x, ids, weights, 16)
+        return {"x": rows, "handle": handle}
+    if name == "low_latency_dispatch":
+        return {"x": x, "topk_idx": ids, "num_max_dispatch_tokens_per_rank": 8, "num_experts": 16}
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 8, 16, use_fp8=False)
+    return {"x": rows, "topk_idx": ids, "topk_weights": weights, "handle": handle}
+
+
+@pytest.mark.parametrize("case", range(len(CASES)), ids=[f"{name}-{key}" for name, key, _, _ in CASES])
+def test_one_ranks_mistake_reaches_all(rank, case):
+    name, key, spoil, message = CASES[case]
+    batch, buffer = Batch(TOKENS), rank.buffer()
+    arguments = good_arguments(rank, batch, name)
+    if rank.number == 2:
+        arguments[key] = spoil(arguments.get(key))
+    with pytest.raises(shunter.RefusedError, match=message) as caught:
+        getattr(buffer, name)(**arguments)
+        rank.check()
+    assert caught.value.ranks == (2,) and "rank 2" in str(caught.value)
+    round_trip(buffer, batch, rank.device)
+    low_latency_round_trip(buffer, batch, rank.device, cap=8)
+
+
+def test_a_bad_id_in_a_normal_dispatch(rank):
+    x, ids, weights = Batch(TOKENS).inputs(rank.number, rank.device)
+    with pytest.raises(RuntimeError, match=r"rank 1 .* token 3, slot 2 has the id 16"):
+        dispatch(rank.buffer(), x, bad_id(ids) if rank.number == 1 else ids, weights, 16)
+
+
+def test_running_out_of_memory_after_the_count_keeps_its_type(rank):
+    def fail(*arguments):
+        raise torch.cuda.OutOfMemoryError("no room for the rows")
+
+    batch = Batch(TOKENS)
+    real = deep_ep._normal.Call._like
+    expected = torch.cuda.OutOfMemoryError if rank.number == 3 else shunter.RefusedError
+    with (
+        mock.patch("deep_ep._normal.Call._like", fail if rank.number == 3 else real),
+        pytest.raises(expected, match="no room for the rows"),
+    ):
+        dispatch(rank.buffer(), *batch.inputs(rank.number, rank.device), 16)
+        rank.check()
+    round_trip(rank.buffer(), batch, rank.device)
+
+
+def test_a_handle_of_another_group(rank):
+    batch = Batch(TOKENS)
+    rows, *_, handle, _ = dispatch(rank.buffer(nodes=2), *batch.inputs(rank.number, rank.device), 16)
+    with pytest.raises(shunter.RefusedError, match="belongs to another group"):
+        rank.buffer().combine(rows, handle)
+
+
+def test_a_bad_setting_on_one_rank_fails_set_up_on_all(rank):
+    with (
+        variables(SHUNTER_TIMEOUT="soon" if rank.number == 1 else "30"),
+        pytest.raises(RuntimeError, match=r"rank 1 .* SHUNTER_TIMEOUT"),
+    ):
+        deep_ep.Buffer(rank.group, 1 << 20)
+
+
+def test_a_rank_that_never_calls_is_named():
+    first, _second = local_buffers(2, SHUNTER_TIMEOUT="2")
+    for _ in range(2):
+        with pytest.raises(shunter.BrokenError, match=r"rank 1 .* did not arrive") as caught:
+            dispatch(first, *Batch((4, 4)).inputs(0, "cpu"), 16)
+        assert caught.value.ranks == (1,)
+
+
+def test_keywords_are_refused_by_name_or_warned_of_once(caplog):
+    for keyword in ("enable_shrink", "colour"):
+        with pytest.raises(RuntimeError, match=keyword):
+            deep_ep.Buffer(None, **{keyword: True})
+    warn_once.cache_clear()
+    with caplog.at_level(logging.WARNING, "shunter"):
+        for _ in range(2):
+            with pytest.raises(ValueError, match="process group"):
+                deep_ep.Buffer(None, allow_mnnvl=True, use_fabric=True)
+    assert [record.message.split()[1] for record in caplog.records] == ["allow_mnnvl", "use_fabric"]
+
+
+def test_a_destroyed_buffer_says_so():
+    (buffer,) = local_buffers(1)
+    x, ids, _ = Batch((4,)).inputs(0, "cpu")
+    hook = buffer.low_latency_dispatch(x, ids, 4, 16, return_recv_hook=True)[-1]
+    view = buffer.get_local_buffer_tensor(BF16, torch.Size((2, 3)), offset=64)
+    buffer.destroy()
+    assert view.fill_(1).sum() == 6
+    with pytest.raises(RuntimeError, match="destroyed"):
+        buffer.low_latency_dispatch(x, ids, 4, 16)
+    with pytest.raises(RuntimeError, match="closed"):
+        hook()

@@ -1,0 +1,182 @@
+"""The order of streams, on a model of a GPU: each stream knows the set of work that comes before its end."""
+
+import contextlib
+import itertools
+import struct
+
+import pytest
+import torch
+from ranks import local_buffers
+from reference import Batch
+
+import deep_ep
+from shunter import _device, _library
+
+
+class Stream:
+    def __init__(self, number):
+        self.cuda_stream, self.past = number, set()
+
+    def wait_event(self, event):
+        self.past |= event.past
+
+
+class Event:
+    def record(self, stream):
+        self.past = set(stream.past)
+
+
+class Model(_device.Device):
+    """Runs on the CPU, and keeps the books that a GPU's streams and allocator would."""
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"))
+        self.streams, self.ran, self.lent, self.made_on, self.events = [], {}, set(), {}, 0
+        self.current = self.new_stream()
+        self.raw_stream = lambda: self.current.cuda_stream
+
+    def current_stream(self):
+        return self.current
+
+    def new_stream(self):
+        self.streams.append(Stream(len(self.streams)))
+        return self.streams[-1]
+
+    def new_event(self):
+        self.events += 1
+        return Event()
+
+    @contextlib.contextmanager
+    def switch(self, stream):
+        before, self.current = self.current, stream
+        try:
+            yield
+        finally:
+            self.current = before
+
+    def lend(self, tensor, stream):
+        self.lent.add((tensor.data_ptr(), stream))
+
+    def record_current(self):
+        event = Event()
+        event.record(self.current)
+        return event
+
+    def note(self, operation, number):
+        stream = self.streams[number]
+        self.ran[operation] = stream, set(stream.past)
+        stream.past.add(operation)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    model, forms = Model(), {}
+    form, call, empty = _library.form, _library.call_and_wait, torch.empty
+
+    def spy_on_form(operation, fields):
+        forms[form(operation, fields)] = operation, fields
+        return form(operation, fields)
+
+    def spy_on_call(block):
+        number, *values = struct.unpack(f"{len(block) // 8}q", block)
+        operation, fields = forms[number]
+        if operation != "measure":
+            model.note(operation, values[fields.index("Queue.Stream")])
+        return call(block)
+
+    def spy_on_empty(*arguments, **keywords):
+        tensor = empty(*arguments, **keywords)
+        model.made_on[tensor.data_ptr()] = model.current
+        return tensor
+
+    monkeypatch.setattr(_device, "open_device", lambda where: model)
+    monkeypatch.setattr(_device, "record_current", model.record_current)
+    monkeypatch.setattr(_library, "form", spy_on_form)
+    monkeypatch.setattr(_library, "call_and_wait", spy_on_call)
+    monkeypatch.setattr(torch, "empty", spy_on_empty)
+    (model.buffer,) = local_buffers(1)
+    model.side = model.buffer.runtime.first.streams.side
+    return model
+
+
+@pytest.mark.parametrize("operation", ["survey", "dispatch", "combine"])
+@pytest.mark.parametrize(("previous", "asynchronous", "on_side"), list(itertools.product([False, True], repeat=3)))
+def test_normal_calls(gpu, operation, previous, asynchronous, on_side):
+    buffer, caller = gpu.buffer, gpu.current
+    x, ids, weights = Batch((8,)).inputs(0, "cpu")
+    _, _, per_expert, mask, _ = buffer.get_dispatch_layout(ids, 16)
+    fresh = x, None, None, None, mask, per_expert, ids, weights
+    rows, *_, handle, _ = buffer.dispatch(*fresh)
+    caller.past, gpu.side.past = {"before"}, set()
+    options = {"async_finish": asynchronous, "allocate_on_comm_stream": on_side}
+    if previous:
+        options["previous_event"] = buffer.capture()
+    caller.past.add("after")
+
+    if operation == "survey":
+        inputs, (first, _, *outputs, event) = [ids], buffer.get_dispatch_layout(ids, 16, **options)
+    elif operation == "dispatch":
+        inputs, (first, *outputs, _, made, event) = [x, ids, weights], buffer.dispatch(*fresh, **options)
+        outputs += made[:3]
+    else:
+        inputs, outputs, (first, _, event) = [rows, *handle[1:3]], [], buffer.combine(rows, handle, **options)
+    outputs.append(first)
+
+    stream, past = gpu.ran[operation]
+    assert stream is gpu.side and gpu.current is caller
+    assert past - {"count"} == ({"before"} if previous else {"before", "after"})
+    assert (operation in caller.past, event.event is None) == (not asynchronous, not asynchronous)
+    assert {gpu.made_on[tensor.data_ptr()] for tensor in outputs} == {gpu.side if on_side else caller}
+    for tensor in inputs + outputs:
+        assert ((tensor.data_ptr(), gpu.side) in gpu.lent) == asynchronous
+        assert ((tensor.data_ptr(), caller) in gpu.lent) == on_side
+    with gpu.switch(gpu.new_stream()):
+        with event:
+            assert not gpu.current.past
+        assert (operation in gpu.current.past) == asynchronous
+
+
+def test_a_failed_asynchronous_call_leaves_nothing_running_behind_the_caller(gpu):
+    x, ids, weights = Batch((8,)).inputs(0, "cpu")
+    ids[0, 0] = 99
+    _, _, per_expert, mask, _ = gpu.buffer.get_dispatch_layout(ids, 16)
+    with pytest.raises(RuntimeError, match="id 99"):
+        gpu.buffer.dispatch(x, None, None, None, mask, per_expert, ids, weights, async_finish=True)
+    with pytest.raises(RuntimeError, match="id 99"):
+        gpu.buffer.low_latency_dispatch(x, ids, 8, 16, async_finish=True)
+    assert {"count", "dispatch"} <= gpu.current.past
+
+
+def test_low_latency_calls_and_hooks_stay_on_the_calls_stream_without_events(gpu):
+    x, ids, weights = Batch((8,)).inputs(0, "cpu")
+    first, second = gpu.current, gpu.new_stream()
+    rows, _, handle, _, hook = gpu.buffer.low_latency_dispatch(x, ids, 8, 16, use_fp8=False, return_recv_hook=True)
+    with gpu.switch(second):
+        hook()
+    gpu.buffer.low_latency_combine(rows, ids, weights, handle)
+    assert [stream for stream, _ in gpu.ran.values()] == [first] * 3
+    assert gpu.events == 0 and not gpu.lent
+    with gpu.switch(second):
+        gpu.buffer.low_latency_combine(rows, ids, weights, handle)
+    assert gpu.ran["combine"][0] is second and [stream for _, stream in gpu.lent] == [second]
+
+
+def test_an_asynchronous_low_latency_call_follows_the_caller_and_holds_its_tensors(gpu):
+    x, ids, _ = Batch((8,)).inputs(0, "cpu")
+    gpu.current.past.add("before")
+    (rows, scales), counts, _, event, _ = gpu.buffer.low_latency_dispatch(x, ids, 8, 16, async_finish=True)
+    assert gpu.ran["dispatch"] == (gpu.side, {"before"}) and "dispatch" not in gpu.current.past
+    assert {id(tensor) for tensor in (x, ids, rows, scales, counts)} <= set(map(id, event.extra_tensors))
+    event.current_stream_wait()
+    assert "dispatch" in gpu.current.past
+
+
+def test_event_overlap():
+    event, calls = deep_ep.Buffer.capture(), []
+    event.register_hook_after_wait(lambda: calls.append(1))
+    event.current_stream_wait()
+    with event(release_handle=True):
+        assert event.event is not None
+    assert calls == [1] and event.event is None
+    with pytest.raises(AssertionError, match="no event"):
+        event.current_stream_wait()
