@@ -8,7 +8,7 @@ import (
 )
 
 // giveBack writes a wave's rows to the blocks of their homes and relays, but
-// for those that the home reads where they lie.
+// for those that the home or the relay reads where they lie.
 func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round) {
 	g, terms := d.group, c.Terms()
 	stream := streams(c, int64(terms.WaveTokens))
@@ -16,7 +16,7 @@ func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round) {
 		source := (turn + int(g.Rank)) % int(g.Ranks)
 		peer := g.Peers.At(source)
 		withRows := !(turn == 0 && c.Options&layout.InPlace != 0) && !(peer.Lane < 0 && terms.Has(layout.Direct))
-		if !withRows && !terms.Has(layout.Sided) {
+		if !withRows && !terms.Has(layout.Sided) || peer.Lane >= 0 && peer.Via == g.Rank && relaysInPlace(terms) {
 			continue
 		}
 		block := g.BlockOf(c, peer, r)
@@ -53,16 +53,21 @@ func (d *Device) giveBackToken(c *layout.Call, index int, block mem.Addr, withRo
 	writeSide(c, to, index, rows, everySlot)
 	if withRows && terms.Has(layout.ByExpert) {
 		d.terms = d.terms[:0]
-		for _, row := range rows {
-			if row >= 0 {
-				d.terms = append(d.terms, simd.Term{Row: c.In.Add(int64(row) * bytes), Weight: rowWeight(c, int(row))})
-			}
-		}
+		d.appendExpertRows(c, rows)
 		d.simd.Sum(to, d.terms, int(c.Hidden), stream)
 	} else if withRows {
 		d.copyRow(to, c.In.Add(int64(index)*bytes), bytes, stream)
 	}
 	return 1
+}
+
+// appendExpertRows appends the weighted rows of an arrival by expert to d.terms.
+func (d *Device) appendExpertRows(c *layout.Call, rows []int32) {
+	for _, row := range rows {
+		if row >= 0 {
+			d.terms = append(d.terms, simd.Term{Row: c.In.Add(int64(row) * int64(c.Terms().RowBytes)), Weight: rowWeight(c, int(row))})
+		}
+	}
 }
 
 func (d *Device) copyRow(to, from mem.Addr, bytes int64, stream bool) {

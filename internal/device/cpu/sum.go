@@ -9,6 +9,9 @@ import (
 	"github.com/shunter-ep/shunter/internal/round"
 )
 
+// relaysInPlace reports whether a relay reads its own experts' rows where they lie.
+func relaysInPlace(terms *layout.Terms) bool { return !terms.Has(layout.Forward | layout.Sided) }
+
 // relay sums the rows that this node has for each token of this rank's lanes.
 func (d *Device) relay(c *layout.Call, wave int32, r layout.Round) {
 	g, geometry, terms := d.group, &c.Geometry, c.Terms()
@@ -20,10 +23,19 @@ func (d *Device) relay(c *layout.Call, wave int32, r layout.Round) {
 		source := g.Peers.At(int(link.Rank))
 		block, box := g.BlockOf(c, source, r), g.Wire(source, r).Add(geometry.OutAt+int64(link.Lane)*geometry.BoxBytes)
 		relayed, first, end := round.RelayedWindow(c, int(link.Lane), wave)
+		// This rank's arrivals from the source are in the order of their positions.
+		own, ownEnd := round.ArrivalWindow(c, int(link.Rank), wave)
+		if !relaysInPlace(terms) {
+			own = ownEnd
+		}
 		for i := first; i < end; i++ {
 			token := relayed.At(i)
 			d.terms = d.terms[:0]
 			for row := range token.Returns {
+				if own < ownEnd && d.appendOwn(c, own, token.ReturnAt+row) {
+					own++
+					continue
+				}
 				d.terms = append(d.terms, simd.Term{Row: geometry.RingRow(block, uint32(token.ReturnAt+row), geometry.BlockRows), Weight: 1})
 			}
 			to := geometry.RingRow(box, uint32(i), terms.WaveTokens)
@@ -33,6 +45,23 @@ func (d *Device) relay(c *layout.Call, wave int32, r layout.Round) {
 			}
 		}
 	}
+}
+
+// appendOwn appends this rank's sum for an arrival to d.terms, if that is the row
+// at the given position of its block, and reports whether it is.
+func (d *Device) appendOwn(c *layout.Call, index int, position int32) bool {
+	terms, words := c.Terms(), int(c.Plan.ArrivalWords)
+	columns := c.Plan.Arrivals.Add(index * words).Slice(words)
+	switch first := len(d.terms); {
+	case columns[layout.ArrivalReturn] != position:
+		return false
+	case terms.Has(layout.ByExpert):
+		d.appendExpertRows(c, columns[layout.ArrivalRows:])
+		d.terms[first].Open, d.terms[len(d.terms)-1].Close = 1, 1
+	default:
+		d.terms = append(d.terms, simd.Term{Row: c.In.Add(int64(index) * int64(terms.RowBytes)), Weight: 1})
+	}
+	return true
 }
 
 // sum adds up what came back for each of this rank's tokens in a wave.
