@@ -3,6 +3,8 @@ package proxy
 import (
 	"context"
 	"errors"
+	"fmt"
+	"math/rand/v2"
 	"testing"
 	"time"
 
@@ -16,7 +18,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var allBells = map[string]Bells{"told": Told, "watched": Watched, "spun": Spun}
+var allBells = map[string]Bells{"told": Told, "carried": Carried, "watched": Watched, "spun": Spun}
 
 // connect links ranks over TCP.
 func connect(t testing.TB, ranks []*rank) []transport.Endpoint {
@@ -48,8 +50,13 @@ func start(t testing.TB, r *rank, endpoint transport.Endpoint, bells Bells) *Pro
 
 // ringFor rings as the kind of device that the proxy expects.
 func (r *rank) ringFor(p *Proxy, n layout.Round, afterNode bool) {
-	if r.ring(n, afterNode); p.bells == Told {
+	switch r.ring(n, afterNode); p.bells {
+	case Told:
 		p.Ring()
+	case Carried:
+		p.Ring()
+		p.Release()
+	default:
 	}
 }
 
@@ -83,6 +90,36 @@ func TestRoundsAllocateNothing(t *testing.T) {
 			}
 		})
 	}
+}
+
+// Each rank mixes rounds that it carries to their end with rounds that it leaves
+// to the goroutine, and takes back from it. A message is more than a socket holds.
+func TestARankAndItsGoroutineTakeTurns(t *testing.T) {
+	const bytes = 8 << 20
+	ranks := newRanks(t, 0, 2*bytes, 0, 1)
+	endpoints := connect(t, ranks)
+	proxies := []*Proxy{start(t, ranks[0], endpoints[0], Carried), start(t, ranks[1], endpoints[1], Carried)}
+	transporttest.Must(t, transporttest.Each(2, func(i int) error {
+		r, p, random := ranks[i], proxies[i], rand.New(rand.NewPCG(uint64(i), 0))
+		defer p.Release()
+		for n := range layout.Round(200) {
+			r.address(n, bytes>>random.IntN(23))
+			r.waybill(0, n).Runs[0].To += bytes
+			r.ring(n, false)
+			if p.Ring(); random.IntN(2) == 0 {
+				p.Release()
+			}
+			for start, carries := time.Now(), random.IntN(2) == 0; !r.arrived(0, n); {
+				if time.Since(start) > time.Minute {
+					return fmt.Errorf("round %d did not arrive", n)
+				} else if !carries || !p.Carry(layout.ScopeAll, n, time.Since(start), time.Millisecond) {
+					p.Release()
+					time.Sleep(20 * time.Microsecond)
+				}
+			}
+		}
+		return nil
+	}))
 }
 
 func TestLateMailOfTheNodeIsNoticed(t *testing.T) {
