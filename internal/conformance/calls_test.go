@@ -1,7 +1,6 @@
 package conformance
 
 import (
-	"slices"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -10,65 +9,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/model"
 	"github.com/shunter-ep/shunter/internal/plan"
 )
-
-// lineup is a team, and how hard the tests work it.
-type lineup struct {
-	name string
-	spec
-	// cases is the number of random cases for each topic.
-	cases int
-	// only, if not nil, names the topics.
-	only []string
-}
-
-func nodes(count, size int) []int { return slices.Repeat([]int{size}, count) }
-
-func lineups(p path) []lineup {
-	brief := []string{"basic", "mixed", "masks", "split", "empty", "trees"}
-	least := []string{"masks", "mixed"}
-	all := []lineup{
-		{"1x4", spec{Nodes: nodes(1, 4)}, by(p, 12, 4, 16), nil},
-		{"1x3-least-heap-round-2^32", spec{Nodes: nodes(1, 3), Heap: 1, FirstRound: 1<<32 - 6}, by(p, 4, 2, 6), nil},
-		{"1x1", spec{Nodes: nodes(1, 1)}, by(p, 8, 4, 10), brief},
-		{"3x2-least-heap-round-2^32", spec{Nodes: nodes(3, 2), Heap: 1, FirstRound: 1<<32 - 6}, by(p, 4, 1, 4), nil},
-	}
-	if p.leads() || p.realGPU() {
-		all = append(all,
-			lineup{"1x8-round-2^31", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, by(p, 4, 1, 6), nil},
-			lineup{"3,1", spec{Nodes: []int{3, 1}}, by(p, 8, 2, 4), nil})
-	}
-	if !p.leads() {
-		return all
-	}
-	all = append(all,
-		lineup{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, by(p, 2, 1, 2), nil},
-		lineup{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, by(p, 2, 1, 2), nil},
-		lineup{"3,1-faulty", spec{Nodes: []int{3, 1}, Heap: 1, Faulty: true}, by(p, 4, 1, 2), append(brief, "waves", "shared")})
-	switch {
-	case p.realGPU():
-		return append(all,
-			lineup{"1x16", spec{Nodes: nodes(1, 16)}, 4, brief},
-			lineup{"2x8-processes", spec{Nodes: nodes(2, 8), Processes: true}, 4, append(brief, "models")})
-	case p.Emulated:
-		return append(all, lineup{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 2, least})
-	}
-	all = append(all,
-		lineup{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 4, append(least, "surveys")},
-		lineup{"1x168", spec{Nodes: nodes(1, 168), Heap: 1}, 2, least},
-		lineup{"2x8", spec{Nodes: nodes(2, 8)}, 2, nil},
-		lineup{"2x8-faulty", spec{Nodes: nodes(2, 8), Faulty: true}, 3, brief},
-		lineup{"3x2-faulty", spec{Nodes: nodes(3, 2), Heap: 1, Faulty: true}, 3, append(brief, "waves", "refusals")},
-		lineup{"4x8", spec{Nodes: nodes(4, 8)}, 3, brief},
-		lineup{"4x8-faulty", spec{Nodes: nodes(4, 8), Faulty: true}, 3, append(least, "split")},
-		lineup{"16x8", spec{Nodes: nodes(16, 8), Heap: 1}, 2, least},
-		lineup{"20x8-faulty", spec{Nodes: nodes(20, 8), Heap: 64 << 20, Faulty: true}, 2, least})
-	if long {
-		all = append(all,
-			lineup{"16x8-faulty", spec{Nodes: nodes(16, 8), Heap: 1, Faulty: true}, 4, brief},
-			lineup{"20x8", spec{Nodes: nodes(20, 8), Heap: 1}, 4, brief})
-	}
-	return all
-}
 
 // topic is a kind of test that any team can play.
 type topic struct {
@@ -140,6 +80,7 @@ var topics = []topic{
 	random("mixed", func(*rapid.T, *exchange) {}),
 	fixed("models", models),
 	fixed("limits", limits),
+	fixed("large", large),
 	{"waves", testWaves},
 	{"surveys", func(t *testing.T, m *team, cases int) {
 		m.property(t, cases, func(t *rapid.T) job {
@@ -149,15 +90,12 @@ var topics = []topic{
 	randomBursts("orders", false, func(*rapid.T, *exchange) {}),
 	randomBursts("split", true, func(*rapid.T, *exchange) {}),
 	{"streams", func(t *testing.T, m *team, cases int) {
-		if !m.Path.GPU {
-			t.Skip("only a GPU has streams")
-		}
 		randomBursts("", true, func(_ *rapid.T, x *exchange) { x.SecondStream = x.Seed%2 == 1 }).test(t, m, cases)
 	}},
 	{"refusals", testRefusals},
 	{"allocations", func(t *testing.T, m *team, _ int) {
 		for _, x := range []exchange{bulk(m.spec), decode(m.spec)} {
-			m.mustPlay(t, job{Script: allocations, Plans: []exchange{x}, Repeats: by(m.Path, 30, 8, 30)})
+			m.mustPlay(t, job{Script: allocations, Plans: []exchange{x}, Repeats: by(m.Path, 30, 5, 30)})
 		}
 	}},
 }
@@ -169,7 +107,7 @@ func TestCalls(t *testing.T) {
 				l.Path = p
 				m := newTeam(t, l.spec)
 				for _, topic := range topics {
-					if l.only == nil || slices.Contains(l.only, topic.name) {
+					if l.plays(topic.name) {
 						t.Run(topic.name, func(t *testing.T) { topic.test(t, m, l.cases) })
 					}
 				}
@@ -264,6 +202,17 @@ func limits(s spec) []exchange {
 	}
 }
 
+// large has enough rows to fill every pipeline of a GPU, and to pass a CPU's cache by.
+func large(spec) []exchange {
+	x := exchange{Tokens: 512, Experts: 256, TopK: 8, RowBytes: 14336, Hidden: 7168, Weighted: true, Tree: plan.Tree{Nodes: true}}
+	byExpert := x
+	byExpert.ByExpert, byExpert.Weigh, byExpert.Tree.Ranks, byExpert.RowBytes, byExpert.ScaleWords = true, true, true, 7168, 56
+	serving := byExpert
+	serving.Tokens, serving.Capacity, serving.Tight, serving.Tree = 128, true, true, plan.Tree{}
+	serving.RowBytes, serving.Cast = 14336, layout.CastPlain
+	return []exchange{x, byExpert, serving}
+}
+
 // testWaves makes calls that are several times the size of a slot in the least heap.
 func testWaves(t *testing.T, m *team, cases int) {
 	m.property(t, (cases+1)/2, func(t *rapid.T) job {
@@ -273,7 +222,7 @@ func testWaves(t *testing.T, m *team, cases int) {
 		x.SharedIn, x.SharedOut, x.Values, x.Tight = false, false, ordinary, true
 		j := job{Script: inWaves, Plans: []exchange{x.lawful()}}
 		if m.Heap == 1 {
-			j.Repeats = 2
+			j.Waves = 2
 		}
 		return j
 	})

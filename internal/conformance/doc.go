@@ -9,6 +9,8 @@
 //	TestCalls/PATH/TEAM/TOPIC
 //	TestFailures/PATH/TOPIC
 //	TestGraphs/PATH/TEAM
+//	TestHeaps/PATH
+//	TestOverflow/PATH
 //
 // Cases follow from a seed, which -seed changes, and -cases multiplies their
 // number. SHUNTER_TEST_LONG=1 adds the largest. Nodes talk over loopback, by

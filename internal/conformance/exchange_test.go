@@ -61,8 +61,8 @@ const (
 	uneven    spread = "uneven"
 	someEmpty spread = "some empty"
 	oneSender spread = "one sender"
-	// firstEmpty leaves out rank 0 whatever the seed, as a graph must.
-	firstEmpty spread = "first empty"
+	// lastEmpty leaves out the same rank whatever the seed, as a graph must.
+	lastEmpty spread = "last empty"
 	// someIdle gives all ranks all tokens, but some of them only ids of -1.
 	someIdle spread = "some idle"
 )
@@ -115,7 +115,7 @@ func (x *exchange) route(nodeOf []int) *routing {
 	for rank := range ranks {
 		tokens, idle := x.Tokens, rank != busiest && random.IntN(2) == 0
 		switch {
-		case x.Spread == firstEmpty && rank == 0:
+		case x.Spread == lastEmpty && rank == ranks-1:
 			tokens = 0
 		case rank == busiest:
 		case x.Spread == uneven:

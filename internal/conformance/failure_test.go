@@ -32,6 +32,11 @@ var stalls = script("stalls", func(r *rank, j job) {
 		// In a combine, relays wait for their node, and so are missed along with it.
 		missed, next, kind = next, missed, "(dispatch)"
 	}
+	waited := missed.buffer("Waited", r.Size(), 1, 8)
+	clear(waited.want)
+	if waited.loose = true; missed.combine != nil {
+		missed.combine.Waited = waited.Span
+	}
 	r.flush()
 	r.barrier()
 	if j.blames(r.Rank()) && r.stayAway(j.Fault) {
@@ -47,6 +52,9 @@ var stalls = script("stalls", func(r *rank, j job) {
 	case late:
 		r.must(err)
 		r.verify(missed)
+		if times := view[int64](waited); !j.blames(r.Rank()) && times[j.Culprits[0]] <= times[r.Rank()] {
+			r.failf("rank %d was late, but the times spent waiting are %v", j.Culprits[0], times)
+		}
 		return
 	case absent:
 		r.expect(err, engine.ErrBroken, j.Culprits, kind, "did not arrive", "SHUNTER_TIMEOUT")

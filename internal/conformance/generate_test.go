@@ -66,7 +66,7 @@ func drawExchange(t *rapid.T, s spec) exchange {
 		Values: pick(t, ordinary, cancelling, cancelling, tiny, special),
 	}
 	if s.Path.GPU {
-		x.SMs = pick(t, 0, 1, 2, 5, by(s.Path, 0, 3, 24))
+		x.SMs = pick(t, 0, 1, 3, by(s.Path, 0, 1, 5), by(s.Path, 0, 0, 24))
 	}
 	return x
 }

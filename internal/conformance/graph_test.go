@@ -131,7 +131,7 @@ func fourLayers(s spec) []exchange {
 		x.Strided, x.Tree = i%2 == 0, plan.Tree{Ranks: i != 2, Nodes: i != 2}
 		x.Cast = []layout.Cast{layout.CastPlain, layout.CastNone, layout.CastUE8M0, layout.CastNone}[i]
 	}
-	layers[3].Spread = firstEmpty
+	layers[3].Spread = lastEmpty
 	return layers
 }
 
@@ -140,9 +140,9 @@ func TestGraphs(t *testing.T) {
 		if !p.GPU {
 			t.Skip("only a GPU has graphs")
 		}
-		all := []lineup{{name: "1x4", spec: spec{Nodes: nodes(1, 4)}, cases: by(p, 0, 4, 40)}}
-		if many := by(p, 0, 3, 1000); p.leads() {
-			all = append(all,
+		teams := []lineup{{name: "1x4", spec: spec{Nodes: nodes(1, 4)}, cases: by(p, 0, 3, 40)}}
+		if many := by(p, 0, 1, 1000); p.leads() {
+			teams = append(teams,
 				lineup{name: "1x8-processes", spec: spec{Nodes: nodes(1, 8), Processes: true}, cases: many},
 				lineup{name: "2x4-processes", spec: spec{Nodes: nodes(2, 4), Processes: true}, cases: many})
 			t.Run("deadline", func(t *testing.T) {
@@ -150,7 +150,7 @@ func TestGraphs(t *testing.T) {
 				newTeam(t, s).mustPlay(t, job{Script: stalledReplay, Plans: fourLayers(s), Culprits: []int{1}})
 			})
 		}
-		for _, l := range all {
+		for _, l := range teams {
 			t.Run(l.name, func(t *testing.T) {
 				l.Path = p
 				newTeam(t, l.spec).mustPlay(t, job{Script: replays, Plans: fourLayers(l.spec), Repeats: scaled(l.cases)})

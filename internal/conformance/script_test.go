@@ -28,8 +28,8 @@ func (r *rank) roundTrip(p *livePlan) (dispatch, combine *call) {
 // inWaves is a round trip that must take several waves.
 var inWaves = script("waves", func(r *rank, j job) {
 	dispatch, combine := r.roundTrip(r.readyPlan(j.Plans[0]))
-	if waves := max(dispatch.sent.Waves, combine.sent.Waves); waves < j.Repeats {
-		r.failf("the calls took at most %d waves, but the case is meant to need %d", waves, j.Repeats)
+	if waves := max(dispatch.sent.Waves, combine.sent.Waves); waves < j.Waves {
+		r.failf("the calls took at most %d waves, but the case is meant to need %d", waves, j.Waves)
 	}
 })
 
@@ -64,7 +64,8 @@ var bursts = script("bursts", func(r *rank, j job) {
 		r.flush()
 		r.burst(calls, burst)
 		r.verify(calls...)
-		r.relocate(plans[(i+r.Rank())%len(plans)])
+		moved := (i + r.Rank()) % len(plans)
+		r.relocate(plans[moved], dispatched[moved])
 	}
 })
 
@@ -115,8 +116,9 @@ func (r *rank) burst(calls []*call, moves []move) {
 	}
 }
 
-// relocate moves a plan's tables, as their owner may between calls.
-func (r *rank) relocate(p *livePlan) {
+// relocate moves a plan's tables, as their owner may between calls. It also makes
+// a routed plan anew from those.
+func (r *rank) relocate(p *livePlan, routed bool) {
 	r.flush()
 	r.fetch([]*buffer{p.home, p.away})
 	for _, b := range []**buffer{&p.home, &p.away} {
@@ -125,6 +127,11 @@ func (r *rank) relocate(p *livePlan) {
 			copy((*b).want, old.got())
 			r.overwrite(old)
 		}
+	}
+	if size, _ := p.plan.Size(); routed {
+		var err error
+		p.plan, err = r.RestorePlan(p.plan.Shape(), size)
+		r.must(err)
 	}
 	p.plan.Home, p.plan.Away = p.home.span(), p.away.span()
 }

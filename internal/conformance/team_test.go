@@ -58,6 +58,10 @@ func (s spec) settings() engine.Settings {
 	if len(s.Nodes) > 1 {
 		settings.NodeSizes = s.Nodes
 	}
+	if s.Path.Emulated {
+		// The emulator's time goes by the number of threads.
+		settings.SMs = 2
+	}
 	if s.Path.Emulated && !s.TwoGPUs {
 		settings.GPU = new(0)
 	}
@@ -78,6 +82,8 @@ type job struct {
 	Fault    string `json:",omitempty"`
 	Culprits []int  `json:",omitempty"`
 	Repeats  int    `json:",omitempty"`
+	// Waves is the least number that a call must take.
+	Waves int `json:",omitempty"`
 }
 
 func (j job) String() string {
