@@ -1,6 +1,10 @@
 package cpu
 
 import (
+	"math"
+	"math/bits"
+	"slices"
+
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
 )
@@ -55,62 +59,86 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 // origins. It returns the arrival, or null if the token is not for this rank.
 func (d *Device) file(c *layout.Call, a arrival) mem.Ptr[int32] {
 	terms, p := c.Terms(), &c.Plan
-	topK, local := int(terms.TopK), int(p.LocalExperts)
-	ids, places := mem.Slice[uint16](a.at(a.parts.IDsAt), topK), mem.Slice[uint32](a.at(a.parts.PlacesAt), topK)
-	firstID, span := uint16(p.FirstExpert), uint16(local)
+	ids := mem.Slice[uint16](a.at(a.parts.IDsAt), int(terms.TopK))
+	var first int
+	var local uint64
 	if terms.Has(layout.Masked) {
-		firstID, span = uint16(d.group.Rank), 1
+		if first = slices.Index(ids, uint16(d.group.Rank)); first < 0 {
+			return 0
+		}
+	} else {
+		if local = localChoices(ids, uint16(p.FirstExpert), p.LocalExperts); local == 0 {
+			return 0
+		}
+		first = bits.TrailingZeros64(local)
 	}
-	first := 0
-	for first < topK && ids[first]-firstID >= span {
-		first++
-	}
-	if first == topK {
-		return 0
-	}
-	record := mem.At[layout.Record](a.at(a.parts.RecordAt))
-	index := int(*p.Bases.At(a.source)) + int(places[first]&layout.PlaceOrdinal)
+	record, place := mem.At[layout.Record](a.at(a.parts.RecordAt)), *mem.Ptr[uint32](a.at(a.parts.PlacesAt)).At(first)
+	index := int(*p.Bases.At(a.source)) + int(place&layout.PlaceOrdinal)
 	columns := p.Arrivals.Add(index * int(p.ArrivalWords))
 	*columns.At(layout.ArrivalToken) = int32(a.source)*p.Pitch + record.Token
-	*columns.At(layout.ArrivalReturn) = record.ReturnAt + int32(layout.ReturnIndex(places[first]))
-	byExpert := terms.Has(layout.ByExpert)
-	if !byExpert && c.Origins != 0 {
-		*c.Origins.At(index) = record.Token
-	}
-	if terms.Has(layout.Masked) {
+	*columns.At(layout.ArrivalReturn) = record.ReturnAt + int32(layout.ReturnIndex(place))
+	if terms.Has(layout.ByExpert) {
+		fileByExpert(c, a, ids, local, columns.Add(layout.ArrivalRows).Slice(len(ids)))
 		return columns
 	}
-	weights := mem.Ptr[float32](a.at(a.parts.WeightsAt))
-	for slot, id := range ids {
-		l, row := int(id-firstID), index
-		if l >= local {
-			l, row = -1, -1
-		} else if byExpert {
-			row = int(*p.Starts.At(l) + *p.ExpertBases.At(a.source*local + l) + *mem.Ptr[int32](a.at(a.parts.RowsAt)).At(slot))
-		}
-		*columns.At(layout.ArrivalRows + slot) = int32(row)
-		switch {
-		case byExpert && row >= 0:
-			if c.RowWeights != 0 {
-				*c.RowWeights.At(row) = *weights.At(slot)
-			}
-			if c.Origins != 0 {
-				*c.Origins.At(row) = record.Token
-			}
-		case !byExpert:
-			if c.OutIDs != 0 {
-				*c.OutIDs.At(index*topK + slot) = int64(l)
-			}
-			if c.RowWeights != 0 {
-				var weight float32
-				if l >= 0 || c.Options&layout.KeepWeights != 0 {
-					weight = *weights.At(slot)
-				}
-				*c.RowWeights.At(index*topK + slot) = weight
-			}
-		}
+	if c.Origins != 0 {
+		*c.Origins.At(index) = record.Token
+	}
+	if !terms.Has(layout.Masked) {
+		fileByRank(c, a, ids, local, index, columns.Add(layout.ArrivalRows).Slice(len(ids)))
 	}
 	return columns
+}
+
+// localChoices returns a bit for each id among count experts from first on. Which
+// those are is random, so a branch on each would often be mispredicted, at a cost
+// that shows beside the copy of a row.
+func localChoices(ids []uint16, first uint16, count int32) (local uint64) {
+	for slot, id := range ids {
+		local |= uint64(uint32(int32(id-first)-count)>>31) << (slot & 63)
+	}
+	return local
+}
+
+func fileByRank(c *layout.Call, a arrival, ids []uint16, local uint64, index int, rows []int32) {
+	// foreign is -1 for another rank's choice, and otherwise 0.
+	foreign := func(slot int) int32 { return int32(local>>(slot&63)&1) - 1 }
+	for slot := range rows {
+		rows[slot] = int32(index) | foreign(slot)
+	}
+	if c.OutIDs != 0 {
+		out, first := c.OutIDs.Add(index*len(ids)).Slice(len(ids)), c.Plan.FirstExpert
+		for slot, id := range ids {
+			out[slot] = int64((int32(id) - first) | foreign(slot))
+		}
+	}
+	if c.RowWeights == 0 {
+		return
+	}
+	if c.Options&layout.KeepWeights != 0 {
+		local = math.MaxUint64
+	}
+	out := mem.Ptr[int32](c.RowWeights).Add(index * len(ids)).Slice(len(ids))
+	for slot, weight := range mem.Slice[int32](a.at(a.parts.WeightsAt), len(ids)) {
+		out[slot] = weight &^ foreign(slot)
+	}
+}
+
+func fileByExpert(c *layout.Call, a arrival, ids []uint16, local uint64, rows []int32) {
+	p := &c.Plan
+	fill(rows, -1)
+	for ; local != 0; local &= local - 1 {
+		slot := bits.TrailingZeros64(local)
+		expert := int(ids[slot]) - int(p.FirstExpert)
+		row := *p.Starts.At(expert) + *p.ExpertBases.At(a.source*int(p.LocalExperts) + expert) + *mem.Ptr[int32](a.at(a.parts.RowsAt)).At(slot)
+		rows[slot] = row
+		if c.RowWeights != 0 {
+			*c.RowWeights.At(int(row)) = *mem.Ptr[float32](a.at(a.parts.WeightsAt)).At(slot)
+		}
+		if c.Origins != 0 {
+			*c.Origins.At(int(row)) = mem.At[layout.Record](a.at(a.parts.RecordAt)).Token
+		}
+	}
 }
 
 // pull copies an arrival's row and scales to its rows of the output. For this
