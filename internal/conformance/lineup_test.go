@@ -73,8 +73,8 @@ func cpuLineups(p path) []lineup {
 		{"2x8", spec{Nodes: nodes(2, 8)}, 2, least + " trees shared"},
 		{"2x8-faulty", spec{Nodes: nodes(2, 8), Faulty: true}, 2, least + " split"},
 		{"4x8-faulty", spec{Nodes: nodes(4, 8), Faulty: true}, 2, least + " split"},
-		{"16x8", spec{Nodes: nodes(16, 8), Heap: 1}, 1, least},
-		{"20x8-faulty", spec{Nodes: nodes(20, 8), Heap: 64 << 20, Faulty: true}, 1, least},
+		// The least heaps of this team take over 4 GB together.
+		{"20x8-faulty", spec{Nodes: nodes(20, 8), Heap: 1, Faulty: true}, 1, least},
 	}
 	if !long {
 		return list
@@ -83,9 +83,9 @@ func cpuLineups(p path) []lineup {
 	return append(list,
 		lineup{"1x2", spec{Nodes: nodes(1, 2)}, 40, all + " large"},
 		lineup{"4x8", spec{Nodes: nodes(4, 8)}, 4, small},
+		lineup{"16x8", spec{Nodes: nodes(16, 8), Heap: 1}, 2, small},
 		lineup{"16x8-faulty", spec{Nodes: nodes(16, 8), Heap: 1, Faulty: true}, 2, small},
 		lineup{"20x8", spec{Nodes: nodes(20, 8), Heap: 1}, 2, small},
-		// On one node, that many ranks would need more mappings than a process may have.
 		lineup{"1x1024", spec{Nodes: nodes(1, 1024), Heap: 1}, 1, least})
 }
 

@@ -47,7 +47,7 @@ func (s spec) timeout() time.Duration {
 	return cmp.Or(s.Timeout, by(s.Path, 20*time.Second, time.Minute, 10*time.Second)*time.Duration(1+s.ranks()/64))
 }
 
-func (s spec) heap() int64 { return cmp.Or(s.Heap, by[int64](s.Path, 32<<20, 32<<20, 128<<20)) }
+func (s spec) heap() int64 { return cmp.Or(s.Heap, by[int64](s.Path, 8<<20, 16<<20, 128<<20)) }
 
 func (s spec) settings() engine.Settings {
 	settings := engine.Settings{
