@@ -122,8 +122,8 @@ func (g *Group) inFlight(b *block) bool {
 }
 
 // Pending is a split call, whose send half has been made. Two can be in flight on a
-// group; any further call first receives for the older one. A call too large for
-// the heap runs whole in its send half.
+// group: the second call after one makes its receive half, unless Finish has. A call
+// too large for the heap runs whole in its send half, and so waits for other ranks.
 type Pending struct {
 	group  *Group
 	serial uint64

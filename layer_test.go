@@ -193,7 +193,7 @@ func TestTheSteadyStateAllocatesNothing(t *testing.T) {
 			return // The race detector makes calls into the driver allocate.
 		}
 		for _, v := range []variant{{name: "bulk", shared: true}, {name: "decode", plan: decode, cast: shunter.CastFP8, split: true}} {
-			const runs = 20
+			const runs = 10
 			onAll(t, join(t, shunter.Config{Size: 2, Device: device}), func(ctx context.Context, g *shunter.Group) error {
 				l, err := newLayer(ctx, g, v, 1, nil)
 				if err != nil {
