@@ -271,22 +271,16 @@ func (c *crew) repeat(ctx context.Context, op *operation, iters int, sample func
 }
 
 // gatedTimes times a call on the GPU's clock. Each rank queues it on its own
-// stream, behind the start event, and the end event follows all of them.
+// stream, between the common start event and an event of its own.
 func (c *crew) gatedTimes(ctx context.Context, op *operation, iters int) (samples, error) {
 	g := c.gpus
 	queue := func() error {
-		err := c.each(ctx, func(ctx context.Context, r *rank) error {
+		return c.each(ctx, func(ctx context.Context, r *rank) error {
 			if err := r.gpu.await(g.start); err != nil {
 				return err
 			}
 			return errors.Join(op.start(r, ctx, r.Queue(), false), r.gpu.record())
 		})
-		for _, r := range c.ranks {
-			if err == nil {
-				err = inside(g.cuda, func() error { return g.cuda.StreamWaitEvent(g.stream, r.gpu.mark) })
-			}
-		}
-		return errors.Join(err, g.finish())
 	}
 	return c.repeat(ctx, op, iters, func() (time.Duration, error) {
 		err := g.behindGate(queue)
@@ -297,6 +291,14 @@ func (c *crew) gatedTimes(ctx context.Context, op *operation, iters int) (sample
 		if err != nil {
 			return 0, err
 		}
-		return g.elapsed(ctx, g.start, g.end)
+		var last time.Duration
+		for _, r := range c.ranks {
+			took, err := g.elapsed(ctx, g.start, r.gpu.mark)
+			if err != nil {
+				return 0, err
+			}
+			last = max(last, took)
+		}
+		return last, nil
 	})
 }

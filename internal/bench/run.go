@@ -155,7 +155,7 @@ func (c *crew) timeCall(ctx context.Context, op *operation, least ideal, rate fl
 	}
 	f.Waves, f.Iters = c.ranks[0].sent.Waves, c.iterations(times[0])
 	c.progress.begin("timing " + op.name)
-	if err = errGate; c.gpus != nil && c.whole() && f.Waves <= gatedWaves {
+	if err = errGate; c.gpus != nil && c.whole() && c.gpus.count == 1 && f.Waves <= gatedWaves {
 		f.Clock = "gpu"
 		times, err = c.gatedTimes(ctx, op, f.Iters)
 	}
