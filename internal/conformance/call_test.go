@@ -85,13 +85,13 @@ func (r *rank) tables(name string, bytes int64) *buffer {
 func (r *rank) routeInputs(p *livePlan) {
 	c := r.newCall(p, "routing")
 	if !p.Masked {
-		p.input = c.buffer("IDs", p.tokens, p.exchange.TopK, 8)
+		p.input = c.buffer("IDs", p.tokens, p.TopK, 8)
 		copy(view[int64](p.input), p.IDs[r.Rank()])
 		return
 	}
 	p.input = c.buffer("Mask", p.tokens, r.Size(), 1)
 	copy(view[byte](p.input), p.Masks[r.Rank()])
-	if p.exchange.MaskCounts {
+	if p.MaskCounts {
 		p.counts = c.buffer("the mask's ExpertCounts", p.routing.Experts, 1, 4)
 		copy(view[int32](p.counts), p.routing.MaskCounts[r.Rank()])
 	}
@@ -153,7 +153,7 @@ func (r *rank) newCall(p *livePlan, kind string) *call {
 	p.calls++
 	c := &call{r: r, p: p, route: p.route, name: fmt.Sprintf("%s of the plan with seed %d", kind, p.Seed), seed: p.Seed<<16 + uint64(p.calls)}
 	// Choices that move buffers stay the same when only the seed changes.
-	c.random = rand.New(rand.NewPCG(uint64(p.calls+p.exchange.Tokens+p.Hidden), uint64(r.Rank())))
+	c.random = rand.New(rand.NewPCG(uint64(p.calls+p.Tokens+p.Hidden), uint64(r.Rank())))
 	c.buffers = []*buffer{p.input, p.counts, p.home, p.away}
 	return c
 }

@@ -53,7 +53,7 @@ func (s *scales) set(row int, words []uint32) {
 // token returns the row and the scales that a source puts into the dispatch.
 func (c *call) token(source, token int) ([]uint16, []uint32) {
 	p := c.p
-	row := p.Values.of(pool().With(c.seed, (p.RowBytes+1)/2).Token(source, token), source*p.exchange.Tokens+token)
+	row := p.Values.of(pool().With(c.seed, (p.RowBytes+1)/2).Token(source, token), source*p.Tokens+token)
 	words := make([]uint32, p.ScaleWords)
 	copy(mem.Bytes(words), mem.Bytes(pool().With(^c.seed, 2*p.ScaleWords).Token(source, token)))
 	return row, words

@@ -35,7 +35,7 @@ func pick[T any](t *rapid.T, options ...T) T {
 }
 
 func coin(t *rapid.T) bool   { return rapid.Bool().Draw(t, "coin") }
-func seldom(t *rapid.T) bool { return coin(t) && coin(t) }
+func seldom(t *rapid.T) bool { return pick(t, false, false, false, true) }
 
 // drawExchange draws every option. A topic then sets those that it is about.
 func drawExchange(t *rapid.T, s spec) exchange {

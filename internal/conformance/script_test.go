@@ -78,7 +78,7 @@ func (r *rank) prepare(p *livePlan, m move, dispatched bool) *call {
 	if m.Reroute && p.Capacity && !p.Tight {
 		x := p.exchange
 		x.Seed += uint64(p.calls) << 32
-		if next := r.routeOf(x); next.cap == p.cap && next.routing.Experts == p.routing.Experts {
+		if next := r.routeOf(x); next.cap == p.cap && next.Experts == p.routing.Experts {
 			p.route = next
 			r.routeInputs(p)
 		}

@@ -79,7 +79,7 @@ func explore(programs [2][]action, slots int) error {
 			if a.Scope == layout.ScopeSettled {
 				awaited = layout.SignalSettled
 			}
-			if a.Op == layout.OpWait && !(signalled(rank, at[rank], a.round, awaited) && signalled(other, at[other], a.round, awaited)) {
+			if a.Op == layout.OpWait && (!signalled(rank, at[rank], a.round, awaited) || !signalled(other, at[other], a.round, awaited)) {
 				continue
 			}
 			for reader := 0; reader < 2 && a.Signals&layout.SignalNode != 0; reader++ {
