@@ -145,6 +145,18 @@ func TestTheReceiverRefusesAWriteOutsideARegion(t *testing.T) {
 	}
 }
 
+func TestABriefWriteLeavesWithTheNextOrAtThePoll(t *testing.T) {
+	devices := make([]*device, 2)
+	ranks := transporttest.Connect(t, openHooked(func(d *device) { devices[d.layout.Job.Rank] = d }), transporttest.Jobs(2), 4096)
+	for i, c := range []struct{ bytes, queued int }{{briefBytes, 1}, {8, 0}, {briefBytes + 1, 0}, {0, 1}} {
+		err := ranks[0].Write(transport.Write{Peer: 1, Bytes: int64(c.bytes)})
+		if queued := devices[0].streams[0].queue.Len(); err != nil || queued != c.queued {
+			t.Fatalf("after write %d, %d wait instead of %d, and the error is %v", i, queued, c.queued, err)
+		}
+	}
+	transporttest.Until(t, ranks, func() bool { return ranks[1].Count(transport.Arrived) == 4 })
+}
+
 // The survivor's own writes fail first, and must not hide what it was sent.
 func TestAClosedPeerIsReportedAfterItsWrites(t *testing.T) {
 	ranks := transporttest.Connect(t, open, transporttest.Jobs(2), 64)
