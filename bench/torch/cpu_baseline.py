@@ -1,7 +1,7 @@
 """Times layout, dispatch and combine on the CPU against the usual PyTorch code over gloo.
 
 Both send a token once to each of its ranks, with its ids and weights, and allocate their outputs in every round. They
-take turns, and a round lasts until its slower rank ends.
+take two turns each of several rounds, and a round lasts until its slower rank ends.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -51,31 +52,38 @@ def run_rank(rank: int, store: str, options: argparse.Namespace) -> None:
     torch.manual_seed(rank)
     x = torch.randn(options.tokens, options.hidden).bfloat16()
     weights, ids = torch.rand(options.tokens, options.experts).topk(options.topk)
-    ways = {
+    ways: dict[str, Callable[[], torch.Tensor]] = {
         "PyTorch": lambda: with_pytorch(x, ids, weights, options.experts),
         "Shunter": lambda: with_shunter(buffer, x, ids, weights, options.experts),
     }
     torch.testing.assert_close(ways["Shunter"](), ways["PyTorch"]())
 
-    times: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(options.rounds):
-        for name, way in ways.items():
+    times: dict[str, list[list[float]]] = {name: [] for name in ways}
+    for name, way in 2 * list(ways.items()):
+        way()
+        for _ in range(options.rounds):
             dist.barrier()
-            start = time.perf_counter()
+            start, busy = time.perf_counter(), time.process_time()
             way()
-            elapsed = torch.tensor(time.perf_counter() - start)
+            elapsed = torch.tensor([time.perf_counter() - start, time.process_time() - busy])
             dist.all_reduce(elapsed, dist.ReduceOp.MAX)
-            times[name].append(1e3 * elapsed.item())
+            times[name].append((1e3 * elapsed).tolist())
     if rank == 0:
+        medians = {}
         for name, taken in times.items():
-            print(f"{name}: median {statistics.median(taken):.1f} ms, from {min(taken):.1f} to {max(taken):.1f}")
-        print(f"speed-up: {statistics.median(times['PyTorch']) / statistics.median(times['Shunter']):.1f}")
+            wall, processor = zip(*taken, strict=True)
+            medians[name] = statistics.median(wall)
+            print(
+                f"{name}: median {medians[name]:.1f} ms ({min(wall):.1f} to {max(wall):.1f}), "
+                f"processor time {statistics.median(processor):.1f} ms"
+            )
+        print(f"speed-up: {medians['PyTorch'] / medians['Shunter']:.1f}")
     dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"ranks": 2, "tokens": 4096, "hidden": 7168, "topk": 8, "experts": 256, "rounds": 11}.items():
+    for name, default in {"ranks": 2, "tokens": 4096, "hidden": 7168, "topk": 8, "experts": 256, "rounds": 7}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     if options.experts % options.ranks != 0:

@@ -52,7 +52,7 @@ def main() -> None:
     for name, default in {"tokens": 128, "hidden": 7168, "topk": 8, "experts": 256, "iterations": 2000}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined, unused-ignore]
     buffer = deep_ep.Buffer(dist.group.WORLD, 0, 256 << 20, low_latency_mode=True)
     assert buffer.runtime is not None
     device = buffer.runtime.first.where.type

@@ -64,6 +64,10 @@ class Device:
     def synchronize(self) -> None:
         """Waits for all streams."""
 
+    def is_capturing(self) -> bool:
+        """Reports whether this thread is recording a graph."""
+        return False
+
 
 class GPU(Device):
     """A CUDA device."""
@@ -96,6 +100,9 @@ class GPU(Device):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.where)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
 
 
 def open_device(where: torch.device) -> Device:

@@ -101,7 +101,7 @@ class Group:
         self._receive = self.prepare("receive", {}, "Serial", "Queue.Stream")
         self._unreceived: list[object] = [None, None]
         self._finalizer = weakref.finalize(self, _release, number, self.device)
-        self._finalizer.atexit = False
+        self._finalizer.atexit = False  # type: ignore[misc, unused-ignore]
 
     def prepare(self, operation: str, fixed: Fields, *varying: str) -> Callable[..., bytes]:
         """Returns a function that packs a block for `run` from the values of the varying fields."""
@@ -175,16 +175,21 @@ class Group:
 
 
 _open: set[int] = set()
+# These were dropped while a graph was being recorded, which closing them would have spoiled.
+_overdue: list[tuple[int, _device.Device]] = []
 
 
 def _release(number: int, device: _device.Device | None) -> None:
     if number not in _open or not _library.is_running():
         return
-    _open.discard(number)
     # Closing would cut short a call that waits for a slow rank. A context that has failed holds no such call.
     if device is not None:
         with contextlib.suppress(RuntimeError):
+            if device.is_capturing():
+                _overdue.append((number, device))
+                return
             device.synchronize()
+    _open.discard(number)
     _library.control("close", Number=number)
 
 
@@ -198,6 +203,8 @@ def _release_all() -> None:
 
 def join(rank: int, size: int, all_gather: AllGather, heap: int) -> Group:
     """Is collective, and makes a group on the current GPU, or on the CPU if there is none or SHUNTER_DEVICE says so."""
+    for _ in range(len(_overdue)):
+        _release(*_overdue.pop(0))
     where, problem = torch.device("cpu"), None
     try:
         where = _default_device()

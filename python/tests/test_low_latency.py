@@ -1,6 +1,7 @@
 """The low-latency calls, to the bit."""
 
 import gc
+import time
 
 import pytest
 import torch
@@ -69,6 +70,26 @@ def test_fp8(rank, hidden, round_scale, use_ue8m0):
 )
 def test_shapes_beyond_deep_ep(rank, shape):
     low_latency_round_trip(rank.buffer(), Batch(TOKENS, **shape), rank.device, cap=17)
+
+
+def test_the_waiting_times_point_to_the_late_rank(rank):
+    buffer = rank.buffer()
+    x, ids, weights = Batch(TOKENS).inputs(rank.number, rank.device)
+    waited = torch.ones((2, 4), dtype=torch.int64, device=rank.device)
+
+    def straggle():
+        rank.settle()
+        torch.distributed.barrier()
+        time.sleep(0.5 if rank.number == 3 else 0)
+
+    straggle()
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAP, 16, None, waited[0], use_fp8=False)
+    straggle()
+    buffer.low_latency_combine(rows, ids, weights, handle, combine_wait_recv_cost_stats=waited[1])
+    assert (waited >= 1).all()
+    # Where processes share a GPU, as these may, the host waits in the kernel's stead and nothing is counted.
+    if rank.number != 3 and rank.device.type == "cpu":
+        assert (waited[:, 3] > 1).all() and (waited[:, 3:] >= waited).all(), waited
 
 
 def test_a_small_budget_runs_in_waves(rank):

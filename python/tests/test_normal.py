@@ -176,6 +176,17 @@ def test_a_subgroup_of_three(rank):
         low_latency_round_trip(buffer, batch, rank.device, cap=21)
 
 
+def test_a_second_device_is_set_up_through_the_first():
+    def run(buffer):
+        first = buffer.runtime.first
+        second = buffer.runtime.groups[first.where] = first.beside(first.where)
+        assert second.number != first.number and second.mark == first.mark
+        first.close()
+        round_trip(buffer, Batch((5, 9, 2)), "cpu")
+
+    on_threads(run, local_buffers(3))
+
+
 def test_sixteen_ranks_round_each_node_and_have_the_long_handle():
     batch = Batch([6 + rank for rank in range(16)], topk=8, experts=64)
 

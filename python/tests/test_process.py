@@ -11,14 +11,16 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import local_buffers, on_threads
 from reference import Batch, dispatch, round_trip
 
+import deep_ep
 import shunter
 
 
-def run(scenario, *arguments):
-    command = [sys.executable, __file__, scenario.__name__, *arguments]
+def run(scenario):
+    command = [sys.executable, __file__, scenario.__name__]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
 
 
@@ -49,12 +51,11 @@ def signals():
         wait_for_a_peer(first)
     print("interrupted")
 
-    waiting, _absent = local_buffers(2, SHUNTER_TIMEOUT=300)
-    globals()["absent"] = _absent
+    stuck = local_buffers(2, SHUNTER_TIMEOUT=300)
 
     def wait_until_exit():
         with pytest.raises(shunter.ShunterError):
-            wait_for_a_peer(waiting)
+            wait_for_a_peer(stuck[0])
 
     threading.Thread(target=wait_until_exit, daemon=True).start()
     time.sleep(0.2)
@@ -111,6 +112,20 @@ def uncollected():
 def test_a_failure_that_nobody_collects_ends_the_process(device):
     result = run(uncollected)
     assert result.returncode == 1 and "id 99" in result.stderr and "the process ends" in result.stderr, result.stderr
+
+
+def over_nccl():
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    buffer = deep_ep.Buffer(dist.new_group([0]), 4 << 20)
+    for device in ("cuda", "cpu"):
+        round_trip(buffer, Batch((9,)), device)
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu_only
+def test_an_nccl_group_serves_both_devices(device):
+    result = run(over_nccl)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

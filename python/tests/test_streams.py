@@ -171,6 +171,17 @@ def test_an_asynchronous_low_latency_call_follows_the_caller_and_holds_its_tenso
     assert "dispatch" in gpu.current.past
 
 
+def test_a_buffer_that_is_dropped_during_a_capture_closes_later(gpu):
+    number = gpu.buffer.runtime.first.number
+    gpu.is_capturing = lambda: True
+    del gpu.buffer
+    assert _library.control("facts", Number=number)
+    gpu.is_capturing = lambda: False
+    local_buffers(1)
+    with pytest.raises(RuntimeError, match="closed"):
+        _library.control("facts", Number=number)
+
+
 def test_event_overlap():
     event, calls = deep_ep.Buffer.capture(), []
     event.register_hook_after_wait(lambda: calls.append(1))

@@ -92,13 +92,15 @@ class _Recipe:
             *_PLAN_FIELDS,
             *(f"Dispatch.{name}.Addr" for name in spans),
             "Dispatch.RunningCounts.Bytes",
+            "Dispatch.Waited.Addr",
+            "Dispatch.Waited.Bytes",
             "Dispatch.Split",
         )
         self.owner = group.number
         self.pack_combine = self.prepare_combine(group)
 
     def prepare_combine(self, group: Group) -> Callable[..., bytes]:
-        spans = (f"Combine.{name}.{part}" for name in ("In", "Weights", "Out") for part in ("Addr", "Bytes"))
+        spans = (f"Combine.{name}.{part}" for name in ("In", "Weights", "Out", "Waited") for part in ("Addr", "Bytes"))
         return group.prepare("combine", self.plan, *_PLAN_FIELDS, *spans, "Combine.Hidden", "Combine.Split")
 
 
@@ -145,19 +147,19 @@ class LowLatency:
             if not plain:
                 tokens, hidden = _checks.tensor("x", x, group.where, bfloat16, None, None)
                 _, topk = _checks.tensor("topk_idx", ids, group.where, int64, tokens, None)
-            if keywords or waited is not None or (asynchronous and split):
-                reject_keywords(keywords, "use_nvfp4", "x_global_scale")
-                self._check_options("dispatch_wait_recv_cost_stats", waited, asynchronous, split)
+            if keywords or (asynchronous and split):
+                _check_options(asynchronous, split, keywords, "use_nvfp4", "x_global_scale")
             key = hidden, topk, cap, experts, use_fp8, round_scale, use_ue8m0
             recipe = self._recipes.get(key)
             if recipe is None:
                 cast = _cast(use_fp8, round_scale, use_ue8m0)
                 recipe = self._recipes[key] = _Recipe(group, hidden, topk, cap, experts, cast)
-            running_at = running_bytes = 0
+            where, running_at, running_bytes, waited_at, waited_bytes = group.where, 0, 0, 0, 0
             if running is not None:
-                if not _fits(running, group.where, int32, recipe.counts[0]):
-                    _checks.tensor("cumulative_local_expert_recv_stats", running, group.where, int32, *recipe.counts[0])
-                running_at, running_bytes = running.data_ptr(), running.nbytes
+                name = "cumulative_local_expert_recv_stats"
+                running_at, running_bytes = _statistics(name, running, where, int32, recipe.rows_shape[0])
+            if waited is not None:
+                waited_at, waited_bytes = _statistics("dispatch_wait_recv_cost_stats", waited, where, int64, group.size)
 
             empty = group.device.allocator()
             rows, counts, tables = empty(*recipe.rows), empty(*recipe.counts), empty(*recipe.tables)
@@ -178,11 +180,13 @@ class LowLatency:
                 spans.data_ptr(),
                 running_at,
                 running_bytes,
+                waited_at,
+                waited_bytes,
                 1 if split else 0,
             )
         except Exception as error:
             group.refuse(Kind.DISPATCH, error)
-        used = x, ids, running, rows, scales, counts, origins, spans, tables
+        used = x, ids, running, waited, rows, scales, counts, origins, spans, tables
         event, hook = self._launch(block, stream, used, asynchronous, split)
         carrier = _Cap(recipe.cap)
         carrier.plan = recipe, tables, tokens, stream
@@ -208,11 +212,13 @@ class LowLatency:
         try:
             recipe, tables, tokens, allocated_on = _plan_of(handle)
             pack = recipe.pack_combine if recipe.owner == group.number else self._adopt(recipe, tables)
-            if keywords or use_logfmt or waited is not None or (asynchronous and split):
-                reject_keywords(keywords, *_OVERLAP_KEYWORDS)
-                self._check_options("combine_wait_recv_cost_stats", waited, asynchronous, split)
-                if use_logfmt:
-                    warn_once("use_logfmt is ignored: rows come back in BF16, without LogFMT's loss")
+            if keywords or (asynchronous and split):
+                _check_options(asynchronous, split, keywords, *_OVERLAP_KEYWORDS)
+            if use_logfmt:
+                warn_once("use_logfmt is ignored: rows come back in BF16, without LogFMT's loss")
+            waited_at = waited_bytes = 0
+            if waited is not None:
+                waited_at, waited_bytes = _statistics("combine_wait_recv_cost_stats", waited, where, int64, group.size)
             hidden, choices = recipe.hidden, (tokens, recipe.topk)
             if zero_copy:
                 x = self._staged(recipe, asynchronous)
@@ -241,12 +247,14 @@ class LowLatency:
                 weights.nbytes,
                 out.data_ptr(),
                 out.nbytes,
+                waited_at,
+                waited_bytes,
                 hidden,
                 1 if split else 0,
             )
         except Exception as error:
             group.refuse(Kind.COMBINE, error)
-        event, hook = self._launch(block, stream, (x, weights, out, tables), asynchronous, split)
+        event, hook = self._launch(block, stream, (x, weights, out, waited, tables), asynchronous, split)
         return out, event, hook
 
     def _launch(
@@ -267,13 +275,6 @@ class LowLatency:
                 streams.join()
                 raise
             return EventOverlap(handle_for(streams, streams.mark()), used), None
-
-    def _check_options(self, name: str, waited: torch.Tensor | None, asynchronous: bool, split: bool) -> None:
-        if asynchronous and split:
-            raise ShunterError("async_finish and return_recv_hook exclude each other")
-        if waited is not None:
-            _checks.tensor(name, waited, self.group.where, int64, self.group.size)
-            warn_once(f"{name} is left unchanged: the time spent waiting is not kept by rank")
 
     def _adopt(self, recipe: _Recipe, tables: torch.Tensor) -> Callable[..., bytes]:
         """Lets this group combine with the handle of another Buffer of the same ranks."""
@@ -302,12 +303,25 @@ class LowLatency:
         return staged
 
 
-def _fits(tensor: Any, where: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
+def _fits(tensor: torch.Tensor, where: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
     """Is a quick form of _checks.tensor, which can then say what is wrong."""
     try:
-        return tensor.dtype is dtype and tensor.shape == shape and tensor.device == where and tensor.is_contiguous()  # type: ignore[no-any-return]
+        return tensor.dtype is dtype and tensor.shape == shape and tensor.device == where and tensor.is_contiguous()
     except AttributeError:
         return False
+
+
+def _statistics(name: str, tensor: torch.Tensor, where: torch.device, dtype: torch.dtype, size: int) -> tuple[int, int]:
+    """Returns the address and the bytes of a vector that a call adds to."""
+    if not _fits(tensor, where, dtype, (size,)):
+        _checks.tensor(name, tensor, where, dtype, size)
+    return tensor.data_ptr(), tensor.nbytes
+
+
+def _check_options(asynchronous: bool, split: bool, keywords: dict[str, Any], *harmless: str) -> None:
+    if asynchronous and split:
+        raise ShunterError("async_finish and return_recv_hook exclude each other")
+    reject_keywords(keywords, *harmless)
 
 
 def _plan_of(handle: Any) -> tuple[_Recipe, torch.Tensor, int, int]:
