@@ -94,6 +94,9 @@ var topics = []topic{
 	}},
 	{"refusals", testRefusals},
 	{"allocations", func(t *testing.T, m *team, _ int) {
+		if underRace() && (m.Path.GPU || m.settings().Transport != "tcp") {
+			t.Skip("calls into C draw on a pool, which the race detector drains on purpose")
+		}
 		for _, x := range []exchange{bulk(m.spec), decode(m.spec)} {
 			m.mustPlay(t, job{Script: allocations, Plans: []exchange{x}, Repeats: by(m.Path, 30, 5, 30)})
 		}

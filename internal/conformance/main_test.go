@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"testing"
@@ -105,6 +106,11 @@ func onPaths(t *testing.T, test func(*testing.T, path)) {
 			test(t, path{Kernels: kernels, GPU: true, Emulated: emulated})
 		})
 	}
+}
+
+func underRace() bool {
+	info, ok := debug.ReadBuildInfo()
+	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
 func check(t testing.TB, err error) {
