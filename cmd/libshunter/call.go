@@ -27,7 +27,7 @@ type arguments struct {
 	Routing  engine.Routing
 	Dispatch engine.Dispatch
 	Combine  engine.Combine
-	// Dense says that the output is new, and that the call will write all of it.
+	// Dense says that the call will write all of an output that may be new.
 	Dense bool
 
 	// Serial names the call to receive.

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from shunter._recycler import Recycler
+
 Stream = Any
 Event = Any
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
@@ -32,6 +34,7 @@ class Device:
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
+        self.recycler = Recycler()
         # Returns the number by which the driver knows the current stream. An int of nothing is 0.
         self.raw_stream: Callable[[], int] = int
         # Inductor's allocator takes a third of the time of torch.empty, but it is private.
@@ -40,6 +43,10 @@ class Device:
 
     def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.where)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Returns a tensor for a call to fill."""
+        return self.recycler.empty(shape, dtype)
 
     def allocator(self) -> Allocator:
         """Returns the fastest way for this thread to make a tensor from tuples of plain ints."""
@@ -78,6 +85,9 @@ class GPU(Device):
         self._current_index: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
         raw = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
         self.raw_stream = functools.partial(raw, where.index)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.where)
 
     def allocator(self) -> Allocator:
         # The quick one knows only the current device, which a new thread has yet to set.

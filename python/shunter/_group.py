@@ -172,6 +172,7 @@ class Group:
     def close(self) -> None:
         """Lets queued calls end, and releases the group. It is not collective, and does nothing the second time."""
         self._finalizer()
+        self.device.recycler.clear()
 
 
 _open: set[int] = set()

@@ -84,7 +84,7 @@ class Detour:
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         """Returns a tensor for the caller to keep."""
         with self.aside() if self._allocate_on_side else contextlib.nullcontext():
-            tensor = torch.empty(shape, dtype=dtype, device=self._device.where)
+            tensor = self._device.empty(shape, dtype)
         self.tensors.append(tensor)
         return tensor
 
