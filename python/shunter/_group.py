@@ -59,6 +59,18 @@ class Sizes:
     expert_counts: list[int] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Terms:
+    """What a rank joins with. A group on a second device gets the same, whatever the variables are by then."""
+
+    rank: int
+    size: int
+    heap: int
+    environment: dict[str, str]
+    # This is a checksum of the ranks' hosts and processes.
+    processes: int
+
+
 def _flatten(fields: Fields, prefix: str, flat: dict[str, int]) -> dict[str, int]:
     for name, value in fields.items():
         if isinstance(value, dict):
@@ -85,19 +97,19 @@ def strided_scales(scales: torch.Tensor) -> Fields:
 class Group:
     """This rank's part of a group, on one device. It closes when it is collected, or at exit."""
 
-    def __init__(self, number: int, facts: Fields, where: torch.device, rank: int, heap: int, processes: int) -> None:
-        self.number, self.where, self.rank, self.size = number, where, rank, len(facts["Nodes"])
+    def __init__(self, number: int, facts: Fields, where: torch.device, terms: _Terms) -> None:
+        self.number, self.where, self.rank, self.size = number, where, terms.rank, terms.size
         self.nodes: int = max(facts["Nodes"]) + 1
         self.heap_bytes: int = facts["HeapBytes"]
         # Groups with the same mark can use each other's plans.
-        self.mark = zlib.crc32(repr((rank, facts["Nodes"])).encode(), processes)
+        self.mark = zlib.crc32(repr((self.rank, facts["Nodes"])).encode(), terms.processes)
         self.device = _device.open_device(where)
         self.streams = Streams(self.device)
         # Whoever makes a collective call holds this, so that no other thread's comes between its rounds.
         self.turn = threading.RLock()
-        # Makes a call from a block. On a GPU that only queues work.
-        self.run = _library.call if where.type == "cuda" else _library.call_and_wait
-        self._budget, self._processes = heap, processes
+        # Makes a call from a block. On a GPU that only queues work, and a lone rank has nobody to wait for.
+        self.run = _library.call if where.type == "cuda" or self.size == 1 else _library.call_and_wait
+        self._terms = terms
         self._receive = self.prepare("receive", {}, "Serial", "Queue.Stream")
         self._unreceived: list[object] = [None, None]
         self._finalizer = weakref.finalize(self, _release, number, self.device)
@@ -167,7 +179,7 @@ class Group:
 
     def beside(self, where: torch.device) -> "Group":
         """Is collective, and returns a group of the same ranks on another device."""
-        return _join(where, self.rank, self.size, self._budget, self._processes, self.number)
+        return _join(where, self._terms, self.number)
 
     def close(self) -> None:
         """Lets queued calls end, and releases the group. It is not collective, and does nothing the second time."""
@@ -216,7 +228,8 @@ def join(rank: int, size: int, all_gather: AllGather, heap: int) -> Group:
     for culprit, reason in enumerate(problems):
         if reason is not None:
             raise ShunterError(f"rank {culprit} ({names[culprit][0]}) cannot start: {reason}", [culprit])
-    return _join(where, rank, size, max(min(heaps), 1), zlib.crc32(repr(names).encode()), all_gather)
+    terms = _Terms(rank, size, max(min(heaps), 1), dict(os.environ), zlib.crc32(repr(names).encode()))
+    return _join(where, terms, all_gather)
 
 
 def _default_device() -> torch.device:
@@ -228,16 +241,16 @@ def _default_device() -> torch.device:
     return torch.device("cpu")
 
 
-def _join(where: torch.device, rank: int, size: int, heap: int, processes: int, through: AllGather | int) -> Group:
+def _join(where: torch.device, terms: _Terms, through: AllGather | int) -> Group:
     """Meets the other ranks through an all-gather, or through the control plane of the group with that number."""
     number = _library.control(
         "join",
-        Environment=dict(os.environ),
-        Rank=rank,
-        Size=size,
+        Environment=terms.environment,
+        Rank=terms.rank,
+        Size=terms.size,
         Device=where.type,
         GPU=where.index,
-        Heap=heap,
+        Heap=terms.heap,
         Beside=through if isinstance(through, int) else 0,
     )["Number"]
     _open.add(number)
@@ -246,7 +259,7 @@ def _join(where: torch.device, rank: int, size: int, heap: int, processes: int, 
         while "Facts" not in step:
             gathered = through(step["Gather"]) if "Gather" in step and not isinstance(through, int) else None
             step = _library.control("advance", Number=number, Gathered=gathered)
-        return Group(number, step["Facts"], where, rank, heap, processes)
+        return Group(number, step["Facts"], where, terms)
     except BaseException:
         _release(number, None)
         raise

@@ -180,11 +180,11 @@ def test_a_second_device_is_set_up_through_the_first():
     def run(buffer):
         first = buffer.runtime.first
         second = buffer.runtime.groups[first.where] = first.beside(first.where)
-        assert second.number != first.number and second.mark == first.mark
+        assert second.number != first.number and second.mark == first.mark and second.nodes == 2
         first.close()
         round_trip(buffer, Batch((5, 9, 2)), "cpu")
 
-    on_threads(run, local_buffers(3))
+    on_threads(run, local_buffers(3, SHUNTER_RANKS_PER_NODE=2))
 
 
 def test_sixteen_ranks_round_each_node_and_have_the_long_handle():

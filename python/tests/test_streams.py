@@ -71,7 +71,7 @@ class Model(_device.Device):
 @pytest.fixture
 def gpu(monkeypatch):
     model, forms = Model(), {}
-    form, call, empty = _library.form, _library.call_and_wait, torch.empty
+    form, call, empty = _library.form, _library.call, torch.empty
 
     def spy_on_form(operation, fields):
         forms[form(operation, fields)] = operation, fields
@@ -92,6 +92,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(_device, "open_device", lambda where: model)
     monkeypatch.setattr(_device, "record_current", model.record_current)
     monkeypatch.setattr(_library, "form", spy_on_form)
+    monkeypatch.setattr(_library, "call", spy_on_call)
     monkeypatch.setattr(_library, "call_and_wait", spy_on_call)
     monkeypatch.setattr(torch, "empty", spy_on_empty)
     (model.buffer,) = local_buffers(1)
