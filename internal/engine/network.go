@@ -94,8 +94,10 @@ func (g *Group) connect(ctx context.Context) error {
 	if wrap := g.settings.WrapEndpoint; wrap != nil {
 		endpoint = wrap(g.Rank(), bare)
 	}
-	config := proxy.Config{Group: &g.tables, Topology: g.scheduler.Topology, Control: g.control[local].Addr(), First: g.settings.FirstRound}
-	bells := g.bells()
+	bells, alone := g.bells()
+	config := proxy.Config{
+		Group: &g.tables, Topology: g.scheduler.Topology, Control: g.control[local].Addr(), First: g.settings.FirstRound, Alone: alone,
+	}
 	if n.proxy, err = proxy.Start(config, endpoint, bells); err != nil {
 		return errors.Join(err, endpoint.Close())
 	}
@@ -107,8 +109,8 @@ func (g *Group) connect(ctx context.Context) error {
 }
 
 // bells says how the proxy is to learn of a round, which depends on whether each
-// rank can have a second core for it.
-func (g *Group) bells() proxy.Bells {
+// rank can have a second core for it, and whether this rank is alone in its process.
+func (g *Group) bells() (_ proxy.Bells, alone bool) {
 	inProcess, onHost := 0, 0
 	for rank := range g.Size() {
 		if g.member.SameProcess(rank) {
@@ -118,17 +120,17 @@ func (g *Group) bells() proxy.Bells {
 			onHost++
 		}
 	}
-	crowded := 2*inProcess > runtime.GOMAXPROCS(0)
+	alone, crowded := inProcess == 1, 2*inProcess > runtime.GOMAXPROCS(0)
 	switch _, onCPU := g.device.(*cpu.Device); {
 	case onCPU && (crowded || 2*onHost > runtime.NumCPU()):
-		return proxy.Carried
+		return proxy.Carried, alone
 	case onCPU:
-		return proxy.Told
+		return proxy.Told, alone
 	case crowded:
-		return proxy.Watched
+		return proxy.Watched, alone
 	}
 	// A spinning proxy gives way to other processes, but not to other goroutines.
-	return proxy.Spun
+	return proxy.Spun, alone
 }
 
 func (n *network) connected() bool { return n != nil && n.proxy != nil }

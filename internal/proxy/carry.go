@@ -10,6 +10,14 @@ import (
 // more than sending it, and that goroutine may wait a whole time slice for its
 // turn. So under Carried the rank drives the machine itself while it is in a call.
 
+// Between the waves of a bulk call, a rank yields its core instead of sleeping.
+// Whoever it waits for gets the core at once, and need not wake it. A yield can
+// cost a time slice, which is too much beside a small message.
+const (
+	bulkBytes = 256 << 10
+	yieldTime = 3 * time.Millisecond
+)
+
 func (p *Proxy) tryCarrying() bool {
 	p.carrying = p.carrying || p.driver.TryLock()
 	return p.carrying
@@ -29,6 +37,8 @@ func (p *Proxy) Carry(scope layout.Scope, n layout.Round, waited, nap time.Durat
 	}
 	switch m := p.machine; {
 	case p.step():
+	case p.alone && m.latestBytes >= bulkBytes && waited < yieldTime:
+		yield()
 	case nap == 0:
 		return false
 	case scope == layout.ScopeAll && !m.Received(n):

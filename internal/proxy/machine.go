@@ -39,6 +39,8 @@ type Config struct {
 	// Control is the start of the control region, which all ranks lay out alike.
 	Control mem.Addr
 	First   layout.Round
+	// Alone says that no other rank needs a processor of this process.
+	Alone bool
 }
 
 // Network is the part of a transport.Endpoint that a Machine gives orders to.
@@ -64,6 +66,8 @@ type Machine struct {
 	node round.Wait
 	// turn is the link that is served first.
 	turn int
+	// latestBytes is the size of the rows of the message that was begun last.
+	latestBytes int64
 
 	bytes   atomic.Int64
 	failure atomic.Pointer[error]

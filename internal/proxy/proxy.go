@@ -48,6 +48,7 @@ type Proxy struct {
 	machine  *Machine
 	endpoint transport.Endpoint
 	bells    Bells
+	alone    bool
 	events   [64]transport.Event
 
 	rung, stop atomic.Bool
@@ -68,7 +69,7 @@ func Start(c Config, endpoint transport.Endpoint, bells Bells) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Proxy{machine: machine, endpoint: endpoint, bells: bells, leftovers: make(chan struct{}, 1)}
+	p := &Proxy{machine: machine, endpoint: endpoint, bells: bells, alone: c.Alone, leftovers: make(chan struct{}, 1)}
 	p.Resume()
 	return p, nil
 }

@@ -98,6 +98,7 @@ func TestARankAndItsGoroutineTakeTurns(t *testing.T) {
 	const bytes = 8 << 20
 	ranks := newRanks(t, 0, 2*bytes, 0, 1)
 	endpoints := connect(t, ranks)
+	ranks[0].Alone = true
 	proxies := []*Proxy{start(t, ranks[0], endpoints[0], Carried), start(t, ranks[1], endpoints[1], Carried)}
 	transporttest.Must(t, transporttest.Each(2, func(i int) error {
 		r, p, random := ranks[i], proxies[i], rand.New(rand.NewPCG(uint64(i), 0))

@@ -94,7 +94,7 @@ func (m *Machine) load(l *link, runs [2]layout.Run) error {
 				l.sending, run.Bytes, run.From, run.To, l.rank, size, start)
 		}
 	}
-	l.pieceBytes = usualPieceBytes
+	m.latestBytes, l.pieceBytes = l.left(), usualPieceBytes
 	if rails := int64(len(l.rails)); rails > 1 {
 		l.pieceBytes = min(max(l.left()/(rails*piecesPerRail), leastPieceBytes), usualPieceBytes)
 	}
