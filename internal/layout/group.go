@@ -87,6 +87,9 @@ type Ticket struct {
 	Stopped uint32
 	// Finished counts the blocks of a kernel that have ended.
 	Finished uint32
+	// Taken counts the items of a kernel that its warps have begun.
+	Taken uint32
+	_     uint32
 }
 
 // Slot returns the address of the part of a peer's slot that its node shares.

@@ -12,14 +12,18 @@ const (
 
 // The bytes of a row that one warp holds at a time.
 const (
-	PlainPieceBytes = 3584
+	PlainPieceBytes = 2048
 	BulkPieceBytes  = 7168
 	// CastPieceBytes counts FP8 values.
-	CastPieceBytes = 1024
+	CastPieceBytes = 512
 	// A warp that sums with bulk copies has a ring of SumStages chunks.
 	SumChunkBytes = 2048
 	SumStages     = 7
 )
+
+// ChosenBytes is the shared memory in which a warp keeps each choice of a token
+// that it routes, if there are more than it has lanes.
+const ChosenBytes = 12
 
 // Grain is how a kernel cuts rows into pieces of work. It changes no result.
 type Grain struct {
@@ -28,9 +32,17 @@ type Grain struct {
 	Width int32
 	// Forks is the number of warps that share the choices of a returned token.
 	Forks int32
-	// RouteWarps is the number of warps in a block that route. For a pack, it
-	// is 0 unless the first block is to route while the others move rows.
-	RouteWarps int32
+	// RouteWarps is the number of warps in a block of a route that take tokens,
+	// and RouteTokens is how many each takes.
+	RouteWarps, RouteTokens int32
+	// Routers is the number of leading blocks of a pack that make the plan while
+	// the others move rows, or 0.
+	Routers int32
+	_       int32
+	// Brief is set if the step is so small that latency counts for more than
+	// throughput. The kernel then fetches its inputs into the cache while its
+	// predecessor ends, and lets its successor get ready as early.
+	Brief int32
 }
 
 // Params is the one argument of the kernel of every step.

@@ -90,8 +90,8 @@ type Plan struct {
 	Buckets                   int32
 	// ArrivalWords is the number of columns of an arrival.
 	ArrivalWords int32
-	// MaxRows is the room in the output.
-	MaxRows int64
+	// MaxRows is the room in the output, and MostArrivals that in Arrivals.
+	MaxRows, MostArrivals int64
 
 	// Routing writes these, from this rank's tokens alone.
 	Head    mem.Ptr[Head]

@@ -180,7 +180,7 @@ func (s *Shape) Worst(g *layout.Group, p *layout.Plan) layout.Summary {
 // arrivals first, and returns the bytes that they take there.
 func PlaceArrivals(p *layout.Plan, size layout.Summary, at mem.Addr) int64 {
 	a := mem.Arena{Base: at}
-	p.MaxRows = size.Rows
+	p.MaxRows, p.MostArrivals = size.Rows, int64(size.Arrivals)
 	p.Arrivals = mem.Take[int32](&a, int(size.Arrivals)*int(p.ArrivalWords))
 	p.Relayed = mem.Take[layout.Relayed](&a, int(size.Relayed))
 	return a.Used

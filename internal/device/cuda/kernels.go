@@ -28,8 +28,10 @@ const (
 	lanes = 32
 	// staticSharedBytes bounds what any kernel declares for itself.
 	staticSharedBytes = 26 << 10
-	copySharedBytes   = layout.CopyWarps * layout.BulkPieceBytes
-	sumSharedBytes    = layout.SumWarps * layout.SumStages * layout.SumChunkBytes
+	// packSharedBytes is what a pack may add to that without asking.
+	packSharedBytes = 48<<10 - staticSharedBytes
+	copySharedBytes = layout.CopyWarps * layout.BulkPieceBytes
+	sumSharedBytes  = layout.SumWarps * layout.SumStages * layout.SumChunkBytes
 )
 
 // choosePath returns the code path to use on a GPU, given the one asked for.
@@ -65,9 +67,8 @@ type kernels struct {
 	key    string
 	module driver.Module
 	bulk   bool
-	// routeBytes is the dynamic shared memory that routing may use, and
-	// packRouteBytes what it may use inside a pack.
-	routeBytes, packRouteBytes int
+	// routeBytes is the dynamic shared memory that routing may use.
+	routeBytes int
 
 	route, routeJoin, signal, arm, wait, survey                    kernel
 	pack, deliver, returnCopies, returnSums, relay, sum, sumNested mover
@@ -79,7 +80,7 @@ var modules registry[*kernels]
 func loadKernels(c *driver.Context, p *driver.Properties, path string) (*kernels, error) {
 	key := fmt.Sprint(c.Device(), " ", path)
 	return modules.acquire(key, func() (*kernels, error) {
-		k := &kernels{key: key, bulk: path == hopper, routeBytes: p.SharedBytes - 1<<10, packRouteBytes: p.SharedBytes - staticSharedBytes}
+		k := &kernels{key: key, bulk: path == hopper, routeBytes: p.SharedBytes - 1<<10}
 		ptx := amperePTX
 		if k.bulk {
 			ptx = hopperPTX
@@ -115,7 +116,7 @@ func (k *kernels) find(c *driver.Context) (err error) {
 		name                                   string
 		warps, mostBytes, bulkWarps, bulkBytes int
 	}{
-		{&k.pack, "pack", layout.RouteWarps, k.packRouteBytes, layout.CopyWarps, copySharedBytes},
+		{&k.pack, "pack", layout.RouteWarps, 0, layout.CopyWarps, copySharedBytes},
 		{&k.deliver, "deliver", layout.PlainWarps, 0, layout.CopyWarps, copySharedBytes},
 		{&k.returnCopies, "return_copies", layout.PlainWarps, 0, layout.CopyWarps, copySharedBytes},
 		{&k.returnSums, "return_sums", layout.PlainWarps, 0, layout.SumWarps, sumSharedBytes},

@@ -14,6 +14,8 @@ type launcher struct {
 	*Device
 	stream driver.Stream
 	sms    int
+	// whole is set if no limit on SMs was asked for.
+	whole bool
 }
 
 // launch queues the first of the steps, or the first two as one kernel, and
@@ -21,17 +23,20 @@ type launcher struct {
 func (l *launcher) launch(steps []layout.Step) (int, error) {
 	p, k := &l.params, l.kernels
 	p.Step, p.Grain = steps[0], layout.Grain{}
+	if l.brief() {
+		p.Grain.Brief = 1
+	}
 	switch steps[0].Op {
 	case layout.OpRoute:
-		if warps, bytes := l.routeWarps(k.packRouteBytes); l.routesInPack(warps) {
+		if l.routesInPack() {
 			p.Step = steps[1]
-			return 2, l.pack(warps, bytes)
+			return 2, l.pack(l.routeBatches() + 1)
 		}
 		return 1, l.route()
 	case layout.OpNone:
 		return 1, l.queue(k.signal, 1, 0)
 	case layout.OpPack:
-		return 1, l.pack(0, 0)
+		return 1, l.pack(0)
 	case layout.OpWait:
 		return 1, l.wait()
 	case layout.OpDeliver:
@@ -46,11 +51,10 @@ func (l *launcher) launch(steps []layout.Step) (int, error) {
 	panic(fmt.Sprint("cuda: no such step: ", steps[0].Op))
 }
 
-// queue launches a kernel. One that may take the whole GPU gets ready while its
-// predecessor ends; under a limit on SMs that would hold more than the limit.
+// queue launches a kernel, which on Hopper gets ready while its predecessor ends.
 func (l *launcher) queue(k kernel, blocks, sharedBytes int) error {
 	launch := (*driver.Context).Launch
-	if l.kernels.bulk && l.sms == l.properties.SMs && l.params.Group.Gated == 0 && tune.pdl {
+	if l.kernels.bulk && l.params.Group.Gated == 0 {
 		launch = (*driver.Context).LaunchDependent
 	}
 	return launch(l.steps, k.function, blocks, k.warps*lanes, k.sharedBytes+sharedBytes, l.stream, mem.BytesOf(&l.params))
@@ -68,37 +72,49 @@ func (l *launcher) wait() error {
 	return l.queue(l.kernels.wait, 1, 0)
 }
 
-// routeWarps returns how many warps can route in that much shared memory, where
-// each has its own counts and a batch of choices, and the bytes that they take.
-func (l *launcher) routeWarps(room int) (warps, bytes int) {
+// routeWarps returns how many warps can route in one block, where
+// each has its own counts and the choices of a wide token, and the bytes that they take.
+func (l *launcher) routeWarps() (warps, bytes int) {
 	c := &l.params.Call
-	each := 4*int(c.Plan.Buckets) + 8*max(int(c.Terms().TopK), lanes)
-	warps = min(layout.RouteWarps, room/each, max(l.routeBatches(), 1))
-	return warps, warps * each
+	each := 4 * int(c.Plan.Buckets)
+	if topK := int(c.Terms().TopK); topK > lanes {
+		each += topK * layout.ChosenBytes
+	}
+	warps = min(layout.RouteWarps, (l.kernels.routeBytes-16)/each, max(l.routeBatches(), 1))
+	return warps, mem.Align(warps*each, 16)
 }
+
+// batchTokens returns the number of tokens that a warp routes at once.
+func (l *launcher) batchTokens() int { return max(lanes/int(l.params.Call.Terms().TopK), 1) }
 
 // routeBatches returns the number of turns that one warp would need to route.
 func (l *launcher) routeBatches() int {
-	c := &l.params.Call
-	return ceilDiv(int(c.Plan.Tokens), max(lanes/int(c.Terms().TopK), 1))
+	return ceilDiv(int(l.params.Call.Plan.Tokens), l.batchTokens())
 }
 
-// routesInPack reports whether one block of the pack should route while the
+// routeWith has that many blocks route, each with that many warps.
+func (l *launcher) routeWith(blocks, warps int) {
+	l.params.Grain.RouteWarps = int32(warps)
+	l.params.Grain.RouteTokens = int32(ceilDiv(l.routeBatches(), blocks*warps) * l.batchTokens())
+}
+
+// routesInPack reports whether some blocks of the pack should route while the
 // others copy rows, which they can if all rows go to this rank's own slot.
-func (l *launcher) routesInPack(warps int) bool {
+func (l *launcher) routesInPack() bool {
 	p := &l.params
-	return warps > 0 && l.routeBatches() <= 2*warps && p.Group.Nodes == 1 && p.Call.Waves == 1 &&
-		p.Call.Terms().Kind == layout.KindDispatch && l.sms > 1 && tune.fuse
+	terms := p.Call.Terms()
+	return l.whole && l.routeBatches() <= 2*layout.RouteWarps && terms.TopK <= lanes && 4*p.Call.Plan.Buckets <= packSharedBytes &&
+		p.Group.Nodes == 1 && p.Call.Waves == 1 && terms.Kind == layout.KindDispatch
 }
 
 func (l *launcher) route() error {
-	warps, bytes := l.routeWarps(l.kernels.routeBytes)
+	warps, bytes := l.routeWarps()
 	blocks := min(l.sms, layout.RouteBlocks, ceilDiv(l.routeBatches(), warps))
 	// A second kernel costs more than a second turn.
 	if l.routeBatches() <= 2*warps {
 		blocks = 1
 	}
-	l.params.Grain.RouteWarps = int32(warps)
+	l.routeWith(blocks, warps)
 	if err := l.queue(l.kernels.route, blocks, bytes); err != nil || blocks == 1 {
 		return err
 	}
@@ -117,14 +133,14 @@ func (l *launcher) ownTokens() int {
 // waveRows returns the tokens that all ranks have in a wave, at most.
 func (l *launcher) waveRows() int { return l.waveTokens() * int(l.params.Group.Ranks) }
 
-// pack launches a pack, whose first block routes if it is given warps for that.
-func (l *launcher) pack(routeWarps, routeBytes int) error {
+// pack launches a pack, in which that many blocks route.
+func (l *launcher) pack(routers int) error {
 	c, k := &l.params.Call, &l.kernels.pack
 	if c.Terms().Kind == layout.KindCount {
-		l.params.Grain = layout.Grain{Pieces: 1}
+		l.params.Grain.Pieces = 1
 		return l.queue(k.plain, 1, 0)
 	}
-	if c.Terms().Cast == layout.CastNone && routeWarps == 0 {
+	if c.Terms().Cast == layout.CastNone && routers == 0 {
 		return l.copy(k, l.ownTokens(), c.In)
 	}
 	if c.Terms().Cast == layout.CastNone {
@@ -132,9 +148,9 @@ func (l *launcher) pack(routeWarps, routeBytes int) error {
 	} else {
 		l.cut(layout.CastPieceBytes, layout.CastPieceBytes, width(c.In, 2*c.Hidden))
 	}
-	l.params.Grain.RouteWarps = int32(routeWarps)
-	routing := min(routeWarps, 1)
-	return l.queue(k.plain, min(l.blocks(l.ownTokens())+routing, l.sms), routeBytes)
+	l.params.Grain.Routers = int32(routers)
+	movers := max(min(l.blocks(l.ownTokens()), l.sms-routers), 1)
+	return l.queue(k.plain, routers+movers, min(routers, 1)*mem.Align(4*int(c.Plan.Buckets), 16))
 }
 
 func (l *launcher) giveBack() error {
@@ -154,43 +170,48 @@ func (l *launcher) sumAtHome() error {
 	return l.sum(m, l.ownTokens(), layout.Biases+terms.TopK, c.In|c.Out|c.Biases[0]|c.Biases[1])
 }
 
-// small reports whether that many rows keep each SM busy so briefly that latency
-// counts for more than throughput. Plain loads are then the faster.
-func (l *launcher) small(rows int) bool {
-	return int64(rows)*int64(l.params.Call.Terms().RowBytes) < int64(l.sms)*tune.small
+// briefBytes is the most bytes of all ranks' tokens, per SM, for which a step
+// that has the whole GPU is bound by latency rather than by throughput.
+const briefBytes = 256 << 10
+
+// brief reports whether the steps of the call are that small.
+func (l *launcher) brief() bool {
+	return l.whole && int64(l.waveRows())*int64(l.params.Call.Terms().RowBytes) < int64(l.sms)*briefBytes
 }
 
 // copy launches a fan-out of at most that many rows. Their addresses outside the
 // slots are given as one, combined by OR.
 func (l *launcher) copy(m *mover, rows int, addresses mem.Addr) error {
 	terms := l.params.Call.Terms()
-	k, piece, align := m.plain, layout.PlainPieceBytes, width(addresses, terms.RowBytes)
-	if l.kernels.bulk && align == 16 && !l.small(rows) {
+	k, piece, align := m.plain, 2*layout.PlainPieceBytes, width(addresses, terms.RowBytes)
+	if l.kernels.bulk && align == 16 {
 		k, piece = m.bulk, layout.BulkPieceBytes
 	}
 	l.cut(piece, 128, align)
-	if m == &l.kernels.returnCopies && terms.Has(layout.ByExpert) && l.small(rows) {
-		l.params.Grain.Forks = tune.forks
+	if m == &l.kernels.returnCopies && terms.Has(layout.ByExpert) && l.brief() {
+		l.params.Grain.Forks = 2
 	}
 	return l.queue(k, l.blocks(rows), 0)
 }
 
 // sum launches a fan-in into at most that many rows, of that many terms each.
 func (l *launcher) sum(m *mover, rows int, terms int32, addresses mem.Addr) error {
-	bytes := l.params.Call.Terms().RowBytes
+	bytes, returning := l.params.Call.Terms().RowBytes, m == &l.kernels.returnSums
 	k, unit, align := m.plain, 16*lanes, width(addresses, bytes)
-	if m == &l.kernels.returnSums || m == &l.kernels.sumNested {
+	if returning || m == &l.kernels.sumNested {
 		unit *= 2
 	}
-	if l.kernels.bulk && align == 16 && terms <= lanes && !l.small(rows) {
+	// Plain loads have all of a few tokens' terms in flight sooner.
+	if l.kernels.bulk && align == 16 && terms <= lanes && (returning || !l.brief()) {
 		k, unit = m.bulk, layout.SumChunkBytes
 	}
-	// Rows stay whole unless that would leave warps idle, or with uneven shares.
-	turns := tune.turns
-	if l.small(rows) {
+	// Rows stay whole unless that would give a warp too few turns to even out.
+	turns := 8
+	if l.brief() {
 		turns = 1
 	}
-	pieces := max(turns*l.sms*k.warps/max(rows, 1), 1)
+	warps := turns * l.sms * k.warps
+	pieces := max((warps+rows/2)/max(rows, 1), 1)
 	l.cut(mem.Align(ceilDiv(int(bytes), pieces), unit), unit, align)
 	return l.queue(k, l.blocks(rows), 0)
 }
@@ -200,7 +221,8 @@ func (l *launcher) sum(m *mover, rows int, terms int32, addresses mem.Addr) erro
 func (l *launcher) cut(limit, unit int, width int32) {
 	bytes := int(l.params.Call.Terms().RowBytes)
 	size := mem.Align(ceilDiv(bytes, ceilDiv(bytes, limit)), unit)
-	l.params.Grain = layout.Grain{PieceBytes: int32(size), Pieces: int32(ceilDiv(bytes, size)), Width: width, Forks: 1}
+	g := &l.params.Grain
+	g.PieceBytes, g.Pieces, g.Width, g.Forks = int32(size), int32(ceilDiv(bytes, size)), width, 1
 }
 
 // blocks returns the blocks for that many rows, once they have been cut.

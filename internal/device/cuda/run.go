@@ -3,7 +3,6 @@ package cuda
 import (
 	"context"
 	"fmt"
-	"runtime"
 	"sync/atomic"
 	"time"
 
@@ -34,9 +33,10 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, q
 		c.Ticket = d.order.ticket(chain)
 	}
 	d.params.Call = *c
-	l := launcher{Device: d, stream: stream, sms: d.properties.SMs}
+	// One SM is left to the block with which the previous kernel ends.
+	l := launcher{Device: d, stream: stream, sms: max(d.properties.SMs-1, 1), whole: true}
 	if q.SMs > 0 && q.SMs < l.sms {
-		l.sms = q.SMs
+		l.sms, l.whole = q.SMs, false
 	}
 	for i := 0; i < len(steps); {
 		if i > 0 && i%paceSteps == 0 && chain == &d.order.eager {
@@ -110,7 +110,7 @@ func (d *Device) abort() { atomic.StoreUint32(&d.board.Abort, 1) }
 // and then for a small share of the time so far, up to a nap.
 func pause(waited, spin, nap time.Duration) {
 	if waited < spin {
-		runtime.Gosched()
+		// It does not yield either, which is slow on a thread that holds a context.
 		return
 	}
 	// Go's own timers round a short sleep up to a millisecond.

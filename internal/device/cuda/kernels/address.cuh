@@ -28,7 +28,11 @@ SHUNTER_INLINE int node_bucket(const Params& p, int node) { return rank_bucket(p
 SHUNTER_INLINE int return_bucket(const Params& p, int node) { return node_bucket(p, p.group.nodes) + node; }
 SHUNTER_INLINE uint32_t return_index(uint32_t place) { return place >> kPlaceReturnShift & kPlaceReturnMask; }
 
+SHUNTER_INLINE Ticket& ticket_of(const Params& p) { return p.group.state->tickets[p.call.ticket]; }
 SHUNTER_INLINE const Peer& self_of(const Params& p) { return p.group.peers[p.group.rank]; }
+
+// first_peer returns the first peer of a thread in a block that goes through them all.
+SHUNTER_INLINE Peer first_peer(const Params& p) { return p.group.peers[min(int(threadIdx.x), p.group.ranks - 1)]; }
 
 SHUNTER_INLINE char* slot_in(const Params& p, const Peer& peer, uint32_t round) {
   return peer.slots + slot_of(round) * p.group.slot_bytes;

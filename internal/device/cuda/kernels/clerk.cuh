@@ -68,11 +68,11 @@ SHUNTER_INLINE int file_entry(const Params& p, const Source* from, int source, i
 }
 
 // file_entries is called by warp number clerk of that many, over all blocks.
-SHUNTER_INLINE unsigned long long file_entries(const Params& p, const Work& work, int clerk, int clerks) {
-  const int mates = min(1 << (32 - __clz(terms_of(p).top_k - 1)), kLanes), teams = kLanes / mates;
+SHUNTER_INLINE uint32_t file_entries(const Params& p, const Work& work, int clerk, int clerks) {
+  const int mates = min(1 << bits_for(terms_of(p).top_k), kLanes), teams = kLanes / mates;
   const uint32_t team = (kAllLanes >> (kLanes - mates)) << (lane_id() / mates * mates);
   const uint32_t most = work.most, all = most * p.group.ranks;
-  unsigned long long moved = 0;
+  uint32_t moved = 0;
   for (uint32_t base = clerk * teams; base < all; base += clerks * teams) {
     const uint32_t i = base + lane_id() / mates, source = i / most, number = i % most;
     const bool exists = i < all && number < uint32_t(work.sources[source].count);

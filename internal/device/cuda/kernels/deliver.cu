@@ -37,25 +37,24 @@ class Deliverer {
       const bool wanted = pushed ? choice.place & kPlaceFirst && choice.node == p.group.node : expert >= 0;
       if (k < top_k && from.remote) moved += 2;
       if (!lanes_where(wanted)) continue;
-      if (!loaded && own && opts(p, kInPlace)) {
-        rows_.load(row_at(p, p.call.in, token) + piece.offset, piece.bytes);
-        scales_.load(scales_at(p.call.in_scales, token, 0), p.call.in_scales.column_stride, words);
-      } else if (!loaded) {
-        rows_.load(entry + piece.offset, piece.bytes);
-        scales_.load(&at<uint32_t>(entry, parts.scales_at), 1, words);
+      if (!loaded) {
+        const bool in_place = own && opts(p, kInPlace);
+        rows_.load((in_place ? row_at(p, p.call.in, token) : entry) + piece.offset, piece.bytes);
+        scales_.load(in_place ? scales_at(p.call.in_scales, token, 0) : &at<uint32_t>(entry, parts.scales_at),
+                     in_place ? p.call.in_scales.column_stride : 1, words);
       }
       if (pushed ? wanted && choice.rank != p.group.rank : !loaded && from.remote && lane_id() == 0) moved += piece.bytes + 4 * words;
       loaded = true;
       Target to;
       if (wanted) to = pushed ? in_window(choice) : in_output(item.source, expert, entry, parts, k);
-      scales_.store(to.scales, p.call.out_scales.column_stride);
       rows_.store(to.row ? to.row + piece.offset : nullptr);
+      scales_.store(to.scales, p.call.out_scales.column_stride);
     }
   }
 
   SHUNTER_INLINE void finish() { rows_.finish(); }
 
-  unsigned long long moved = 0;
+  uint32_t moved = 0;
 
  private:
   SHUNTER_INLINE Target in_output(int source, int expert, char* entry, const Entry& parts, int slot) const {
@@ -84,29 +83,34 @@ class Deliverer {
 template <class Mover>
 SHUNTER_INLINE void deliver(const Params& p) {
   __shared__ Work work;
+  Deliverer<Mover> deliverer(p);
+  // No kernel starts before the wait in front of it has all its mail, or has
+  // failed. So the parcels can be read, past the L1 cache, while that wait reads
+  // their counts. After a failure they may hold anything, and are not used.
+  const uint32_t round = ptx::load_relaxed(&ticket_of(p).rounds[p.step.wave & 1]);
+  const Peer first = first_peer(p);
+  work.reset();
+  work.gather(p.group.ranks, [&](int source) {
+    const Peer peer = source == threadIdx.x ? first : p.group.peers[source];
+    char* box = parcel_of(p, peer, round);
+    const volatile Parcel& parcel = at<Parcel>(box, p.call.geometry.parcel_at);
+    return Source{box, parcel.first, parcel.entries, peer.lane, peer.via != p.group.rank};
+  });
   const Progress progress = begin_move(p);
-  unsigned long long moved = 0;
-  if (progress.live && fault_of(p).code == kFaultNone) {
-    work.gather(p.group.ranks, [&](int source) {
-      const Peer peer = p.group.peers[source];
-      char* box = parcel_of(p, peer, progress.round);
-      const Parcel parcel = at<Parcel>(box, p.call.geometry.parcel_at);
-      return Source{box, parcel.first, parcel.entries, peer.lane, peer.via != p.group.rank};
-    });
-    // Half the warps do the clerk's work first, while the others keep memory busy.
-    const int clerk_warps = warp_count() / 2;
-    if (warp_id() < clerk_warps) {
-      const int clerk = warp_id() * gridDim.x + blockIdx.x, clerks = clerk_warps * gridDim.x;
-      moved = file_entries(p, work, clerk, clerks);
+  if (progress.live() && progress.fault(p).code == kFaultNone) {
+    // Some warps do the clerk's work first, while the others keep memory busy.
+    constexpr int kClerkWarps = 8;
+    if (const int index = warp_count() - 1 - warp_id(); index < kClerkWarps) {
+      const int clerk = index * gridDim.x + blockIdx.x, clerks = kClerkWarps * gridDim.x;
+      deliverer.moved = file_entries(p, work, clerk, clerks);
       if (p.step.wave == 0 && p.call.out_ids) blank_ids(p, p.call.plan.bases[p.group.ranks], clerk * kLanes + lane_id(), clerks * kLanes);
       if (p.step.wave == 0 && opts(p, kZeroPadding)) zero_padding(p, clerk, clerks);
     }
-    Deliverer<Mover> deliverer(p);
-    work.each(p.group.ranks, p.group.rank, p.grain.pieces, [&](Item item) { deliverer.move(work.sources[item.source], item); });
+    const int sources = has(p, kDirect) && p.group.nodes == 1 ? 1 : p.group.ranks;
+    work.each(p, p.group.rank, sources, p.group.ranks, p.grain.pieces, [&](Item item) { deliverer.move(work.sources[item.source], item); });
     deliverer.finish();
-    moved += deliverer.moved;
   }
-  end_move(p, progress, moved);
+  end_move(p, round, progress.live(), deliverer.moved);
 }
 
 SHUNTER_KERNEL(deliver, kPlainWarps* kLanes) { deliver<PlainMover>(p); }

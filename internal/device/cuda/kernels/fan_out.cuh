@@ -84,7 +84,13 @@ class PlainMover {
 // memory. No thread touches the bytes, so no proxy fence is needed on the way.
 class BulkMover {
  public:
-  SHUNTER_INLINE explicit BulkMover(const Params&) : stage_(ptx::dynamic_shared() + warp_id() * kBulkPieceBytes) {
+  SHUNTER_INLINE explicit BulkMover(const Params& p)
+      : stage_(ptx::dynamic_shared() + warp_id() * kBulkPieceBytes),
+        // A large output would drive out the rows that other ranks have yet to read,
+        stores_once_(p.step.op == kOpDeliver && !p.grain.brief),
+        // and the experts' rows would drive out their own copies.
+        loads_once_(p.step.op == kOpReturn && p.grain.brief),
+        signals_(p.step.signals) {
     __shared__ uint64_t barriers[kCopyWarps];
     barrier_ = &barriers[warp_id()];
     if (lane_id() == 0) ptx::barrier_init(barrier_, 1);
@@ -95,7 +101,8 @@ class BulkMover {
     await_load();
     ptx::bulk_wait_read<0>();
     __syncwarp();
-    if (lane_id() == 0) ptx::bulk_load(stage_, from, bytes, barrier_);
+    if (lane_id() == 0 && loads_once_) ptx::bulk_load_once(stage_, from, bytes, barrier_);
+    else if (lane_id() == 0) ptx::bulk_load(stage_, from, bytes, barrier_);
     bytes_ = bytes;
     loading_ = true;
   }
@@ -103,12 +110,14 @@ class BulkMover {
   SHUNTER_INLINE void store(char* to) {
     await_load();
     if (!to) return;
-    ptx::bulk_store(to, stage_, bytes_);
+    stores_once_ ? ptx::bulk_store_once(to, stage_, bytes_) : ptx::bulk_store(to, stage_, bytes_);
     ptx::bulk_commit();
   }
 
   SHUNTER_INLINE void finish() {
     await_load();
+    // The kernel's end completes the stores too, but a signal comes before that.
+    if (!signals_) return ptx::bulk_wait_read<0>();
     ptx::bulk_wait<0>();
     ptx::fence_async();
   }
@@ -122,6 +131,7 @@ class BulkMover {
   }
 
   unsigned char* const stage_;
+  const bool stores_once_, loads_once_, signals_;
   uint64_t* barrier_;
   uint32_t parity_ = 0;
   int bytes_ = 0;

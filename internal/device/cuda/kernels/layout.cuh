@@ -41,11 +41,12 @@ constexpr int32_t kWaitWarps = 16;
 constexpr int32_t kPlainWarps = 28;
 constexpr int32_t kCopyWarps = 28;
 constexpr int32_t kSumWarps = 14;
-constexpr int32_t kPlainPieceBytes = 3584;
+constexpr int32_t kPlainPieceBytes = 2048;
 constexpr int32_t kBulkPieceBytes = 7168;
-constexpr int32_t kCastPieceBytes = 1024;
+constexpr int32_t kCastPieceBytes = 512;
 constexpr int32_t kSumChunkBytes = 2048;
 constexpr int32_t kSumStages = 7;
+constexpr int32_t kChosenBytes = 12;
 constexpr int32_t kMaxRanks = 1024;
 constexpr int32_t kMaxExperts = 16384;
 constexpr int32_t kMaxTopK = 64;
@@ -363,6 +364,7 @@ struct Plan {
   int32_t buckets;
   int32_t arrival_words;
   int64_t max_rows;
+  int64_t most_arrivals;
   Head* head;
   Choice* choices;
   int32_t* counts;
@@ -384,20 +386,21 @@ static_assert(offsetof(Plan, local_experts) == 12);
 static_assert(offsetof(Plan, buckets) == 16);
 static_assert(offsetof(Plan, arrival_words) == 20);
 static_assert(offsetof(Plan, max_rows) == 24);
-static_assert(offsetof(Plan, head) == 32);
-static_assert(offsetof(Plan, choices) == 40);
-static_assert(offsetof(Plan, counts) == 48);
-static_assert(offsetof(Plan, packed) == 56);
-static_assert(offsetof(Plan, scratch) == 64);
-static_assert(offsetof(Plan, bases) == 72);
-static_assert(offsetof(Plan, lane_bases) == 80);
-static_assert(offsetof(Plan, expert_bases) == 88);
-static_assert(offsetof(Plan, starts) == 96);
-static_assert(offsetof(Plan, totals) == 104);
-static_assert(offsetof(Plan, mine) == 112);
-static_assert(offsetof(Plan, arrivals) == 120);
-static_assert(offsetof(Plan, relayed) == 128);
-static_assert(sizeof(Plan) == 136);
+static_assert(offsetof(Plan, most_arrivals) == 32);
+static_assert(offsetof(Plan, head) == 40);
+static_assert(offsetof(Plan, choices) == 48);
+static_assert(offsetof(Plan, counts) == 56);
+static_assert(offsetof(Plan, packed) == 64);
+static_assert(offsetof(Plan, scratch) == 72);
+static_assert(offsetof(Plan, bases) == 80);
+static_assert(offsetof(Plan, lane_bases) == 88);
+static_assert(offsetof(Plan, expert_bases) == 96);
+static_assert(offsetof(Plan, starts) == 104);
+static_assert(offsetof(Plan, totals) == 112);
+static_assert(offsetof(Plan, mine) == 120);
+static_assert(offsetof(Plan, arrivals) == 128);
+static_assert(offsetof(Plan, relayed) == 136);
+static_assert(sizeof(Plan) == 144);
 
 struct Call {
   Letter letter;
@@ -428,28 +431,28 @@ struct Call {
 static_assert(offsetof(Call, letter) == 0);
 static_assert(offsetof(Call, geometry) == 368);
 static_assert(offsetof(Call, plan) == 480);
-static_assert(offsetof(Call, options) == 616);
-static_assert(offsetof(Call, ticket) == 620);
-static_assert(offsetof(Call, waves) == 624);
-static_assert(offsetof(Call, hidden) == 628);
-static_assert(offsetof(Call, ids) == 632);
-static_assert(offsetof(Call, mask) == 640);
-static_assert(offsetof(Call, mask_counts) == 648);
-static_assert(offsetof(Call, in) == 656);
-static_assert(offsetof(Call, out) == 664);
-static_assert(offsetof(Call, in_scales) == 672);
-static_assert(offsetof(Call, out_scales) == 704);
-static_assert(offsetof(Call, weights) == 736);
-static_assert(offsetof(Call, row_weights) == 744);
-static_assert(offsetof(Call, out_ids) == 752);
-static_assert(offsetof(Call, origins) == 760);
-static_assert(offsetof(Call, tallies) == 768);
-static_assert(offsetof(Call, biases) == 816);
-static_assert(offsetof(Call, in_side) == 832);
-static_assert(offsetof(Call, out_side) == 840);
-static_assert(offsetof(Call, waited) == 848);
-static_assert(offsetof(Call, shared_bases) == 856);
-static_assert(sizeof(Call) == 864);
+static_assert(offsetof(Call, options) == 624);
+static_assert(offsetof(Call, ticket) == 628);
+static_assert(offsetof(Call, waves) == 632);
+static_assert(offsetof(Call, hidden) == 636);
+static_assert(offsetof(Call, ids) == 640);
+static_assert(offsetof(Call, mask) == 648);
+static_assert(offsetof(Call, mask_counts) == 656);
+static_assert(offsetof(Call, in) == 664);
+static_assert(offsetof(Call, out) == 672);
+static_assert(offsetof(Call, in_scales) == 680);
+static_assert(offsetof(Call, out_scales) == 712);
+static_assert(offsetof(Call, weights) == 744);
+static_assert(offsetof(Call, row_weights) == 752);
+static_assert(offsetof(Call, out_ids) == 760);
+static_assert(offsetof(Call, origins) == 768);
+static_assert(offsetof(Call, tallies) == 776);
+static_assert(offsetof(Call, biases) == 824);
+static_assert(offsetof(Call, in_side) == 840);
+static_assert(offsetof(Call, out_side) == 848);
+static_assert(offsetof(Call, waited) == 856);
+static_assert(offsetof(Call, shared_bases) == 864);
+static_assert(sizeof(Call) == 872);
 
 struct Step {
   int32_t op;
@@ -547,11 +550,15 @@ struct Ticket {
   uint32_t rounds[2];
   uint32_t stopped;
   uint32_t finished;
+  uint32_t taken;
+  uint32_t unused4;
 };
 static_assert(offsetof(Ticket, rounds) == 0);
 static_assert(offsetof(Ticket, stopped) == 8);
 static_assert(offsetof(Ticket, finished) == 12);
-static_assert(sizeof(Ticket) == 16);
+static_assert(offsetof(Ticket, taken) == 16);
+static_assert(offsetof(Ticket, unused4) == 20);
+static_assert(sizeof(Ticket) == 24);
 
 struct State {
   uint32_t next;
@@ -563,7 +570,7 @@ static_assert(offsetof(State, next) == 0);
 static_assert(offsetof(State, broken) == 4);
 static_assert(offsetof(State, peer_bytes) == 8);
 static_assert(offsetof(State, tickets) == 16);
-static_assert(sizeof(State) == 1040);
+static_assert(sizeof(State) == 1552);
 
 struct Run {
   int64_t from;
@@ -633,13 +640,21 @@ struct Grain {
   int32_t width;
   int32_t forks;
   int32_t route_warps;
+  int32_t route_tokens;
+  int32_t routers;
+  int32_t unused7;
+  int32_t brief;
 };
 static_assert(offsetof(Grain, piece_bytes) == 0);
 static_assert(offsetof(Grain, pieces) == 4);
 static_assert(offsetof(Grain, width) == 8);
 static_assert(offsetof(Grain, forks) == 12);
 static_assert(offsetof(Grain, route_warps) == 16);
-static_assert(sizeof(Grain) == 20);
+static_assert(offsetof(Grain, route_tokens) == 20);
+static_assert(offsetof(Grain, routers) == 24);
+static_assert(offsetof(Grain, unused7) == 28);
+static_assert(offsetof(Grain, brief) == 32);
+static_assert(sizeof(Grain) == 36);
 
 struct Params {
   Group group;
@@ -650,7 +665,7 @@ struct Params {
 static_assert(offsetof(Params, group) == 0);
 static_assert(offsetof(Params, step) == 128);
 static_assert(offsetof(Params, grain) == 148);
-static_assert(offsetof(Params, call) == 168);
-static_assert(sizeof(Params) == 1032);
+static_assert(offsetof(Params, call) == 184);
+static_assert(sizeof(Params) == 1056);
 
 }  // namespace shunter

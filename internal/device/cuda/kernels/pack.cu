@@ -7,13 +7,15 @@
 namespace shunter {
 
 // write_choice writes a choice's part of the routing in an entry.
-SHUNTER_INLINE void write_choice(const Params& p, char* entry, const Entry& parts, int node, int token, const Choice& choice) {
+SHUNTER_INLINE void write_choice(const Params& p, char* entry, int node, const Routed& it) {
+  const Entry& parts = entry_parts(p, node == p.group.node);
+  const Choice& choice = it.choice;
   at<uint16_t>(entry, parts.ids_at + 2 * choice.slot) = choice.expert;
   at<uint32_t>(entry, parts.places_at + 4 * choice.slot) = choice.place;
   if (has(p, kByExpert)) at<uint32_t>(entry, parts.rows_at + 4 * choice.slot) = choice.row;
-  if (has(p, kWeighted)) at<float>(entry, parts.weights_at + 4 * choice.slot) = p.call.weights[token * terms_of(p).top_k + choice.slot];
+  if (has(p, kWeighted)) at<float>(entry, parts.weights_at + 4 * choice.slot) = it.weight;
   if (choice.marks & kMarkFirstOfNode && choice.node == node) {
-    at<Relayed>(entry, parts.record_at) = {token, int32_t(choice.return_at), choice.returns};
+    at<Relayed>(entry, parts.record_at) = {it.token, int32_t(choice.return_at), choice.returns};
   }
 }
 
@@ -25,13 +27,13 @@ struct Packer {
   };
   Box boxes[kMaxRanks];
 
-  SHUNTER_INLINE void open(const Params& p, uint32_t round) {
-    for (int node = threadIdx.x; node < p.group.nodes; node += blockDim.x) {
+  // open fills the boxes, which the block may use once it has synchronized.
+  SHUNTER_INLINE void open(const Params& p, const Peer& self, const Progress& progress) {
+    for (int node = threadIdx.x; node < p.group.nodes && progress.live(); node += blockDim.x) {
       const Range range = node == p.group.node ? wave_range(p) : packed_window(p, node);
-      boxes[node] = {parcel_for(p, self_of(p), node, round), range.first};
+      boxes[node] = {parcel_for(p, self, node, progress.round), range.first};
       if (blockIdx.x == 0) at<Parcel>(boxes[node].base, p.call.geometry.parcel_at) = {range.first, range.end - range.first};
     }
-    __syncthreads();
   }
 
   SHUNTER_INLINE char* own_entry(const Params& p, int token) const {
@@ -53,21 +55,21 @@ struct Packer {
     }
     const Range tokens = wave_range(p);
     for (int i = thread; i < (tokens.end - tokens.first) * top_k; i += threads) {
-      const int token = tokens.first + i / top_k;
-      const Choice choice = load_choice(p, token, i % top_k);
-      write_choice(p, own_entry(p, token), p.call.geometry.near, p.group.node, token, choice);
+      Routed it = {{}, tokens.first + i / top_k};
+      it.choice = load_choice(p, it.token, i % top_k);
+      if (has(p, kWeighted)) it.weight = p.call.weights[it.token * top_k + it.choice.slot];
+      write_choice(p, own_entry(p, it.token), p.group.node, it);
       for (int turn = 0; turn < top_k && p.group.nodes > 1; turn++) {
-        const Choice first = load_choice(p, token, turn);
-        if (!(first.marks & kMarkFirstOfNode) || first.node == p.group.node) continue;
-        write_choice(p, far_entry(p, first), p.call.geometry.far, first.node, token, choice);
+        const Choice first = load_choice(p, it.token, turn);
+        if (first.marks & kMarkFirstOfNode && first.node != p.group.node) write_choice(p, far_entry(p, first), first.node, it);
       }
     }
   }
 
   // target returns the entry that needs a token's row for one of its choices.
   SHUNTER_INLINE char* target(const Params& p, int token, int turn) const {
-    // While the first block routes, the others copy every token, needed or not.
-    if (p.grain.route_warps) return turn == 0 ? own_entry(p, token) : nullptr;
+    // While some blocks route, the others copy every token, needed or not.
+    if (p.grain.routers) return turn == 0 ? own_entry(p, token) : nullptr;
     if (turn >= terms_of(p).top_k) return nullptr;
     const Choice choice = load_choice(p, token, turn);
     if (!(choice.marks & kMarkFirstOfNode)) return nullptr;
@@ -81,8 +83,7 @@ struct Packer {
   template <class Load, class Store>
   SHUNTER_INLINE void fan_out(const Params& p, Load load, Store store) const {
     if (p.group.nodes == 1 && has(p, kDirect)) return;
-    const int routing = p.grain.route_warps ? 1 : 0;
-    each_piece(p, wave_range(p), blockIdx.x - routing, gridDim.x - routing, [&](int token, int number) {
+    each_piece(p, wave_range(p), blockIdx.x - p.grain.routers, gridDim.x - p.grain.routers, [&](int token, int number) {
       const Piece piece = piece_of(p, number);
       bool loaded = false;
       for (int base = 0; base < terms_of(p).top_k; base += kLanes) {
@@ -116,33 +117,74 @@ struct Packer {
   }
 };
 
+// pack runs the step, with move_rows for the part that differs between kernels.
+template <class MoveRows>
+SHUNTER_INLINE void pack(const Params& p, Packer& packer, MoveRows move_rows) {
+  const Peer self = self_of(p);
+  const Range tokens = wave_range(p);
+  const int64_t bytes = terms_of(p).cast == kCastNone ? terms_of(p).row_bytes : 2 * p.call.hidden;
+  prefetch(p, p.call.in + tokens.first * bytes, (tokens.end - tokens.first) * bytes);
+  const Progress progress = begin_move(p);
+  packer.open(p, self, progress);
+  __syncthreads();
+  if (progress.live()) {
+    if (!p.grain.routers) post_letters(p, progress), packer.write_routing(p);
+    move_rows();
+  }
+  end_move(p, progress.round, progress.live(), 0);
+}
+
+// route_and_pack makes the plan of a few tokens on one node, and writes all of
+// the parcel but its rows. The first block counts all tokens. Each other one
+// routes a batch, and counts the tokens before that again to depend on no block.
+SHUNTER_INLINE void route_and_pack(const Params& p) {
+  __shared__ Faults faults;
+  int32_t* counts = reinterpret_cast<int32_t*>(ptx::dynamic_shared());
+  const Peer self = self_of(p);
+  const int each = tokens_per_batch(p), tokens = p.call.plan.tokens, own = blockIdx.x == 0 ? tokens : (blockIdx.x - 1) * each;
+  if (const int i = threadIdx.x * 16; blockIdx.x == 0 && i < tokens * terms_of(p).top_k) {
+    if (p.call.ids) ptx::prefetch(p.call.ids + i);
+    if (p.call.weights) ptx::prefetch(p.call.weights + i);
+  }
+  prepare_route(p, faults, 1);
+  Progress progress = begin_move(p);
+  Routed routed;
+  for (int token = warp_id() * each; token <= own && token < tokens; token += warp_count() * each) {
+    const Batch batch(p, batch_from(p, token), &faults.bad_id);
+    if (token == own) routed = batch.route();
+    else batch.count(counts);
+  }
+  __syncthreads();
+  char* box = slot_in(p, self, progress.round);
+  if (routed.token >= 0) {
+    add_counts(p, routed.choice, counts);
+    store_choice(p, routed.token, routed.turn, routed.choice);
+    if (progress.live()) write_choice(p, entry_at(p, box, p.call.geometry.near, routed.token), 0, routed);
+  }
+  if (blockIdx.x == 0) {
+    for (int bucket = threadIdx.x; bucket < p.call.plan.buckets; bucket += blockDim.x) {
+      const int count = faults.total(p, bucket, counts[bucket]);
+      if (progress.live()) at<int32_t>(box, 4 * bucket) = count;
+    }
+    if (progress.live() && threadIdx.x == 0) at<Parcel>(box, p.call.geometry.parcel_at) = {0, tokens};
+    __syncthreads();
+    faults.write_head(p);
+    progress.head.fault = faults.first(p);
+    post_letters(p, progress);
+  }
+  end_move(p, progress.round, progress.live(), 0);
+}
+
 SHUNTER_KERNEL(pack, kRouteWarps* kLanes) {
   __shared__ Packer packer;
-  const Progress progress = begin_move(p);
-  if (progress.live) {
-    packer.open(p, progress.round);
-    if (p.grain.route_warps && blockIdx.x == 0) {
-      route_alone(
-          p, [&](int bucket, int count) { at<int32_t>(packer.boxes[0].base, 4 * bucket) = count; },
-          [&](int token, const Choice& choice) { write_choice(p, packer.own_entry(p, token), p.call.geometry.near, 0, token, choice); });
-    } else {
-      if (!p.grain.route_warps) packer.write_routing(p);
-      terms_of(p).cast == kCastNone ? packer.copy_rows<PlainMover>(p) : packer.cast_rows(p);
-    }
-  }
-  end_move(p, progress, 0);
+  if (blockIdx.x < p.grain.routers) return route_and_pack(p);
+  pack(p, packer, [&] { terms_of(p).cast == kCastNone ? packer.copy_rows<PlainMover>(p) : packer.cast_rows(p); });
 }
 
 #if SHUNTER_HOPPER
 SHUNTER_KERNEL(pack_bulk, kCopyWarps* kLanes) {
   __shared__ Packer packer;
-  const Progress progress = begin_move(p);
-  if (progress.live) {
-    packer.open(p, progress.round);
-    packer.write_routing(p);
-    packer.copy_rows<BulkMover>(p);
-  }
-  end_move(p, progress, 0);
+  pack(p, packer, [&] { packer.copy_rows<BulkMover>(p); });
 }
 #endif
 

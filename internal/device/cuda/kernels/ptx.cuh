@@ -52,6 +52,14 @@ __device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys
 
 __device__ __forceinline__ void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+// count_in returns a counter's value and adds one, or clears it at last. It
+// releases this block's earlier stores, and acquires those of earlier callers.
+__device__ __forceinline__ uint32_t count_in(uint32_t* counter, uint32_t last) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(last) : "memory");
+  return before;
+}
+
 // now_ns reads a clock that all SMs share. Only differences have a meaning.
 __device__ __forceinline__ uint64_t now_ns() {
   uint64_t time;
@@ -72,6 +80,13 @@ __device__ __forceinline__ uint4 load16(const void* gmem) {
                : "memory");
   return v;
 }
+
+// prefetch asks for the line at an address to be brought into the L2 cache. It
+// is only a hint, so it may come before the line is written.
+__device__ __forceinline__ void prefetch(const void* gmem) { asm volatile("prefetch.global.L2 [%0];" ::"l"(gmem)); }
+
+// prefetch_near asks for it in the L1 cache too, so the line must be final.
+__device__ __forceinline__ void prefetch_near(const void* gmem) { asm volatile("prefetch.global.L1 [%0];" ::"l"(gmem) : "memory"); }
 
 // pack_bf16 rounds two values to nearest even. Any NaN gives 0x7FFF.
 __device__ __forceinline__ uint32_t pack_bf16(float lo, float hi) {
@@ -184,6 +199,11 @@ __device__ __forceinline__ void bulk_load_once(void* smem, const void* gmem, uin
       : "memory");
 }
 
+// bulk_prefetch is prefetch for a range.
+__device__ __forceinline__ void bulk_prefetch(const void* gmem, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(gmem), "r"(bytes));
+}
+
 // bulk_store starts a copy, which joins this thread's next committed group.
 __device__ __forceinline__ void bulk_store(void* gmem, const void* smem, uint32_t bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
@@ -210,7 +230,8 @@ __device__ __forceinline__ void bulk_wait_read() {
 }
 
 // bulk_wait waits until all but this thread's last N groups have landed. A
-// thread that stored calls bulk_wait<0> before it signals or ends.
+// thread that stored calls bulk_wait<0> before it signals, and at least
+// bulk_wait_read<0> before it ends.
 template <int N>
 __device__ __forceinline__ void bulk_wait() {
   asm volatile("cp.async.bulk.wait_group %0;" ::"n"(N) : "memory");

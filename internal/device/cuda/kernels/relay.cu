@@ -7,8 +7,9 @@ namespace shunter {
 template <class Summer>
 SHUNTER_INLINE void relay(const Params& p) {
   __shared__ Work work;
+  work.reset();
   const Progress progress = begin_move(p);
-  if (progress.live && sound(p)) {
+  if (progress.sound(p)) {
     work.gather(p.group.link_count, [&](int i) {
       const Link link = p.group.links[i];
       if (link.lane < 0) return Source{};
@@ -17,7 +18,7 @@ SHUNTER_INLINE void relay(const Params& p) {
     });
     Summer summer(p);
     char* boxes = wire_in(p, self_of(p), progress.round) + p.call.geometry.out_at;
-    work.each(p.group.link_count, 0, p.grain.pieces, [&](Item item) {
+    work.each(p, 0, p.group.link_count, p.group.link_count, p.grain.pieces, [&](Item item) {
       const Source& from = work.sources[item.source];
       const Relayed token = lane_tokens(p, from.lane)[from.first + item.index];
       char* to = ring_row(p, boxes + from.lane * p.call.geometry.box_bytes, from.first + item.index, terms_of(p).wave_tokens);
@@ -26,7 +27,7 @@ SHUNTER_INLINE void relay(const Params& p) {
       if (has(p, kSided) && item.part == 0) sum_sides(p, &at<float>(to, p.call.geometry.side_at), token.returns, term_of);
     });
   }
-  end_move(p, progress, 0);
+  end_move(p, progress.round, progress.live(), 0);
 }
 
 SHUNTER_KERNEL(relay, kPlainWarps* kLanes) { relay<PlainSummer<1, false>>(p); }

@@ -30,35 +30,78 @@ SHUNTER_INLINE int return_sides(const Params& p, char* block, int index, int slo
   return sent;
 }
 
+// prefetch_rows asks for the rows that the plan lists. The predecessor may still
+// be writing the plan, so what is read here serves as a hint and no more.
+SHUNTER_INLINE void prefetch_rows(const Params& p) {
+#if SHUNTER_HOPPER
+  const Plan& plan = p.call.plan;
+  const uint32_t words = plan.arrival_words, i = threadIdx.x * gridDim.x + blockIdx.x;
+  if (p.grain.width < 16 || i >= plan.most_arrivals * words || i % words < kArrivalRows) return;
+  const uint32_t arrivals = static_cast<volatile int32_t*>(plan.bases)[p.group.ranks], row = static_cast<volatile int32_t*>(plan.arrivals)[i];
+  if (i / words < arrivals && row < plan.max_rows) ptx::bulk_prefetch(row_at(p, p.call.in, row), terms_of(p).row_bytes);
+#endif
+}
+
+// return_briefly deals out the items of a brief call of one wave straight from
+// the plan's arrivals, which saves looking up the range of each source first.
+template <class Move>
+SHUNTER_INLINE void return_briefly(const Params& p, const Progress& progress, uint32_t parts, Move move) {
+  const Plan& plan = p.call.plan;
+  const uint32_t arrivals = plan.bases[p.group.ranks];
+  for (uint32_t number = warp_id() * gridDim.x + blockIdx.x; number / parts < plan.most_arrivals; number += warp_count() * gridDim.x) {
+    const int source = arrival_at(p, number / parts)[kArrivalToken] / plan.pitch;
+    if (number / parts >= arrivals || !progress.sound(p)) return;
+    move(source, number / parts, number % parts);
+  }
+}
+
 // give_back runs the step, with move(block, arrival, part) for each item. That
 // returns the bytes that it wrote.
 template <class Move, class Finish>
 SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish finish) {
   __shared__ Work work;
+  const bool briefly = p.grain.brief && p.call.waves == 1 && !has(p, kSided);
+  if (threadIdx.x == 0) ptx::prefetch(p.call.plan.bases);
+  if (briefly) prefetch_rows(p);
+  work.reset();
+  work.gather(p.group.ranks, [&](int source) {
+    const Peer peer = p.group.peers[source];
+    return Source{block_of(p, peer, 0), 0, 0, peer.lane, peer.via != p.group.rank};
+  });
   const Progress progress = begin_move(p);
-  unsigned long long moved = 0;
-  if (progress.live && sound(p)) {
+  // The sources have their blocks in the first slot.
+  const auto block_for = [&](const Source& to) {
+    return to.base + slot_of(progress.round) * (to.lane >= 0 && p.call.geometry.lanes_on_wire ? p.group.wire_bytes : p.group.slot_bytes);
+  };
+  uint32_t moved = 0;
+  const auto move_item = [&](int source, int index, int part) {
+    const Source& to = work.sources[source];
+    if (!moves_rows(p, source, to.lane)) return;
+    const int bytes = move(block_for(to), index, part);
+    if (to.remote && lane_id() == 0) moved += bytes;
+  };
+  post_letters(p, progress);
+  if (briefly) {
+    return_briefly(p, progress, parts, move_item);
+  } else if (progress.sound(p)) {
     work.gather(p.group.ranks, [&](int source) {
-      const Peer peer = p.group.peers[source];
       const Range range = arrival_window(p, source);
-      return Source{block_of(p, peer, progress.round), range.first, range.end - range.first, peer.lane, peer.via != p.group.rank};
+      Source to = work.sources[source];
+      to.first = range.first, to.count = range.end - range.first;
+      return to;
     });
     const int top_k = terms_of(p).top_k;
     const int64_t cells = int64_t(work.most) * top_k, all = has(p, kSided) ? cells * p.group.ranks : 0;
     for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < all; i += gridDim.x * blockDim.x) {
       const Source& to = work.sources[i / cells];
       const int cell = i % cells;
-      if (cell / top_k < to.count) moved += 4 * to.remote * return_sides(p, to.base, to.first + cell / top_k, cell % top_k);
+      if (cell / top_k < to.count) moved += 4 * to.remote * return_sides(p, block_for(to), to.first + cell / top_k, cell % top_k);
     }
-    work.each(p.group.ranks, p.group.rank, parts, [&](Item item) {
-      const Source& to = work.sources[item.source];
-      if (!moves_rows(p, item.source, to.lane)) return;
-      const int bytes = move(to.base, to.first + item.index, item.part);
-      if (to.remote && lane_id() == 0) moved += bytes;
-    });
-    finish();
+    work.each(p, p.group.rank, p.group.ranks, p.group.ranks, parts,
+              [&](Item item) { move_item(item.source, work.sources[item.source].first + item.index, item.part); });
   }
-  end_move(p, progress, moved);
+  finish();
+  end_move(p, progress.round, progress.live(), moved);
 }
 
 template <class Mover>

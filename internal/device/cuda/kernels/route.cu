@@ -7,15 +7,16 @@ namespace shunter {
 SHUNTER_INLINE int32_t* scratch_of(const Params& p, int block) { return p.call.plan.scratch + block * (p.call.plan.buckets + 1); }
 
 SHUNTER_KERNEL(route, kRouteWarps* kLanes) {
-  begin_move(p);
-  if (gridDim.x == 1) {
-    route_alone(p, [](int, int) {}, [&](int token, const Choice& choice) { list_packed(p, token, choice); });
-    return;
-  }
   __shared__ Faults faults;
+  prepare_route(p, faults, p.grain.route_warps);
+  begin_move(p);
+  const bool alone = gridDim.x == 1;
   int32_t* scratch = scratch_of(p, blockIdx.x);
-  route_block(p, blockIdx.x, gridDim.x, faults, [&](int bucket, int count) { scratch[bucket] = count; }, [](int, const Choice&) {});
-  if (threadIdx.x == 0) scratch[p.call.plan.buckets] = faults.bad_id;
+  route_block(
+      p, faults, [&](int bucket, int count) { alone ? faults.total(p, bucket, count) : scratch[bucket] = count; },
+      [&](const Routed& it) { alone ? list_packed(p, it) : void(); });
+  if (alone) faults.write_head(p);
+  if (!alone && threadIdx.x == 0) scratch[p.call.plan.buckets] = faults.bad_id;
 }
 
 // route_join adds the counts of earlier blocks. It has as many blocks as route.
@@ -36,9 +37,8 @@ SHUNTER_KERNEL(route_join, kRouteWarps* kLanes) {
   }
   if (last && threadIdx.x < gridDim.x) atomicMin(&faults.bad_id, scratch_of(p, threadIdx.x)[buckets]);
   __syncthreads();
-  if (last && threadIdx.x == 0) faults.write_head(p);
-  renumber(p, tokens_of(p, block * warps, warps, gridDim.x), earlier, threadIdx.x, blockDim.x,
-           [&](int token, const Choice& choice) { list_packed(p, token, choice); });
+  if (last) faults.write_head(p);
+  renumber(p, tokens_of(p, block * warps, warps), earlier, threadIdx.x, blockDim.x, [&](const Routed& it) { list_packed(p, it); });
 }
 
 }  // namespace shunter

@@ -5,8 +5,8 @@ namespace shunter {
 
 SHUNTER_KERNEL(signal, kLanes) {
   const Progress progress = begin_move(p);
-  __syncwarp();
-  if (progress.live) signal(p, progress.round);
+  post_letters(p, progress);
+  end_move(p, progress.round, progress.live(), 0);
 }
 
 }  // namespace shunter

@@ -6,48 +6,63 @@
 
 namespace shunter {
 
-SHUNTER_INLINE Ticket& ticket_of(const Params& p) { return p.group.state->tickets[p.call.ticket]; }
-
-// fault_of returns this rank's reason to refuse the call, if it has one.
-SHUNTER_INLINE Fault fault_of(const Params& p) {
-  if (p.call.letter.header.fault.code != kFaultNone) return p.call.letter.header.fault;
-  const Head head = *p.call.plan.head;
-  if (head.fault.code == kFaultNone && !head.dispatched && terms_of(p).kind == kKindCombine) return {kFaultUndispatched, 0, 0};
-  return head.fault;
-}
-
-// sound tells whether the plan can be trusted to send the step's wave.
-SHUNTER_INLINE bool sound(const Params& p) { return p.step.wave > 0 || fault_of(p).code == kFaultNone; }
-
+// Progress is what a kernel learns from the steps before it. It keeps the words
+// as they were read, so that other loads can start before these have landed.
 struct Progress {
-  uint32_t round;
+  uint32_t round, broken, stopped;
+  Head head;
+
   // live is false once the call or the group has failed.
-  bool live;
+  SHUNTER_INLINE bool live() const { return !(broken | stopped); }
+
+  // fault returns this rank's reason to refuse the call, if it has one.
+  SHUNTER_INLINE Fault fault(const Params& p) const {
+    const bool unready = head.fault.code == kFaultNone && !head.dispatched && terms_of(p).kind == kKindCombine;
+    return {unready ? kFaultUndispatched : head.fault.code, head.fault.where, head.fault.value};
+  }
+
+  // sound tells whether the plan can be trusted to send the step's wave.
+  SHUNTER_INLINE bool sound(const Params& p) const { return live() && (p.step.wave > 0 || fault(p).code == kFaultNone); }
 };
 
 SHUNTER_INLINE Progress progress_of(const Params& p) {
   const State& state = *p.group.state;
   const Ticket& ticket = ticket_of(p);
   const bool sends = (p.step.signals & kSignalNode) != 0;
-  const uint32_t* round = sends ? &state.next : &ticket.rounds[p.step.wave & 1];
-  const uint32_t stopped = sends && p.step.wave == 0 ? 0 : ticket.stopped;
-  return {*round, (state.broken | stopped) == 0};
+  Progress progress = {*(sends ? &state.next : &ticket.rounds[p.step.wave & 1]), state.broken, 0, {0, p.call.letter.header.fault, 0}};
+  if (!sends || p.step.wave > 0) progress.stopped = ticket.stopped;
+  // A call that the host refuses has no plan, and a pack may be about to make one.
+  if (p.call.plan.head && !p.grain.routers) progress.head = *p.call.plan.head;
+  return progress;
 }
 
-// begin_move starts a kernel that never waits for a peer, so that the next one
-// may as well get ready.
+SHUNTER_INLINE void prefetch_progress(const Params& p) {
+  if (threadIdx.x != 0) return;
+  ptx::prefetch(p.group.state), ptx::prefetch(&ticket_of(p));
+  if (p.call.plan.head) ptx::prefetch(p.call.plan.head);
+}
+
+// prefetch has the whole grid of a brief step ask for some bytes, if they exist.
+SHUNTER_INLINE void prefetch(const Params& p, const void* from, int64_t bytes) {
+  if (!p.grain.brief || !from) return;
+  for (int64_t i = (threadIdx.x * gridDim.x + blockIdx.x) * 128; i < bytes; i += gridDim.x * blockDim.x * 128) {
+    ptx::prefetch(static_cast<const char*>(from) + i);
+  }
+}
+
+// begin_move ends the part of a kernel that may overlap with its predecessor.
 SHUNTER_INLINE Progress begin_move(const Params& p) {
+  prefetch_progress(p);
   ptx::await_predecessor();
-  ptx::release_successor();
+  if (p.grain.brief) ptx::release_successor();
   return progress_of(p);
 }
 
 // header_of completes the call's header.
-SHUNTER_INLINE Header header_of(const Params& p) {
+SHUNTER_INLINE Header header_of(const Params& p, const Progress& progress) {
   Header header = p.call.letter.header;
-  if (header.fault.code == kFaultReason) return header;
-  header.fault = fault_of(p);
-  header.plan = p.call.plan.head->name;
+  header.fault = progress.fault(p);
+  header.plan = progress.head.name;
   return header;
 }
 
@@ -56,6 +71,21 @@ SHUNTER_INLINE void write_letter(const Params& p, Letter& to, const Header& head
   if (header.fault.code != kFaultReason) return;
 #pragma unroll 1
   for (int i = 0; i < kReasonBytes; i++) to.reason[i] = p.call.letter.reason[i];
+}
+
+SHUNTER_INLINE Mail* post_to(const Params& p, int local, uint32_t round) {
+  return local < p.group.node_size ? &p.group.peers[member(p, local)].post[slot_of(round)] : nullptr;
+}
+
+// post_letters has the last warp of the first block write the letters of a step
+// that sends. Nobody reads them before end_move adds the tags.
+SHUNTER_INLINE void post_letters(const Params& p, const Progress& progress) {
+  if (blockIdx.x != 0 || warp_id() != warp_count() - 1 || !progress.live() || !(p.step.signals & kSignalNode)) return;
+  for (int local = lane_id(); local < p.group.node_size; local += kLanes) {
+    Mail* mail = post_to(p, local, progress.round);
+    write_letter(p, mail->letter, header_of(p, progress));
+    mail->settled = 0;
+  }
 }
 
 SHUNTER_INLINE Run parcel_run(const Params& p, const Link& link) {
@@ -85,7 +115,10 @@ SHUNTER_INLINE void return_runs(const Params& p, const Link& link, Run (&runs)[2
 }
 
 // ring writes a waybill for every link and rings the proxy's bell.
-SHUNTER_INLINE void ring(const Params& p, uint32_t round, const Header& header) {
+SHUNTER_INLINE void ring(const Params& p) {
+  const Progress progress = progress_of(p);
+  const Header header = header_of(p, progress);
+  const uint32_t round = progress.round;
   const bool sends = p.step.wave > 0 || header.fault.code == kFaultNone, combine = header.terms.kind == kKindCombine;
   const int64_t slot = slot_of(round) * p.group.wire_bytes;
   for (int i = lane_id(); i < p.group.link_count; i += kLanes) {
@@ -103,50 +136,40 @@ SHUNTER_INLINE void ring(const Params& p, uint32_t round, const Header& header) 
   ptx::store_release(&p.group.board->bells[slot_of(round)], tag_of(round));
 }
 
-// signal gives the step's signals. One warp calls it, after it has observed the
-// end of all the step's writes; the releases then carry those to the system.
+// signal gives the step's signals if this block is the last to end. One warp
+// calls it, after the block's last store. Each block releases its stores to the
+// last one, which releases them all to the system.
 SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
   const uint32_t signals = p.step.signals;
-  const Header header = header_of(p);
-  if (signals & kSignalNode && lane_id() == 0) {
-    p.group.state->next = round + 1;
-    ticket_of(p).rounds[p.step.wave & 1] = round;
-    ticket_of(p).stopped = 0;
-    atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes), (p.group.node_size - 1ull) * sizeof(Header));
-  }
-  for (int local = lane_id(); local < p.group.node_size && signals & (kSignalNode | kSignalSettled); local += kLanes) {
-    Mail& mail = p.group.peers[member(p, local)].post[slot_of(round)];
-    if (signals & kSignalNode) {
-      write_letter(p, mail.letter, header);
-      mail.settled = 0;
-    }
-    ptx::store_release(signals & kSignalNode ? &mail.tag : &mail.settled, tag_of(round));
+  Mail* mail = post_to(p, lane_id(), round);
+  const bool last = lane_id() == 0 && (gridDim.x == 1 || ptx::count_in(&ticket_of(p).finished, gridDim.x - 1) == gridDim.x - 1);
+  __syncwarp();
+  if (!lanes_where(last)) return;
+  for (int local = lane_id(); mail && signals & (kSignalNode | kSignalSettled); mail = post_to(p, local += kLanes, round)) {
+    ptx::store_release(signals & kSignalNode ? &mail->tag : &mail->settled, tag_of(round));
   }
   __syncwarp();
-  if (signals & kSignalLinks) ring(p, round, header);
+  if (signals & kSignalLinks) ring(p);
+  if (!(signals & kSignalNode) || lane_id() != 0) return;
+  p.group.state->next = round + 1;
+  ticket_of(p).rounds[p.step.wave & 1] = round;
+  ticket_of(p).stopped = 0;
+  atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes), (p.group.node_size - 1ull) * sizeof(Header));
 }
 
 // end_move ends a kernel whose stores, bulk ones too, have all completed. Each
-// thread says how many bytes it moved to or from other ranks. The block that
-// ends last gives the step's signals.
-SHUNTER_INLINE void end_move(const Params& p, const Progress& progress, unsigned long long moved) {
-  __shared__ unsigned long long moved_by_warp[kLanes];
-  moved = running_sum(moved);
-  if (lane_id() == kLanes - 1) moved_by_warp[warp_id()] = moved;
+// thread says how many bytes it moved to or from other ranks.
+SHUNTER_INLINE void end_move(const Params& p, uint32_t round, bool live, uint32_t moved) {
+  __shared__ uint32_t moved_by_warp[kLanes];
+  moved = __reduce_add_sync(kAllLanes, moved);
+  if (lane_id() == 0) moved_by_warp[warp_id()] = moved;
   __syncthreads();
+  ptx::release_successor();
   if (warp_id() == warp_count() - 1) {
-    moved = running_sum(lane_id() < warp_count() ? moved_by_warp[lane_id()] : 0);
-    if (lane_id() == kLanes - 1 && moved) atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes), moved);
+    const unsigned long long all = running_sum(lane_id() < warp_count() ? 1ull * moved_by_warp[lane_id()] : 0);
+    if (lane_id() == kLanes - 1 && all) atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes), all);
   }
-  if (warp_id() != 0 || !p.step.signals || !progress.live) return;
-  int last = 1;
-  if (lane_id() == 0 && gridDim.x > 1) {
-    ptx::fence_device();
-    last = atomicInc(&ticket_of(p).finished, gridDim.x - 1) == gridDim.x - 1;
-    if (last) ptx::fence_device();
-  }
-  __syncwarp();
-  if (from_lane(last, 0)) signal(p, progress.round);
+  if (warp_id() == 0 && p.step.signals && live) signal(p, round);
 }
 
 }  // namespace shunter

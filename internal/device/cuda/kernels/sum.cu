@@ -41,10 +41,13 @@ template <class Summer>
 SHUNTER_INLINE void sum(const Params& p) {
   Summer summer(p);
   const Peer self = self_of(p);
+  const int top_k = terms_of(p).top_k;
   const Progress progress = begin_move(p);
-  unsigned long long moved = 0;
-  if (progress.live) {
-    const int top_k = terms_of(p).top_k;
+  // The warp's first choices come into the L1 cache while the round is being read.
+  const int first = wave_range(p).first + (warp_id() * gridDim.x + blockIdx.x) / p.grain.pieces;
+  if (first < wave_range(p).end && lane_id() < top_k) ptx::prefetch_near(&p.call.plan.choices[first * top_k + lane_id()]);
+  uint32_t moved = 0;
+  if (progress.live()) {
     char *slot = slot_in(p, self, progress.round), *wire = wire_in(p, self, progress.round);
     each_piece(p, wave_range(p), blockIdx.x, gridDim.x, [&](int token, int number) {
       const Piece piece = piece_of(p, number);
@@ -65,7 +68,7 @@ SHUNTER_INLINE void sum(const Params& p) {
       });
     });
   }
-  end_move(p, progress, moved);
+  end_move(p, progress.round, progress.live(), moved);
 }
 
 SHUNTER_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<1, false>>(p); }

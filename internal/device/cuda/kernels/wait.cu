@@ -10,21 +10,48 @@ namespace shunter {
 // A spinning thread looks at the clock and at the host's words once in so many turns.
 constexpr int kSpinsPerCheck = 64;
 
-// Sender is a word that a wait needs, and the rank that writes it.
+// Sender is a rank that a wait needs, with its mail by slot.
 struct Sender {
   int rank;
-  const uint32_t* word;
+  const Mail* mail;
+
+  SHUNTER_INLINE const uint32_t* word(const Params& p, uint32_t round) const {
+    return p.step.scope == kScopeSettled ? &mail[slot_of(round)].settled : &mail[slot_of(round)].tag;
+  }
 };
 
 SHUNTER_INLINE int sender_count(const Params& p) {
   return p.step.scope == kScopeAll ? p.group.ranks + p.group.link_count : p.group.node_size;
 }
 
-SHUNTER_INLINE Sender sender_of(const Params& p, int i, uint32_t round) {
-  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, &p.group.link_mail[link * kSlots + slot_of(round)].tag};
+SHUNTER_INLINE Sender sender_of(const Params& p, int i) {
+  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, &p.group.link_mail[link * kSlots]};
   const int rank = p.step.scope == kScopeAll ? i : member(p, i);
-  const Mail& mail = p.group.peers[rank].mail[slot_of(round)];
-  return {rank, p.step.scope == kScopeSettled ? &mail.settled : &mail.tag};
+  return {rank, p.group.peers[rank].mail};
+}
+
+// Glance is a thread's first look at a sender. Each sender has a thread for every
+// slot, so that the look need not wait until the round has been read.
+struct Glance {
+  Sender sender;
+  uint32_t word;
+  // The thread's first peer, and the mail of the first letter that it reads.
+  Peer peer;
+  const Mail* mail;
+};
+
+// The threads that read one letter together.
+constexpr int kReaders = 16;
+
+SHUNTER_INLINE bool judges(const Params& p) { return p.step.wave == 0 && p.step.scope == kScopeAll; }
+
+SHUNTER_INLINE bool differ(const Header& a, const Header& b) {
+  uint32_t ours[sizeof(Terms) / 4], theirs[sizeof(Terms) / 4], difference = a.plan != b.plan;
+  memcpy(ours, &a.terms, sizeof ours);
+  memcpy(theirs, &b.terms, sizeof theirs);
+#pragma unroll
+  for (int i = 0; i < int(sizeof(Terms) / 4); i++) difference |= ours[i] ^ theirs[i];
+  return difference != 0;
 }
 
 SHUNTER_INLINE const Letter& letter_of(const Params& p, int rank, uint32_t round) {
@@ -46,26 +73,64 @@ struct Waiter {
     most_tokens = 0;
   }
 
-  SHUNTER_INLINE void await(const Params& p, uint32_t round, int64_t timeout_ns) {
-    const uint64_t start = ptx::now_ns();
-    const uint32_t tag = tag_of(round);
-    for (int i = threadIdx.x; i < sender_count(p); i += blockDim.x) {
-      const Sender sender = sender_of(p, i, round);
-      if (i < p.group.ranks) boxes[i] = parcel_of(p, p.group.peers[i], round);
-      int64_t waited = 0;
-      for (uint32_t spins = 1; ptx::load_acquire(sender.word) != tag; spins++) {
-        ptx::pause();
-        if (p.call.waited) waited = ptx::now_ns() - start;
-        if (spins % kSpinsPerCheck) continue;
-        uint32_t found = kVerdictNone;
-        // A rank is marked gone after its last letter, so look in that order.
-        if (ptx::load_acquire(&p.group.board->gone[sender.rank / 32]) >> sender.rank % 32 & 1) found = kVerdictGone | sender.rank << kRankShift;
-        else if (int64_t(ptx::now_ns() - start) >= timeout_ns) found = kVerdictTimeout;
-        if (ptx::load_relaxed(&p.group.board->abort)) found = kVerdictAborted;
-        if (ptx::load_acquire(sender.word) == tag) break;
-        if (atomicCAS(&ending, kVerdictNone, found) != kVerdictNone || found != kVerdictNone) return;
+  // spin waits for a sender that has not arrived, and returns whether it did.
+  SHUNTER_INLINE bool spin(const Params& p, const Sender& sender, uint32_t round, uint64_t start, int64_t timeout_ns, bool charged) {
+    const uint32_t* word = sender.word(p, round);
+    int64_t waited = 0;
+    for (uint32_t spins = 1; ptx::load_acquire(word) != tag_of(round); spins++) {
+      ptx::pause();
+      if (charged) waited = ptx::now_ns() - start;
+      if (spins % kSpinsPerCheck) continue;
+      uint32_t found = kVerdictNone;
+      // A rank is marked gone after its last letter, so look in that order.
+      if (ptx::load_acquire(&p.group.board->gone[sender.rank / 32]) >> sender.rank % 32 & 1) found = kVerdictGone | sender.rank << kRankShift;
+      else if (int64_t(ptx::now_ns() - start) >= timeout_ns) found = kVerdictTimeout;
+      if (ptx::load_relaxed(&p.group.board->abort)) found = kVerdictAborted;
+      if (ptx::load_acquire(word) == tag_of(round)) break;
+      if (atomicCAS(&ending, kVerdictNone, found) != kVerdictNone || found != kVerdictNone) return false;
+    }
+    if (charged) p.call.waited[sender.rank] += waited;
+    return true;
+  }
+
+  // await waits for this thread's senders. Its first has been looked at already.
+  SHUNTER_INLINE void await(const Params& p, uint32_t round, const Glance& glance, int64_t timeout_ns) {
+    uint64_t start = 0;
+    for (int i = threadIdx.x / kSlots; i < sender_count(p) && threadIdx.x % kSlots == slot_of(round); i += blockDim.x / kSlots) {
+      const bool first = i == threadIdx.x / kSlots;
+      if (first && glance.word == tag_of(round)) continue;
+      if (!start) start = ptx::now_ns();
+      if (!spin(p, first ? glance.sender : sender_of(p, i), round, start, timeout_ns, p.call.waited && i < p.group.ranks)) return;
+    }
+  }
+
+  // read_letters returns whether a letter has a fault, or differs from this rank's
+  // own. Each has a thread for every word that matters, which is quicker by far
+  // than one thread for all. first is the mail of this thread's first letter.
+  SHUNTER_INLINE bool read_letters(const Params& p, const Progress& progress, const Mail* first) {
+    constexpr int kFaultWord = offsetof(Header, fault.code) / 4, kPlanWord = offsetof(Header, plan) / 4;
+    static_assert(kFaultWord == sizeof(Terms) / 4 && kFaultWord + 2 < kReaders);
+    const int reader = min(int(threadIdx.x % kReaders), kFaultWord + 2), half = reader - kFaultWord - 1;
+    const uint32_t own = half >= 0 ? progress.head.name >> 32 * half : half == -1 ? kFaultNone : reinterpret_cast<const uint32_t*>(&terms_of(p))[reader];
+    bool odd = false;
+    for (int rank = threadIdx.x / kReaders; rank < p.group.ranks; rank += blockDim.x / kReaders) {
+      const Mail& mail = (rank == threadIdx.x / kReaders ? first : p.group.peers[rank].mail)[slot_of(progress.round)];
+      odd |= reinterpret_cast<const uint32_t*>(&mail.letter.header)[half >= 0 ? kPlanWord + half : reader] != own;
+    }
+    return odd;
+  }
+
+  // note_sources notes where each source's parcel and shared buffer are.
+  SHUNTER_INLINE void note_sources(const Params& p, uint32_t round, const Peer& first) {
+    for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
+      const Peer peer = rank == threadIdx.x ? first : p.group.peers[rank];
+      const Header& header = peer.mail[slot_of(round)].letter.header;
+      boxes[rank] = parcel_of(p, peer, round);
+      if (terms_of(p).kind == kKindCount) atomicMax(&most_tokens, int(header.tokens));
+      if (has(p, kDirect) && peer.lane < 0) {
+        char* base = p.call.shared_bases[peer.local];
+        p.group.windows[peer.local] = {base + header.rows_at, base + header.scales_at};
       }
-      if (waited && i < p.group.ranks) p.call.waited[sender.rank] += waited;
     }
   }
 
@@ -75,8 +140,8 @@ struct Waiter {
     if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
     __syncthreads();
     for (int i = threadIdx.x; i < sender_count(p); i += blockDim.x) {
-      const Sender sender = sender_of(p, i, round);
-      if (ptx::load_acquire(sender.word) != tag_of(round)) atomicOr(&missing[sender.rank / 32], 1u << sender.rank % 32);
+      const Sender sender = sender_of(p, i);
+      if (ptx::load_acquire(sender.word(p, round)) != tag_of(round)) atomicOr(&missing[sender.rank / 32], 1u << sender.rank % 32);
     }
     __syncthreads();
     if (threadIdx.x != 0) return;
@@ -91,30 +156,19 @@ struct Waiter {
     report.verdict = verdict, report.round = round, report.kind = terms_of(p).kind, report.scope = p.step.scope, report.rank = rank;
   }
 
-  // read_letters looks at the letters of all ranks, for judge.
-  SHUNTER_INLINE void read_letters(const Params& p, uint32_t round) {
+  // judge finds the rank to blame for a round with an odd letter.
+  SHUNTER_INLINE void judge(const Params& p, uint32_t round) {
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
-      const Header first = letter_of(p, 0, round).header, header = letter_of(p, rank, round).header;
-      uint32_t ours[sizeof(Terms) / 4], theirs[sizeof(Terms) / 4], difference = header.plan != first.plan;
-      memcpy(ours, &first.terms, sizeof ours);
-      memcpy(theirs, &header.terms, sizeof theirs);
-#pragma unroll
-      for (int i = 0; i < int(sizeof(Terms) / 4); i++) difference |= ours[i] ^ theirs[i];
+      const Header& header = letter_of(p, rank, round).header;
       if (header.fault.code == kFaultUndispatched) atomicMin(&unready, rank);
       else if (header.fault.code != kFaultNone) atomicMin(&refusing, rank);
-      else if (difference) atomicMin(&differing, rank);
-      atomicMax(&most_tokens, int(header.tokens));
-      if (const Peer& peer = p.group.peers[rank]; has(p, kDirect) && peer.lane < 0) {
-        char* base = p.call.shared_bases[peer.local];
-        p.group.windows[peer.local] = {base + header.rows_at, base + header.scales_at};
-      }
+      else if (differ(header, letter_of(p, 0, round).header)) atomicMin(&differing, rank);
     }
-  }
-
-  SHUNTER_INLINE int judge(int& rank) const {
-    if ((rank = refusing) < kMaxRanks) return kVerdictRefused;
-    if ((rank = differing) < kMaxRanks && unready != 0) return kVerdictMismatch;
-    return (rank = unready) < kMaxRanks ? kVerdictRefused : kVerdictNone;
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    const bool mismatch = refusing == kMaxRanks && differing < kMaxRanks && unready != 0;
+    ticket_of(p).stopped = 1;
+    refuse(p, round, mismatch ? kVerdictMismatch : kVerdictRefused, mismatch ? differing : refusing < kMaxRanks ? refusing : unready, nullptr);
   }
 
   // refuse is for one thread. It reports a refusal with the letter of a rank,
@@ -134,40 +188,33 @@ struct Waiter {
   }
 
   // read_counts tallies the plan, and returns whether the output has room.
-  SHUNTER_INLINE bool read_counts(const Params& p, uint32_t round) {
+  SHUNTER_INLINE bool read_counts(const Params& p, const Progress& progress) {
     const Plan& plan = p.call.plan;
-    const uint64_t name = plan.head->name;
-    tally(p, boxes, summary);
-    const bool fits = summary.rows <= plan.max_rows, dispatch = terms_of(p).kind == kKindDispatch;
+    const bool fits = tally(p, boxes, summary), dispatch = terms_of(p).kind == kKindDispatch;
     if (threadIdx.x == 0) {
-      if (!name) plan.head->name = kNamed | round;
+      if (!progress.head.name) plan.head->name = kNamed | progress.round;
       if (fits && dispatch) plan.head->dispatched = 1;
       if (fits && !dispatch) p.group.board->summary = {summary.rows, summary.arrivals, summary.relayed, most_tokens};
       if (!fits) {
         plan.head->fault = {kFaultOverflow, int(plan.max_rows), summary.rows};
-        refuse(p, round, kVerdictRefused, p.group.rank, &plan.head->fault);
+        refuse(p, progress.round, kVerdictRefused, p.group.rank, &plan.head->fault);
       }
     }
-    if (fits && dispatch) publish(p, true);
     for (int i = threadIdx.x; i < plan.local_experts && !dispatch; i += blockDim.x) p.group.counts[i] = plan.totals[plan.first_expert + i];
     return fits;
   }
 
   // run returns whether the call has gone well so far, on this rank.
-  SHUNTER_INLINE bool run(const Params& p, uint32_t round, int64_t timeout_ns) {
-    const bool judges = p.step.wave == 0 && p.step.scope == kScopeAll;
-    await(p, round, timeout_ns);
+  SHUNTER_INLINE bool run(const Params& p, const Progress& progress, const Glance& glance, int64_t timeout_ns) {
+    await(p, progress.round, glance, timeout_ns);
     __syncthreads();
     ptx::release_successor();
-    if (ending != kVerdictNone) return fail(p, round), false;
-    if (!judges) return fault_of(p).code == kFaultNone;
-    read_letters(p, round);
-    __syncthreads();
-    int rank;
-    const int verdict = judge(rank);
-    if (verdict == kVerdictNone) return terms_of(p).kind == kKindCombine || read_counts(p, round);
-    if (threadIdx.x == 0) ticket_of(p).stopped = 1, refuse(p, round, verdict, rank, nullptr);
-    return false;
+    if (ending != kVerdictNone) return fail(p, progress.round), false;
+    if (!judges(p)) return progress.fault(p).code == kFaultNone;
+    const bool odd = read_letters(p, progress, glance.mail);
+    note_sources(p, progress.round, glance.peer);
+    if (__syncthreads_or(odd)) return judge(p, progress.round), false;
+    return terms_of(p).kind == kKindCombine || read_counts(p, progress);
   }
 };
 
@@ -175,7 +222,7 @@ struct Waiter {
 SHUNTER_INLINE void spoil(const Params& p) {
   const Call& c = p.call;
   if (terms_of(p).kind == kKindDispatch) {
-    publish(p, false);
+    retract(p);
     blank_ids(p, 0, threadIdx.x, blockDim.x);
   }
   if (terms_of(p).kind != kKindCombine) return;
@@ -183,16 +230,37 @@ SHUNTER_INLINE void spoil(const Params& p) {
   for (int i = threadIdx.x; i < c.plan.tokens * terms_of(p).top_k && c.out_side; i += blockDim.x) c.out_side[i] = __uint_as_float(kNaN32);
 }
 
+// prefetch_choices asks for what the sum after this wait reads first.
+SHUNTER_INLINE void prefetch_choices(const Params& p) {
+  const int top_k = terms_of(p).top_k, first = wave_range(p).first * top_k, choices = wave_range(p).end * top_k - first;
+  prefetch(p, p.call.plan.choices + first, choices * sizeof(Choice));
+  if (p.call.weights) prefetch(p, p.call.weights + first, choices * sizeof(float));
+}
+
+// shut_gate shuts the gate behind the wait, and tells whether the host's wait expired.
+SHUNTER_INLINE bool shut_gate(const Params& p) {
+  uint32_t* open = &p.group.board->gate.open;
+  const bool expired = threadIdx.x == 0 && ptx::load_relaxed(open) == kGateExpired;
+  if (threadIdx.x == 0) ptx::store_relaxed(open, kGateShut);
+  return __syncthreads_or(expired);
+}
+
 SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
   __shared__ Waiter waiter;
   if (threadIdx.x == 0) waiter.reset();
+  // What set-up has fixed is looked up while the predecessor ends.
+  Glance glance = {{}, 0, first_peer(p), p.group.peers[min(int(threadIdx.x / kReaders), p.group.ranks - 1)].mail};
+  if (threadIdx.x / kSlots < sender_count(p)) glance.sender = sender_of(p, threadIdx.x / kSlots);
+  const uint32_t* word = glance.sender.mail ? glance.sender.word(p, threadIdx.x) : nullptr;
+  if (word) ptx::prefetch(word);
+  prefetch_progress(p);
+  if (terms_of(p).kind == kKindCombine) prefetch_choices(p);
+  __syncthreads();
   ptx::await_predecessor();
   const Progress progress = progress_of(p);
-  Gate& gate = p.group.board->gate;
-  const bool expired = p.group.gated && ptx::load_relaxed(&gate.open) == kGateExpired;
-  __syncthreads();
-  if (p.group.gated && threadIdx.x == 0) ptx::store_relaxed(&gate.open, kGateShut);
-  const bool well = progress.live && waiter.run(p, progress.round, expired ? 0 : p.group.timeout_ns);
+  if (word) glance.word = ptx::load_acquire(word);
+  const bool expired = p.group.gated && shut_gate(p);
+  const bool well = progress.live() && waiter.run(p, progress, glance, expired ? 0 : p.group.timeout_ns);
   if (!well && p.step.last) spoil(p);
 }
 
@@ -203,7 +271,7 @@ SHUNTER_KERNEL(arm, kLanes) {
   const Progress progress = progress_of(p);
   Gate& gate = p.group.board->gate;
   gate.round = progress.round, gate.scope = p.step.scope;
-  ptx::store_release(progress.live ? &gate.armed : &gate.open, 1);
+  ptx::store_release(progress.live() ? &gate.armed : &gate.open, 1);
 }
 
 }  // namespace shunter

@@ -18,6 +18,7 @@ SHUNTER_INLINE int lane_id() { return threadIdx.x % kLanes; }
 SHUNTER_INLINE int warp_id() { return threadIdx.x / kLanes; }
 SHUNTER_INLINE int warp_count() { return blockDim.x / kLanes; }
 SHUNTER_INLINE int first_lane(uint32_t lanes) { return __ffs(lanes) - 1; }
+SHUNTER_INLINE int last_lane(uint32_t lanes) { return 31 - __clz(lanes); }
 SHUNTER_INLINE uint32_t lanes_below(int lane) { return (1u << lane) - 1; }
 SHUNTER_INLINE uint32_t lanes_where(bool yes) { return __ballot_sync(kAllLanes, yes); }
 
@@ -30,6 +31,19 @@ template <class T>
 SHUNTER_INLINE T* from_lane(T* pointer, int lane) {
   return reinterpret_cast<T*>(from_lane(reinterpret_cast<unsigned long long>(pointer), lane));
 }
+
+// lanes_with returns the lanes whose value has the same low bits as this lane's.
+SHUNTER_INLINE uint32_t lanes_with(uint32_t value, int bits) {
+  uint32_t same = kAllLanes;
+  for (int bit = 0; bit < bits; bit++) {
+    const bool set = value >> bit & 1;
+    same &= lanes_where(set) ^ (set ? 0 : kAllLanes);
+  }
+  return same;
+}
+
+// bits_for returns the bits that the numbers below n need.
+SHUNTER_INLINE int bits_for(int n) { return 32 - __clz(n - 1); }
 
 // running_sum returns the sum of the values of this lane and those below it.
 template <class T>

@@ -19,20 +19,44 @@ struct Item {
   int source, index, part;
 };
 
-// Work deals out the items of a step. It lies in shared memory.
+// each_number deals out the numbers below n to the warps of that many blocks, of
+// which this is the given one. Every lane of a warp calls move with its numbers.
 //
-// Each source's items go round the blocks, so that all blocks get equal shares
-// of every source. A block takes the sources in turn, which spreads its reads
-// over all links, and its warps take items as they come free.
+// A warp's first number is fixed, and it draws the others as it comes free,
+// since SMs get unequal shares of the memory's bandwidth. Each number that is
+// begun draws once, so the counter ends at zero again.
+template <class Move>
+SHUNTER_INLINE void each_number(const Params& p, uint32_t n, int block, int blocks, Move move) {
+  const uint32_t warps = warp_count() * blocks;
+  for (uint32_t number = warp_id() * blocks + block; number < n;) {
+    uint32_t drawn = n;
+    if (n > warps && lane_id() == 0) drawn = atomicInc(&ticket_of(p).taken, n - 1);
+    move(number);
+    number = warps + from_lane(drawn, 0);
+  }
+}
+
+// each_piece deals out the pieces of some of this rank's tokens.
+template <class Move>
+SHUNTER_INLINE void each_piece(const Params& p, Range tokens, int block, int blocks, Move move) {
+  const uint32_t pieces = p.grain.pieces;
+  each_number(p, (tokens.end - tokens.first) * pieces, block, blocks,
+              [&](uint32_t number) { move(tokens.first + int(number / pieces), int(number % pieces)); });
+}
+
+// Work deals out the items of several sources. It lies in shared memory.
 struct Work {
   Source sources[kMaxRanks];
-  uint32_t most, taken;
+  uint32_t most;
 
-  // gather is called by the whole block, to describe n sources.
+  // The whole block calls reset, and then gather to describe n sources.
+  SHUNTER_INLINE void reset() {
+    if (threadIdx.x == 0) most = 0;
+    __syncthreads();
+  }
+
   template <class Describe>
   SHUNTER_INLINE void gather(int n, Describe describe) {
-    if (threadIdx.x == 0) most = taken = 0;
-    __syncthreads();
     for (int i = threadIdx.x; i < n; i += blockDim.x) {
       sources[i] = describe(i);
       atomicMax(&most, uint32_t(sources[i].count));
@@ -40,32 +64,16 @@ struct Work {
     __syncthreads();
   }
 
-  // each has every lane of a warp call move with the warp's next item, until
-  // none is left. Tokens have that many parts, and the turn starts at a source.
+  // each deals out that many parts of the tokens of some of the n sources, from
+  // start on. It takes the sources in turn, which spreads the traffic over all links.
   template <class Move>
-  SHUNTER_INLINE void each(uint32_t n, uint32_t start, uint32_t parts, Move move) {
-    const uint32_t blocks = gridDim.x, skew = max(blocks / n, 1u), units = most * parts;
-    for (;;) {
-      uint32_t number = 0;
-      if (lane_id() == 0) number = atomicAdd(&taken, 1u);
-      number = from_lane(number, 0);
-      const uint32_t base = number / n * blocks, turn = number % n;
-      if (base >= units) return;
-      const uint32_t source = turn + start < n ? turn + start : turn + start - n;
-      const uint32_t unit = base + (blockIdx.x + turn * skew) % blocks, index = unit / parts;
-      if (index < uint32_t(sources[source].count)) move(Item{int(source), int(index), int(unit - index * parts)});
-    }
+  SHUNTER_INLINE void each(const Params& p, uint32_t start, uint32_t some, uint32_t n, uint32_t parts, Move move) const {
+    each_number(p, most * parts * some, blockIdx.x, gridDim.x, [&](uint32_t number) {
+      const uint32_t turn = start + number % some, source = turn < n ? turn : turn - n, unit = number / some;
+      if (unit / parts < uint32_t(sources[source].count)) move(Item{int(source), int(unit / parts), int(unit % parts)});
+    });
   }
 };
-
-// each_piece is Work::each for one source, where every item is as large as the next.
-template <class Move>
-SHUNTER_INLINE void each_piece(const Params& p, Range tokens, int block, int blocks, Move move) {
-  const uint32_t pieces = p.grain.pieces, units = (tokens.end - tokens.first) * pieces;
-  for (uint32_t unit = warp_id() * blocks + block; unit < units; unit += warp_count() * blocks) {
-    move(tokens.first + int(unit / pieces), int(unit % pieces));
-  }
-}
 
 // Piece is a range of bytes in a row.
 struct Piece {

@@ -140,7 +140,8 @@ void Block::suspend(const char* in, Site site) {
 
 // As on a GPU, a thread that has ended no longer holds up a collective.
 void Block::end_fiber() {
-  if (!self->stores.empty()) fault(self->stores.front().site, "the thread ended without a bulk_wait for this store");
+  if (self->stores_read < self->stores.size()) fault(self->stores.back().site, "the thread ended without a bulk_wait for this store");
+  wait_stores(0, false);
   const unsigned index = self->place.thread.x;
   Warp& warp = warps[index / 32];
   self->live = false;

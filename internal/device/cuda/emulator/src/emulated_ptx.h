@@ -23,6 +23,10 @@ inline uint32_t load_relaxed(const uint32_t* word, Site site = {}) { return load
 inline void store_relaxed(uint32_t* word, uint32_t value, Site site = {}) { store_release(word, value, site); }
 inline void fence_system() { __threadfence(); }
 inline void fence_device() { __threadfence(); }
+inline uint32_t count_in(uint32_t* counter, uint32_t last) { return atomicInc(counter, last); }
+inline void prefetch(const void*) {}
+inline void prefetch_near(const void*) {}
+inline void bulk_prefetch(const void* gmem, uint32_t bytes, Site site = {}) { emulator::check_global(gmem, bytes, 16, site); }
 inline void pause() { emulator::yield(); }
 inline void await_predecessor() { emulator::await_predecessor(); }
 inline void release_successor() {}
