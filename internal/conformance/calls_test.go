@@ -94,9 +94,6 @@ var topics = []topic{
 	}},
 	{"refusals", testRefusals},
 	{"allocations", func(t *testing.T, m *team, _ int) {
-		if underRace() && (m.Path.GPU || m.settings().Transport != "tcp") {
-			t.Skip("calls into C draw on a pool, which the race detector drains on purpose")
-		}
 		for _, x := range []exchange{bulk(m.spec), decode(m.spec)} {
 			m.mustPlay(t, job{Script: allocations, Plans: []exchange{x}, Repeats: by(m.Path, 30, 5, 30)})
 		}
@@ -104,13 +101,15 @@ var topics = []topic{
 }
 
 func TestCalls(t *testing.T) {
-	onPaths(t, func(t *testing.T, p path) {
+	onPaths(t, everyPath, func(t *testing.T, p path) {
 		for _, l := range lineups(p) {
 			t.Run(l.name, func(t *testing.T) {
 				l.Path = p
 				m := newTeam(t, l.spec)
+				// Calls into C draw on a pool, which the race detector drains on purpose.
+				allocates := underRace() && (p.GPU || m.settings().Transport != "tcp")
 				for _, topic := range topics {
-					if l.plays(topic.name) {
+					if l.plays(topic.name) && (topic.name != "allocations" || !allocates) {
 						t.Run(topic.name, func(t *testing.T) { topic.test(t, m, l.cases) })
 					}
 				}

@@ -113,10 +113,7 @@ var closeWhileWaiting = script("close while waiting", func(r *rank, j job) {
 })
 
 func TestFailures(t *testing.T) {
-	onPaths(t, func(t *testing.T, p path) {
-		if !p.leads() {
-			t.Skip("another path of this device waits in the same way")
-		}
+	onPaths(t, path.leads, func(t *testing.T, p path) {
 		// Set-up has the same deadline, and is slow on a GPU.
 		short := by(p, 2*time.Second, 5*time.Second, 3*time.Second)
 		one, two := nodes(1, 4), nodes(2, 2)

@@ -136,10 +136,7 @@ func fourLayers(s spec) []exchange {
 }
 
 func TestGraphs(t *testing.T) {
-	onPaths(t, func(t *testing.T, p path) {
-		if !p.GPU {
-			t.Skip("only a GPU has graphs")
-		}
+	onPaths(t, func(p path) bool { return p.GPU }, func(t *testing.T, p path) {
 		teams := []lineup{{name: "1x4", spec: spec{Nodes: nodes(1, 4)}, cases: by(p, 0, 3, 40)}}
 		if many := by(p, 0, 1, 1000); p.leads() {
 			teams = append(teams,

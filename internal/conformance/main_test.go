@@ -59,16 +59,22 @@ func by[T any](p path, cpu, emulated, gpu T) T {
 	return cpu
 }
 
-// findDriver installs the emulator, unless the machine has a driver of its own.
-var findDriver = sync.OnceValues(func() (emulated bool, err error) {
-	if _, err := purego.Dlopen("libcuda.so.1", purego.RTLD_LAZY|purego.RTLD_LOCAL); err == nil {
-		return false, nil
+// hasDriver reports whether the machine has a CUDA driver of its own.
+var hasDriver = sync.OnceValue(func() bool {
+	_, err := purego.Dlopen("libcuda.so.1", purego.RTLD_LAZY|purego.RTLD_LOCAL)
+	return err == nil
+})
+
+// installEmulator does nothing on a machine that has a driver.
+var installEmulator = sync.OnceValue(func() error {
+	if hasDriver() {
+		return nil
 	}
 	library, err := emulator.Build()
 	if err != nil {
-		return true, err
+		return err
 	}
-	return true, errors.Join(os.Setenv("SHUNTER_EMULATOR_GPUS", "2"), emulator.Install(library))
+	return errors.Join(os.Setenv("SHUNTER_EMULATOR_GPUS", "2"), emulator.Install(library))
 })
 
 // probeGPU leaves a device open, so that groups need not each make a context.
@@ -80,33 +86,36 @@ var probeGPU = sync.OnceValues(func() (best string, err error) {
 	return gpu.Info().Kernels, nil
 })
 
-// onPaths runs a sub-test for each code path.
-func onPaths(t *testing.T, test func(*testing.T, path)) {
-	for _, kernels := range []string{"avx512", "avx2", "portable"} {
-		t.Run(kernels, func(t *testing.T) {
-			if !slices.Contains(simd.Available(), kernels) {
-				t.Skip("this CPU does not have the instructions")
-			}
-			test(t, path{Kernels: kernels})
-		})
+// onPaths runs a sub-test for each code path that this machine has, if it is wanted.
+func onPaths(t *testing.T, wanted func(path) bool, test func(*testing.T, path)) {
+	for _, kernels := range simd.Available() {
+		if p := (path{Kernels: kernels}); wanted(p) {
+			t.Run(kernels, func(t *testing.T) { test(t, p) })
+		}
 	}
 	for _, kernels := range []string{"hopper", "ampere"} {
+		p := path{Kernels: kernels, GPU: true, Emulated: !hasDriver()}
+		if !wanted(p) {
+			continue
+		}
 		t.Run(kernels, func(t *testing.T) {
-			emulated, err := findDriver()
+			err := installEmulator()
 			testenv.Need(t, !errors.Is(err, emulator.ErrUnavailable), fmt.Sprint(err))
 			check(t, err)
 			best, err := probeGPU()
-			if errors.Is(err, cuda.ErrNoGPU) && !emulated {
+			if errors.Is(err, cuda.ErrNoGPU) && p.realGPU() {
 				t.Skip(err)
 			}
 			check(t, err)
-			if !emulated && kernels == "hopper" && best != kernels {
+			if p.realGPU() && kernels == "hopper" && best != kernels {
 				t.Skip("this GPU is older than Hopper")
 			}
-			test(t, path{Kernels: kernels, GPU: true, Emulated: emulated})
+			test(t, p)
 		})
 	}
 }
+
+func everyPath(path) bool { return true }
 
 func underRace() bool {
 	info, ok := debug.ReadBuildInfo()

@@ -15,10 +15,7 @@ import (
 // TestHeaps makes the same calls in heaps from the least up. All must give the
 // reference's bytes, and so each other's.
 func TestHeaps(t *testing.T) {
-	onPaths(t, func(t *testing.T, p path) {
-		if !p.leads() {
-			t.Skip("the paths of one device divide calls in the same way")
-		}
+	onPaths(t, path.leads, func(t *testing.T, p path) {
 		x := exchange{
 			Seed: uint64(*seed), Tokens: by(p, 40, 24, 400), Experts: 6, TopK: 4, Skew: 1, RowBytes: 14336, Hidden: 7168,
 			ByExpert: true, Weigh: true, Weighted: true, Capacity: true, Tight: true,
@@ -35,13 +32,9 @@ func TestHeaps(t *testing.T) {
 // TestOverflow goes past row 299,594 at hidden 7168, whose offset needs 33 bits:
 // first with that many tokens on one rank, and then with that many choices.
 func TestOverflow(t *testing.T) {
-	if !long {
-		t.Skip("it needs 9 GB of memory; set SHUNTER_TEST_LONG=1")
-	}
-	onPaths(t, func(t *testing.T, p path) {
-		if p.Emulated || !p.leads() && !p.GPU {
-			t.Skip("it is too slow here")
-		}
+	// It needs 9 GB of memory, and is too slow on the other paths.
+	wanted := func(p path) bool { return long && (p.realGPU() || p.leads() && !p.GPU) }
+	onPaths(t, wanted, func(t *testing.T, p path) {
 		// The tokens are on the first rank, and the one expert is on the second.
 		byRank := exchange{Tokens: 299_600, Spread: lastEmpty, Experts: 1, TopK: 1, RowBytes: 14336, Hidden: 7168}
 		byExpert := byRank

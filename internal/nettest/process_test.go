@@ -158,11 +158,13 @@ func TestTheSecret(t *testing.T) {
 }
 
 func TestTCPIsAnnouncedUnlessAskedFor(t *testing.T) {
-	if ports, _ := os.ReadDir("/sys/class/infiniband"); len(ports) > 0 {
-		t.Skip("this machine has RDMA devices, which set-up would choose")
+	cases := map[string]int{"tcp": 0}
+	// On a machine with RDMA devices, set-up would choose those.
+	if ports, _ := os.ReadDir("/sys/class/infiniband"); len(ports) == 0 {
+		cases["auto"] = 1
 	}
 	hosts := testenv.Network(t, 2)
-	for asked, warnings := range map[string]int{"auto": 1, "tcp": 0} {
+	for asked, warnings := range cases {
 		reports := launch(t, hosts, func(rank int) string { return secret + torchrun(rank, 2, hosts[0]) + "SHUNTER_TRANSPORT=" + asked })
 		succeeded(t, reports, 0, 1)
 		if log := reports[0].log + reports[1].log; strings.Count(log, "using TCP") != warnings {
