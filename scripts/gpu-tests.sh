@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Runs the routine GPU tests on a machine that has an NVIDIA driver but no Go.
+#
+#   scripts/gpu-tests.sh build DIR   where Go is: puts the programs and this script in DIR
+#   DIR/gpu-tests.sh run DIR         where the GPU is: runs them, within 5 minutes
+#
+# Each part's output goes to a file in LOGS (DIR/logs). A part that fails does not
+# stop the later ones. All ranks share the machine, and talk over loopback.
+set -euo pipefail
+
+fail() {
+	echo "gpu-tests.sh: $*" >&2
+	exit 2
+}
+
+build() {
+	local compiler flags=(-trimpath '-ldflags=-s -w')
+	cd "$(dirname "$0")/.."
+	read -ra compiler <<<"$(go env CC CGO_CPPFLAGS CGO_CFLAGS | xargs)"
+	if "${compiler[@]}" -E -include rdma/fabric.h -x c /dev/null >/dev/null 2>&1; then
+		flags+=(-tags=fabric)
+	else
+		echo "building without libfabric, whose headers were not found"
+	fi
+	go test "${flags[@]}" -c -o "$dir/" ./internal/conformance ./internal/device/cuda/driver
+	go build "${flags[@]}" -o "$dir/" ./cmd/shunter
+	cp scripts/gpu-tests.sh "$dir/"
+	du -sh "$dir"
+}
+
+# part NAME SECONDS COMMAND... runs a command for at most that long, or for what is left.
+part() {
+	local name=$1 limit=$2 start=$SECONDS status=0 verdict=ok log=$logs/$1.log
+	shift 2
+	limit=$((limit < budget - SECONDS ? limit : budget - SECONDS))
+	if ((limit <= 0)); then
+		printf '%-10s FAILED: no time was left\n' "$name"
+		failed=1
+		return
+	fi
+	# At SIGQUIT a Go program prints where it was.
+	timeout --signal=QUIT --kill-after=5 $limit "$@" >"$log" 2>&1 || status=$?
+	case $status in
+	0) ;;
+	124 | 137) verdict="FAILED: killed, with a limit of $limit s" ;;
+	*) verdict="FAILED: exit status $status" ;;
+	esac
+	printf '%-10s %3d s  %s\n' "$name" $((SECONDS - start)) "$verdict"
+	grep -e '--- SKIP' "$log" || true
+	if [ $status != 0 ]; then
+		failed=1
+		grep -vE '^ *(=== |--- PASS)' "$log" | head -n 30 | cut -c -300 || true
+	fi
+}
+
+run() {
+	local budget=290 failed=0 logs gpu='/^(hopper|ampere)$'
+	[ -x "$dir/conformance.test" ] || fail "$dir has no tests; fill it with: scripts/gpu-tests.sh build DIR"
+	[ -e /dev/nvidiactl ] || fail "this machine has no NVIDIA GPU; make test runs these tests on the emulator"
+	logs=$(realpath -m "${LOGS:-$dir/logs}")
+	mkdir -p "$logs"
+	cd "$dir"
+	# The first part also has the driver compile the PTX, which it then caches.
+	part bulk 60 ./shunter bench --device cuda --iters 5
+	part decode 30 ./shunter bench --device cuda --mode decode --dtype fp8 --iters 5
+	# The comparison with cuda.h needs a toolkit and no GPU.
+	part driver 40 ./driver.test -test.v -test.skip=TestABIMatchesTheHeader
+	part calls 150 ./conformance.test -test.v -test.run="TestCalls$gpu"
+	part heaps 30 ./conformance.test -test.v -test.run="TestHeaps$gpu"
+	part failures 60 ./conformance.test -test.v -test.run="TestFailures$gpu"
+	part graphs 90 ./conformance.test -test.v -test.run="TestGraphs$gpu"
+	return $failed
+}
+
+[[ $# = 2 && $1 =~ ^(build|run)$ ]] || fail "usage: gpu-tests.sh build|run DIR"
+[ "$1" = run ] || mkdir -p "$2"
+[ -d "$2" ] || fail "$2 is not a folder"
+dir=$(cd "$2" && pwd)
+"$1"
