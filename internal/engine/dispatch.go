@@ -40,7 +40,8 @@ type Dispatch struct {
 
 	Out       mem.Span
 	OutScales Scales
-	// Shared is the buffer that holds Out and OutScales, if one does.
+	// Shared is the buffer that holds Out and OutScales, if one does. The plans
+	// of all ranks must then set MaxRows, or none.
 	Shared *Shared
 	// OutIDs, by rank, gets an int64 per row and choice: the local expert, or -1.
 	OutIDs mem.Span
@@ -77,7 +78,7 @@ func (g *Group) Dispatch(ctx context.Context, p *Plan, d *Dispatch, q device.Que
 	if need.err == nil {
 		request.Route, request.Split = d.Route, d.Split
 		d.bindRouting(p, c, &need)
-		d.bindRows(g, c, &need)
+		d.bindRows(p, c, &need)
 		d.bindExtras(g, c, &need)
 		p.routed = p.routed || need.err == nil
 	}
@@ -95,7 +96,7 @@ func (d *Dispatch) bindRouting(p *Plan, c *call, need *needs) {
 	}
 }
 
-func (d *Dispatch) bindRows(g *Group, c *call, need *needs) {
+func (d *Dispatch) bindRows(p *Plan, c *call, need *needs) {
 	terms, tokens, rows := c.Terms(), int64(c.Plan.Tokens), c.Plan.MaxRows
 	bytes, words, align := d.RowBytes, d.ScaleWords, int64(1)
 	switch {
@@ -120,10 +121,13 @@ func (d *Dispatch) bindRows(g *Group, c *call, need *needs) {
 	need.apart(c.In, c.Out, tokens*int64(d.RowBytes), rows*int64(bytes))
 	c.InScales = d.InScales.bind(need, "the input scales", tokens, int64(d.ScaleWords), 0)
 	c.OutScales = d.OutScales.bind(need, "the output scales", rows, int64(words), int64(terms.ExpertStride))
-	if d.Shared == nil || terms.Has(layout.ByExpert) || d.Cast != layout.CastNone {
+	// A sender does not know another rank's room, so it would write beyond an
+	// output that is smaller than the worst case.
+	tight := p.shape.Capacity && p.shape.MaxRows > 0
+	if d.Shared == nil || terms.Has(layout.ByExpert) || d.Cast != layout.CastNone || tight {
 		return
 	}
-	g.direct(c, d.Shared, need)
+	p.group.direct(c, d.Shared, need)
 	header := &c.Letter.Header
 	header.RowsAt = need.within("the output rows", d.Shared, c.Out, rows*int64(bytes))
 	header.ScalesAt = need.within("the output scales", d.Shared, mem.Addr(c.OutScales.Words), 4*rows*int64(words))

@@ -1,0 +1,79 @@
+package engine
+
+import (
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/plan"
+)
+
+// onEach joins that many ranks on the CPU, and runs f on all of them at once.
+func onEach(t *testing.T, ranks int, f func(g *Group)) {
+	t.Helper()
+	groups, err := JoinLocal(t.Context(), Settings{
+		Size: ranks, Device: "cpu", Heap: 1, RaiseHeap: true, Timeout: 20 * time.Second,
+		Getenv: variables(""), Log: slog.New(slog.DiscardHandler),
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var running sync.WaitGroup
+	for _, g := range groups {
+		running.Go(func() { f(g) })
+	}
+	running.Wait()
+	for _, g := range groups {
+		succeed(t, g.Close())
+	}
+}
+
+// succeed may be called on any goroutine.
+func succeed(t *testing.T, errs ...error) {
+	t.Helper()
+	if err := errors.Join(errs...); err != nil {
+		t.Error(err)
+	}
+}
+
+func holding[T any](t *testing.T, g *Group, values ...T) mem.Span {
+	t.Helper()
+	s, err := g.Alloc(int64(len(mem.Bytes(values))))
+	succeed(t, err, g.Write(s.Addr, mem.Bytes(values)))
+	return s
+}
+
+// twoTokens returns a new plan with an expert per rank, and a dispatch that routes
+// two rows of 16 bytes by it. The first word of each row is its token's id plus 1.
+func twoTokens(t *testing.T, g *Group, maxRows int, ids [2]int64) (*Plan, Dispatch) {
+	t.Helper()
+	p, err := g.NewPlan(plan.Shape{Tokens: 2, TopK: 1, Experts: g.Size(), Capacity: true, Cap: 2, MaxRows: maxRows})
+	succeed(t, err)
+	p.Home, p.Away = holding(t, g, make([]byte, p.HomeBytes())...), holding(t, g, make([]byte, p.AwayBytes())...)
+	return &p, Dispatch{
+		Route: true, Routing: Routing{IDs: holding(t, g, ids[:]...)}, RowBytes: 16,
+		In: holding(t, g, ids[0]+1, 0, ids[1]+1, 0), Out: holding(t, g, make([]byte, 16*p.Rows())...),
+	}
+}
+
+func TestTooManyRowsStayOutOfASharedBuffer(t *testing.T) {
+	onEach(t, 2, func(g *Group) {
+		p, d := twoTokens(t, g, 1, [2]int64{0, 0})
+		shared, err := g.AllocShared(t.Context(), 64)
+		succeed(t, err)
+		d.Shared, d.Out = shared, mem.Span{Addr: shared.Span.Addr, Bytes: 16}
+		words := mem.Slice[int64](shared.Span.Addr, 8)
+		clear(words)
+		_, err = g.Dispatch(t.Context(), p, &d, g.Queue())
+		if g.Rank() == 0 {
+			wantError(t, err, "4 rows were sent to it, but its output has room for 1")
+		}
+		if slices.Max(words[2:]) != 0 {
+			t.Errorf("rank %d was written to beyond its output: %v", g.Rank(), words)
+		}
+	})
+}
