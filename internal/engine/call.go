@@ -19,6 +19,9 @@ type call struct {
 	pending bool
 }
 
+// routes reports whether the call's steps make its plan anew.
+func (c *call) routes() bool { return c.schedule.Steps[0].Op == layout.OpRoute }
+
 // Sent describes a call whose send half has been started.
 type Sent struct {
 	// Serial names the call to Receive.

@@ -80,9 +80,13 @@ func (g *Group) Dispatch(ctx context.Context, p *Plan, d *Dispatch, q device.Que
 		d.bindRouting(p, c, &need)
 		d.bindRows(p, c, &need)
 		d.bindExtras(g, c, &need)
-		p.routed = p.routed || need.err == nil
 	}
-	return g.send(ctx, c, request, need.err)
+	sent, err := g.send(ctx, c, request, need.err)
+	// Scheduling may refuse a call too, which then leaves the plan's memory as it was.
+	if need.err == nil && c.routes() {
+		p.routed = true
+	}
+	return sent, err
 }
 
 func (d *Dispatch) bindRouting(p *Plan, c *call, need *needs) {

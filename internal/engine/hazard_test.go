@@ -77,3 +77,17 @@ func TestTooManyRowsStayOutOfASharedBuffer(t *testing.T) {
 		}
 	})
 }
+
+func TestADispatchThatFitsNoSlotRoutesNothing(t *testing.T) {
+	onEach(t, 1, func(g *Group) {
+		p, d := twoTokens(t, g, 0, [2]int64{0, 0})
+		huge := d
+		huge.RowBytes = 1 << 20
+		huge.In, huge.Out = holding(t, g, make([]byte, 2<<20)...), holding(t, g, make([]byte, 2<<20)...)
+		_, err := g.Dispatch(t.Context(), p, &huge, g.Queue())
+		wantError(t, err, "does not fit in a slot")
+		d.Route = false
+		_, err = g.Dispatch(t.Context(), p, &d, g.Queue())
+		wantError(t, err, "its plan has no routing yet")
+	})
+}
