@@ -22,6 +22,15 @@ type call struct {
 // routes reports whether the call's steps make its plan anew.
 func (c *call) routes() bool { return c.schedule.Steps[0].Op == layout.OpRoute }
 
+// needsFinished reports whether a pending call has a plan that this one would
+// overwrite, or would dispatch again before that call has given it its name.
+func (c *call) needsFinished(earlier *call) bool {
+	if !earlier.pending || earlier.Plan.Head != c.Plan.Head {
+		return false
+	}
+	return c.routes() || earlier.routes() && c.Terms().Kind == layout.KindDispatch
+}
+
 // Sent describes a call whose send half has been started.
 type Sent struct {
 	// Serial names the call to Receive.
@@ -61,8 +70,7 @@ func (g *Group) send(ctx context.Context, c *call, request round.Request, reason
 	if c.queue.SMs = cmp.Or(c.queue.SMs, g.settings.SMs); c.queue.SMs == 0 && request.Exact {
 		c.queue.SMs = defaultSMs
 	}
-	if c.Waves > 1 {
-		earlier := &g.calls[(g.serial+1)%2]
+	if earlier := &g.calls[(g.serial+1)%2]; c.Waves > 1 || c.needsFinished(earlier) {
 		if err := g.finish(ctx, earlier, earlier.queue.Stream); err != nil {
 			return Sent{}, err
 		}
@@ -107,7 +115,8 @@ func (g *Group) run(ctx context.Context, c *call, steps []layout.Step) error {
 
 // Receive starts the receive half of a split call on a stream. It does nothing
 // if that has happened already: two calls at most are in flight, so a third
-// finishes the first, and a call of several waves finishes all.
+// finishes the first, and a call of several waves finishes all. So does a
+// dispatch or count with the same plan, if either of the two routes it.
 func (g *Group) Receive(ctx context.Context, serial uint64, stream device.Stream) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()

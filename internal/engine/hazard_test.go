@@ -91,3 +91,42 @@ func TestADispatchThatFitsNoSlotRoutesNothing(t *testing.T) {
 		wantError(t, err, "its plan has no routing yet")
 	})
 }
+
+func TestAPlanIsNotRoutedUnderAPendingCall(t *testing.T) {
+	onEach(t, 2, func(g *Group) {
+		ctx, q, own := t.Context(), g.Queue(), int64(g.Rank())
+		p, first := twoTokens(t, g, 0, [2]int64{1 - own, 1 - own})
+		_, next := twoTokens(t, g, 0, [2]int64{-1, own})
+		_, err := g.Dispatch(ctx, p, &first, q)
+		succeed(t, err)
+		const one = 0x3F80
+		m := Combine{In: holding(t, g, slices.Repeat([]uint16{one}, 4)...), Out: holding[uint16](t, g, 0, 0), Hidden: 1, Split: true}
+		sent, err := g.Combine(ctx, p, &m, q)
+		succeed(t, err)
+		_, err = g.Dispatch(ctx, p, &next, q)
+		succeed(t, err, g.Receive(ctx, sent.Serial, q.Stream))
+		if sums := mem.Slice[uint16](m.Out.Addr, 2); sums[0] != one || sums[1] != one {
+			t.Errorf("rank %d summed %x by the next routing", g.Rank(), sums)
+		}
+	})
+}
+
+// A plan gets its name in the receive half of its first call. Ranks that had
+// and had not come so far would otherwise seem to use different plans.
+func TestAPlanCanBeUsedAgainBeforeItsFirstReceive(t *testing.T) {
+	onEach(t, 2, func(g *Group) {
+		ctx, q := t.Context(), g.Queue()
+		p, first := twoTokens(t, g, 0, [2]int64{0, 1})
+		_, again := twoTokens(t, g, 0, [2]int64{0, 1})
+		first.Split, again.Route = true, false
+		sent, err := g.Dispatch(ctx, p, &first, q)
+		if succeed(t, err); g.Rank() == 0 {
+			succeed(t, g.Receive(ctx, sent.Serial, q.Stream))
+		}
+		_, err = g.Dispatch(ctx, p, &again, q)
+		succeed(t, err, g.Receive(ctx, sent.Serial, q.Stream))
+		if rows, want := mem.Slice[int64](again.Out.Addr, 4), int64(g.Rank()+1); rows[0] != want || rows[2] != want {
+			t.Errorf("rank %d got %v", g.Rank(), rows)
+		}
+	})
+}
