@@ -105,6 +105,11 @@ func (g *Group) markGone(rank int, clean bool) {
 	}
 }
 
+// abort ends every wait, for good.
+func (g *Group) abort() {
+	g.onBoard(func(board *layout.Board) { atomic.StoreUint32(&board.Abort, 1) })
+}
+
 // closeGrace is how long Close lets queued calls end by themselves.
 const closeGrace = 2 * time.Second
 
@@ -114,11 +119,13 @@ const closeGrace = 2 * time.Second
 func (g *Group) Close() error {
 	var err error
 	if !g.mu.TryLock() {
-		g.onBoard(func(board *layout.Board) { atomic.StoreUint32(&board.Abort, 1) })
+		g.abort()
 		err = g.member.Close()
 		g.mu.Lock()
 	}
 	defer g.mu.Unlock()
+	// A copy holds memoryMu for as long as the waits that are queued before it.
+	defer time.AfterFunc(closeGrace, g.abort).Stop()
 	g.memoryMu.Lock()
 	defer g.memoryMu.Unlock()
 	if g.closed {

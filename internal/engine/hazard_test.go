@@ -5,9 +5,11 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/plan"
 )
@@ -128,5 +130,33 @@ func TestAPlanCanBeUsedAgainBeforeItsFirstReceive(t *testing.T) {
 		if rows, want := mem.Slice[int64](again.Out.Addr, 4), int64(g.Rank()+1); rows[0] != want || rows[2] != want {
 			t.Errorf("rank %d got %v", g.Rank(), rows)
 		}
+	})
+}
+
+// queued stands in for a GPU whose stream is held by a wait for an absent rank.
+type queued struct {
+	device.Device
+	abort   *uint32
+	copying chan struct{}
+}
+
+func (d queued) Copy(_, _ mem.Addr, _ int64) error {
+	close(d.copying)
+	for start := time.Now(); atomic.LoadUint32(d.abort) == 0; time.Sleep(time.Millisecond) {
+		if time.Since(start) > 5*closeGrace {
+			return errors.New("the wait was left to its deadline")
+		}
+	}
+	return nil
+}
+
+func TestCloseEndsACopyBehindAQueuedWait(t *testing.T) {
+	onEach(t, 1, func(g *Group) {
+		stream := queued{g.device, &g.board.Load().Abort, make(chan struct{})}
+		g.device = stream
+		read := make(chan error)
+		go func() { read <- g.Read(make([]byte, 1), 0) }()
+		<-stream.copying
+		succeed(t, g.Close(), <-read)
 	})
 }
