@@ -110,6 +110,7 @@ func (g *Group) run(ctx context.Context, c *call, steps []layout.Step) error {
 	if err := g.device.Run(ctx, &c.Call, steps, c.queue); err != nil {
 		g.failure = g.deviceFailure(err)
 	}
+	g.withdrawAbort(ctx)
 	return g.failure
 }
 
@@ -160,6 +161,7 @@ func (g *Group) sync(ctx context.Context, stream device.Stream) error {
 	if err := g.device.Sync(ctx, stream); err != nil && g.failure == nil {
 		g.failure = g.deviceFailure(err)
 	}
+	g.withdrawAbort(ctx)
 	return g.check(ctx)
 }
 

@@ -36,6 +36,8 @@ type Group struct {
 	// who write to it without holding mu.
 	board   atomic.Pointer[layout.Board]
 	boardMu sync.Mutex
+	// aborted is set, under boardMu, once Close has ended the waits.
+	aborted bool
 
 	// mu is held for the whole of a call.
 	mu       sync.Mutex
@@ -107,7 +109,23 @@ func (g *Group) markGone(rank int, clean bool) {
 
 // abort ends every wait, for good.
 func (g *Group) abort() {
-	g.onBoard(func(board *layout.Board) { atomic.StoreUint32(&board.Abort, 1) })
+	g.onBoard(func(board *layout.Board) {
+		g.aborted = true
+		atomic.StoreUint32(&board.Abort, 1)
+	})
+}
+
+// withdrawAbort undoes the abort that a device raises when ctx ends. If no wait
+// failed for it, it would otherwise break the group in some later, sound call.
+func (g *Group) withdrawAbort(ctx context.Context) {
+	if ctx.Err() == nil || g.failure != nil {
+		return
+	}
+	g.onBoard(func(board *layout.Board) {
+		if !g.aborted {
+			atomic.StoreUint32(&board.Abort, 0)
+		}
+	})
 }
 
 // closeGrace is how long Close lets queued calls end by themselves.

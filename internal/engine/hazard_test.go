@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"errors"
 	"log/slog"
 	"slices"
@@ -158,5 +159,34 @@ func TestCloseEndsACopyBehindAQueuedWait(t *testing.T) {
 		go func() { read <- g.Read(make([]byte, 1), 0) }()
 		<-stream.copying
 		succeed(t, g.Close(), <-read)
+	})
+}
+
+// busy stands in for a GPU whose stream has work, but no wait that would fail.
+type busy struct {
+	device.Device
+	abort *uint32
+}
+
+func (d busy) Sync(ctx context.Context, _ device.Stream) error {
+	if ctx.Err() != nil {
+		atomic.StoreUint32(d.abort, 1)
+	}
+	return nil
+}
+
+func TestAContextThatEndedAbortsNoLaterCall(t *testing.T) {
+	onEach(t, 1, func(g *Group) {
+		abort := &g.board.Load().Abort
+		g.device = busy{g.device, abort}
+		ended, cancel := context.WithCancel(t.Context())
+		cancel()
+		if succeed(t, g.Sync(ended, 0)); atomic.LoadUint32(abort) != 0 {
+			t.Error("the group seems sound, but its next long wait would be aborted")
+		}
+		g.abort()
+		if succeed(t, g.Sync(ended, 0)); atomic.LoadUint32(abort) == 0 {
+			t.Error("the abort of Close was withdrawn")
+		}
 	})
 }
