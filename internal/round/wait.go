@@ -10,12 +10,15 @@ import (
 // Wait follows the mail that one wait step needs. It never blocks.
 type Wait struct {
 	Group *layout.Group
+	Kind  layout.Kind
 	Scope layout.Scope
 	Round layout.Round
 	// Waited is as in the call.
 	Waited mem.Ptr[int64]
 	// seen counts the leading senders that have arrived.
 	seen int
+	// shown counts the times that the wait has been shown on the board.
+	shown int64
 }
 
 // senders returns the number of words to wait for.
@@ -73,23 +76,54 @@ func (w *Wait) Hopeless() (layout.Verdict, int) {
 	for i := w.seen; i < w.senders(); i++ {
 		// A rank is marked gone after its last letter, so look in that order.
 		rank, _, word := w.sender(i)
-		if atomic.LoadUint32(&board.Gone[rank/32])>>(rank%32)&1 != 0 && atomic.LoadUint32(word) != w.Round.Tag() {
-			return layout.VerdictGone, rank
+		// A letter from another node needs its relay too. A link's comes directly.
+		relay := rank
+		if i < int(w.Group.Ranks) {
+			relay = int(w.Group.Peers.At(rank).Via)
+		}
+		for _, needed := range [...]int{rank, relay} {
+			if atomic.LoadUint32(&board.Gone[needed/32])>>(needed%32)&1 != 0 && atomic.LoadUint32(word) != w.Round.Tag() {
+				return layout.VerdictGone, needed
+			}
 		}
 	}
 	return layout.VerdictNone, 0
 }
 
-// Fail reports that the wait ended without its mail.
-func (w *Wait) Fail(c *layout.Call, verdict layout.Verdict, rank int) {
-	board := w.Group.Board.At(0)
-	report := &board.Failure
-	*report = layout.Report{Verdict: verdict, Round: w.Round, Kind: c.Terms().Kind, Scope: w.Scope, Rank: int32(rank)}
+// missing returns a bit for each rank that has not arrived.
+func (w *Wait) missing() (ranks [layout.MaxRanks / 32]uint32) {
 	for i := w.seen; i < w.senders(); i++ {
 		if rank, _, word := w.sender(i); atomic.LoadUint32(word) != w.Round.Tag() {
-			report.Missing[rank/32] |= 1 << (rank % 32)
+			ranks[rank/32] |= 1 << (rank % 32)
 		}
 	}
+	return ranks
+}
+
+// Show keeps the board's Stall up to date for a wait that has lasted that long.
+// Hide must follow when the wait ends.
+func (w *Wait) Show(ns int64) {
+	if ns/layout.StallNs == w.shown {
+		return
+	}
+	w.shown = ns / layout.StallNs
+	stall := &w.Group.Board.At(0).Stall
+	stall.Round, stall.Kind, stall.Scope, stall.Missing = w.Round, w.Kind, w.Scope, w.missing()
+	atomic.StoreUint32(&stall.Waiting, 1)
+}
+
+// Hide takes the wait off the board.
+func (w *Wait) Hide() {
+	if stall := &w.Group.Board.At(0).Stall; w.shown > 0 {
+		atomic.StoreUint32(&stall.Waiting, 0)
+		clear(stall.Missing[:])
+	}
+}
+
+// Fail reports that the wait ended without its mail.
+func (w *Wait) Fail(verdict layout.Verdict, rank int) {
+	board := w.Group.Board.At(0)
+	board.Failure = layout.Report{Verdict: verdict, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Rank: int32(rank), Missing: w.missing()}
 	atomic.StoreUint32(&board.Failed, 1)
 }
 
