@@ -12,6 +12,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
+	"slices"
 	"sync"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
@@ -154,15 +156,17 @@ func (g *Group) setUp(ctx context.Context) error {
 	return g.member.Agree(ctx, g.device.Start(&g.tables, g.settings.FirstRound, g.network.rung))
 }
 
-// waveBytes returns the size of a bulk call's waves, or 0 for as large as fit.
+// waveBytes returns the size of the rows of a bulk call's waves, at most.
 func waveBytes(kind string, nodes int) int64 {
 	switch {
+	case kind == device.CPU && nodes > 1:
+		return 256 << 10 // As below, but a row also rests in the network's buffers.
 	case kind == device.CPU:
 		return 1 << 20 // A wave is still in the cache when its readers come.
 	case nodes > 1:
 		return 8 << 20 // One wave travels while the next is packed.
 	}
-	return 0
+	return 64 << 20 // Ranks that drift apart no longer read a row while it is in the cache.
 }
 
 // sameAs returns how a rank's card is at odds with rank 0's, if it is.
@@ -230,8 +234,11 @@ func (g *Group) openDevice() error {
 // shareGPUs keeps ranks apart whose GPUs cannot reach each other, and settles
 // how ranks that have one GPU between them wait.
 func (g *Group) shareGPUs(ctx context.Context, cards []card, budget *round.Budget) error {
-	err := g.member.Split(ctx, func(rank int) bool { return g.device.Reaches(cards[rank].UUID) })
+	unreachable, err := g.tryPeers(ctx, cards, budget.Granule)
 	if err != nil {
+		return err
+	}
+	if err := g.member.Split(ctx, func(rank int) bool { return !unreachable[rank] }); err != nil {
 		return err
 	}
 	mine, together := cards[g.member.Rank()], 0
@@ -253,6 +260,43 @@ func (g *Group) shareGPUs(ctx context.Context, cards []card, budget *round.Budge
 		budget.HostMail = budget.HostMail || theirs.SharesGPU
 	}
 	return err
+}
+
+// tryPeers is collective, and marks the ranks of this node whose GPU's memory
+// this rank cannot use. Only mapping some shows that for a GPU that it cannot see.
+func (g *Group) tryPeers(ctx context.Context, cards []card, bytes int64) ([]bool, error) {
+	unreachable, uuid := make([]bool, len(cards)), cards[g.Rank()].UUID
+	if !slices.ContainsFunc(cards, func(theirs card) bool { return theirs.UUID != uuid }) {
+		return unreachable, nil
+	}
+	key := func(rank int) string { return fmt.Sprint(g.nonce, " peer ", rank) }
+	own, err := g.device.Create(key(g.Rank()), bytes, 0)
+	if err == nil {
+		defer own.Close()
+	}
+	if err := g.member.Agree(ctx, err); err != nil {
+		return nil, err
+	}
+	var cause error
+	err = g.member.Share(ctx, []*os.File{own.File()}, func(rank int, files []*os.File) error {
+		if cards[rank].UUID == uuid {
+			return nil
+		}
+		failure := errors.New("the GPUs have no peer access")
+		if g.device.Reaches(cards[rank].UUID) {
+			var theirs device.Segment
+			if theirs, failure = g.device.Open(key(rank), files[0], bytes); failure == nil {
+				return theirs.Close()
+			}
+		}
+		unreachable[rank], cause = true, cmp.Or(cause, failure)
+		return nil
+	})
+	if cause != nil {
+		g.settings.Log.Warn("ranks of one host cannot map each other's GPU memory, so their rows go through the network",
+			"rank", g.Rank(), "peer", slices.Index(unreachable, true), "reason", cause)
+	}
+	return unreachable, err
 }
 
 // gather returns every rank's value, in rank order.
