@@ -106,7 +106,7 @@ func (d *Dispatch) bindRows(p *Plan, c *call, need *needs) {
 	switch {
 	case bytes < 1 || bytes > layout.MaxRowBytes:
 		need.fail(fmt.Errorf("a row has %d bytes, but must have from 1 to %d", bytes, layout.MaxRowBytes))
-	case words < 0 || 4*words > layout.MaxRowBytes:
+	case words < 0 || words > layout.MaxRowBytes/4:
 		need.fail(fmt.Errorf("a row has %d scales, but must have from 0 to %d", words, layout.MaxRowBytes/4))
 	case d.Cast < layout.CastNone || d.Cast > layout.CastUE8M0:
 		need.fail(fmt.Errorf("%d is not a cast", d.Cast))

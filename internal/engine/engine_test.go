@@ -115,6 +115,7 @@ func TestBadDispatchesAreRefused(t *testing.T) {
 		"a row has 0 bytes":                      func(d *Dispatch) { d.RowBytes = 0 },
 		"a row has 1048577 bytes":                func(d *Dispatch) { d.RowBytes = layout.MaxRowBytes + 1 },
 		"a row has -1 scales":                    func(d *Dispatch) { d.ScaleWords = -1 },
+		"a row has 4611686018427387904 scales":   func(d *Dispatch) { d.ScaleWords = 1 << 62 },
 		"4 is not a cast":                        func(d *Dispatch) { d.Cast = 4 },
 		"a cast needs rows of BF16":              func(d *Dispatch) { d.Cast, d.RowBytes = layout.CastPlain, 15 },
 		"16 bytes are needed for the ids, but 8": func(d *Dispatch) { d.Routing.IDs.Bytes = 8 },
