@@ -14,7 +14,7 @@ import (
 // Whoever it waits for gets the core at once, and need not wake it. A yield can
 // cost a time slice, which is too much beside a small message.
 const (
-	bulkBytes = 256 << 10
+	bulkBytes = 64 << 10
 	yieldTime = 3 * time.Millisecond
 )
 

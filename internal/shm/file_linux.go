@@ -33,6 +33,7 @@ func isSegment(fd int, _ *unix.Stat_t) bool {
 
 // commit allocates the pages of data, which maps file from the offset at.
 func commit(file *os.File, at int64, data []byte) error {
+	collapse(data)
 	// Only a fault through the mapping sees the advice to use huge pages. Kernels
 	// before 5.14 refuse this call, and fallocate then does the work or gives the
 	// reason why it cannot be done.
@@ -42,6 +43,17 @@ func commit(file *os.File, at int64, data []byte) error {
 	for {
 		if err := unix.Fallocate(int(file.Fd()), 0, at, int64(len(data))); !errors.Is(err, unix.EINTR) {
 			return os.NewSyscallError("fallocate", err)
+		}
+	}
+}
+
+// collapse makes huge pages of data, which Linux does from 6.1 even where it takes
+// no advice for shared memory. It needs one small page in each to start from. A
+// refusal costs only speed.
+func collapse(data []byte) {
+	for ; len(data) >= hugePage; data = data[hugePage:] {
+		if unix.Madvise(data[:1], unix.MADV_POPULATE_WRITE) != nil || unix.Madvise(data[:hugePage], unix.MADV_COLLAPSE) != nil {
+			return
 		}
 	}
 }

@@ -31,8 +31,9 @@ type fileID struct{ device, inode uint64 }
 type mapping struct {
 	id   fileID
 	file *os.File
-	data []byte
-	refs int // It is guarded by mapped.
+	// data lies in the addresses of room.
+	room, data []byte
+	refs       int // It is guarded by mapped.
 }
 
 // mapped holds this process's mappings. byFile spares goroutine ranks a system
@@ -157,14 +158,32 @@ func findOrMapFD(fd int) (*mapping, error) {
 		return nil, os.NewSyscallError("dup", err)
 	}
 	file := os.NewFile(uintptr(own), "shunter-segment")
-	data, err := unix.Mmap(own, 0, int(stat.Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	room, data, err := mapAligned(own, int(stat.Size))
 	if err != nil {
 		return nil, errors.Join(os.NewSyscallError("mmap", err), file.Close())
 	}
 	adviseHuge(data)
-	m := &mapping{id: id, file: file, data: data}
+	m := &mapping{id: id, file: file, room: room, data: data}
 	mapped.byID[id], mapped.byFile[file] = m, m
 	return m, nil
+}
+
+// hugePage is the size of a huge page where small ones have 4 KiB.
+const hugePage = 2 << 20
+
+// mapAligned maps a file at a multiple of hugePage, within addresses that it sets
+// aside. Unmapping those unmaps the file.
+func mapAligned(fd, bytes int) (room, data []byte, err error) {
+	room, err = unix.Mmap(-1, 0, bytes+hugePage, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		return nil, nil, err
+	}
+	data = room[-mem.Of(room)%hugePage:][:bytes]
+	_, err = unix.MmapPtr(fd, 0, mem.Of(data).Pointer(), uintptr(bytes), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_FIXED)
+	if err != nil {
+		return nil, nil, errors.Join(err, unix.Munmap(room))
+	}
+	return room, data, nil
 }
 
 // release drops a reference. The caller holds mapped.
@@ -174,7 +193,7 @@ func (m *mapping) release() error {
 	}
 	delete(mapped.byID, m.id)
 	delete(mapped.byFile, m.file)
-	return errors.Join(unix.Munmap(m.data), m.file.Close())
+	return errors.Join(unix.Munmap(m.room), m.file.Close())
 }
 
 // Addr returns the address of the segment in this process.
