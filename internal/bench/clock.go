@@ -99,11 +99,11 @@ func longest(ranks [][]span, host func(rank int) string) samples {
 
 func unprepared(context.Context, *rank, int) error { return nil }
 
-// hostTimes times a call on the host's clock. Its outputs are poisoned before the
+// hostTimes times a call on the host's clock. If asked it poisons the outputs before the
 // last iteration, so a check that follows sees what one timed call wrote.
-func (c *crew) hostTimes(ctx context.Context, op *operation, iters int) (samples, error) {
+func (c *crew) hostTimes(ctx context.Context, op *operation, iters int, poison bool) (samples, error) {
 	prepare := func(ctx context.Context, r *rank, i int) error {
-		if i == iters-1 {
+		if poison && i == iters-1 {
 			if err := r.poison(ctx, op); err != nil {
 				return err
 			}
@@ -111,7 +111,7 @@ func (c *crew) hostTimes(ctx context.Context, op *operation, iters int) (samples
 		if r.gpu == nil {
 			return nil
 		}
-		if i == iters-1 {
+		if poison && i == iters-1 {
 			if err := r.meet(ctx); err != nil {
 				return err
 			}

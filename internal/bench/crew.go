@@ -27,6 +27,7 @@ type crew struct {
 	rows    *workload.Rows
 	// gpus is nil on the CPU.
 	gpus     *gpus
+	copier   copier
 	spin     spinBarrier
 	progress *progress
 	tamper   func(*rank, *table)

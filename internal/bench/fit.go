@@ -40,7 +40,7 @@ func (j *job) fits(site *launch.Site) error {
 	heaps := float64(site.HeapBytes) * float64(len(site.Here))
 	if site.Device == device.CPU {
 		// The copy rate is measured, and its buffers freed, before the rows exist.
-		return j.enough("memory", host+heaps+max(data[0], 2*float64(cpuCopyBytes)), heaps, site.HostBytes, len(site.Here))
+		return j.enough("memory", host+heaps+data[0]+2*float64(cpuCopyBytes), heaps, site.HostBytes, len(site.Here))
 	}
 	sharing := (len(site.Here) + site.GPUs - 1) / site.GPUs
 	gpuHeaps, need := float64(site.HeapBytes)*float64(sharing), 0.0

@@ -73,8 +73,41 @@ func (c *crew) gpuCopyRate(ctx context.Context) (rate float64, err error) {
 	return 2 * float64(bytes) / times[0].Seconds(), nil
 }
 
-// cpuCopyRate has every rank copy at once, on its share of the cores. It takes the
-// best time of the fastest routines, with stores that bypass the cache or not.
+// copier has every rank copy at once on the CPU, on its share of the cores.
+type copier struct {
+	buffer []byte
+	// bytes is what all ranks read and write in one copy.
+	bytes int64
+	// stream bypasses the cache, if that is the faster.
+	stream bool
+	work   func(context.Context, *rank) error
+}
+
+// timeCopies returns the times of that many copies.
+func (c *crew) timeCopies(ctx context.Context, n int) (samples, error) {
+	return c.onHostClock(ctx, n, unprepared, c.copier.work)
+}
+
+// besideCopies times a call on the CPU, with copies spread among its iterations,
+// and returns the rate of the median copy. A host's memory bandwidth varies with
+// whatever else runs there, so a rate from another moment says little.
+func (c *crew) besideCopies(ctx context.Context, op *operation, iters int) (calls samples, rate float64, err error) {
+	var copied samples
+	for turn, turns := 0, min(iters, 3*copies); turn < turns; turn++ {
+		copyTime, err := c.timeCopies(ctx, 1)
+		if err != nil {
+			return nil, 0, err
+		}
+		times, err := c.hostTimes(ctx, op, (iters+turn)/turns, turn == turns-1)
+		if err != nil {
+			return nil, 0, err
+		}
+		copied, calls = append(copied, copyTime...), append(calls, times...)
+	}
+	return sorted(calls), float64(c.copier.bytes) / sorted(copied).median().Seconds(), nil
+}
+
+// cpuCopyRate sets the copier up with the fastest routines, and returns its best rate.
 func (c *crew) cpuCopyRate(ctx context.Context) (rate float64, err error) {
 	set, err := simd.Select("")
 	if err != nil {
@@ -84,10 +117,10 @@ func (c *crew) cpuCopyRate(ctx context.Context) (rate float64, err error) {
 	piece := mem.Align(cpuCopyBytes/int64(c.here*threads), 4096)
 	each := 2 * piece * int64(threads)
 	buffer, err := shm.Private(each * int64(len(c.ranks)))
+	c.copier.buffer = buffer
 	if err := c.agree(ctx, err); err != nil {
-		return 0, errors.Join(err, shm.Free(buffer))
+		return 0, err
 	}
-	defer func() { err = errors.Join(err, shm.Free(buffer)) }()
 	onThreads := func(r *rank, f func(to, from mem.Addr)) error {
 		return launch.Each(threads, func(thread int) error {
 			from := mem.Of(buffer).Add(int64(r.Rank()-c.ranks[0].Rank())*each + 2*piece*int64(thread))
@@ -110,18 +143,24 @@ func (c *crew) cpuCopyRate(ctx context.Context) (rate float64, err error) {
 	if err != nil {
 		return 0, err
 	}
-	for _, stream := range []bool{true, false} {
-		times, err := c.onHostClock(ctx, copies, unprepared, func(_ context.Context, r *rank) error {
-			return onThreads(r, func(to, from mem.Addr) {
-				set.Copy([]mem.Addr{to}, from, piece, stream)
-				set.Fence()
-			})
+	c.copier.bytes = sum(moved)
+	c.copier.work = func(_ context.Context, r *rank) error {
+		return onThreads(r, func(to, from mem.Addr) {
+			set.Copy([]mem.Addr{to}, from, piece, c.copier.stream)
+			set.Fence()
 		})
+	}
+	var faster bool
+	for _, c.copier.stream = range []bool{true, false} {
+		times, err := c.timeCopies(ctx, copies)
 		if err != nil {
 			return 0, err
 		}
-		rate = max(rate, float64(sum(moved))/times[0].Seconds())
+		if best := float64(c.copier.bytes) / times[0].Seconds(); best > rate {
+			rate, faster = best, c.copier.stream
+		}
 	}
+	c.copier.stream = faster
 	return rate, nil
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/shm"
 )
 
 // output says where and how rank 0 prints.
@@ -35,7 +36,7 @@ func run(ctx context.Context, j *job, groups []*engine.Group, out output, tamper
 		// Closing ends the waits on the GPU, for which the releases would wait.
 		_ = c.each(ctx, func(_ context.Context, r *rank) error { return r.Close() })
 	}
-	if err = errors.Join(err, c.gpus.close()); err != nil {
+	if err = errors.Join(err, c.gpus.close(), shm.Free(c.copier.buffer)); err != nil {
 		return err
 	}
 	if leads {
@@ -107,7 +108,7 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 	fresh := result.Dispatch.MedianUs
 	if !c.Decode {
 		c.progress.begin("timing planning")
-		times, err := c.hostTimes(ctx, &planning, result.Dispatch.Iters)
+		times, err := c.hostTimes(ctx, &planning, result.Dispatch.Iters, true)
 		if err != nil {
 			return nil, err
 		}
@@ -149,7 +150,7 @@ func (c *crew) timeCall(ctx context.Context, op *operation, least ideal, rate fl
 	if err := c.traffic(ctx, op, f); err != nil {
 		return nil, err
 	}
-	times, err := c.hostTimes(ctx, op, 1)
+	times, err := c.hostTimes(ctx, op, 1, false)
 	if err != nil {
 		return nil, err
 	}
@@ -159,9 +160,11 @@ func (c *crew) timeCall(ctx context.Context, op *operation, least ideal, rate fl
 		f.Clock = "gpu"
 		times, err = c.gatedTimes(ctx, op, f.Iters)
 	}
-	if errors.Is(err, errGate) {
+	if c.gpus == nil {
+		times, rate, err = c.besideCopies(ctx, op, f.Iters)
+	} else if errors.Is(err, errGate) {
 		f.Clock = "host"
-		times, err = c.hostTimes(ctx, op, f.Iters)
+		times, err = c.hostTimes(ctx, op, f.Iters, true)
 	}
 	if err != nil {
 		return nil, err
