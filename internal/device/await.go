@@ -38,6 +38,7 @@ func Await(ctx context.Context, w *round.Wait, timeout time.Duration) (layout.Ve
 // AwaitCarrying is Await for a rank that may have a courier.
 func AwaitCarrying(ctx context.Context, w *round.Wait, timeout time.Duration, courier Courier) (layout.Verdict, int) {
 	start := time.Now()
+	defer w.Hide()
 	for waited := time.Duration(0); ; {
 		mail, word := w.Pending()
 		if mail == nil {
@@ -52,6 +53,7 @@ func AwaitCarrying(ctx context.Context, w *round.Wait, timeout time.Duration, co
 			}
 			continue
 		}
+		w.Show(int64(waited))
 		if verdict, rank := w.Hopeless(); verdict != layout.VerdictNone {
 			return verdict, rank
 		}

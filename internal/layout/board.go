@@ -16,6 +16,7 @@ type Board struct {
 	// Failed is set once Failure is written, which happens once.
 	Failed  uint32
 	Gate    Gate
+	Stall   Stall
 	Summary Summary
 	// Gone has a bit for each rank that will send nothing more.
 	Gone             [MaxRanks / 32]uint32
@@ -45,12 +46,29 @@ const (
 // Gate lets the host wait in a kernel's stead, where processes take turns on
 // one GPU and a spinning kernel would use up its turn.
 type Gate struct {
-	// Armed is set by the device after Round and Scope, and cleared by the host.
+	// Armed is set by the device after the last three, and cleared by the host.
 	Armed uint32
 	// Open is set by the host, and cleared by the wait that follows the gate.
 	Open  uint32
 	Round Round
 	Scope Scope
+	Kind  Kind
+	_     int32
+}
+
+// StallNs is how long a wait lasts before it shows on the board, and about how
+// often it is brought up to date there.
+const StallNs = 100_000_000
+
+// Stall shows a wait that is taking long, while it lasts.
+type Stall struct {
+	// Waiting is set after the other fields, and cleared when the wait ends.
+	Waiting uint32
+	Round   Round
+	Kind    Kind
+	Scope   Scope
+	// Missing has a bit for each rank that has not arrived.
+	Missing [MaxRanks / 32]uint32
 }
 
 // Summary is what the host learns from a count.

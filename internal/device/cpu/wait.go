@@ -15,10 +15,10 @@ import (
 // letters and reads the counts.
 func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, ticket *layout.Ticket) {
 	g := d.group
-	w := round.Wait{Group: g, Scope: step.Scope, Round: ticket.Rounds[step.Wave&1], Waited: c.Waited}
+	w := round.Wait{Group: g, Kind: c.Terms().Kind, Scope: step.Scope, Round: ticket.Rounds[step.Wave&1], Waited: c.Waited}
 	if verdict, rank := device.AwaitCarrying(ctx, &w, time.Duration(g.TimeoutNs), d.courier); verdict != layout.VerdictNone {
 		d.state.Broken = 1
-		w.Fail(c, verdict, rank)
+		w.Fail(verdict, rank)
 		return
 	}
 	if step.Wave > 0 || step.Scope != layout.ScopeAll {

@@ -45,7 +45,7 @@ func (k *keeper) run() {
 		if atomic.LoadUint32(&gate.Armed) == 0 {
 			continue
 		}
-		open := k.await(&round.Wait{Group: k.group, Scope: gate.Scope, Round: gate.Round})
+		open := k.await(&round.Wait{Group: k.group, Kind: gate.Kind, Scope: gate.Scope, Round: gate.Round})
 		atomic.StoreUint32(&gate.Armed, 0)
 		atomic.StoreUint32(&gate.Open, open)
 		idle = time.Now()
@@ -55,6 +55,7 @@ func (k *keeper) run() {
 // await returns how to open the gate. The kernel behind it finds out for itself
 // why a wait was hopeless.
 func (k *keeper) await(w *round.Wait) uint32 {
+	defer w.Hide()
 	for start := time.Now(); ; {
 		mail, _ := w.Pending()
 		if verdict, _ := w.Hopeless(); mail == nil || verdict != layout.VerdictNone {
@@ -64,6 +65,7 @@ func (k *keeper) await(w *round.Wait) uint32 {
 		if waited > time.Duration(k.group.TimeoutNs) {
 			return layout.GateExpired
 		}
+		w.Show(int64(waited))
 		pause(waited, keeperSpin, keeperNap)
 	}
 }

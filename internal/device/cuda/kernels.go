@@ -28,8 +28,8 @@ const (
 	lanes = 32
 	// staticSharedBytes bounds what any kernel declares for itself.
 	staticSharedBytes = 26 << 10
-	// packSharedBytes is what a pack may add to that without asking.
-	packSharedBytes = 48<<10 - staticSharedBytes
+	// packSharedBytes is what a pack that routes may have without asking.
+	packSharedBytes = 47 << 10
 	copySharedBytes = layout.CopyWarps * layout.BulkPieceBytes
 	sumSharedBytes  = layout.SumWarps * layout.SumStages * layout.SumChunkBytes
 )
@@ -70,8 +70,8 @@ type kernels struct {
 	// routeBytes is the dynamic shared memory that routing may use.
 	routeBytes int
 
-	route, routeJoin, signal, arm, wait, survey                    kernel
-	pack, deliver, returnCopies, returnSums, relay, sum, sumNested mover
+	route, routeJoin, routeAndPack, packCast, signal, arm, wait, survey kernel
+	pack, deliver, returnCopies, returnSums, relay, sum, sumNested      mover
 }
 
 var modules registry[*kernels]
@@ -109,22 +109,23 @@ func (k *kernels) find(c *driver.Context) (err error) {
 		return kernel{f, warps, sharedBytes}
 	}
 	k.route, k.routeJoin = find("route", layout.RouteWarps, 0, k.routeBytes), find("route_join", layout.RouteWarps, 0, k.routeBytes)
+	k.routeAndPack, k.packCast = find("route_and_pack", layout.RouteWarps, 0, 0), find("pack_cast", layout.RouteWarps, 0, 0)
 	k.survey = find("survey", layout.RouteWarps, 0, k.routeBytes)
 	k.signal, k.arm, k.wait = find("signal", 1, 0, 0), find("arm", 1, 0, 0), find("wait", layout.WaitWarps, 0, 0)
 	for _, m := range []struct {
-		mover                                  *mover
-		name                                   string
-		warps, mostBytes, bulkWarps, bulkBytes int
+		mover                       *mover
+		name                        string
+		warps, bulkWarps, bulkBytes int
 	}{
-		{&k.pack, "pack", layout.RouteWarps, 0, layout.CopyWarps, copySharedBytes},
-		{&k.deliver, "deliver", layout.PlainWarps, 0, layout.CopyWarps, copySharedBytes},
-		{&k.returnCopies, "return_copies", layout.PlainWarps, 0, layout.CopyWarps, copySharedBytes},
-		{&k.returnSums, "return_sums", layout.PlainWarps, 0, layout.SumWarps, sumSharedBytes},
-		{&k.relay, "relay", layout.PlainWarps, 0, layout.SumWarps, sumSharedBytes},
-		{&k.sum, "sum", layout.PlainWarps, 0, layout.SumWarps, sumSharedBytes},
-		{&k.sumNested, "sum_nested", layout.SumWarps, 0, layout.SumWarps, sumSharedBytes},
+		{&k.pack, "pack", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
+		{&k.deliver, "deliver", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
+		{&k.returnCopies, "return_copies", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
+		{&k.returnSums, "return_sums", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
+		{&k.relay, "relay", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
+		{&k.sum, "sum", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
+		{&k.sumNested, "sum_nested", layout.SumWarps, layout.SumWarps, sumSharedBytes},
 	} {
-		m.mover.plain = find(m.name, m.warps, 0, m.mostBytes)
+		m.mover.plain = find(m.name, m.warps, 0, 0)
 		if k.bulk {
 			m.mover.bulk = find(m.name+"_bulk", m.bulkWarps, m.bulkBytes, m.bulkBytes)
 		}

@@ -148,9 +148,12 @@ func (l *launcher) pack(routers int) error {
 	} else {
 		l.cut(layout.CastPieceBytes, layout.CastPieceBytes, width(c.In, 2*c.Hidden))
 	}
+	if routers == 0 {
+		return l.queue(l.kernels.packCast, l.blocks(l.ownTokens()), 0)
+	}
 	l.params.Grain.Routers = int32(routers)
 	movers := max(min(l.blocks(l.ownTokens()), l.sms-routers), 1)
-	return l.queue(k.plain, routers+movers, min(routers, 1)*mem.Align(4*int(c.Plan.Buckets), 16))
+	return l.queue(l.kernels.routeAndPack, routers+movers, mem.Align(4*int(c.Plan.Buckets), 16))
 }
 
 func (l *launcher) giveBack() error {

@@ -1,15 +1,15 @@
-// The cast from BF16 to FP8, as a mover whose pieces count FP8 bytes.
+// The cast from BF16 to FP8, as a copier for the pack, whose pieces count FP8 bytes.
 #pragma once
 
 #include "work.cuh"
 
 namespace shunter {
 
-// CastMover casts a piece as it loads it. Each lane takes 8 channels at a time,
+// Caster casts a piece as it loads it. Each lane takes 8 channels at a time,
 // so half a warp holds the block of one scale.
-class CastMover {
+class Caster {
  public:
-  SHUNTER_INLINE explicit CastMover(const Params& p) : p(p) {}
+  SHUNTER_INLINE explicit Caster(const Params& p) : p(p) {}
 
   SHUNTER_INLINE void load(int token, Piece piece) {
     first_ = piece.offset + lane_id() * kChannels;
@@ -33,6 +33,8 @@ class CastMover {
       }
     }
   }
+
+  SHUNTER_INLINE void finish() {}
 
  private:
   static constexpr int kChannels = 8, kTurns = kCastPieceBytes / (kLanes * kChannels);

@@ -13,6 +13,7 @@ constexpr int32_t kScopeSettled = 2;
 constexpr int32_t kGateShut = 0;
 constexpr int32_t kGateOpen = 1;
 constexpr int32_t kGateExpired = 2;
+constexpr int32_t kStallNs = 100000000;
 constexpr int32_t kVerdictNone = 0;
 constexpr int32_t kVerdictRefused = 1;
 constexpr int32_t kVerdictMismatch = 2;
@@ -99,12 +100,30 @@ struct Gate {
   uint32_t open;
   uint32_t round;
   int32_t scope;
+  int32_t kind;
+  int32_t unused5;
 };
 static_assert(offsetof(Gate, armed) == 0);
 static_assert(offsetof(Gate, open) == 4);
 static_assert(offsetof(Gate, round) == 8);
 static_assert(offsetof(Gate, scope) == 12);
-static_assert(sizeof(Gate) == 16);
+static_assert(offsetof(Gate, kind) == 16);
+static_assert(offsetof(Gate, unused5) == 20);
+static_assert(sizeof(Gate) == 24);
+
+struct Stall {
+  uint32_t waiting;
+  uint32_t round;
+  int32_t kind;
+  int32_t scope;
+  uint32_t missing[32];
+};
+static_assert(offsetof(Stall, waiting) == 0);
+static_assert(offsetof(Stall, round) == 4);
+static_assert(offsetof(Stall, kind) == 8);
+static_assert(offsetof(Stall, scope) == 12);
+static_assert(offsetof(Stall, missing) == 16);
+static_assert(sizeof(Stall) == 144);
 
 struct Summary {
   int64_t rows;
@@ -210,6 +229,7 @@ struct Board {
   uint32_t collected;
   uint32_t failed;
   Gate gate;
+  Stall stall;
   Summary summary;
   uint32_t gone[32];
   Report refusal;
@@ -222,11 +242,12 @@ static_assert(offsetof(Board, refusals) == 36);
 static_assert(offsetof(Board, collected) == 40);
 static_assert(offsetof(Board, failed) == 44);
 static_assert(offsetof(Board, gate) == 48);
-static_assert(offsetof(Board, summary) == 64);
-static_assert(offsetof(Board, gone) == 88);
-static_assert(offsetof(Board, refusal) == 216);
-static_assert(offsetof(Board, failure) == 832);
-static_assert(sizeof(Board) == 1448);
+static_assert(offsetof(Board, stall) == 72);
+static_assert(offsetof(Board, summary) == 216);
+static_assert(offsetof(Board, gone) == 240);
+static_assert(offsetof(Board, refusal) == 368);
+static_assert(offsetof(Board, failure) == 984);
+static_assert(sizeof(Board) == 1600);
 
 struct Parcel {
   int32_t first;

@@ -68,8 +68,6 @@ struct Packer {
 
   // target returns the entry that needs a token's row for one of its choices.
   SHUNTER_INLINE char* target(const Params& p, int token, int turn) const {
-    // While some blocks route, the others copy every token, needed or not.
-    if (p.grain.routers) return turn == 0 ? own_entry(p, token) : nullptr;
     if (turn >= terms_of(p).top_k) return nullptr;
     const Choice choice = load_choice(p, token, turn);
     if (!(choice.marks & kMarkFirstOfNode)) return nullptr;
@@ -78,59 +76,85 @@ struct Packer {
     return read_here ? own_entry(p, token) : nullptr;
   }
 
-  // fan_out calls load(token, piece) for each piece that has a target, and then
-  // store(entry, piece) with a target or null in each lane.
-  template <class Load, class Store>
-  SHUNTER_INLINE void fan_out(const Params& p, Load load, Store store) const {
-    if (p.group.nodes == 1 && has(p, kDirect)) return;
-    each_piece(p, wave_range(p), blockIdx.x - p.grain.routers, gridDim.x - p.grain.routers, [&](int token, int number) {
-      const Piece piece = piece_of(p, number);
+  // fan_out gives a copier each piece that has a target.
+  template <class Copier>
+  SHUNTER_INLINE void fan_out(const Params& p, Copier copier) const {
+    each_piece(p, wave_range(p), blockIdx.x, gridDim.x, [&](int token, int number) {
       bool loaded = false;
       for (int base = 0; base < terms_of(p).top_k; base += kLanes) {
         char* entry = target(p, token, base + lane_id());
         if (!lanes_where(entry != nullptr)) continue;
-        if (!loaded) load(token, piece);
+        if (!loaded) copier.load(token, piece_of(p, number));
         loaded = true;
-        store(entry, piece);
+        copier.store(entry);
       }
     });
-  }
-
-  template <class Mover>
-  SHUNTER_INLINE void copy_rows(const Params& p) const {
-    Mover rows(p);
-    WordMover scales;
-    const auto load = [&](int token, Piece piece) {
-      rows.load(row_at(p, p.call.in, token) + piece.offset, piece.bytes);
-      scales.load(scales_at(p.call.in_scales, token, 0), p.call.in_scales.column_stride, piece.offset ? 0 : terms_of(p).scale_words);
-    };
-    fan_out(p, load, [&](char* entry, Piece piece) {
-      scales.store(entry ? &at<uint32_t>(entry, p.call.geometry.far.scales_at) : nullptr, 1);
-      rows.store(entry ? entry + piece.offset : nullptr);
-    });
-    rows.finish();
-  }
-
-  SHUNTER_INLINE void cast_rows(const Params& p) const {
-    CastMover rows(p);
-    fan_out(p, [&](int token, Piece piece) { rows.load(token, piece); }, [&](char* entry, Piece) { rows.store(entry); });
+    copier.finish();
   }
 };
 
-// pack runs the step, with move_rows for the part that differs between kernels.
-template <class MoveRows>
-SHUNTER_INLINE void pack(const Params& p, Packer& packer, MoveRows move_rows) {
-  const Peer self = self_of(p);
+// RowCopier copies a piece of a token, and its scales with the first, to the
+// entry of every lane that gives one. Caster does the same with a cast.
+template <class Mover>
+class RowCopier {
+ public:
+  SHUNTER_INLINE explicit RowCopier(const Params& p) : p(p), rows_(p) {}
+
+  SHUNTER_INLINE void load(int token, Piece piece) {
+    offset_ = piece.offset;
+    rows_.load(row_at(p, p.call.in, token) + offset_, piece.bytes);
+    scales_.load(scales_at(p.call.in_scales, token, 0), p.call.in_scales.column_stride, offset_ ? 0 : terms_of(p).scale_words);
+  }
+
+  SHUNTER_INLINE void store(char* entry) {
+    scales_.store(entry ? &at<uint32_t>(entry, p.call.geometry.far.scales_at) : nullptr, 1);
+    rows_.store(entry ? entry + offset_ : nullptr);
+  }
+
+  SHUNTER_INLINE void finish() { rows_.finish(); }
+
+ private:
+  const Params& p;
+  Mover rows_;
+  WordMover scales_;
+  int offset_;
+};
+
+SHUNTER_INLINE Progress begin_pack(const Params& p) {
   const Range tokens = wave_range(p);
   const int64_t bytes = terms_of(p).cast == kCastNone ? terms_of(p).row_bytes : 2 * p.call.hidden;
   prefetch(p, p.call.in + tokens.first * bytes, (tokens.end - tokens.first) * bytes);
-  const Progress progress = begin_move(p);
+  return begin_move(p);
+}
+
+// pack runs the step for a plan that exists.
+template <class Copier>
+SHUNTER_INLINE void pack(const Params& p) {
+  __shared__ Packer packer;
+  const Peer self = self_of(p);
+  const Progress progress = begin_pack(p);
   packer.open(p, self, progress);
   __syncthreads();
   if (progress.live()) {
-    if (!p.grain.routers) post_letters(p, progress), packer.write_routing(p);
-    move_rows();
+    post_letters(p, progress);
+    packer.write_routing(p);
+    if (p.group.nodes > 1 || !has(p, kDirect)) packer.fan_out(p, Copier(p));
   }
+  end_move(p, progress.round, progress.live(), 0);
+}
+
+// pack_rows is for the blocks that do not route. They have no plan yet, so they
+// copy every token to this rank's slot, needed or not.
+template <class Copier>
+SHUNTER_INLINE void pack_rows(const Params& p) {
+  Copier copier(p);
+  const Peer self = self_of(p);
+  const Progress progress = begin_pack(p);
+  each_piece(p, wave_range(p), blockIdx.x - p.grain.routers, gridDim.x - p.grain.routers, [&](int token, int number) {
+    copier.load(token, piece_of(p, number));
+    const bool stores = progress.live() && lane_id() == 0;
+    copier.store(stores ? entry_at(p, slot_in(p, self, progress.round), p.call.geometry.near, token) : nullptr);
+  });
   end_move(p, progress.round, progress.live(), 0);
 }
 
@@ -148,6 +172,8 @@ SHUNTER_INLINE void route_and_pack(const Params& p) {
   }
   prepare_route(p, faults, 1);
   Progress progress = begin_move(p);
+  // The letters' places come into the L1 cache while the tokens are counted.
+  if (blockIdx.x == 0 && threadIdx.x < p.group.ranks) ptx::prefetch_near(&p.group.peers[threadIdx.x].post);
   Routed routed;
   for (int token = warp_id() * each; token <= own && token < tokens; token += warp_count() * each) {
     const Batch batch(p, batch_from(p, token), &faults.bad_id);
@@ -175,17 +201,16 @@ SHUNTER_INLINE void route_and_pack(const Params& p) {
   end_move(p, progress.round, progress.live(), 0);
 }
 
-SHUNTER_KERNEL(pack, kRouteWarps* kLanes) {
-  __shared__ Packer packer;
+SHUNTER_KERNEL(pack, kPlainWarps* kLanes) { pack<RowCopier<PlainMover>>(p); }
+SHUNTER_KERNEL(pack_cast, kRouteWarps* kLanes) { pack<Caster>(p); }
+
+SHUNTER_KERNEL(route_and_pack, kRouteWarps* kLanes) {
   if (blockIdx.x < p.grain.routers) return route_and_pack(p);
-  pack(p, packer, [&] { terms_of(p).cast == kCastNone ? packer.copy_rows<PlainMover>(p) : packer.cast_rows(p); });
+  terms_of(p).cast == kCastNone ? pack_rows<RowCopier<PlainMover>>(p) : pack_rows<Caster>(p);
 }
 
 #if SHUNTER_HOPPER
-SHUNTER_KERNEL(pack_bulk, kCopyWarps* kLanes) {
-  __shared__ Packer packer;
-  pack(p, packer, [&] { packer.copy_rows<BulkMover>(p); });
-}
+SHUNTER_KERNEL(pack_bulk, kCopyWarps* kLanes) { pack<RowCopier<BulkMover>>(p); }
 #endif
 
 }  // namespace shunter

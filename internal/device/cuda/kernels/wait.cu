@@ -64,31 +64,56 @@ struct Waiter {
   static constexpr int kRankShift = 8;
   uint32_t ending;
   int refusing, differing, unready, most_tokens;
+  // missing has a bit for each rank that is late, and shown tells whether the board has had any.
+  uint32_t missing[kMaxRanks / 32];
+  bool shown;
   Summary summary;
   char* boxes[kMaxRanks];
 
   SHUNTER_INLINE void reset() {
+    if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
+    if (threadIdx.x != 0) return;
     ending = kVerdictNone;
     refusing = differing = unready = kMaxRanks;
     most_tokens = 0;
+    shown = false;
+  }
+
+  // show puts a late rank on the board, or takes it off. Threads may overwrite
+  // each other's news there, which their next call mends.
+  SHUNTER_INLINE void show(const Params& p, uint32_t round, int rank, bool late) {
+    Stall& stall = p.group.board->stall;
+    const uint32_t bit = 1u << rank % 32;
+    const uint32_t others = late ? atomicOr(&missing[rank / 32], bit) : atomicAnd(&missing[rank / 32], ~bit);
+    stall.missing[rank / 32] = late ? others | bit : others & ~bit;
+    stall.round = round, stall.kind = terms_of(p).kind, stall.scope = p.step.scope;
+    shown = true;
+    ptx::store_release(&stall.waiting, 1);
+  }
+
+  SHUNTER_INLINE static void hide(const Params& p) {
+    if (threadIdx.x == 0) ptx::store_relaxed(&p.group.board->stall.waiting, 0);
+    if (threadIdx.x < kMaxRanks / 32) p.group.board->stall.missing[threadIdx.x] = 0;
   }
 
   // spin waits for a sender that has not arrived, and returns whether it did.
   SHUNTER_INLINE bool spin(const Params& p, const Sender& sender, uint32_t round, uint64_t start, int64_t timeout_ns, bool charged) {
     const uint32_t* word = sender.word(p, round);
-    int64_t waited = 0;
+    int64_t waited = 0, due = kStallNs;
     for (uint32_t spins = 1; ptx::load_acquire(word) != tag_of(round); spins++) {
       ptx::pause();
-      if (charged) waited = ptx::now_ns() - start;
+      if (charged || spins % kSpinsPerCheck == 0) waited = ptx::now_ns() - start;
       if (spins % kSpinsPerCheck) continue;
+      if (waited >= due) show(p, round, sender.rank, true), due += kStallNs;
       uint32_t found = kVerdictNone;
       // A rank is marked gone after its last letter, so look in that order.
       if (ptx::load_acquire(&p.group.board->gone[sender.rank / 32]) >> sender.rank % 32 & 1) found = kVerdictGone | sender.rank << kRankShift;
-      else if (int64_t(ptx::now_ns() - start) >= timeout_ns) found = kVerdictTimeout;
+      else if (waited >= timeout_ns) found = kVerdictTimeout;
       if (ptx::load_relaxed(&p.group.board->abort)) found = kVerdictAborted;
       if (ptx::load_acquire(word) == tag_of(round)) break;
       if (atomicCAS(&ending, kVerdictNone, found) != kVerdictNone || found != kVerdictNone) return false;
     }
+    if (due > kStallNs) show(p, round, sender.rank, false);
     if (charged) p.call.waited[sender.rank] += waited;
     return true;
   }
@@ -136,7 +161,6 @@ struct Waiter {
 
   // fail reports that the wait ended without its mail.
   SHUNTER_INLINE void fail(const Params& p, uint32_t round) {
-    __shared__ uint32_t missing[kMaxRanks / 32];
     if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
     __syncthreads();
     for (int i = threadIdx.x; i < sender_count(p); i += blockDim.x) {
@@ -209,6 +233,7 @@ struct Waiter {
     await(p, progress.round, glance, timeout_ns);
     __syncthreads();
     ptx::release_successor();
+    if (shown) hide(p);
     if (ending != kVerdictNone) return fail(p, progress.round), false;
     if (!judges(p)) return progress.fault(p).code == kFaultNone;
     const bool odd = read_letters(p, progress, glance.mail);
@@ -234,6 +259,7 @@ SHUNTER_INLINE void spoil(const Params& p) {
 SHUNTER_INLINE void prefetch_choices(const Params& p) {
   const int top_k = terms_of(p).top_k, first = wave_range(p).first * top_k, choices = wave_range(p).end * top_k - first;
   prefetch(p, p.call.plan.choices + first, choices * sizeof(Choice));
+  prefetch(p, p.call.plan.counts + return_bucket(p, p.group.node), 1);
   if (p.call.weights) prefetch(p, p.call.weights + first, choices * sizeof(float));
 }
 
@@ -247,14 +273,16 @@ SHUNTER_INLINE bool shut_gate(const Params& p) {
 
 SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
   __shared__ Waiter waiter;
-  if (threadIdx.x == 0) waiter.reset();
+  waiter.reset();
   // What set-up has fixed is looked up while the predecessor ends.
   Glance glance = {{}, 0, first_peer(p), p.group.peers[min(int(threadIdx.x / kReaders), p.group.ranks - 1)].mail};
   if (threadIdx.x / kSlots < sender_count(p)) glance.sender = sender_of(p, threadIdx.x / kSlots);
   const uint32_t* word = glance.sender.mail ? glance.sender.word(p, threadIdx.x) : nullptr;
-  if (word) ptx::prefetch(word);
+  for (int offset = 0; word && offset < offsetof(Mail, letter.reason); offset += 32) {
+    ptx::prefetch(reinterpret_cast<const char*>(&glance.sender.mail[slot_of(threadIdx.x)]) + offset);
+  }
   prefetch_progress(p);
-  if (terms_of(p).kind == kKindCombine) prefetch_choices(p);
+  if (terms_of(p).kind == kKindCombine && p.call.plan.head) prefetch_choices(p);
   __syncthreads();
   ptx::await_predecessor();
   const Progress progress = progress_of(p);
@@ -270,7 +298,7 @@ SHUNTER_KERNEL(arm, kLanes) {
   if (threadIdx.x != 0) return;
   const Progress progress = progress_of(p);
   Gate& gate = p.group.board->gate;
-  gate.round = progress.round, gate.scope = p.step.scope;
+  gate.round = progress.round, gate.scope = p.step.scope, gate.kind = terms_of(p).kind;
   ptx::store_release(progress.live() ? &gate.armed : &gate.open, 1);
 }
 
