@@ -44,5 +44,6 @@
 // Every call ends in bounded time. If one rank's arguments are bad, or the ranks
 // disagree, all get an [*Error] that wraps [ErrRefused], and the group stays usable.
 // If a rank dies or misses the deadline, or the context ends during a wait, the error
-// wraps [ErrBroken] and names the ranks at fault; close the group and join anew.
+// wraps [ErrBroken]; close the group and join anew. The ranks pool what they know, so
+// all get the same error, which names the [Cause] and the ranks or the link at fault.
 package shunter

@@ -33,7 +33,9 @@ func takeFailure(status int64) error {
 // failure is an error as the caller sees it.
 type failure struct {
 	Message, Kind string
-	Ranks         []int `json:",omitempty"`
+	Cause, Step   string `json:",omitempty"`
+	Ranks         []int  `json:",omitempty"`
+	Round         uint32 `json:",omitempty"`
 }
 
 func describe(err error) *failure {
@@ -47,7 +49,7 @@ func describe(err error) *failure {
 		f.Kind = "broken"
 	}
 	if round, ok := errors.AsType[*engine.Error](err); ok {
-		f.Ranks = round.Ranks
+		f.Cause, f.Ranks, f.Round, f.Step = string(round.Cause), round.Ranks, round.Round, round.Step
 	}
 	return f
 }

@@ -14,6 +14,9 @@ type board struct {
 	departed   chan struct{} // It is closed and replaced when departures grows.
 	rounds     map[uint64]*round
 	oldest     uint64 // Every reader has left the rounds before this one.
+	bulletins  map[key]frame
+	call       uint64        // The latest roll call.
+	stirred    chan struct{} // It is closed and replaced as Member.Roll says.
 }
 
 // A round collects one message from every rank.
@@ -26,6 +29,7 @@ type round struct {
 
 func newBoard(size, readers int) *board {
 	b := &board{readers: readers, statuses: make([]status, size), departed: make(chan struct{}), rounds: map[uint64]*round{}}
+	b.bulletins, b.stirred = map[key]frame{}, make(chan struct{})
 	for rank := range b.statuses {
 		b.statuses[rank].rank = rank
 	}
@@ -80,6 +84,7 @@ func (b *board) learn(news ...status) (fresh []status) {
 			b.departures = append(b.departures, s)
 			close(b.departed)
 			b.departed = make(chan struct{})
+			b.stir()
 		}
 	}
 	return fresh

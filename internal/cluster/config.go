@@ -44,6 +44,9 @@ type Config struct {
 	// Getenv reads the variables that choose a network interface. Nil means
 	// os.Getenv.
 	Getenv func(string) string
+
+	// beatTime, if not 0, stands in for the constant.
+	beatTime time.Duration
 }
 
 // complete checks c and fills in its defaults.
@@ -72,6 +75,9 @@ func (c *Config) complete() error {
 	}
 	if c.Timeout == 0 {
 		c.Timeout = defaultTimeout
+	}
+	if c.beatTime == 0 {
+		c.beatTime = beatTime
 	}
 	if c.Getenv == nil {
 		c.Getenv = os.Getenv

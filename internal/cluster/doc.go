@@ -9,12 +9,17 @@
 //
 //   - A tree carries the messages of collective calls.
 //   - A ring joins each rank to the next that is still there, and is mended when
-//     one goes.
+//     one goes or freezes.
 //
 // News of a rank (it is waiting in a call, has closed or has died) floods both,
 // so it depends on no one rank. A broken connection counts as the death of the
-// rank at its other end. There are no heartbeats: a frozen rank is noticed only
-// by the deadline of a call that it misses.
+// rank at its other end. Each rank sends a heartbeat a second to the one before it
+// in the ring, and is [Silent] from the third that it misses until it runs again.
+// Silence alone fails nothing.
+//
+// Beside the collective calls there are roll calls ([Member.Answer]) and notices
+// ([Member.Announce]). They flood as news does, and so work whichever ranks have
+// gone or frozen.
 //
 // [Local] makes a whole group for the goroutines of one process. Its members
 // write straight to the state that the connections would keep in step.

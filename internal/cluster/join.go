@@ -18,7 +18,7 @@ import (
 )
 
 // protocolVersion changes with any message that follows the introductions.
-const protocolVersion = "1"
+const protocolVersion = "2"
 
 // processID tells this process from all others, whatever their PID namespaces.
 var processID = sync.OnceValue(rand.Text)
@@ -230,7 +230,7 @@ func (j *joining) open() (_ endpoint, err error) {
 	if together {
 		control = loopback
 	}
-	if m.mesh, err = openMesh(control, m.rank, m.Size(), m.secret, m.board); err != nil {
+	if m.mesh, err = openMesh(control, m.rank, m.Size(), m.secret, m.board, j.cfg.beatTime); err != nil {
 		return endpoint{}, err
 	}
 	if m.counter, err = openCounter(m.secret, m.offered); err != nil {

@@ -3,12 +3,13 @@ package cluster
 import (
 	"net"
 	"sync"
+	"sync/atomic"
 )
 
 type linkRole uint64
 
 const (
-	ringLink linkRole = iota // It carries news.
+	ringLink linkRole = iota // It carries news, and heartbeats to the end that dialled.
 	treeLink                 // It carries news and parts.
 )
 
@@ -19,6 +20,10 @@ type link struct {
 	role linkRole
 	conn *net.TCPConn
 	done chan struct{} // It is closed once the link has left the mesh.
+	// watcher is set if the peer expects this rank's heartbeats on the link.
+	watcher bool
+	// unwritten counts the frames that the kernel has yet to take.
+	unwritten atomic.Int64
 
 	mu       sync.Mutex
 	queue    net.Buffers
@@ -36,6 +41,7 @@ func (l *link) send(encoded []byte) {
 	defer l.mu.Unlock()
 	if !l.finished {
 		l.queue = append(l.queue, encoded)
+		l.unwritten.Add(1)
 		l.signal()
 	}
 }
@@ -64,7 +70,10 @@ func (l *link) write() {
 		batch, last := l.queue, l.finished
 		l.queue = nil
 		l.mu.Unlock()
-		if _, err := batch.WriteTo(l.conn); err != nil || last {
+		frames := len(batch)
+		_, err := batch.WriteTo(l.conn)
+		l.unwritten.Add(-int64(frames))
+		if err != nil || last {
 			_ = l.conn.CloseWrite()
 			return
 		}

@@ -26,6 +26,7 @@ type mesh struct {
 	secret     auth.Secret
 	board      *board
 	server     *server
+	beatTime   time.Duration
 	peers      []netip.AddrPort // Where every rank listens. It is set before connect.
 
 	life    context.Context // It ends when close begins.
@@ -36,16 +37,17 @@ type mesh struct {
 	// passed on all that it knows, and a new link misses nothing.
 	mu         sync.Mutex
 	links      map[*link]struct{}
+	missed     map[int]int // Each watched rank's heartbeats that have fallen due since its last.
 	closing    bool
 	handedOver bool // A rank that stays has taken this one's farewell.
 }
 
-func openMesh(address netip.Addr, rank, size int, secret auth.Secret, b *board) (*mesh, error) {
+func openMesh(address netip.Addr, rank, size int, secret auth.Secret, b *board, beatTime time.Duration) (*mesh, error) {
 	listener, err := net.Listen("tcp", netip.AddrPortFrom(address, 0).String())
 	if err != nil {
 		return nil, err
 	}
-	m := &mesh{rank: rank, size: size, secret: secret, board: b, links: map[*link]struct{}{}}
+	m := &mesh{rank: rank, size: size, secret: secret, board: b, beatTime: beatTime, links: map[*link]struct{}{}, missed: map[int]int{}}
 	m.life, m.end = context.WithCancel(context.Background())
 	m.server = serve(listener, m.accept)
 	return m, nil
@@ -75,7 +77,9 @@ func (m *mesh) connect(ctx context.Context, hosts hostNames) error {
 	if err := connect(m.after(1), ringLink); err != nil {
 		return err
 	}
+	m.expectBeat(m.after(1))
 	m.running.Go(m.keepRing)
+	m.running.Go(m.beat)
 	return nil
 }
 
@@ -115,17 +119,19 @@ func (m *mesh) accept(_ context.Context, conn net.Conn) {
 	}
 	_ = conn.SetDeadline(time.Time{})
 	l := newLink(conn, f.rank, linkRole(f.number))
+	l.watcher = l.role == ringLink
 	m.add(l)
 	m.run(l, false)
 }
 
-// add puts l into the mesh. Its first frame lists the ranks that have gone.
+// add puts l into the mesh. Its first frame lists the ranks that have gone, and
+// the bulletins follow.
 func (m *mesh) add(l *link) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.links[l] = struct{}{}
 	gone, _ := m.board.gone()
-	l.send(newsFrame(gone).appendTo(nil))
+	l.send(m.board.appendBulletins(newsFrame(gone).appendTo(nil)))
 	if m.closing {
 		l.finish()
 		_ = l.conn.SetDeadline(time.Now().Add(lingerTimeout))
@@ -175,6 +181,12 @@ func (m *mesh) receive(from *link, f frame) error {
 		// Relaying comes first, as this rank may close once its round is complete.
 		m.relay(f, from)
 		m.board.post(f.number, f.rank, f.body)
+		return nil
+	case f.kind == frameBeat:
+		m.expectBeat(from.peer)
+		return nil
+	case f.kind == framePulse || f.kind == frameAnswer || f.kind == frameNotice && len(f.body) > 0:
+		m.flood(from, f)
 		return nil
 	default:
 		return f.unexpected()

@@ -10,6 +10,9 @@ import (
 const (
 	// patience is how long the ring waits for a rank before it also tries the next.
 	patience = 200 * time.Millisecond
+	// leastPatience is what is left of it after several ranks in a row have not
+	// answered, as when a whole host is frozen.
+	leastPatience = 10 * time.Millisecond
 	// farewellGrace is how long the farewell of a rank that no longer listens has
 	// to arrive by another way, before that rank is taken for dead.
 	farewellGrace = 600 * time.Millisecond
@@ -18,35 +21,54 @@ const (
 // after returns the rank that lies steps further round the ring.
 func (m *mesh) after(steps int) int { return (m.rank + steps) % m.size }
 
-// keepRing keeps a link to the next rank that is still there. So the ranks that
-// remain stay connected, and each is watched by another, whichever have gone.
+// keepRing keeps a link to the next rank that is still running. So those ranks
+// stay connected, and each is watched by another, whichever have gone or frozen.
 func (m *mesh) keepRing() {
-	m.awaitGone(m.after(1))
+	watched, wait := []int{m.after(1)}, patience
+	m.awaitLost(watched)
 	for steps := 2; steps < m.size && m.life.Err() == nil; steps++ {
 		peer := m.after(steps)
 		if !m.board.isPresent(peer) {
 			continue
 		}
+		watched = append(watched, peer)
+		m.expectBeat(peer)
 		linked := make(chan bool, 1)
 		m.running.Go(func() { m.watch(peer, linked) })
 		select {
 		case ok := <-linked:
 			if ok {
-				m.awaitGone(peer)
+				wait = patience
+				m.awaitLost(watched)
 			}
-		case <-time.After(patience):
+		case <-time.After(wait):
+			wait = max(wait/2, leastPatience)
 		}
 	}
 }
 
-func (m *mesh) awaitGone(peer int) {
+// awaitLost returns once each of the peers has gone, is silent, or has left a roll
+// call unanswered for too long.
+func (m *mesh) awaitLost(peers []int) {
+	// overdue fires when the roll call called has had its time, and due is the
+	// last one that has.
+	var called, due uint64
+	var overdue <-chan time.Time
 	for m.life.Err() == nil {
-		_, more := m.board.gone()
-		if !m.board.isPresent(peer) {
+		call, stirred := m.board.roll()
+		if !slices.ContainsFunc(peers, func(peer int) bool {
+			a := m.board.attendance(peer)
+			return a.Presence == Present && a.Call >= due
+		}) {
 			return
 		}
+		if overdue == nil && call > called {
+			called, overdue = call, time.After(patience)
+		}
 		select {
-		case <-more:
+		case <-stirred:
+		case <-overdue:
+			due, overdue = called, nil
 		case <-m.life.Done():
 		}
 	}

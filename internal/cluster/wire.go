@@ -37,6 +37,14 @@ const (
 	frameFetch
 	// frameFiles announces number descriptors, which follow with one byte each.
 	frameFiles
+	// frameBeat is a heartbeat of the rank at the link's other end.
+	frameBeat
+	// framePulse says whether rank is silent, as saysSilent reads its number.
+	framePulse
+	// frameAnswer is rank's answer to the roll call in the high bits of number.
+	frameAnswer
+	// frameNotice is a notice from rank: its body begins with the topic.
+	frameNotice
 )
 
 const (

@@ -70,7 +70,7 @@ func FuzzRound(f *testing.F) {
 // FuzzIntroduction gives the first step of Join, which opens no socket, any
 // message from rank 0.
 func FuzzIntroduction(f *testing.F) {
-	f.Add([]byte(`{"Settings":{"node sizes":"[]","ranks per node":"0","the control protocol":"1","the group's size":"2"}}`))
+	f.Add([]byte(`{"Settings":{"node sizes":"[]","ranks per node":"0","the control protocol":"2","the group's size":"2"}}`))
 	f.Add([]byte(`{"Rank":-1,"Contact":"::1%x"}`))
 	f.Add([]byte(`null`))
 	f.Fuzz(func(t *testing.T, message []byte) {

@@ -28,10 +28,6 @@ var stalls = script("stalls", func(r *rank, j job) {
 	p := r.readyPlan(j.Plans[0])
 	r.roundTrip(p)
 	missed, next, kind := r.newCombine(p), r.newDispatch(p, true), "(combine)"
-	if r.Topology().Nodes() > 1 {
-		// In a combine, relays wait for their node, and so are missed along with it.
-		missed, next, kind = next, missed, "(dispatch)"
-	}
 	waited := missed.buffer("Waited", r.Size(), 1, 8)
 	clear(waited.want)
 	if waited.loose = true; missed.combine != nil {
@@ -61,8 +57,10 @@ var stalls = script("stalls", func(r *rank, j job) {
 	case cancelled:
 		r.expect(err, engine.ErrBroken, j.Culprits, kind, "gave up")
 		r.expect(err, context.DeadlineExceeded, nil)
-	default:
-		r.expect(err, engine.ErrBroken, j.Culprits, "died or closed")
+	case closed:
+		r.expect(err, engine.ErrBroken, j.Culprits, kind, "closed the group")
+	case killed:
+		r.expect(err, engine.ErrBroken, j.Culprits, kind, "died")
 	}
 	r.verifySpoiled(missed)
 	r.expect(next.run(), engine.ErrBroken, j.Culprits)
@@ -128,6 +126,7 @@ func TestFailures(t *testing.T) {
 			{"cancelled", spec{Nodes: one}, cancelled, []int{0, 2}},
 			{"closed", spec{Nodes: one}, closed, []int{3}},
 			{"killed", spec{Nodes: nodes(1, 3), Processes: true}, killed, []int{1}},
+			{"2x2-deadline", spec{Nodes: two, Timeout: short}, absent, []int{0}},
 			{"2x2-cancelled", spec{Nodes: two}, cancelled, []int{3}},
 			{"2x2-killed", spec{Nodes: two, Processes: true}, killed, []int{0}},
 		} {

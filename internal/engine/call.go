@@ -102,6 +102,7 @@ func (g *Group) finish(ctx context.Context, c *call, stream device.Stream) error
 	if !c.pending {
 		return nil
 	}
+	c.queue.Lasting = c.queue.Lasting && stream == c.queue.Stream
 	c.pending, c.queue.Stream = false, stream
 	return g.run(ctx, c, c.schedule.Steps[c.schedule.Sent:])
 }
@@ -165,8 +166,9 @@ func (g *Group) sync(ctx context.Context, stream device.Stream) error {
 	return g.check(ctx)
 }
 
-// Check returns the failure of a round that has ended, without waiting. It
-// returns a refusal once, and any other failure for good.
+// Check returns the failure of a round that has ended. It waits for no round,
+// only for the diagnosis of one that has failed. It returns a refusal once, and
+// any other failure for good.
 func (g *Group) Check() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()

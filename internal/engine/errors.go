@@ -2,13 +2,13 @@ package engine
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"strings"
 	"sync/atomic"
 
+	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/layout"
 )
 
@@ -26,11 +26,20 @@ var (
 	ErrClosed = errors.New("shunter: the group is closed")
 )
 
+// CauseRefused is the cause of a call that a rank could not make. Package
+// diagnosis has the others.
+const CauseRefused diagnosis.Cause = "refused"
+
 // Error is the failure of a round.
 type Error struct {
-	// Ranks are those at fault: the rank that refused the call or differs from
-	// rank 0, or the ranks that did not arrive.
+	Cause diagnosis.Cause
+	// Ranks are those at fault. For a link they are its sender and its receiver,
+	// and on a rank whose own caller gave up they are those that held it up.
 	Ranks []int
+	// Step is the kind of call, and Round its round. Step is empty if no call was
+	// waiting, and Round is 0 if it is not known.
+	Round uint32
+	Step  string
 
 	message string
 	causes  []error
@@ -45,8 +54,14 @@ func (e *Error) Unwrap() []error { return e.causes }
 // check collects what the device has reported.
 func (g *Group) check(ctx context.Context) error {
 	board := g.board.Load()
-	if g.failure == nil && atomic.LoadUint32(&board.Failed) != 0 {
-		g.failure = g.stalled(ctx, &board.Failure)
+	if g.failure == nil && atomic.LoadUint32(&board.Failed)|atomic.LoadUint32(&board.Abort) != 0 {
+		if atomic.LoadUint32(&board.Failed) != 0 {
+			g.failure = g.stalled(ctx)
+		} else if verdict := g.monitor.verdict.Load(); verdict != nil && !g.calls[0].pending && !g.calls[1].pending {
+			// A rank that comes after the verdict may find all its mail. A split call
+			// fails in its receive half, which is what spoils the outputs.
+			g.failure = verdict
+		}
 	}
 	reported := atomic.LoadUint32(&board.Refusals)
 	if g.failure != nil || reported == atomic.LoadUint32(&board.Collected) {
@@ -66,22 +81,10 @@ func (g *Group) Troubled() (troubled bool) {
 	return troubled
 }
 
-func kindName(kind layout.Kind) string {
-	switch kind {
-	case layout.KindCount:
-		return "plan"
-	case layout.KindDispatch:
-		return "dispatch"
-	case layout.KindCombine:
-		return "combine"
-	}
-	return "call"
-}
-
 func (g *Group) refusedBy(rank int, kind layout.Kind, reason string) *Error {
 	return &Error{
-		Ranks: []int{rank}, causes: []error{ErrRefused},
-		message: fmt.Sprintf("%s refused the %s: %s", g.name(rank), kindName(kind), reason),
+		Cause: CauseRefused, Ranks: []int{rank}, Step: diagnosis.KindName(kind), causes: []error{ErrRefused},
+		message: fmt.Sprintf("%s refused the %s: %s", g.name(rank), diagnosis.KindName(kind), reason),
 	}
 }
 
@@ -89,6 +92,7 @@ func (g *Group) refused(r *layout.Report) error {
 	rank, header := int(r.Rank), &r.Letter.Header
 	if r.Verdict == layout.VerdictRefused {
 		err := g.refusedBy(rank, header.Terms.Kind, reason(&r.Letter))
+		err.Round = uint32(r.Round)
 		err.message += fmt.Sprintf(" (round %d)", r.Round)
 		return err
 	}
@@ -97,7 +101,7 @@ func (g *Group) refused(r *layout.Report) error {
 		causes = append(causes, ErrMixedRouting)
 	}
 	return &Error{
-		Ranks: []int{rank}, causes: causes,
+		Cause: diagnosis.CauseMismatch, Ranks: []int{rank}, Round: uint32(r.Round), Step: diagnosis.KindName(first.Kind), causes: causes,
 		message: fmt.Sprintf("the ranks disagree in round %d: %s is in %s, but %s is in %s; make the same calls in the same order on all ranks",
 			r.Round, g.name(0), describe(&r.First, header), g.name(rank), describe(header, &r.First)),
 	}
@@ -138,7 +142,7 @@ func describe(header, other *layout.Header) string {
 	if header.Terms.Kind != other.Terms.Kind {
 		apart = []string{ours[0], ours[1]}
 	}
-	return fmt.Sprintf("a %s with %s", kindName(header.Terms.Kind), strings.Join(apart, ", "))
+	return fmt.Sprintf("a %s with %s", diagnosis.KindName(header.Terms.Kind), strings.Join(apart, ", "))
 }
 
 func facts(h *layout.Header) []string {
@@ -172,56 +176,5 @@ func facts(h *layout.Header) []string {
 		either(layout.Direct, fmt.Sprintf("shared buffer %d", t.Shared), "ordinary memory"),
 		either(layout.Forward, "separate halves", "no separate halves"),
 		either(layout.Sided, "values to sum beside the rows", "no values beside the rows"),
-	}
-}
-
-// stalled explains a wait that ended without its mail.
-func (g *Group) stalled(ctx context.Context, r *layout.Report) error {
-	err := &Error{causes: []error{ErrBroken}}
-	missing := func(rank int) bool { return r.Missing[rank/32]>>(rank%32)&1 != 0 }
-	for rank, peer := range g.peers {
-		// A letter from another node is not to be expected while its relay is away.
-		if missing(rank) && (peer.Lane < 0 || !missing(int(peer.Via))) {
-			err.Ranks = append(err.Ranks, rank)
-		}
-	}
-	step := [...]string{"the wait for all ranks", "the wait for its node", "the wait for the users of the shared buffer"}[r.Scope]
-	where := fmt.Sprintf("round %d (%s) failed on rank %d in %s", r.Round, kindName(r.Kind), g.Rank(), step)
-	switch r.Verdict {
-	case layout.VerdictGone:
-		err.Ranks = []int{int(r.Rank)}
-		err.message = fmt.Sprintf("%s: %s died or closed the group without making the call; see that rank's log", where, g.name(int(r.Rank)))
-	case layout.VerdictAborted:
-		cause := cmp.Or(context.Cause(ctx), errors.New("its context ended or the group was closed"))
-		err.causes = append(err.causes, cause, cmp.Or(ctx.Err(), cause))
-		err.message = fmt.Sprintf("%s: gave up on %s: %v", where, g.names(err.Ranks), cause)
-	default:
-		err.message = fmt.Sprintf("%s: %s did not arrive within %v; check that all ranks make the same calls, or raise SHUNTER_TIMEOUT",
-			where, g.names(err.Ranks), g.settings.Timeout)
-	}
-	if cause := g.network.failure(); cause != nil {
-		err.message += fmt.Sprintf("; the network reported: %v", cause)
-	}
-	err.message += "; close the group and join anew"
-	return err
-}
-
-// names lists ranks, as many of them as a reader can take in.
-func (g *Group) names(ranks []int) string {
-	const most = 8
-	var names []string
-	for _, rank := range ranks[:min(len(ranks), most)] {
-		names = append(names, g.name(rank))
-	}
-	if len(ranks) > most {
-		names = append(names, fmt.Sprintf("and %d more", len(ranks)-most))
-	}
-	return cmp.Or(strings.Join(names, ", "), "a rank that came at the last moment")
-}
-
-func (g *Group) deviceFailure(cause error) error {
-	return &Error{
-		Ranks: []int{g.Rank()}, causes: []error{ErrBroken, cause},
-		message: fmt.Sprintf("the device of %s failed: %v", g.name(g.Rank()), cause),
 	}
 }

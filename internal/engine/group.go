@@ -3,13 +3,13 @@ package engine
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/round"
 )
@@ -21,6 +21,7 @@ type Group struct {
 	member    *cluster.Member
 	device    device.Device
 	network   *network
+	monitor   *monitor
 	scheduler round.Scheduler
 	heap      round.Heap
 	nonce     string
@@ -36,7 +37,7 @@ type Group struct {
 	// who write to it without holding mu.
 	board   atomic.Pointer[layout.Board]
 	boardMu sync.Mutex
-	// aborted is set, under boardMu, once Close has ended the waits.
+	// aborted is set, under boardMu, once Close or a verdict has ended the waits.
 	aborted bool
 
 	// mu is held for the whole of a call.
@@ -76,7 +77,7 @@ func (g *Group) HeapBytes() int64 { return g.heap.Bytes() }
 // Queue returns the rank's own stream, with the default number of SMs.
 func (g *Group) Queue() device.Queue { return device.Queue{Stream: g.device.Stream()} }
 
-func (g *Group) name(rank int) string { return fmt.Sprintf("rank %d (%s)", rank, g.member.Host(rank)) }
+func (g *Group) name(rank int) string { return diagnosis.Hosts(g.member.Host).Name(rank) }
 
 // onBoard calls f with the board, unless that has gone.
 func (g *Group) onBoard(f func(*layout.Board)) {
@@ -95,6 +96,10 @@ const farGrace = 500 * time.Millisecond
 func (g *Group) markGone(rank int, clean bool) {
 	mark := func() {
 		g.onBoard(func(board *layout.Board) { atomic.OrUint32(&board.Gone[rank/32], 1<<(rank%32)) })
+	}
+	if !clean {
+		g.monitor.bereaved.Store(true)
+		g.monitor.poke()
 	}
 	switch {
 	case g.peers[rank].Lane < 0:
@@ -138,6 +143,7 @@ func (g *Group) Close() error {
 	var err error
 	if !g.mu.TryLock() {
 		g.abort()
+		g.monitor.stop()
 		err = g.member.Close()
 		g.mu.Lock()
 	}
@@ -155,7 +161,9 @@ func (g *Group) Close() error {
 	if g.device != nil {
 		g.device.Stop(ctx)
 	}
-	err = errors.Join(err, g.network.close(ctx), g.member.Close())
+	err = errors.Join(err, g.network.close(ctx))
+	g.monitor.stop()
+	err = errors.Join(err, g.member.Close())
 	g.onBoard(func(*layout.Board) { g.board.Store(nil) })
 	if g.device == nil {
 		return err

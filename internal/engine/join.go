@@ -21,6 +21,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device/cpu"
 	"github.com/shunter-ep/shunter/internal/device/cuda"
 	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/proxy"
 	"github.com/shunter-ep/shunter/internal/round"
 )
 
@@ -104,6 +105,8 @@ type card struct {
 	Kind, UUID string
 	Heap       int64
 	Granule    int64
+	// Crowded is set on a CPU that has no core to spare for the proxy.
+	Crowded bool `json:",omitempty"`
 	// SharesGPU is set if a rank of another process has the same GPU.
 	SharesGPU bool `json:",omitempty"`
 	// Nonce, from rank 0, tells this group's segments from those of others.
@@ -116,6 +119,9 @@ func (g *Group) setUp(ctx context.Context) error {
 	}
 	info := g.device.Info()
 	mine := card{Kind: info.Kind, UUID: info.UUID, Heap: g.settings.Heap, Granule: info.Granule}
+	if bells, _ := g.bells(); bells == proxy.Carried {
+		mine.Crowded = true
+	}
 	if g.member.Rank() == 0 {
 		mine.Nonce = rand.Text()
 	}
@@ -145,22 +151,25 @@ func (g *Group) setUp(ctx context.Context) error {
 	if err := g.chooseNetwork(ctx); err != nil {
 		return err
 	}
-	g.scheduler.WaveBytes = waveBytes(info.Kind, budget.Nodes())
+	g.scheduler.WaveBytes = waveBytes(cards, budget.Nodes())
 	if err := g.mapHeaps(ctx); err != nil {
 		return err
 	}
 	if err := g.connect(ctx); err != nil {
 		return err
 	}
+	g.monitor = startMonitor(g)
 	g.member.OnGone(g.markGone)
 	return g.member.Agree(ctx, g.device.Start(&g.tables, g.settings.FirstRound, g.network.rung))
 }
 
 // waveBytes returns the size of the rows of a bulk call's waves, at most.
-func waveBytes(kind string, nodes int) int64 {
-	switch {
-	case kind == device.CPU && nodes > 1:
-		return 256 << 10 // As below, but a row also rests in the network's buffers.
+func waveBytes(cards []card, nodes int) int64 {
+	switch kind := cards[0].Kind; {
+	case nodes > 1 && slices.ContainsFunc(cards, func(c card) bool { return c.Crowded }):
+		return 256 << 10 // Nothing overlaps, and the network's buffers need the cache too.
+	case nodes > 1 && kind == device.CPU:
+		return 2 << 20 // A wave outlasts the waking of the proxy.
 	case kind == device.CPU:
 		return 1 << 20 // A wave is still in the cache when its readers come.
 	case nodes > 1:

@@ -10,6 +10,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cpu"
+	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/proxy"
 	"github.com/shunter-ep/shunter/internal/transport"
 	"github.com/shunter-ep/shunter/internal/transport/choose"
@@ -215,7 +216,7 @@ func (g *Group) BareTime(ctx context.Context, bytesPerLink int64) (time.Duration
 	})
 	if err := n.meet(ctx, g, err); err != nil {
 		// Writes may still be under way, and a round would take them for its own.
-		g.failure = &Error{causes: []error{ErrBroken, err}, message: fmt.Sprintf("%v; close the group and join anew", err)}
+		g.failure = broken(diagnosis.CauseLink, nil, diagnosis.Step{}, fmt.Sprintf("%v; close the group and join anew", err), err)
 		return 0, g.failure
 	}
 	return elapsed, nil

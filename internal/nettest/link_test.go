@@ -122,8 +122,7 @@ func TestALinkThatDropsEverythingEndsByTheDeadline(t *testing.T) {
 		if !errors.As(err, &failure) || !errors.Is(err, engine.ErrBroken) || len(failure.Ranks) == 0 {
 			t.Fatalf("rank %d got %v", rank, err)
 		}
-		// Rank 3 is the relay of rank 1, so all of its node misses that rank.
-		if rank >= 2 && (!slices.Equal(failure.Ranks, []int{1}) || !strings.Contains(err.Error(), "rank 1 (")) {
+		if !slices.Equal(failure.Ranks, []int{1, 3}) || !strings.Contains(err.Error(), "the link from rank 1 (") {
 			t.Errorf("rank %d blames the ranks %v: %v", rank, failure.Ranks, err)
 		}
 	}

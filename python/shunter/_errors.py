@@ -4,11 +4,19 @@ from collections.abc import Iterable
 
 
 class ShunterError(RuntimeError):
-    """Any failure. `ranks` lists the ranks at fault, where they are known."""
+    """Any failure. That of a collective call also says why and where it struck.
 
-    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+    `cause` is "refused", "mismatch", "absent", "frozen", "dead", "closed", "link", "device" or "cancelled". `ranks`
+    are those at fault; for a link, its sender and its receiver. `round` counts the group's exchanges, and `step` is
+    "plan", "dispatch" or "combine". What is not known is empty or 0.
+    """
+
+    def __init__(
+        self, message: str, ranks: Iterable[int] = (), *, cause: str = "", round: int = 0, step: str = ""
+    ) -> None:
         super().__init__(message if message.startswith("shunter: ") else f"shunter: {message}")
         self.ranks = tuple(ranks)
+        self.cause, self.round, self.step = cause, round, step
 
 
 class RefusedError(ShunterError):
@@ -16,7 +24,7 @@ class RefusedError(ShunterError):
 
 
 class BrokenError(ShunterError):
-    """A round did not complete. Every later call on the group fails too."""
+    """A round did not complete. All ranks get the same diagnosis, and every later call on the group fails too."""
 
 
 class MixedRoutingError(RefusedError):

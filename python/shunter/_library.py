@@ -84,7 +84,13 @@ def _ask(library: Any, request: dict[str, Any]) -> dict[str, Any]:
     finally:
         library.shunterFree(text)
     if failure := response.get("Failure"):
-        raise _ERRORS.get(failure["Kind"], ShunterError)(failure["Message"], failure.get("Ranks", ()))
+        raise _ERRORS.get(failure["Kind"], ShunterError)(
+            failure["Message"],
+            failure.get("Ranks", ()),
+            cause=failure.get("Cause", ""),
+            round=failure.get("Round", 0),
+            step=failure.get("Step", ""),
+        )
     return response
 
 
