@@ -14,6 +14,8 @@ const (
 	MaxTopK     = 64
 	MaxTokens   = 1 << 20
 	MaxRowBytes = 1 << 20
+	// MaxRows keeps every row number, and one more, within 32 bits.
+	MaxRows = 1<<31 - 2
 )
 
 // Slots is the number of slots that rounds use in turn. With two rounds in

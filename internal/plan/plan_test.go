@@ -172,3 +172,17 @@ func TestFaults(t *testing.T) {
 		}
 	}
 }
+
+func TestATotalBeyond32BitsOverflows(t *testing.T) {
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	groups, calls := routeAll(&pins, Shape{TopK: 1, Experts: 4, ByExpert: true}, [][]int64{{0}, {0}, {0}, {0}})
+	for rank := range calls {
+		*calls[rank].Plan.Counts.At(0) = 1 << 30
+	}
+	Tally(&groups[0], &calls[0], 0)
+	want := layout.Fault{Code: layout.FaultOverflow, Where: layout.MaxRows, Value: layout.MaxRows + 1}
+	if got := calls[0].Plan.Head.At(0).Fault; got != want {
+		t.Errorf("wanted %+v, got %+v", want, got)
+	}
+}

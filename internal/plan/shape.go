@@ -6,7 +6,6 @@ package plan
 import (
 	"errors"
 	"fmt"
-	"math"
 
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
@@ -51,9 +50,6 @@ type Shape struct {
 	MaxRows int
 }
 
-// maxRows keeps every row number within the 32 bits of a plan's tables.
-const maxRows = math.MaxInt32
-
 // Check returns why a group of that many ranks cannot use the shape, or nil.
 func (s *Shape) Check(ranks int) error {
 	least := 1
@@ -68,9 +64,9 @@ func (s *Shape) Check(ranks int) error {
 		{"top-k", s.TopK, least, layout.MaxTopK},
 		{"the number of experts", s.Experts, least, layout.MaxExperts},
 		{"the experts' alignment", s.Align, 0, layout.MaxTokens},
-		{"the experts' stride", s.ExpertStride, 0, maxRows},
+		{"the experts' stride", s.ExpertStride, 0, layout.MaxRows},
 		{"the cap on tokens", s.Cap, 0, layout.MaxTokens},
-		{"the room for rows", s.MaxRows, 0, maxRows},
+		{"the room for rows", s.MaxRows, 0, layout.MaxRows},
 	} {
 		if limit.value < limit.low || limit.value > limit.high {
 			return fmt.Errorf("%s is %d, but must be from %d to %d", limit.name, limit.value, limit.low, limit.high)
@@ -90,8 +86,8 @@ func (s *Shape) Check(ranks int) error {
 		return errors.New("a fixed stride between experts needs the layout by expert and capacity sizing")
 	case s.ExpertStride > 0 && s.ExpertStride < ranks*s.Cap:
 		return fmt.Errorf("the experts' stride is %d rows, but %d ranks with a cap of %d can send %d", s.ExpertStride, ranks, s.Cap, ranks*s.Cap)
-	case s.ExpertStride*mostExperts > maxRows:
-		return fmt.Errorf("%d experts at a stride of %d make more than %d rows", mostExperts, s.ExpertStride, maxRows)
+	case s.ExpertStride*mostExperts > layout.MaxRows:
+		return fmt.Errorf("%d experts at a stride of %d make more than %d rows", mostExperts, s.ExpertStride, layout.MaxRows)
 	}
 	return nil
 }
@@ -153,7 +149,7 @@ func (s *Shape) room(ranks, localExperts int) int64 {
 	rows := ranks * s.Cap
 	switch {
 	case !s.Capacity:
-		rows = maxRows
+		rows = layout.MaxRows
 	case s.ExpertStride > 0:
 		rows = localExperts * s.ExpertStride
 	case s.MaxRows > 0:
@@ -163,7 +159,7 @@ func (s *Shape) room(ranks, localExperts int) int64 {
 		align := max(s.Align, 1)
 		rows = mem.Align(rows*s.TopK+localExperts*(align-1), align)
 	}
-	return int64(min(rows, maxRows))
+	return int64(min(rows, layout.MaxRows))
 }
 
 // Worst returns what a count could find at most under capacity sizing.

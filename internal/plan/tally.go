@@ -45,7 +45,8 @@ func Tally(g *layout.Group, c *layout.Call, r layout.Round) layout.Summary {
 				mine[bucket] += counts[bucket]
 			}
 			for expert, end := tallied(member); expert < end; expert++ {
-				totals[expert] += counts[expert]
+				// A total stops just past the limit, where it cannot fit.
+				totals[expert] = int32(min(int64(totals[expert])+int64(counts[expert]), layout.MaxRows+1))
 			}
 		}
 	}
