@@ -105,7 +105,7 @@ func BenchmarkIdleCost(b *testing.B) {
 		b.Run(name, func(b *testing.B) {
 			ranks := newRanks(b, 0, 4096, 0, 1)
 			start(b, ranks[0], connect(b, ranks)[0], bells)
-			time.Sleep(2 * spinTime)
+			time.Sleep(dormantTime + spinTime)
 			before := used()
 			for b.Loop() {
 				time.Sleep(time.Second)

@@ -36,6 +36,11 @@ const (
 	napShare    = 8
 	shortestNap = 20 * time.Microsecond
 	longestNap  = 850 * time.Microsecond
+	// Waking that often takes a few percent of a core, so a group that has been
+	// idle for dormantTime naps longer. Ring and the network still wake it at
+	// once; only the first replay of a graph waits for the nap's end.
+	dormantTime = 2 * time.Second
+	dormantNap  = 6 * time.Millisecond
 	// mailNap bounds how late a sleeper on mail notices that it must stop.
 	mailNap = 10 * time.Millisecond
 	// longSleep is for a proxy that will be woken.
@@ -173,6 +178,8 @@ func (p *Proxy) rest(idle, longest time.Duration) {
 	switch mail := m.Held(); {
 	case p.bells == Spun && idle < spinTime:
 		yield()
+	case (p.bells == Spun || p.bells == Watched) && idle > dormantTime && !m.Rung():
+		p.endpoint.Sleep(dormantNap)
 	case p.bells == Spun && m.Quiet():
 		doze(nap)
 	case p.bells == Spun || p.bells == Watched:
