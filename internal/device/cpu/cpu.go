@@ -32,6 +32,8 @@ type Device struct {
 	targets []mem.Addr
 	terms   []simd.Term
 	scales  []uint32
+	// warmed only keeps the loads of warm from being compiled away.
+	warmed uint32
 }
 
 // Open returns a device that uses the named routines, or the fastest.

@@ -39,13 +39,14 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 			if columns != 0 {
 				d.moved(peer.Via, parts.Bytes-2*terms.TopK)
 			}
-			switch direct := terms.Has(layout.Direct) && peer.Lane < 0; {
-			case direct && turn == 0:
-				d.push(c, index, stream)
-			case !direct && columns != 0:
+			if columns != 0 && !(terms.Has(layout.Direct) && peer.Lane < 0) {
 				d.pull(c, a, index, columns, stream)
 			}
 		}
+	}
+	for token, end := c.WaveRange(wave); token < end && terms.Has(layout.Direct); token++ {
+		d.warm(c, token, end)
+		d.push(c, token, stream)
 	}
 	if wave == 0 {
 		blankIDs(c, int(rows))

@@ -70,6 +70,7 @@ func (d *Device) sum(c *layout.Call, wave int32, r layout.Round) {
 	bytes, stream := int64(terms.RowBytes), streams(c, int64(c.Plan.Tokens))
 	first, end := c.WaveRange(wave)
 	for token := first; token < end; token++ {
+		d.warm(c, token, end)
 		d.terms = d.terms[:0]
 		for _, bias := range c.Biases {
 			if bias != 0 {
