@@ -182,7 +182,7 @@ func (g *Group) ended(ctx context.Context, s Stream, err error) error {
 
 // Close releases all that the rank holds, its buffers and plans too. It is not
 // collective, and ends a call in which another goroutine is waiting. A second Close
-// does nothing.
+// does nothing. It cannot see the replays of a graph, so wait for those first.
 func (g *Group) Close() error {
 	g.closed.Store(true)
 	return public(g.engine.Close())

@@ -120,11 +120,14 @@ func TestABadPlanReachesAllRanks(t *testing.T) {
 }
 
 func TestALateRankIsNamed(t *testing.T) {
-	g := join(t, shunter.Config{Size: 2, Device: shunter.CPU, Timeout: 300 * time.Millisecond})[0]
+	g := join(t, shunter.Config{Size: 2, Device: shunter.CPU, Timeout: 3 * time.Second})[0]
 	for range 2 {
 		_, err := g.Plan(t.Context(), shunter.PlanArgs{TopK: 1, Experts: 2})
 		if err := wantFailure(err, shunter.ErrBroken, 1, "did not arrive"); err != nil {
 			t.Fatal(err)
+		}
+		if e, _ := errors.AsType[*shunter.Error](err); e.Cause != shunter.CauseAbsent || e.Round != 0 || e.Step != "plan" {
+			t.Errorf("got the cause %q in round %d of the step %q", e.Cause, e.Round, e.Step)
 		}
 	}
 }

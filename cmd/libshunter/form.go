@@ -81,6 +81,7 @@ func findField(path string) (field, bool) {
 func (a *arguments) read(block mem.Ptr[int64]) operation {
 	f := &(*forms.Load())[*block.At(0)]
 	*a = arguments{}
+	a.Queue.Lasting = true // PyTorch never destroys a stream.
 	base := mem.Of(mem.BytesOf(a))
 	for i, word := range block.Add(1).Slice(len(f.fields)) {
 		switch at := base.Add(int64(f.fields[i].offset)); f.fields[i].bytes {

@@ -37,6 +37,9 @@ type Queue struct {
 	Stream Stream
 	// SMs limits the multiprocessors that move rows; 0 means all.
 	SMs int
+	// Lasting promises that the stream outlives the group, which saves an event
+	// per call for as long as no other stream is used.
+	Lasting bool
 }
 
 // Segment is memory that the ranks of a node can all map.
@@ -74,7 +77,7 @@ type Device interface {
 
 	// Start gives the device the group's tables, which lie in host memory and
 	// stay there until Stop, and its first round. rung is called, if the host can
-	// tell, whenever the proxy's bell has been rung.
+	// tell, whenever the proxy's bell has been rung or is about to be.
 	Start(g *layout.Group, first layout.Round, rung func()) error
 	// Run carries out steps after all that it was given before. A GPU only
 	// queues them. A round that fails is reported on the board, not here.

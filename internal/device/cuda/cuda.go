@@ -50,6 +50,7 @@ type Device struct {
 	tables mem.Span
 	order  order
 	keeper *keeper
+	rung   func()
 }
 
 // The driver gives a process this many hardware queues on a GPU.
@@ -187,7 +188,8 @@ func (d *Device) Reaches(uuid string) bool {
 }
 
 // Start implements device.Device.
-func (d *Device) Start(g *layout.Group, first layout.Round, _ func()) error {
+func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
+	d.rung = rung
 	view := &d.params.Group
 	place := func(at mem.Addr) int64 {
 		a := mem.Arena{Base: at}
@@ -230,6 +232,7 @@ func (d *Device) Stop(ctx context.Context) {
 	}
 	// A GPU that has failed runs nothing more, which is all that matters here.
 	if d.steps.Enter() == nil {
+		_ = d.order.eager.mark(d.steps)
 		_ = d.await(ctx, func() (bool, error) { return d.steps.EventQuery(d.order.eager.event) })
 		d.steps.Leave()
 	}

@@ -152,7 +152,7 @@ func (l *launcher) pack(routers int) error {
 		return l.queue(l.kernels.packCast, l.blocks(l.ownTokens()), 0)
 	}
 	l.params.Grain.Routers = int32(routers)
-	movers := max(min(l.blocks(l.ownTokens()), l.sms-routers), 1)
+	movers := min(l.blocks(l.ownTokens()), max(l.sms-routers, (l.sms+1)/2))
 	return l.queue(l.kernels.routeAndPack, routers+movers, mem.Align(4*int(c.Plan.Buckets), 16))
 }
 

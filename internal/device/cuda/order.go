@@ -18,10 +18,13 @@ type order struct {
 
 // chain remembers where the latest steps were queued.
 type chain struct {
-	event   driver.Event
-	stream  driver.Stream
-	used    bool
-	capture uint64
+	event  driver.Event
+	stream driver.Stream
+	used   bool
+	// unmarked is set if the event has not been moved behind those steps. That is
+	// put off until the chain has changed its stream once, which sets wanders.
+	unmarked, wanders bool
+	capture           uint64
 	// tickets counts the calls that began on the chain.
 	tickets int32
 }
@@ -60,14 +63,33 @@ func (o *order) join(c *driver.Context, s driver.Stream) (*chain, error) {
 		chain.used, chain.capture = chain.used && chain.capture == capture, capture
 	}
 	if chain.used && chain.stream != s {
-		err = c.StreamWaitEvent(s, chain.event)
+		chain.wanders = true
+		if err = chain.mark(c); err == nil {
+			err = c.StreamWaitEvent(s, chain.event)
+		}
 	}
 	return chain, err
 }
 
-// extend marks the end of the steps that have been queued on a stream.
-func (ch *chain) extend(c *driver.Context, s driver.Stream) error {
+// mark moves the event behind the latest steps, if it is not there yet.
+func (ch *chain) mark(c *driver.Context) error {
+	if !ch.unmarked {
+		return nil
+	}
+	ch.unmarked = false
+	// A stream that records a graph cannot be marked, and its caller has waited for it.
+	if capturing, _, err := c.CaptureInfo(ch.stream); capturing || err != nil {
+		return err
+	}
+	return c.EventRecord(ch.event, ch.stream)
+}
+
+// extend notes the end of the steps that have been queued on a stream.
+func (o *order) extend(c *driver.Context, ch *chain, s driver.Stream, lasting bool) error {
 	ch.used, ch.stream = true, s
+	if ch.unmarked = lasting && !ch.wanders && ch == &o.eager; ch.unmarked {
+		return nil
+	}
 	return c.EventRecord(ch.event, s)
 }
 

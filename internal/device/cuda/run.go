@@ -31,6 +31,7 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, q
 	}
 	if steps[0].Op != layout.OpWait {
 		c.Ticket = d.order.ticket(chain)
+		d.rung()
 	}
 	d.params.Call = *c
 	// One SM is left to the block with which the previous kernel ends.
@@ -50,7 +51,7 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, q
 		}
 		i += taken
 	}
-	return chain.extend(d.steps, stream)
+	return d.order.extend(d.steps, chain, stream, q.Lasting || stream == d.stream)
 }
 
 // pace marks the n-th point of a long call, and waits for the one before it.

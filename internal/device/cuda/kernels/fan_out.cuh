@@ -86,8 +86,8 @@ class BulkMover {
  public:
   SHUNTER_INLINE explicit BulkMover(const Params& p)
       : stage_(ptx::dynamic_shared() + warp_id() * kBulkPieceBytes),
-        // A large output would drive out the rows that other ranks have yet to read,
-        stores_once_(p.step.op == kOpDeliver && !p.grain.brief),
+        // The output would drive out the rows that other ranks have yet to read,
+        stores_once_(p.step.op == kOpDeliver),
         // and the experts' rows would drive out their own copies.
         loads_once_(p.step.op == kOpReturn && p.grain.brief),
         signals_(p.step.signals) {

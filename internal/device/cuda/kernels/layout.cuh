@@ -53,6 +53,7 @@ constexpr int32_t kMaxExperts = 16384;
 constexpr int32_t kMaxTopK = 64;
 constexpr int32_t kMaxTokens = 1048576;
 constexpr int32_t kMaxRowBytes = 1048576;
+constexpr int32_t kMaxRows = 2147483646;
 constexpr int32_t kSlots = 4;
 constexpr int32_t kScaleBlock = 128;
 constexpr int32_t kNaN = 32767;

@@ -97,7 +97,7 @@ SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish fini
       const int cell = i % cells;
       if (cell / top_k < to.count) moved += 4 * to.remote * return_sides(p, block_for(to), to.first + cell / top_k, cell % top_k);
     }
-    work.each(p, p.group.rank, p.group.ranks, p.group.ranks, parts,
+    work.each(p, {p.group.rank, p.group.ranks, p.group.ranks, parts},
               [&](Item item) { move_item(item.source, work.sources[item.source].first + item.index, item.part); });
   }
   finish();

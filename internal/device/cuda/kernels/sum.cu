@@ -37,25 +37,11 @@ SHUNTER_INLINE Term term_for(const Params& p, char* slot, char* wire, int token,
   return term;
 }
 
-// prefetch_block asks for the rows that have come back from this node, while the
-// wait before a brief sum reads its letters. The round is final by then, and a
-// count that is not does no harm.
-SHUNTER_INLINE void prefetch_block(const Params& p, const Peer& self) {
-#if SHUNTER_HOPPER
-  const uint32_t row = threadIdx.x * gridDim.x + blockIdx.x;
-  if (!p.grain.brief || p.call.waves > 1 || has(p, kDirect) || row >= p.call.geometry.block_rows) return;
-  const uint32_t round = ptx::load_relaxed(&ticket_of(p).rounds[0]);
-  if (row >= static_cast<volatile int32_t*>(p.call.plan.counts)[return_bucket(p, p.group.node)]) return;
-  ptx::bulk_prefetch(block_row(p, slot_in(p, self, round), row), p.call.geometry.return_stride);
-#endif
-}
-
 template <class Summer>
 SHUNTER_INLINE void sum(const Params& p) {
   Summer summer(p);
   const Peer self = self_of(p);
   const int top_k = terms_of(p).top_k;
-  prefetch_block(p, self);
   const Progress progress = begin_move(p);
   // The warp's first choices come into the L1 cache while the round is being read.
   const int first = wave_range(p).first + (warp_id() * gridDim.x + blockIdx.x) / p.grain.pieces;

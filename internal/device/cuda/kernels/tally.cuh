@@ -17,7 +17,8 @@ SHUNTER_INLINE bool tallied(const Params& p, int rank) {
   return rank == p.group.rank || (!has(p, kSumRanks) && node_of(p, rank) == p.group.node);
 }
 
-// scan_sources adds up a bucket over all sources, and returns the total. It gives
+// scan_sources adds up a bucket over all sources, and returns the total, which stops
+// just past the limit on rows. It gives
 // visit each source with the count of those before it and its own.
 template <class Visit>
 SHUNTER_INLINE int scan_sources(const Params& p, char* const* boxes, int bucket, Visit visit) {
@@ -28,7 +29,7 @@ SHUNTER_INLINE int scan_sources(const Params& p, char* const* boxes, int bucket,
 #pragma unroll
     for (int i = 0; i < kBatch; i++) counts[i] = first + i < p.group.ranks ? at<int32_t>(boxes[first + i], 4 * bucket) : 0;
 #pragma unroll
-    for (int i = 0; i < kBatch; total += counts[i++]) {
+    for (int i = 0; i < kBatch; total = min(uint32_t(total) + counts[i++], uint32_t(kMaxRows) + 1)) {
       if (first + i < p.group.ranks) visit(first + i, total, counts[i]);
     }
   }

@@ -12,7 +12,8 @@ constexpr int kSpinsPerCheck = 64;
 
 // Sender is a rank that a wait needs, with its mail by slot.
 struct Sender {
-  int rank;
+  // via is the relay that its letter needs, or the rank itself.
+  int rank, via;
   const Mail* mail;
 
   SHUNTER_INLINE const uint32_t* word(const Params& p, uint32_t round) const {
@@ -25,9 +26,9 @@ SHUNTER_INLINE int sender_count(const Params& p) {
 }
 
 SHUNTER_INLINE Sender sender_of(const Params& p, int i) {
-  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, &p.group.link_mail[link * kSlots]};
+  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, p.group.links[link].rank, &p.group.link_mail[link * kSlots]};
   const int rank = p.step.scope == kScopeAll ? i : member(p, i);
-  return {rank, p.group.peers[rank].mail};
+  return {rank, p.group.peers[rank].via, p.group.peers[rank].mail};
 }
 
 // Glance is a thread's first look at a sender. Each sender has a thread for every
@@ -42,6 +43,8 @@ struct Glance {
 
 // The threads that read one letter together.
 constexpr int kReaders = 16;
+
+SHUNTER_INLINE bool gone(const Params& p, int rank) { return ptx::load_acquire(&p.group.board->gone[rank / 32]) >> rank % 32 & 1; }
 
 SHUNTER_INLINE bool judges(const Params& p) { return p.step.wave == 0 && p.step.scope == kScopeAll; }
 
@@ -107,7 +110,8 @@ struct Waiter {
       if (waited >= due) show(p, round, sender.rank, true), due += kStallNs;
       uint32_t found = kVerdictNone;
       // A rank is marked gone after its last letter, so look in that order.
-      if (ptx::load_acquire(&p.group.board->gone[sender.rank / 32]) >> sender.rank % 32 & 1) found = kVerdictGone | sender.rank << kRankShift;
+      if (gone(p, sender.rank)) found = kVerdictGone | sender.rank << kRankShift;
+      else if (gone(p, sender.via)) found = kVerdictGone | sender.via << kRankShift;
       else if (waited >= timeout_ns) found = kVerdictTimeout;
       if (ptx::load_relaxed(&p.group.board->abort)) found = kVerdictAborted;
       if (ptx::load_acquire(word) == tag_of(round)) break;
@@ -180,8 +184,9 @@ struct Waiter {
     report.verdict = verdict, report.round = round, report.kind = terms_of(p).kind, report.scope = p.step.scope, report.rank = rank;
   }
 
-  // judge finds the rank to blame for a round with an odd letter.
-  SHUNTER_INLINE void judge(const Params& p, uint32_t round) {
+  // judge finds the rank to blame for a round with an odd letter, and returns
+  // whether there is one. All letters agree if only this rank's plan has changed since.
+  SHUNTER_INLINE bool judge(const Params& p, uint32_t round) {
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
       const Header& header = letter_of(p, rank, round).header;
       if (header.fault.code == kFaultUndispatched) atomicMin(&unready, rank);
@@ -189,10 +194,12 @@ struct Waiter {
       else if (differ(header, letter_of(p, 0, round).header)) atomicMin(&differing, rank);
     }
     __syncthreads();
-    if (threadIdx.x != 0) return;
+    const bool blames = min(refusing, min(differing, unready)) < kMaxRanks;
+    if (threadIdx.x != 0 || !blames) return blames;
     const bool mismatch = refusing == kMaxRanks && differing < kMaxRanks && unready != 0;
     ticket_of(p).stopped = 1;
     refuse(p, round, mismatch ? kVerdictMismatch : kVerdictRefused, mismatch ? differing : refusing < kMaxRanks ? refusing : unready, nullptr);
+    return true;
   }
 
   // refuse is for one thread. It reports a refusal with the letter of a rank,
@@ -238,7 +245,7 @@ struct Waiter {
     if (!judges(p)) return progress.fault(p).code == kFaultNone;
     const bool odd = read_letters(p, progress, glance.mail);
     note_sources(p, progress.round, glance.peer);
-    if (__syncthreads_or(odd)) return judge(p, progress.round), false;
+    if (__syncthreads_or(odd) && judge(p, progress.round)) return false;
     return terms_of(p).kind == kKindCombine || read_counts(p, progress);
   }
 };
@@ -259,7 +266,6 @@ SHUNTER_INLINE void spoil(const Params& p) {
 SHUNTER_INLINE void prefetch_choices(const Params& p) {
   const int top_k = terms_of(p).top_k, first = wave_range(p).first * top_k, choices = wave_range(p).end * top_k - first;
   prefetch(p, p.call.plan.choices + first, choices * sizeof(Choice));
-  prefetch(p, p.call.plan.counts + return_bucket(p, p.group.node), 1);
   if (p.call.weights) prefetch(p, p.call.weights + first, choices * sizeof(float));
 }
 

@@ -64,14 +64,24 @@ struct Work {
     __syncthreads();
   }
 
-  // each deals out that many parts of the tokens of some of the n sources, from
-  // start on. It takes the sources in turn, which spreads the traffic over all links.
+  // Share says which items a step moves: that many parts of the tokens of some of
+  // the n sources, from start on.
+  struct Share {
+    int start, some, n, parts;
+  };
+
+  // with_item calls move if an item has that number. The numbers take the sources
+  // in turn, which spreads the traffic over all links.
   template <class Move>
-  SHUNTER_INLINE void each(const Params& p, uint32_t start, uint32_t some, uint32_t n, uint32_t parts, Move move) const {
-    each_number(p, most * parts * some, blockIdx.x, gridDim.x, [&](uint32_t number) {
-      const uint32_t turn = start + number % some, source = turn < n ? turn : turn - n, unit = number / some;
-      if (unit / parts < uint32_t(sources[source].count)) move(Item{int(source), int(unit / parts), int(unit % parts)});
-    });
+  SHUNTER_INLINE void with_item(const Share& share, uint32_t number, Move move) const {
+    const uint32_t turn = share.start + number % share.some, source = turn < uint32_t(share.n) ? turn : turn - share.n;
+    const uint32_t unit = number / share.some, index = unit / share.parts;
+    if (index < uint32_t(sources[source].count)) move(Item{int(source), int(index), int(unit % share.parts)});
+  }
+
+  template <class Move>
+  SHUNTER_INLINE void each(const Params& p, const Share& share, Move move) const {
+    each_number(p, most * share.parts * share.some, blockIdx.x, gridDim.x, [&](uint32_t number) { with_item(share, number, move); });
   }
 };
 
