@@ -17,11 +17,11 @@ func saysSilent(pulse uint64) bool { return pulse%2 == 1 }
 
 // beat sends heartbeats to the ranks that watch this one, and reports the silence
 // of those that it watches. It counts its own turns and reads no clock, so a pause
-// that stops both ends costs one beat, however long it is.
+// that stops both ends costs two beats at most, however long it is.
 func (m *mesh) beat() {
 	timer := time.NewTimer(m.beatTime)
 	defer timer.Stop()
-	for ; ; timer.Reset(m.beatTime) {
+	for ; ; timer.Reset(UntilTick(m.beatTime)) {
 		select {
 		case <-timer.C:
 		case <-m.life.Done():
@@ -32,6 +32,13 @@ func (m *mesh) beat() {
 			m.flood(nil, frame{kind: framePulse, rank: rank, number: pulse | 1})
 		}
 	}
+}
+
+// UntilTick returns the time to the next multiple of a period on the host's clock.
+// Waking costs an idle process more than all that it then does, so timers that
+// keep to these moments share that cost.
+func UntilTick(period time.Duration) time.Duration {
+	return period - time.Duration(time.Now().UnixNano())%period
 }
 
 // beatOnce returns the ranks that have just fallen silent.

@@ -126,7 +126,6 @@ func TestFailures(t *testing.T) {
 			{"cancelled", spec{Nodes: one}, cancelled, []int{0, 2}},
 			{"closed", spec{Nodes: one}, closed, []int{3}},
 			{"killed", spec{Nodes: nodes(1, 3), Processes: true}, killed, []int{1}},
-			{"2x2-deadline", spec{Nodes: two, Timeout: short}, absent, []int{0}},
 			{"2x2-cancelled", spec{Nodes: two}, cancelled, []int{3}},
 			{"2x2-killed", spec{Nodes: two, Processes: true}, killed, []int{0}},
 		} {

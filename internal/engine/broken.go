@@ -18,6 +18,9 @@ func (g *Group) brokenBy(v *diagnosis.Verdict) *Error {
 	return broken(v.Cause, v.Ranks, v.Step, v.Failure(g.member.Host)+rejoin)
 }
 
+// warning returns what is logged of a verdict that breaks nothing.
+func (g *Group) warning(v *diagnosis.Verdict) string { return "shunter: " + v.Warning(g.member.Host) }
+
 func broken(cause diagnosis.Cause, ranks []int, step diagnosis.Step, message string, causes ...error) *Error {
 	err := &Error{Cause: cause, Ranks: ranks, message: message, causes: append([]error{ErrBroken}, causes...)}
 	if step.Kind != 0 {
@@ -36,10 +39,7 @@ func (g *Group) stalled(ctx context.Context) error {
 		return g.gaveUp(ctx, wait)
 	}
 	if verdict = m.await(ctx); verdict == nil {
-		ranks := g.missed(wait)
-		verdict = broken(diagnosis.CauseAbsent, ranks, wait.Step, fmt.Sprintf(
-			"%s: %s did not arrive at %s, which could not learn the reason from the other ranks; see their logs%s",
-			wait.Say("failed"), g.names(ranks), g.name(g.Rank()), rejoin))
+		verdict = g.unexplained(wait)
 	}
 	if ctx.Err() == nil {
 		return verdict
@@ -47,6 +47,14 @@ func (g *Group) stalled(ctx context.Context) error {
 	ended := *verdict
 	ended.causes = append(slices.Clip(ended.causes), context.Cause(ctx), ctx.Err())
 	return &ended
+}
+
+// unexplained gives this rank's own view of a wait, for want of a verdict.
+func (g *Group) unexplained(wait diagnosis.Wait) *Error {
+	ranks := g.missed(wait)
+	return broken(diagnosis.CauseAbsent, ranks, wait.Step, fmt.Sprintf(
+		"%s: %s did not arrive at %s, which could not learn the reason from the other ranks; see their logs%s",
+		wait.Say("failed"), g.names(ranks), g.name(g.Rank()), rejoin))
 }
 
 // gaveUp explains a wait that this rank's own caller has ended.
@@ -92,6 +100,12 @@ func (g *Group) deviceFailure(cause error) error {
 	err.causes = append(err.causes, cause)
 	return err
 }
+
+// The collective calls that are not rounds, as messages name them.
+const (
+	callAllocShared = "the allocation of a shared buffer"
+	callFreeShared  = "the release of a shared buffer"
+)
 
 // agreeIn is the agreement with which a collective call that is not a round
 // begins. If the other ranks are in a round instead, all get the same error.

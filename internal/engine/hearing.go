@@ -12,8 +12,9 @@ import (
 
 const (
 	// A roll call ends when all ranks that are not known to be gone or silent have
-	// answered, when none has for quietTime, or after longestRoll.
-	quietTime   = time.Second
+	// answered, when none has for quietTime, or after longestRoll. A rank that
+	// was paused for quietTime is sure to notice, and so will not preside in haste.
+	quietTime   = longestTick + oversleep
 	longestRoll = 2500 * time.Millisecond
 	// briefRoll is enough once a rank is known to be dead, and is also how old a
 	// roll call may be and still serve a petition.
@@ -25,7 +26,7 @@ const (
 	// flushTime bounds the wait for a verdict to be passed on.
 	flushTime = 100 * time.Millisecond
 	// verdictTime bounds a call's wait for the verdict. It covers a lost chair.
-	verdictTime = 2*retryTime + quietTime
+	verdictTime = 2*retryTime + time.Second
 	// reminderTime is how long a rank that a warning has named gets no other.
 	reminderTime = 10 * time.Minute
 )
@@ -219,7 +220,7 @@ func (m *monitor) conclude(v *diagnosis.Verdict, final bool) {
 		return !ok || m.now-at >= reminderTime
 	})
 	if m.g.member.Announce(topicFinding, m.answered, encode(f)) && f.Logged {
-		m.g.settings.Log.Warn("shunter: " + v.Warning(m.g.member.Host))
+		m.g.settings.Log.Warn(m.g.warning(v))
 	}
 }
 

@@ -85,7 +85,7 @@ func (g *Group) AllocShared(ctx context.Context, bytes int64) (*Shared, error) {
 	if g.closed {
 		return nil, ErrClosed
 	}
-	if err := g.agreeIn(ctx, "the allocation of a shared buffer", checkBytes(bytes)); err != nil {
+	if err := g.agreeIn(ctx, callAllocShared, checkBytes(bytes)); err != nil {
 		return nil, err
 	}
 	sizes, err := gather(ctx, g.member, mem.Align(max(bytes, 1), g.scheduler.Granule))
@@ -127,7 +127,7 @@ func (g *Group) FreeShared(ctx context.Context, s *Shared) error {
 	err := errors.Join(g.Free(s.bases), s.segments.close())
 	// Unmapping may wait for the whole GPU, so no rank that shares it may start
 	// to wait for this one meanwhile.
-	_ = g.agreeIn(ctx, "the release of a shared buffer", nil)
+	_ = g.agreeIn(ctx, callFreeShared, nil)
 	return err
 }
 

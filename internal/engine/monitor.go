@@ -40,7 +40,7 @@ const (
 	// A device's stores wake nobody, so a monitor looks at the board four times
 	// within that patience, but with these bounds on the time between looks.
 	shortestTick = 100 * time.Millisecond
-	longestTick  = 500 * time.Millisecond
+	longestTick  = time.Second
 	// doomedTick applies once some rank will send nothing more, and hearingTick
 	// while answers are being counted.
 	doomedTick  = 50 * time.Millisecond
@@ -159,7 +159,7 @@ func (m *monitor) look(call uint64) time.Duration {
 	case m.doomed != 0:
 		return doomedTick
 	}
-	return min(max(m.patience()/4, shortestTick), longestTick)
+	return cluster.UntilTick(min(max(m.patience()/4, shortestTick), longestTick))
 }
 
 // observe follows the rank's own waits, and reports whether they call for a roll call.

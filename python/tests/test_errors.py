@@ -1,6 +1,8 @@
 """A bad argument on one rank fails that call on all ranks, with the reason, and nothing else."""
 
 import logging
+import pickle
+import re
 from unittest import mock
 
 import pytest
@@ -82,6 +84,7 @@ def test_one_ranks_mistake_reaches_all(rank, case):
     with pytest.raises(shunter.RefusedError, match=message) as caught:
         getattr(buffer, name)(**arguments)
         rank.check()
+    assert caught.value.cause in ("refused", "mismatch") and caught.value.step
     assert caught.value.ranks == (2,) and "rank 2" in str(caught.value)
     round_trip(buffer, batch, rank.device)
     low_latency_round_trip(buffer, batch, rank.device, cap=8)
@@ -124,12 +127,18 @@ def test_a_bad_setting_on_one_rank_fails_set_up_on_all(rank):
         deep_ep.Buffer(rank.group, 1 << 20)
 
 
-def test_a_rank_that_never_calls_is_named():
-    first, _second = local_buffers(2, SHUNTER_TIMEOUT="2")
-    for _ in range(2):
+def test_a_rank_that_never_calls_is_named(capfd):
+    first, second = local_buffers(2, SHUNTER_TIMEOUT="2")
+    messages = set()
+    # The last to get the error is the late rank itself.
+    for buffer in (first, first, second):
         with pytest.raises(shunter.BrokenError, match=r"rank 1 .* did not arrive") as caught:
-            dispatch(first, *Batch((4, 4)).inputs(0, "cpu"), 16)
-        assert caught.value.ranks == (1,)
+            dispatch(buffer, *Batch((4, 4)).inputs(buffer.rank, "cpu"), 16)
+        error = pickle.loads(pickle.dumps(caught.value))
+        assert (error.cause, error.ranks, error.round, error.step) == ("absent", (1,), 0, "plan")
+        messages.add(str(error))
+    assert len(messages) == 1
+    assert len(re.findall(r"rank 1 \S+ is late", capfd.readouterr().err)) == 1
 
 
 def test_keywords_are_refused_by_name_or_warned_of_once(caplog):
