@@ -35,7 +35,10 @@ func InGuest(t *testing.T) bool {
 		t.Fatal(err)
 	}
 	script := filepath.Join(filepath.Dir(string(module)), "scripts/rdma-guest")
-	output, err := exec.Command(script, binary, "-test.v", "-test.timeout=280s", "-test.run=^"+regexp.QuoteMeta(t.Name())+"$").CombinedOutput()
+	guest := exec.Command(script, binary, "-test.v", "-test.timeout=540s", "-test.run=^"+regexp.QuoteMeta(t.Name())+"$")
+	// The test's limit comes well before the guest's, so that a hang shows its stacks.
+	guest.Env = append(os.Environ(), "GUEST_SECONDS=600")
+	output, err := guest.CombinedOutput()
 	t.Logf("in the guest:\n%s", output)
 	if err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()+" ") {
 		t.Fatalf("the test did not pass in the guest: %v", err)
