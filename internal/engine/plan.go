@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -164,16 +166,30 @@ func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Qu
 		routing.bind(c, &need)
 	}
 	// On a GPU, an earlier call's refusal may also be reported from here on. Only
-	// the summary, which a sound count alone writes, tells the two apart.
-	summary := &g.board.Load().Summary
-	summary.Rows = -1
-	_, err = g.send(ctx, c, request, need.err)
-	err = cmp.Or(earlier, err, g.sync(ctx, q.Stream))
-	if g.failure != nil || summary.Rows < 0 {
+	// the board's word, which a sound count alone sets, tells the two apart.
+	board := g.board.Load()
+	atomic.StoreUint32(&board.Counted, 0)
+	if _, err = g.send(ctx, c, request, need.err); err == nil && soon(&board.Counted) {
+		err = cmp.Or(earlier, g.check(ctx))
+	} else {
+		err = cmp.Or(earlier, err, g.sync(ctx, q.Stream))
+	}
+	if g.failure != nil || atomic.LoadUint32(&board.Counted) == 0 {
 		return err
 	}
-	p.size, p.sized, p.routed = *summary, true, true
+	p.size, p.sized, p.routed = board.Summary, true, true
 	local := int(c.Plan.LocalExperts)
 	p.counts = append(slices.Grow(p.counts[:0], local), g.tables.Counts.Slice(local)...)
 	return err
+}
+
+// soon reports whether a word is set within the time that a count usually takes.
+// The host sees that several microseconds before the driver reports the stream idle.
+func soon(word *uint32) bool {
+	for start := time.Now(); atomic.LoadUint32(word) == 0; {
+		if time.Since(start) > 100*time.Microsecond {
+			return false
+		}
+	}
+	return true
 }

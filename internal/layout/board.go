@@ -14,9 +14,13 @@ type Board struct {
 	// those that the host has read. Refusal is written only while they are equal.
 	Refusals, Collected uint32
 	// Failed is set once Failure is written, which happens once.
-	Failed  uint32
-	Gate    Gate
-	Stall   Stall
+	Failed uint32
+	Gate   Gate
+	Stall  Stall
+	// Counted is cleared by the host, and set by a count that has succeeded, once
+	// it has written Summary and the experts' counts.
+	Counted uint32
+	_       uint32
 	Summary Summary
 	// Gone has a bit for each rank that will send nothing more.
 	Gone             [MaxRanks / 32]uint32

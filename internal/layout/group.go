@@ -65,6 +65,9 @@ type Window struct {
 // Tickets is the number of calls whose progress the device can keep apart.
 const Tickets = 64
 
+// Counters is the number of words over which a count of bytes is spread.
+const Counters = 128
+
 // State is a rank's private words on the device. They live there because the
 // replay of a graph runs no host code.
 type State struct {
@@ -73,9 +76,17 @@ type State struct {
 	// Broken is set by the first failure that is not a refusal.
 	Broken uint32
 	// PeerBytes counts what this rank has read from or written to the memory
-	// of other ranks of its node.
-	PeerBytes uint64
+	// of other ranks of its node. Blocks add to different counters, so as not to queue.
+	PeerBytes [Counters]uint64
 	Tickets   [Tickets]Ticket
+}
+
+// Moved returns the sum of PeerBytes.
+func (s *State) Moved() (bytes int64) {
+	for _, part := range s.PeerBytes {
+		bytes += int64(part)
+	}
+	return bytes
 }
 
 // Ticket carries a call's progress from its send half to its receive half.

@@ -4,7 +4,7 @@ package layout
 // through registers; the others use Hopper's bulk copies.
 const (
 	RouteWarps = 32
-	WaitWarps  = 16
+	WaitWarps  = 10
 	PlainWarps = 28
 	CopyWarps  = 28
 	SumWarps   = 14

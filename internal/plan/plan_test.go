@@ -29,7 +29,7 @@ func TestCheck(t *testing.T) {
 		"this tree leaves out":           func(s *Shape) { s.Tree.Nodes = true },
 		"needs the layout by expert and": func(s *Shape) { s.ExpertStride = 99 },
 		"4 ranks with a cap of 5 can":    func(s *Shape) { s.Capacity, s.Cap, s.ExpertStride = true, 5, 19 },
-		"make more than 2147483647 rows": func(s *Shape) { s.Capacity, s.Cap, s.ExpertStride = true, 5, 1<<30 },
+		"make more than 2147483646 rows": func(s *Shape) { s.Capacity, s.Cap, s.ExpertStride = true, 5, 1<<30 },
 	} {
 		s := Shape{Tokens: 5, TopK: 2, Experts: 8, ByExpert: true}
 		change(&s)

@@ -132,7 +132,7 @@ func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, tic
 		d.simd.Fence()
 	}
 	if step.Signals&layout.SignalNode != 0 {
-		d.state.PeerBytes += uint64(d.group.NodeSize-1) * uint64(mem.SizeOf[layout.Header]())
+		d.state.PeerBytes[0] += uint64(d.group.NodeSize-1) * uint64(mem.SizeOf[layout.Header]())
 		round.Post(d.group, c, *r, shm.Wake)
 	}
 	if step.Signals&layout.SignalLinks != 0 {
@@ -172,7 +172,7 @@ func streams(c *layout.Call, rows int64) bool { return rows*int64(c.Terms().RowB
 // moved counts bytes if they cross to or from another rank's memory.
 func (d *Device) moved(rank int32, bytes int32) {
 	if rank != d.group.Rank {
-		d.state.PeerBytes += uint64(bytes)
+		d.state.PeerBytes[0] += uint64(bytes)
 	}
 }
 
@@ -186,7 +186,7 @@ func (d *Device) Survey(s *layout.Survey, _ device.Queue) error {
 func (d *Device) Sync(context.Context, device.Stream) error { return nil }
 
 // PeerBytes implements device.Device.
-func (d *Device) PeerBytes() (int64, error) { return int64(d.state.PeerBytes), nil }
+func (d *Device) PeerBytes() (int64, error) { return d.state.Moved(), nil }
 
 // Stop implements device.Device.
 func (d *Device) Stop(context.Context) {}

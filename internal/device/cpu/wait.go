@@ -59,6 +59,7 @@ func (d *Device) tally(c *layout.Call, w *round.Wait) {
 		g.Board.At(0).Summary = summary
 		local := int(p.LocalExperts)
 		copy(g.Counts.Slice(local), p.Totals.Add(int(p.FirstExpert)).Slice(local))
+		g.Board.At(0).Counted = 1
 	}
 }
 

@@ -222,7 +222,7 @@ func (d *Device) PeerBytes() (int64, error) {
 	err := mem.Pinned(state, func(host mem.Addr) error {
 		return d.Copy(host, mem.Addr(d.params.Group.State), mem.SizeOf[layout.State]())
 	})
-	return int64(state[0].PeerBytes), err
+	return state[0].Moved(), err
 }
 
 // Stop implements device.Device.

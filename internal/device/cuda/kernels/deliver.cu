@@ -97,16 +97,7 @@ SHUNTER_INLINE void deliver(const Params& p) {
     return Source{box, parcel.first, parcel.entries, peer.lane, peer.via != p.group.rank};
   });
   const Work::Share share = {p.group.rank, has(p, kDirect) && p.group.nodes == 1 ? 1 : p.group.ranks, p.group.ranks, p.grain.pieces};
-  const char* routing = nullptr;
-  work.with_item(share, warp_id() * gridDim.x + blockIdx.x, [&](Item item) {
-    const Entry& parts = entry_parts(p, work.sources[item.source].lane < 0);
-    const int offset = parts.places_at + lane_id() * 32;
-    if (offset < parts.stride) routing = entry_at(p, work.sources[item.source].base, parts, item.index) + offset;
-  });
   const Progress progress = begin_move(p);
-  // What the warp's first item needs comes into the L1 cache while that is being read.
-  if (p.grain.brief && routing && work.most <= uint32_t(terms_of(p).wave_tokens)) ptx::prefetch_near(routing);
-  if (p.grain.brief && threadIdx.x * 8 < p.group.ranks * p.call.plan.local_experts) ptx::prefetch_near(p.call.plan.expert_bases + threadIdx.x * 8);
   if (progress.live() && progress.fault(p).code == kFaultNone) {
     // Some warps do the clerk's work first, while the others keep memory busy.
     constexpr int kClerkWarps = 8;

@@ -37,8 +37,9 @@ constexpr uint32_t kSignalNode = 1;
 constexpr uint32_t kSignalLinks = 2;
 constexpr uint32_t kSignalSettled = 4;
 constexpr int32_t kTickets = 64;
+constexpr int32_t kCounters = 128;
 constexpr int32_t kRouteWarps = 32;
-constexpr int32_t kWaitWarps = 16;
+constexpr int32_t kWaitWarps = 10;
 constexpr int32_t kPlainWarps = 28;
 constexpr int32_t kCopyWarps = 28;
 constexpr int32_t kSumWarps = 14;
@@ -231,6 +232,8 @@ struct Board {
   uint32_t failed;
   Gate gate;
   Stall stall;
+  uint32_t counted;
+  uint32_t unused9;
   Summary summary;
   uint32_t gone[32];
   Report refusal;
@@ -244,11 +247,13 @@ static_assert(offsetof(Board, collected) == 40);
 static_assert(offsetof(Board, failed) == 44);
 static_assert(offsetof(Board, gate) == 48);
 static_assert(offsetof(Board, stall) == 72);
-static_assert(offsetof(Board, summary) == 216);
-static_assert(offsetof(Board, gone) == 240);
-static_assert(offsetof(Board, refusal) == 368);
-static_assert(offsetof(Board, failure) == 984);
-static_assert(sizeof(Board) == 1600);
+static_assert(offsetof(Board, counted) == 216);
+static_assert(offsetof(Board, unused9) == 220);
+static_assert(offsetof(Board, summary) == 224);
+static_assert(offsetof(Board, gone) == 248);
+static_assert(offsetof(Board, refusal) == 376);
+static_assert(offsetof(Board, failure) == 992);
+static_assert(sizeof(Board) == 1608);
 
 struct Parcel {
   int32_t first;
@@ -585,14 +590,14 @@ static_assert(sizeof(Ticket) == 24);
 struct State {
   uint32_t next;
   uint32_t broken;
-  uint64_t peer_bytes;
+  uint64_t peer_bytes[128];
   Ticket tickets[64];
 };
 static_assert(offsetof(State, next) == 0);
 static_assert(offsetof(State, broken) == 4);
 static_assert(offsetof(State, peer_bytes) == 8);
-static_assert(offsetof(State, tickets) == 16);
-static_assert(sizeof(State) == 1552);
+static_assert(offsetof(State, tickets) == 1032);
+static_assert(sizeof(State) == 2568);
 
 struct Run {
   int64_t from;

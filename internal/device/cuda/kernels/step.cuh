@@ -136,6 +136,10 @@ SHUNTER_INLINE void ring(const Params& p) {
   ptx::store_release(&p.group.board->bells[slot_of(round)], tag_of(round));
 }
 
+SHUNTER_INLINE void count_moved(const Params& p, unsigned long long bytes) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes[blockIdx.x % kCounters]), bytes);
+}
+
 // signal gives the step's signals if this block is the last to end. One warp
 // calls it, after the block's last store. Each block releases its stores to the
 // last one, which releases them all to the system.
@@ -154,22 +158,18 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
   p.group.state->next = round + 1;
   ticket_of(p).rounds[p.step.wave & 1] = round;
   ticket_of(p).stopped = 0;
-  atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes), (p.group.node_size - 1ull) * sizeof(Header));
+  count_moved(p, (p.group.node_size - 1) * sizeof(Header));
 }
 
 // end_move ends a kernel whose stores, bulk ones too, have all completed. Each
 // thread says how many bytes it moved to or from other ranks.
 SHUNTER_INLINE void end_move(const Params& p, uint32_t round, bool live, uint32_t moved) {
-  __shared__ uint32_t moved_by_warp[kLanes];
   moved = __reduce_add_sync(kAllLanes, moved);
-  if (lane_id() == 0) moved_by_warp[warp_id()] = moved;
+  if (lane_id() == 0 && moved) count_moved(p, moved);
+  if (!p.step.signals) return;
   __syncthreads();
   ptx::release_successor();
-  if (warp_id() == warp_count() - 1) {
-    const unsigned long long all = running_sum(lane_id() < warp_count() ? 1ull * moved_by_warp[lane_id()] : 0);
-    if (lane_id() == kLanes - 1 && all) atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes), all);
-  }
-  if (warp_id() == 0 && p.step.signals && live) signal(p, round);
+  if (warp_id() == 0 && live) signal(p, round);
 }
 
 }  // namespace shunter

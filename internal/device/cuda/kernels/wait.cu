@@ -232,6 +232,10 @@ struct Waiter {
       }
     }
     for (int i = threadIdx.x; i < plan.local_experts && !dispatch; i += blockDim.x) p.group.counts[i] = plan.totals[plan.first_expert + i];
+    if (fits && !dispatch) {
+      __syncthreads();
+      if (threadIdx.x == 0) ptx::store_release(&p.group.board->counted, 1);
+    }
     return fits;
   }
 

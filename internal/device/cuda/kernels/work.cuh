@@ -70,18 +70,14 @@ struct Work {
     int start, some, n, parts;
   };
 
-  // with_item calls move if an item has that number. The numbers take the sources
-  // in turn, which spreads the traffic over all links.
-  template <class Move>
-  SHUNTER_INLINE void with_item(const Share& share, uint32_t number, Move move) const {
-    const uint32_t turn = share.start + number % share.some, source = turn < uint32_t(share.n) ? turn : turn - share.n;
-    const uint32_t unit = number / share.some, index = unit / share.parts;
-    if (index < uint32_t(sources[source].count)) move(Item{int(source), int(index), int(unit % share.parts)});
-  }
-
+  // each takes the sources in turn, which spreads the traffic over all links.
   template <class Move>
   SHUNTER_INLINE void each(const Params& p, const Share& share, Move move) const {
-    each_number(p, most * share.parts * share.some, blockIdx.x, gridDim.x, [&](uint32_t number) { with_item(share, number, move); });
+    each_number(p, most * share.parts * share.some, blockIdx.x, gridDim.x, [&](uint32_t number) {
+      const uint32_t turn = share.start + number % share.some, source = turn < uint32_t(share.n) ? turn : turn - share.n;
+      const uint32_t unit = number / share.some, index = unit / share.parts;
+      if (index < uint32_t(sources[source].count)) move(Item{int(source), int(index), int(unit % share.parts)});
+    });
   }
 };
 
