@@ -39,7 +39,7 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 			if columns != 0 {
 				d.moved(peer.Via, parts.Bytes-2*terms.TopK)
 			}
-			if columns != 0 && !(terms.Has(layout.Direct) && peer.Lane < 0) {
+			if columns != 0 && (!terms.Has(layout.Direct) || peer.Lane >= 0) {
 				d.pull(c, a, index, columns, stream)
 			}
 		}
