@@ -7,6 +7,7 @@ import venv
 import zipfile
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -95,7 +96,8 @@ def test_the_command_and_the_example_run(wheel, tmp_path):
     env.pip("install", "--no-index", wheel)
     assert "bench" in env.run(env.folder / "bin/shunter", "--help").stdout
     assert f"Shunter {shunter.__version__}, built with" in env.run(env.python, "-m", "shunter").stdout
-    (env.site / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+    for package in torch, numpy:
+        (env.site / f"{package.__name__}.pth").write_text(str(Path(package.__file__).parents[1]))
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     result = env.run(env.python, *torchrun, EXAMPLE, SHUNTER_REPLACE_DEEP_EP="1")
     assert result.stdout.count("matches") == 2 and f"+shunter.{shunter.__version__}" in result.stdout
