@@ -152,6 +152,7 @@ func (g *Group) setUp(ctx context.Context) error {
 		return err
 	}
 	g.scheduler.WaveBytes = waveBytes(cards, budget.Nodes())
+	g.scheduler.Lockstep = info.Kind == device.CUDA && budget.Nodes() == 1
 	if err := g.mapHeaps(ctx); err != nil {
 		return err
 	}

@@ -15,6 +15,9 @@ type Scheduler struct {
 	// WaveBytes, if not 0, is the size of the rows of a wave beyond which more
 	// waves are faster: they stay in the cache, or overlap with the network.
 	WaveBytes int64
+	// Lockstep finishes each wave before it sends the next. Ranks then read a
+	// wave at the same time, which pays where they share a cache.
+	Lockstep bool
 }
 
 // Request is what the scheduler needs to know of a call beyond its terms.
@@ -138,8 +141,8 @@ func (s *Scheduler) send(c *layout.Call, wave int32, out *Schedule) {
 }
 
 // receive lists the steps after the first wave's send. The first wave is judged
-// before any other is sent; from then on each is sent before the previous one
-// is waited for, and after the one before that is finished.
+// before any other is sent; from then on, unless in lockstep, each is sent before
+// the previous one is waited for, and after the one before that is finished.
 func (s *Scheduler) receive(c *layout.Call, out *Schedule) {
 	terms := c.Terms()
 	finish := layout.OpDeliver
@@ -149,7 +152,9 @@ func (s *Scheduler) receive(c *layout.Call, out *Schedule) {
 	lastWait := len(out.Steps)
 	out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait})
 	for wave := int32(0); wave < c.Waves && terms.Kind != layout.KindCount; wave++ {
-		if wave+1 < c.Waves {
+		if s.Lockstep && wave > 0 {
+			s.send(c, wave, out)
+		} else if !s.Lockstep && wave+1 < c.Waves {
 			s.send(c, wave+1, out)
 		}
 		if wave > 0 {

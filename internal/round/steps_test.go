@@ -114,6 +114,7 @@ func TestNoSlotIsReusedTooSoon(t *testing.T) {
 	})
 	rapid.Check(t, func(t *rapid.T) {
 		s := oneTokenWaves(rapid.SampledFrom([][]int{{2}, {2, 2}}).Draw(t, "nodes")...)
+		s.Lockstep = rapid.Bool().Draw(t, "lockstep")
 		calls := rapid.SliceOfN(calls, 5, 9).Draw(t, "calls")
 		var programs [2][]action
 		for rank := range programs {
