@@ -120,7 +120,7 @@ func (g *Group) agreeIn(ctx context.Context, call string, own error) error {
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		m.hear(diagnosis.CauseMismatch)
 	}
-	if verdict := m.verdict.Load(); err != nil && verdict != nil {
+	if verdict := m.verdict.Load(); verdict != nil {
 		return verdict
 	}
 	return err

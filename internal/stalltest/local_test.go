@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cuda"
 	"github.com/shunter-ep/shunter/internal/device/cuda/emulator"
@@ -32,6 +33,8 @@ type spec struct {
 	Split   bool
 	Timeout time.Duration
 	First   layout.Round
+	// Meshed has goroutines join as processes do, so that they have heartbeats.
+	Meshed bool
 	// Idle has a process rest for that long after its first layer, and then end.
 	Idle time.Duration
 }
@@ -65,8 +68,7 @@ func join(t *testing.T, s spec) *team {
 		m.links[rank] = faulty.Wrap(inner, uint64(rank), faulty.Faults{})
 		return m.links[rank]
 	}
-	groups, err := engine.JoinLocal(t.Context(), settings)
-	must(t, err)
+	groups := connect(t, settings, s.Meshed)
 	t.Cleanup(func() { must(t, each(groups, (*engine.Group).Close)...) })
 	for _, g := range groups {
 		r, err := newRank(g, s.Split)
@@ -75,6 +77,25 @@ func join(t *testing.T, s spec) *team {
 	}
 	must(t, each(m.ranks, func(r *rank) error { return r.layer(t.Context()) })...)
 	return m
+}
+
+func connect(t *testing.T, settings engine.Settings, meshed bool) []*engine.Group {
+	if !meshed {
+		groups, err := engine.JoinLocal(t.Context(), settings)
+		must(t, err)
+		return groups
+	}
+	members, err := cluster.Local(t.Context(), cluster.Config{Size: settings.Size})
+	must(t, err)
+	groups := make([]*engine.Group, settings.Size)
+	must(t, each(members, func(m *cluster.Member) (err error) {
+		own := settings
+		own.Rank, own.AllGather = m.Rank(), m.AllGather
+		groups[own.Rank], err = engine.Join(t.Context(), own)
+		return err
+	})...)
+	must(t, each(members, (*cluster.Member).Close)...)
+	return groups
 }
 
 // stall runs f on the ranks, and checks that it ends between the deadline and the grace.
@@ -221,10 +242,14 @@ var gpu = sync.OnceValue(func() error {
 	return cuda.Load(true)
 })
 
-func TestOnTheGPU(t *testing.T) {
-	t.Parallel()
+func needGPU(t *testing.T) {
 	err := gpu()
 	testenv.Need(t, err == nil, fmt.Sprint("neither a GPU nor its emulator: ", err))
+}
+
+func TestOnTheGPU(t *testing.T) {
+	t.Parallel()
+	needGPU(t)
 	scenarios := []scenario{
 		{"absent, with the mail on the device", []int{2}, false, absentRank(0)},
 		{"cut link", []int{1, 1}, false, cutLink(1, 0)},
@@ -247,9 +272,9 @@ func TestManyRanksOnFewCores(t *testing.T) {
 	if !long {
 		t.Skip("set SHUNTER_TEST_LONG=1 to stall 160 ranks")
 	}
-	s := spec{Device: device.CPU, Timeout: 20 * time.Second}
-	for range 20 {
-		s.Nodes = append(s.Nodes, 8)
+	s := spec{Device: device.CPU, Timeout: 30 * time.Second, Meshed: true}
+	for range 10 {
+		s.Nodes = append(s.Nodes, 16)
 	}
 	absentRank(77)(t, s)
 }

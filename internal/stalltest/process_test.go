@@ -49,6 +49,11 @@ func serve(text string) error {
 		_, _ = io.Copy(io.Discard, os.Stdin)
 		os.Exit(1)
 	}()
+	if o.Spec.Device == device.CUDA {
+		if err := gpu(); err != nil {
+			return err
+		}
+	}
 	ctx, out, settings := context.Background(), json.NewEncoder(os.Stdout), o.Spec.settings()
 	settings.Rank, settings.Addr, settings.Secret = o.Rank, o.Addr, o.Secret
 	settings.Log = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
@@ -193,6 +198,27 @@ func TestAFrozenRankIsNamed(t *testing.T) {
 			})
 		}
 		all.running.Wait()
+	}
+}
+
+// Processes that share a GPU wait on the host, behind a gate.
+func TestFaultsOfProcessesOnOneGPU(t *testing.T) {
+	if !long {
+		t.Skip("set SHUNTER_TEST_LONG=1 to stop and kill processes that share a GPU")
+	}
+	needGPU(t)
+	for s, cause := range map[syscall.Signal]diagnosis.Cause{syscall.SIGSTOP: diagnosis.CauseFrozen, syscall.SIGKILL: diagnosis.CauseDead} {
+		t.Run(string(cause), func(t *testing.T) {
+			var log logbook
+			children := launch(t, spec{Device: device.CUDA, Nodes: []int{2, 1}, Timeout: 12 * time.Second}, &log)
+			start := time.Now()
+			signal(t, children, s, 0)
+			outcomes, took := ends(children[1:], start)
+			t.Logf("all knew after %v", took)
+			if wantSame(t, outcomes, cause, 0); s == syscall.SIGSTOP {
+				wantOneWarning(t, log.warnings(), 0)
+			}
+		})
 	}
 }
 
