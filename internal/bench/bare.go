@@ -12,9 +12,9 @@ func (c *crew) bareFigures(ctx context.Context, f *figures) error {
 	if nodes == 1 || nodes != int64(len(c.Nodes)) {
 		return nil
 	}
-	c.progress.begin("timing the bare transport")
+	c.progress.Begin("timing the bare transport")
 	perLink, iters := f.NetworkBytes/(nodes*(nodes-1)), min(f.Iters, 15)
-	c.progress.expect(iters)
+	c.progress.Expect(iters)
 	took := make([][]time.Duration, nodes)
 	err := c.each(ctx, func(ctx context.Context, r *rank) error {
 		for range iters {
@@ -23,7 +23,7 @@ func (c *crew) bareFigures(ctx context.Context, f *figures) error {
 				return err
 			}
 			if took[r.Rank()] = append(took[r.Rank()], one); r == c.ranks[0] {
-				c.progress.step()
+				c.progress.Step()
 			}
 		}
 		return nil

@@ -39,7 +39,7 @@ func (r *rank) meet(ctx context.Context) error {
 // onHostClock times work from a common start until the last rank ends. Before
 // each iteration, and after all ranks have ended the last, it calls prepare.
 func (c *crew) onHostClock(ctx context.Context, iters int, prepare func(context.Context, *rank, int) error, work func(context.Context, *rank) error) (samples, error) {
-	c.progress.expect(iters)
+	c.progress.Expect(iters)
 	err := c.each(ctx, func(ctx context.Context, r *rank) error {
 		r.spans = make([]span, iters)
 		for i := range iters {
@@ -58,7 +58,7 @@ func (c *crew) onHostClock(ctx context.Context, iters int, prepare func(context.
 			}
 			r.spans[i] = span{start.UnixNano(), time.Since(start)}
 			if r == c.ranks[0] {
-				c.progress.step()
+				c.progress.Step()
 			}
 			if err := r.meet(ctx); err != nil {
 				return err

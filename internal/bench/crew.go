@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/bench/progress"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/reference"
@@ -29,7 +30,7 @@ type crew struct {
 	gpus     *gpus
 	copier   copier
 	spin     spinBarrier
-	progress *progress
+	progress *progress.Meter
 	tamper   func(*rank, *table)
 }
 

@@ -2,9 +2,6 @@ package bench
 
 import (
 	"fmt"
-	"math/big"
-
-	"github.com/dustin/go-humanize"
 
 	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/device"
@@ -12,13 +9,9 @@ import (
 )
 
 const (
-	// contextBytes is what a process's CUDA context takes of an H200, and
-	// flushBytes covers the buffer that flushes its L2 cache.
-	contextBytes = 550 << 20
-	flushBytes   = 256 << 20
-	// processBytes covers a process's runtime and its staging.
-	processBytes = 32 << 20
-	hugePage     = 2 << 20
+	// flushBytes covers the buffer that flushes a GPU's L2 cache.
+	flushBytes = 256 << 20
+	hugePage   = 2 << 20
 	// choiceBytes covers a plan's tables, ids and weights for one choice, and
 	// rowNoteBytes what the reference notes about one row.
 	choiceBytes, rowNoteBytes = 48, 96
@@ -31,7 +24,7 @@ func (j *job) fits(site *launch.Site) error {
 	if site.Processes {
 		processes = float64(len(site.Here))
 	}
-	host := processes * (processBytes + 8*float64(len(j.Nodes))*float64(j.Tokens*j.TopK))
+	host := processes * (launch.ProcessBytes + 8*float64(len(j.Nodes))*float64(j.Tokens*j.TopK))
 	received, data := j.received(), make([]float64, max(site.GPUs, 1))
 	for turn, rank := range site.Here {
 		host += rowNoteBytes * (received[rank] + float64(j.Tokens))
@@ -48,7 +41,7 @@ func (j *job) fits(site *launch.Site) error {
 		need = max(need, bytes+gpuHeaps+flushBytes)
 	}
 	if site.Processes && !site.Launched {
-		need += float64(sharing-1) * (contextBytes + flushBytes)
+		need += float64(sharing-1) * (launch.ContextBytes + flushBytes)
 	}
 	if err := j.enough("GPU memory", need, gpuHeaps, site.GPUBytes, sharing); err != nil {
 		return err
@@ -65,12 +58,7 @@ func (j *job) enough(what string, need, heaps float64, free int64, ranks int) er
 		return nil
 	}
 	return fmt.Errorf("%d ranks with %d tokens each, hidden %d and top-%d need about %s of %s (%s of it heaps), but %s is free; lower --tokens, --hidden, --heap or the ranks",
-		ranks, j.Tokens, j.Hidden, j.TopK, size(need), what, size(heaps), size(float64(free)))
-}
-
-func size(bytes float64) string {
-	whole, _ := big.NewFloat(bytes).Int(nil)
-	return humanize.BigIBytes(whole)
+		ranks, j.Tokens, j.Hidden, j.TopK, launch.Size(need), what, launch.Size(heaps), launch.Size(float64(free)))
 }
 
 // received returns the rows that each rank gets from a routing file, or can

@@ -24,7 +24,7 @@ var cpuCopyBytes = min(max(int64(runtime.GOMAXPROCS(0))*32<<20, 256<<20), 2<<30)
 // copyRate returns the bytes that all the group's hosts or GPUs together read and
 // write per second in a large copy.
 func (c *crew) copyRate(ctx context.Context) (float64, error) {
-	c.progress.begin("measuring the copy rate")
+	c.progress.Begin("measuring the copy rate")
 	if c.gpus == nil {
 		return c.cpuCopyRate(ctx)
 	}

@@ -255,7 +255,7 @@ func (c *crew) waitAll(ctx context.Context) error {
 
 // repeat takes samples one by one, each from a settled device.
 func (c *crew) repeat(ctx context.Context, op *operation, iters int, sample func() (time.Duration, error)) (samples, error) {
-	c.progress.expect(iters)
+	c.progress.Expect(iters)
 	times := make([]time.Duration, iters)
 	for i := range times {
 		err := errors.Join(context.Cause(ctx), c.settle(ctx, op, op != nil && i == iters-1))
@@ -265,7 +265,7 @@ func (c *crew) repeat(ctx context.Context, op *operation, iters int, sample func
 		if err != nil {
 			return nil, err
 		}
-		c.progress.step()
+		c.progress.Step()
 	}
 	return sorted(times), nil
 }

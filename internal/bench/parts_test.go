@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/bench/progress"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/round"
 )
@@ -93,12 +94,12 @@ func TestPercentiles(t *testing.T) {
 }
 
 func TestALogGetsWholeLinesOfProgress(t *testing.T) {
-	var p progress
-	p.begin("timing dispatch")
-	p.expect(4)
-	p.step()
+	var p progress.Meter
+	p.Begin("timing dispatch")
+	p.Expect(4)
+	p.Step()
 	log, w := io.Pipe()
-	stop := p.show(w, time.Millisecond)
+	stop := p.Show(w, time.Millisecond)
 	line, err := bufio.NewReader(log).ReadString('\n')
 	_ = log.Close()
 	if stop(); err != nil || !strings.HasSuffix(line, " s: timing dispatch, 25%\n") {

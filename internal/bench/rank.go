@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -49,7 +50,7 @@ func (r *rank) alloc(bytes int) mem.Span {
 	}
 	s, err := r.Alloc(int64(bytes))
 	if err != nil {
-		r.err = fmt.Errorf("rank %d cannot allocate %s: %w", r.Rank(), size(float64(bytes)), err)
+		r.err = fmt.Errorf("rank %d cannot allocate %s: %w", r.Rank(), launch.Size(float64(bytes)), err)
 	}
 	return s
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/bench/progress"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/mem"
@@ -24,11 +25,11 @@ type output struct {
 // run is the benchmark in one process.
 func run(ctx context.Context, j *job, groups []*engine.Group, out output, tamper func(*rank, *table)) error {
 	c := newCrew(j, groups)
-	c.tamper, c.progress = tamper, &progress{}
-	c.progress.begin("setting up")
+	c.tamper, c.progress = tamper, &progress.Meter{}
+	c.progress.Begin("setting up")
 	leads, stop := groups[0].Rank() == 0, func() {}
 	if leads {
-		stop = c.progress.show(out.stderr, lineInterval)
+		stop = c.progress.Show(out.stderr, progress.LineInterval)
 	}
 	result, err := c.measure(ctx)
 	stop()
@@ -75,7 +76,7 @@ func (c *crew) setUp(ctx context.Context) (rate float64, err error) {
 	if rate, err = c.copyRate(ctx); err != nil {
 		return 0, err
 	}
-	c.progress.begin("planning")
+	c.progress.Begin("planning")
 	c.routing = c.layer()
 	steps := []func(*rank, context.Context) error{(*rank).prepareTokens, (*rank).count, (*rank).prepareRows}
 	if c.Decode {
@@ -107,7 +108,7 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 	// Decode plans in every call.
 	fresh := result.Dispatch.MedianUs
 	if !c.Decode {
-		c.progress.begin("timing planning")
+		c.progress.Begin("timing planning")
 		times, err := c.hostTimes(ctx, &planning, result.Dispatch.Iters, true)
 		if err != nil {
 			return nil, err
@@ -122,7 +123,7 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 		return nil, err
 	}
 	if result.Dispatch.PerRankUs != nil && len(c.ranks) > 1 {
-		c.progress.begin("timing the release")
+		c.progress.Begin("timing the release")
 		times, err := c.releaseTimes(ctx, result.Dispatch.Iters)
 		if err != nil {
 			return nil, err
@@ -144,7 +145,7 @@ func (c *crew) iterations(took time.Duration) int {
 
 // timeCall takes all the figures of one call, and checks what it wrote.
 func (c *crew) timeCall(ctx context.Context, op *operation, least ideal, rate float64) (*figures, error) {
-	c.progress.begin("warming up " + op.name)
+	c.progress.Begin("warming up " + op.name)
 	f := &figures{IdealPeerBytes: least.peer, IdealNetworkBytes: least.network, PerExpertNetworkBytes: least.perExpert, Clock: "host"}
 	// The first call touches the pages and gives the bytes; the second gives the pace.
 	if err := c.traffic(ctx, op, f); err != nil {
@@ -155,7 +156,7 @@ func (c *crew) timeCall(ctx context.Context, op *operation, least ideal, rate fl
 		return nil, err
 	}
 	f.Waves, f.Iters = c.ranks[0].sent.Waves, c.iterations(times[0])
-	c.progress.begin("timing " + op.name)
+	c.progress.Begin("timing " + op.name)
 	if err = errGate; c.gpus != nil && c.whole() && c.gpus.count == 1 && f.Waves <= gatedWaves {
 		f.Clock = "gpu"
 		times, err = c.gatedTimes(ctx, op, f.Iters)
@@ -210,7 +211,7 @@ func (c *crew) traffic(ctx context.Context, op *operation, f *figures) error {
 }
 
 func (c *crew) decodeFigures(ctx context.Context, op *operation, f *figures) error {
-	c.progress.begin("timing " + op.name + " in turn")
+	c.progress.Begin("timing " + op.name + " in turn")
 	allocations, err := c.allocations(ctx, op, min(f.Iters, 20))
 	if f.AllocsPerCall = &allocations; err != nil || !c.inTurn() {
 		return err

@@ -179,17 +179,17 @@ func (c *crew) sweep(ctx context.Context, tables func(*rank) []table, f func(*ch
 			all, each[i] = append(all, left[0]), left[1:]
 		}
 	}
-	c.progress.expect(len(all))
+	c.progress.Expect(len(all))
 	scratches := make([]scratch, c.cores)
 	return c.parallel(ctx, len(all), func(worker, i int) error {
-		defer c.progress.step()
+		defer c.progress.Step()
 		return f(&all[i], &scratches[worker], c.gpus.staging(worker))
 	})
 }
 
 // fill writes the inputs.
 func (c *crew) fill(ctx context.Context) error {
-	c.progress.begin("making the rows")
+	c.progress.Begin("making the rows")
 	return c.sweep(ctx, (*rank).inputs, func(k *chunk, s *scratch, staging []byte) error {
 		to := staging
 		if staging == nil {
@@ -238,7 +238,7 @@ func (w *wrongRow) Error() string { return w.text }
 // check compares what a call wrote with the reference. A difference is noted for
 // the report; the error is for a check that could not be made.
 func (c *crew) check(ctx context.Context, op *operation) error {
-	c.progress.begin("checking " + op.name)
+	c.progress.Begin("checking " + op.name)
 	for _, r := range c.ranks {
 		for _, t := range op.outputs(r) {
 			if c.tamper != nil {

@@ -37,7 +37,7 @@ type orders[J any] struct {
 }
 
 func (c *Command[J]) child(ctx context.Context, rank string) error {
-	settings, err := c.Flags.settings(c.Stderr)
+	settings, err := c.settings()
 	if err != nil {
 		return err
 	}

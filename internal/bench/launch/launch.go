@@ -18,6 +18,9 @@ import (
 // every rank, so package gob must be able to encode it.
 type Command[J any] struct {
 	Flags Flags
+	// Tune, if set, changes the settings that the flags and variables have given.
+	// It is called in every process, before any rank joins.
+	Tune func(*engine.Settings)
 	// Prepare settles the job, or refuses it. It is called once, before any rank
 	// exists, except under a launcher, where each rank calls it after joining.
 	Prepare func(*Site) (J, error)
@@ -38,7 +41,7 @@ func (c *Command[J]) Start(ctx context.Context) error {
 	if rank := os.Getenv(childVariable); rank != "" {
 		return c.child(ctx, rank)
 	}
-	settings, err := c.Flags.settings(c.Stderr)
+	settings, err := c.settings()
 	if err != nil {
 		return err
 	}
@@ -68,6 +71,14 @@ func (c *Command[J]) Start(ctx context.Context) error {
 		return err
 	}
 	return c.run(ctx, job, groups)
+}
+
+func (c *Command[J]) settings() (engine.Settings, error) {
+	settings, err := c.Flags.settings(c.Stderr)
+	if err == nil && c.Tune != nil {
+		c.Tune(&settings)
+	}
+	return settings, err
 }
 
 func (c *Command[J]) run(ctx context.Context, job J, groups []*engine.Group) error {

@@ -1,4 +1,5 @@
-package bench
+// Package progress shows how far a long command has come.
+package progress
 
 import (
 	"fmt"
@@ -11,34 +12,37 @@ import (
 	"golang.org/x/term"
 )
 
-// progress tells the user how far a long run has come. Timed code only adds to a
+// Meter tells the user how far a long run has come. Timed code only adds to a
 // counter; a goroutine does the printing.
-type progress struct {
+type Meter struct {
 	phase       atomic.Pointer[string]
 	done, total atomic.Int64
 }
 
-func (p *progress) begin(phase string) {
+// Begin starts a phase.
+func (p *Meter) Begin(phase string) {
 	p.phase.Store(&phase)
-	p.expect(1)
+	p.Expect(1)
 }
 
-func (p *progress) expect(steps int) {
+// Expect gives the phase that many steps, of which none is done.
+func (p *Meter) Expect(steps int) {
 	p.done.Store(0)
 	p.total.Store(int64(max(steps, 1)))
 }
 
-func (p *progress) step() { p.done.Add(1) }
+// Step counts one step as done.
+func (p *Meter) Step() { p.done.Add(1) }
 
 // How often a terminal's bar is drawn, and how often a log gets a line.
 const (
 	barInterval  = 500 * time.Millisecond
-	lineInterval = 5 * time.Second
+	LineInterval = 5 * time.Second
 )
 
-// show prints to w until stop is called. A terminal gets a bar, which is then
-// cleared, and anything else gets a line per interval.
-func (p *progress) show(w io.Writer, interval time.Duration) (stop func()) {
+// Show prints to w until stop is called. A terminal gets a bar, which is then
+// cleared, and anything else gets a line per interval. Begin must come first.
+func (p *Meter) Show(w io.Writer, interval time.Duration) (stop func()) {
 	var bar *progressbar.ProgressBar
 	if file, ok := w.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
 		interval = barInterval
