@@ -15,6 +15,7 @@ func TestTheCommandLine(t *testing.T) {
 	}{
 		{"--version", "shunter version " + engine.Version, 0},
 		{"bench --help", "--ranks-per-node N", 0},
+		{"soak --help", "--scenario name", 0},
 		{"bnech", "Did you mean this?", 1},
 		{"bench --token 3", "see shunter bench --help", 1},
 	} {

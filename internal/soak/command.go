@@ -1,0 +1,194 @@
+// Package soak is the burn-in command: rounds of changing modes, shapes and
+// routing on one group, each checked against the reference. See docs/soak.md.
+package soak
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+)
+
+// What a run takes if neither a flag nor its scenario says otherwise.
+const (
+	defaultRounds = 1000
+	defaultTokens = 256
+	defaultHidden = 2048
+	gpuFullEvery  = 500
+)
+
+// options are the flags. Zero stands for one that was not given.
+type options struct {
+	launch.Flags
+	rounds, tokens, hidden, fullEvery int
+	seed                              uint64
+	faultNames                        []string
+	scenarioName                      string
+	json                              bool
+	given                             *pflag.FlagSet
+
+	// resolve sets these.
+	scenario scenario
+	faults   faults
+}
+
+// job is what every rank is to do. Its fields are exported for package gob.
+type job struct {
+	// Nodes has the node of each rank.
+	Nodes             []int
+	Seed              uint64
+	Rounds, FullEvery int
+	// Tokens and Hidden bound a round's shape. With Fixed, rounds keep to them
+	// as far as their memory allows.
+	Tokens, Hidden int
+	Fixed          bool
+}
+
+func (j *job) nodes() int { return slices.Max(j.Nodes) + 1 }
+
+func (j *job) nodeSizes() []int {
+	sizes := make([]int, j.nodes())
+	for _, node := range j.Nodes {
+		sizes[node]++
+	}
+	return sizes
+}
+
+// Command returns the soak command.
+func Command() *cobra.Command { return command(nil) }
+
+// command lets a test tamper with a rank before each round is checked.
+func command(tamper func(*rank, *trip)) *cobra.Command {
+	var o options
+	cmd := &cobra.Command{
+		Use:   "soak",
+		Short: "Run many changing rounds on one group, and check each",
+		Long: `Soak is the burn-in for a new cluster. A round is one dispatch and its combine.
+Rounds change mode, shape and routing, from the seed alone, and every byte of
+their outputs is checked. Soak also watches for hangs, and for growth in memory,
+descriptors and goroutines. A failure prints the command that repeats it.
+
+Alone, it starts all ranks on this host. Under torchrun, mpirun or srun it is
+one rank, and rank 0 prints.`,
+		Example: `  shunter soak
+  shunter soak --nodes 2 --ranks-per-node 8 --processes --rounds 10000
+  shunter soak --fault delay,late --seed 7 --json
+  shunter soak --scenario reorder`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := o.resolve(); err != nil {
+				return err
+			}
+			c := &crew{options: &o, stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), tamper: tamper}
+			ranks := launch.Command[*job]{
+				Flags: o.Flags, Tune: c.tune, Prepare: o.prepare, Stdout: c.stdout, Stderr: c.stderr,
+				Run: c.run,
+			}
+			return ranks.Start(cmd.Context())
+		},
+	}
+	set := cmd.Flags()
+	o.given, set.SortFlags = set, false
+	set.Var(launch.Positive(&o.rounds), "rounds", "rounds to run (default 1000, or the scenario's)")
+	set.Uint64Var(&o.seed, "seed", 1, "the `number` that chooses all rounds and faults")
+	set.StringSliceVar(&o.faultNames, "fault", nil, "a `list` of faults to inject: "+strings.Join(allFaults.names(), ", "))
+	set.StringVar(&o.scenarioName, "scenario", "", "run the report with this `name`: "+strings.Join(scenarioNames(), ", "))
+	set.Var(launch.Positive(&o.tokens), "tokens", "the most tokens per rank (default 256, or the scenario's)")
+	set.Var(launch.Positive(&o.hidden), "hidden", "the most values per token (default 2048, or the scenario's)")
+	set.IntVar(&o.fullEvery, "full-every", 0, "give every `N`th round 4096 tokens at hidden 7168; 0 is never (default 500 on a GPU, else 0)")
+	o.Register(set)
+	set.BoolVar(&o.json, "json", false, "print one JSON object")
+	return cmd
+}
+
+// resolve checks the flags, and fills in what the scenario and the faults imply.
+func (o *options) resolve() (err error) {
+	if o.scenario, err = findScenario(o.scenarioName); err != nil {
+		return err
+	}
+	s := o.scenario
+	if o.faults, err = findFaults(slices.Concat(s.faults, o.faultNames)); err != nil {
+		return err
+	}
+	o.rounds = cmp.Or(o.rounds, s.rounds, defaultRounds)
+	o.tokens, o.hidden = cmp.Or(o.tokens, s.tokens, defaultTokens), cmp.Or(o.hidden, s.hidden, defaultHidden)
+	switch {
+	case o.tokens > layout.MaxTokens:
+		return fmt.Errorf("--tokens is %d, but the limit is %d", o.tokens, layout.MaxTokens)
+	case o.hidden > layout.MaxRowBytes/2:
+		return fmt.Errorf("--hidden is %d, but the limit is %d", o.hidden, layout.MaxRowBytes/2)
+	case o.fullEvery < 0:
+		return fmt.Errorf("--full-every is %d, but must be 0 or more", o.fullEvery)
+	}
+	o.Rails = cmp.Or(o.Rails, s.rails)
+	// A launcher's job brings its own topology.
+	if launcher, launched, err := cluster.FromLauncher(os.Getenv); err != nil || launched && launcher.Size > 1 {
+		return err
+	}
+	if o.Nodes = cmp.Or(o.Nodes, s.nodes); o.Nodes == "" && o.faults.onNetwork() != "" {
+		o.Nodes = "2"
+	}
+	if s.nodes != "" && !strings.Contains(o.Nodes, ",") {
+		o.RanksPerNode = cmp.Or(o.RanksPerNode, scenarioRanksPerNode)
+	}
+	if s.crowd && os.Getenv("SHUNTER_DEVICE") == "" {
+		o.Device = cmp.Or(o.Device, device.CPU)
+	}
+	return nil
+}
+
+// prepare turns the flags into the job for a site.
+func (o *options) prepare(site *launch.Site) (*job, error) {
+	j := &job{
+		Nodes: site.Nodes, Seed: o.seed, Rounds: o.rounds, FullEvery: o.fullEvery,
+		Tokens: o.tokens, Hidden: o.hidden, Fixed: o.scenario.crowd,
+	}
+	if site.Device == device.CUDA && !o.given.Changed("full-every") {
+		j.FullEvery = gpuFullEvery
+	}
+	if name := o.faults.onNetwork(); name != "" && j.nodes() == 1 {
+		return nil, fmt.Errorf("the fault %s acts between nodes, but there is only one; split it with --nodes 2", name)
+	}
+	return j, j.fits(site)
+}
+
+// repeat returns the command that runs the same rounds up to the given number.
+func (o *options) repeat(j *job, kind string, rounds int) string {
+	words := []string{"shunter soak", fmt.Sprint("--seed ", j.Seed), fmt.Sprint("--rounds ", rounds), "--device " + kind}
+	// The default topology depends on the machine, so it is spelled out.
+	words = append(words, topologyFlags(j.nodeSizes()))
+	o.given.Visit(func(f *pflag.Flag) {
+		switch f.Name {
+		case "seed", "rounds", "device", "nodes", "ranks-per-node", "json":
+		case "fault":
+			words = append(words, "--fault "+strings.Join(o.faults.names(), ","))
+		case "processes":
+			if o.Processes {
+				words = append(words, "--processes")
+			}
+		default:
+			if value := strings.ReplaceAll(f.Value.String(), " ", ""); value != "" {
+				words = append(words, "--"+f.Name+" "+value)
+			}
+		}
+	})
+	return strings.Join(words, " ")
+}
+
+func topologyFlags(sizes []int) string {
+	for _, size := range sizes {
+		if size != sizes[0] {
+			return "--nodes " + strings.ReplaceAll(strings.Trim(fmt.Sprint(sizes), "[]"), " ", ",")
+		}
+	}
+	return fmt.Sprintf("--nodes %d --ranks-per-node %d", len(sizes), sizes[0])
+}

@@ -1,0 +1,123 @@
+package soak
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/transport"
+	"github.com/shunter-ep/shunter/internal/transport/faulty"
+)
+
+// fault is one way to make a run harder. It has either hook, or both.
+type fault struct {
+	name string
+	// network adds the fault to those of every rank's endpoint.
+	network func(*faulty.Faults)
+	// beforeCall runs on every rank before call 0, the dispatch, and call 1, the
+	// combine. It makes its choices with job.random.
+	beforeCall func(ctx context.Context, r *rank, round, call int)
+}
+
+type faults []fault
+
+var allFaults = faults{
+	{name: "delay", network: func(f *faulty.Faults) {
+		f.Delay, f.SentDelay = 500*time.Microsecond, 5*time.Millisecond
+		f.StallChance, f.Stall, f.RepeatChance = 0.01, 10*time.Millisecond, 0.05
+	}},
+	{name: "reorder", network: func(f *faulty.Faults) { f.Reorder = time.Millisecond }},
+	{name: "late", beforeCall: comeLate},
+}
+
+// comeLate holds one rank back before one call in eight, well within the deadline.
+func comeLate(ctx context.Context, r *rank, round, call int) {
+	random := r.crew.job.random(forLateness, 2*round+call)
+	if random.IntN(8) != 0 || random.IntN(r.Size()) != r.Rank() {
+		return
+	}
+	r.found.LateCalls++
+	longest := min(100*time.Millisecond, r.crew.settings.Timeout/4)
+	select {
+	case <-time.After(time.Duration(random.Float64() * float64(longest))):
+	case <-ctx.Done():
+	}
+}
+
+// findFaults returns the named faults, each once.
+func findFaults(names []string) (found faults, err error) {
+	for _, name := range names {
+		name = strings.ToLower(strings.TrimSpace(name))
+		i := slices.Index(allFaults.names(), name)
+		if i < 0 {
+			return nil, fmt.Errorf("--fault is %q, but must be one of %s", name, strings.Join(allFaults.names(), ", "))
+		}
+		if !slices.Contains(found.names(), name) {
+			found = append(found, allFaults[i])
+		}
+	}
+	return found, nil
+}
+
+func (list faults) names() []string {
+	names := make([]string, len(list))
+	for i, f := range list {
+		names[i] = f.name
+	}
+	return names
+}
+
+// onNetwork returns the name of a fault that needs a network, or "".
+func (list faults) onNetwork() string {
+	for _, f := range list {
+		if f.network != nil {
+			return f.name
+		}
+	}
+	return ""
+}
+
+// wrap puts the faults between a rank and its network.
+func (list faults) wrap(inner transport.Endpoint, seed uint64) *tap {
+	var all faulty.Faults
+	for _, f := range list {
+		if f.network != nil {
+			f.network(&all)
+		}
+	}
+	return &tap{Endpoint: faulty.Wrap(inner, seed, all)}
+}
+
+// tap watches a faulty endpoint from the rank's side, so that a scenario can tell
+// whether its hazard arose.
+type tap struct {
+	*faulty.Endpoint
+	// rails has a bit for each rail that has taken a write.
+	rails atomic.Uint32
+	// unacknowledged counts the writes that have yet to be reported as sent.
+	unacknowledged atomic.Int64
+}
+
+// Write implements transport.Endpoint.
+func (t *tap) Write(w transport.Write) error {
+	err := t.Endpoint.Write(w)
+	if err == nil {
+		t.rails.Or(1 << w.Rail)
+		t.unacknowledged.Add(1)
+	}
+	return err
+}
+
+// Poll implements transport.Endpoint.
+func (t *tap) Poll(events []transport.Event) int {
+	n := t.Endpoint.Poll(events)
+	for _, event := range events[:n] {
+		if event.Kind == transport.Sent {
+			t.unacknowledged.Add(-1)
+		}
+	}
+	return n
+}

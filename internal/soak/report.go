@@ -1,0 +1,153 @@
+package soak
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+)
+
+// kind is a kind of failure. Within a round, an earlier kind tends to be the cause
+// of a later one.
+type kind int
+
+const (
+	wrongResult kind = iota
+	hang
+	callError
+	leak
+)
+
+type failure struct {
+	Kind  kind
+	Round int
+	Text  string
+}
+
+// findings are what one rank tells the others.
+type findings struct {
+	// Rounds counts those that ran to their end.
+	Rounds                  int
+	Failures                []failure
+	Waves, Rails, LateCalls int
+	LateAcks                int64
+	Growth                  usage
+}
+
+// report is the result of a run. docs/soak.md describes the fields.
+type report struct {
+	Passed      bool `json:"passed"`
+	Rounds      int  `json:"rounds"`
+	WrongRounds int  `json:"wrong_rounds"`
+	Hangs       int  `json:"hangs"`
+	Errors      int  `json:"errors"`
+
+	Failure string `json:"failure,omitempty"`
+	Repeat  string `json:"repeat,omitempty"`
+
+	Scenario  string   `json:"scenario,omitempty"`
+	Faults    []string `json:"faults"`
+	Seed      uint64   `json:"seed"`
+	Device    string   `json:"device"`
+	Kernels   string   `json:"kernels"`
+	Transport string   `json:"transport,omitempty"`
+	Ranks     int      `json:"ranks"`
+	Nodes     int      `json:"nodes"`
+	HeapBytes int64    `json:"heap_bytes"`
+	Seconds   float64  `json:"seconds"`
+
+	Modes     map[string]int `json:"modes"`
+	Waves     int            `json:"waves"`
+	Rails     int            `json:"rails,omitempty"`
+	LateAcks  int64          `json:"late_acks,omitempty"`
+	LateCalls int            `json:"late_calls,omitempty"`
+	Growth    usage          `json:"growth"`
+}
+
+func (c *crew) report(took time.Duration) *report {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	g := c.ranks[0]
+	info := g.Device().Info()
+	r := &report{
+		Rounds: c.known[g.Rank()].Rounds, Scenario: c.scenario.name, Faults: c.faults.names(), Seed: c.seed,
+		Device: info.Kind, Kernels: info.Kernels, Transport: g.Transport(), Ranks: g.Size(), Nodes: c.job.nodes(),
+		HeapBytes: g.HeapBytes(), Seconds: took.Round(time.Millisecond).Seconds(), Modes: maps.Clone(c.modes),
+	}
+	var failures []failure
+	for _, f := range c.known {
+		failures = append(failures, f.Failures...)
+		r.Waves, r.Rails, r.Growth = max(r.Waves, f.Waves), max(r.Rails, f.Rails), r.Growth.atLeast(f.Growth)
+		r.LateAcks, r.LateCalls = r.LateAcks+f.LateAcks, r.LateCalls+f.LateCalls
+	}
+	slices.SortStableFunc(failures, func(a, b failure) int { return cmp.Or(a.Round-b.Round, int(a.Kind-b.Kind)) })
+	// A round counts once, however many ranks saw it fail.
+	for _, f := range slices.CompactFunc(failures, func(a, b failure) bool { return a.Round == b.Round }) {
+		switch {
+		case f.Kind == wrongResult:
+			r.WrongRounds++
+		case r.Hangs+r.Errors > 0:
+			// The first of these ends the run, and the others follow from it.
+		case f.Kind == hang:
+			r.Hangs++
+		default:
+			r.Errors++
+		}
+	}
+	rounds := c.job.Rounds
+	if len(failures) > 0 {
+		r.Failure, rounds = failures[0].Text, max(failures[0].Round, 1)
+	} else if c.scenario.held != nil {
+		if err := c.scenario.held(r); err != nil {
+			r.Failure = fmt.Sprintf("the run does not prove the scenario %s: %v", c.scenario.name, err)
+		}
+	}
+	if r.Passed = r.Failure == ""; !r.Passed {
+		r.Repeat = c.repeat(c.job, info.Kind, rounds)
+	}
+	return r
+}
+
+func (r *report) print(w io.Writer, asJSON bool) error {
+	if asJSON {
+		encoder := json.NewEncoder(w)
+		encoder.SetIndent("", "  ")
+		return encoder.Encode(r)
+	}
+	var text strings.Builder
+	line := func(label, format string, args ...any) {
+		fmt.Fprintf(&text, "%-9s%s\n", label, fmt.Sprintf(format, args...))
+	}
+	where := "one node"
+	if r.Nodes > 1 {
+		where = fmt.Sprintf("%d nodes over %s", r.Nodes, r.Transport)
+	}
+	line("group", "%d ranks on %s, %s (%s), heaps of %s", r.Ranks, where, r.Device, r.Kernels, launch.Size(float64(r.HeapBytes)))
+	var modes []string
+	for _, name := range slices.Sorted(maps.Keys(r.Modes)) {
+		modes = append(modes, fmt.Sprint(name, " ", r.Modes[name]))
+	}
+	label := "modes"
+	for some := range slices.Chunk(modes, 5) {
+		line(label, "%s", strings.Join(some, ", "))
+		label = ""
+	}
+	if len(r.Faults) > 0 {
+		line("faults", "%s (rails %d, late acknowledgements %d, late calls %d)", strings.Join(r.Faults, ", "), r.Rails, r.LateAcks, r.LateCalls)
+	}
+	line("growth", "Go's heap %s, memory %s, descriptors %d, goroutines %d",
+		launch.Size(float64(r.Growth.GoBytes)), launch.Size(float64(r.Growth.PrivateBytes)), r.Growth.Descriptors, r.Growth.Goroutines)
+	verdict := "passed"
+	if !r.Passed {
+		verdict = "FAILED"
+	}
+	line(verdict, "%d rounds in %.1f s with seed %d: wrong %d, hangs %d, errors %d", r.Rounds, r.Seconds, r.Seed, r.WrongRounds, r.Hangs, r.Errors)
+	_, err := io.WriteString(w, text.String())
+	return err
+}

@@ -1,0 +1,87 @@
+package soak
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+const scenarioRanksPerNode = 8
+
+// scenario recreates the conditions of one report of a failure. Flags override
+// its numbers. The zero scenario is a plain run.
+type scenario struct {
+	name, nodes                   string
+	rounds, tokens, hidden, rails int
+	faults                        []string
+	// crowd marks one with more ranks than a GPU can hold. Unless told otherwise,
+	// it runs on the CPU, in the least heap that set-up accepts, at a fixed shape.
+	crowd bool
+	// first runs on every rank before the rounds.
+	first func(context.Context, *rank) error
+	// held says why a run without a failure still does not prove the promise.
+	held func(*report) error
+}
+
+var scenarios = []scenario{
+	{name: "soak", nodes: "2", rounds: 10_000},
+	{name: "scale", nodes: "20", rounds: 20, tokens: 32, hidden: 256, crowd: true, faults: []string{"delay"}, held: acknowledgedLate},
+	{name: "config", nodes: "16", rounds: 20, tokens: 32, hidden: 256, crowd: true, first: refusesTinyHeap},
+	{name: "reorder", nodes: "2", rounds: 200, rails: 4, faults: []string{"delay", "reorder"}, held: striped},
+}
+
+func scenarioNames() (names []string) {
+	for _, s := range scenarios {
+		names = append(names, s.name)
+	}
+	return names
+}
+
+func findScenario(name string) (scenario, error) {
+	name = strings.ToLower(name)
+	if i := slices.Index(scenarioNames(), name); i >= 0 {
+		return scenarios[i], nil
+	}
+	return scenario{}, launch.OneOf("scenario", name, scenarioNames()...)
+}
+
+func acknowledgedLate(r *report) error {
+	if r.LateAcks == 0 {
+		return errors.New("no acknowledgement outlasted its round; run more rounds")
+	}
+	return nil
+}
+
+func striped(r *report) error {
+	if r.Rails < 2 {
+		return errors.New("no rank wrote on more than one rail; use --rails 2 or more, with --transport tcp if a rank has one port")
+	}
+	return nil
+}
+
+// refusesTinyHeap tries to set up a second group of the same ranks with a heap of
+// one byte. That must fail, with the size that would do.
+func refusesTinyHeap(ctx context.Context, r *rank) error {
+	s := r.crew.settings
+	s.Rank, s.Size, s.Addr, s.AllGather = r.Rank(), r.Size(), "", r.Member().AllGather
+	s.Device, s.RanksPerNode, s.NodeSizes = r.Device().Info().Kind, 0, r.crew.job.nodeSizes()
+	s.Heap, s.RaiseHeap, s.WrapEndpoint = 1, false, nil
+	g, err := engine.Join(ctx, s)
+	if err == nil {
+		return errors.Join(errors.New("set-up accepted a heap of 1 byte"), g.Close())
+	}
+	for _, hostMail := range []bool{false, true} {
+		least := round.Budget{Topology: r.Topology(), Granule: r.Device().Info().Granule, HostMail: hostMail}.Minimum()
+		if strings.Contains(err.Error(), strconv.FormatInt(least, 10)) {
+			return nil
+		}
+	}
+	return fmt.Errorf("set-up refused a heap of 1 byte without giving the least size: %w", err)
+}

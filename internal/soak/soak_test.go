@@ -1,0 +1,162 @@
+package soak
+
+import (
+	"maps"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/device"
+)
+
+func TestRoundsCoverEveryMode(t *testing.T) {
+	r, _ := soak(t, true, "--device cpu --nodes 2,1 --tokens 12 --hidden 200 --rounds 80 --full-every 40")
+	want := []string{
+		"bf16", "bulk", "by expert", "by rank", "cast", "decode", "fixed stride", "fp8", "full shape", "mask",
+		"node sums", "rank sums", "reused plan", "shared", "split",
+	}
+	if got := slices.Sorted(maps.Keys(r.Modes)); r.Rounds != 80 || r.Modes["full shape"] != 2 || !slices.Equal(got, want) {
+		t.Errorf("%d rounds had the modes %v", r.Rounds, r.Modes)
+	}
+}
+
+func TestFaultsLeaveProcessesExact(t *testing.T) {
+	r, _ := soak(t, true, small+"--processes --rounds 20 --fault delay,reorder,late")
+	if r.Rounds != 20 || r.LateAcks == 0 || r.LateCalls == 0 {
+		t.Errorf("got %+v", r)
+	}
+}
+
+func TestOnTheGPU(t *testing.T) {
+	needGPU(t)
+	r, _ := soak(t, true, small+"--device cuda --heap 32MiB --ranks-per-node 1 --processes --sms 1 --rounds 12 --full-every 12")
+	if r.Device != device.CUDA || r.Rounds != 12 {
+		t.Errorf("got %+v", r)
+	}
+}
+
+func TestEachScenarioPassesAndCanFail(t *testing.T) {
+	for _, name := range scenarioNames() {
+		t.Run(name, func(t *testing.T) {
+			flags := "--device cpu --nodes 2 --ranks-per-node 2 --tokens 12 --hidden 200 --rounds 6 --scenario " + name
+			soak(t, true, flags)
+			r, _ := soak(t, false, flags, plantVariable+"=byte")
+			if r.WrongRounds != 1 || r.Hangs+r.Errors != 0 || !strings.Contains(r.Failure, "rank 3") {
+				t.Errorf("got %+v", r)
+			}
+		})
+	}
+}
+
+func TestAScenarioFailsWithoutItsHazard(t *testing.T) {
+	if r, _ := soak(t, false, small+"--scenario reorder --rails 1 --rounds 2"); !strings.Contains(r.Failure, "more than one rail") {
+		t.Error(r.Failure)
+	}
+}
+
+func TestThePrintedCommandRepeatsAFailure(t *testing.T) {
+	first, stderr := soak(t, false, small+"--seed 9 --rounds 10 --fault late --processes", plantVariable+"=guard")
+	flags, ok := strings.CutPrefix(first.Repeat, "shunter soak ")
+	if !ok || !strings.Contains(stderr, first.Repeat) || !strings.Contains(first.Failure, "written outside") {
+		t.Fatalf("got %+v and %q", first, stderr)
+	}
+	if again, _ := soak(t, false, flags, plantVariable+"=guard"); again.Failure != first.Failure || again.Rounds != plantedRound {
+		t.Errorf("%s gave %q in %d rounds, not %q", first.Repeat, again.Failure, again.Rounds, first.Failure)
+	}
+}
+
+func TestALeakFails(t *testing.T) {
+	r, _ := soak(t, false, small+"--rounds 4", plantVariable+"=leak")
+	for _, want := range []string{"Go's heap", "descriptors", "goroutines"} {
+		if r.Errors != 1 || !strings.Contains(r.Failure, want) {
+			t.Errorf("%d errors, and no word of %s in %q", r.Errors, want, r.Failure)
+		}
+	}
+}
+
+func TestAHangIsCounted(t *testing.T) {
+	// The stuck rank has a peer whose wait ends, or only the watchdog.
+	for name, flags := range map[string]string{"peer": "--ranks-per-node 2", "alone": "--ranks-per-node 1"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r, _ := soak(t, false, small+"--nodes 1 --rounds 10 "+flags, plantVariable+"=hang", "SHUNTER_TIMEOUT=2")
+			if r.Hangs != 1 || r.Errors != 0 || r.Repeat == "" {
+				t.Errorf("got %+v", r)
+			}
+		})
+	}
+}
+
+func TestADeadProcessIsAnError(t *testing.T) {
+	r, _ := soak(t, false, small+"--processes --rounds 10", plantVariable+"=death")
+	if r.Errors != 1 || r.Hangs != 0 || !strings.Contains(r.Failure, "rank 3") {
+		t.Errorf("got %+v", r)
+	}
+}
+
+func TestBadFlagsAreRefused(t *testing.T) {
+	for flags, want := range map[string]string{
+		"--fault delay,typo":             `--fault is "typo", but must be one of delay, reorder, late`,
+		"--scenario typo":                `--scenario is "typo", but must be one of soak, scale, config, reorder`,
+		"--fault reorder --nodes 1":      "acts between nodes",
+		"--rounds 0":                     "above 0",
+		"--full-every -1":                "0 or more",
+		"--hidden 99999999":              "the limit is",
+		"--tokens 500000 --hidden 16384": "is free",
+	} {
+		if _, stderr, status := execute(t, small+flags); status != 1 || !strings.Contains(stderr, want) {
+			t.Errorf("%s gave exit status %d and %q", flags, status, stderr)
+		}
+	}
+}
+
+func TestRoundsFollowFromTheSeedAndFitTheirMemory(t *testing.T) {
+	for _, nodes := range [][]int{{0}, {0, 0, 0, 1}, slices.Repeat([]int{0}, 37)} {
+		j := &job{Nodes: nodes, Seed: 5, Tokens: 6, Hidden: 4000}
+		one, two, other := schedule{job: j}, schedule{job: j}, schedule{job: &job{Nodes: nodes, Seed: 6, Tokens: 6, Hidden: 4000}}
+		for number := 1; number <= 100; number++ {
+			x := one.round(number)
+			if !reflect.DeepEqual(x, two.round(number)) || x.seed == other.round(number).seed {
+				t.Fatalf("%v does not follow from the seed", x)
+			}
+			if err := x.shape.Check(len(nodes)); err != nil || x.bytes(x.hidden) > j.smallBytes() {
+				t.Fatalf("%v needs %d bytes of %d: %v", x, x.bytes(x.hidden), j.smallBytes(), err)
+			}
+		}
+	}
+}
+
+func TestTheFullShapeIsNotCut(t *testing.T) {
+	j := &job{Nodes: slices.Concat(slices.Repeat([]int{0}, 8), slices.Repeat([]int{1}, 8)), Tokens: 256, Hidden: 2048, Rounds: 1, FullEvery: 1}
+	if x := j.draw(1, nil); x.hidden != 7168 || x.Tokens(15) != 4096 {
+		t.Errorf("got %v", x)
+	}
+	site := &launch.Site{Device: device.CUDA, Here: j.Nodes, Processes: true, GPUs: 1, HeapBytes: 1 << 30, HostBytes: 120 << 30, GPUBytes: 78 << 30}
+	if err := j.fits(site); err != nil {
+		t.Error(err)
+	}
+	if site.GPUBytes = 24 << 30; j.fits(site) == nil {
+		t.Error("it fits in 24 GiB")
+	}
+}
+
+func TestLongRuns(t *testing.T) {
+	if !long {
+		t.Skip("set SHUNTER_TEST_LONG=1")
+	}
+	for name, flags := range map[string]string{
+		"4x8":       "--nodes 4 --ranks-per-node 8 --rounds 10000",
+		"soak":      "--scenario soak",
+		"scale":     "--scenario scale",
+		"scale 4x8": "--scenario scale --nodes 4",
+		"config":    "--scenario config",
+		"reorder":   "--scenario reorder",
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, _ := soak(t, true, "--device cpu "+flags)
+			t.Logf("%d rounds on %d ranks in %.0f s", r.Rounds, r.Ranks, r.Seconds)
+		})
+	}
+}
