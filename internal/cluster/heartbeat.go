@@ -1,6 +1,10 @@
 package cluster
 
-import "time"
+import (
+	"bufio"
+	"bytes"
+	"time"
+)
 
 const (
 	// beatTime is the time between a rank's heartbeats.
@@ -10,6 +14,16 @@ const (
 )
 
 var encodedBeat = frame{kind: frameBeat}.appendTo(nil)
+
+// takeBeat waits for the next frame, and takes it if it is a heartbeat. Unlike
+// readFrame it allocates nothing. A broken connection is left for that to find.
+func takeBeat(in *bufio.Reader) bool {
+	if header, _ := in.Peek(headerBytes); !bytes.Equal(header, encodedBeat) {
+		return false
+	}
+	_, _ = in.Discard(headerBytes)
+	return true
+}
 
 // saysSilent reads the number of a pulse. A watcher raises it to an odd one, and
 // only the rank itself to an even one.

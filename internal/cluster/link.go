@@ -65,14 +65,17 @@ func (l *link) signal() {
 // error, since the reading half sees the same fault.
 func (l *link) write() {
 	defer l.finish()
+	// The two lists are used in turn, so that a heartbeat allocates nothing.
+	var taken, batch net.Buffers
 	for range l.wake {
 		l.mu.Lock()
-		batch, last := l.queue, l.finished
-		l.queue = nil
+		last := l.finished
+		taken, l.queue = l.queue, taken[:0]
 		l.mu.Unlock()
-		frames := len(batch)
+		batch = taken
 		_, err := batch.WriteTo(l.conn)
-		l.unwritten.Add(-int64(frames))
+		clear(taken)
+		l.unwritten.Add(-int64(len(taken)))
 		if err != nil || last {
 			_ = l.conn.CloseWrite()
 			return

@@ -144,6 +144,10 @@ func (m *mesh) run(l *link, heard bool) {
 	var writing sync.WaitGroup
 	writing.Go(l.write)
 	for in := bufio.NewReader(l.conn); ; heard = true {
+		if takeBeat(in) {
+			m.expectBeat(l.peer)
+			continue
+		}
 		f, err := readFrame(in, m.size)
 		if err != nil || m.receive(l, f) != nil {
 			break
@@ -181,9 +185,6 @@ func (m *mesh) receive(from *link, f frame) error {
 		// Relaying comes first, as this rank may close once its round is complete.
 		m.relay(f, from)
 		m.board.post(f.number, f.rank, f.body)
-		return nil
-	case f.kind == frameBeat:
-		m.expectBeat(from.peer)
 		return nil
 	case f.kind == framePulse || f.kind == frameAnswer || f.kind == frameNotice && len(f.body) > 0:
 		m.flood(from, f)

@@ -220,8 +220,13 @@ func (m *monitor) adoptVerdict() bool {
 	if m.verdict.Load() != nil {
 		return true
 	}
+	number, body := m.g.member.Notice(topicVerdict)
+	if number == 0 {
+		return false
+	}
+	// Declaring it allocates, which a look at a sound group must not.
 	var v diagnosis.Verdict
-	if number, body := m.g.member.Notice(topicVerdict); number == 0 || json.Unmarshal(body, &v) != nil {
+	if json.Unmarshal(body, &v) != nil {
 		return false
 	}
 	// The process may exit on the error, and must not take the verdict with it.

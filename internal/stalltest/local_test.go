@@ -228,6 +228,19 @@ func TestOnTheCPU(t *testing.T) {
 	}
 }
 
+func TestWatchingASoundGroupAllocatesNothing(t *testing.T) {
+	join(t, spec{Device: device.CPU, Nodes: []int{2}, Timeout: 3 * time.Second, Meshed: true})
+	// In each second, both ranks send a heartbeat and look at their boards. The
+	// runtime allocates for itself now and then, so one second without will do.
+	var counts []float64
+	for len(counts) < 8 {
+		if counts = append(counts, testing.AllocsPerRun(1, func() { time.Sleep(time.Second) })); counts[len(counts)-1] == 0 {
+			return
+		}
+	}
+	t.Errorf("the allocations in a second were %v", counts)
+}
+
 // gpu makes sure of a CUDA driver: the machine's, or else the emulator.
 var gpu = sync.OnceValue(func() error {
 	if _, err := os.Stat("/dev/nvidiactl"); err != nil {
