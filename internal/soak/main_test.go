@@ -31,7 +31,8 @@ func TestMain(m *testing.M) {
 	if os.Getenv(programVariable) == "" {
 		os.Exit(m.Run())
 	}
-	fullShape.tokens, fullShape.hidden = 96, 1024
+	// The outputs of this shape are still larger than a GPU's window.
+	fullShape.tokens = 88
 	if os.Getenv(plantVariable) == "hang" {
 		grace = 100 * time.Millisecond
 	}

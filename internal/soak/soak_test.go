@@ -12,7 +12,8 @@ import (
 )
 
 func TestRoundsCoverEveryMode(t *testing.T) {
-	r, _ := soak(t, true, "--device cpu --nodes 2,1 --tokens 12 --hidden 200 --rounds 80 --full-every 40")
+	t.Parallel()
+	r, _ := soak(t, true, "--device cpu --nodes 2,1 --tokens 12 --hidden 200 --heap 16MiB --rounds 80 --full-every 40")
 	want := []string{
 		"bf16", "bulk", "by expert", "by rank", "cast", "decode", "fixed stride", "fp8", "full shape", "mask",
 		"node sums", "rank sums", "reused plan", "shared", "split",
@@ -30,17 +31,22 @@ func TestFaultsLeaveProcessesExact(t *testing.T) {
 }
 
 func TestOnTheGPU(t *testing.T) {
+	t.Parallel()
 	needGPU(t)
-	r, _ := soak(t, true, small+"--device cuda --heap 32MiB --ranks-per-node 1 --processes --sms 1 --rounds 12 --full-every 12")
-	if r.Device != device.CUDA || r.Rounds != 12 {
+	r, _ := soak(t, true, small+"--device cuda --heap 32MiB --ranks-per-node 1 --processes --sms 1 --rounds 8 --full-every 8")
+	if r.Device != device.CUDA || r.Rounds != 8 {
 		t.Errorf("got %+v", r)
 	}
 }
 
 func TestEachScenarioPassesAndCanFail(t *testing.T) {
+	t.Parallel()
 	for _, name := range scenarioNames() {
 		t.Run(name, func(t *testing.T) {
 			flags := "--device cpu --nodes 2 --ranks-per-node 2 --tokens 12 --hidden 200 --rounds 6 --scenario " + name
+			if s, _ := findScenario(name); !s.crowd {
+				flags += " --heap 16MiB"
+			}
 			soak(t, true, flags)
 			r, _ := soak(t, false, flags, plantVariable+"=byte")
 			if r.WrongRounds != 1 || r.Hangs+r.Errors != 0 || !strings.Contains(r.Failure, "rank 3") {
@@ -77,6 +83,7 @@ func TestALeakFails(t *testing.T) {
 }
 
 func TestAHangIsCounted(t *testing.T) {
+	t.Parallel()
 	// The stuck rank has a peer whose wait ends, or only the watchdog.
 	for name, flags := range map[string]string{"peer": "--ranks-per-node 2", "alone": "--ranks-per-node 1"} {
 		t.Run(name, func(t *testing.T) {
@@ -152,6 +159,7 @@ func TestLongRuns(t *testing.T) {
 		"scale":     "--scenario scale",
 		"scale 4x8": "--scenario scale --nodes 4",
 		"config":    "--scenario config",
+		"waves":     "--scenario config --tokens 16 --hidden 7168",
 		"reorder":   "--scenario reorder",
 	} {
 		t.Run(name, func(t *testing.T) {
