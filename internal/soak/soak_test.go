@@ -150,9 +150,12 @@ func TestTheFullShapeIsNotCut(t *testing.T) {
 }
 
 func TestLongRuns(t *testing.T) {
-	if !long {
-		t.Skip("set SHUNTER_TEST_LONG=1")
+	if long {
+		t.Run("long", testLongRuns)
 	}
+}
+
+func testLongRuns(t *testing.T) {
 	for name, flags := range map[string]string{
 		"4x8":       "--nodes 4 --ranks-per-node 8 --rounds 10000",
 		"soak":      "--scenario soak",

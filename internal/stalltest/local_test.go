@@ -282,9 +282,12 @@ func TestOnTheGPU(t *testing.T) {
 }
 
 func TestManyRanksOnFewCores(t *testing.T) {
-	if !long {
-		t.Skip("set SHUNTER_TEST_LONG=1 to stall 160 ranks")
+	if long {
+		t.Run("long", testManyRanksOnFewCores)
 	}
+}
+
+func testManyRanksOnFewCores(t *testing.T) {
 	s := spec{Device: device.CPU, Timeout: 30 * time.Second, Meshed: true}
 	for range 10 {
 		s.Nodes = append(s.Nodes, 16)

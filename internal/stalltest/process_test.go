@@ -203,9 +203,12 @@ func TestAFrozenRankIsNamed(t *testing.T) {
 
 // Processes that share a GPU wait on the host, behind a gate.
 func TestFaultsOfProcessesOnOneGPU(t *testing.T) {
-	if !long {
-		t.Skip("set SHUNTER_TEST_LONG=1 to stop and kill processes that share a GPU")
+	if long {
+		t.Run("long", testFaultsOfProcessesOnOneGPU)
 	}
+}
+
+func testFaultsOfProcessesOnOneGPU(t *testing.T) {
 	needGPU(t)
 	for s, cause := range map[syscall.Signal]diagnosis.Cause{syscall.SIGSTOP: diagnosis.CauseFrozen, syscall.SIGKILL: diagnosis.CauseDead} {
 		t.Run(string(cause), func(t *testing.T) {
