@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 VARIABLE = "SHUNTER_REPLACE_DEEP_EP"
-_NAMES = ("deep_ep", "deep_ep_cpp")
+_NAMES = ("deep_ep", "deep_ep_cpp", "deep_ep_v25")
 _FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shunter", "_dropin")
 
 
@@ -53,8 +53,10 @@ class _Finder:
 
     def _find_original(self) -> str | None:
         for finder in sys.meta_path:
-            if finder is not self and hasattr(finder, "find_spec"):
-                spec = finder.find_spec("deep_ep", None)
+            if finder is self or not hasattr(finder, "find_spec"):
+                continue
+            for name in ("deep_ep", "deep_ep_v25"):
+                spec = finder.find_spec(name, None)
                 # A folder that an uninstall left behind has no origin.
                 if spec is not None and spec.origin is not None:
                     return spec.origin

@@ -31,6 +31,40 @@ def strided(name: str, value: Any, where: torch.device, dtype: torch.dtype | Non
     return found
 
 
+def fits(value: torch.Tensor, where: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
+    """Is a quick form of tensor, which can then say what is wrong."""
+    try:
+        return value.dtype is dtype and value.shape == shape and value.device == where and value.is_contiguous()
+    except AttributeError:
+        return False
+
+
+def statistics(name: str, value: torch.Tensor, where: torch.device, dtype: torch.dtype, size: int) -> tuple[int, int]:
+    """Returns the address and the bytes of a vector that a call adds to."""
+    if not fits(value, where, dtype, (size,)):
+        tensor(name, value, where, dtype, size)
+    return value.data_ptr(), value.nbytes
+
+
+def scales(value: Any, where: torch.device, tokens: int) -> None:
+    """Checks the scales that come with rows. They may have any strides."""
+    if not (isinstance(value, torch.Tensor) and value.shape[:-1] == (tokens,) and value.device == where):
+        strided("the scales of x", value, where, None, tokens, None)
+    if value.element_size() != 4:
+        raise ShunterError(f"the scales of x must be torch.float32 or torch.int32, not {value.dtype}")
+
+
+def biases(bias: Any, where: torch.device, tokens: int, hidden: int) -> tuple[torch.Tensor | None, ...]:
+    """Returns the terms of a combine's bias, which is None, a tensor or a pair."""
+    terms = tuple(bias) if isinstance(bias, tuple | list) else (bias,)
+    if len(terms) > 2:
+        raise ShunterError(f"bias must be one tensor or two, not {len(terms)}")
+    for term in terms:
+        if term is not None:
+            tensor("bias", term, where, torch.bfloat16, tokens, hidden)
+    return terms
+
+
 def count(name: str, value: Any, least: int) -> int:
     """Returns a whole number as a plain int."""
     try:

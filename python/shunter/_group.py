@@ -99,7 +99,8 @@ class Group:
 
     def __init__(self, number: int, facts: Fields, where: torch.device, terms: _Terms) -> None:
         self.number, self.where, self.rank, self.size = number, where, terms.rank, terms.size
-        self.nodes: int = max(facts["Nodes"]) + 1
+        self.node_of: list[int] = facts["Nodes"]
+        self.nodes = max(self.node_of) + 1
         self.heap_bytes: int = facts["HeapBytes"]
         # Groups with the same mark can use each other's plans.
         self.mark = zlib.crc32(repr((self.rank, facts["Nodes"])).encode(), terms.processes)
@@ -214,8 +215,11 @@ def _release_all() -> None:
             _release(number, None)
 
 
-def join(rank: int, size: int, all_gather: AllGather, heap: int) -> Group:
-    """Is collective, and makes a group on the current GPU, or on the CPU if there is none or SHUNTER_DEVICE says so."""
+def join(rank: int, size: int, all_gather: AllGather, heap: int, **defaults: str) -> Group:
+    """Is collective, and makes a group on the current GPU, or on the CPU if there is none or SHUNTER_DEVICE says so.
+
+    The defaults stand in for variables that are not set.
+    """
     for _ in range(len(_overdue)):
         _release(*_overdue.pop(0))
     where, problem = torch.device("cpu"), None
@@ -228,7 +232,7 @@ def join(rank: int, size: int, all_gather: AllGather, heap: int) -> Group:
     for culprit, reason in enumerate(problems):
         if reason is not None:
             raise ShunterError(f"rank {culprit} ({names[culprit][0]}) cannot start: {reason}", [culprit])
-    terms = _Terms(rank, size, max(min(heaps), 1), dict(os.environ), zlib.crc32(repr(names).encode()))
+    terms = _Terms(rank, size, max(min(heaps), 1), {**defaults, **os.environ}, zlib.crc32(repr(names).encode()))
     return _join(where, terms, all_gather)
 
 

@@ -52,6 +52,8 @@ class Streams:
     @contextlib.contextmanager
     def detour(self, after: Event | None, asynchronous: bool, allocate_on_side: bool) -> Iterator["Detour"]:
         """Surrounds work on the side stream. Unless it is asynchronous and succeeds, the caller then waits for it."""
+        # In its deterministic mode PyTorch fills new tensors, which on the caller's stream would race with the call.
+        allocate_on_side = allocate_on_side or torch.are_deterministic_algorithms_enabled()
         detour, caller = Detour(self.device, self.side, allocate_on_side), self.current()
         self.fork(after)
         try:
@@ -85,6 +87,13 @@ class Detour:
         """Returns a tensor for the caller to keep."""
         with self.aside() if self._allocate_on_side else contextlib.nullcontext():
             tensor = self._device.empty(shape, dtype)
+        self.tensors.append(tensor)
+        return tensor
+
+    def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Is like empty, with the arguments of the device's allocator."""
+        with self.aside() if self._allocate_on_side else contextlib.nullcontext():
+            tensor = self._device.allocator()(shape, strides, dtype)
         self.tensors.append(tensor)
         return tensor
 

@@ -39,6 +39,14 @@ class Rank:
                 self._buffers[nodes, heap] = deep_ep.Buffer(self.group, heap, low_latency_mode=True)
         return self._buffers[nodes, heap]
 
+    def unified(self, nodes=1, kind=deep_ep.ElasticBuffer, **options):
+        """Is like buffer, for the second API."""
+        key = nodes, kind, *options.items()
+        if key not in self._buffers:
+            with variables(SHUNTER_RANKS_PER_NODE=SIZE // nodes):
+                self._buffers[key] = kind(self.group, num_max_tokens_per_rank=32, hidden=256, **options)
+        return self._buffers[key]
+
     def settle(self):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()

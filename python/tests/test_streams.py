@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import struct
+from unittest import mock
 
 import pytest
 import torch
-from ranks import local_buffers
+from ranks import local_buffers, variables
 from reference import Batch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import deep_ep
 from shunter import _device, _library
@@ -32,7 +34,7 @@ class Model(_device.Device):
     def __init__(self):
         super().__init__(torch.device("cpu"))
         self.streams, self.ran, self.lent, self.made_on, self.events = [], {}, set(), {}, 0
-        self.current = self.new_stream()
+        self.current, self.calls = self.new_stream(), []
         self.raw_stream = lambda: self.current.cuda_stream
 
     def current_stream(self):
@@ -81,6 +83,7 @@ def gpu(monkeypatch):
         number, *values = struct.unpack(f"{len(block) // 8}q", block)
         operation, fields = forms[number]
         if operation != "measure":
+            model.calls.append((operation, dict(zip(fields, values, strict=True))))
             model.note(operation, values[fields.index("Queue.Stream")])
         return call(block)
 
@@ -135,6 +138,12 @@ def test_normal_calls(gpu, operation, previous, asynchronous, on_side):
         with event:
             assert not gpu.current.past
         assert (operation in gpu.current.past) == asynchronous
+
+
+def test_outputs_that_pytorch_fills_are_made_on_the_side_stream(gpu, monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    *_, mask, _ = gpu.buffer.get_dispatch_layout(Batch((8,)).ids[0], 16)
+    assert gpu.made_on[mask.data_ptr()] is gpu.side and (mask.data_ptr(), gpu.current) in gpu.lent
 
 
 def test_a_failed_asynchronous_call_leaves_nothing_running_behind_the_caller(gpu):
@@ -192,3 +201,55 @@ def test_event_overlap():
     assert calls == [1] and event.event is None
     with pytest.raises(AssertionError, match="no event"):
         event.current_stream_wait()
+
+
+@pytest.fixture
+def unified(gpu):
+    """Returns an EPBuffer of one rank on the model."""
+    alone = mock.Mock(rank=lambda: 0, size=lambda: 1)
+    with (
+        mock.patch("deep_ep._unified.gather_through", lambda group: lambda mine: [mine]),
+        variables(SHUNTER_DEVICE="cpu"),
+    ):
+        buffer = deep_ep.EPBuffer(alone, num_max_tokens_per_rank=8, hidden=256)
+    gpu.side = buffer.runtime.first.streams.side
+    return buffer
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        self.names.add(operator.overloadpacket.__name__)
+        return operator(*arguments, **(keywords or {}))
+
+
+@pytest.mark.parametrize(("expand", "sync"), list(itertools.product([False, True], repeat=2)))
+def test_the_second_api_adds_nothing_to_the_engines_steps(gpu, unified, expand, sync):
+    x, ids, weights = Batch((8,)).inputs(0, "cpu")
+    with Operators() as operators:
+        rows, _, weights, handle, _ = unified.dispatch(x, ids, weights, None, 16, do_expand=expand, do_cpu_sync=sync)
+        out, _, _ = unified.combine(rows, handle, weights, x)
+    assert operators.names <= {"empty", "empty_strided"}
+    assert [operation for operation, _ in gpu.calls] == ["count"] * sync + ["dispatch", "combine"]
+    given = {name: value for _, fields in gpu.calls for name, value in fields.items()}
+    addresses = [given[f"{call}.{side}.Addr"] for call in ("Dispatch", "Combine") for side in ("In", "Out")]
+    assert addresses == [tensor.data_ptr() for tensor in (x, rows, rows, out)]
+    assert gpu.events == 0 and {stream for stream, _ in gpu.ran.values()} == {gpu.current}
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+def test_an_asynchronous_call_of_the_second_api(gpu, unified, deferred):
+    x, ids, weights = Batch((8,)).inputs(0, "cpu")
+    gpu.current.past.add("before")
+    options = {"previous_event": unified.capture(), "async_with_compute_stream": True, "defer_epilogue": deferred}
+    gpu.current.past.add("after")
+    returned = unified.dispatch(x, ids, weights, None, 16, do_cpu_sync=False, **options)
+    assert gpu.ran == {"dispatch": (gpu.side, {"before"})} and "dispatch" not in gpu.current.past
+    waited = (returned if deferred else returned[-1]).wait()
+    *outputs, handle = waited if deferred else returned[:-1]
+    assert gpu.current.past - {"before", "after"} == ({"dispatch", "receive"} if deferred else {"dispatch"})
+    for tensor in (x, ids, weights, *outputs, handle.dst_buffer_slot_idx):
+        assert {(tensor.data_ptr(), gpu.side), (tensor.data_ptr(), gpu.current)} <= gpu.lent

@@ -14,7 +14,8 @@ import torch
 import shunter
 
 EXAMPLE = Path(__file__).parents[2] / "examples/python/moe.py"
-WHO = "import importlib.util as u; print(*(s and s.origin for s in map(u.find_spec, ('deep_ep', 'deep_ep_cpp'))))"
+NAMES = "deep_ep", "deep_ep_cpp", "deep_ep_v25"
+WHO = f"import importlib.util as u; print(*(s and s.origin for s in map(u.find_spec, {NAMES})))"
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,7 @@ def stand_in(folder):
     files = {
         "deep_ep/__init__.py": "import deep_ep_cpp\n",
         "deep_ep_cpp.py": "",
+        "deep_ep_v25.py": "",
         f"{info}/METADATA": "Metadata-Version: 2.1\nName: deep_ep\nVersion: 1.2.1\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }

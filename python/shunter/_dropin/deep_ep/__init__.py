@@ -4,12 +4,15 @@ import logging
 
 import shunter
 from deep_ep._C import Config, topk_idx_t
+from deep_ep._unified import absent_name as __getattr__  # noqa: F401
 from deep_ep.buffer import Buffer
+from deep_ep.buffers.elastic import ElasticBuffer, EPHandle
+from deep_ep.buffers.ep import EPBuffer
 from deep_ep.utils import EventHandle, EventOverlap
 
 # The public part is the release whose API is complete here.
 __version__ = f"1.2.1+shunter.{shunter.__version__}"
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
+__all__ = ["Buffer", "Config", "EPBuffer", "EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap", "topk_idx_t"]
 
 # Only a warning is shown where logging has not been set up.
 logging.getLogger("shunter").warning("deep_ep is Shunter %s", shunter.__version__)

@@ -15,7 +15,7 @@ from shunter._errors import ShunterError
 from shunter._group import Fields, Group
 
 # With this many marks, the product of an empty tensor's other sizes still fits in 63 bits.
-_MARKS = 1 << 17
+MARKS = 1 << 17
 
 
 @dataclass
@@ -73,7 +73,7 @@ def ends_fields(group: Group, ends: torch.Tensor) -> Fields:
 def pack(group: Group, plan: Plan, ends: torch.Tensor, mask: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
     route, home, away = plan.route, plan.home, plan.away
     sizes = home.new_empty((plan.rows, plan.relayed, 0))
-    terms = home.new_empty((plan.most_tokens, route.topk, route.experts, int(route.cap > 0), group.mark % _MARKS, 0))
+    terms = home.new_empty((plan.most_tokens, route.topk, route.experts, int(route.cap > 0), group.mark % MARKS, 0))
     if mask is None:
         mask = home.new_empty((route.tokens, 0))
     if group.size <= NODE_RANKS:
@@ -92,7 +92,7 @@ def unpack(group: Group, handle: Any) -> Plan:
         tokens, _ = mask.shape
     except (TypeError, ValueError, AttributeError):
         raise ShunterError("the handle is not one that a normal dispatch of this group returned") from None
-    if mark != group.mark % _MARKS:
+    if mark != group.mark % MARKS:
         raise ShunterError("the handle belongs to another group, or to another rank")
     for table in (home, away):
         _checks.tensor("the handle", table, group.where, torch.uint8, None)

@@ -14,6 +14,7 @@ from deep_ep._config import round_up
 from deep_ep._runtime import reject_keywords, warn_once
 from deep_ep.utils.event import EventOverlap, handle_for
 from shunter import _checks
+from shunter._checks import fits, statistics
 from shunter._errors import ShunterError
 from shunter._group import Cast, Fields, Group, Kind
 
@@ -157,9 +158,9 @@ class LowLatency:
             where, running_at, running_bytes, waited_at, waited_bytes = group.where, 0, 0, 0, 0
             if running is not None:
                 name = "cumulative_local_expert_recv_stats"
-                running_at, running_bytes = _statistics(name, running, where, int32, recipe.rows_shape[0])
+                running_at, running_bytes = statistics(name, running, where, int32, recipe.rows_shape[0])
             if waited is not None:
-                waited_at, waited_bytes = _statistics("dispatch_wait_recv_cost_stats", waited, where, int64, group.size)
+                waited_at, waited_bytes = statistics("dispatch_wait_recv_cost_stats", waited, where, int64, group.size)
 
             empty = group.device.allocator()
             rows, counts, tables = empty(*recipe.rows), empty(*recipe.counts), empty(*recipe.tables)
@@ -218,19 +219,19 @@ class LowLatency:
                 warn_once("use_logfmt is ignored: rows come back in BF16, without LogFMT's loss")
             waited_at = waited_bytes = 0
             if waited is not None:
-                waited_at, waited_bytes = _statistics("combine_wait_recv_cost_stats", waited, where, int64, group.size)
+                waited_at, waited_bytes = statistics("combine_wait_recv_cost_stats", waited, where, int64, group.size)
             hidden, choices = recipe.hidden, (tokens, recipe.topk)
             if zero_copy:
                 x = self._staged(recipe, asynchronous)
-            elif not _fits(x, where, bfloat16, recipe.rows_shape):
+            elif not fits(x, where, bfloat16, recipe.rows_shape):
                 _, _, hidden = _checks.tensor("x", x, where, bfloat16, *recipe.rows_shape[:2], None)
-            if not _fits(weights, where, float32, choices):
+            if not fits(weights, where, float32, choices):
                 _checks.tensor("topk_weights", weights, where, float32, *choices)
             if getattr(ids, "shape", None) != choices:
                 _checks.strided("topk_idx", ids, where, None, *choices)
             if out is None:
                 out = group.device.allocator()((tokens, hidden), (hidden, 1), bfloat16)
-            elif not _fits(out, where, bfloat16, (tokens, hidden)):
+            elif not fits(out, where, bfloat16, (tokens, hidden)):
                 _checks.tensor("out", out, where, bfloat16, tokens, hidden)
             stream, home = group.device.raw_stream(), tables.data_ptr()
             if stream != allocated_on:
@@ -301,21 +302,6 @@ class LowLatency:
             # The caller may fill the next while the side stream reads this one.
             self._staging_turn ^= 1
         return staged
-
-
-def _fits(tensor: torch.Tensor, where: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
-    """Is a quick form of _checks.tensor, which can then say what is wrong."""
-    try:
-        return tensor.dtype is dtype and tensor.shape == shape and tensor.device == where and tensor.is_contiguous()
-    except AttributeError:
-        return False
-
-
-def _statistics(name: str, tensor: torch.Tensor, where: torch.device, dtype: torch.dtype, size: int) -> tuple[int, int]:
-    """Returns the address and the bytes of a vector that a call adds to."""
-    if not _fits(tensor, where, dtype, (size,)):
-        _checks.tensor(name, tensor, where, dtype, size)
-    return tensor.data_ptr(), tensor.nbytes
 
 
 def _check_options(asynchronous: bool, split: bool, keywords: dict[str, Any], *harmless: str) -> None:

@@ -47,9 +47,7 @@ class Call:
         rows, scales = x if isinstance(x, tuple | list) and len(x) == 2 else (x, None)
         tokens, _ = _checks.tensor("x", rows, where, None, None, None)
         if scales is not None:
-            _checks.strided("the scales of x", scales, where, None, tokens, None)
-            if scales.element_size() != 4:
-                raise ShunterError(f"the scales of x must be torch.float32 or torch.int32, not {scales.dtype}")
+            _checks.scales(scales, where, tokens)
         if ids is not None and _checks.tensor("topk_idx", ids, where, torch.int64, tokens, None)[1] == 0:
             raise ShunterError("topk_idx has no columns")
         if weights is not None:
@@ -202,12 +200,7 @@ class Call:
         rows, hidden = _checks.tensor("x", x, where, torch.bfloat16, None, None)
         if rows < plan.rows:
             raise ShunterError(f"x has {rows} rows, but the handle's dispatch delivered {plan.rows}")
-        biases = tuple(bias) if isinstance(bias, tuple | list) else (bias,)
-        if len(biases) > 2:
-            raise ShunterError(f"bias must be one tensor or two, not {len(biases)}")
-        for term in biases:
-            if term is not None:
-                _checks.tensor("bias", term, where, torch.bfloat16, tokens, hidden)
+        biases = _checks.biases(bias, where, tokens, hidden)
         if weights is not None:
             _checks.tensor("topk_weights", weights, where, torch.float32, rows, None)
         self._detour.uses(x, weights, *biases)

@@ -58,6 +58,9 @@ class Runtime:
                 self.groups[where] = self.first.beside(where)
         return self.groups.get(where, self.first)
 
+    def comm_stream(self) -> Any:
+        return self.first.streams.side if self.first.where.type == "cuda" else torch.cpu.current_stream()
+
     def is_available(self) -> bool:
         return bool(self.groups)
 

@@ -107,8 +107,7 @@ class Buffer:
 
     def get_comm_stream(self) -> Any:
         """Returns the stream of the normal and the asynchronous calls."""
-        first = self._alive().first
-        return first.streams.side if first.where.type == "cuda" else torch.cpu.current_stream()
+        return self._alive().comm_stream()
 
     def get_local_buffer_tensor(
         self, dtype: torch.dtype, size: Sequence[int] | None = None, offset: int = 0, use_rdma_buffer: bool = False

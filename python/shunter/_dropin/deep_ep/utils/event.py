@@ -35,16 +35,20 @@ class EventOverlap:
         self.event = event
         self.extra_tensors = extra_tensors
 
-    def current_stream_wait(self, release_handle: bool = False) -> None:
-        """Makes the current stream wait, runs the hook if one is registered, and drops the event if asked to."""
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Makes the current stream wait, and drops the event if asked to. Returns the result of the hook, if any."""
         if self.event is None:
             raise MisuseError("there is no event to wait for: only an asynchronous call has one")
         self.event.current_stream_wait()
         hook, self.hook_after_wait = self.hook_after_wait, None
-        if hook is not None:
-            hook()
+        result = None if hook is None else hook()
         if release_handle:
             self.event = None
+        return result
+
+    def wait(self) -> Any:
+        """Is current_stream_wait. After a call with defer_epilogue, it returns that call's results."""
+        return self.current_stream_wait()
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
         """Has the next wait call a function."""

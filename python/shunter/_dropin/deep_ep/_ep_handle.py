@@ -1,0 +1,52 @@
+"""The handle of the second API.
+
+Callers copy, offload and replace a handle's tensors, and build new handles from them. So a later call reads nothing
+but three of those. dst_buffer_slot_idx holds the plan's tables, and the numbers that the host needs are the shapes of
+token_metadata_at_forward and channel_linked_list, which are empty.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# Has the shape, the strides and the offset of each attribute that is a part of the tables.
+Views = dict[str, tuple[tuple[int, ...], tuple[int, ...], int]]
+
+
+@dataclass(eq=False, repr=False)
+class EPHandle:
+    """Says where a dispatch put its rows. It serves any number of combines and further dispatches on its buffer."""
+
+    do_expand: bool
+    num_experts: int
+    expert_alignment: int
+    num_max_tokens_per_rank: int
+    num_sms: int
+    topk_idx: torch.Tensor
+    num_recv_tokens: int
+    num_expanded_tokens: int
+    num_recv_tokens_per_expert_list: list[int]
+    psum_num_recv_tokens_per_scaleup_rank: torch.Tensor
+    psum_num_recv_tokens_per_expert: torch.Tensor
+    num_unaligned_recv_tokens_per_expert: torch.Tensor
+    recv_src_metadata: torch.Tensor
+    dst_buffer_slot_idx: torch.Tensor
+    token_metadata_at_forward: torch.Tensor | None
+    channel_linked_list: torch.Tensor | None
+
+    def __getattr__(self, name: str) -> Any:
+        """Makes a view of the tables when it is first asked for, which spares a dispatch the time."""
+        tables, views = self.__dict__.get("_parts", (None, {}))
+        if name not in views:
+            raise AttributeError(f"'EPHandle' object has no attribute {name!r}")
+        view = self.__dict__[name] = tables.as_strided(*views[name])
+        return view
+
+
+def new_handle(tables: torch.Tensor, views: Views, attributes: dict[str, Any]) -> EPHandle:
+    """Returns a handle that takes over the attributes, and finds the remaining ones in the tables."""
+    handle = EPHandle.__new__(EPHandle)
+    attributes["dst_buffer_slot_idx"], attributes["_parts"] = tables, (tables, views)
+    handle.__dict__ = attributes
+    return handle

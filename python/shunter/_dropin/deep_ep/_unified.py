@@ -1,0 +1,192 @@
+"""What ElasticBuffer and EPBuffer share: all but the signatures of their constructors and calls."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from deep_ep._config import nominal_nodes, round_up
+from deep_ep._ep_calls import Calls
+from deep_ep._ep_recipe import Style
+from deep_ep._runtime import Runtime, gather_through
+from deep_ep.utils.event import EventHandle
+from shunter import _checks, _group
+from shunter._errors import MisuseError, ShunterError
+from shunter._group import Kind
+
+_MIB = 1 << 20
+# A hint stops here. Larger calls run in waves, which at that size cost little.
+_MOST_HINTED = 1 << 30
+_USUAL_TOPK = 8
+_OVERLAPPING_SMS = 16  # engine.defaultSMs
+
+ENGRAM, PP, AGRS, BALANCING = "Engram", "pipeline parallelism", "all-gather and reduce-scatter", "load balancing"
+_ABSENT_CLASSES = {"EngramBuffer": ENGRAM, "PPBuffer": PP, "BucketBuffer": AGRS, "BufferAllocator": BALANCING}
+
+
+class AbsentError(ShunterError, AttributeError):
+    """A part of DeepEP that Shunter lacks. A caller that probes with hasattr does not find it."""
+
+
+def absent(name: str, feature: str) -> NoReturn:
+    raise AbsentError(f"{name} is not implemented: Shunter has DeepEP's dispatch and combine, but not its {feature}")
+
+
+def absent_name(name: str) -> NoReturn:
+    """Serves as a module's __getattr__."""
+    if name in _ABSENT_CLASSES:
+        absent(name, _ABSENT_CLASSES[name])
+    raise AttributeError(f"Shunter's deep_ep has no attribute {name!r}")
+
+
+class Absent:
+    """Stands for a method of a missing feature."""
+
+    def __init__(self, name: str, feature: str) -> None:
+        self._name, self._feature = name, feature
+
+    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
+        absent(self._name, self._feature)
+
+
+def mark_absent(owner: type, feature: str, *names: str) -> None:
+    for name in names:
+        setattr(owner, name, Absent(name, feature))
+
+
+class UnifiedBuffer:
+    """One rank's end of a group's dispatches and combines. Devices are chosen as for a Buffer."""
+
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None,
+        *,
+        cap: int,
+        hidden: int,
+        topk: int,
+        deterministic: bool,
+        hybrid: bool,
+        multiple_reduction: bool,
+        prefer_overlap: bool,
+        queue_pairs: int,
+        timeout: float,
+        explicitly_destroy: bool,
+    ) -> None:
+        if num_bytes is None:
+            num_bytes = self.get_buffer_size_hint(group, cap, hidden, topk, allow_multiple_reduction=multiple_reduction)
+        if not 0 <= num_bytes < 2**62:
+            raise ShunterError(f"num_bytes is {num_bytes}; give a real size")
+        self.group, self.num_bytes, self.num_max_tokens_per_rank = group, num_bytes, cap
+        self.rank_idx: int = group.rank()
+        self.num_ranks: int = group.size()
+        self.deterministic, self.explicitly_destroy = deterministic, explicitly_destroy
+        self.allow_hybrid_mode, self.allow_multiple_reduction = hybrid, multiple_reduction
+        self.prefer_overlap_with_compute, self.num_allocated_qps = prefer_overlap, queue_pairs or 1
+        all_gather = gather_through(group)
+        first = _group.join(self.rank_idx, self.num_ranks, all_gather, int(num_bytes), SHUNTER_TIMEOUT=str(timeout))
+        self.runtime: Runtime | None = Runtime(first)
+
+        self.num_rdma_ranks, self.num_nvlink_ranks = first.nodes, max(map(first.node_of.count, range(first.nodes)))
+        # DeepEP's numbering by node and position needs nodes of consecutive ranks and of one size.
+        grid = [node for node in range(first.nodes) for _ in range(self.num_nvlink_ranks)]
+        self.num_scaleup_ranks = self.num_nvlink_ranks if hybrid and first.node_of == grid else self.num_ranks
+        self.num_scaleout_ranks = self.num_ranks // self.num_scaleup_ranks
+        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank_idx, self.num_scaleup_ranks)
+        sum_nodes = bool(multiple_reduction and hybrid and first.nodes > 1)
+        self._style = Style(bool(multiple_reduction), sum_nodes, self.num_scaleup_ranks)
+        self._calls: dict[torch.device, Calls] = {}
+
+    def destroy(self) -> None:
+        """Waits for queued calls and frees the heap. Tensors that calls have returned stay valid."""
+        if not self.explicitly_destroy:
+            raise MisuseError("destroy needs a buffer that was made with explicitly_destroy=True")
+        runtime, self.runtime = self.runtime, None
+        self._calls.clear()
+        if runtime is not None:
+            runtime.destroy()
+
+    def _alive(self) -> Runtime:
+        if self.runtime is None:
+            raise ShunterError("this buffer has been destroyed")
+        return self.runtime
+
+    def _calls_for(self, x: Any) -> Calls:
+        if isinstance(x, (tuple, list)) and x:
+            x = x[0]
+        try:
+            return self._calls[x.device]
+        except (AttributeError, KeyError):
+            group = self._alive().group_for(x)
+            return self._calls.setdefault(group.where, Calls(group, self._style))
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: Any,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        """Returns a budget with which calls take one wave on nodes of eight, unless that needs more than 1 GiB.
+
+        The combine decides it, whose rows are BF16 whatever the dispatch sends. This is not collective.
+        """
+        cap = _checks.count("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
+        topk = _checks.count("num_topk", num_topk, 0) or _USUAL_TOPK
+        ranks: int = group.size()
+        returned = min(topk, ranks) if allow_multiple_reduction else topk
+        block = cap * returned * (2 * _checks.count("hidden", hidden, 1) + 16 * topk + 128)
+        # There are two slots. Across nodes each holds a block per node, in the third of the heap that is not the wire.
+        blocks = 2 if nominal_nodes(ranks) == 1 else 6 * nominal_nodes(ranks)
+        # The rest covers the smallest heap, however the ranks are spread over nodes.
+        return round_up(min(blocks * block, _MOST_HINTED) + (8 + ranks) * _MIB, 2 * _MIB)
+
+    @staticmethod
+    def capture() -> EventHandle:
+        """Returns an event behind the work on the current stream."""
+        return EventHandle()
+
+    def get_comm_stream(self) -> Any:
+        """Returns the stream of the calls that are asynchronous or follow an event."""
+        return self._alive().comm_stream()
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        """Returns the number of nodes, and the ranks of the largest."""
+        return self.num_rdma_ranks, self.num_nvlink_ranks
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        """Returns the same in hybrid mode on nodes of one size, and otherwise one domain of all ranks."""
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
+
+    def get_theoretical_num_sms(
+        self,
+        num_experts: int,
+        num_topk: int,
+        num_scaleout_topk: int = 0,
+        rdma_gbs: float = 0,
+        nvlink_gbs: float = 0,
+        sm_read_gbs: float = 0,
+        sm_write_gbs: float = 0,
+    ) -> int:
+        """Returns the engine's default if overlap is preferred, and otherwise all SMs. No argument changes that."""
+        where = self._alive().first.where
+        if self.prefer_overlap_with_compute or where.type != "cuda":
+            return _OVERLAPPING_SMS
+        return int(torch.cuda.get_device_properties(where).multi_processor_count)
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        """Returns a value for num_qps, which calls ignore: the transport opens its own connections."""
+        return self.num_allocated_qps
+
+    def _barrier(self, on_side: bool, with_cpu_sync: bool) -> None:
+        """Dispatches no tokens. Like every round, that ends on no rank before all have begun it."""
+        group = self._alive().first
+        x, ids = (torch.empty((0, 1), dtype=dtype, device=group.where) for dtype in (torch.bfloat16, torch.int64))
+        arguments = x, ids, None, None, group.size, 1, 1, 1, None, False, False, False, False, False
+        if with_cpu_sync:
+            group.device.synchronize()
+        self._calls_for(x).make(Kind.DISPATCH, arguments, None, None, False, on_side, False)
+        if with_cpu_sync:
+            group.wait()

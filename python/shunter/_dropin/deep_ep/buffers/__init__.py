@@ -1,0 +1,1 @@
+"""The buffers of DeepEP's second API."""

@@ -1,0 +1,133 @@
+"""DeepEP's second API, as of version 2.1."""
+
+from typing import Any
+
+from torch import Tensor
+
+from deep_ep._ep_handle import EPHandle
+from deep_ep._unified import AGRS, ENGRAM, PP, UnifiedBuffer, absent, mark_absent
+from deep_ep.utils.event import EventHandle
+from shunter._group import Kind
+
+__all__ = ["EPHandle", "ElasticBuffer"]
+
+
+class ElasticBuffer(UnifiedBuffer):
+    """Making one is collective. num_bytes, or else the size hint, is the heap's budget."""
+
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: int = 300,
+        num_gpu_timeout_secs: int = 100,
+        explicitly_destroy: bool = False,
+    ) -> None:
+        if num_cpu_bytes:
+            absent("num_cpu_bytes", ENGRAM)
+        super().__init__(
+            group,
+            num_bytes,
+            cap=num_max_tokens_per_rank,
+            hidden=hidden,
+            topk=num_topk,
+            deterministic=deterministic,
+            hybrid=allow_hybrid_mode,
+            multiple_reduction=allow_multiple_reduction,
+            prefer_overlap=prefer_overlap_with_compute,
+            queue_pairs=num_allocated_qps,
+            timeout=max(num_cpu_timeout_secs, num_gpu_timeout_secs),
+            explicitly_destroy=explicitly_destroy,
+        )
+
+    def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
+        """Holds the current stream, and the host if asked to, until all ranks have come this far."""
+        self._barrier(use_comm_stream, with_cpu_sync)
+
+    def dispatch(
+        self,
+        x: Tensor | tuple[Tensor, Tensor],
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> Any:
+        """Sends each token once to each of its ranks, or with do_expand to each of its experts.
+
+        Returns the rows, their local ids (None if expanded), their weights, a handle and an event. Rows are ordered by
+        source rank and token, within each expert if expanded. The host waits for their number, unless it is given a
+        handle or do_cpu_sync is False; the outputs then have the size of the worst case.
+        """
+        cap = num_max_tokens_per_rank
+        if cap is None and handle is None:
+            cap = self.num_max_tokens_per_rank
+        arguments = (
+            *(x, topk_idx, topk_weights, cumulative_local_expert_recv_stats, num_experts, cap, expert_alignment),
+            *(num_sms, handle, do_handle_copy, do_cpu_sync, do_expand, do_zero_padding, use_tma_aligned_col_major_sf),
+        )
+        return self._calls_for(x).make(
+            Kind.DISPATCH,
+            arguments,
+            previous_event,
+            previous_event_before_epilogue,
+            async_with_compute_stream,
+            allocate_on_comm_stream,
+            False,
+        )
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: EPHandle,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> Any:
+        """Returns the sum of each token's bias and rows, each choice's weight from its expert's rank, and an event."""
+        arguments = x, handle, topk_weights, bias, num_sms
+        return self._calls_for(x).make(
+            Kind.COMBINE,
+            arguments,
+            previous_event,
+            previous_event_before_epilogue,
+            async_with_compute_stream,
+            allocate_on_comm_stream,
+            False,
+        )
+
+
+mark_absent(ElasticBuffer, ENGRAM, "engram_write", "engram_fetch", "get_engram_storage_size_hint")
+mark_absent(ElasticBuffer, PP, "pp_set_config", "pp_send", "pp_recv", "get_pp_buffer_size_hint")
+mark_absent(ElasticBuffer, AGRS, "all_gather", "agrs_set_config", "agrs_new_session", "agrs_get_inplace_tensor")
+mark_absent(ElasticBuffer, AGRS, "create_agrs_session", "destroy_agrs_session")
+mark_absent(ElasticBuffer, AGRS, "get_agrs_buffer_size_hint", "get_agrs_num_max_session_bytes")
