@@ -138,7 +138,10 @@ func basics(s spec) []exchange {
 	byExpert.ByExpert, byExpert.Weigh, byExpert.Tree = true, true, plan.Tree{}
 	summed := byExpert
 	summed.Tree.Ranks = true
-	return []exchange{simplest, bulk(s), byExpert, summed, decode(s)}
+	// This one is routed by the kernel that packs, and has no rows in its slot.
+	pushed := bulk(s)
+	pushed.Capacity, pushed.SharedOut = true, true
+	return []exchange{simplest, bulk(s), byExpert, summed, decode(s), pushed}
 }
 
 // everyValue casts all 65,536 BF16 values, in several kinds of company.

@@ -153,6 +153,9 @@ func (l *launcher) pack(routers int) error {
 	}
 	l.params.Grain.Routers = int32(routers)
 	movers := min(l.blocks(l.ownTokens()), max(l.sms-routers, (l.sms+1)/2))
+	if c.Terms().Has(layout.Direct) {
+		movers = 0 // The entries have no room for rows, which the next step pushes.
+	}
 	return l.queue(l.kernels.routeAndPack, routers+movers, mem.Align(4*int(c.Plan.Buckets), 16))
 }
 
