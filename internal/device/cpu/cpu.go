@@ -32,8 +32,6 @@ type Device struct {
 	targets []mem.Addr
 	terms   []simd.Term
 	scales  []uint32
-	// warmed only keeps the loads of warm from being compiled away.
-	warmed uint32
 }
 
 // Open returns a device that uses the named routines, or the fastest.
@@ -161,6 +159,10 @@ func (d *Device) move(c *layout.Call, step layout.Step, r layout.Round) {
 		panic(fmt.Sprint("cpu: no such move: ", step.Op))
 	}
 }
+
+// batchTokens is how many tokens' rows are looked up before any is moved. The
+// cache misses of the look-ups then overlap, instead of each waiting behind a row.
+const batchTokens = 128
 
 // cacheBytes is how much one step may write and still expect its reader to
 // find it in the cache. Larger writes bypass the cache.

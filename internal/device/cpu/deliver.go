@@ -44,9 +44,8 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 			}
 		}
 	}
-	for token, end := c.WaveRange(wave); token < end && terms.Has(layout.Direct); token++ {
-		d.warm(c, token, end)
-		d.push(c, token, stream)
+	for token, end := c.WaveRange(wave); token < end && terms.Has(layout.Direct); token += batchTokens {
+		d.push(c, token, min(token+batchTokens, end), stream)
 	}
 	if wave == 0 {
 		blankIDs(c, int(rows))
@@ -168,22 +167,30 @@ func (d *Device) pull(c *layout.Call, a arrival, index int, columns mem.Ptr[int3
 	d.simd.Copy(d.targets, from, bytes, stream)
 }
 
-// push copies one of this rank's tokens into the shared buffers of its node.
-func (d *Device) push(c *layout.Call, token int, stream bool) {
+// push copies a batch of this rank's tokens into the shared buffers of its node.
+func (d *Device) push(c *layout.Call, first, end int, stream bool) {
 	g, terms := d.group, c.Terms()
 	bytes, words := int64(terms.RowBytes), int(terms.ScaleWords)
+	var starts [batchTokens + 1]int
 	d.targets = d.targets[:0]
-	for _, choice := range choicesOf(c, token) {
-		if choice.Place&layout.PlaceFirst == 0 || int32(choice.Node) != g.Node {
-			continue
+	for token := first; token < end; token++ {
+		choices := choicesOf(c, token)
+		for i := range choices {
+			choice := &choices[i]
+			if choice.Place&layout.PlaceFirst == 0 || int32(choice.Node) != g.Node {
+				continue
+			}
+			window := &d.windows[g.Peers.At(int(choice.Rank)).Local]
+			row := unmovedRow(c, choice)
+			d.targets = append(d.targets, window.Rows.Add(int64(row)*bytes))
+			copyWords(mem.Ptr[uint32](window.Scales).Add(row*words), 1, c.InScales.Row(token, 0), c.InScales.ColumnStride, words)
+			d.moved(int32(choice.Rank), terms.RowBytes+4*terms.ScaleWords)
 		}
-		window := &d.windows[g.Peers.At(int(choice.Rank)).Local]
-		row := int(*c.Plan.Mine.At(terms.RankBucket(int(choice.Rank)))) + int(choice.Place&layout.PlaceOrdinal)
-		d.targets = append(d.targets, window.Rows.Add(int64(row)*bytes))
-		copyWords(mem.Ptr[uint32](window.Scales).Add(row*words), 1, c.InScales.Row(token, 0), c.InScales.ColumnStride, words)
-		d.moved(int32(choice.Rank), terms.RowBytes+4*terms.ScaleWords)
+		starts[token-first+1] = len(d.targets)
 	}
-	d.simd.Copy(d.targets, c.In.Add(int64(token)*bytes), bytes, stream)
+	for i := range end - first {
+		d.simd.Copy(d.targets[starts[i]:starts[i+1]], c.In.Add(int64(first+i)*bytes), bytes, stream)
+	}
 }
 
 // zeroPadding clears the rows between each expert's last and the next aligned one.

@@ -14,19 +14,6 @@ func choicesOf(c *layout.Call, token int) []layout.Choice {
 	return c.Plan.Choices.Add(token * topK).Slice(topK)
 }
 
-// warm brings the choices of the next tokens before end into the cache, at every
-// warmTokens-th token. Between two rows each of their lines would be a miss of its
-// own, whereas here the misses overlap.
-func (d *Device) warm(c *layout.Call, token, end int) {
-	const warmTokens = 64
-	if topK := int(c.Terms().TopK); token%warmTokens == 0 {
-		choices := c.Plan.Choices.Add(token * topK).Slice(min(warmTokens, end-token) * topK)
-		for i := 0; i < len(choices); i += 2 {
-			d.warmed += choices[i].Place
-		}
-	}
-}
-
 // pack fills this rank's parcels with a wave: one for its own node, with an
 // entry for every token, and one for each other node, with those that go there.
 func (d *Device) pack(c *layout.Call, wave int32, r layout.Round) {

@@ -66,25 +66,33 @@ func (d *Device) appendOwn(c *layout.Call, index int, position int32) bool {
 
 // sum adds up what came back for each of this rank's tokens in a wave.
 func (d *Device) sum(c *layout.Call, wave int32, r layout.Round) {
-	terms := c.Terms()
-	bytes, stream := int64(terms.RowBytes), streams(c, int64(c.Plan.Tokens))
 	first, end := c.WaveRange(wave)
-	for token := first; token < end; token++ {
-		d.warm(c, token, end)
+	for token := first; token < end; token += batchTokens {
+		d.sumBatch(c, token, min(token+batchTokens, end), r)
+	}
+	for token := first; token < end && c.Terms().Has(layout.Sided); token++ {
+		// Side values always go through the slot, this rank's own too.
 		d.terms = d.terms[:0]
+		d.collect(c, token, r, false)
+		d.sumSides(c, c.OutSide.Add(token*int(c.Terms().TopK)))
+	}
+}
+
+func (d *Device) sumBatch(c *layout.Call, first, end int, r layout.Round) {
+	bytes, stream := int64(c.Terms().RowBytes), streams(c, int64(c.Plan.Tokens))
+	var starts [batchTokens + 1]int
+	d.terms = d.terms[:0]
+	for token := first; token < end; token++ {
 		for _, bias := range c.Biases {
 			if bias != 0 {
 				d.terms = append(d.terms, simd.Term{Row: bias.Add(int64(token) * bytes), Weight: 1})
 			}
 		}
 		d.collect(c, token, r, c.Options&layout.InPlace != 0)
-		d.simd.Sum(c.Out.Add(int64(token)*bytes), d.terms, int(c.Hidden), stream)
-		if terms.Has(layout.Sided) {
-			// Side values always go through the slot, this rank's own too.
-			d.terms = d.terms[:0]
-			d.collect(c, token, r, false)
-			d.sumSides(c, c.OutSide.Add(token*int(terms.TopK)))
-		}
+		starts[token-first+1] = len(d.terms)
+	}
+	for i := range end - first {
+		d.simd.Sum(c.Out.Add(int64(first+i)*bytes), d.terms[starts[i]:starts[i+1]], int(c.Hidden), stream)
 	}
 }
 
