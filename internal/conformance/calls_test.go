@@ -140,7 +140,7 @@ func basics(s spec) []exchange {
 	summed.Tree.Ranks = true
 	// This one is routed by the kernel that packs, and has no rows in its slot.
 	pushed := bulk(s)
-	pushed.Capacity, pushed.SharedOut = true, true
+	pushed.Capacity, pushed.SharedOut, pushed.Tokens, pushed.RowBytes = true, true, 3, 128
 	return []exchange{simplest, bulk(s), byExpert, summed, decode(s), pushed}
 }
 
