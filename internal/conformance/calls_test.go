@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"math"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -138,10 +139,13 @@ func basics(s spec) []exchange {
 	byExpert.ByExpert, byExpert.Weigh, byExpert.Tree = true, true, plan.Tree{}
 	summed := byExpert
 	summed.Tree.Ranks = true
-	// This one is routed by the kernel that packs, and has no rows in its slot.
-	pushed := bulk(s)
-	pushed.Capacity, pushed.SharedOut, pushed.Tokens, pushed.RowBytes = true, true, 3, 128
-	return []exchange{simplest, bulk(s), byExpert, summed, decode(s), pushed}
+	// With the whole GPU, the kernel that packs also routes. The last of these has
+	// no rows in its slot.
+	ahead, late, pushed := decode(s), decode(s), bulk(s)
+	late.Tree = plan.Tree{}
+	pushed.Capacity, pushed.SharedOut, pushed.Tokens = true, true, max(200/s.ranks(), 1)
+	ahead.SMs, late.SMs, pushed.SMs = math.MaxInt32, math.MaxInt32, math.MaxInt32
+	return []exchange{simplest, bulk(s), byExpert, summed, decode(s), ahead, late, pushed}
 }
 
 // everyValue casts all 65,536 BF16 values, in several kinds of company.
