@@ -43,13 +43,15 @@ func TestContractOnSoftRoCE(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	transporttest.Contract(t, func(ctx context.Context, job transport.Job, peers []int, regions []transport.Region) (transport.Endpoint, error) {
+	open := func(ctx context.Context, job transport.Job, peers []int, regions []transport.Region) (transport.Endpoint, error) {
 		driver, err := New(job, survey.Ports[:job.Rails])
 		if err != nil {
 			return nil, err
 		}
 		return link.Connect(ctx, job, driver, peers, regions)
-	})
+	}
+	t.Run("LibcIsUntouched", func(t *testing.T) { libcIsUntouched(t, open) })
+	transporttest.Contract(t, open)
 }
 
 // flushing makes a device treat its first region as GPU memory once it is

@@ -53,12 +53,39 @@ static const char *load(const char *name) {
   return NULL;
 }
 
+extern char **environ;
+
+// libfabric's cache of registrations watches memory by rewriting the first bytes of
+// libc's brk, mmap and munmap whenever a first domain opens or a last one closes.
+// A thread that is inside one of them then resumes in mid-instruction and crashes.
+// Regions are registered once, so they need no cache. The library reads this
+// variable once, as it starts. It is the one that fails nobody else in the process:
+// EFA sets a count of its own, and refuses to open a cache that has no monitor.
+#define CACHE_COUNT "FI_MR_CACHE_MAX_COUNT"
+
+// forgo_cache returns whether it has set the variable. setenv could free the list
+// under another thread's getenv, so the list is replaced and never freed.
+static bool forgo_cache(void) {
+  if (getenv(CACHE_COUNT) || getenv("FI_MR_CACHE_MONITOR")) return false;
+  char **old = environ;
+  size_t n = 0;
+  while (old && old[n]) n++;
+  char **list = calloc(n + 2, sizeof *list);
+  if (!list) return false;
+  for (size_t i = 0; i < n; i++) list[i] = old[i];
+  list[n] = CACHE_COUNT "=0";
+  __atomic_store_n(&environ, list, __ATOMIC_RELEASE);
+  return true;
+}
+
 // Some providers' libraries replace signal handlers when they are loaded. Go needs
 // its own back, or a nil dereference or a SIGTERM kills the process.
 const char *shim_load(const char *name) {
   struct sigaction saved[SIGSYS + 1];
   for (int s = 1; s <= SIGSYS; s++) sigaction(s, NULL, &saved[s]);
+  bool set = forgo_cache();
   const char *error = load(name);
+  if (set) unsetenv(CACHE_COUNT);
   for (int s = 1; s <= SIGSYS; s++) sigaction(s, &saved[s], NULL);
   return error;
 }
