@@ -18,6 +18,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
@@ -50,7 +51,7 @@ type Network interface {
 }
 
 // Machine is one rank's side of the protocol. One goroutine at a time may use
-// it, apart from Bytes and Failure.
+// it, apart from Bytes, Loads and Failure.
 type Machine struct {
 	group   layout.Group
 	control mem.Addr
@@ -68,8 +69,9 @@ type Machine struct {
 	turn int
 	// latestBytes is the size of the rows of the message that was begun last.
 	latestBytes int64
+	// now is the time that the machine was last told.
+	now time.Duration
 
-	bytes   atomic.Int64
 	failure atomic.Pointer[error]
 }
 
@@ -140,6 +142,9 @@ func (m *Machine) awaited() *layout.Mail {
 	return mail
 }
 
+// Tick tells the machine the time, on a clock that never goes back.
+func (m *Machine) Tick(now time.Duration) { m.now = now }
+
 // Send clears the rounds that have become ready, and starts all the writes that
 // the rails have room for. It reports whether it did anything.
 func (m *Machine) Send() bool {
@@ -174,7 +179,7 @@ func (m *Machine) Handle(e transport.Event) {
 	case transport.Arrived:
 		m.receive(l, e.Tag)
 	case transport.Sent:
-		l.sent(e.Rail, e.Bytes)
+		l.sent(e.Rail, e.Bytes, m.now)
 	case transport.Failed:
 		m.fail(l, e.Err)
 	}
@@ -215,9 +220,6 @@ func (m *Machine) Received(n layout.Round) bool {
 // Quiet reports whether every cleared round is over in both directions, on the
 // links that are up. Nobody then waits for this rank to use the network.
 func (m *Machine) Quiet() bool { return m.Flushed() && m.Received(m.next-1) }
-
-// Bytes returns the bytes of all the writes that the transport has accepted.
-func (m *Machine) Bytes() int64 { return m.bytes.Load() }
 
 // Failure returns the first failure of a link, or nil.
 func (m *Machine) Failure() error {

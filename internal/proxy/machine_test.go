@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
@@ -116,6 +117,26 @@ func TestRailsShareByTheirSpeeds(t *testing.T) {
 				t.Errorf("rails of the speeds %v carried the shares %.2f", speeds, carried)
 			}
 		}
+	}
+}
+
+func TestLoadsCountBytesAndBusyTimeByRail(t *testing.T) {
+	r := newRanks(t, 0, 4096, 0, 1)[0]
+	m, network := newMachine(t, r, 1, 1)
+	for n := range layout.Round(3) {
+		r.address(n, 100)
+		r.ring(n, false)
+		m.Tick(time.Duration(n) * time.Second)
+		m.Send()
+		for _, w := range network.writes[2*n:] {
+			m.Tick(m.now + time.Millisecond)
+			m.Handle(sentEvent(w))
+		}
+	}
+	message := 100 + mem.SizeOf[layout.Header]()
+	want := []Load{{Peer: 1, Bytes: 2 * message, Busy: 4 * time.Millisecond}, {Peer: 1, Rail: 1, Bytes: message, Busy: 2 * time.Millisecond}}
+	if got := m.Loads(nil); !slices.Equal(got, want) {
+		t.Errorf("the loads are %+v, not %+v", got, want)
 	}
 }
 

@@ -48,12 +48,13 @@ const (
 )
 
 // Proxy is a goroutine that drives a Machine over an endpoint. Its methods must
-// not overlap, apart from Bytes, Failure and, unless the bells are Carried, Ring.
+// not overlap, apart from Bytes, Loads, Failure and, unless the bells are Carried, Ring.
 type Proxy struct {
 	machine  *Machine
 	endpoint transport.Endpoint
 	bells    Bells
 	alone    bool
+	start    time.Time
 	events   [64]transport.Event
 
 	rung, stop atomic.Bool
@@ -74,7 +75,7 @@ func Start(c Config, endpoint transport.Endpoint, bells Bells) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Proxy{machine: machine, endpoint: endpoint, bells: bells, alone: c.Alone, leftovers: make(chan struct{}, 1)}
+	p := &Proxy{machine: machine, endpoint: endpoint, bells: bells, alone: c.Alone, start: time.Now(), leftovers: make(chan struct{}, 1)}
 	p.Resume()
 	return p, nil
 }
@@ -89,8 +90,11 @@ func (p *Proxy) Ring() {
 	p.endpoint.Wake()
 }
 
-// Bytes returns the bytes of all the writes that the transport has accepted.
+// Bytes returns the bytes of all the pieces that the transport has accepted.
 func (p *Proxy) Bytes() int64 { return p.machine.Bytes() }
+
+// Loads appends the load of every rail, by peer and then by rail.
+func (p *Proxy) Loads(loads []Load) []Load { return p.machine.Loads(loads) }
 
 // Failure returns the first failure of a link, or nil.
 func (p *Proxy) Failure() error { return p.machine.Failure() }
@@ -148,8 +152,12 @@ func (p *Proxy) Close(ctx context.Context) error {
 
 // step does all that can be done without waiting, and reports if that was anything.
 func (p *Proxy) step() bool {
+	p.machine.Tick(time.Since(p.start))
 	busy := p.machine.Send()
 	n := p.endpoint.Poll(p.events[:])
+	if n > 0 {
+		p.machine.Tick(time.Since(p.start))
+	}
 	for _, event := range p.events[:n] {
 		p.machine.Handle(event)
 	}

@@ -3,6 +3,7 @@ package proxy
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
@@ -41,15 +42,20 @@ type outbox struct {
 }
 
 type rail struct {
+	name  string
 	speed float64
-	// bytes counts those of unfinished writes.
-	bytes int64
+	// writes and bytes count the unfinished writes, of which there have been some
+	// ever since since.
+	writes int
+	bytes  int64
+	since  time.Duration
+	meter
 }
 
 func newOutbox(first layout.Round, rails []transport.Rail, index int) outbox {
-	o := outbox{sending: first, first: index % len(rails)}
-	for _, r := range rails {
-		o.rails = append(o.rails, rail{speed: r.Speed})
+	o := outbox{sending: first, first: index % len(rails), rails: make([]rail, len(rails))}
+	for i, r := range rails {
+		o.rails[i].name, o.rails[i].speed = r.Name, r.Speed
 	}
 	return o
 }
@@ -139,8 +145,13 @@ func (m *Machine) write(l *link, region int, part layout.Run, last bool) bool {
 			return false
 		}
 	}
-	m.bytes.Add(w.Bytes)
-	l.rails[w.Rail].bytes += w.Bytes
+	r := &l.rails[w.Rail]
+	if r.writes == 0 {
+		r.since = m.now
+	}
+	r.carried.Add(w.Bytes)
+	r.bytes += w.Bytes
+	r.writes++
 	l.writes++
 	l.number++
 	if region == WireRegion || last {
@@ -170,9 +181,13 @@ func (o *outbox) choose(bytes int64, full uint64) int {
 	return best
 }
 
-func (o *outbox) sent(rail int, bytes int64) {
+func (o *outbox) sent(rail int, bytes int64, now time.Duration) {
 	if uint(rail) < uint(len(o.rails)) {
-		o.rails[rail].bytes -= bytes
+		r := &o.rails[rail]
+		r.bytes -= bytes
 		o.writes--
+		if r.writes--; r.writes == 0 {
+			r.busy.Add(int64(now - r.since))
+		}
 	}
 }
