@@ -29,6 +29,8 @@ type arguments struct {
 	Combine  engine.Combine
 	// Dense says that the call will write all of an output that may be new.
 	Dense bool
+	// Shared is the shared buffer to make, or the one that holds a combine's rows.
+	Shared mem.Span
 
 	// Serial names the call to receive.
 	Serial uint64
@@ -54,6 +56,7 @@ var operations = map[string]operation{
 	"refuse":   refuse,
 	"sync":     syncStream,
 	"check":    check,
+	"share":    share,
 }
 
 var spareArguments = sync.Pool{New: func() any { return new(arguments) }}
@@ -148,6 +151,10 @@ func dispatch(ctx context.Context, g *group, a *arguments) (uint64, error) {
 func combine(ctx context.Context, g *group, a *arguments) (uint64, error) {
 	if err := a.restore(ctx, g, layout.KindCombine, a.Combine.Out); err != nil {
 		return 0, err
+	}
+	var err error
+	if a.Combine.Shared, err = g.shared.find(a.Shared.Addr); err != nil {
+		return 0, g.Refuse(ctx, layout.KindCombine, err, a.Queue)
 	}
 	sent, err := g.Combine(ctx, &a.plan, &a.Combine, a.Queue)
 	return a.conclude(ctx, g, sent, err)

@@ -24,6 +24,7 @@ type group struct {
 	told       atomic.Int64
 	toldBroken atomic.Bool
 	closed     chan struct{}
+	shared     sharedBuffers
 }
 
 // waits is the context of the calls that began since the last interrupt.

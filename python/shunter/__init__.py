@@ -3,8 +3,21 @@
 Importing this package starts no thread and loads neither PyTorch nor the engine, so it is safe before a fork.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 import _shunter_import  # noqa: F401  (where .pth files are not read, this makes deep_ep importable)
 from shunter._errors import BrokenError, RefusedError, ShunterError
 
 __version__ = "0.1.0"
-__all__ = ["BrokenError", "RefusedError", "ShunterError", "__version__"]
+__all__ = ["BrokenError", "ExpertGroup", "Pending", "RefusedError", "Routed", "ShunterError", "__version__"]
+
+if TYPE_CHECKING:
+    from shunter._native import ExpertGroup, Pending, Routed
+else:
+
+    def __getattr__(name: str) -> object:
+        """Loads PyTorch when the native API is first used."""
+        if name not in __all__:
+            raise AttributeError(f"module 'shunter' has no attribute {name!r}")
+        return getattr(importlib.import_module("shunter._native"), name)

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
+import shunter
 
 SIZE = 4
 DEADLINE = 120
@@ -30,7 +31,7 @@ class Rank:
     def __init__(self, number):
         self.number, self.size, self.group = number, SIZE, dist.group.WORLD
         self.device = None
-        self._buffers = {}
+        self._buffers, self._groups = {}, {}
 
     def buffer(self, nodes=1, heap=32 << 20):
         """Returns a Buffer that tests share, so they must leave it in working order."""
@@ -47,6 +48,18 @@ class Rank:
                 self._buffers[key] = kind(self.group, num_max_tokens_per_rank=32, hidden=256, **options)
         return self._buffers[key]
 
+    def native(self, nodes=1, experts=16):
+        """Is like buffer, for the native API."""
+        key = nodes, experts, self.device
+        if key not in self._groups:
+            with self.settings(SIZE // nodes):
+                self._groups[key] = shunter.ExpertGroup(experts)
+        return self._groups[key]
+
+    def settings(self, ranks_per_node):
+        """Returns a context within which new groups are on the test's device."""
+        return variables(SHUNTER_RANKS_PER_NODE=ranks_per_node, SHUNTER_DEVICE=self.device.type, SHUNTER_HEAP="32MB")
+
     def settle(self):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -55,6 +68,8 @@ class Rank:
         self.settle()
         for buffer in self._buffers.values():
             buffer.runtime.check()
+        for group in self._groups.values():
+            group.check()
 
 
 def _serve(number, store, pipe):

@@ -12,6 +12,7 @@ from reference import Batch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import deep_ep
+import shunter
 from shunter import _device, _library
 
 
@@ -253,3 +254,29 @@ def test_an_asynchronous_call_of_the_second_api(gpu, unified, deferred):
     assert gpu.current.past - {"before", "after"} == ({"dispatch", "receive"} if deferred else {"dispatch"})
     for tensor in (x, ids, weights, *outputs, handle.dst_buffer_slot_idx):
         assert {(tensor.data_ptr(), gpu.side), (tensor.data_ptr(), gpu.current)} <= gpu.lent
+
+
+@pytest.mark.parametrize("max_tokens", [None, 8])
+def test_the_native_apis_asynchronous_calls(gpu, max_tokens):
+    alone = mock.Mock(torch.distributed.ProcessGroup, rank=lambda: 0, size=lambda: 1)
+    with (
+        mock.patch("shunter._native.gather_through", lambda group: lambda mine: [mine]),
+        variables(SHUNTER_DEVICE="cpu"),
+    ):
+        group = shunter.ExpertGroup(16, alone)
+    side, inputs = group._group.streams.side, Batch((8,)).inputs(0, "cpu")
+
+    def start(operation, call, *arguments, **options):
+        gpu.current.past.add(f"before {operation}")
+        pending = call(*arguments, **options)
+        stream, past = gpu.ran[operation]
+        assert stream is side and f"before {operation}" in past and operation not in gpu.current.past
+        result = pending.wait()
+        assert operation in gpu.current.past
+        return result
+
+    routed = start("dispatch", group.start_dispatch, *inputs, max_tokens=max_tokens)
+    rows = routed.rows.clone()
+    y = start("combine", group.start_combine, rows, routed)
+    for tensor in (*inputs, routed.rows, routed.ends, *routed._plan[:4], rows, y):
+        assert (tensor.data_ptr(), side) in gpu.lent

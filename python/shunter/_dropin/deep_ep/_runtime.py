@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from deep_ep._config import NODE_RANKS, nominal_nodes
-from shunter import _group
 from shunter._errors import ShunterError
 from shunter._group import Group
 
@@ -25,19 +23,6 @@ def reject_keywords(keywords: Mapping[str, Any], switch: str = "", *dependents: 
     for name, value in sorted(keywords.items(), key=lambda item: item[0] != switch):
         if name not in dependents and (name != switch or value):
             raise ShunterError(f"the keyword {name} is not implemented; turn off the option that passes it")
-
-
-def gather_through(group: Any) -> _group.AllGather:
-    """Returns an all-gather of objects over a PyTorch process group."""
-
-    def all_gather(mine: Any) -> list[Any]:
-        everyone: list[Any] = [None] * group.size()
-        # gloo's own threads could not write to tensors that were made in inference mode.
-        with torch.inference_mode(False):
-            dist.all_gather_object(everyone, mine, group)
-        return everyone
-
-    return all_gather
 
 
 class Runtime:

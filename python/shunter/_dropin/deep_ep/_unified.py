@@ -7,11 +7,12 @@ import torch
 from deep_ep._config import nominal_nodes, round_up
 from deep_ep._ep_calls import Calls
 from deep_ep._ep_recipe import Style
-from deep_ep._runtime import Runtime, gather_through
+from deep_ep._runtime import Runtime
 from deep_ep.utils.event import EventHandle
 from shunter import _checks, _group
 from shunter._errors import MisuseError, ShunterError
 from shunter._group import Kind
+from shunter._meeting import gather_through
 
 _MIB = 1 << 20
 # A hint stops here. Larger calls run in waves, which at that size cost little.

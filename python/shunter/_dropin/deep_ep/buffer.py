@@ -11,11 +11,12 @@ from deep_ep import _config, _layout
 from deep_ep._config import Config
 from deep_ep._low_latency import Handle, Hook, LowLatency
 from deep_ep._normal import Call
-from deep_ep._runtime import Runtime, gather_through, reject_keywords, warn_once
+from deep_ep._runtime import Runtime, reject_keywords, warn_once
 from deep_ep.utils.event import EventHandle, EventOverlap, event_within, handle_for
 from shunter import _checks, _group
 from shunter._errors import MisuseError, ShunterError
 from shunter._group import Kind
+from shunter._meeting import gather_through
 
 Tensor = torch.Tensor
 Rows = Tensor | tuple[Tensor, Tensor]
