@@ -40,6 +40,9 @@ type arguments struct {
 	// Sizes is host memory for the words that writeSizes lists.
 	Sizes mem.Span
 
+	Install installation
+	Placing engine.Placing
+
 	plan engine.Plan
 }
 
@@ -57,6 +60,9 @@ var operations = map[string]operation{
 	"sync":     syncStream,
 	"check":    check,
 	"share":    share,
+	"install":  install,
+	"place":    place,
+	"unplace":  freePlacer,
 }
 
 var spareArguments = sync.Pool{New: func() any { return new(arguments) }}

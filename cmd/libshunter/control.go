@@ -28,6 +28,8 @@ type request struct {
 	// Beside is a group of the same ranks, whose control plane they meet through.
 	Beside   int64
 	Gathered [][]byte
+
+	Table tableRequest
 }
 
 type response struct {
@@ -38,6 +40,7 @@ type response struct {
 	Device  string  `json:",omitempty"`
 	Gather  *[]byte `json:",omitempty"`
 	Facts   *facts  `json:",omitempty"`
+	Table   string  `json:",omitempty"`
 }
 
 // facts describe a group.
@@ -90,6 +93,8 @@ func (r *request) answer() (response, error) {
 			return response{Facts: factsOf(g)}, nil
 		}
 		return response{}, engine.ErrClosed
+	case "table":
+		return r.Table.answer()
 	case "close":
 		stopJoining(r.Number)
 		return response{}, closeGroup(r.Number)

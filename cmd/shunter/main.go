@@ -9,6 +9,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/bench"
 	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/place"
 	"github.com/shunter-ep/shunter/internal/soak"
 )
 
@@ -20,6 +21,6 @@ func rootCommand() *cobra.Command {
 		Short:   "Dispatch and combine for mixture-of-experts layers",
 		Version: engine.Version,
 	}
-	root.AddCommand(bench.Command(), soak.Command())
+	root.AddCommand(bench.Command(), place.Command(), soak.Command())
 	return root
 }

@@ -84,6 +84,8 @@ type Device interface {
 	Run(ctx context.Context, c *layout.Call, steps []layout.Step, q Queue) error
 	// Survey carries out, or queues, a survey.
 	Survey(s *layout.Survey, q Queue) error
+	// Place turns at least one id into a seat, or queues that.
+	Place(p *layout.Placing, q Queue) error
 	// Sync waits for the work on a stream. If ctx ends first it aborts the
 	// group's waits, so that it always returns soon.
 	Sync(ctx context.Context, s Stream) error

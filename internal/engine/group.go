@@ -50,6 +50,8 @@ type Group struct {
 	calls  [2]call
 	survey layout.Survey
 
+	placers placers
+
 	// memoryMu keeps Close from freeing what others copy; it follows mu.
 	memoryMu sync.RWMutex
 	owned    sync.Map // of mem.Span, as a set

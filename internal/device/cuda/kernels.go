@@ -72,6 +72,8 @@ type kernels struct {
 
 	route, routeJoin, routeAndPack, packCast, signal, arm, wait, survey kernel
 	pack, deliver, returnCopies, returnSums, relay, sum, sumNested      mover
+
+	place kernel
 }
 
 var modules registry[*kernels]
@@ -111,6 +113,7 @@ func (k *kernels) find(c *driver.Context) (err error) {
 	k.route, k.routeJoin = find("route", layout.RouteWarps, 0, k.routeBytes), find("route_join", layout.RouteWarps, 0, k.routeBytes)
 	k.routeAndPack, k.packCast = find("route_and_pack", layout.RouteWarps, 0, 0), find("pack_cast", layout.RouteWarps, 0, 0)
 	k.survey = find("survey", layout.RouteWarps, 0, k.routeBytes)
+	k.place = find("place", layout.PlaceWarps, 0, 0)
 	k.signal, k.arm, k.wait = find("signal", 1, 0, 0), find("arm", 1, 0, 0), find("wait", layout.WaitWarps, 0, 0)
 	for _, m := range []struct {
 		mover                       *mover

@@ -82,6 +82,11 @@ constexpr int32_t kFaultCrowded = 3;
 constexpr int32_t kFaultOverflow = 4;
 constexpr int32_t kFaultUndispatched = 5;
 constexpr int32_t kReasonBytes = 272;
+constexpr int32_t kPlaceWarps = 8;
+constexpr uint32_t kTokenStep = 2654435769;
+constexpr uint32_t kRankStep = 1779033703;
+constexpr uint32_t kExpertStep = 3144134277;
+constexpr int32_t kStrayID = 1000000;
 constexpr int32_t kNoExpert = 65535;
 constexpr int32_t kPlaceOrdinal = 1048575;
 constexpr int32_t kPlaceReturnShift = 20;
@@ -694,5 +699,33 @@ static_assert(offsetof(Params, step) == 128);
 static_assert(offsetof(Params, grain) == 148);
 static_assert(offsetof(Params, call) == 184);
 static_assert(sizeof(Params) == 1056);
+
+struct Fork {
+  uint32_t span;
+  int32_t target;
+};
+static_assert(offsetof(Fork, span) == 0);
+static_assert(offsetof(Fork, target) == 4);
+static_assert(sizeof(Fork) == 8);
+
+struct Placing {
+  int32_t tokens;
+  int32_t top_k;
+  int32_t experts;
+  int32_t seats;
+  int64_t rank;
+  Fork* forks;
+  int64_t* ids;
+  int64_t* out;
+};
+static_assert(offsetof(Placing, tokens) == 0);
+static_assert(offsetof(Placing, top_k) == 4);
+static_assert(offsetof(Placing, experts) == 8);
+static_assert(offsetof(Placing, seats) == 12);
+static_assert(offsetof(Placing, rank) == 16);
+static_assert(offsetof(Placing, forks) == 24);
+static_assert(offsetof(Placing, ids) == 32);
+static_assert(offsetof(Placing, out) == 40);
+static_assert(sizeof(Placing) == 48);
 
 }  // namespace shunter

@@ -1,0 +1,68 @@
+package main
+
+import (
+	"context"
+	"errors"
+
+	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/placement"
+)
+
+// tableRequest gives a placement table in one of three ways, and may save it.
+type tableRequest struct {
+	Plan *placement.Request
+	Text *string
+	// From and To are paths, whose bytes need not be UTF-8.
+	From []byte
+	To   *[]byte
+}
+
+// answer returns the text of the table, which it has checked.
+func (r *tableRequest) answer() (_ response, err error) {
+	var t *placement.Table
+	switch {
+	case r.Plan != nil:
+		t, err = placement.Plan(*r.Plan)
+	case r.Text != nil:
+		if t, err = placement.Decode([]byte(*r.Text)); err != nil {
+			err = errors.New("placement table: " + err.Error())
+		}
+	default:
+		t, err = placement.Read(string(r.From))
+	}
+	if err == nil && r.To != nil {
+		err = t.Write(string(*r.To))
+	}
+	if err != nil {
+		return response{}, err
+	}
+	return response{Table: string(t.Encode())}, nil
+}
+
+// installation is an engine.Installation whose table is text in host memory.
+type installation struct {
+	Placer       engine.Placer
+	Table        mem.Span
+	SeatsPerRank int
+}
+
+func install(ctx context.Context, g *group, a *arguments) (uint64, error) {
+	in := engine.Installation{
+		Placer: a.Install.Placer, SeatsPerRank: a.Install.SeatsPerRank,
+		Table: mem.Slice[byte](a.Install.Table.Addr, int(a.Install.Table.Bytes)),
+	}
+	if a.Reason.Bytes > 0 {
+		in.Reason = errors.New(string(mem.Slice[byte](a.Reason.Addr, int(a.Reason.Bytes))))
+	}
+	placer, err := g.Install(ctx, in)
+	return uint64(placer), err
+}
+
+func place(_ context.Context, g *group, a *arguments) (uint64, error) {
+	return 0, g.Place(&a.Placing, a.Queue)
+}
+
+func freePlacer(_ context.Context, g *group, a *arguments) (uint64, error) {
+	return 0, g.FreePlacer(a.Placing.Placer)
+}

@@ -1,0 +1,13 @@
+package cpu
+
+import (
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/placement"
+)
+
+// Place implements device.Device.
+func (d *Device) Place(p *layout.Placing, _ device.Queue) error {
+	placement.Place(p)
+	return nil
+}

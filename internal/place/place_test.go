@@ -1,0 +1,77 @@
+package place
+
+import (
+	"encoding/json"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/placement"
+)
+
+func inFolder(t *testing.T, files map[string]string) {
+	t.Chdir(t.TempDir())
+	for name, text := range files {
+		if err := os.WriteFile(name, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+func execute(args string) (string, int) {
+	var out strings.Builder
+	cmd := Command()
+	cmd.SetArgs(strings.Fields(args))
+	cmd.SetOut(&out)
+	cmd.SetErr(&out)
+	status := launch.Execute(cmd)
+	return out.String(), status
+}
+
+func TestFilesAddUpToOneTable(t *testing.T) {
+	inFolder(t, map[string]string{"a.csv": "1,0\n0,-1\n", "b,c.csv": "0,2\n0,3\n0,1\n"})
+	out, status := execute("--routing a.csv --routing b,c.csv --ranks 2 --replicas 2 --ranks-per-node 1 -o t.json --json")
+	var got report
+	if err := json.Unmarshal([]byte(out), &got); err != nil || status != 0 {
+		t.Fatal(out, err)
+	}
+	table, err := placement.Read("t.json")
+	if err != nil {
+		t.Fatal(err)
+	}
+	want := report{4, 2, 2, 3, table.Imbalance([]int64{5, 2, 1, 1}), 14.0 / 9}
+	if got != want || got.RankImbalance > 1.001 {
+		t.Errorf("got %+v, wanted %+v", got, want)
+	}
+	if out, _ := execute("--routing a.csv --ranks 3 --experts 7 -o t.json"); !strings.Contains(out, "7 experts and 0 replicas on 3 ranks, at most 3 on each") {
+		t.Error(out)
+	}
+}
+
+func TestBadInputLeavesTheOldTable(t *testing.T) {
+	files := map[string]string{"a.csv": "1,0\n0,3\n", "none.csv": "-1,-1\n", "t.json": "old"}
+	inFolder(t, files)
+	for args, want := range map[string]string{
+		"--routing a.csv -o t.json":                           "--routing, --ranks and -o are all needed",
+		"--routing b.csv --ranks 2 -o t.json":                 "no such file",
+		"--routing none.csv --ranks 2 -o t.json":              "no load to plan for",
+		"--routing a.csv --ranks 2000 -o t.json":              "the limit is 1024",
+		"--routing a.csv --ranks 2 --replicas 5 -o t.json":    "4 experts on 2 ranks can have from 0 to 4",
+		"--routing a.csv --ranks 2 --replicas -1 -o t.json":   "can have from 0 to 4",
+		"--routing a.csv --ranks 2 --experts 3 -o t.json":     "token 1, slot 1 has the id 3, but there are 3 experts",
+		"--routing a.csv --ranks 2 --experts 99999 -o t.json": "the limit is 16384",
+		"--routing a.csv --ranks 2 -o ./a.csv":                "would overwrite the routing file",
+		"--routing a.csv --ranks 2 -o .":                      "not a regular file",
+		"--routing a.csv --ranks 2 -o gone/t.json":            "gone/t.json: no such file or directory",
+	} {
+		if out, status := execute(args); status != 1 || !strings.Contains(out, want) {
+			t.Errorf("%s gave status %d and %q", args, status, out)
+		}
+	}
+	for name, want := range files {
+		if text, _ := os.ReadFile(name); string(text) != want {
+			t.Errorf("%s now holds %q", name, text)
+		}
+	}
+}

@@ -1,0 +1,121 @@
+package placement
+
+import (
+	"os"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"golang.org/x/text/encoding/unicode"
+)
+
+const sample = "testdata/version1.json"
+
+var sampleTable = &Table{Experts: 6, Ranks: [][]int{{0, 1}, {2, 0}, {3, 4, 5}, {0}}, Shares: [][]int{{1, 1}, {1, 1}, {1, 1, 1}, {2}}}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestVersion1IsReadHoweverItWasSaved(t *testing.T) {
+	text := string(must(os.ReadFile(sample)))
+	if got := string(sampleTable.Encode()); got != text {
+		t.Errorf("the table is written as %s", got)
+	}
+	for name, saved := range map[string]string{
+		"as committed": text,
+		"Notepad":      "\uFEFF" + strings.ReplaceAll(text, "\n", "\r\n"),
+		"PowerShell":   must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)),
+		"floats":       strings.ReplaceAll(text, "2", "2.0"),
+	} {
+		path := filepath.Join(t.TempDir(), "table")
+		check(t, os.WriteFile(path, []byte(saved), 0o600))
+		if got, err := Read(path); !reflect.DeepEqual(got, sampleTable) {
+			t.Errorf("%s: got %v and %v", name, got, err)
+		}
+	}
+}
+
+func TestMalformedTablesAreNamed(t *testing.T) {
+	const head = `{"version": 1, "experts": 3, `
+	for text, want := range map[string]string{
+		"":                                "it is not a table",
+		"0,1\n2,3":                        "it is not a table",
+		"{}":                              `"version" is missing`,
+		`{"version": 2, "layers": []}`:    "it has version 2, but this Shunter reads version 1",
+		`{"version": "1"}`:                `"version" is "1", but must be a whole number`,
+		`{"version": 1, "ranks": [[0]]}`:  `"experts" is missing`,
+		`{"version": 1, "experts": 1}`:    `"ranks" must be a list`,
+		head + "\n\"ranks\": [[0, 1,]]}":  "line 2 is not valid JSON",
+		head + `"ranks": [[0, 1, 2]]} {}`: "line 1 is not valid JSON",
+
+		`{"version": 1, "experts": 1e9, "ranks": [[0]]}`:  "there must be from 1 to 16384",
+		head + `"ranks": []}`:                             "there are 0 ranks",
+		head + `"ranks": [0, 1, 2]}`:                      "ranks[0] must be a list",
+		head + `"ranks": [[null, 1, 2]]}`:                 "ranks[0][0] is missing",
+		head + `"ranks": [[0], [1, 2.5]]}`:                "ranks[1][1] is 2.5",
+		head + `"ranks": [[0], [1, 2, 3]]}`:               "rank 1 holds expert 3, but the experts are 0 to 2",
+		head + `"ranks": [[0, -1], [1, 2]]}`:              "rank 0 holds expert -1",
+		head + `"ranks": [[0], [1, 2, 1]]}`:               "rank 1 holds expert 1 twice",
+		head + `"ranks": [[0], [2]]}`:                     "expert 1 is on no rank",
+		head + `"ranks": [[], [2]]}`:                      "expert 0 and 1 more are on no rank",
+		head + `"ranks": [[0]], "ranks": [[0, 1, 2]]}`:    `the field "ranks" twice`,
+		head + `"ranks": [[0, 1, 2]], "share": [[1]]}`:    `the field "share"`,
+		head + `"ranks": [[0, 1, 2]], "shares": []}`:      "1 ranks, but shares for 0",
+		head + `"ranks": [[0, 1, 2]], "shares": [[1]]}`:   "3 experts, but 1 shares",
+		head + `"ranks": [[0,1,2]], "shares": [[1,0,1]]}`: "the share 0 of expert 1",
+	} {
+		if _, err := Decode([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: wanted %q, got %v", text, want, err)
+		}
+	}
+	text := sampleTable.Encode()
+	for cut := range len(text) - 1 {
+		if _, err := Decode(text[:cut]); err == nil {
+			t.Errorf("the first %d bytes pass for a table", cut)
+		}
+	}
+}
+
+func TestAReaderNeverSeesPartOfATable(t *testing.T) {
+	folder := t.TempDir()
+	path, link := filepath.Join(folder, "table"), filepath.Join(folder, "link")
+	check(t, sampleTable.Write(path))
+	check(t, os.Symlink(path, link))
+	var done atomic.Bool
+	var reader sync.WaitGroup
+	reader.Go(func() {
+		for !done.Load() {
+			if _, err := Read(path); err != nil {
+				t.Error(err)
+				return
+			}
+		}
+	})
+	for experts := 1000; experts <= 1020; experts++ {
+		if err := Default(experts, 8).Write(link); err != nil {
+			t.Error(err)
+		}
+	}
+	done.Store(true)
+	reader.Wait()
+	if (&Table{Experts: 2, Ranks: [][]int{{0}}}).Write(path) == nil {
+		t.Error("a table with an orphan was written")
+	}
+	if got, files := must(Read(path)), must(os.ReadDir(folder)); got.Experts != 1020 || len(files) != 2 {
+		t.Errorf("the table has %d experts, and the folder has %v", got.Experts, files)
+	}
+}
