@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"sync"
 	"testing"
 	"time"
@@ -23,14 +22,8 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // gpu makes sure of a CUDA driver: the machine's, or else the emulator.
 var gpu = sync.OnceValue(func() error {
-	if _, err := os.Stat("/dev/nvidiactl"); err != nil {
-		library, err := emulator.Build()
-		if err != nil {
-			return err
-		}
-		if err := emulator.Install(library); err != nil {
-			return err
-		}
+	if err := emulator.Provide(); err != nil {
+		return err
 	}
 	return cuda.Load(true)
 })

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -122,4 +123,41 @@ func (c *crew) hostTimes(ctx context.Context, op *operation, iters int, poison b
 		return r.wait(ctx)
 	}
 	return c.onHostClock(ctx, iters, prepare, func(ctx context.Context, r *rank) error { return r.call(ctx, op) })
+}
+
+// settle poisons a call's outputs if asked, flushes the GPUs' caches, and waits.
+func (c *crew) settle(ctx context.Context, op *operation, poison bool) error {
+	for _, r := range c.ranks {
+		if poison {
+			if err := r.poison(ctx, op); err != nil {
+				return err
+			}
+		}
+	}
+	for _, r := range c.ranks {
+		if r.gpu == nil {
+			break
+		}
+		if err := errors.Join(r.gpu.flush(), r.wait(ctx)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// repeat takes samples one by one, each from a settled device.
+func (c *crew) repeat(ctx context.Context, op *operation, iters int, sample func() (time.Duration, error)) (samples, error) {
+	c.progress.Expect(iters)
+	times := make([]time.Duration, iters)
+	for i := range times {
+		err := errors.Join(context.Cause(ctx), c.settle(ctx, op, op != nil && i == iters-1))
+		if err == nil {
+			times[i], err = sample()
+		}
+		if err != nil {
+			return nil, err
+		}
+		c.progress.Step()
+	}
+	return sorted(times), nil
 }

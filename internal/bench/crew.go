@@ -138,3 +138,9 @@ func (b *spinBarrier) wait(ctx context.Context) error {
 	}
 	return nil
 }
+
+// everywhere runs a step on every rank, and waits for the other processes. So a
+// rank that allocates, which can wait for a whole GPU, meets none that waits there.
+func (c *crew) everywhere(ctx context.Context, step func(*rank, context.Context) error) error {
+	return c.agree(ctx, c.each(ctx, func(ctx context.Context, r *rank) error { return step(r, ctx) }))
+}

@@ -12,9 +12,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/model"
 	"github.com/shunter-ep/shunter/internal/plan"
-	"github.com/shunter-ep/shunter/internal/reference"
-	"github.com/shunter-ep/shunter/internal/routing"
-	"github.com/shunter-ep/shunter/internal/workload"
 )
 
 // seed gives every run the same data.
@@ -111,29 +108,6 @@ func (j *job) within(o *options) error {
 	return nil
 }
 
-// read takes the ids, top-k and perhaps the number of experts from a file.
-func (j *job) read(path string) error {
-	table, err := routing.Read(path)
-	if err != nil {
-		return err
-	}
-	largest := slices.Max(table.IDs)
-	at := slices.Index(table.IDs, largest)
-	where := fmt.Sprintf("%s: token %d, slot %d has the id %d", path, at/table.TopK, at%table.TopK, largest)
-	switch {
-	case table.TopK > layout.MaxTopK:
-		return fmt.Errorf("%s has %d ids per token, but the limit is %d", path, table.TopK, layout.MaxTopK)
-	case j.TopK != 0 && j.TopK != table.TopK:
-		return fmt.Errorf("%s has %d ids per token, but --topk is %d; leave it out", path, table.TopK, j.TopK)
-	case largest >= layout.MaxExperts:
-		return fmt.Errorf("%s, but the limit is %d experts", where, layout.MaxExperts)
-	case j.Experts != 0 && largest >= int64(j.Experts):
-		return fmt.Errorf("%s, but there are %d experts; raise --experts", where, j.Experts)
-	}
-	j.File, j.TopK, j.Experts = table.IDs, table.TopK, cmp.Or(j.Experts, max(int(largest)+1, 1))
-	return nil
-}
-
 // settle completes the job for a site, or refuses it.
 func (j *job) settle(site *launch.Site) error {
 	j.Nodes = site.Nodes
@@ -196,59 +170,4 @@ func (j *job) inputBytes() (row, scales int) {
 		return 2 * j.Hidden, 0
 	}
 	return j.sentBytes()
-}
-
-// fileIDs returns a rank's share of the routing file.
-func (j *job) fileIDs(rank int) []int64 {
-	ranks, tokens := len(j.Nodes), len(j.File)/j.TopK
-	return j.File[layout.FirstOf(rank, ranks, tokens)*j.TopK : layout.FirstOf(rank+1, ranks, tokens)*j.TopK]
-}
-
-// nodeExperts lists the experts of each node, and gives the shortest list's length.
-func (j *job) nodeExperts() (experts [][]int64, fewest int) {
-	experts = make([][]int64, j.nodes())
-	for expert := range j.Experts {
-		node := j.Nodes[layout.OwnerOf(expert, len(j.Nodes), j.Experts)]
-		experts[node] = append(experts[node], int64(expert))
-	}
-	fewest = j.Experts
-	for _, list := range experts {
-		fewest = min(fewest, len(list))
-	}
-	return experts, fewest
-}
-
-// ids returns the experts that a rank's tokens choose.
-func (j *job) ids(rank int) []int64 {
-	if j.File != nil {
-		return j.fileIDs(rank)
-	}
-	if !j.grouped() {
-		return workload.Routing{Seed: seed, Experts: j.Experts, TopK: j.TopK}.IDs(rank, j.Tokens)
-	}
-	// The generator's groups are equal, and nodes need not be. So it draws from
-	// as many experts as the smallest node has, and each token shifts that window.
-	experts, fewest := j.nodeExperts()
-	ids := workload.Routing{
-		Seed: seed, Experts: fewest * len(experts), TopK: j.TopK, Groups: len(experts), GroupsPerToken: j.TopKGroups,
-	}.IDs(rank, j.Tokens)
-	for i, id := range ids {
-		list := experts[int(id)/fewest]
-		ids[i] = list[(int(id)%fewest+i/j.TopK)%len(list)]
-	}
-	return ids
-}
-
-// layer returns the routing of all ranks, as the reference takes it.
-func (j *job) layer() *reference.Layer {
-	shape := j.shape(0)
-	l := &reference.Layer{
-		Ranks: len(j.Nodes), Experts: j.Experts, TopK: j.TopK, NodeOf: j.Nodes, IDs: make([][]int64, len(j.Nodes)),
-		ByExpert: j.ByExpert, ExpertStride: shape.ExpertStride, Tree: reference.Tree(shape.Tree),
-	}
-	_ = launch.Each(l.Ranks, func(rank int) error {
-		l.IDs[rank] = j.ids(rank)
-		return nil
-	})
-	return l
 }

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 
@@ -93,20 +92,8 @@ func verified(t *testing.T, flags string, env ...string) report {
 	return r
 }
 
-// findDriver gives the children the emulator, unless the machine has a GPU.
-var findDriver = sync.OnceValue(func() error {
-	if _, err := os.Stat("/dev/nvidiactl"); err == nil {
-		return nil
-	}
-	library, err := emulator.Build()
-	if err != nil {
-		return err
-	}
-	return emulator.Install(library)
-})
-
 func needGPU(t *testing.T) {
 	t.Helper()
-	err := findDriver()
+	err := emulator.Provide()
 	testenv.Need(t, err == nil, fmt.Sprint("neither a GPU nor its emulator: ", err))
 }

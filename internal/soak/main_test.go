@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -97,20 +96,8 @@ func soak(t *testing.T, wantPass bool, flags string, env ...string) (r report, s
 	return r, stderr
 }
 
-// findDriver gives the children the emulator, unless the machine has a GPU.
-var findDriver = sync.OnceValue(func() error {
-	if _, err := os.Stat("/dev/nvidiactl"); err == nil {
-		return nil
-	}
-	library, err := emulator.Build()
-	if err != nil {
-		return err
-	}
-	return emulator.Install(library)
-})
-
 func needGPU(t *testing.T) {
 	t.Helper()
-	err := findDriver()
+	err := emulator.Provide()
 	testenv.Need(t, err == nil, fmt.Sprint("neither a GPU nor its emulator: ", err))
 }

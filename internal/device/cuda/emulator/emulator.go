@@ -32,6 +32,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync"
 
 	"github.com/ebitengine/purego"
 )
@@ -53,3 +54,16 @@ func Install(library string) error {
 	}
 	return os.Setenv("LD_LIBRARY_PATH", search)
 }
+
+// Provide builds and installs the emulator, unless the machine has a GPU. Later
+// calls return what the first did.
+var Provide = sync.OnceValue(func() error {
+	if _, err := os.Stat("/dev/nvidiactl"); err == nil {
+		return nil
+	}
+	library, err := Build()
+	if err != nil {
+		return err
+	}
+	return Install(library)
+})

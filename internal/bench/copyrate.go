@@ -10,8 +10,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
 	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/reference"
-	"github.com/shunter-ep/shunter/internal/round"
 	"github.com/shunter-ep/shunter/internal/shm"
 )
 
@@ -47,7 +45,7 @@ func (c *crew) gpuCopyRate(ctx context.Context) (rate float64, err error) {
 	var free int64
 	var buffer mem.Addr
 	// Twenty times the L2 cache is 1 GB on an H100.
-	bytes := 5 * r.gpu.sweep.Bytes
+	bytes := 5 * r.gpu.flusher.Bytes
 	err = inside(g.cuda,
 		func() (err error) {
 			free, _, err = g.cuda.MemGetInfo()
@@ -169,67 +167,4 @@ func sum(values []int64) (total int64) {
 		total += v
 	}
 	return total
-}
-
-// trips counts the rows that a routing moves, over all ranks.
-type trips struct {
-	tokens, rows int64
-	// peers and nodes count each token once for every rank of a node, other than
-	// the one that holds it there, and for every other node that it goes to.
-	// peerChoices and nodeChoices count each of its choices instead.
-	peers, nodes, peerChoices, nodeChoices int64
-}
-
-func countTrips(l *reference.Layer, topology *round.Topology) (t trips) {
-	rankSeen, nodeSeen := make([]int64, l.Ranks), make([]int64, topology.Nodes())
-	for source, ids := range l.IDs {
-		for choices := range slices.Chunk(ids, l.TopK) {
-			t.tokens++
-			for _, id := range choices {
-				rank := l.RankOf(id)
-				if rank < 0 {
-					continue
-				}
-				node := topology.Node[rank]
-				newRank, newNode := count(rankSeen[rank] != t.tokens), count(nodeSeen[node] != t.tokens)
-				peer, far := count(topology.Via(source, node) != rank), count(topology.Node[source] != node)
-				rankSeen[rank], nodeSeen[node] = t.tokens, t.tokens
-				t.rows += newRank | count(l.ByExpert)
-				t.peers, t.peerChoices = t.peers+peer*newRank, t.peerChoices+peer
-				t.nodes, t.nodeChoices = t.nodes+far*newNode, t.nodeChoices+far
-			}
-		}
-	}
-	return t
-}
-
-func count(yes bool) int64 {
-	if yes {
-		return 1
-	}
-	return 0
-}
-
-// ideal holds the fewest bytes that a call can move.
-type ideal struct {
-	// memory reads each input row once and writes each output row once.
-	memory, peer, network int64
-	// perExpert sends a row over the network for every remote choice.
-	perExpert int64
-}
-
-func (j *job) idealDispatch(t trips) ideal {
-	in, inScales := j.inputBytes()
-	sent, scales := j.sentBytes()
-	row := int64(sent + 4*scales)
-	whole := row + int64(j.TopK)*(8+4*count(!j.LateWeights))
-	return ideal{t.tokens*int64(in+4*inScales) + t.rows*row, t.peers * whole, t.nodes * whole, t.nodeChoices * row}
-}
-
-func (j *job) idealCombine(t trips) ideal {
-	row := 2 * int64(j.Hidden)
-	if j.LateWeights {
-		t.peers, t.nodes = t.peerChoices, t.nodeChoices
-	}
-	return ideal{(t.tokens + t.rows) * row, t.peers * row, t.nodes * row, t.nodeChoices * row}
 }

@@ -1,0 +1,189 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// setUp measures the copy rate, and then makes the plans and the rows.
+func (c *crew) setUp(ctx context.Context) (rate float64, err error) {
+	jobs, err := gather(ctx, c, func(*rank) string { return fmt.Sprintf("%s, --iters %d", c.describe(), c.Iters) })
+	if err != nil {
+		return 0, err
+	}
+	if odd := slices.IndexFunc(jobs, func(job string) bool { return job != jobs[0] }); odd >= 0 {
+		return 0, fmt.Errorf("give all ranks the same flags: rank 0 has %s, but rank %d has %s", jobs[0], odd, jobs[odd])
+	}
+	if c.info().Kind == device.CUDA {
+		if err := c.agree(ctx, c.openGPUs()); err != nil {
+			return 0, err
+		}
+	}
+	if err := c.everywhere(ctx, (*rank).prepareBarrier); err != nil {
+		return 0, err
+	}
+	if rate, err = c.copyRate(ctx); err != nil {
+		return 0, err
+	}
+	c.progress.Begin("planning")
+	c.routing = c.layer()
+	steps := []func(*rank, context.Context) error{(*rank).prepareTokens, (*rank).count, (*rank).prepareRows}
+	if c.Decode {
+		steps = slices.Delete(steps, 1, 2)
+	}
+	for _, step := range steps {
+		if err := c.everywhere(ctx, step); err != nil {
+			return 0, err
+		}
+	}
+	return rate, c.agree(ctx, c.fill(ctx))
+}
+
+func (c *crew) measure(ctx context.Context) (*report, error) {
+	rate, err := c.setUp(ctx)
+	if err != nil {
+		return nil, err
+	}
+	result, trips := c.newReport(rate), countTrips(c.routing, c.ranks[0].Topology())
+	if result.Dispatch, err = c.timeCall(ctx, &dispatching, c.idealDispatch(trips), rate); err != nil {
+		return nil, err
+	}
+	for _, r := range c.ranks {
+		r.counts = make([]int32, len(r.placement.Counts))
+		if err := r.Read(mem.Bytes(r.counts), r.dispatch.Counts.Addr); err != nil {
+			return nil, err
+		}
+	}
+	// Decode plans in every call.
+	fresh := result.Dispatch.MedianUs
+	if !c.Decode {
+		c.progress.Begin("timing planning")
+		times, err := c.hostTimes(ctx, &planning, result.Dispatch.Iters, true)
+		if err != nil {
+			return nil, err
+		}
+		if err := c.check(ctx, &planning); err != nil {
+			return nil, err
+		}
+		fresh = micros(times.median())
+	}
+	result.Dispatch.FreshMedianUs = &fresh
+	if result.Combine, err = c.timeCall(ctx, &combining, c.idealCombine(trips), rate); err != nil {
+		return nil, err
+	}
+	if result.Dispatch.PerRankUs != nil && len(c.ranks) > 1 {
+		c.progress.Begin("timing the release")
+		times, err := c.releaseTimes(ctx, result.Dispatch.Iters)
+		if err != nil {
+			return nil, err
+		}
+		result.ReleaseUs = new(micros(times.median()))
+	}
+	return result, c.conclude(ctx, result)
+}
+
+// iterations returns how often to time a call that took so long.
+func (c *crew) iterations(took time.Duration) int {
+	budget, most := time.Second, 200
+	if c.gpus != nil {
+		// A GPU's times vary little.
+		budget, most = 100*time.Millisecond, 50
+	}
+	return cmp.Or(c.Iters, min(max(int(budget/max(took, 1)), 5), most))
+}
+
+// timeCall takes all the figures of one call, and checks what it wrote.
+func (c *crew) timeCall(ctx context.Context, op *operation, least ideal, rate float64) (*figures, error) {
+	c.progress.Begin("warming up " + op.name)
+	f := &figures{IdealPeerBytes: least.peer, IdealNetworkBytes: least.network, PerExpertNetworkBytes: least.perExpert, Clock: "host"}
+	// The first call touches the pages and gives the bytes; the second gives the pace.
+	if err := c.traffic(ctx, op, f); err != nil {
+		return nil, err
+	}
+	times, err := c.hostTimes(ctx, op, 1, false)
+	if err != nil {
+		return nil, err
+	}
+	f.Waves, f.Iters = c.ranks[0].sent.Waves, c.iterations(times[0])
+	c.progress.Begin("timing " + op.name)
+	if err = errGate; c.gpus != nil && c.whole() && c.gpus.count == 1 && f.Waves <= gatedWaves {
+		f.Clock = "gpu"
+		times, err = c.gatedTimes(ctx, op, f.Iters)
+	}
+	if c.gpus == nil {
+		times, rate, err = c.besideCopies(ctx, op, f.Iters)
+	} else if errors.Is(err, errGate) {
+		f.Clock = "host"
+		times, err = c.hostTimes(ctx, op, f.Iters, true)
+	}
+	if err != nil {
+		return nil, err
+	}
+	f.setTimes(times, least.memory, rate)
+	if err := c.check(ctx, op); err != nil {
+		return nil, err
+	}
+	if c.Decode {
+		return f, c.decodeFigures(ctx, op, f)
+	}
+	return f, c.bareFigures(ctx, f)
+}
+
+// traffic makes one call, and notes the bytes that the devices and the proxies
+// counted meanwhile.
+func (c *crew) traffic(ctx context.Context, op *operation, f *figures) error {
+	type counters struct{ Peer, Network int64 }
+	moved := make(map[*rank]counters)
+	// A proxy may still be sending when its own rank's call ends, but not once
+	// all calls have.
+	add := func(sign int64) (err error) {
+		for _, r := range c.ranks {
+			peer, failed := r.Device().PeerBytes()
+			moved[r], err = counters{moved[r].Peer + sign*peer, moved[r].Network + sign*r.NetworkBytes()}, cmp.Or(err, failed)
+		}
+		return c.agree(ctx, err)
+	}
+	if err := add(-1); err != nil {
+		return err
+	}
+	if err := c.everywhere(ctx, func(r *rank, ctx context.Context) error { return r.call(ctx, op) }); err != nil {
+		return err
+	}
+	if err := add(1); err != nil {
+		return err
+	}
+	all, err := gather(ctx, c, func(r *rank) counters { return moved[r] })
+	for _, counted := range all {
+		f.PeerBytes, f.NetworkBytes = f.PeerBytes+counted.Peer, f.NetworkBytes+counted.Network
+	}
+	return err
+}
+
+// conclude adds what the ranks have counted and found.
+func (c *crew) conclude(ctx context.Context, result *report) error {
+	type findings struct {
+		Counts []int32
+		Heap   int64
+		Wrong  string
+	}
+	all, err := gather(ctx, c, func(r *rank) findings { return findings{r.counts, r.HeapBytes(), r.wrong} })
+	pairs := make([]int64, len(all))
+	for rank, found := range all {
+		result.ExpertCounts = append(result.ExpertCounts, found.Counts...)
+		result.HeapBytes, result.Wrong = max(result.HeapBytes, found.Heap), cmp.Or(result.Wrong, found.Wrong)
+		for _, count := range found.Counts {
+			pairs[rank] += int64(count)
+		}
+	}
+	if result.Verified, result.RankImbalance = result.Wrong == "", 1; sum(pairs) > 0 {
+		result.RankImbalance = float64(slices.Max(pairs)) * float64(len(pairs)) / float64(sum(pairs))
+	}
+	return err
+}

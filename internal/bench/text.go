@@ -1,0 +1,81 @@
+package bench
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/dustin/go-humanize"
+)
+
+func (r *report) print(out output) error {
+	if out.json {
+		return json.NewEncoder(out.stdout).Encode(r)
+	}
+	var text strings.Builder
+	nodes := fmt.Sprintf("nodes of %s", strings.Trim(fmt.Sprint(r.NodeSizes), "[]"))
+	if slices.Min(r.NodeSizes) == slices.Max(r.NodeSizes) {
+		nodes = fmt.Sprintf("%d × %d", len(r.NodeSizes), r.NodeSizes[0])
+	}
+	fmt.Fprintf(&text, "device     %s (%s), %s kernels, copies at %.1f GB/s\n", r.Device, r.DeviceName, r.Kernels, r.CopyGBps)
+	fmt.Fprintf(&text, "ranks      %d (%s) as %s, %s of heap each\n", r.Ranks, nodes, either(r.Processes, "processes", "goroutines"), humanize.IBytes(uint64(r.HeapBytes)))
+	fmt.Fprintf(&text, "transport  %s\n", either(r.Transport == "", "none: one node", r.Transport))
+	fmt.Fprintf(&text, "shape      %s\n", r.shape)
+	fmt.Fprintf(&text, "imbalance  the busiest rank has %.2f times the mean\n\n", r.RankImbalance)
+	r.table(&text)
+	if r.ReleaseUs != nil {
+		fmt.Fprintf(&text, "\nrelease    %.1f µs after the last arrival", *r.ReleaseUs)
+	}
+	fmt.Fprintf(&text, "\n%s\n", either(r.Verified, "verified   every row matches the reference", "WRONG      "+r.Wrong))
+	_, err := io.WriteString(out.stdout, text.String())
+	return err
+}
+
+func (r *report) table(text io.Writer) {
+	w := tabwriter.NewWriter(text, 0, 0, 2, ' ', tabwriter.AlignRight)
+	line := func(name string, cell func(*figures) string) {
+		if d, c := cell(r.Dispatch), cell(r.Combine); d != "" || c != "" {
+			fmt.Fprintf(w, "%-26s\t%s\t%s\t\n", name, d, c)
+		}
+	}
+	number := func(name, format string, value func(*figures) *float64) {
+		line(name, func(f *figures) string {
+			if value(f) == nil {
+				return ""
+			}
+			return fmt.Sprintf(format, *value(f))
+		})
+	}
+	bytes := func(name string, value func(*figures) (moved, ideal int64)) {
+		line(name+" bytes", func(f *figures) string { moved, _ := value(f); return humanize.Comma(moved) })
+		line("  ideal", func(f *figures) string { _, ideal := value(f); return humanize.Comma(ideal) })
+	}
+	line("", func(f *figures) string { return either(f == r.Dispatch, "dispatch", "combine") })
+	number("median, µs", "%.1f", func(f *figures) *float64 { return &f.MedianUs })
+	number("99th percentile, µs", "%.1f", func(f *figures) *float64 { return &f.P99Us })
+	if r.Mode == "bulk" {
+		number("median with planning, µs", "%.1f", func(f *figures) *float64 { return f.FreshMedianUs })
+	}
+	number("per rank in turn, µs", "%.1f", func(f *figures) *float64 { return f.PerRankUs })
+	number("floor, µs", "%.1f", func(f *figures) *float64 { return &f.FloorUs })
+	number("time over the floor", "%.2f", func(f *figures) *float64 { return &f.OverFloor })
+	number("GB/s read and written", "%.1f", func(f *figures) *float64 { return &f.GBps })
+	line("waves", func(f *figures) string { return fmt.Sprint(f.Waves) })
+	line("calls timed (clock)", func(f *figures) string { return fmt.Sprintf("%d (%s)", f.Iters, f.Clock) })
+	if r.Mode == "decode" {
+		line("Go allocations per call", func(f *figures) string { return fmt.Sprint(*f.AllocsPerCall) })
+	}
+	if slices.Max(r.NodeSizes) > 1 {
+		bytes("peer", func(f *figures) (int64, int64) { return f.PeerBytes, f.IdealPeerBytes })
+	}
+	if len(r.NodeSizes) > 1 {
+		bytes("network", func(f *figures) (int64, int64) { return f.NetworkBytes, f.IdealNetworkBytes })
+		line("  with a row per expert", func(f *figures) string { return humanize.Comma(f.PerExpertNetworkBytes) })
+	}
+	number("bare transport, µs", "%.1f", func(f *figures) *float64 { return f.BareUs })
+	number("share of its rate", "%.2f", func(f *figures) *float64 { return f.BareShare })
+	_ = w.Flush()
+}
