@@ -131,6 +131,7 @@ int shim_open(shim_port *p, struct fi_info *info, bool gpu, bool wait) {
   p->wait_fd = -1;
   p->step = "fi_dupinfo";
   if (!(p->info = dupinfo(info))) return -FI_ENOMEM;
+  p->split = strcmp(info->fabric_attr->prov_name, "tcp;ofi_rxm") == 0;
   struct fi_cq_attr cq_attr = {.size = 4 * SHIM_SLOTS, .format = FI_CQ_FORMAT_DATA, .wait_obj = wait ? FI_WAIT_FD : FI_WAIT_NONE};
   struct fi_av_attr av_attr = {.type = FI_AV_TABLE};
   TRY(open_fabric, p->info->fabric_attr, &p->fabric, NULL);
@@ -224,7 +225,16 @@ int shim_write(shim_port *p, int slot, int region, uintptr_t local, size_t bytes
       .msg_iov = &source, .desc = &p->descriptors[region], .iov_count = 1, .addr = peer,
       .rma_iov = &target, .rma_iov_count = 1, .context = &p->contexts[slot], .data = data,
   };
-  return fi_writemsg(p->ep, &message, FI_REMOTE_CQ_DATA | FI_COMPLETION | FI_TRANSMIT_COMPLETE);
+  const uint64_t flags = FI_REMOTE_CQ_DATA | FI_COMPLETION | FI_TRANSMIT_COMPLETE;
+  if (!p->split) return fi_writemsg(p->ep, &message, flags);
+  message.context = NULL;
+  int result = fi_writemsg(p->ep, &message, 0);
+  if (result < 0) return result;
+  source.iov_len = target.len = 0;
+  message.context = &p->contexts[slot];
+  // The bytes are on their way, so the caller must not try them on another rail.
+  result = fi_writemsg(p->ep, &message, flags);
+  return result == -FI_EAGAIN ? -FI_ENOBUFS : result;
 }
 
 int shim_read_byte(shim_port *p, int slot, int region, uintptr_t local, fi_addr_t peer, uint64_t remote, uint64_t key) {

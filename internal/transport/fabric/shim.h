@@ -35,6 +35,9 @@ typedef struct {
   struct fid_mr *mrs[SHIM_REGIONS];
   void *descriptors[SHIM_REGIONS];
   uint64_t keys[SHIM_REGIONS];
+  // tcp;ofi_rxm crashes if a connection ends amid a write that has completion data.
+  // It keeps writes in order, so there the data follows in an empty write.
+  bool split;
   int wait_fd;       // It is -1 if the provider offers none.
   const char *step;  // The call that failed during set-up.
   char name[SHIM_NAME_BYTES];
