@@ -98,6 +98,7 @@ func (g *Group) connect(ctx context.Context) error {
 	bells, alone := g.bells()
 	config := proxy.Config{
 		Group: &g.tables, Topology: g.scheduler.Topology, Control: g.control[local].Addr(), First: g.settings.FirstRound, Alone: alone,
+		Warn: func(peer int, cause error) { g.settings.Log.Warn(g.railWarning(peer, cause)) },
 	}
 	if n.proxy, err = proxy.Start(config, endpoint, bells); err != nil {
 		return errors.Join(err, endpoint.Close())
@@ -107,6 +108,11 @@ func (g *Group) connect(ctx context.Context) error {
 	}
 	n.bare = bare
 	return nil
+}
+
+func (g *Group) railWarning(peer int, cause error) string {
+	return fmt.Sprintf("shunter: a rail between %s and %s has failed, and the others carry its share: %v; check the ports, cable and switch of that rail",
+		g.name(g.Rank()), g.name(peer), cause)
 }
 
 // bells says how the proxy is to learn of a round, which depends on whether each

@@ -68,6 +68,7 @@ func pageMessages(t *testing.T) (messages []string) {
 	messages = append(messages, g.unexplained(diagnosis.Wait{Step: step, Missing: diagnosis.SetOf(3)}).Error())
 	v := diagnosis.Verdict{Ranks: []int{3}, Step: step, Timeout: defaultTimeout, Detail: callAllocShared}
 	messages = append(messages, g.warning(&v))
+	messages = append(messages, g.railWarning(3, errors.New("rail 1 to rank 3 (mlx5_1:1 to mlx5_1:1): it carries nothing, while other rails to that rank do")))
 	for _, v.Cause = range []diagnosis.Cause{
 		diagnosis.CauseAbsent, diagnosis.CauseFrozen, diagnosis.CauseDead, diagnosis.CauseClosed, diagnosis.CauseMismatch,
 	} {

@@ -21,3 +21,22 @@ func TestTwoRailsOfLibfabricOnSoftRoCE(t *testing.T) {
 		testTwoRails(t, engine.Settings{Transport: "fabric", Getenv: os.Getenv}, "fabric")
 	}
 }
+
+func TestFailoverOnLibfabric(t *testing.T) {
+	t.Setenv("FI_PROVIDER", "tcp")
+	testFailover(t, engine.Settings{Transport: "fabric", Getenv: os.Getenv})
+}
+
+func TestProcessesSurviveACutRailOfLibfabric(t *testing.T) {
+	t.Parallel()
+	testProcessesSurviveACut(t, "SHUNTER_TRANSPORT=fabric FI_PROVIDER=tcp")
+}
+
+func TestFailoverOfLibfabricOnSoftRoCE(t *testing.T) {
+	if transporttest.InGuest(t) {
+		t.Setenv("FI_PROVIDER", "verbs")
+		s := engine.Settings{Transport: "fabric", Getenv: os.Getenv}
+		testFailover(t, s)
+		t.Run("port down", func(t *testing.T) { testSoftRoCERailDown(t, s) })
+	}
+}

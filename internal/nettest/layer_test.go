@@ -125,7 +125,7 @@ func joinLocal(t testing.TB, s engine.Settings, nodeSizes ...int) []*engine.Grou
 	for _, size := range nodeSizes {
 		s.Size += size
 	}
-	s.NodeSizes, s.Device, s.Log = nodeSizes, device.CPU, slog.New(slog.DiscardHandler)
+	s.NodeSizes, s.Device, s.Log = nodeSizes, device.CPU, cmp.Or(s.Log, slog.New(slog.DiscardHandler))
 	s.Transport, s.Timeout = cmp.Or(s.Transport, "tcp"), cmp.Or(s.Timeout, time.Minute)
 	s.Heap = cmp.Or(s.Heap, 16<<20)
 	if s.Getenv == nil {

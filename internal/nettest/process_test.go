@@ -48,11 +48,15 @@ type report struct {
 }
 
 func (r *report) fill(ctx context.Context) error {
+	play := exercise
+	if directory := os.Getenv(cutVariable); directory != "" {
+		play = func(ctx context.Context, g *engine.Group) error { return playThroughACut(ctx, g, directory) }
+	}
 	g, err := engine.Join(ctx, engine.Settings{})
 	if err != nil {
 		return err
 	}
-	err = errors.Join(exercise(ctx, g), g.Close())
+	err = errors.Join(play(ctx, g), g.Close())
 	r.Rank, r.Nodes, r.Transport, r.NetworkBytes = g.Rank(), g.Topology().Node, g.Transport(), g.NetworkBytes()
 	return err
 }

@@ -12,3 +12,11 @@ func TestTwoRailsOfSoftRoCE(t *testing.T) {
 		testTwoRails(t, engine.Settings{Transport: engine.Auto}, "verbs")
 	}
 }
+
+func TestFailoverOnSoftRoCE(t *testing.T) {
+	if transporttest.InGuest(t) {
+		s := engine.Settings{Transport: "verbs"}
+		testFailover(t, s)
+		t.Run("port down", func(t *testing.T) { testSoftRoCERailDown(t, s) })
+	}
+}

@@ -76,9 +76,23 @@ func (p *Proxy) handOver() {
 func (p *Proxy) done() bool { return !p.machine.Rung() && p.machine.Quiet() }
 
 func (p *Proxy) finishLeftovers() {
+	// A peer may need pieces again while this rank is between calls.
+	var vigil <-chan time.Time
+	if period := p.machine.Vigil(); period > 0 {
+		ticker := time.NewTicker(period)
+		defer ticker.Stop()
+		vigil = ticker.C
+	}
 	for !p.stop.Load() {
-		<-p.leftovers
-		p.driver.Lock()
+		select {
+		case <-p.leftovers:
+			p.driver.Lock()
+		case <-vigil:
+			if !p.driver.TryLock() {
+				continue
+			}
+			p.step()
+		}
 		for active := time.Now(); !p.stop.Load() && !p.wanted.Load() && !p.done(); {
 			if p.step() {
 				active = time.Now()

@@ -10,11 +10,12 @@
 //
 // No message is acknowledged. A rank sends round n only after it has finished
 // round n-2, for which every peer must have finished round n-4. So a slot is
-// free at both ends by the time that it is used again.
+// free at both ends by the time that it is used again. Only when a rail fails do
+// the two ends of a link compare notes, so that its pieces take the other rails.
 package proxy
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -42,12 +43,16 @@ type Config struct {
 	First   layout.Round
 	// Alone says that no other rank needs a processor of this process.
 	Alone bool
+	// Warn, if not nil, hears of each rail that a link goes on without. Of the two
+	// ends, only the one that knows more of the cause calls it.
+	Warn func(peer int, cause error)
 }
 
 // Network is the part of a transport.Endpoint that a Machine gives orders to.
 type Network interface {
 	Write(transport.Write) error
 	Rails(peer int) []transport.Rail
+	Shut(peer, rail int, cause error) error
 }
 
 // Machine is one rank's side of the protocol. One goroutine at a time may use
@@ -58,6 +63,7 @@ type Machine struct {
 	codec   codec
 	network Network
 	wake    func(*uint32)
+	warn    func(peer int, cause error)
 
 	links  []link
 	byRank []*link
@@ -69,10 +75,14 @@ type Machine struct {
 	turn int
 	// latestBytes is the size of the rows of the message that was begun last.
 	latestBytes int64
-	// now is the time that the machine was last told.
-	now time.Duration
+	// now is the time that the machine was last told, and checked that at which it
+	// last checked its links.
+	now, checked, vigil time.Duration
+	// noticesDue says that some link may have notices to send.
+	noticesDue bool
 
-	failure atomic.Pointer[error]
+	// failure has ended a link, and ailment a rail that is yet to be made up for.
+	failure, ailment atomic.Pointer[error]
 }
 
 // link is the state of the exchange with one peer.
@@ -84,6 +94,7 @@ type link struct {
 	down bool
 	outbox
 	inbox
+	failover
 }
 
 // NewMachine returns a machine that calls wake on each word of mail that it has
@@ -95,7 +106,7 @@ func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error)
 		return nil, err
 	}
 	m := &Machine{
-		group: *g, control: c.Control, codec: codec, network: network, wake: wake, next: c.First,
+		group: *g, control: c.Control, codec: codec, network: network, wake: wake, warn: c.Warn, next: c.First,
 		links: make([]link, g.LinkCount), byRank: make([]*link, g.Ranks), turn: int(g.Node),
 	}
 	m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
@@ -110,6 +121,12 @@ func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error)
 			outbox: newOutbox(c.First, rails, i), inbox: newInbox(c.First, codec.pieces()),
 		}
 		m.byRank[rank] = &m.links[i]
+		if len(rails) > 1 {
+			m.vigil = min(max(time.Duration(g.TimeoutNs)/checksPerTimeout, shortestCheck), longestCheck)
+			for slot := range layout.Slots {
+				m.links[i].ledgers[slot].entries = make([]entry, 0, codec.pieces())
+			}
+		}
 	}
 	return m, nil
 }
@@ -142,13 +159,16 @@ func (m *Machine) awaited() *layout.Mail {
 	return mail
 }
 
-// Tick tells the machine the time, on a clock that never goes back.
-func (m *Machine) Tick(now time.Duration) { m.now = now }
-
 // Send clears the rounds that have become ready, and starts all the writes that
 // the rails have room for. It reports whether it did anything.
 func (m *Machine) Send() bool {
-	busy := false
+	busy := m.noticesDue
+	if busy {
+		m.noticesDue = false
+		for i := range m.links {
+			m.sendNotices(&m.links[i])
+		}
+	}
 	for m.Rung() && m.awaited() == nil {
 		m.next++
 		m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
@@ -158,7 +178,7 @@ func (m *Machine) Send() bool {
 	for more := true; more; {
 		more = false
 		for i := range m.links {
-			if l := &m.links[(m.turn+i)%len(m.links)]; !l.down && l.sending != m.next && m.serve(l) {
+			if l := &m.links[(m.turn+i)%len(m.links)]; !l.down && (l.sending != m.next || l.owed > 0) && m.serve(l) {
 				more, busy = true, true
 			}
 		}
@@ -171,27 +191,31 @@ func (m *Machine) Send() bool {
 
 // Handle takes in an event of the endpoint.
 func (m *Machine) Handle(e transport.Event) {
-	if uint(e.Peer) >= uint(len(m.byRank)) || m.byRank[e.Peer] == nil {
-		m.record(fmt.Errorf("the transport reported an event of rank %d, which has no link to rank %d", e.Peer, m.group.Rank))
+	if uint(e.Peer) >= uint(len(m.byRank)) || m.byRank[e.Peer] == nil || uint(e.Rail) >= uint(len(m.byRank[e.Peer].rails)) {
+		m.record(fmt.Errorf("the transport reported an event of rail %d to rank %d, which rank %d does not have", e.Rail, e.Peer, m.group.Rank))
 		return
 	}
 	switch l := m.byRank[e.Peer]; e.Kind {
 	case transport.Arrived:
-		m.receive(l, e.Tag)
+		if isNotice(e.Tag) {
+			m.hear(l, decodeNotice(e.Tag))
+		} else if !l.shut.has(e.Rail) {
+			m.receive(l, e.Rail, e.Tag)
+		}
 	case transport.Sent:
-		l.sent(e.Rail, e.Bytes, m.now)
+		if !isNotice(e.Tag) && !l.broken.has(e.Rail) {
+			l.moved = true
+			l.sent(e.Rail, e.Bytes, m.now)
+		}
 	case transport.Failed:
-		m.fail(l, e.Err)
+		m.failRail(l, e.Rail, e.Err)
 	}
 }
 
 // fail stops sending over a link. What the peer has sent may still arrive.
 func (m *Machine) fail(l *link, cause error) {
 	l.down = true
-	// The control plane knows whether a peer that hung up has left or died.
-	if !errors.Is(cause, transport.ErrPeerClosed) {
-		m.record(cause)
-	}
+	m.record(cause)
 }
 
 func (m *Machine) record(err error) { m.failure.CompareAndSwap(nil, &err) }
@@ -200,17 +224,32 @@ func (m *Machine) record(err error) { m.failure.CompareAndSwap(nil, &err) }
 // the links that are up.
 func (m *Machine) Flushed() bool {
 	for i := range m.links {
-		if l := &m.links[i]; !l.down && (l.sending != m.next || l.writes > 0) {
+		if l := &m.links[i]; !l.down && !l.flushed(m.next) {
 			return false
 		}
 	}
 	return true
 }
 
+func (l *link) flushed(next layout.Round) bool {
+	return l.sending == next && l.writes == 0 && l.owed == 0 && l.unsettled == 0
+}
+
+func (l *link) received(n layout.Round) bool { return int32(l.oldest-n) > 0 }
+
+// dropGone stops sending to the ranks that have left or died.
+func (m *Machine) dropGone() {
+	gone := &m.group.Board.At(0).Gone
+	for i := range m.links {
+		l := &m.links[i]
+		l.down = l.down || atomic.LoadUint32(&gone[l.rank/32])>>(l.rank%32)&1 != 0
+	}
+}
+
 // Received reports whether a round's messages have arrived on the links that are up.
 func (m *Machine) Received(n layout.Round) bool {
 	for i := range m.links {
-		if l := &m.links[i]; !l.down && int32(l.oldest-n) <= 0 {
+		if l := &m.links[i]; !l.down && !l.received(n) {
 			return false
 		}
 	}
@@ -219,11 +258,13 @@ func (m *Machine) Received(n layout.Round) bool {
 
 // Quiet reports whether every cleared round is over in both directions, on the
 // links that are up. Nobody then waits for this rank to use the network.
-func (m *Machine) Quiet() bool { return m.Flushed() && m.Received(m.next-1) }
+func (m *Machine) Quiet() bool { return !m.noticesDue && m.Flushed() && m.Received(m.next-1) }
 
-// Failure returns the first failure of a link, or nil.
+// Failure returns the first failure of a link that no other rail has made up for,
+// or nil. A peer that hangs up is none: the control plane knows whether it has left
+// or died.
 func (m *Machine) Failure() error {
-	if err := m.failure.Load(); err != nil {
+	if err := cmp.Or(m.failure.Load(), m.ailment.Load()); err != nil {
 		return *err
 	}
 	return nil

@@ -20,9 +20,15 @@ type recorder struct {
 	rails  []transport.Rail
 	writes []transport.Write
 	refuse func(transport.Write) error
+	shut   []int
 }
 
 func (r *recorder) Rails(int) []transport.Rail { return r.rails }
+
+func (r *recorder) Shut(_, rail int, _ error) error {
+	r.shut = append(r.shut, rail)
+	return nil
+}
 
 func (r *recorder) Write(w transport.Write) error {
 	if r.refuse != nil {
@@ -185,7 +191,7 @@ func TestAfterNodeHoldsAMessageForTheWholeNode(t *testing.T) {
 }
 
 func TestAnyMessageFitsItsTags(t *testing.T) {
-	for _, slotBytes := range []int64{1 << 20, 61 << 20, 488 << 20, 488<<20 + 1, 5 << 30, 200 << 30} {
+	for _, slotBytes := range []int64{1 << 20, 61 << 20, 488 << 20, 488<<20 + 1, 5 << 30, 100 << 30} {
 		r := newRanks(t, 0, 4096, 0, 1)[0]
 		r.Group.WireBytes = slotBytes
 		m, network := newMachine(t, r, 1, 2)
@@ -267,10 +273,10 @@ func TestPiecesThatDisagreeOnTheLastFailTheLink(t *testing.T) {
 }
 
 func TestRepeatsFromThousandsOfRoundsAgoAreIgnored(t *testing.T) {
-	first := layout.Round(math.MaxUint32 - 7000)
+	first := layout.Round(math.MaxUint32 - 4000)
 	r := newRanks(t, first, 4096, 0, 1)[0]
 	m, _ := newMachine(t, r, 1)
-	for n := first; n != first+16380; n++ {
+	for n := first; n != first+8188; n++ {
 		arrive(m, 1, piece{n, 0, false})
 		if arrive(m, 1, piece{first, 1, true}); r.arrived(0, n) != (n == first) {
 			t.Fatalf("in round %d, arrival is %v after the last piece of round %d", n, r.arrived(0, n), first)

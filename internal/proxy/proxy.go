@@ -43,6 +43,8 @@ const (
 	dormantNap  = 6 * time.Millisecond
 	// mailNap bounds how late a sleeper on mail notices that it must stop.
 	mailNap = 10 * time.Millisecond
+	// failedGrace is how long a rank whose wait has failed goes on sending.
+	failedGrace = 50 * time.Millisecond
 	// longSleep is for a proxy that will be woken.
 	longSleep = time.Minute
 )
@@ -96,7 +98,7 @@ func (p *Proxy) Bytes() int64 { return p.machine.Bytes() }
 // Loads appends the load of every rail, by peer and then by rail.
 func (p *Proxy) Loads(loads []Load) []Load { return p.machine.Loads(loads) }
 
-// Failure returns the first failure of a link, or nil.
+// Failure is that of the Machine.
 func (p *Proxy) Failure() error { return p.machine.Failure() }
 
 // Resume undoes Pause.
@@ -117,8 +119,9 @@ func (p *Proxy) Resume() {
 	}()
 }
 
-// Pause stops the goroutine, and then sends what has been rung, until ctx ends.
-// The caller may use the endpoint until Resume.
+// Pause stops the goroutine, and then sends what has been rung, until ctx ends. It
+// does not wait for peers that are gone, nor for long once a wait has failed. The
+// caller may use the endpoint until Resume.
 func (p *Proxy) Pause(ctx context.Context) error {
 	if p.stopped != nil {
 		p.stop.Store(true)
@@ -128,23 +131,27 @@ func (p *Proxy) Pause(ctx context.Context) error {
 		p.stopped = nil
 	}
 	m, board := p.machine, p.machine.group.Board.At(0)
-	for {
-		busy := p.step()
+	for start := time.Now(); ; {
+		m.dropGone()
+		busy, failed := p.step(), atomic.LoadUint32(&board.Failed) != 0
 		// The mail that a round is held for will not come once a wait has failed.
-		hopeless := atomic.LoadUint32(&board.Failed)|atomic.LoadUint32(&board.Abort) != 0
+		hopeless := failed || atomic.LoadUint32(&board.Abort) != 0
 		switch {
 		case m.Flushed() && (!m.Rung() || hopeless):
 			return nil
 		case ctx.Err() != nil:
 			return fmt.Errorf("rank %d could not send its last messages: %w", m.group.Rank, ctx.Err())
+		case failed && time.Since(start) > failedGrace:
+			return fmt.Errorf("rank %d could not send its last messages after a failed round", m.group.Rank)
 		case !busy:
 			p.endpoint.Sleep(longestNap)
 		}
 	}
 }
 
-// Close sends what has been rung, until ctx ends, and closes the endpoint. A
-// message that it gives up on is for the peer that misses it to report.
+// Close pauses, and closes the endpoint, after which nothing lands in the regions.
+// If ctx has ended it waits for no peer. A message that it gives up on is for the
+// peer that misses it to report.
 func (p *Proxy) Close(ctx context.Context) error {
 	_ = p.Pause(ctx)
 	return p.endpoint.Close()
@@ -205,6 +212,8 @@ func (p *Proxy) rest(idle, longest time.Duration) {
 	case !m.Flushed():
 		// A transport may find room in a queue without an event to say so.
 		p.endpoint.Sleep(mailNap)
+	case m.Vigil() > 0 && !m.Quiet():
+		p.endpoint.Sleep(min(longest, m.Vigil()))
 	default:
 		p.endpoint.Sleep(longest)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -21,10 +22,13 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 var allBells = map[string]Bells{"told": Told, "carried": Carried, "watched": Watched, "spun": Spun}
 
 // connect links ranks over TCP.
-func connect(t testing.TB, ranks []*rank) []transport.Endpoint {
+func connect(t testing.TB, ranks []*rank) []transport.Endpoint { return connectRails(t, ranks, 1) }
+
+func connectRails(t testing.TB, ranks []*rank, rails int) []transport.Endpoint {
 	t.Helper()
 	jobs, endpoints := transporttest.Jobs(len(ranks)), make([]transport.Endpoint, len(ranks))
 	transporttest.Must(t, transporttest.Each(len(ranks), func(i int) error {
+		jobs[i].Rails = rails
 		choice, err := choose.Transport(t.Context(), jobs[i], choose.TCP, nil)
 		if err == nil {
 			endpoints[i], err = choice.Connect(t.Context(), ranks[i].Topology.Linked(i), ranks[i].regions[:])
@@ -72,7 +76,7 @@ func TestRoundsAllocateNothing(t *testing.T) {
 	for name, bells := range allBells {
 		t.Run(name, func(t *testing.T) {
 			ranks := newRanks(t, 0, 2<<20, 0, 1)
-			endpoints := connect(t, ranks)
+			endpoints := connectRails(t, ranks, 1+int(bells)%2)
 			proxies := []*Proxy{start(t, ranks[0], endpoints[0], bells), start(t, ranks[1], endpoints[1], bells)}
 			var n layout.Round
 			allocations := testing.AllocsPerRun(20, func() {
@@ -159,6 +163,27 @@ func TestCloseSendsWhatHasBeenRung(t *testing.T) {
 	ranks[1].ring(0, false)
 	if err := errors.Join(staying.Close(t.Context()), staying.Failure()); err != nil || ranks[1].memory[WireRegion][bytes-1] != 7 {
 		t.Errorf("the last byte is %d, and the error is %v", ranks[1].memory[WireRegion][bytes-1], err)
+	}
+}
+
+// Close would wait for ever here, if it waited for the frozen peer at all.
+func TestCloseDoesNotWaitInVain(t *testing.T) {
+	for name, hint := range map[string]func(*layout.Board) *uint32{
+		"the peer is gone":  func(b *layout.Board) *uint32 { return &b.Gone[0] },
+		"a wait has failed": func(b *layout.Board) *uint32 { return &b.Failed },
+	} {
+		for _, bells := range allBells {
+			ranks := newRanks(t, 0, 256<<20, 0, 1)
+			p := start(t, ranks[0], connectRails(t, ranks, 2)[0], bells)
+			ranks[0].address(0, 256<<20)
+			ranks[0].ringFor(p, 0, false)
+			atomic.StoreUint32(hint(ranks[0].Group.Board.At(0)), 1<<1)
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			if err := errors.Join(p.Close(ctx), ctx.Err()); err != nil {
+				t.Errorf("when %s: %v", name, err)
+			}
+			cancel()
+		}
 	}
 }
 

@@ -50,6 +50,7 @@ type rail struct {
 	bytes  int64
 	since  time.Duration
 	meter
+	health
 }
 
 func newOutbox(first layout.Round, rails []transport.Rail, index int) outbox {
@@ -63,6 +64,12 @@ func newOutbox(first layout.Round, rails []transport.Rail, index int) outbox {
 // serve writes a link's next piece of rows, after the letter if that is due. It
 // reports whether the transport took anything.
 func (m *Machine) serve(l *link) bool {
+	if l.unsettled != 0 {
+		return false
+	}
+	if l.owed > 0 {
+		return m.resend(l)
+	}
 	began := l.number == 0
 	if began && !m.sendLetter(l) {
 		return false
@@ -83,7 +90,7 @@ func (m *Machine) sendLetter(l *link) bool {
 	}
 	// A letter begins its waybill, and ends its mail.
 	to := mem.Addr(m.group.LinkMail.Add(l.remoteIndex*layout.Slots + slot + 1)).Add(-mem.SizeOf[layout.Letter]())
-	return m.write(l, ControlRegion, layout.Run{From: int64(mem.Addr(bill) - m.control), To: int64(to - m.control), Bytes: bytes}, l.left() == 0)
+	return m.write(l, layout.Run{From: int64(mem.Addr(bill) - m.control), To: int64(to - m.control), Bytes: bytes}, l.left() == 0)
 }
 
 // load checks a waybill's runs, and decides how to cut them.
@@ -121,28 +128,52 @@ func (m *Machine) sendRows(l *link) bool {
 	if part.Bytes > min(l.pieceBytes+leastPieceBytes/2, transport.MaxWriteBytes) {
 		part.Bytes = l.pieceBytes
 	}
-	if !m.write(l, WireRegion, part, part.Bytes == l.left()) {
+	if !m.write(l, part, part.Bytes == l.left()) {
 		return false
 	}
 	*run = layout.Run{From: run.From + part.Bytes, To: run.To + part.Bytes, Bytes: run.Bytes - part.Bytes}
 	return true
 }
 
-// write offers the link's next piece to its rails, the best first.
-func (m *Machine) write(l *link, region int, part layout.Run, last bool) bool {
+// write sends the link's next piece, and reports whether the transport took it.
+func (m *Machine) write(l *link, part layout.Run, last bool) bool {
+	p := piece{l.sending, l.number, last}
+	rail := m.post(l, p, part)
+	if rail < 0 {
+		return false
+	}
+	if len(l.rails) > 1 {
+		l.note(p, part, rail)
+	}
+	if p.number > 0 || last {
+		l.first = (rail + 1) % len(l.rails)
+	}
+	if l.number++; last {
+		l.sending, l.number = l.sending+1, 0
+	}
+	return true
+}
+
+// post offers a piece to the link's rails, the best first. It returns the one that
+// took it, or -1.
+func (m *Machine) post(l *link, p piece, part layout.Run) int {
+	region := WireRegion
+	if p.number == 0 {
+		region = ControlRegion
+	}
 	w := transport.Write{
-		Peer: l.rank, Bytes: part.Bytes, Tag: m.codec.encode(piece{l.sending, l.number, last}),
+		Peer: l.rank, Bytes: part.Bytes, Tag: m.codec.encode(p),
 		Src: transport.Place{Region: region, Offset: part.From}, Dst: transport.Place{Region: region, Offset: part.To},
 	}
-	for full := uint64(0); ; full |= 1 << w.Rail {
+	for full := l.broken; ; full |= 1 << w.Rail {
 		if w.Rail = l.choose(w.Bytes, full); w.Rail < 0 {
-			return false
+			return -1
 		}
 		if err := m.network.Write(w); err == nil {
 			break
 		} else if !errors.Is(err, transport.ErrFull) {
-			m.fail(l, err)
-			return false
+			m.failRail(l, w.Rail, err)
+			return -1
 		}
 	}
 	r := &l.rails[w.Rail]
@@ -153,25 +184,18 @@ func (m *Machine) write(l *link, region int, part layout.Run, last bool) bool {
 	r.bytes += w.Bytes
 	r.writes++
 	l.writes++
-	l.number++
-	if region == WireRegion || last {
-		l.first = (w.Rail + 1) % len(l.rails)
-	}
-	if last {
-		l.sending, l.number = l.sending+1, 0
-	}
-	return true
+	return w.Rail
 }
 
 // choose returns the rail that would finish a write first, apart from those
-// whose bits are set in full. It returns -1 if that rail has enough to do.
-func (o *outbox) choose(bytes int64, full uint64) int {
+// in full. It returns -1 if that rail has enough to do.
+func (o *outbox) choose(bytes int64, full railSet) int {
 	best, soonest := -1, 0.0
 	for i := range o.rails {
 		index := (o.first + i) % len(o.rails)
 		r := &o.rails[index]
 		// Counting in whole pages keeps a letter and its rows on one rail.
-		if end := float64(r.bytes&^(page-1)+bytes) / r.speed; full>>index&1 == 0 && (best < 0 || end < soonest) {
+		if end := float64(r.bytes&^(page-1)+bytes) / r.speed; !full.has(index) && (best < 0 || end < soonest) {
 			best, soonest = index, end
 		}
 	}
@@ -182,12 +206,10 @@ func (o *outbox) choose(bytes int64, full uint64) int {
 }
 
 func (o *outbox) sent(rail int, bytes int64, now time.Duration) {
-	if uint(rail) < uint(len(o.rails)) {
-		r := &o.rails[rail]
-		r.bytes -= bytes
-		o.writes--
-		if r.writes--; r.writes == 0 {
-			r.busy.Add(int64(now - r.since))
-		}
+	r := &o.rails[rail]
+	r.bytes -= bytes
+	o.writes--
+	if r.writes--; r.writes == 0 {
+		r.busy.Add(int64(now - r.since))
 	}
 }

@@ -126,7 +126,7 @@ func (s *simulation) land(r *simulated) {
 	w := take(s.random, &r.network.writes)
 	to := s.ranks[w.Peer]
 	copy(to.memory[w.Dst.Region][w.Dst.Offset:][:w.Bytes], r.memory[w.Src.Region][w.Src.Offset:][:w.Bytes])
-	arrival := transport.Event{Kind: transport.Arrived, Peer: int(r.Group.Rank), Tag: w.Tag}
+	arrival := transport.Event{Kind: transport.Arrived, Peer: int(r.Group.Rank), Rail: w.Rail, Tag: w.Tag}
 	to.machine.Handle(arrival)
 	to.arrivals, r.unreported = append(to.arrivals, arrival), append(r.unreported, sentEvent(w))
 }

@@ -25,11 +25,11 @@ type piece struct {
 	last   bool
 }
 
-// codec packs a piece into a tag: from the top, the low bits of its round, the
-// mark of the last piece, and its number.
+// codec packs a piece into a tag: below noticeMark, the low bits of its round,
+// the mark of the last piece, and its number.
 //
-// The round has 14 bits unless a slot is over 488 MiB, so a repeat is known for
-// one until it is 16,381 rounds late.
+// The round has 13 bits unless a slot is over 488 MiB, so a repeat is known for
+// one until it is 8,189 rounds late.
 type codec struct{ numberBits int }
 
 // newCodec returns the codec for messages of up to that many bytes.
@@ -42,7 +42,7 @@ func newCodec(messageBytes int64) (codec, error) {
 	return c, nil
 }
 
-func (c codec) roundBits() int { return transport.TagBits - 1 - c.numberBits }
+func (c codec) roundBits() int { return transport.TagBits - 2 - c.numberBits }
 
 // pieces returns the most pieces that a message can have.
 func (c codec) pieces() int { return 1 << c.numberBits }
@@ -52,7 +52,7 @@ func (c codec) encode(p piece) transport.Tag {
 	if p.last {
 		tag |= 1 << c.numberBits
 	}
-	return tag & transport.MaxTag
+	return tag & (noticeMark - 1)
 }
 
 // decode gives the piece the first round, from oldest on, that fits the tag.

@@ -129,7 +129,9 @@ func (o *options) resolve() (err error) {
 	case o.fullEvery < 0:
 		return fmt.Errorf("--full-every is %d, but must be 0 or more", o.fullEvery)
 	}
-	o.Rails = cmp.Or(o.Rails, s.rails)
+	if o.Rails = cmp.Or(o.Rails, s.rails); o.Rails == 0 && os.Getenv("SHUNTER_RAILS") == "" && slices.Contains(o.faults.names(), railFault) {
+		o.Rails = 2
+	}
 	// A launcher's job brings its own topology.
 	if launcher, launched, err := cluster.FromLauncher(os.Getenv); err != nil || launched && launcher.Size > 1 {
 		return err

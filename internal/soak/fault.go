@@ -31,6 +31,30 @@ var allFaults = faults{
 	}},
 	{name: "reorder", network: func(f *faulty.Faults) { f.Reorder = time.Millisecond }},
 	{name: "late", beforeCall: comeLate},
+	{name: railFault, network: func(*faulty.Faults) {}, beforeCall: loseRail},
+}
+
+const railFault = "rail"
+
+// loseRail takes one rail from every rank of one node, early in the run. Half of
+// them get an error from it, and the others' writes vanish in silence.
+func loseRail(_ context.Context, r *rank, round, call int) {
+	j, t := r.crew.job, r.Topology()
+	random := j.random(forRails, 0)
+	if round != min(1+random.IntN(4), j.Rounds) || call != 0 || t.Node[r.Rank()] != random.IntN(t.Nodes()) {
+		return
+	}
+	choice, faults := random.IntN(transport.MaxRails), r.crew.faults.network()
+	links := &faults.Cut
+	if (t.Local[r.Rank()]+random.IntN(2))%2 == 0 {
+		links = &faults.Dead
+	}
+	for _, peer := range t.Linked(r.Rank()) {
+		if rails := len(r.tap.Rails(peer)); rails > 1 {
+			*links = append(*links, faulty.Link{Peer: peer, Rail: choice % rails})
+		}
+	}
+	r.tap.Set(faults)
 }
 
 // comeLate holds one rank back before one call in eight, well within the deadline.
@@ -80,15 +104,19 @@ func (list faults) onNetwork() string {
 	return ""
 }
 
-// wrap puts the faults between a rank and its network.
-func (list faults) wrap(inner transport.Endpoint, seed uint64) *tap {
-	var all faulty.Faults
+// network returns the faults that an endpoint has from the start.
+func (list faults) network() (all faulty.Faults) {
 	for _, f := range list {
 		if f.network != nil {
 			f.network(&all)
 		}
 	}
-	return &tap{Endpoint: faulty.Wrap(inner, seed, all)}
+	return all
+}
+
+// wrap puts the faults between a rank and its network.
+func (list faults) wrap(inner transport.Endpoint, seed uint64) *tap {
+	return &tap{Endpoint: faulty.Wrap(inner, seed, list.network()), unacknowledged: map[faulty.Link]int64{}}
 }
 
 // tap watches a faulty endpoint from the rank's side, so that a scenario can tell
@@ -97,8 +125,18 @@ type tap struct {
 	*faulty.Endpoint
 	// rails has a bit for each rail that has taken a write.
 	rails atomic.Uint32
-	// unacknowledged counts the writes that have yet to be reported as sent.
-	unacknowledged atomic.Int64
+	// unacknowledged counts, by peer and rail, the writes that have yet to be
+	// reported as sent, and late is their sum.
+	unacknowledged map[faulty.Link]int64
+	late           atomic.Int64
+	// shut counts the rails that the rank has shut.
+	shut atomic.Int64
+}
+
+// Shut implements transport.Endpoint.
+func (t *tap) Shut(peer, rail int, cause error) error {
+	t.shut.Add(1)
+	return t.Endpoint.Shut(peer, rail, cause)
 }
 
 // Write implements transport.Endpoint.
@@ -106,7 +144,8 @@ func (t *tap) Write(w transport.Write) error {
 	err := t.Endpoint.Write(w)
 	if err == nil {
 		t.rails.Or(1 << w.Rail)
-		t.unacknowledged.Add(1)
+		t.unacknowledged[faulty.Link{Peer: w.Peer, Rail: w.Rail}]++
+		t.late.Add(1)
 	}
 	return err
 }
@@ -115,8 +154,14 @@ func (t *tap) Write(w transport.Write) error {
 func (t *tap) Poll(events []transport.Event) int {
 	n := t.Endpoint.Poll(events)
 	for _, event := range events[:n] {
-		if event.Kind == transport.Sent {
-			t.unacknowledged.Add(-1)
+		switch link := (faulty.Link{Peer: event.Peer, Rail: event.Rail}); event.Kind {
+		case transport.Sent:
+			t.unacknowledged[link]--
+			t.late.Add(-1)
+		case transport.Failed:
+			t.late.Add(-t.unacknowledged[link])
+			delete(t.unacknowledged, link)
+		default:
 		}
 	}
 	return n

@@ -148,7 +148,8 @@ func (r *rank) calls(ctx context.Context, t *trip, p *livePlan, q device.Queue) 
 		return "", err
 	}
 	err = r.Sync(ctx, q.Stream)
-	r.found.LateAcks += r.tap.unacknowledged.Load()
+	r.found.LateAcks += r.tap.late.Load()
+	r.found.ShutRails = r.tap.shut.Load()
 	r.found.Rails = bits.OnesCount32(r.tap.rails.Load())
 	return "", err
 }

@@ -36,7 +36,7 @@ type findings struct {
 	Rounds                  int
 	Failures                []failure
 	Waves, Rails, LateCalls int
-	LateAcks                int64
+	LateAcks, ShutRails     int64
 	Growth                  usage
 }
 
@@ -65,6 +65,7 @@ type report struct {
 	Modes     map[string]int `json:"modes"`
 	Waves     int            `json:"waves"`
 	Rails     int            `json:"rails,omitempty"`
+	LostRails int64          `json:"lost_rails,omitempty"`
 	LateAcks  int64          `json:"late_acks,omitempty"`
 	LateCalls int            `json:"late_calls,omitempty"`
 	Growth    usage          `json:"growth"`
@@ -85,7 +86,10 @@ func (c *crew) report(took time.Duration) *report {
 		failures = append(failures, f.Failures...)
 		r.Waves, r.Rails, r.Growth = max(r.Waves, f.Waves), max(r.Rails, f.Rails), r.Growth.atLeast(f.Growth)
 		r.LateAcks, r.LateCalls = r.LateAcks+f.LateAcks, r.LateCalls+f.LateCalls
+		r.LostRails += f.ShutRails
 	}
+	// Both ends shut a rail.
+	r.LostRails = (r.LostRails + 1) / 2
 	slices.SortStableFunc(failures, func(a, b failure) int { return cmp.Or(a.Round-b.Round, int(a.Kind-b.Kind)) })
 	// A round counts once, however many ranks saw it fail.
 	for _, f := range slices.CompactFunc(failures, func(a, b failure) bool { return a.Round == b.Round }) {
@@ -103,6 +107,8 @@ func (c *crew) report(took time.Duration) *report {
 	rounds := c.job.Rounds
 	if len(failures) > 0 {
 		r.Failure, rounds = failures[0].Text, max(failures[0].Round, 1)
+	} else if slices.Contains(r.Faults, railFault) && r.LostRails == 0 {
+		r.Failure = "no rail was lost; run more rounds, and use --rails 2 or more, with --transport tcp if a rank has one port"
 	} else if c.scenario.held != nil {
 		if err := c.scenario.held(r); err != nil {
 			r.Failure = fmt.Sprintf("the run does not prove the scenario %s: %v", c.scenario.name, err)
@@ -139,7 +145,7 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 		label = ""
 	}
 	if len(r.Faults) > 0 {
-		line("faults", "%s (rails %d, late acknowledgements %d, late calls %d)", strings.Join(r.Faults, ", "), r.Rails, r.LateAcks, r.LateCalls)
+		line("faults", "%s (rails %d, lost rails %d, late acknowledgements %d, late calls %d)", strings.Join(r.Faults, ", "), r.Rails, r.LostRails, r.LateAcks, r.LateCalls)
 	}
 	line("growth", "Go's heap %s, memory %s, descriptors %d, goroutines %d",
 		launch.Size(float64(r.Growth.GoBytes)), launch.Size(float64(r.Growth.PrivateBytes)), r.Growth.Descriptors, r.Growth.Goroutines)

@@ -27,6 +27,7 @@ const (
 	forRounds = iota
 	forLateness
 	forNetwork
+	forRails
 )
 
 // random returns the n-th generator for a purpose, which is the same on all ranks.

@@ -30,6 +30,16 @@ func TestFaultsLeaveProcessesExact(t *testing.T) {
 	}
 }
 
+func TestLostRailsLeaveRoundsExact(t *testing.T) {
+	t.Parallel()
+	if r, stderr := soak(t, true, small+"--rounds 10 --fault rail,reorder"); r.LostRails != 2 || strings.Count(stderr, "a rail between") != 2 {
+		t.Errorf("got %+v and %q", r, stderr)
+	}
+	if r, _ := soak(t, false, small+"--rounds 2 --fault rail --rails 1"); !strings.Contains(r.Failure, "no rail was lost") {
+		t.Error(r.Failure)
+	}
+}
+
 func TestOnTheGPU(t *testing.T) {
 	t.Parallel()
 	needGPU(t)

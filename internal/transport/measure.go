@@ -61,7 +61,7 @@ func Measure(ctx context.Context, ep Endpoint, load Load) (time.Duration, error)
 		for _, e := range events[:n] {
 			f := flows[e.Peer]
 			switch {
-			case f == nil:
+			case f == nil || e.Kind != Failed && e.Tag != 0: // It is left from earlier traffic.
 			case e.Kind == Sent:
 				f.inFlight[e.Rail] -= e.Bytes
 				left--

@@ -79,7 +79,8 @@ type Write struct {
 type Kind uint8
 
 const (
-	// Arrived says that Peer's write Tag is visible in its destination.
+	// Arrived says that Peer's write Tag, which took Rail, is visible in its
+	// destination.
 	Arrived Kind = iota + 1
 	// Sent says that the source of the write with this Peer, Rail, Tag and Bytes
 	// may be reused. It does not say that the write has arrived.
@@ -127,7 +128,11 @@ type Endpoint interface {
 	// Rails lists the links to a peer, and is empty for any other rank. The
 	// caller must not change the result.
 	Rails(peer int) []Rail
-	// Close frees everything, and afterwards no region is touched. Writes that
-	// were reported Sent still arrive. A second Close does nothing.
+	// Shut fails a link with the given cause, unless it has failed before. After a
+	// nil result nothing more lands from it, though writes that have landed may yet
+	// be reported. A transport that cannot shut one link fails all those of its port.
+	Shut(peer, rail int, cause error) error
+	// Close frees everything, and afterwards no region is touched. It waits for no
+	// peer. Writes that were reported Sent still arrive. A second Close does nothing.
 	Close() error
 }

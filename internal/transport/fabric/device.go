@@ -10,6 +10,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/transport"
@@ -23,7 +24,7 @@ const (
 	linkDepth = 64
 	// blindSleep is the longest Sleep when no descriptor would end it.
 	blindSleep = 200 * time.Microsecond
-	// Close takes a port to be drained after quietPolls empty polls, and gives up
+	// A port is taken to be drained after quietPolls empty polls. Closing gives up
 	// on peers that keep writing after drainLimit.
 	quietPolls = 16
 	drainLimit = time.Second
@@ -34,6 +35,8 @@ type device struct {
 	layout *link.Layout
 	poller *poller.Poller
 	ports  []*port
+	// open has the ports that have not been shut.
+	open   []*port
 	routes []route // Indexed like layout.Links.
 	gpu    int     // The index of a region on the GPU, or -1.
 	// refused says that the provider has turned an operation down since the last
@@ -46,6 +49,9 @@ type route struct {
 	address    C.fi_addr_t
 	card       portCard
 	unfinished int
+	// sender is what the far port knows the link by: this rank's index among the
+	// peers there, plus their number for each earlier link to the same port.
+	sender int
 }
 
 func (d *driver) Open(y *link.Layout) (link.Device, error) {
@@ -67,7 +73,8 @@ func (d *device) addPort(from *driver, index int) error {
 	if err != nil {
 		return err
 	}
-	d.ports = append(d.ports, p)
+	d.ports, d.open = append(d.ports, p), append(d.open, p)
+	p.card.Peers = len(d.layout.Peers)
 	if d.gpu >= 0 {
 		p.self, err = p.insert(p.card.Name)
 	}
@@ -109,6 +116,15 @@ func (d *device) Join(_ context.Context, cards [][]byte) (err error) {
 		if r.card.Provider != p.card.Provider {
 			return fmt.Errorf("%v: this end uses the provider %s and that one %s; give all ranks the same FI_PROVIDER and libfabric", l, p.card.Provider, r.card.Provider)
 		}
+		r.sender = l.Peer.RemoteIndex
+		for _, earlier := range l.Peer.Links[:l.Rail] {
+			if earlier.RemotePort == l.RemotePort {
+				r.sender += r.card.Peers
+			}
+		}
+		if r.sender < 0 || r.sender >= transport.MaxPeers {
+			return fmt.Errorf("%v: more than %d links end at that port; give all ranks the same number of rails", l, transport.MaxPeers)
+		}
 		if r.address, err = p.insert(r.card.Name); err != nil {
 			return fmt.Errorf("%v: %w", l, err)
 		}
@@ -132,7 +148,7 @@ func (d *device) Post(l *link.Link, w transport.Write) error {
 	slot := p.free[len(p.free)-1]
 	result := C.shim_write(p.c, slot, C.int(w.Src.Region), d.local(w.Src), C.size_t(w.Bytes),
 		r.address, C.uint64_t(r.card.Bases[w.Dst.Region]+uint64(w.Dst.Offset)), C.uint64_t(r.card.Keys[w.Dst.Region]),
-		C.uint32_t(l.Peer.RemoteIndex)<<transport.TagBits|C.uint32_t(record.tag))
+		C.uint32_t(r.sender)<<transport.TagBits|C.uint32_t(record.tag))
 	switch {
 	case result == -C.FI_EAGAIN:
 		d.refused = true
@@ -151,7 +167,7 @@ func (d *device) local(at transport.Place) C.uintptr_t {
 }
 
 func (d *device) Progress() {
-	for _, p := range d.ports {
+	for _, p := range d.open {
 		n := C.shim_poll(p.c)
 		if n < 0 {
 			d.fail(p, fmt.Errorf("reading the completion queue: %w", check(n)))
@@ -193,12 +209,16 @@ func (d *device) handle(p *port, e *C.shim_event) {
 }
 
 func (d *device) arrived(p *port, sender int, tag transport.Tag) {
-	switch y := d.layout; {
-	case sender >= len(y.Peers):
+	y := d.layout
+	if len(y.Peers) == 0 {
+		return
+	}
+	switch links, rail := y.Peers[sender%len(y.Peers)].Links, p.index+sender/len(y.Peers)*len(d.ports); {
+	case rail >= len(links):
 	case d.gpu >= 0:
-		p.flush.Hold(y.Peers[sender], tag)
+		p.flush.Hold(links[rail], tag)
 	default:
-		y.Arrived(y.Peers[sender], tag)
+		y.Arrived(links[rail], tag)
 	}
 }
 
@@ -227,7 +247,7 @@ func (d *device) fail(p *port, cause error) {
 func (d *device) Sleep(timeout time.Duration) {
 	blind := d.refused
 	d.refused = false
-	for _, p := range d.ports {
+	for _, p := range d.open {
 		if p.c.wait_fd < 0 {
 			blind = true
 		} else if result := C.shim_trywait(p.c); result == -C.FI_EAGAIN {
@@ -244,18 +264,39 @@ func (d *device) Sleep(timeout time.Duration) {
 
 func (d *device) Wake() { d.poller.Wake() }
 
-// Close first empties the completion queues, because libfabric 1.17's verbs
-// provider crashes if it is closed with an arrival unread.
+// Shut closes the link's port, since an endpoint without connections cannot turn
+// one sender away.
+func (d *device) Shut(l *link.Link) error {
+	p := d.ports[l.Port]
+	if p.c == nil {
+		return p.closeErr
+	}
+	if p.c.wait_fd >= 0 {
+		d.poller.Remove(int(p.c.wait_fd))
+	}
+	d.open = slices.DeleteFunc(d.open, func(other *port) bool { return other == p })
+	p.closeErr = d.closePort(p, time.Now().Add(drainLimit))
+	d.fail(p, fmt.Errorf("its port was closed to shut %v", l))
+	return p.closeErr
+}
+
 func (d *device) Close() error {
 	err := d.poller.Close()
 	deadline := time.Now().Add(drainLimit)
-	for _, p := range d.ports {
-		for quiet := 0; quiet < quietPolls && time.Now().Before(deadline); quiet++ {
-			if C.shim_poll(p.c) > 0 {
-				quiet = 0
-			}
-		}
-		err = errors.Join(err, p.close())
+	for _, p := range d.open {
+		err = errors.Join(err, d.closePort(p, deadline))
 	}
 	return err
+}
+
+// closePort first empties the completion queue, because libfabric 1.17's verbs
+// provider crashes if it is closed with an arrival unread.
+func (d *device) closePort(p *port, deadline time.Time) error {
+	for quiet := 0; quiet < quietPolls && time.Now().Before(deadline); quiet++ {
+		for i := range C.shim_poll(p.c) {
+			d.handle(p, &p.c.events[i])
+			quiet = 0
+		}
+	}
+	return p.close()
 }

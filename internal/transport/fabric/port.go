@@ -28,9 +28,13 @@ const flushSlot = 0
 
 // port is one endpoint.
 type port struct {
-	c    *C.shim_port
+	c    *C.shim_port // It is nil once the port is closed.
 	name string
-	card portCard
+	// index is the port's place among the device's.
+	index int
+	card  portCard
+	// closeErr is why shutting the port failed.
+	closeErr error
 
 	// writes holds the unfinished writes by slot, and free the other slots.
 	writes [C.SHIM_SLOTS]posted
@@ -50,13 +54,15 @@ type posted struct {
 type portCard struct {
 	Provider string
 	Name     []byte
+	// Peers is the number of the rank's peers.
+	Peers int
 	// Bases holds the remote address of each region's first byte, which is 0 for
 	// a provider that takes offsets.
 	Bases, Keys []uint64
 }
 
 func (d *driver) openPort(index int, regions []transport.Region) (*port, error) {
-	p := &port{c: (*C.shim_port)(C.calloc(1, C.sizeof_shim_port)), name: d.ports[index].Name}
+	p := &port{c: (*C.shim_port)(C.calloc(1, C.sizeof_shim_port)), name: d.ports[index].Name, index: index}
 	for slot := range C.int(C.SHIM_SLOTS) {
 		if slot != flushSlot {
 			p.free = append(p.free, slot)
@@ -148,8 +154,10 @@ func (p *port) insert(name []byte) (C.fi_addr_t, error) {
 }
 
 func (p *port) close() error {
-	defer C.free(unsafe.Pointer(p.c))
-	if err := check(C.shim_close(p.c)); err != nil {
+	c := p.c
+	p.c = nil
+	defer C.free(unsafe.Pointer(c))
+	if err := check(C.shim_close(c)); err != nil {
 		return fmt.Errorf("closing %s: %w", p.name, err)
 	}
 	return nil

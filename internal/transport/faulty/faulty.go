@@ -1,5 +1,5 @@
 // Package faulty wraps an endpoint in a bad network, which delays, reorders,
-// repeats and loses writes. A seed fixes its choices for a given order of writes
+// repeats and loses writes, and kills rails. A seed fixes its choices for a given order of writes
 // and events; that order itself depends on timing.
 package faulty
 
@@ -22,6 +22,9 @@ const (
 	retry = 50 * time.Microsecond
 )
 
+// ErrKilled is the failure of a link in Faults.Dead.
+var ErrKilled = errors.New("killed by an injected fault")
+
 // Link names the outgoing direction of a link, or of several with Any.
 type Link struct{ Peer, Rail int }
 
@@ -43,6 +46,8 @@ type Faults struct {
 	// on a link in Cut are all lost. A lost write is reported Sent all the same.
 	DropChance float64
 	Cut        []Link
+	// Dead links fail with ErrKilled when they are next written to.
+	Dead []Link
 }
 
 // Lossless returns faults of every kind that a correct caller must survive.
@@ -54,8 +59,8 @@ func Lossless() Faults {
 	}
 }
 
-func (f *Faults) cuts(w transport.Write) bool {
-	return slices.ContainsFunc(f.Cut, func(l Link) bool {
+func takes(w transport.Write, links []Link) bool {
+	return slices.ContainsFunc(links, func(l Link) bool {
 		return (l.Peer == Any || l.Peer == w.Peer) && (l.Rail == Any || l.Rail == w.Rail)
 	})
 }
@@ -89,7 +94,7 @@ func Wrap(inner transport.Endpoint, seed uint64, faults Faults) *Endpoint {
 
 // Set changes the faults for later writes and events. Any goroutine may call it.
 func (e *Endpoint) Set(faults Faults) {
-	faults.Cut = slices.Clone(faults.Cut)
+	faults.Cut, faults.Dead = slices.Clone(faults.Cut), slices.Clone(faults.Dead)
 	e.faults.Store(&faults)
 }
 
@@ -107,7 +112,9 @@ func (e *Endpoint) Write(w transport.Write) error {
 	f := e.faults.Load()
 	delay := e.linkDelay(w, f.Delay) + e.jitter(f)
 	switch {
-	case e.chance(f.DropChance) || f.cuts(w):
+	case takes(w, f.Dead):
+		return e.Shut(w.Peer, w.Rail, ErrKilled)
+	case e.chance(f.DropChance) || takes(w, f.Cut):
 		e.events.add(e.now()+delay, transport.Event{Kind: transport.Sent, Peer: w.Peer, Rail: w.Rail, Tag: w.Tag, Bytes: w.Bytes})
 	case delay == 0:
 		return e.Endpoint.Write(w)

@@ -38,6 +38,8 @@ type Device interface {
 	Progress()
 	Sleep(timeout time.Duration)
 	Wake()
+	// Shut keeps anything more from landing from a link that has failed.
+	Shut(l *Link) error
 	Close() error
 }
 
@@ -89,9 +91,9 @@ func (l *Link) String() string {
 	return fmt.Sprintf("rail %d to rank %d (%s)", l.Rail, l.Peer.Rank, l.Peer.rails[l.Rail].Name)
 }
 
-// Arrived reports a write from p that is visible in its destination.
-func (y *Layout) Arrived(p *Peer, tag transport.Tag) {
-	y.Events.Push(transport.Event{Kind: transport.Arrived, Peer: p.Rank, Tag: tag})
+// Arrived reports a write over l that is visible in its destination.
+func (y *Layout) Arrived(l *Link, tag transport.Tag) {
+	y.Events.Push(transport.Event{Kind: transport.Arrived, Peer: l.Peer.Rank, Rail: l.Rail, Tag: tag})
 }
 
 // Sent reports a write whose source is free, unless its link has failed.

@@ -31,11 +31,8 @@ func (e *endpoint) Write(w transport.Write) error {
 // Check returns the error, other than ErrFull, that Write would return. It lets
 // a wrapper that holds writes back refuse them at once.
 func (e *endpoint) Check(w transport.Write) error {
-	if e.closed {
-		return transport.ErrClosed
-	}
-	if rails := len(e.Rails(w.Peer)); w.Rail < 0 || w.Rail >= rails {
-		return fmt.Errorf("%w: there is no rail %d among the %d to rank %d", transport.ErrRefused, w.Rail, rails, w.Peer)
+	if err := e.checkLink(w.Peer, w.Rail); err != nil {
+		return err
 	}
 	p := e.byRank[w.Peer]
 	switch regions := uint(len(e.regions)); {
@@ -51,6 +48,16 @@ func (e *endpoint) Check(w transport.Write) error {
 		return outside(w.Dst, w.Bytes, w.Peer, p.regionBytes[w.Dst.Region])
 	}
 	return p.Links[w.Rail].Err
+}
+
+func (e *endpoint) checkLink(peer, rail int) error {
+	if e.closed {
+		return transport.ErrClosed
+	}
+	if rails := len(e.Rails(peer)); rail < 0 || rail >= rails {
+		return fmt.Errorf("%w: there is no rail %d among the %d to rank %d", transport.ErrRefused, rail, rails, peer)
+	}
+	return nil
 }
 
 func outside(at transport.Place, bytes int64, rank int, regionBytes int64) error {
@@ -87,6 +94,18 @@ func (e *endpoint) Rails(peer int) []transport.Rail {
 		return nil
 	}
 	return e.byRank[peer].rails
+}
+
+func (e *endpoint) Shut(peer, rail int, cause error) error {
+	if err := e.checkLink(peer, rail); err != nil {
+		return err
+	}
+	l := e.byRank[peer].Links[rail]
+	e.layout.Fail(l, cause)
+	if err := e.device.Shut(l); err != nil {
+		return fmt.Errorf("shutting %v: %w", l, err)
+	}
+	return nil
 }
 
 func (e *endpoint) Close() error {

@@ -28,12 +28,12 @@ type Flush struct {
 }
 
 type arrival struct {
-	from *Peer
+	from *Link
 	tag  transport.Tag
 }
 
 // Hold keeps an arrival for the next read.
-func (f *Flush) Hold(from *Peer, tag transport.Tag) { f.held.Push(arrival{from, tag}) }
+func (f *Flush) Hold(from *Link, tag transport.Tag) { f.held.Push(arrival{from, tag}) }
 
 // Due reports whether a read must be started.
 func (f *Flush) Due() bool { return f.covered == 0 && f.held.Len() > 0 }

@@ -33,9 +33,9 @@ func TestQueueKeepsItsOrderAsItGrows(t *testing.T) {
 func TestAFlushCoversOnlyEarlierArrivals(t *testing.T) {
 	var f Flush
 	y := new(Layout)
-	f.Hold(new(Peer), 1)
+	f.Hold(&Link{Peer: new(Peer)}, 1)
 	f.Started()
-	f.Hold(new(Peer), 2)
+	f.Hold(&Link{Peer: new(Peer)}, 2)
 	if f.Due() || y.Events.Len() != 0 {
 		t.Fatal("a running read must be waited for")
 	}

@@ -56,7 +56,7 @@ func FuzzStream(f *testing.F) {
 		var r receiver
 		refused := false
 		for piece := range slices.Chunk(data, 1+int(pieceBytes)) {
-			if refused = r.parse(y, new(link.Peer), piece) != nil; refused {
+			if refused = r.parse(y, &link.Link{Peer: new(link.Peer)}, piece) != nil; refused {
 				break
 			}
 		}

@@ -43,8 +43,8 @@ func (d *device) receive(s *stream) {
 			d.fail(s, transport.ErrPeerClosed)
 			return
 		}
-		s.filled(d.layout, s.link.Peer, min(n, direct))
-		if err := s.parse(d.layout, s.link.Peer, d.lookahead[:max(n-direct, 0)]); err != nil {
+		s.filled(d.layout, s.link, min(n, direct))
+		if err := s.parse(d.layout, s.link, d.lookahead[:max(n-direct, 0)]); err != nil {
 			d.fail(s, err)
 			return
 		}
@@ -55,7 +55,7 @@ func (d *device) receive(s *stream) {
 }
 
 // filled notes that the first n bytes of rest are in place.
-func (r *receiver) filled(y *link.Layout, from *link.Peer, n int) {
+func (r *receiver) filled(y *link.Layout, from *link.Link, n int) {
 	r.rest = r.rest[n:]
 	if r.have == headerBytes && len(r.rest) == 0 {
 		r.have = 0
@@ -64,7 +64,7 @@ func (r *receiver) filled(y *link.Layout, from *link.Peer, n int) {
 }
 
 // parse consumes all of data, the next bytes of the stream.
-func (r *receiver) parse(y *link.Layout, from *link.Peer, data []byte) (err error) {
+func (r *receiver) parse(y *link.Layout, from *link.Link, data []byte) (err error) {
 	for len(data) > 0 {
 		if r.have < headerBytes {
 			n := copy(r.header[r.have:], data)

@@ -128,6 +128,11 @@ func (d *device) fail(s *stream, cause error) {
 	d.closeSockets(s)
 }
 
+func (d *device) Shut(l *link.Link) error {
+	d.closeSockets(&d.streams[l.Index])
+	return nil
+}
+
 func (d *device) closeSockets(s *stream) {
 	for direction, fd := range s.fds {
 		if fd >= 0 {

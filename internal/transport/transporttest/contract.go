@@ -37,6 +37,8 @@ func Contract(t *testing.T, open Opener) {
 		{"WakeAndTimeoutEndSleep", wakeEndsSleep},
 		{"CloseKeepsSentData", closeKeepsData},
 		{"SurvivesALostPeer", lostPeer},
+		{"NothingLandsFromAShutRail", shutRail},
+		{"NothingLandsAfterClose", closeUnderFire},
 		{"SetUpFailsOnAllRanks", setUpFails},
 		{"NoAllocations", noAllocations},
 		{"NoLeaks", noLeaks},
@@ -86,7 +88,7 @@ func allToAll(t *testing.T, open Opener) {
 				w := transport.Write{Peer: peer, Rail: piece % 2, Src: at(0, offset(peer, piece)), Dst: at(1, offset(me, piece)), Bytes: pieceBytes, Tag: transport.MaxTag - transport.Tag(piece)}
 				writes = append(writes, w)
 				awaited[transport.Event{Kind: transport.Sent, Peer: peer, Rail: w.Rail, Tag: w.Tag, Bytes: w.Bytes}] = true
-				awaited[transport.Event{Kind: transport.Arrived, Peer: peer, Tag: w.Tag}] = true
+				awaited[transport.Event{Kind: transport.Arrived, Peer: peer, Rail: w.Rail, Tag: w.Tag}] = true
 			}
 		}
 		events := make([]transport.Event, 5)
@@ -215,6 +217,9 @@ func unequal(t *testing.T, open Opener) {
 				r.Memory[0][0] = byte(tag)
 				Post(t, ranks, r, transport.Write{Peer: peer, Rail: rail, Dst: at(0, int(tag)), Bytes: 1, Tag: tag})
 				Until(t, ranks, func() bool { return ranks[peer].has(transport.Arrived, me, tag) && r.has(transport.Sent, peer, tag) })
+				if !slices.Contains(ranks[peer].Events, transport.Event{Kind: transport.Arrived, Peer: me, Rail: rail, Tag: tag}) {
+					t.Errorf("rail %d from rank %d is not named in %+v", rail, me, ranks[peer].Events)
+				}
 				if got := ranks[peer].Memory[0][tag]; got != byte(tag) {
 					t.Errorf("rail %d from rank %d to rank %d delivered %d, want %d", rail, me, peer, got, tag)
 				}

@@ -109,9 +109,9 @@ func (p *port) arrived(c *ibvWC) {
 	case c.status != statusSuccess:
 		q.fail(p.explain("receiving a write", c))
 	case p.loopback != nil:
-		p.flush.Hold(q.link.Peer, tag)
+		p.flush.Hold(q.link, tag)
 	default:
-		p.device.layout.Arrived(q.link.Peer, tag)
+		p.device.layout.Arrived(q.link, tag)
 	}
 }
 

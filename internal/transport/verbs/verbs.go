@@ -160,6 +160,10 @@ func (d *device) Start() error { return nil }
 
 func (d *device) Wake() { d.poller.Wake() }
 
+func (d *device) Shut(l *link.Link) error {
+	return d.pairs[l.Index].modify(0, ibvQPAttr{state: qpStateError})
+}
+
 // Close needs no wait, since a write is Sent only when the peer's NIC has it.
 func (d *device) Close() error {
 	err := d.poller.Close()
