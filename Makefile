@@ -10,6 +10,8 @@ GOLANGCI_LINT ?= golangci-lint
 RUFF ?= ruff
 # The linter's cache remembers paths, which go stale if checkouts share it.
 export GOLANGCI_LINT_CACHE ?= $(CURDIR)/.tools/lint-cache
+# The tests break many groups on purpose, whose traces nobody reads.
+export SHUNTER_TRACE ?= off
 
 # The libfabric transport is built where its headers are.
 FABRIC := $(shell $$(go env CC) $$(go env CGO_CPPFLAGS CGO_CFLAGS) -E -include rdma/fabric.h -x c /dev/null >/dev/null 2>&1 && echo fabric)

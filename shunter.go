@@ -67,6 +67,12 @@ type Config struct {
 	// SMs limits the GPU's multiprocessors that move rows (SHUNTER_SMS). The
 	// default is 16, or all for a plan with a cap.
 	SMs int
+	// Trace is the directory into which the rank writes its flight recorder when the
+	// group breaks, or "off" (SHUNTER_TRACE). The default is one in os.TempDir.
+	Trace string
+	// Metrics is the port on loopback, or the host:port, at which to serve metrics
+	// for Prometheus (SHUNTER_METRICS). The default is "off".
+	Metrics string
 	// Logger is told what set-up has chosen. The default is slog.Default.
 	Logger *slog.Logger
 }
@@ -76,6 +82,7 @@ func (c *Config) settings() engine.Settings {
 		Rank: c.Rank, Size: c.Size, Addr: c.Addr, Secret: c.Secret, AllGather: c.AllGather,
 		Device: c.Device, Kernels: c.Kernels, GPU: c.GPU, Heap: c.Heap, Timeout: c.Timeout,
 		Transport: c.Transport, RanksPerNode: c.RanksPerNode, Rails: c.Rails, SMs: c.SMs, Log: c.Logger,
+		Trace: c.Trace, Metrics: c.Metrics,
 	}
 }
 

@@ -29,7 +29,8 @@ type request struct {
 	Beside   int64
 	Gathered [][]byte
 
-	Table tableRequest
+	Table     tableRequest
+	Directory []byte
 }
 
 type response struct {
@@ -41,6 +42,8 @@ type response struct {
 	Gather  *[]byte `json:",omitempty"`
 	Facts   *facts  `json:",omitempty"`
 	Table   string  `json:",omitempty"`
+
+	Files []string `json:",omitempty"`
 }
 
 // facts describe a group.
@@ -95,6 +98,9 @@ func (r *request) answer() (response, error) {
 		return response{}, engine.ErrClosed
 	case "table":
 		return r.Table.answer()
+	case "trace":
+		names, err := writeTraces(string(r.Directory))
+		return response{Files: names}, err
 	case "close":
 		stopJoining(r.Number)
 		return response{}, closeGroup(r.Number)

@@ -70,6 +70,7 @@ one rank, and rank 0 prints.`,
 	set.BoolVar(&o.lateWeights, "late-weights", false, "give the weights to the combine only; implies --layout expert")
 	set.BoolVar(&o.shared, "shared", false, "put the experts' rows in a shared buffer")
 	o.Register(set)
+	o.RegisterTrace(set)
 	set.Var(launch.Positive(&o.iters), "iters", "timed calls per figure (default as many as fit in about a second)")
 	set.BoolVar(&o.json, "json", false, "print one JSON object")
 	return cmd

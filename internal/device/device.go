@@ -51,7 +51,7 @@ type Segment interface {
 }
 
 // Device holds one rank's rows and runs its steps. Its caller serializes all
-// use but Alloc, Free and Copy.
+// use but Alloc, Free, Copy and Record.
 type Device interface {
 	Info() Info
 	// Reaches reports whether the device can use the memory of the GPU with
@@ -92,6 +92,9 @@ type Device interface {
 	// PeerBytes returns the bytes that finished steps have moved between this
 	// rank and the others of its node.
 	PeerBytes() (int64, error)
+	// Record fills its argument with the leading bytes of the layout.Recorder, after
+	// the work on the device's own stream. Steps may be writing to it meanwhile.
+	Record(to []byte) error
 	// Stop waits for queued steps, as Sync does. Segments may be closed after it.
 	Stop(ctx context.Context)
 	Close() error

@@ -98,7 +98,7 @@ func (g *Group) deviceFailure(cause error) error {
 	g.monitor.poke()
 	err := g.brokenBy(&v)
 	err.causes = append(err.causes, cause)
-	return err
+	return g.recordFailure(err)
 }
 
 // The collective calls that are not rounds, as messages name them.

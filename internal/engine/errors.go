@@ -56,11 +56,11 @@ func (g *Group) check(ctx context.Context) error {
 	board := g.board.Load()
 	if g.failure == nil && atomic.LoadUint32(&board.Failed)|atomic.LoadUint32(&board.Abort) != 0 {
 		if atomic.LoadUint32(&board.Failed) != 0 {
-			g.failure = g.stalled(ctx)
+			g.failure = g.recordFailure(g.stalled(ctx))
 		} else if verdict := g.monitor.verdict.Load(); verdict != nil && !g.calls[0].pending && !g.calls[1].pending {
 			// A rank that comes after the verdict may find all its mail. A split call
 			// fails in its receive half, which is what spoils the outputs.
-			g.failure = verdict
+			g.failure = g.recordFailure(verdict)
 		}
 	}
 	reported := atomic.LoadUint32(&board.Refusals)

@@ -25,6 +25,7 @@ type Group struct {
 	scheduler round.Scheduler
 	heap      round.Heap
 	nonce     string
+	recorder  recorder
 
 	control, slots, wire mapping
 	// tables points into the three slices.
@@ -166,6 +167,7 @@ func (g *Group) Close() error {
 	err = errors.Join(err, g.network.close(ctx))
 	g.monitor.stop()
 	err = errors.Join(err, g.member.Close())
+	g.recorder.stop()
 	g.onBoard(func(*layout.Board) { g.board.Store(nil) })
 	if g.device == nil {
 		return err

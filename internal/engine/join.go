@@ -97,6 +97,9 @@ func start(ctx context.Context, member *cluster.Member, s Settings) (*Group, err
 	if err := g.setUp(ctx); err != nil {
 		return nil, errors.Join(err, g.Close())
 	}
+	if err := g.startRecorder(ctx); err != nil {
+		return nil, errors.Join(err, g.Close())
+	}
 	return g, nil
 }
 

@@ -236,6 +236,8 @@ func (m *monitor) adoptVerdict() bool {
 	m.verdict.Store(m.g.brokenBy(&v))
 	m.g.abort()
 	m.rule()
+	// A rank that is in no call leaves its trace too.
+	_ = m.g.recordFailure(m.verdict.Load())
 	return true
 }
 

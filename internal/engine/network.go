@@ -107,6 +107,7 @@ func (g *Group) connect(ctx context.Context) error {
 		g.device.(*cpu.Device).Employ(n.proxy)
 	}
 	n.bare = bare
+	g.recorder.proxy.Store(n.proxy)
 	return nil
 }
 

@@ -64,6 +64,9 @@ type Settings struct {
 	// Rails limits the ports in use, and SMs the multiprocessors.
 	Rails, SMs int
 	Log        *slog.Logger
+	// Trace is the directory for the trace of a failure, and Metrics the address to
+	// serve them at. Either may be Off.
+	Trace, Metrics string
 
 	// Getenv stands in for os.Getenv.
 	Getenv func(string) string
@@ -136,6 +139,7 @@ func (s *Settings) Resolve() error {
 		fromVariable(s, "SHUNTER_RANKS_PER_NODE", &s.RanksPerNode, parseCount),
 		fromVariable(s, "SHUNTER_RAILS", &s.Rails, parseCount),
 		fromVariable(s, "SHUNTER_SMS", &s.SMs, parseCount),
+		s.resolveRecording(),
 	)
 	if err != nil {
 		return err

@@ -57,7 +57,8 @@ type Gate struct {
 	Round Round
 	Scope Scope
 	Kind  Kind
-	_     int32
+	// Awaited is set by the host before Open, to one more than a Stamp's.
+	Awaited uint32
 }
 
 // StallNs is how long a wait lasts before it shows on the board, and about how

@@ -23,6 +23,8 @@ type Group struct {
 	Links   mem.Ptr[Link]   // ascending by rank
 	Windows mem.Ptr[Window] // by index in the node; written by a wait
 	State   mem.Ptr[State]
+	// Recorder is set by a device for its own use.
+	Recorder mem.Ptr[Recorder]
 
 	Board    mem.Ptr[Board]
 	LinkMail mem.Ptr[Mail]    // by link, then slot

@@ -49,6 +49,7 @@ type rail struct {
 	writes int
 	bytes  int64
 	since  time.Duration
+	diary  diary
 	meter
 	health
 }
@@ -180,6 +181,7 @@ func (m *Machine) post(l *link, p piece, part layout.Run) int {
 	if r.writes == 0 {
 		r.since = m.now
 	}
+	r.diary.round = p.round
 	r.carried.Add(w.Bytes)
 	r.bytes += w.Bytes
 	r.writes++
@@ -211,5 +213,6 @@ func (o *outbox) sent(rail int, bytes int64, now time.Duration) {
 	o.writes--
 	if r.writes--; r.writes == 0 {
 		r.busy.Add(int64(now - r.since))
+		r.endSpell(now)
 	}
 }

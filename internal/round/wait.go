@@ -15,6 +15,8 @@ type Wait struct {
 	Round layout.Round
 	// Waited is as in the call.
 	Waited mem.Ptr[int64]
+	// awaited is one more than the rank that was last seen missing.
+	awaited int
 	// seen counts the leading senders that have arrived.
 	seen int
 	// shown counts the times that the wait has been shown on the board.
@@ -50,12 +52,16 @@ func (w *Wait) sender(i int) (int, *layout.Mail, *uint32) {
 // nil once all do.
 func (w *Wait) Pending() (*layout.Mail, *uint32) {
 	for ; w.seen < w.senders(); w.seen++ {
-		if _, mail, word := w.sender(w.seen); atomic.LoadUint32(word) != w.Round.Tag() {
+		if rank, mail, word := w.sender(w.seen); atomic.LoadUint32(word) != w.Round.Tag() {
+			w.awaited = rank + 1
 			return mail, word
 		}
 	}
 	return nil, nil
 }
+
+// Awaited returns the rank that Pending found missing last, or -1.
+func (w *Wait) Awaited() int { return w.awaited - 1 }
 
 // Charge adds time that has been spent waiting to every rank that is missing.
 func (w *Wait) Charge(ns int64) {

@@ -106,6 +106,7 @@ one rank, and rank 0 prints.`,
 	set.Var(launch.Positive(&o.hidden), "hidden", "the most values per token (default 2048, or the scenario's)")
 	set.IntVar(&o.fullEvery, "full-every", 0, "give every `N`th round 4096 tokens at hidden 7168; 0 is never (default 500 on a GPU, else 0)")
 	o.Register(set)
+	o.RegisterTrace(set)
 	set.BoolVar(&o.json, "json", false, "print one JSON object")
 	return cmd
 }
@@ -170,7 +171,7 @@ func (o *options) repeat(j *job, kind string, rounds int) string {
 	words = append(words, topologyFlags(j.nodeSizes()))
 	o.given.Visit(func(f *pflag.Flag) {
 		switch f.Name {
-		case "seed", "rounds", "device", "nodes", "ranks-per-node", "json":
+		case "seed", "rounds", "device", "nodes", "ranks-per-node", "json", "trace":
 		case "fault":
 			words = append(words, "--fault "+strings.Join(o.faults.names(), ","))
 		case "processes":

@@ -8,9 +8,19 @@ from typing import TYPE_CHECKING
 
 import _shunter_import  # noqa: F401  (where .pth files are not read, this makes deep_ep importable)
 from shunter._errors import BrokenError, RefusedError, ShunterError
+from shunter._trace import write_trace
 
 __version__ = "0.1.0"
-__all__ = ["BrokenError", "ExpertGroup", "Pending", "RefusedError", "Routed", "ShunterError", "__version__"]
+__all__ = [
+    "BrokenError",
+    "ExpertGroup",
+    "Pending",
+    "RefusedError",
+    "Routed",
+    "ShunterError",
+    "__version__",
+    "write_trace",
+]
 
 if TYPE_CHECKING:
     from shunter._native import ExpertGroup, Pending, Routed

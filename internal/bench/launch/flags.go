@@ -23,6 +23,8 @@ type Flags struct {
 	Processes               bool
 	Device, Transport, Heap string
 	Rails, SMs              int
+	// Trace is the directory into which each rank writes its flight recorder.
+	Trace string
 }
 
 // Register adds the flags to a command.
@@ -72,6 +74,9 @@ func (f *Flags) settings(log io.Writer) (engine.Settings, error) {
 		OneOf("device", s.Device, "auto", "cpu", "cuda"),
 		OneOf("transport", s.Transport, "auto", "verbs", "fabric", "tcp"))
 	if err != nil {
+		return s, err
+	}
+	if s.Trace, err = f.traceDirectory(); err != nil {
 		return s, err
 	}
 	if f.Heap != "" {

@@ -82,7 +82,7 @@ func (c *Command[J]) settings() (engine.Settings, error) {
 }
 
 func (c *Command[J]) run(ctx context.Context, job J, groups []*engine.Group) error {
-	err := c.Run(ctx, job, groups)
+	err := errors.Join(c.Run(ctx, job, groups), c.Flags.writeTraces(groups))
 	return errors.Join(err, Each(len(groups), func(i int) error { return groups[i].Close() }))
 }
 

@@ -18,12 +18,13 @@ import (
 
 // Device is the CPU of one rank.
 type Device struct {
-	simd    *simd.Set
-	group   *layout.Group
-	state   layout.State
-	rung    func()
-	courier device.Courier
-	router  plan.Router
+	simd     *simd.Set
+	group    *layout.Group
+	state    layout.State
+	rung     func()
+	courier  device.Courier
+	router   plan.Router
+	recorder recorder
 
 	// These are scratch space, kept so that a step allocates nothing.
 	windows []layout.Window
@@ -40,7 +41,8 @@ func Open(kernels string) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Device{simd: set}, nil
+	d := &Device{simd: set}
+	return d, d.recorder.open()
 }
 
 // Info implements device.Device.
@@ -99,6 +101,7 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _
 		defer d.courier.Release()
 	}
 	ticket := &d.state.Tickets[c.Ticket]
+	d.recorder.tick()
 	for _, step := range steps {
 		if step.Wave == 0 && (step.Op == layout.OpRoute || step.Signals&layout.SignalNode != 0) {
 			ticket.Stopped = 0
@@ -122,6 +125,7 @@ func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, tic
 	switch {
 	case step.Op == layout.OpRoute:
 		d.router.Route(d.group, c)
+		r = &d.state.Next
 	case step.Op == layout.OpWait:
 		d.wait(ctx, c, step, ticket)
 	case step.Op == layout.OpDeliver && !round.Sound(c, 0), !round.Sound(c, step.Wave):
@@ -129,6 +133,7 @@ func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, tic
 		d.move(c, step, *r)
 		d.simd.Fence()
 	}
+	d.recorder.stamp(c, step, *r)
 	if step.Signals&layout.SignalNode != 0 {
 		d.state.PeerBytes[0] += uint64(d.group.NodeSize-1) * uint64(mem.SizeOf[layout.Header]())
 		round.Post(d.group, c, *r, shm.Wake)
@@ -194,4 +199,4 @@ func (d *Device) PeerBytes() (int64, error) { return d.state.Moved(), nil }
 func (d *Device) Stop(context.Context) {}
 
 // Close implements device.Device.
-func (d *Device) Close() error { return nil }
+func (d *Device) Close() error { return d.recorder.close() }

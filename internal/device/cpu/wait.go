@@ -16,7 +16,8 @@ import (
 func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, ticket *layout.Ticket) {
 	g := d.group
 	w := round.Wait{Group: g, Kind: c.Terms().Kind, Scope: step.Scope, Round: ticket.Rounds[step.Wave&1], Waited: c.Waited}
-	if verdict, rank := device.AwaitCarrying(ctx, &w, time.Duration(g.TimeoutNs), d.courier); verdict != layout.VerdictNone {
+	verdict, rank := device.AwaitCarrying(ctx, &w, time.Duration(g.TimeoutNs), d.courier)
+	if d.recorder.awaited = w.Awaited(); verdict != layout.VerdictNone {
 		d.state.Broken = 1
 		w.Fail(verdict, rank)
 		return
@@ -43,6 +44,9 @@ func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, tic
 func (d *Device) tally(c *layout.Call, w *round.Wait) {
 	g, p := d.group, &c.Plan
 	summary, head := plan.Tally(g, c, w.Round), p.Head.At(0)
+	if c.Terms().Kind == layout.KindDispatch {
+		d.recorder.load(g, c, w.Round)
+	}
 	if head.Name == 0 {
 		head.Name = layout.Named | uint64(w.Round)
 	}

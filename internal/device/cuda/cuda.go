@@ -51,6 +51,8 @@ type Device struct {
 	order  order
 	keeper *keeper
 	rung   func()
+	// recorder holds the layout.Recorder.
+	recorder mem.Span
 }
 
 // The driver gives a process this many hardware queues on a GPU.
@@ -205,6 +207,7 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
 	}
 	place(d.tables.Addr)
 	err = cmp.Or(
+		d.startRecorder(),
 		upload(d, view.Peers, g.Peers.Slice(int(g.Ranks))),
 		upload(d, view.Members, g.Members.Slice(int(g.NodeSize))),
 		upload(d, view.Links, g.Links.Slice(int(g.LinkCount))),
@@ -244,9 +247,9 @@ func (d *Device) Stop(ctx context.Context) {
 
 // Close implements device.Device.
 func (d *Device) Close() error {
-	var err error
+	err := d.freeRecorder()
 	if d.tables.Bytes > 0 {
-		err = d.Free(d.tables)
+		err = errors.Join(err, d.Free(d.tables))
 	}
 	if d.memory != nil {
 		err = errors.Join(err, d.withMemory(func(c *driver.Context) error {

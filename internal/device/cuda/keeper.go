@@ -45,7 +45,9 @@ func (k *keeper) run() {
 		if atomic.LoadUint32(&gate.Armed) == 0 {
 			continue
 		}
-		open := k.await(&round.Wait{Group: k.group, Kind: gate.Kind, Scope: gate.Scope, Round: gate.Round})
+		w := round.Wait{Group: k.group, Kind: gate.Kind, Scope: gate.Scope, Round: gate.Round}
+		open := k.await(&w)
+		atomic.StoreUint32(&gate.Awaited, uint32(w.Awaited()+1))
 		atomic.StoreUint32(&gate.Armed, 0)
 		atomic.StoreUint32(&gate.Open, open)
 		idle = time.Now()

@@ -64,6 +64,7 @@ var (
 
 	cuStreamGetCaptureInfo      = required("cuStreamGetCaptureInfo_v2", 6)
 	cuStreamBeginCapture        = required("cuStreamBeginCapture_v2", 2)
+	cuThreadExchangeCaptureMode = required("cuThreadExchangeStreamCaptureMode", 1)
 	cuStreamEndCapture          = required("cuStreamEndCapture", 2)
 	cuGraphInstantiateWithFlags = required("cuGraphInstantiateWithFlags", 3)
 	cuGraphLaunch               = required("cuGraphLaunch", 2)

@@ -1,5 +1,7 @@
 package driver
 
+import "errors"
+
 // A CaptureMode says what a capture forbids. Under CaptureThreadLocal the same
 // thread must end the capture, so one Enter must span it, and until then that
 // thread may not allocate, free or query. CaptureRelaxed has neither rule.
@@ -50,3 +52,16 @@ func (c *Context) DestroyGraph(g Graph) error { return c.call(cuGraphDestroy, ui
 
 // DestroyGraphExec frees g once its queued replays have ended.
 func (c *Context) DestroyGraphExec(g GraphExec) error { return c.call(cuGraphExecDestroy, uintptr(g)) }
+
+// BesideCaptures calls f, whose queries and copies on streams that capture nothing
+// then spoil no capture of this or another thread.
+func (c *Context) BesideCaptures(f func() error) error {
+	c.out[0] = uint64(CaptureRelaxed)
+	if err := c.call(cuThreadExchangeCaptureMode, address(&c.out[0])); err != nil {
+		return err
+	}
+	previous := c.out[0]
+	err := f()
+	c.out[0] = previous
+	return errors.Join(err, c.call(cuThreadExchangeCaptureMode, address(&c.out[0])))
+}

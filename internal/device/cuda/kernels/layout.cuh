@@ -101,6 +101,9 @@ constexpr int32_t kArrivalToken = 0;
 constexpr int32_t kArrivalReturn = 1;
 constexpr int32_t kArrivalRows = 2;
 constexpr int32_t kRouteBlocks = 32;
+constexpr int32_t kRecordedRounds = 1024;
+constexpr int32_t kRecordedExperts = 256;
+constexpr int32_t kPhases = 10;
 
 struct Gate {
   uint32_t armed;
@@ -108,14 +111,14 @@ struct Gate {
   uint32_t round;
   int32_t scope;
   int32_t kind;
-  int32_t unused5;
+  uint32_t awaited;
 };
 static_assert(offsetof(Gate, armed) == 0);
 static_assert(offsetof(Gate, open) == 4);
 static_assert(offsetof(Gate, round) == 8);
 static_assert(offsetof(Gate, scope) == 12);
 static_assert(offsetof(Gate, kind) == 16);
-static_assert(offsetof(Gate, unused5) == 20);
+static_assert(offsetof(Gate, awaited) == 20);
 static_assert(sizeof(Gate) == 24);
 
 struct Stall {
@@ -604,6 +607,50 @@ static_assert(offsetof(State, peer_bytes) == 8);
 static_assert(offsetof(State, tickets) == 1032);
 static_assert(sizeof(State) == 2568);
 
+struct Totals {
+  uint64_t steps[10];
+  uint64_t step_ns[10];
+  uint64_t awaited_ns[1024];
+  uint64_t received[1024];
+  uint64_t expert_rows[256];
+};
+static_assert(offsetof(Totals, steps) == 0);
+static_assert(offsetof(Totals, step_ns) == 80);
+static_assert(offsetof(Totals, awaited_ns) == 160);
+static_assert(offsetof(Totals, received) == 8352);
+static_assert(offsetof(Totals, expert_rows) == 16544);
+static_assert(sizeof(Totals) == 18592);
+
+struct Stamp {
+  int64_t begin_ns;
+  int64_t end_ns;
+  int32_t wave;
+  int32_t kind;
+  uint16_t experts;
+  int16_t awaited;
+  uint32_t round;
+};
+static_assert(offsetof(Stamp, begin_ns) == 0);
+static_assert(offsetof(Stamp, end_ns) == 8);
+static_assert(offsetof(Stamp, wave) == 16);
+static_assert(offsetof(Stamp, kind) == 20);
+static_assert(offsetof(Stamp, experts) == 24);
+static_assert(offsetof(Stamp, awaited) == 26);
+static_assert(offsetof(Stamp, round) == 28);
+static_assert(sizeof(Stamp) == 32);
+
+struct Recorder {
+  Totals totals;
+  int64_t armed_ns;
+  Stamp stamps[10240];
+  int32_t loads[262144];
+};
+static_assert(offsetof(Recorder, totals) == 0);
+static_assert(offsetof(Recorder, armed_ns) == 18592);
+static_assert(offsetof(Recorder, stamps) == 18600);
+static_assert(offsetof(Recorder, loads) == 346280);
+static_assert(sizeof(Recorder) == 1394856);
+
 struct Run {
   int64_t from;
   int64_t to;
@@ -639,6 +686,7 @@ struct Group {
   Link* links;
   Window* windows;
   State* state;
+  Recorder* recorder;
   Board* board;
   Mail* link_mail;
   Waybill* waybills;
@@ -660,11 +708,12 @@ static_assert(offsetof(Group, members) == 64);
 static_assert(offsetof(Group, links) == 72);
 static_assert(offsetof(Group, windows) == 80);
 static_assert(offsetof(Group, state) == 88);
-static_assert(offsetof(Group, board) == 96);
-static_assert(offsetof(Group, link_mail) == 104);
-static_assert(offsetof(Group, waybills) == 112);
-static_assert(offsetof(Group, counts) == 120);
-static_assert(sizeof(Group) == 128);
+static_assert(offsetof(Group, recorder) == 96);
+static_assert(offsetof(Group, board) == 104);
+static_assert(offsetof(Group, link_mail) == 112);
+static_assert(offsetof(Group, waybills) == 120);
+static_assert(offsetof(Group, counts) == 128);
+static_assert(sizeof(Group) == 136);
 
 struct Grain {
   int32_t piece_bytes;
@@ -695,10 +744,10 @@ struct Params {
   Call call;
 };
 static_assert(offsetof(Params, group) == 0);
-static_assert(offsetof(Params, step) == 128);
-static_assert(offsetof(Params, grain) == 148);
-static_assert(offsetof(Params, call) == 184);
-static_assert(sizeof(Params) == 1056);
+static_assert(offsetof(Params, step) == 136);
+static_assert(offsetof(Params, grain) == 156);
+static_assert(offsetof(Params, call) == 192);
+static_assert(sizeof(Params) == 1064);
 
 struct Fork {
   uint32_t span;

@@ -17,6 +17,7 @@ SHUNTER_KERNEL(route, kRouteWarps* kLanes) {
       [&](const Routed& it) { alone ? list_packed(p, it) : void(); });
   if (alone) faults.write_head(p);
   if (!alone && threadIdx.x == 0) scratch[p.call.plan.buckets] = faults.bad_id;
+  stamp_route(p, false);
 }
 
 // route_join adds the counts of earlier blocks. It has as many blocks as route.
@@ -39,6 +40,7 @@ SHUNTER_KERNEL(route_join, kRouteWarps* kLanes) {
   __syncthreads();
   if (last) faults.write_head(p);
   renumber(p, tokens_of(p, block * warps, warps), earlier, threadIdx.x, blockDim.x, [&](const Routed& it) { list_packed(p, it); });
+  stamp_route(p, true);
 }
 
 }  // namespace shunter

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "address.cuh"
+#include "record.cuh"
 
 namespace shunter {
 
@@ -55,7 +56,9 @@ SHUNTER_INLINE Progress begin_move(const Params& p) {
   prefetch_progress(p);
   ptx::await_predecessor();
   if (p.grain.brief) ptx::release_successor();
-  return progress_of(p);
+  const Progress progress = progress_of(p);
+  note_begin();
+  return progress;
 }
 
 // header_of completes the call's header.
@@ -154,6 +157,7 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
   }
   __syncwarp();
   if (signals & kSignalLinks) ring(p);
+  if (lane_id() == 0) stamp(p, round);
   if (!(signals & kSignalNode) || lane_id() != 0) return;
   p.group.state->next = round + 1;
   ticket_of(p).rounds[p.step.wave & 1] = round;
@@ -166,6 +170,8 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
 SHUNTER_INLINE void end_move(const Params& p, uint32_t round, bool live, uint32_t moved) {
   moved = __reduce_add_sync(kAllLanes, moved);
   if (lane_id() == 0 && moved) count_moved(p, moved);
+  // Warps draw their work, so one ends within a piece of the last.
+  if (!p.step.signals && live && blockIdx.x == 0 && threadIdx.x == 0) stamp(p, round);
   if (!p.step.signals) return;
   __syncthreads();
   ptx::release_successor();

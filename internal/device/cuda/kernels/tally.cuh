@@ -3,6 +3,7 @@
 #pragma once
 
 #include "address.cuh"
+#include "record.cuh"
 
 namespace shunter {
 
@@ -44,7 +45,7 @@ SHUNTER_INLINE void start_expert(const Params& p, int local, int total, int star
   if (out.expert_ends) out.expert_ends[local] = start + int(has(p, kByExpert) ? total : extent(p, total));
 }
 
-SHUNTER_INLINE void tally_expert(const Params& p, char* const* boxes, int expert) {
+SHUNTER_INLINE void tally_expert(const Params& p, uint32_t round, char* const* boxes, int expert) {
   const Plan& plan = p.call.plan;
   const Tallies& out = p.call.tallies;
   const int ranks = p.group.ranks, owner = owner_of(expert, ranks, terms_of(p).experts), stride = terms_of(p).expert_stride;
@@ -56,6 +57,7 @@ SHUNTER_INLINE void tally_expert(const Params& p, char* const* boxes, int expert
     if (own) plan.expert_bases[source * plan.local_experts + local] = before;
     if (own && out.spans) out.spans[local * ranks + source] = int64_t(before) << 32 | count;
   });
+  if (own) note_load(p, round, local, total);
   if (!own || !stride) return;
   start_expert(p, local, total, local * stride);
   if (out.running) atomicAdd(&out.running[local], total);
@@ -69,6 +71,7 @@ SHUNTER_INLINE int tally_rank(const Params& p, char* const* boxes, int rank) {
   return scan_sources(p, boxes, rank_bucket(p, rank), [&](int source, int before, int count) {
     if (source == p.group.rank) p.call.plan.mine[rank_bucket(p, rank)] = before;
     if (own) p.call.plan.bases[source + 1] = before + count;
+    if (own) note_received(p, source, count);
     if (own && out.source_ends) out.source_ends[source * out.source_stride] = before + count;
   });
 }
@@ -106,12 +109,12 @@ SHUNTER_INLINE long long scan_experts(const Params& p, int rank) {
 
 // tally fills the plan, the outputs that follow from the counts, and all of the
 // summary, in shared memory, but its tokens. It returns whether the output has room.
-SHUNTER_INLINE bool tally(const Params& p, char* const* boxes, Summary& summary) {
+SHUNTER_INLINE bool tally(const Params& p, uint32_t round, char* const* boxes, Summary& summary) {
   const Plan& plan = p.call.plan;
   const int experts = terms_of(p).experts;
   for (int column = threadIdx.x; column < experts + p.group.node_size; column += blockDim.x) {
     if (column < experts) {
-      tally_expert(p, boxes, column);
+      tally_expert(p, round, boxes, column);
       continue;
     }
     const int rank = member(p, column - experts), total = tally_rank(p, boxes, rank);

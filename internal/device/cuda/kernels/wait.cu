@@ -70,6 +70,8 @@ struct Waiter {
   // missing has a bit for each rank that is late, and shown tells whether the board has had any.
   uint32_t missing[kMaxRanks / 32];
   bool shown;
+  // awaited is the rank that any thread saw missing last, or -1.
+  volatile int awaited;
   Summary summary;
   char* boxes[kMaxRanks];
 
@@ -80,6 +82,7 @@ struct Waiter {
     refusing = differing = unready = kMaxRanks;
     most_tokens = 0;
     shown = false;
+    awaited = -1;
   }
 
   // show puts a late rank on the board, or takes it off. Threads may overwrite
@@ -104,6 +107,7 @@ struct Waiter {
     const uint32_t* word = sender.word(p, round);
     int64_t waited = 0, due = kStallNs;
     for (uint32_t spins = 1; ptx::load_acquire(word) != tag_of(round); spins++) {
+      awaited = sender.rank;
       ptx::pause();
       if (charged || spins % kSpinsPerCheck == 0) waited = ptx::now_ns() - start;
       if (spins % kSpinsPerCheck) continue;
@@ -221,7 +225,7 @@ struct Waiter {
   // read_counts tallies the plan, and returns whether the output has room.
   SHUNTER_INLINE bool read_counts(const Params& p, const Progress& progress) {
     const Plan& plan = p.call.plan;
-    const bool fits = tally(p, boxes, summary), dispatch = terms_of(p).kind == kKindDispatch;
+    const bool fits = tally(p, progress.round, boxes, summary), dispatch = terms_of(p).kind == kKindDispatch;
     if (threadIdx.x == 0) {
       if (!progress.head.name) plan.head->name = kNamed | progress.round;
       if (fits && dispatch) plan.head->dispatched = 1;
@@ -296,9 +300,12 @@ SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
   __syncthreads();
   ptx::await_predecessor();
   const Progress progress = progress_of(p);
+  note_begin();
   if (word) glance.word = ptx::load_acquire(word);
+  if (p.group.gated && threadIdx.x == 0) waiter.awaited = note_gate(p);
   const bool expired = p.group.gated && shut_gate(p);
   const bool well = progress.live() && waiter.run(p, progress, glance, expired ? 0 : p.group.timeout_ns);
+  if (threadIdx.x == 0 && progress.live()) stamp(p, progress.round, waiter.awaited);
   if (!well && p.step.last) spoil(p);
 }
 
@@ -307,6 +314,7 @@ SHUNTER_KERNEL(arm, kLanes) {
   ptx::await_predecessor();
   if (threadIdx.x != 0) return;
   const Progress progress = progress_of(p);
+  p.group.recorder->armed_ns = ptx::now_ns();
   Gate& gate = p.group.board->gate;
   gate.round = progress.round, gate.scope = p.step.scope, gate.kind = terms_of(p).kind;
   ptx::store_release(progress.live() ? &gate.armed : &gate.open, 1);

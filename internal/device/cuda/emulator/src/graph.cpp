@@ -32,6 +32,7 @@ struct Executable {
 };
 
 uint64_t captures_begun;
+thread_local int thread_mode;
 auto& open_captures = forever<std::vector<std::shared_ptr<Capture>>>();
 auto& graphs = forever<std::map<void*, std::unique_ptr<Graph>>>();
 auto& executables = forever<std::map<void*, std::shared_ptr<Executable>>>();
@@ -78,7 +79,7 @@ int spoil(Capture& capture, Result code, const char* why) {
 
 int outside_capture() {
   for (const auto& capture : open_captures) {
-    if (!capture->relaxed && capture->thread == std::this_thread::get_id()) {
+    if (!capture->relaxed && thread_mode != 2 && capture->thread == std::this_thread::get_id()) {
       return spoil(*capture, kCaptureUnsupported, "the call is not allowed while this thread captures");
     }
   }
@@ -114,6 +115,11 @@ API cuStreamBeginCapture_v2(void* handle, int mode) {
   if (s->capture) return refuse(kIllegalState, "the stream already captures");
   open_captures.emplace_back(new Capture{++captures_begun, mode == 2, std::this_thread::get_id()});
   join(s, open_captures.back());
+  return kSuccess;
+}
+
+API cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, thread_mode);
   return kSuccess;
 }
 

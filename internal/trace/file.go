@@ -1,0 +1,156 @@
+package trace
+
+import (
+	"bufio"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+)
+
+// Extension ends the name of every file.
+const Extension = ".trace"
+
+// line is any line but the first. It has one of its fields.
+type line struct {
+	Received []int64 `json:"received,omitempty"`
+	Rail     *Rail   `json:"rail,omitempty"`
+	Round    *Round  `json:"round,omitempty"`
+	End      bool    `json:"end,omitempty"`
+}
+
+// Write encodes the trace, with the newest round first.
+func (t *Trace) Write(w io.Writer) error {
+	header := t.Header
+	header.Format, header.Version = Format, Version
+	buffered := bufio.NewWriter(w)
+	encoder := json.NewEncoder(buffered)
+	// The buffer keeps the first error for Flush.
+	put := func(l line) { _ = encoder.Encode(l) }
+	if err := encoder.Encode(header); err != nil {
+		return err
+	}
+	if len(t.Received) > 0 {
+		put(line{Received: t.Received})
+	}
+	for i := range t.Rails {
+		put(line{Rail: &t.Rails[i]})
+	}
+	for i := range slices.Backward(t.Rounds) {
+		put(line{Round: &t.Rounds[i]})
+	}
+	put(line{End: true})
+	return buffered.Flush()
+}
+
+// Save writes the trace into a directory, which it makes if need be, and returns
+// the file's path. An earlier file of the same rank and group stays until the new
+// one is whole.
+func (t *Trace) Save(dir string) (string, error) {
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return "", err
+	}
+	path := filepath.Join(dir, fmt.Sprintf("%s-rank%04d%s", t.Group, t.Rank, Extension))
+	file, err := os.Create(path + ".part")
+	if err != nil {
+		return "", err
+	}
+	if err = errors.Join(t.Write(file), file.Close()); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
+		_ = os.Remove(file.Name())
+		return "", err
+	}
+	return path, nil
+}
+
+// longestLine is far beyond a header or a round of the largest group.
+const longestLine = 16 << 20
+
+// Read decodes as much of a file as is there. It fails only if the first line is
+// not that of a trace.
+func Read(r io.Reader) (*Trace, error) {
+	lines := bufio.NewScanner(r)
+	lines.Buffer(nil, longestLine)
+	lines.Scan()
+	if err := lines.Err(); err != nil {
+		return nil, err
+	}
+	t := &Trace{}
+	if err := t.readHeader(lines.Bytes()); err != nil {
+		return nil, err
+	}
+	ended := false
+	for !ended && lines.Scan() {
+		var l line
+		if json.Unmarshal(lines.Bytes(), &l) != nil || !t.add(&l) {
+			t.CutShort = true
+			continue
+		}
+		ended = l.End
+	}
+	t.CutShort = t.CutShort || !ended
+	slices.Reverse(t.Rounds)
+	return t, nil
+}
+
+func (t *Trace) readHeader(text []byte) error {
+	var opening struct {
+		Format  string
+		Version int
+	}
+	if json.Unmarshal(text, &opening) != nil || opening.Format != Format {
+		return errors.New("it is not a trace, or ends within its first line")
+	}
+	if opening.Version != Version {
+		return fmt.Errorf("it has version %d of the format, but this Shunter reads version %d", opening.Version, Version)
+	}
+	err := json.Unmarshal(text, &t.Header)
+	if err != nil || len(t.Hosts) > layout.MaxRanks || len(t.Nodes) != len(t.Hosts) || !t.has(t.Rank) ||
+		t.Failure != nil && !t.has(t.Failure.Ranks...) {
+		return errors.New("its first line is damaged")
+	}
+	return nil
+}
+
+// has reports whether the group has all these ranks.
+func (t *Trace) has(ranks ...int) bool {
+	return !slices.ContainsFunc(ranks, func(rank int) bool { return rank < 0 || rank >= len(t.Hosts) })
+}
+
+// add takes a line in, unless it names what cannot be.
+func (t *Trace) add(l *line) bool {
+	switch {
+	case l.Received != nil:
+		if len(l.Received) != len(t.Hosts) {
+			return false
+		}
+		t.Received = l.Received
+	case l.Rail != nil:
+		if !t.has(l.Rail.Peer) {
+			return false
+		}
+		t.Rails = append(t.Rails, *l.Rail)
+	case l.Round != nil:
+		if !t.sound(l.Round) {
+			return false
+		}
+		t.Rounds = append(t.Rounds, *l.Round)
+	}
+	return true
+}
+
+func (t *Trace) sound(r *Round) bool {
+	if l := r.Load; l != nil && (l.Experts > layout.MaxExperts || l.First < 0 || l.First > l.Experts || len(l.Rows) > l.Experts-l.First) {
+		return false
+	}
+	return len(r.Steps) > 0 &&
+		!slices.ContainsFunc(r.Steps, func(s Step) bool { return s.Ns < 0 || s.Last != nil && !t.has(*s.Last) }) &&
+		!slices.ContainsFunc(r.Sent, func(s Sent) bool { return s.Ns < 0 || s.Bytes < 0 || !t.has(s.Peer) })
+}

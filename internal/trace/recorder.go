@@ -1,0 +1,89 @@
+package trace
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/diagnosis"
+	"github.com/shunter-ep/shunter/internal/layout"
+)
+
+// StepNames is by phase.
+var StepNames = [layout.Phases]string{
+	layout.OpNone: Signal, layout.OpRoute: Route, layout.OpPack: Pack, layout.OpDeliver: Deliver,
+	layout.OpReturn: Return, layout.OpRelay: Relay, layout.OpSum: Sum,
+	layout.OpWait: Wait, int(layout.OpWait) + int(layout.ScopeNode): WaitNode, int(layout.OpWait) + int(layout.ScopeSettled): Settle,
+}
+
+// keptRounds leaves out the oldest rounds of a ring, which steps may have been
+// overwriting while it was copied.
+const keptRounds = layout.RecordedRounds - 24
+
+// Take fills the trace, whose header must be set, from a copy of a flight recorder.
+func (t *Trace) Take(r *layout.Recorder) {
+	t.Received = make([]int64, len(t.Hosts))
+	for rank := range t.Received {
+		t.Received[rank] = int64(r.Totals.Received[rank])
+	}
+	latest := slices.MaxFunc(r.Stamps[:], func(a, b layout.Stamp) int { return cmp.Compare(a.EndNs, b.EndNs) })
+	// Later rounds than that of the latest step may have been sent.
+	newest := latest.Round + layout.Slots
+	for n := newest - keptRounds; n != newest; n++ {
+		if round, ok := t.round(r, n); ok {
+			t.Rounds = append(t.Rounds, round)
+		}
+	}
+	if len(t.Rounds) == 0 {
+		return
+	}
+	origin := t.Rounds[0].Steps[0].BeginNs
+	for _, round := range t.Rounds {
+		for i := range round.Steps {
+			round.Steps[i].BeginNs -= origin
+		}
+	}
+}
+
+func (t *Trace) round(r *layout.Recorder, n layout.Round) (round Round, ok bool) {
+	// A round is sent after the one before it, so an earlier time is that of a
+	// stamp which was half written, or of an earlier round with the same number.
+	earliest := int64(1)
+	if len(t.Rounds) > 0 {
+		earliest = t.Rounds[len(t.Rounds)-1].Steps[0].BeginNs
+	}
+	for phase, name := range StepNames {
+		stamp := r.Stamp(n, phase)
+		if stamp.Round != n || stamp.BeginNs < earliest || stamp.EndNs < stamp.BeginNs {
+			continue
+		}
+		step := Step{Name: name, BeginNs: stamp.BeginNs, Ns: stamp.EndNs - stamp.BeginNs}
+		if t.has(int(stamp.Awaited)) {
+			step.Last = new(int(stamp.Awaited))
+		}
+		round.Number, round.Kind, round.Wave = uint32(n), diagnosis.KindName(stamp.Kind), int(stamp.Wave)
+		round.Steps = append(round.Steps, step)
+		// Rows are delivered only once they have been counted.
+		if name == Deliver && stamp.Wave == 0 {
+			experts := int(stamp.Experts)
+			first, end := layout.FirstOf(t.Rank, len(t.Hosts), experts), layout.FirstOf(t.Rank+1, len(t.Hosts), experts)
+			round.Load = &Load{Experts: experts, First: first, Rows: slices.Clone(r.Load(n)[:min(end-first, layout.RecordedExperts)])}
+		}
+	}
+	slices.SortStableFunc(round.Steps, func(a, b Step) int { return cmp.Or(cmp.Compare(a.BeginNs, b.BeginNs), cmp.Compare(a.Ns, b.Ns)) })
+	return round, len(round.Steps) > 0
+}
+
+// AddSent adds to what a rail carried in a round, if the trace has that round.
+func (t *Trace) AddSent(number uint32, sent Sent) {
+	i, found := slices.BinarySearchFunc(t.Rounds, number, func(r Round, n uint32) int { return int(int32(r.Number - n)) })
+	if !found {
+		return
+	}
+	r := &t.Rounds[i]
+	if j := slices.IndexFunc(r.Sent, func(s Sent) bool { return s.Peer == sent.Peer && s.Rail == sent.Rail }); j >= 0 {
+		r.Sent[j].Bytes += sent.Bytes
+		r.Sent[j].Ns += sent.Ns
+		return
+	}
+	r.Sent = append(r.Sent, sent)
+}
