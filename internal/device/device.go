@@ -71,13 +71,17 @@ type Device interface {
 	// on all ranks, so that a process maps it once.
 	Create(key string, bytes, clear int64) (Segment, error)
 	Open(key string, file *os.File, bytes int64) (Segment, error)
+	// Renew moves a segment from Create into fresh memory at the same address, so
+	// that other processes lose their reach. Nothing may use it meanwhile.
+	Renew(own Segment) error
 	// Pin lets the device use a segment of host memory at the same address. It
 	// takes the segment over, even if it fails.
 	Pin(host Segment, bytes int64) (Segment, error)
 
 	// Start gives the device the group's tables, which lie in host memory and
 	// stay there until Stop, and its first round. rung is called, if the host can
-	// tell, whenever the proxy's bell has been rung or is about to be.
+	// tell, whenever the proxy's bell has been rung or is about to be. After Detach
+	// it may be called again, with the same control words and sizes.
 	Start(g *layout.Group, first layout.Round, rung func()) error
 	// Run carries out steps after all that it was given before. A GPU only
 	// queues them. A round that fails is reported on the board, not here.
@@ -97,6 +101,9 @@ type Device interface {
 	Record(to []byte) error
 	// Stop waits for queued steps, as Sync does. Segments may be closed after it.
 	Stop(ctx context.Context)
+	// Detach follows Stop, and returns the round of the next send. Until Start, the
+	// replay of a graph fails, and touches nothing but this rank's control words.
+	Detach() (layout.Round, error)
 	Close() error
 }
 

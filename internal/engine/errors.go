@@ -103,7 +103,7 @@ func (g *Group) refused(r *layout.Report) error {
 	return &Error{
 		Cause: diagnosis.CauseMismatch, Ranks: []int{rank}, Round: uint32(r.Round), Step: diagnosis.KindName(first.Kind), causes: causes,
 		message: fmt.Sprintf("the ranks disagree in round %d: %s is in %s, but %s is in %s; make the same calls in the same order on all ranks",
-			r.Round, g.name(0), describe(&r.First, header), g.name(rank), describe(header, &r.First)),
+			r.Round, g.name(int(r.Lowest)), describe(&r.First, header), g.name(rank), describe(header, &r.First)),
 	}
 }
 
@@ -121,6 +121,10 @@ func reason(letter *layout.Letter) string {
 		return fmt.Sprintf("%d rows were sent to it, but its output has room for %d", fault.Value, fault.Where)
 	case layout.FaultUndispatched:
 		return "its plan has not been dispatched, or that dispatch failed"
+	case layout.FaultStale:
+		return "its plan or handle dates from before the group recovered; route the tokens anew"
+	case layout.FaultCramped:
+		return "its graph has no room for the relays that took over from lost ranks; capture the graphs anew, with a larger SHUNTER_HEAP if they are to outlast another loss"
 	}
 	text, _, _ := bytes.Cut(letter.Reason[:], []byte{0})
 	return strings.ToValidUTF8(string(text), "?")

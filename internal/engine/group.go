@@ -27,7 +27,7 @@ type Group struct {
 	nonce     string
 	recorder  recorder
 
-	control, slots, wire mapping
+	control, mail, slots, wire mapping
 	// tables points into the three slices.
 	tables  layout.Group
 	peers   []layout.Peer
@@ -98,7 +98,7 @@ const farGrace = 500 * time.Millisecond
 // markGone ends the waits that need a rank which will send nothing more.
 func (g *Group) markGone(rank int, clean bool) {
 	mark := func() {
-		g.onBoard(func(board *layout.Board) { atomic.OrUint32(&board.Gone[rank/32], 1<<(rank%32)) })
+		g.onBoard(func(board *layout.Board) { board.Gone.Add(rank) })
 	}
 	if !clean {
 		g.monitor.bereaved.Store(true)
@@ -172,5 +172,5 @@ func (g *Group) Close() error {
 	if g.device == nil {
 		return err
 	}
-	return errors.Join(err, g.freeAll(), g.wire.close(), g.slots.close(), g.control.close(), g.device.Close())
+	return errors.Join(err, g.freeAll(), g.wire.close(), g.slots.close(), g.mail.close(), g.control.close(), g.device.Close())
 }

@@ -7,19 +7,21 @@ import (
 	"os"
 
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/shm"
 )
 
-// mapping is one segment from each rank of the node, by index in the node.
+// mapping is one segment from each rank of the node, by index in the node. That of
+// a lost rank is nil.
 type mapping []device.Segment
 
-func (m mapping) close() error {
+func (m mapping) close() error { return m.closeBut(-1) }
+
+// closeBut closes the segments apart from the one with that index.
+func (m mapping) closeBut(kept int) error {
 	var err error
-	for _, segment := range m {
-		if segment != nil {
-			err = errors.Join(err, segment.Close())
+	for local, segment := range m {
+		if segment != nil && local != kept {
+			err, m[local] = errors.Join(err, segment.Close()), nil
 		}
 	}
 	return err
@@ -41,116 +43,75 @@ func each(bytes int64) func(int) int64 { return func(int) int64 { return bytes }
 // mapNode is collective. Every rank makes a segment, and maps those of its node.
 func (g *Group) mapNode(ctx context.Context, spec segmentSpec) (mapping, error) {
 	g.mappings++
-	topology, self := g.scheduler.Topology, g.Rank()
-	segment := func(rank int, file *os.File) (device.Segment, error) {
-		key, bytes := fmt.Sprint(g.nonce, " ", g.mappings, " ", rank), spec.bytes(rank)
-		var made device.Segment
-		var err error
-		switch {
-		case spec.host && file == nil:
-			made, err = device.HostSegment(shm.Create(bytes))
-		case spec.host:
-			made, err = device.HostSegment(shm.Open(file, bytes))
-		case file == nil:
-			made, err = g.device.Create(key, bytes, spec.clear)
-		default:
-			made, err = g.device.Open(key, file, bytes)
-		}
-		if err == nil && spec.host {
-			made, err = g.device.Pin(made, bytes)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("cannot map the %d bytes of %s of rank %d: %w", bytes, spec.what, rank, err)
-		}
-		return made, nil
-	}
-	m := make(mapping, len(topology.Members[topology.Node[self]]))
-	own, err := segment(self, nil)
-	m[topology.Local[self]] = own
-	if err = g.member.Agree(ctx, err); err == nil {
-		err = g.member.Share(ctx, []*os.File{own.File()}, func(rank int, files []*os.File) (err error) {
-			if rank != self {
-				m[topology.Local[rank]], err = segment(rank, files[0])
-			}
-			return err
-		})
-	}
-	if err != nil {
+	m := g.newMapping()
+	if err := g.completeMapping(ctx, m, g.mappings, spec); err != nil {
 		return nil, errors.Join(err, m.close())
 	}
 	return m, nil
 }
 
-// mapHeaps makes this rank's heap, maps those of its node, and fills the tables.
-func (g *Group) mapHeaps(ctx context.Context) (err error) {
-	g.control, err = g.mapNode(ctx, segmentSpec{what: "control words", bytes: each(g.heap.ControlBytes), host: true})
-	if err != nil {
-		return err
-	}
-	g.slots, err = g.mapNode(ctx, segmentSpec{what: "slots", bytes: each(g.heap.DeviceBytes), clear: g.heap.SlotsAt})
-	if err != nil {
-		return err
-	}
-	if g.heap.WireBytes > 0 {
-		g.wire, err = g.mapNode(ctx, segmentSpec{what: "network slots", bytes: each(g.heap.WireBytes), host: g.scheduler.Staged})
-		if err != nil {
-			return err
-		}
-	}
-	g.fillTables()
-	return nil
+func (g *Group) newMapping() mapping {
+	return make(mapping, len(g.scheduler.Members[g.scheduler.Node[g.Rank()]]))
 }
 
-func (g *Group) fillTables() {
-	budget, self := g.scheduler.Budget, g.Rank()
-	node, local := budget.Node[self], budget.Local[self]
-	// mail returns where the letters of one rank of the node reach another.
-	mail := func(from, to int) mem.Ptr[layout.Mail] {
-		all := mem.Ptr[layout.Mail](g.slots[to].Addr())
-		if budget.HostMail {
-			control, _ := budget.Control(g.control[to].Addr())
-			all = control.Mail
-		}
-		return all.Add(from * layout.Slots)
+// completeMapping is collective, and fills a mapping that has at most this rank's
+// own segment. The number tells it from the group's others.
+func (g *Group) completeMapping(ctx context.Context, m mapping, number int, spec segmentSpec) (err error) {
+	self, local := g.Rank(), g.scheduler.Local
+	if m[local[self]] == nil {
+		m[local[self]], err = g.segment(number, spec, self, nil)
 	}
-	g.peers = make([]layout.Peer, budget.Ranks())
-	for rank, lane := range budget.Lanes(node) {
-		via := budget.Via(rank, node)
-		peer := layout.Peer{
-			Node: int32(budget.Node[rank]), Local: int32(budget.Local[rank]), Via: int32(via), Lane: int32(lane),
-			Slots: g.slots[budget.Local[via]].Addr().Add(g.heap.SlotsAt),
-		}
-		if g.wire != nil {
-			peer.Wire = g.wire[budget.Local[via]].Addr()
-		}
-		if lane < 0 {
-			peer.Mail, peer.Post = mail(budget.Local[rank], local), mail(local, budget.Local[rank])
-		} else if via == self {
-			g.tables.LaneCount++
-		}
-		g.peers[rank] = peer
+	if err = g.member.Agree(ctx, err); err != nil {
+		return err
 	}
-	for index, member := range budget.Members[node] {
-		g.members = append(g.members, int32(member))
-		if budget.Nodes() == 1 {
-			continue
+	return g.member.Share(ctx, []*os.File{m[local[self]].File()}, func(rank int, files []*os.File) (err error) {
+		if rank != self {
+			m[local[rank]], err = g.segment(number, spec, rank, files[0])
 		}
-		// The letter of another node's rank is read where its relay received it.
-		control, _ := budget.Control(g.control[index].Addr())
-		for link, rank := range budget.Linked(member) {
-			if g.peers[rank].Via == int32(member) {
-				g.peers[rank].Mail = control.LinkMail.Add(link * layout.Slots)
-			}
-		}
-	}
-	g.links = budget.Links(self)
+		return err
+	})
+}
 
-	t := &g.tables
-	t.Rank, t.Ranks, t.Node, t.Nodes = int32(self), int32(budget.Ranks()), int32(node), int32(budget.Nodes())
-	t.NodeSize, t.LinkCount = int32(len(g.members)), int32(len(g.links))
-	t.TimeoutNs, t.SlotBytes, t.WireBytes = int64(g.settings.Timeout), g.heap.Room.Slot, g.heap.Room.Wire
-	t.Peers, t.Members, t.Links = mem.PtrTo(g.peers), mem.PtrTo(g.members), mem.PtrTo(g.links)
-	control, _ := budget.Control(g.control[local].Addr())
-	t.Board, t.LinkMail, t.Waybills, t.Counts = control.Board, control.LinkMail, control.Waybills, control.Counts
-	g.board.Store(control.Board.At(0))
+// segment maps a rank's segment from its descriptor, or makes it if there is none.
+func (g *Group) segment(number int, spec segmentSpec, rank int, file *os.File) (made device.Segment, err error) {
+	key, bytes := fmt.Sprint(g.nonce, " ", number, " ", rank), spec.bytes(rank)
+	switch {
+	case spec.host && file == nil:
+		made, err = device.HostSegment(shm.Create(bytes))
+	case spec.host:
+		made, err = device.HostSegment(shm.Open(file, bytes))
+	case file == nil:
+		made, err = g.device.Create(key, bytes, spec.clear)
+	default:
+		made, err = g.device.Open(key, file, bytes)
+	}
+	if err == nil && spec.host {
+		made, err = g.device.Pin(made, bytes)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot map the %d bytes of %s of rank %d: %w", bytes, spec.what, rank, err)
+	}
+	return made, nil
+}
+
+// mapHeaps makes this rank's heap, maps those of its node, and fills the tables.
+// Control words that the rank has already are kept.
+func (g *Group) mapHeaps(ctx context.Context) error {
+	if g.control == nil {
+		g.control = g.newMapping()
+	}
+	err := g.completeMapping(ctx, g.control, 0, segmentSpec{what: "control words", bytes: each(g.heap.ControlBytes), host: true})
+	if err == nil && g.heap.MailBytes > 0 {
+		g.mail, err = g.mapNode(ctx, segmentSpec{what: "mail", bytes: each(g.heap.MailBytes), host: true})
+	}
+	if err == nil {
+		g.slots, err = g.mapNode(ctx, segmentSpec{what: "slots", bytes: each(g.heap.DeviceBytes), clear: g.heap.SlotsAt})
+	}
+	if err == nil && g.heap.WireBytes > 0 {
+		g.wire, err = g.mapNode(ctx, segmentSpec{what: "network slots", bytes: each(g.heap.WireBytes), host: g.scheduler.Staged})
+	}
+	if err == nil {
+		g.fillTables()
+	}
+	return err
 }

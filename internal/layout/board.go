@@ -23,8 +23,11 @@ type Board struct {
 	_       uint32
 	Summary Summary
 	// Gone has a bit for each rank that will send nothing more.
-	Gone             [MaxRanks / 32]uint32
+	Gone             RankSet
 	Refusal, Failure Report
+	Roster           Roster
+	// Bin stands in for the mail to and from a lost rank.
+	Bin [Slots]Mail
 }
 
 // Scope says whom a wait waits for.
@@ -73,7 +76,7 @@ type Stall struct {
 	Kind    Kind
 	Scope   Scope
 	// Missing has a bit for each rank that has not arrived.
-	Missing [MaxRanks / 32]uint32
+	Missing RankSet
 }
 
 // Summary is what the host learns from a count.
@@ -95,7 +98,7 @@ const (
 	VerdictNone Verdict = iota
 	// VerdictRefused: the letter of Rank has a fault.
 	VerdictRefused
-	// VerdictMismatch: the letter of Rank differs from that of rank 0.
+	// VerdictMismatch: the letter of Rank differs from that of Lowest.
 	VerdictMismatch
 	VerdictTimeout
 	VerdictAborted
@@ -109,11 +112,11 @@ type Report struct {
 	Round   Round
 	Kind    Kind
 	Scope   Scope
-	Rank    int32
-	_       int32
+	// Lowest is the lowest rank whose letter was read.
+	Rank, Lowest int32
 	// Missing has a bit for each rank that had not arrived.
-	Missing [MaxRanks / 32]uint32
-	// First is the header of rank 0, and Letter is the letter of Rank.
+	Missing RankSet
+	// First is the header of Lowest, and Letter is the letter of Rank.
 	First  Header
 	Letter Letter
 }

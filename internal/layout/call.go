@@ -40,6 +40,9 @@ type Geometry struct {
 	BlockRows, ReturnStride, SideAt int32
 	LanesOnWire                     int32
 	LanesAt                         int64
+	// Lanes is the number that there is room for.
+	Lanes int32
+	_     int32
 }
 
 // Scales locates the scale words of rows. Strides count words.

@@ -2,15 +2,21 @@ package layout
 
 import "github.com/shunter-ep/shunter/internal/mem"
 
-// Group is one rank's view of its group. It is fixed at set-up.
+// Group is one rank's view of its group. A graph keeps the one with which it was
+// captured, so all that a kernel reads of it is fixed at set-up. What a recovery
+// changes lies behind the pointers.
 type Group struct {
 	Rank, Ranks int32
 	Node, Nodes int32
-	// NodeSize counts the ranks of this rank's node.
-	NodeSize  int32
-	LinkCount int32
-	// LaneCount counts the ranks that this one relays for.
-	LaneCount int32
+	// NodeSize counts the ranks of this rank's node, the lost ones too.
+	NodeSize int32
+	// LinkCount counts this rank's links, and LaneCount the ranks that it relays
+	// for. These two are for the host; kernels find them in the State.
+	LinkCount, LaneCount int32
+	// LinkRoom bounds both, whichever ranks are lost.
+	LinkRoom int32
+	// Shrinks is set if the host may strike ranks off the roster during a round.
+	Shrinks int32
 	// Gated is set when a stream wait that the host opens precedes each wait.
 	Gated     int32
 	TimeoutNs int64
@@ -32,7 +38,8 @@ type Group struct {
 	Counts   mem.Ptr[int32]   // rows per local expert, after a count
 }
 
-// Peer says where this rank finds another rank's tokens, or its own.
+// Peer says where this rank finds another rank's tokens, or its own. That of a
+// lost rank has no slots, and the board's bin for its mail.
 type Peer struct {
 	// Slots and Wire are the first slot of Via.
 	Slots, Wire mem.Addr
@@ -77,6 +84,10 @@ type State struct {
 	Next Round
 	// Broken is set by the first failure that is not a refusal.
 	Broken uint32
+	// These two are as in the host's Group.
+	LinkCount, LaneCount int32
+	// Roster is the board's, as the latest wait found it.
+	Roster Roster
 	// PeerBytes counts what this rank has read from or written to the memory
 	// of other ranks of its node. Blocks add to different counters, so as not to queue.
 	PeerBytes [Counters]uint64

@@ -92,6 +92,10 @@ const (
 	FaultOverflow
 	// FaultUndispatched: a combine's plan has seen no successful dispatch.
 	FaultUndispatched
+	// FaultStale: the plan was routed before the latest recovery.
+	FaultStale
+	// FaultCramped: a graph has too few lanes for the relays that are left.
+	FaultCramped
 )
 
 // Fault is a rank's reason to refuse a call.

@@ -58,7 +58,9 @@ type Head struct {
 	Name  uint64
 	Fault Fault
 	// Dispatched is set once a dispatch has filled the arrivals.
-	Dispatched int64
+	Dispatched int32
+	// Roster is the number of the roster under which it was routed.
+	Roster uint32
 }
 
 // The columns of an arrival. One per choice follows, unless the plan is made

@@ -77,7 +77,7 @@ func routeAll(pins *runtime.Pinner, s Shape, ids [][]int64) ([]layout.Group, []l
 		_, bytes := s.Tables(g, 0)
 		c.Plan, _ = s.Tables(g, mem.Addr(pinned(pins, slices.Repeat([]int64{-1}, int(bytes/8)))))
 		*c.Terms(), c.IDs = s.Terms(ranks), pinned(pins, ids[rank])
-		router.Route(g, c)
+		router.Route(g, c, &layout.Roster{})
 		members[rank], peers[rank] = g.Rank, layout.Peer{Slots: mem.Addr(c.Plan.Counts), Local: g.Rank, Via: g.Rank, Lane: -1}
 	}
 	return groups, calls
@@ -100,7 +100,7 @@ func TestHomesKnowTheirRows(t *testing.T) {
 		groups, calls := routeAll(&pins, s, l.IDs)
 		for rank := range l.Ranks {
 			g, c, want := &groups[rank], &calls[rank], l.Place(rank)
-			got, roomy := Tally(g, c, 0), s
+			got, roomy := Tally(g, c, 0, &layout.Roster{}), s
 			roomy.Capacity = true
 			tables, _ := roomy.Tables(g, 0)
 			worst := roomy.Worst(g, &tables)
@@ -166,7 +166,7 @@ func TestFaults(t *testing.T) {
 	} {
 		s := Shape{TopK: 2, Experts: 2, ByExpert: true, Capacity: true, Cap: 2, ExpertStride: test.stride, MaxRows: test.room}
 		groups, calls := routeAll(&pins, s, [][]int64{test.ids})
-		Tally(&groups[0], &calls[0], 0)
+		Tally(&groups[0], &calls[0], 0, &layout.Roster{})
 		if got := calls[0].Plan.Head.At(0).Fault; got != test.want {
 			t.Errorf("%v: wanted %+v, got %+v", test.ids, test.want, got)
 		}
@@ -180,7 +180,7 @@ func TestATotalBeyond32BitsOverflows(t *testing.T) {
 	for rank := range calls {
 		*calls[rank].Plan.Counts.At(0) = 1 << 30
 	}
-	Tally(&groups[0], &calls[0], 0)
+	Tally(&groups[0], &calls[0], 0, &layout.Roster{})
 	want := layout.Fault{Code: layout.FaultOverflow, Where: layout.MaxRows, Value: layout.MaxRows + 1}
 	if got := calls[0].Plan.Head.At(0).Fault; got != want {
 		t.Errorf("wanted %+v, got %+v", want, got)

@@ -22,11 +22,11 @@ const keyBits = 10
 
 // Route fills the head, choices, counts and packed lists of the call's plan
 // from its ids or mask. A bad id goes nowhere, and the first becomes the
-// plan's fault.
-func (r *Router) Route(g *layout.Group, c *layout.Call) {
+// plan's fault. Nor does a choice on a rank that the roster cannot reach.
+func (r *Router) Route(g *layout.Group, c *layout.Call, roster *layout.Roster) {
 	terms, p := c.Terms(), &c.Plan
 	head := p.Head.At(0)
-	*head = layout.Head{}
+	*head = layout.Head{Roster: roster.Number}
 	counts := p.Counts.Slice(int(p.Buckets))
 	clear(counts)
 	if terms.Has(layout.Masked) && c.MaskCounts != 0 {
@@ -34,7 +34,7 @@ func (r *Router) Route(g *layout.Group, c *layout.Call) {
 	}
 	for token := range int(p.Tokens) {
 		choices := p.Choices.Add(token * int(terms.TopK)).Slice(int(terms.TopK))
-		r.choose(g, c, token, choices)
+		r.choose(g, c, roster, token, choices)
 		r.order(terms)
 		for i := range r.chosen {
 			turn, choice := r.place(g, terms, &r.chosen[i])
@@ -55,7 +55,7 @@ func (r *Router) Route(g *layout.Group, c *layout.Call) {
 
 // choose collects a token's choices that go somewhere, and writes the others
 // to the end of choices, the first of them last.
-func (r *Router) choose(g *layout.Group, c *layout.Call, token int, choices []layout.Choice) {
+func (r *Router) choose(g *layout.Group, c *layout.Call, roster *layout.Roster, token int, choices []layout.Choice) {
 	terms := c.Terms()
 	r.chosen = r.chosen[:0]
 	for slot := range choices {
@@ -70,7 +70,7 @@ func (r *Router) choose(g *layout.Group, c *layout.Call, token int, choices []la
 		} else if fault := &c.Plan.Head.At(0).Fault; id != -1 && fault.Code == layout.FaultNone {
 			*fault = layout.Fault{Code: layout.FaultBadID, Where: int32(index), Value: id}
 		}
-		if expert < 0 {
+		if expert < 0 || roster.Shorthanded != 0 && roster.Unreached.Has(rank) {
 			skipped := slot - len(r.chosen)
 			choices[len(choices)-1-skipped] = layout.Choice{Expert: layout.NoExpert, Slot: uint16(slot)}
 			continue

@@ -136,7 +136,7 @@ func (s *Shape) Tables(g *layout.Group, at mem.Addr) (layout.Plan, int64) {
 	}
 	p.Scratch = mem.Take[int32](&a, min(layout.RouteBlocks, s.Tokens)*(buckets+1))
 	p.Bases = mem.Take[int32](&a, ranks+1)
-	p.LaneBases = mem.Take[int32](&a, int(g.LaneCount)+1)
+	p.LaneBases = mem.Take[int32](&a, int(g.LinkRoom)+1)
 	p.ExpertBases = mem.Take[int32](&a, ranks*local)
 	p.Starts = mem.Take[int32](&a, local)
 	p.Totals = mem.Take[int32](&a, s.Experts)
@@ -167,7 +167,7 @@ func (s *Shape) Worst(g *layout.Group, p *layout.Plan) layout.Summary {
 	return layout.Summary{
 		Rows:       p.MaxRows,
 		Arrivals:   int32(min(int64(g.Ranks)*int64(s.Cap), p.MaxRows)),
-		Relayed:    g.LaneCount * int32(s.Cap),
+		Relayed:    g.LinkRoom * int32(s.Cap),
 		MostTokens: int64(s.Cap),
 	}
 }

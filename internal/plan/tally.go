@@ -5,10 +5,13 @@ import (
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
+// nothing is the counts of a source that is not heard.
+var nothing [layout.MaxExperts + 3*layout.MaxRanks]int32
+
 // Tally turns the counts that every source has put in its parcel into this
 // rank's bases and starts. It returns the sizes that it found, and makes more
 // rows than the output has room for the plan's fault.
-func Tally(g *layout.Group, c *layout.Call, r layout.Round) layout.Summary {
+func Tally(g *layout.Group, c *layout.Call, r layout.Round, roster *layout.Roster) layout.Summary {
 	terms, p := c.Terms(), &c.Plan
 	ranks, experts := int(g.Ranks), int(terms.Experts)
 	bases := p.Bases.Slice(ranks + 1)
@@ -27,8 +30,11 @@ func Tally(g *layout.Group, c *layout.Call, r layout.Round) layout.Summary {
 	var sum layout.Summary
 	for source := range ranks {
 		peer := g.Peers.At(source)
-		box, _ := g.ParcelOf(c, peer, r)
-		counts := mem.Slice[int32](box, int(p.Buckets))
+		counts := nothing[:]
+		if !roster.Unheard.Has(source) {
+			box, _ := g.ParcelOf(c, peer, r)
+			counts = mem.Slice[int32](box, int(p.Buckets))
+		}
 		bases[source] = sum.Arrivals
 		sum.Arrivals += counts[terms.RankBucket(int(g.Rank))]
 		if peer.Via == g.Rank && peer.Lane >= 0 {

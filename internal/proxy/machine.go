@@ -174,6 +174,11 @@ func (m *Machine) Send() bool {
 		m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
 		busy = true
 	}
+	// The device leaves out the rows of a rank that has been struck off, so this
+	// must come after the look at its bell.
+	for i, roster := 0, &m.group.Board.At(0).Roster; atomic.LoadUint32(&roster.Struck) != 0 && i < len(m.links); i++ {
+		m.links[i].down = m.links[i].down || roster.Lost(m.links[i].rank)
+	}
 	// Each link gets one piece in a pass, so that a long message holds up no other.
 	for more := true; more; {
 		more = false

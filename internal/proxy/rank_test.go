@@ -18,9 +18,10 @@ type rank struct {
 	regions [2]transport.Region
 	memory  [2][]byte
 	// The group's tables point into these.
-	peers   []layout.Peer
-	members []int32
-	links   []layout.Link
+	peers    []layout.Peer
+	members  []int32
+	links    []layout.Link
+	nodeMail []layout.Mail
 }
 
 // newRanks returns ranks on the given nodes, with wire slots of that size.
@@ -34,9 +35,10 @@ func newRanks(t testing.TB, first layout.Round, slotBytes int, nodes ...int) []*
 		r.regions[ControlRegion], r.memory[ControlRegion] = transporttest.Region(t, int(controlBytes))
 		r.regions[WireRegion], r.memory[WireRegion] = transporttest.Region(t, layout.Slots*slotBytes)
 		control, _ := budget.Control(r.regions[ControlRegion].Addr)
+		r.nodeMail = make([]layout.Mail, budget.MostMembers*layout.Slots)
 		for local, member := range budget.Members[nodes[self]] {
 			r.members = append(r.members, int32(member))
-			r.peers[member].Mail = control.Mail.Add(local * layout.Slots)
+			r.peers[member].Mail = mem.PtrTo(r.nodeMail).Add(local * layout.Slots)
 		}
 		r.Config = Config{Topology: budget.Topology, Control: r.regions[ControlRegion].Addr, First: first, Group: &layout.Group{
 			Rank: int32(self), Ranks: int32(len(nodes)), Node: int32(nodes[self]), Nodes: int32(budget.Nodes()),

@@ -17,18 +17,25 @@ type Room struct {
 // Holds reports whether r is at least as large as need in both parts.
 func (r Room) Holds(need Room) bool { return r.Slot >= need.Slot && r.Wire >= need.Wire }
 
+// lanes says how many sources a slot has room to relay for, and whether their
+// blocks lie in its wire part.
+type lanes struct {
+	count  int
+	onWire bool
+}
+
 // arrange lays out a slot for waves of that many tokens, and returns the room
-// that this takes, which grows linearly with the tokens.
-func (t *Topology) arrange(terms *layout.Terms, tokens int64, lanesOnWire bool) (layout.Geometry, Room) {
+// that this takes, which grows linearly with the tokens and with the lanes.
+func (t *Topology) arrange(terms *layout.Terms, tokens int64, l lanes) (layout.Geometry, Room) {
 	if terms.Kind == layout.KindCombine {
-		return t.arrangeBlocks(terms, tokens, lanesOnWire)
+		return t.arrangeBlocks(terms, tokens, l)
 	}
 	buckets := int(terms.Experts) + t.Ranks() + 2*t.Nodes()
-	g := layout.Geometry{Near: entry(terms, !terms.Has(layout.Direct)), Far: entry(terms, true)}
+	g := layout.Geometry{Near: entry(terms, !terms.Has(layout.Direct)), Far: entry(terms, true), Lanes: int32(l.count)}
 	g.EntriesAt = int32(mem.Align(4*int64(buckets)+mem.SizeOf[layout.Parcel](), 128))
 	g.ParcelAt = g.EntriesAt - int32(mem.SizeOf[layout.Parcel]())
 	g.BoxBytes = int64(g.EntriesAt) + tokens*int64(g.Far.Stride)
-	g.OutAt = int64(t.MostLanes) * g.BoxBytes
+	g.OutAt = int64(l.count) * g.BoxBytes
 	return g, Room{
 		Slot: int64(g.EntriesAt) + tokens*int64(g.Near.Stride),
 		Wire: g.OutAt + int64(t.Nodes()-1)*g.BoxBytes,
@@ -65,8 +72,8 @@ func stride(bytes int32) int32 {
 	return mem.Align(bytes, 16)
 }
 
-func (t *Topology) arrangeBlocks(terms *layout.Terms, tokens int64, lanesOnWire bool) (layout.Geometry, Room) {
-	g := layout.Geometry{SideAt: mem.Align(terms.RowBytes, 16)}
+func (t *Topology) arrangeBlocks(terms *layout.Terms, tokens int64, l lanes) (layout.Geometry, Room) {
+	g := layout.Geometry{SideAt: mem.Align(terms.RowBytes, 16), Lanes: int32(l.count)}
 	g.ReturnStride = stride(g.SideAt)
 	if terms.Has(layout.Sided) {
 		g.ReturnStride = stride(g.SideAt + 4*terms.TopK)
@@ -76,7 +83,7 @@ func (t *Topology) arrangeBlocks(terms *layout.Terms, tokens int64, lanesOnWire 
 		width = min(width, int64(t.MostMembers))
 	}
 	g.BlockRows = int32(tokens * width)
-	block, lanes, others := g.BlockBytes(), int64(t.MostLanes), int64(t.Nodes()-1)
+	block, lanes, others := g.BlockBytes(), int64(l.count), int64(t.Nodes()-1)
 	need := Room{Slot: block}
 	if terms.Has(layout.Direct) {
 		need.Slot = 0
@@ -91,7 +98,7 @@ func (t *Topology) arrangeBlocks(terms *layout.Terms, tokens int64, lanesOnWire 
 	g.BoxBytes = tokens * int64(g.ReturnStride)
 	g.OutAt = others * g.BoxBytes
 	need.Wire = g.OutAt + lanes*g.BoxBytes
-	if lanesOnWire {
+	if l.onWire {
 		g.LanesOnWire, g.LanesAt = 1, need.Wire
 		need.Wire += lanes * block
 	} else {
@@ -102,18 +109,30 @@ func (t *Topology) arrangeBlocks(terms *layout.Terms, tokens int64, lanesOnWire 
 }
 
 // fit returns the most tokens that a wave can have in the given room.
-func (t *Topology) fit(terms *layout.Terms, room Room, lanesOnWire bool) int64 {
-	_, fixed := t.arrange(terms, 0, lanesOnWire)
-	_, one := t.arrange(terms, 1, lanesOnWire)
-	if !room.Holds(one) {
+func (t *Topology) fit(terms *layout.Terms, room Room, l lanes) int64 {
+	_, fixed := t.arrange(terms, 0, l)
+	_, one := t.arrange(terms, 1, l)
+	return room.times(fixed, one)
+}
+
+// fitLanes returns the most lanes that waves of that many tokens leave room for.
+func (t *Topology) fitLanes(terms *layout.Terms, room Room, tokens int64, onWire bool) int {
+	_, fixed := t.arrange(terms, tokens, lanes{0, onWire})
+	_, one := t.arrange(terms, tokens, lanes{1, onWire})
+	return int(min(room.times(fixed, one), int64(t.LinkRoom)))
+}
+
+// times returns how many things r holds, given the room that none and one take.
+func (r Room) times(fixed, one Room) int64 {
+	if !r.Holds(one) {
 		return 0
 	}
-	tokens := int64(math.MaxInt32)
+	n := int64(math.MaxInt32)
 	if each := one.Slot - fixed.Slot; each > 0 {
-		tokens = (room.Slot - fixed.Slot) / each
+		n = (r.Slot - fixed.Slot) / each
 	}
 	if each := one.Wire - fixed.Wire; each > 0 {
-		tokens = min(tokens, (room.Wire-fixed.Wire)/each)
+		n = min(n, (r.Wire-fixed.Wire)/each)
 	}
-	return tokens
+	return n
 }

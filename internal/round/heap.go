@@ -9,12 +9,10 @@ import (
 	"github.com/shunter-ep/shunter/internal/model"
 )
 
-// Control holds the addresses of a rank's control words in host memory.
+// Control holds the addresses of a rank's control words in host memory. They stay
+// where they are through a recovery, so no other rank of the node sends to them.
 type Control struct {
-	Board mem.Ptr[layout.Board]
-	// Mail is by index in the node, then by slot. It is empty unless the budget
-	// has HostMail.
-	Mail     mem.Ptr[layout.Mail]
+	Board    mem.Ptr[layout.Board]
 	LinkMail mem.Ptr[layout.Mail]
 	Waybills mem.Ptr[layout.Waybill]
 	Counts   mem.Ptr[int32]
@@ -26,9 +24,8 @@ func (b Budget) Control(at mem.Addr) (Control, int64) {
 	a := mem.Arena{Base: at}
 	c := Control{
 		Board:    mem.Take[layout.Board](&a, 1),
-		Mail:     mem.Take[layout.Mail](&a, b.mails(b.HostMail)),
-		LinkMail: mem.Take[layout.Mail](&a, t.MostLinks*layout.Slots),
-		Waybills: mem.Take[layout.Waybill](&a, t.MostLinks*layout.Slots),
+		LinkMail: mem.Take[layout.Mail](&a, t.LinkRoom*layout.Slots),
+		Waybills: mem.Take[layout.Waybill](&a, t.LinkRoom*layout.Slots),
 		Counts:   mem.Take[int32](&a, (layout.MaxExperts+t.Ranks()-1)/t.Ranks()),
 	}
 	return c, a.Used
@@ -42,15 +39,16 @@ type Heap struct {
 	Room Room
 	// ControlBytes of host memory hold the control words.
 	ControlBytes int64
-	// DeviceBytes of device memory hold the node's mail, unless the host does,
-	// and from SlotsAt the node's part of each slot.
-	DeviceBytes, SlotsAt int64
+	// The node's mail, by index in the node and then by slot, lies in MailBytes of
+	// host memory, or if that is 0 at the start of DeviceBytes of device memory.
+	// From SlotsAt, those hold the node's part of each slot.
+	MailBytes, DeviceBytes, SlotsAt int64
 	// WireBytes hold the network's part of each slot.
 	WireBytes int64
 }
 
 // Bytes returns all that a rank allocates.
-func (h Heap) Bytes() int64 { return h.ControlBytes + h.DeviceBytes + h.WireBytes }
+func (h Heap) Bytes() int64 { return h.ControlBytes + h.MailBytes + h.DeviceBytes + h.WireBytes }
 
 // Budget divides budgets for one topology and one kind of device.
 type Budget struct {
@@ -61,15 +59,8 @@ type Budget struct {
 	HostMail bool
 }
 
-// mails returns the size of a node's mail in the memory where it lies.
-func (b Budget) mails(here bool) int {
-	if here {
-		return b.MostMembers * layout.Slots
-	}
-	return 0
-}
-
-// least returns the room for one token of every known model in any call.
+// least returns the room for one token of every known model in any call, even
+// after the loss of a relay.
 func (b Budget) least() Room {
 	var room Room
 	for _, m := range model.All {
@@ -79,7 +70,7 @@ func (b Budget) least() Room {
 			{Kind: layout.KindCombine, Flags: layout.SumRanks | layout.Sided},
 		} {
 			terms.TopK, terms.Experts, terms.RowBytes = int32(m.TopK), int32(m.Experts), int32(2*m.Hidden)
-			_, need := b.arrange(&terms, 1, true)
+			_, need := b.arrange(&terms, 1, lanes{b.SpareLanes, true})
 			room = Room{max(room.Slot, need.Slot), max(room.Wire, need.Wire)}
 		}
 	}
@@ -90,7 +81,11 @@ func (b Budget) least() Room {
 func (b Budget) holding(room Room) Heap {
 	_, control := b.Control(0)
 	h := Heap{ControlBytes: mem.Align(control, page)}
-	h.SlotsAt = mem.Align(int64(b.mails(!b.HostMail))*mem.SizeOf[layout.Mail](), 4096)
+	if mail := int64(b.MostMembers) * layout.Slots * mem.SizeOf[layout.Mail](); b.HostMail {
+		h.MailBytes = mem.Align(mail, page)
+	} else {
+		h.SlotsAt = mem.Align(mail, 4096)
+	}
 	h.DeviceBytes = mem.Align(h.SlotsAt+layout.Slots*mem.Align(room.Slot, 1024), b.Granule)
 	h.WireBytes = mem.Align(layout.Slots*mem.Align(room.Wire, 1024), b.Granule)
 	return h.filled()

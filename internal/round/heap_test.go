@@ -2,6 +2,7 @@ package round
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -32,9 +33,24 @@ func drawBudget(t *rapid.T) Budget {
 func TestBothEndsOfALinkAgree(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		top := drawBudget(t).Topology
+		lost := rapid.SliceOfDistinct(rapid.IntRange(0, top.Ranks()-1), rapid.ID).Draw(t, "lost")
+		if len(lost) > 0 {
+			top = top.Without(lost)
+		}
+		if len(lost) == 1 && top.MostLanes > top.SpareLanes {
+			t.Fatalf("the loss of one rank takes more than the spare lanes: %+v", top)
+		}
+		left := map[int]bool{}
+		for rank, node := range top.Node {
+			left[node] = left[node] || !top.Lost(rank)
+		}
+		maps.DeleteFunc(left, func(_ int, alive bool) bool { return !alive })
 		for rank, node := range top.Node {
 			var lanes, relays int
 			links := top.Links(rank)
+			if top.Lost(rank) && len(links) == 0 {
+				continue
+			}
 			for _, link := range links {
 				back := layout.Link{Rank: int32(rank), Node: int32(node), Lane: link.MyLane, MyLane: link.Lane}
 				if !slices.Contains(top.Links(int(link.Rank)), back) {
@@ -46,7 +62,7 @@ func TestBothEndsOfALinkAgree(t *testing.T) {
 				lanes += int(min(link.Lane+1, 1))
 				relays += int(min(link.MyLane+1, 1))
 			}
-			if relays != top.Nodes()-1 || lanes > top.MostLanes || len(links) > top.MostLinks {
+			if relays != len(left)-1 || lanes > top.MostLanes || len(links) > top.LinkRoom {
 				t.Fatalf("rank %d has %d relays, %d lanes and %d links in %+v", rank, relays, lanes, len(links), top)
 			}
 		}
@@ -119,12 +135,39 @@ func TestEveryHeapRunsEveryModel(t *testing.T) {
 				t.Fatalf("%s, %+v: %v", m.Name, c.Terms(), err)
 			}
 			tokens := int64(c.Terms().WaveTokens)
-			if _, need := s.arrange(c.Terms(), tokens, c.Geometry.LanesOnWire != 0); !h.Room.Holds(need) {
+			if _, need := s.arrange(c.Terms(), tokens, lanes{int(c.Geometry.Lanes), c.Geometry.LanesOnWire != 0}); !h.Room.Holds(need) {
 				t.Fatalf("%s: a wave needs %+v, but a slot has %+v", m.Name, need, h.Room)
 			}
 			if waves := int64(c.Waves); waves*tokens < request.MostTokens || waves > 1 && (waves-1)*tokens >= request.MostTokens {
 				t.Fatalf("%s: %d waves of %d for %d tokens", m.Name, waves, tokens, request.MostTokens)
 			}
+		}
+	})
+}
+
+// A graph keeps the geometry of its calls, and eager ranks must go on matching it.
+func TestACallWithACapOutlivesARelay(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		b := drawBudget(t)
+		h, _ := b.Divide(b.Minimum() + rapid.Int64Range(0, 1<<30).Draw(t, "spare"))
+		terms, request := drawTerms(t, rapid.SampledFrom(model.All).Draw(t, "model"))
+		request.Exact = false
+		schedule := func(b Budget) (c layout.Call) {
+			*c.Terms() = terms
+			if err := (&Scheduler{Budget: b, Room: h.Room}).Schedule(&c, request, new(Schedule)); err != nil {
+				t.Fatal(err)
+			}
+			return c
+		}
+		before := schedule(b)
+		b.Topology = b.Without([]int{rapid.IntRange(0, b.Ranks()-1).Draw(t, "lost")})
+		switch after := schedule(b); {
+		case int(after.Geometry.Lanes) < b.MostLanes:
+			t.Fatalf("%d lanes are needed, but the call has %d", b.MostLanes, after.Geometry.Lanes)
+		case int(before.Geometry.Lanes) < b.MostLanes && before.Waves > 1:
+			t.Fatalf("a call of %d waves kept no spare lanes", before.Waves)
+		case int(before.Geometry.Lanes) >= b.MostLanes && after != before:
+			t.Fatalf("the call changed from\n%+v to\n%+v", before, after)
 		}
 	})
 }

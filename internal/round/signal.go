@@ -9,29 +9,37 @@ import (
 )
 
 // Fault returns this rank's reason to refuse the call, if it has one.
-func Fault(c *layout.Call) layout.Fault {
+func Fault(g *layout.Group, c *layout.Call) layout.Fault {
 	if fault := c.Letter.Header.Fault; fault.Code != layout.FaultNone {
 		return fault
 	}
-	head := c.Plan.Head.At(0)
-	if head.Fault.Code == layout.FaultNone && head.Dispatched == 0 && c.Terms().Kind == layout.KindCombine {
+	switch head, roster := c.Plan.Head.At(0), &g.Board.At(0).Roster; {
+	case head.Fault.Code != layout.FaultNone:
+		return head.Fault
+	case head.Roster != roster.Number:
+		return layout.Fault{Code: layout.FaultStale}
+	case c.Geometry.Lanes < roster.Lanes:
+		return layout.Fault{Code: layout.FaultCramped}
+	case head.Dispatched == 0 && c.Terms().Kind == layout.KindCombine:
 		return layout.Fault{Code: layout.FaultUndispatched}
 	}
-	return head.Fault
+	return layout.Fault{}
 }
 
 // Sound reports whether this rank's plan can be trusted to send a wave. Later
 // waves are sent only if no rank refused the first.
-func Sound(c *layout.Call, wave int32) bool { return wave > 0 || Fault(c).Code == layout.FaultNone }
+func Sound(g *layout.Group, c *layout.Call, wave int32) bool {
+	return wave > 0 || Fault(g, c).Code == layout.FaultNone
+}
 
 // write completes the call's letter at the given place.
-func write(to *layout.Letter, c *layout.Call) {
+func write(to *layout.Letter, g *layout.Group, c *layout.Call) {
 	to.Header = c.Letter.Header
 	if to.Header.Fault.Code == layout.FaultReason {
 		to.Reason = c.Letter.Reason
 		return
 	}
-	to.Header.Fault = Fault(c)
+	to.Header.Fault = Fault(g, c)
 	to.Header.Plan = c.Plan.Head.At(0).Name
 }
 
@@ -39,8 +47,12 @@ func write(to *layout.Letter, c *layout.Call) {
 // calls wake on each word that a host thread sleeps on.
 func Post(g *layout.Group, c *layout.Call, r layout.Round, wake func(*uint32)) {
 	for _, member := range g.Members.Slice(int(g.NodeSize)) {
+		// A rank that has been struck off got no rows, so it must not think that it has.
+		if g.Board.At(0).Roster.Unheard.Has(int(member)) {
+			continue
+		}
 		mail := g.Peers.At(int(member)).Post.At(r.Slot())
-		write(&mail.Letter, c)
+		write(&mail.Letter, g, c)
 		atomic.StoreUint32(&mail.Settled, 0)
 		Announce(mail, &mail.Tag, r, wake)
 	}
@@ -64,11 +76,11 @@ func Announce(mail *layout.Mail, word *uint32, r layout.Round, wake func(*uint32
 
 // Ring writes a wave's waybill for every link, and rings the proxy's bell.
 func Ring(g *layout.Group, c *layout.Call, wave int32, r layout.Round) {
-	terms, sound := c.Terms(), Sound(c, wave)
+	terms, sound := c.Terms(), Sound(g, c, wave)
 	slot := int64(r.Slot()) * g.WireBytes
 	for i, link := range g.Links.Slice(int(g.LinkCount)) {
 		bill := g.Waybills.At(i*layout.Slots + r.Slot())
-		write(&bill.Letter, c)
+		write(&bill.Letter, g, c)
 		bill.Runs = [2]layout.Run{}
 		switch {
 		case sound && terms.Kind != layout.KindCombine && link.MyLane >= 0:

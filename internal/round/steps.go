@@ -18,6 +18,8 @@ type Scheduler struct {
 	// Lockstep finishes each wave before it sends the next. Ranks then read a
 	// wave at the same time, which pays where they share a cache.
 	Lockstep bool
+	// Shrinks is set if ranks may be struck off during a round.
+	Shrinks bool
 }
 
 // Request is what the scheduler needs to know of a call beyond its terms.
@@ -46,8 +48,9 @@ func (s *Scheduler) Schedule(c *layout.Call, r Request, out *Schedule) error {
 	// A relay sums only after a wait, which a send half must not have.
 	returning := terms.Kind == layout.KindCombine && s.Nodes() > 1
 	terms.Flags |= layout.Forward.If(returning && (r.Split || !terms.Has(layout.SumNodes)))
-	if r.Split {
-		// Readers of a shared buffer hold each other up until all are done.
+	if r.Split || s.Shrinks {
+		// Readers of a shared buffer hold each other up until all are done, and its
+		// writers must all count the same ranks.
 		terms.Flags &^= layout.Direct
 		terms.Shared = 0
 	}
@@ -85,21 +88,50 @@ func (s *Scheduler) Refusal(c *layout.Call, out *Schedule) {
 	out.Sent = len(out.Steps)
 }
 
-// divide cuts the call into waves of equal size and lays out the slot.
+// divide cuts the call into waves and lays out the slot.
+//
+// A graph may keep a call with a cap past the loss of a relay. Such a call gets
+// all the lanes that fit beside its waves, and in any case the spare ones, unless
+// those would cut its only wave in two. While that is enough, it is laid out the
+// same before and after, so that ranks can still mix graphs and eager calls.
 func (s *Scheduler) divide(c *layout.Call, r Request) error {
+	if r.Exact || s.Nodes() == 1 {
+		return s.divideFor(c, r, s.MostLanes)
+	}
+	err := s.divideFor(c, r, s.SpareLanes)
+	if err != nil || c.Waves > 1 {
+		if s.divideFor(c, r, s.WholeLanes) == nil && c.Waves == 1 {
+			err = nil
+		} else if err == nil {
+			err = s.divideFor(c, r, s.SpareLanes)
+		}
+	}
+	if err == nil {
+		terms := c.Terms()
+		tokens, onWire := int64(terms.WaveTokens), c.Geometry.LanesOnWire != 0
+		if count := s.fitLanes(terms, s.Room, tokens, onWire); count >= s.MostLanes {
+			c.Geometry, _ = s.arrange(terms, tokens, lanes{count, onWire})
+			return nil
+		}
+	}
+	return s.divideFor(c, r, s.MostLanes)
+}
+
+// divideFor cuts the call into waves of equal size, for that many lanes.
+func (s *Scheduler) divideFor(c *layout.Call, r Request, count int) error {
 	terms := c.Terms()
 	want := max(r.MostTokens, 1)
 	if r.Exact && s.WaveBytes > 0 && (s.Nodes() > 1 || !terms.Has(layout.Direct)) {
 		want = min(want, max(s.WaveBytes/int64(max(terms.RowBytes, 1)), 1))
 	}
 	// Staged lanes cost two trips over PCIe, so they must save all waves but one.
-	near, far := s.fit(terms, s.Room, false), s.fit(terms, s.Room, true)
+	near, far := s.fit(terms, s.Room, lanes{count, false}), s.fit(terms, s.Room, lanes{count, true})
 	onWire := near < want && far > near && (!s.Staged || near == 0 || far >= r.MostTokens)
 	if onWire {
 		near = far
 	}
 	if near == 0 {
-		_, need := s.arrange(terms, 1, true)
+		_, need := s.arrange(terms, 1, lanes{count, true})
 		return fmt.Errorf("one token of %d bytes with top-k %d does not fit in a slot: set SHUNTER_HEAP to at least %d on all ranks",
 			terms.RowBytes, terms.TopK, s.Enough(need))
 	}
@@ -107,7 +139,7 @@ func (s *Scheduler) divide(c *layout.Call, r Request) error {
 	waves := max((r.MostTokens+tokens-1)/tokens, 1)
 	tokens = (r.MostTokens + waves - 1) / waves
 	c.Waves, terms.WaveTokens = int32(waves), int32(tokens)
-	c.Geometry, _ = s.arrange(terms, tokens, onWire)
+	c.Geometry, _ = s.arrange(terms, tokens, lanes{count, onWire})
 	return nil
 }
 

@@ -16,10 +16,25 @@ type Topology struct {
 	Node, Local []int
 	// Members lists the ranks of each node in ascending order.
 	Members [][]int
-	// MostMembers, MostLanes and MostLinks are maxima over the whole group, so
-	// that all heaps have one layout.
-	MostMembers, MostLanes, MostLinks int
+	// These are maxima over the whole group, so that all heaps have one layout.
+	// MostLanes is what the relays need now, WholeLanes what they need while no
+	// rank is lost, and SpareLanes what they need once a node has lost one.
+	MostMembers, MostLanes, WholeLanes, SpareLanes int
+	// LinkRoom is the most links that a rank can be given.
+	LinkRoom int
+
+	// lost is nil while the group is whole. heirs then has the relays that stand
+	// in for lost ones.
+	lost  []bool
+	heirs map[passage]int
 }
+
+// A passage is the way of a source's tokens into another node.
+type passage struct{ source, node int }
+
+// ampleLinks is the room for links in all but the largest groups. It lets a group
+// of that many ranks lose any of them, and takes less than a megabyte.
+const ampleLinks = 256
 
 // NewTopology returns the topology of ranks that lie on the given nodes, which
 // are numbered from 0 without gaps.
@@ -40,10 +55,70 @@ func NewTopology(nodeOfRank []int) *Topology {
 				lanes += (len(theirs) + len(members) - 1) / len(members)
 			}
 		}
-		t.MostLanes = max(t.MostLanes, lanes)
+		far, left := t.Ranks()-len(members), max(len(members)-1, 1)
+		t.WholeLanes = max(t.WholeLanes, lanes)
+		t.SpareLanes = max(t.SpareLanes, lanes, (far+left-1)/left)
+		t.LinkRoom = max(t.LinkRoom, far)
 	}
-	t.MostLinks = t.MostLanes + t.Nodes() - 1
+	t.MostLanes = t.WholeLanes
+	t.LinkRoom = min(t.LinkRoom, max(ampleLinks, t.SpareLanes+t.Nodes()-1))
 	return t
+}
+
+// Without returns the topology of the same places once those ranks are lost, and
+// no others. Each source of a lost relay goes to the least busy rank of that node.
+func (t *Topology) Without(lost []int) *Topology {
+	rest := *t
+	rest.lost, rest.heirs, rest.MostLanes = make([]bool, t.Ranks()), map[passage]int{}, t.WholeLanes
+	for _, rank := range lost {
+		rest.lost[rank] = true
+	}
+	lanes := make([]int, t.Ranks())
+	for node, members := range t.Members {
+		var orphans []int
+		for source, home := range t.Node {
+			switch relay := members[t.Local[source]%len(members)]; {
+			case home == node || rest.lost[source]:
+			case rest.lost[relay]:
+				orphans = append(orphans, source)
+			default:
+				lanes[relay]++
+			}
+		}
+		left := slices.DeleteFunc(slices.Clone(members), rest.Lost)
+		for _, source := range orphans {
+			if len(left) == 0 {
+				break
+			}
+			heir := slices.MinFunc(left, func(a, b int) int { return lanes[a] - lanes[b] })
+			rest.heirs[passage{source, node}] = heir
+			lanes[heir]++
+			rest.MostLanes = max(rest.MostLanes, lanes[heir])
+		}
+	}
+	return &rest
+}
+
+// Lost reports whether the group goes on without a rank.
+func (t *Topology) Lost(rank int) bool { return t.lost != nil && t.lost[rank] }
+
+// Roster returns a rank's roster, with further ranks struck off whose relaying
+// nobody has taken over. A rank that is struck off itself is left alone.
+func (t *Topology) Roster(self int, struck func(rank int) bool) (r layout.Roster) {
+	r.Lanes = int32(t.MostLanes)
+	for rank, node := range t.Node {
+		gone := rank != self && (t.Lost(rank) || struck(rank) || struck(self))
+		far := node != t.Node[self]
+		if gone || far && struck(t.Via(rank, t.Node[self])) {
+			r.Unheard.Add(rank)
+			r.Shorthanded = 1
+		}
+		if gone || far && struck(t.Via(self, node)) {
+			r.Unreached.Add(rank)
+			r.Shorthanded = 1
+		}
+	}
+	return r
 }
 
 // Ranks returns the size of the group.
@@ -52,19 +127,26 @@ func (t *Topology) Ranks() int { return len(t.Node) }
 // Nodes returns the number of nodes.
 func (t *Topology) Nodes() int { return len(t.Members) }
 
-// Via returns the rank of a node that holds a source's tokens.
+// Via returns the rank of a node that holds a source's tokens. That is a lost one
+// only if the source or the whole node is lost.
 func (t *Topology) Via(source, node int) int {
 	members := t.Members[node]
-	return members[t.Local[source]%len(members)]
+	relay := members[t.Local[source]%len(members)]
+	if t.Lost(relay) {
+		if heir, ok := t.heirs[passage{source, node}]; ok {
+			return heir
+		}
+	}
+	return relay
 }
 
 // Lanes returns every rank's lane at its relay on a node, and -1 for the ranks
-// of that node.
+// of that node and those that are lost.
 func (t *Topology) Lanes(node int) []int {
 	lanes, used := make([]int, t.Ranks()), make([]int, len(t.Members[node]))
 	for source := range lanes {
 		lanes[source] = -1
-		if t.Node[source] != node {
+		if t.Node[source] != node && !t.Lost(source) {
 			relay := t.Local[t.Via(source, node)]
 			lanes[source] = used[relay]
 			used[relay]++
@@ -77,7 +159,7 @@ func (t *Topology) Lanes(node int) []int {
 func (t *Topology) Linked(rank int) []int {
 	var linked []int
 	for other, node := range t.Node {
-		if node != t.Node[rank] && (t.Via(other, t.Node[rank]) == rank || t.Via(rank, node) == other) {
+		if node != t.Node[rank] && !t.Lost(other) && !t.Lost(rank) && (t.Via(other, t.Node[rank]) == rank || t.Via(rank, node) == other) {
 			linked = append(linked, other)
 		}
 	}
@@ -104,7 +186,7 @@ func (t *Topology) lane(source, at int) int32 {
 	}
 	var lane int32
 	for earlier := range source {
-		if t.Node[earlier] != node && t.Via(earlier, node) == at {
+		if t.Node[earlier] != node && !t.Lost(earlier) && t.Via(earlier, node) == at {
 			lane++
 		}
 	}

@@ -15,6 +15,8 @@ type Wait struct {
 	Round layout.Round
 	// Waited is as in the call.
 	Waited mem.Ptr[int64]
+	// Unheard has the ranks whose letters are not to be read, once all are there.
+	Unheard *layout.RankSet
 	// awaited is one more than the rank that was last seen missing.
 	awaited int
 	// seen counts the leading senders that have arrived.
@@ -48,11 +50,21 @@ func (w *Wait) sender(i int) (int, *layout.Mail, *uint32) {
 	return i, mail, &mail.Tag
 }
 
+// lacks reports whether the wait still needs a word of sender i.
+func (w *Wait) lacks(i, rank int, word *uint32) bool {
+	if atomic.LoadUint32(word) == w.Round.Tag() {
+		return false
+	}
+	// A link brings this rank's own rows back, even if its tokens do not come.
+	roster := &w.Group.Board.At(0).Roster
+	return !roster.Unheard.Has(rank) || i >= int(w.Group.Ranks) && !roster.Lost(rank)
+}
+
 // Pending returns a word that does not yet show the round, with its mail, or
 // nil once all do.
 func (w *Wait) Pending() (*layout.Mail, *uint32) {
 	for ; w.seen < w.senders(); w.seen++ {
-		if rank, mail, word := w.sender(w.seen); atomic.LoadUint32(word) != w.Round.Tag() {
+		if rank, mail, word := w.sender(w.seen); w.lacks(w.seen, rank, word) {
 			w.awaited = rank + 1
 			return mail, word
 		}
@@ -66,7 +78,7 @@ func (w *Wait) Awaited() int { return w.awaited - 1 }
 // Charge adds time that has been spent waiting to every rank that is missing.
 func (w *Wait) Charge(ns int64) {
 	for i := w.seen; w.Waited != 0 && i < min(w.senders(), int(w.Group.Ranks)); i++ {
-		if rank, _, word := w.sender(i); atomic.LoadUint32(word) != w.Round.Tag() {
+		if rank, _, word := w.sender(i); w.lacks(i, rank, word) {
 			*w.Waited.At(rank) += ns
 		}
 	}
@@ -88,7 +100,7 @@ func (w *Wait) Hopeless() (layout.Verdict, int) {
 			relay = int(w.Group.Peers.At(rank).Via)
 		}
 		for _, needed := range [...]int{rank, relay} {
-			if atomic.LoadUint32(&board.Gone[needed/32])>>(needed%32)&1 != 0 && atomic.LoadUint32(word) != w.Round.Tag() {
+			if board.Gone.Has(needed) && w.lacks(i, rank, word) {
 				return layout.VerdictGone, needed
 			}
 		}
@@ -97,10 +109,10 @@ func (w *Wait) Hopeless() (layout.Verdict, int) {
 }
 
 // missing returns a bit for each rank that has not arrived.
-func (w *Wait) missing() (ranks [layout.MaxRanks / 32]uint32) {
+func (w *Wait) missing() (ranks layout.RankSet) {
 	for i := w.seen; i < w.senders(); i++ {
-		if rank, _, word := w.sender(i); atomic.LoadUint32(word) != w.Round.Tag() {
-			ranks[rank/32] |= 1 << (rank % 32)
+		if rank, _, word := w.sender(i); w.lacks(i, rank, word) {
+			ranks.Add(rank)
 		}
 	}
 	return ranks
@@ -138,14 +150,26 @@ func (w *Wait) Letter(rank int) *layout.Letter {
 	return &w.Group.Peers.At(rank).Mail.At(w.Round.Slot()).Letter
 }
 
+// Heard reports whether a rank's letter is among those to be read.
+func (w *Wait) Heard(rank int) bool { return w.Unheard == nil || !w.Unheard.Has(rank) }
+
+func (w *Wait) lowest() (rank int) {
+	for !w.Heard(rank) {
+		rank++
+	}
+	return rank
+}
+
 // Judge reads the letters of all ranks, and so finds the same on every rank: the
 // lowest rank with a reason of its own to refuse, or else the lowest in another
-// call than rank 0, or else the lowest whose plan is not ready.
+// call than the lowest of all, or else the lowest whose plan is not ready.
 func (w *Wait) Judge() (layout.Verdict, int) {
-	first := &w.Letter(0).Header
+	lowest := w.lowest()
+	first := &w.Letter(lowest).Header
 	differing, unready := -1, -1
 	for rank := range int(w.Group.Ranks) {
 		switch header := &w.Letter(rank).Header; {
+		case !w.Heard(rank):
 		case header.Fault.Code == layout.FaultUndispatched:
 			if unready < 0 {
 				unready = rank
@@ -157,7 +181,7 @@ func (w *Wait) Judge() (layout.Verdict, int) {
 		}
 	}
 	switch {
-	case differing >= 0 && unready != 0:
+	case differing >= 0 && unready != lowest:
 		return layout.VerdictMismatch, differing
 	case unready >= 0:
 		return layout.VerdictRefused, unready
@@ -176,7 +200,7 @@ func (w *Wait) Refuse(c *layout.Call, verdict layout.Verdict, rank int, letter *
 	}
 	board.Refusal = layout.Report{
 		Verdict: verdict, Round: w.Round, Kind: c.Terms().Kind, Rank: int32(rank),
-		First: w.Letter(0).Header, Letter: *letter,
+		Lowest: int32(w.lowest()), First: w.Letter(w.lowest()).Header, Letter: *letter,
 	}
 	atomic.StoreUint32(&board.Refusals, reported+1)
 }

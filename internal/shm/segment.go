@@ -196,6 +196,28 @@ func (m *mapping) release() error {
 	return errors.Join(unix.Munmap(m.room), m.file.Close())
 }
 
+// Renew moves the memory into a fresh segment at the same address, for all who
+// use it in this process. Other processes are left with the old one.
+func (s *Segment) Renew() error {
+	m := s.mapping
+	fresh, err := Create(int64(len(m.data)))
+	if err != nil {
+		return err
+	}
+	copy(fresh.Bytes(), m.data)
+	mapped.Lock()
+	f := fresh.mapping
+	_, err = unix.MmapPtr(int(f.file.Fd()), 0, mem.Of(m.data).Pointer(), uintptr(len(m.data)), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_FIXED)
+	if err == nil {
+		adviseHuge(m.data)
+		// The mapping that is about to be released takes the old file with it.
+		m.id, f.id, m.file, f.file = f.id, m.id, f.file, m.file
+		mapped.byID[m.id], mapped.byFile[m.file] = m, m
+	}
+	mapped.Unlock()
+	return errors.Join(os.NewSyscallError("mmap", err), fresh.Close())
+}
+
 // Addr returns the address of the segment in this process.
 func (s *Segment) Addr() mem.Addr { return mem.Of(s.mapping.data) }
 

@@ -81,12 +81,16 @@ func (d *Device) Open(_ string, file *os.File, bytes int64) (device.Segment, err
 	return device.HostSegment(shm.Open(file, bytes))
 }
 
+// Renew implements device.Device.
+func (d *Device) Renew(own device.Segment) error { return own.(*shm.Segment).Renew() }
+
 // Pin implements device.Device.
 func (d *Device) Pin(host device.Segment, _ int64) (device.Segment, error) { return host, nil }
 
 // Start implements device.Device.
 func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
-	d.group, d.rung, d.state.Next = g, rung, first
+	d.group, d.rung = g, rung
+	d.state.Next, d.state.Broken, d.state.Roster = first, 0, g.Board.At(0).Roster
 	d.windows = make([]layout.Window, g.NodeSize)
 	d.packed = make([]int, g.Nodes)
 	return nil
@@ -109,7 +113,7 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _
 		if d.state.Broken == 0 && ticket.Stopped == 0 {
 			d.step(ctx, c, step, ticket)
 		}
-		if step.Last != 0 && (d.state.Broken != 0 || ticket.Stopped != 0 || !round.Sound(c, 0)) {
+		if step.Last != 0 && (d.state.Broken != 0 || ticket.Stopped != 0 || !round.Sound(d.group, c, 0)) {
 			d.spoil(c)
 		}
 	}
@@ -124,11 +128,11 @@ func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, tic
 	}
 	switch {
 	case step.Op == layout.OpRoute:
-		d.router.Route(d.group, c)
+		d.router.Route(d.group, c, &d.state.Roster)
 		r = &d.state.Next
 	case step.Op == layout.OpWait:
 		d.wait(ctx, c, step, ticket)
-	case step.Op == layout.OpDeliver && !round.Sound(c, 0), !round.Sound(c, step.Wave):
+	case step.Op == layout.OpDeliver && !round.Sound(d.group, c, 0), !round.Sound(d.group, c, step.Wave):
 	default:
 		d.move(c, step, *r)
 		d.simd.Fence()
@@ -197,6 +201,12 @@ func (d *Device) PeerBytes() (int64, error) { return d.state.Moved(), nil }
 
 // Stop implements device.Device.
 func (d *Device) Stop(context.Context) {}
+
+// Detach implements device.Device.
+func (d *Device) Detach() (layout.Round, error) {
+	d.state.Broken, d.courier = 1, nil
+	return d.state.Next, nil
+}
 
 // Close implements device.Device.
 func (d *Device) Close() error { return d.recorder.close() }

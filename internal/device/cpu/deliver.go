@@ -26,6 +26,9 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 	stream := streams(c, max(rows, int64(c.Plan.Tokens)))
 	for turn := range int(g.Ranks) {
 		source := (turn + int(g.Rank)) % int(g.Ranks)
+		if d.state.Roster.Unheard.Has(source) {
+			continue
+		}
 		peer := g.Peers.At(source)
 		box, parts := g.ParcelOf(c, peer, r)
 		parcel := *mem.At[layout.Parcel](box.Add(int64(c.Geometry.ParcelAt)))

@@ -14,6 +14,9 @@ func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round) {
 	stream := streams(c, int64(terms.WaveTokens))
 	for turn := range int(g.Ranks) {
 		source := (turn + int(g.Rank)) % int(g.Ranks)
+		if d.state.Roster.Unheard.Has(source) {
+			continue
+		}
 		peer := g.Peers.At(source)
 		withRows := (turn != 0 || c.Options&layout.InPlace == 0) && (peer.Lane >= 0 || !terms.Has(layout.Direct))
 		if !withRows && !terms.Has(layout.Sided) || peer.Lane >= 0 && peer.Via == g.Rank && relaysInPlace(terms) {

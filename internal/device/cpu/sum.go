@@ -104,6 +104,9 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 		if choice.Expert == layout.NoExpert {
 			return
 		}
+		if roster := &d.state.Roster; roster.Struck != 0 && roster.Unreached.Has(int(choice.Rank)) {
+			continue
+		}
 		near, firstOfRank := int32(choice.Node) == g.Node, choice.Place&layout.PlaceFirst != 0
 		block := g.Slot(self, r)
 		if !near {

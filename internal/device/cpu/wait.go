@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
@@ -22,6 +23,17 @@ func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, tic
 		w.Fail(verdict, rank)
 		return
 	}
+	roster := &d.state.Roster
+	if told := &g.Board.At(0).Roster; g.Shrinks != 0 && atomic.LoadUint32(&told.Struck) != 0 {
+		// A rank's part cannot be taken out of a sum that another has made.
+		if c.Terms().Has(layout.SumRanks) {
+			d.state.Broken = 1
+			w.Fail(layout.VerdictGone, 0)
+			return
+		}
+		roster.Amend(told)
+	}
+	w.Unheard = &roster.Unheard
 	if step.Wave > 0 || step.Scope != layout.ScopeAll {
 		return
 	}
@@ -43,7 +55,7 @@ func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, tic
 
 func (d *Device) tally(c *layout.Call, w *round.Wait) {
 	g, p := d.group, &c.Plan
-	summary, head := plan.Tally(g, c, w.Round), p.Head.At(0)
+	summary, head := plan.Tally(g, c, w.Round, &d.state.Roster), p.Head.At(0)
 	if c.Terms().Kind == layout.KindDispatch {
 		d.recorder.load(g, c, w.Round)
 	}
@@ -58,7 +70,9 @@ func (d *Device) tally(c *layout.Call, w *round.Wait) {
 		plan.Publish(g, c)
 	default:
 		for rank := range int(g.Ranks) {
-			summary.MostTokens = max(summary.MostTokens, w.Letter(rank).Header.Tokens)
+			if w.Heard(rank) {
+				summary.MostTokens = max(summary.MostTokens, w.Letter(rank).Header.Tokens)
+			}
 		}
 		g.Board.At(0).Summary = summary
 		local := int(p.LocalExperts)

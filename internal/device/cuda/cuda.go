@@ -3,8 +3,6 @@
 package cuda
 
 import (
-	"cmp"
-	"context"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -187,62 +185,6 @@ func (d *Device) Reaches(uuid string) bool {
 		}
 	}
 	return true
-}
-
-// Start implements device.Device.
-func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
-	d.rung = rung
-	view := &d.params.Group
-	place := func(at mem.Addr) int64 {
-		a := mem.Arena{Base: at}
-		view.Peers, view.Members = mem.Take[layout.Peer](&a, int(g.Ranks)), mem.Take[int32](&a, int(g.NodeSize))
-		view.Links, view.Windows = mem.Take[layout.Link](&a, int(g.LinkCount)), mem.Take[layout.Window](&a, int(g.NodeSize))
-		view.State = mem.Take[layout.State](&a, 1)
-		return a.Used
-	}
-	*view = *g
-	var err error
-	if d.tables, err = d.Alloc(place(0)); err != nil {
-		return err
-	}
-	place(d.tables.Addr)
-	err = cmp.Or(
-		d.startRecorder(),
-		upload(d, view.Peers, g.Peers.Slice(int(g.Ranks))),
-		upload(d, view.Members, g.Members.Slice(int(g.NodeSize))),
-		upload(d, view.Links, g.Links.Slice(int(g.LinkCount))),
-		upload(d, view.State, []layout.State{{Next: first}}),
-	)
-	if d.board = g.Board.At(0); err == nil && g.Gated != 0 {
-		d.keeper = startKeeper(g)
-	}
-	return err
-}
-
-// PeerBytes implements device.Device.
-func (d *Device) PeerBytes() (int64, error) {
-	state := make([]layout.State, 1)
-	err := mem.Pinned(state, func(host mem.Addr) error {
-		return d.Copy(host, mem.Addr(d.params.Group.State), mem.SizeOf[layout.State]())
-	})
-	return state[0].Moved(), err
-}
-
-// Stop implements device.Device.
-func (d *Device) Stop(ctx context.Context) {
-	if d.board == nil {
-		return
-	}
-	// A GPU that has failed runs nothing more, which is all that matters here.
-	if d.steps.Enter() == nil {
-		_ = d.order.eager.mark(d.steps)
-		_ = d.await(ctx, func() (bool, error) { return d.steps.EventQuery(d.order.eager.event) })
-		d.steps.Leave()
-	}
-	_ = d.Sync(ctx, d.Stream())
-	d.abort()
-	d.keeper.stop()
-	d.board = nil
 }
 
 // Close implements device.Device.

@@ -52,9 +52,10 @@ func (l *launcher) launch(steps []layout.Step) (int, error) {
 }
 
 // queue launches a kernel, which on Hopper gets ready while its predecessor ends.
+// It then reads the roster early, so not where a wait may amend that.
 func (l *launcher) queue(k kernel, blocks, sharedBytes int) error {
 	launch := (*driver.Context).Launch
-	if l.kernels.bulk && l.params.Group.Gated == 0 {
+	if l.kernels.bulk && l.params.Group.Gated|l.params.Group.Shrinks == 0 {
 		launch = (*driver.Context).LaunchDependent
 	}
 	return launch(l.steps, k.function, blocks, k.warps*lanes, k.sharedBytes+sharedBytes, l.stream, mem.BytesOf(&l.params))

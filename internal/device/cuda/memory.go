@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -80,24 +81,27 @@ type segment struct {
 	key    string
 }
 
+// create makes memory that others can open, and gives m its descriptor.
+func (d *Device) create(c *driver.Context, m *mapped, bytes int64) (driver.Handle, error) {
+	handle, err := c.MemCreate(bytes, d.properties.RDMA)
+	if err != nil && d.properties.RDMA {
+		// Some drivers offer memory for NICs and then refuse it. Rows are then staged.
+		handle, err = c.MemCreate(bytes, false)
+	}
+	if err != nil {
+		return 0, d.explain(c, bytes, err)
+	}
+	fd, err := c.MemExport(handle)
+	if err != nil {
+		return 0, errors.Join(err, c.MemRelease(handle))
+	}
+	m.file = os.NewFile(uintptr(fd), "GPU memory")
+	return handle, nil
+}
+
 // Create implements device.Device.
 func (d *Device) Create(key string, bytes, clear int64) (device.Segment, error) {
-	s, err := d.acquire(key, bytes, func(c *driver.Context, m *mapped) (driver.Handle, error) {
-		handle, err := c.MemCreate(bytes, d.properties.RDMA)
-		if err != nil && d.properties.RDMA {
-			// Some drivers offer memory for NICs and then refuse it. Rows are then staged.
-			handle, err = c.MemCreate(bytes, false)
-		}
-		if err != nil {
-			return 0, d.explain(c, bytes, err)
-		}
-		fd, err := c.MemExport(handle)
-		if err != nil {
-			return 0, errors.Join(err, c.MemRelease(handle))
-		}
-		m.file = os.NewFile(uintptr(fd), "GPU memory")
-		return handle, nil
-	})
+	s, err := d.acquire(key, bytes, func(c *driver.Context, m *mapped) (driver.Handle, error) { return d.create(c, m, bytes) })
 	if err != nil || clear == 0 {
 		return s, err
 	}
@@ -166,6 +170,38 @@ func (s *segment) Close() error   { return s.device.withMemory(s.release) }
 
 func (s *segment) release(c *driver.Context) error {
 	return mappings.release(s.key, func(m *mapped) error { return errors.Join(c.MemUnmap(m.Addr, m.Bytes), m.discard(c)) })
+}
+
+// Renew implements device.Device.
+func (d *Device) Renew(own device.Segment) error {
+	s := own.(*segment)
+	return d.withMemory(func(c *driver.Context) error {
+		fresh := &mapped{}
+		handle, err := d.create(c, fresh, s.Bytes)
+		if err != nil {
+			return err
+		}
+		if err = d.copyInto(c, handle, s.Span); err == nil {
+			err = cmp.Or(c.MemUnmap(s.Span.Addr, s.Bytes), c.MemMap(s.Span.Addr, s.Bytes, handle), c.MemSetAccess(s.Span.Addr, s.Bytes, c.Device()))
+			s.file, fresh.file = fresh.file, s.file
+		}
+		return errors.Join(err, fresh.file.Close(), c.MemRelease(handle))
+	})
+}
+
+// copyInto fills memory that has no address.
+func (d *Device) copyInto(c *driver.Context, to driver.Handle, from mem.Span) error {
+	addr, err := c.MemAddressReserve(from.Bytes)
+	if err != nil {
+		return err
+	}
+	if err = c.MemMap(addr, from.Bytes, to); err == nil {
+		if err = c.MemSetAccess(addr, from.Bytes, c.Device()); err == nil {
+			err = errors.Join(c.MemcpyAsync(addr, from.Addr, from.Bytes, d.stream), d.settle(c))
+		}
+		err = errors.Join(err, c.MemUnmap(addr, from.Bytes))
+	}
+	return errors.Join(err, c.MemAddressFree(addr, from.Bytes))
 }
 
 // DMABuf returns a descriptor by which a NIC can register the segment. The

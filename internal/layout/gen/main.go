@@ -46,7 +46,9 @@ func main() {
 	}
 	for _, object := range objects {
 		if name, ok := object.(*types.TypeName); ok && !name.IsAlias() {
-			h.name(name.Type())
+			if _, isArray := name.Type().Underlying().(*types.Array); !isArray {
+				h.name(name.Type())
+			}
 		}
 	}
 	h.printf("\n}  // namespace shunter\n")
@@ -108,7 +110,7 @@ func (h *header) structure(name string, s *types.Struct) {
 		if field == "_" {
 			field = fmt.Sprint("unused", i)
 		}
-		if array, ok := kind.(*types.Array); ok {
+		if array, ok := kind.Underlying().(*types.Array); ok {
 			kind, length = array.Elem(), fmt.Sprintf("[%d]", array.Len())
 		}
 		fmt.Fprintf(&body, "  %s %s%s;\n", h.name(kind), field, length)

@@ -23,6 +23,13 @@ SHUNTER_INLINE int node_of(const Params& p, int rank) { return p.group.nodes == 
 SHUNTER_INLINE int local_of(const Params& p, int rank) { return p.group.nodes == 1 ? rank : p.group.peers[rank].local; }
 SHUNTER_INLINE int member(const Params& p, int local) { return p.group.nodes == 1 ? local : p.group.members[local]; }
 
+// A recovery changes these, so they cannot be among the arguments that a graph keeps.
+SHUNTER_INLINE int link_count(const Params& p) { return p.group.nodes == 1 ? 0 : p.group.state->link_count; }
+SHUNTER_INLINE int lane_count(const Params& p) { return p.group.nodes == 1 ? 0 : p.group.state->lane_count; }
+SHUNTER_INLINE const Roster& roster_of(const Params& p) { return p.group.state->roster; }
+SHUNTER_INLINE bool unheard(const Params& p, int rank) { return roster_of(p).unheard[rank / 32] >> rank % 32 & 1; }
+SHUNTER_INLINE bool unreached(const Params& p, int rank) { return roster_of(p).unreached[rank / 32] >> rank % 32 & 1; }
+
 SHUNTER_INLINE int rank_bucket(const Params& p, int rank) { return terms_of(p).experts + rank; }
 SHUNTER_INLINE int node_bucket(const Params& p, int node) { return rank_bucket(p, p.group.ranks) + node; }
 SHUNTER_INLINE int return_bucket(const Params& p, int node) { return node_bucket(p, p.group.nodes) + node; }

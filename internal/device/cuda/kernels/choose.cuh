@@ -22,6 +22,7 @@ struct Routed {
 // with that expert's rank and node. It notes a bad id in first_bad.
 SHUNTER_INLINE Choice choose(const Params& p, int token, int slot, int* first_bad) {
   const int index = token * terms_of(p).top_k + slot;
+  const bool shorthanded = roster_of(p).shorthanded;
   Choice choice = {};
   choice.slot = slot, choice.expert = kNoExpert;
   if (has(p, kMasked)) {
@@ -31,6 +32,7 @@ SHUNTER_INLINE Choice choose(const Params& p, int token, int slot, int* first_ba
   } else if (id != -1) {
     atomicMin(first_bad, index);
   }
+  if (shorthanded && unreached(p, choice.rank)) choice.expert = kNoExpert, choice.rank = 0;
   if (choice.expert != kNoExpert) choice.node = node_of(p, choice.rank);
   return choice;
 }

@@ -81,6 +81,8 @@ constexpr int32_t kFaultBadID = 2;
 constexpr int32_t kFaultCrowded = 3;
 constexpr int32_t kFaultOverflow = 4;
 constexpr int32_t kFaultUndispatched = 5;
+constexpr int32_t kFaultStale = 6;
+constexpr int32_t kFaultCramped = 7;
 constexpr int32_t kReasonBytes = 272;
 constexpr int32_t kPlaceWarps = 8;
 constexpr uint32_t kTokenStep = 2654435769;
@@ -215,7 +217,7 @@ struct Report {
   int32_t kind;
   int32_t scope;
   int32_t rank;
-  int32_t unused5;
+  int32_t lowest;
   uint32_t missing[32];
   Header first;
   Letter letter;
@@ -225,11 +227,41 @@ static_assert(offsetof(Report, round) == 4);
 static_assert(offsetof(Report, kind) == 8);
 static_assert(offsetof(Report, scope) == 12);
 static_assert(offsetof(Report, rank) == 16);
-static_assert(offsetof(Report, unused5) == 20);
+static_assert(offsetof(Report, lowest) == 20);
 static_assert(offsetof(Report, missing) == 24);
 static_assert(offsetof(Report, first) == 152);
 static_assert(offsetof(Report, letter) == 248);
 static_assert(sizeof(Report) == 616);
+
+struct Roster {
+  uint32_t number;
+  int32_t lanes;
+  uint32_t shorthanded;
+  uint32_t struck;
+  uint32_t unheard[32];
+  uint32_t unreached[32];
+};
+static_assert(offsetof(Roster, number) == 0);
+static_assert(offsetof(Roster, lanes) == 4);
+static_assert(offsetof(Roster, shorthanded) == 8);
+static_assert(offsetof(Roster, struck) == 12);
+static_assert(offsetof(Roster, unheard) == 16);
+static_assert(offsetof(Roster, unreached) == 144);
+static_assert(sizeof(Roster) == 272);
+
+struct Mail {
+  uint32_t tag;
+  uint32_t settled;
+  uint32_t sleepers;
+  uint32_t unused3;
+  Letter letter;
+};
+static_assert(offsetof(Mail, tag) == 0);
+static_assert(offsetof(Mail, settled) == 4);
+static_assert(offsetof(Mail, sleepers) == 8);
+static_assert(offsetof(Mail, unused3) == 12);
+static_assert(offsetof(Mail, letter) == 16);
+static_assert(sizeof(Mail) == 384);
 
 struct Board {
   uint32_t bells[4];
@@ -246,6 +278,8 @@ struct Board {
   uint32_t gone[32];
   Report refusal;
   Report failure;
+  Roster roster;
+  Mail bin[4];
 };
 static_assert(offsetof(Board, bells) == 0);
 static_assert(offsetof(Board, after_node) == 16);
@@ -261,7 +295,9 @@ static_assert(offsetof(Board, summary) == 224);
 static_assert(offsetof(Board, gone) == 248);
 static_assert(offsetof(Board, refusal) == 376);
 static_assert(offsetof(Board, failure) == 992);
-static_assert(sizeof(Board) == 1608);
+static_assert(offsetof(Board, roster) == 1608);
+static_assert(offsetof(Board, bin) == 1880);
+static_assert(sizeof(Board) == 3416);
 
 struct Parcel {
   int32_t first;
@@ -303,6 +339,8 @@ struct Geometry {
   int32_t side_at;
   int32_t lanes_on_wire;
   int64_t lanes_at;
+  int32_t lanes;
+  int32_t unused12;
 };
 static_assert(offsetof(Geometry, box_bytes) == 0);
 static_assert(offsetof(Geometry, out_at) == 8);
@@ -315,7 +353,9 @@ static_assert(offsetof(Geometry, return_stride) == 92);
 static_assert(offsetof(Geometry, side_at) == 96);
 static_assert(offsetof(Geometry, lanes_on_wire) == 100);
 static_assert(offsetof(Geometry, lanes_at) == 104);
-static_assert(sizeof(Geometry) == 112);
+static_assert(offsetof(Geometry, lanes) == 112);
+static_assert(offsetof(Geometry, unused12) == 116);
+static_assert(sizeof(Geometry) == 120);
 
 struct Scales {
   uint32_t* words;
@@ -348,11 +388,13 @@ static_assert(sizeof(Tallies) == 48);
 struct Head {
   uint64_t name;
   Fault fault;
-  int64_t dispatched;
+  int32_t dispatched;
+  uint32_t roster;
 };
 static_assert(offsetof(Head, name) == 0);
 static_assert(offsetof(Head, fault) == 8);
 static_assert(offsetof(Head, dispatched) == 24);
+static_assert(offsetof(Head, roster) == 28);
 static_assert(sizeof(Head) == 32);
 
 struct Choice {
@@ -465,29 +507,29 @@ struct Call {
 };
 static_assert(offsetof(Call, letter) == 0);
 static_assert(offsetof(Call, geometry) == 368);
-static_assert(offsetof(Call, plan) == 480);
-static_assert(offsetof(Call, options) == 624);
-static_assert(offsetof(Call, ticket) == 628);
-static_assert(offsetof(Call, waves) == 632);
-static_assert(offsetof(Call, hidden) == 636);
-static_assert(offsetof(Call, ids) == 640);
-static_assert(offsetof(Call, mask) == 648);
-static_assert(offsetof(Call, mask_counts) == 656);
-static_assert(offsetof(Call, in) == 664);
-static_assert(offsetof(Call, out) == 672);
-static_assert(offsetof(Call, in_scales) == 680);
-static_assert(offsetof(Call, out_scales) == 712);
-static_assert(offsetof(Call, weights) == 744);
-static_assert(offsetof(Call, row_weights) == 752);
-static_assert(offsetof(Call, out_ids) == 760);
-static_assert(offsetof(Call, origins) == 768);
-static_assert(offsetof(Call, tallies) == 776);
-static_assert(offsetof(Call, biases) == 824);
-static_assert(offsetof(Call, in_side) == 840);
-static_assert(offsetof(Call, out_side) == 848);
-static_assert(offsetof(Call, waited) == 856);
-static_assert(offsetof(Call, shared_bases) == 864);
-static_assert(sizeof(Call) == 872);
+static_assert(offsetof(Call, plan) == 488);
+static_assert(offsetof(Call, options) == 632);
+static_assert(offsetof(Call, ticket) == 636);
+static_assert(offsetof(Call, waves) == 640);
+static_assert(offsetof(Call, hidden) == 644);
+static_assert(offsetof(Call, ids) == 648);
+static_assert(offsetof(Call, mask) == 656);
+static_assert(offsetof(Call, mask_counts) == 664);
+static_assert(offsetof(Call, in) == 672);
+static_assert(offsetof(Call, out) == 680);
+static_assert(offsetof(Call, in_scales) == 688);
+static_assert(offsetof(Call, out_scales) == 720);
+static_assert(offsetof(Call, weights) == 752);
+static_assert(offsetof(Call, row_weights) == 760);
+static_assert(offsetof(Call, out_ids) == 768);
+static_assert(offsetof(Call, origins) == 776);
+static_assert(offsetof(Call, tallies) == 784);
+static_assert(offsetof(Call, biases) == 832);
+static_assert(offsetof(Call, in_side) == 848);
+static_assert(offsetof(Call, out_side) == 856);
+static_assert(offsetof(Call, waited) == 864);
+static_assert(offsetof(Call, shared_bases) == 872);
+static_assert(sizeof(Call) == 880);
 
 struct Step {
   int32_t op;
@@ -526,20 +568,6 @@ static_assert(offsetof(Survey, rank_counts) == 40);
 static_assert(offsetof(Survey, group_counts) == 48);
 static_assert(offsetof(Survey, expert_counts) == 56);
 static_assert(sizeof(Survey) == 64);
-
-struct Mail {
-  uint32_t tag;
-  uint32_t settled;
-  uint32_t sleepers;
-  uint32_t unused3;
-  Letter letter;
-};
-static_assert(offsetof(Mail, tag) == 0);
-static_assert(offsetof(Mail, settled) == 4);
-static_assert(offsetof(Mail, sleepers) == 8);
-static_assert(offsetof(Mail, unused3) == 12);
-static_assert(offsetof(Mail, letter) == 16);
-static_assert(sizeof(Mail) == 384);
 
 struct Peer {
   char* slots;
@@ -598,14 +626,20 @@ static_assert(sizeof(Ticket) == 24);
 struct State {
   uint32_t next;
   uint32_t broken;
+  int32_t link_count;
+  int32_t lane_count;
+  Roster roster;
   uint64_t peer_bytes[128];
   Ticket tickets[64];
 };
 static_assert(offsetof(State, next) == 0);
 static_assert(offsetof(State, broken) == 4);
-static_assert(offsetof(State, peer_bytes) == 8);
-static_assert(offsetof(State, tickets) == 1032);
-static_assert(sizeof(State) == 2568);
+static_assert(offsetof(State, link_count) == 8);
+static_assert(offsetof(State, lane_count) == 12);
+static_assert(offsetof(State, roster) == 16);
+static_assert(offsetof(State, peer_bytes) == 288);
+static_assert(offsetof(State, tickets) == 1312);
+static_assert(sizeof(State) == 2848);
 
 struct Totals {
   uint64_t steps[10];
@@ -677,6 +711,8 @@ struct Group {
   int32_t node_size;
   int32_t link_count;
   int32_t lane_count;
+  int32_t link_room;
+  int32_t shrinks;
   int32_t gated;
   int64_t timeout_ns;
   int64_t slot_bytes;
@@ -699,21 +735,23 @@ static_assert(offsetof(Group, nodes) == 12);
 static_assert(offsetof(Group, node_size) == 16);
 static_assert(offsetof(Group, link_count) == 20);
 static_assert(offsetof(Group, lane_count) == 24);
-static_assert(offsetof(Group, gated) == 28);
-static_assert(offsetof(Group, timeout_ns) == 32);
-static_assert(offsetof(Group, slot_bytes) == 40);
-static_assert(offsetof(Group, wire_bytes) == 48);
-static_assert(offsetof(Group, peers) == 56);
-static_assert(offsetof(Group, members) == 64);
-static_assert(offsetof(Group, links) == 72);
-static_assert(offsetof(Group, windows) == 80);
-static_assert(offsetof(Group, state) == 88);
-static_assert(offsetof(Group, recorder) == 96);
-static_assert(offsetof(Group, board) == 104);
-static_assert(offsetof(Group, link_mail) == 112);
-static_assert(offsetof(Group, waybills) == 120);
-static_assert(offsetof(Group, counts) == 128);
-static_assert(sizeof(Group) == 136);
+static_assert(offsetof(Group, link_room) == 28);
+static_assert(offsetof(Group, shrinks) == 32);
+static_assert(offsetof(Group, gated) == 36);
+static_assert(offsetof(Group, timeout_ns) == 40);
+static_assert(offsetof(Group, slot_bytes) == 48);
+static_assert(offsetof(Group, wire_bytes) == 56);
+static_assert(offsetof(Group, peers) == 64);
+static_assert(offsetof(Group, members) == 72);
+static_assert(offsetof(Group, links) == 80);
+static_assert(offsetof(Group, windows) == 88);
+static_assert(offsetof(Group, state) == 96);
+static_assert(offsetof(Group, recorder) == 104);
+static_assert(offsetof(Group, board) == 112);
+static_assert(offsetof(Group, link_mail) == 120);
+static_assert(offsetof(Group, waybills) == 128);
+static_assert(offsetof(Group, counts) == 136);
+static_assert(sizeof(Group) == 144);
 
 struct Grain {
   int32_t piece_bytes;
@@ -744,10 +782,10 @@ struct Params {
   Call call;
 };
 static_assert(offsetof(Params, group) == 0);
-static_assert(offsetof(Params, step) == 136);
-static_assert(offsetof(Params, grain) == 156);
-static_assert(offsetof(Params, call) == 192);
-static_assert(sizeof(Params) == 1064);
+static_assert(offsetof(Params, step) == 144);
+static_assert(offsetof(Params, grain) == 164);
+static_assert(offsetof(Params, call) == 200);
+static_assert(sizeof(Params) == 1080);
 
 struct Fork {
   uint32_t span;

@@ -10,7 +10,8 @@ SHUNTER_INLINE void relay(const Params& p) {
   work.reset();
   const Progress progress = begin_move(p);
   if (progress.sound(p)) {
-    work.gather(p.group.link_count, [&](int i) {
+    const int links = link_count(p);
+    work.gather(links, [&](int i) {
       const Link link = p.group.links[i];
       if (link.lane < 0) return Source{};
       const Range range = relayed_window(p, link.lane);
@@ -18,7 +19,7 @@ SHUNTER_INLINE void relay(const Params& p) {
     });
     Summer summer(p);
     char* boxes = wire_in(p, self_of(p), progress.round) + p.call.geometry.out_at;
-    work.each(p, {0, p.group.link_count, p.group.link_count, p.grain.pieces}, [&](Item item) {
+    work.each(p, {0, links, links, p.grain.pieces}, [&](Item item) {
       const Source& from = work.sources[item.source];
       const Relayed token = lane_tokens(p, from.lane)[from.first + item.index];
       char* to = ring_row(p, boxes + from.lane * p.call.geometry.box_bytes, from.first + item.index, terms_of(p).wave_tokens);

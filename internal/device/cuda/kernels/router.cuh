@@ -60,7 +60,7 @@ struct Faults {
   }
 
   SHUNTER_INLINE void write_head(const Params& p) const {
-    if (threadIdx.x == 0) *p.call.plan.head = {0, first(p), 0};
+    if (threadIdx.x == 0) *p.call.plan.head = {0, first(p), 0, roster_of(p).number};
   }
 };
 

@@ -12,14 +12,20 @@ namespace shunter {
 struct Progress {
   uint32_t round, broken, stopped;
   Head head;
+  // These are the roster's.
+  uint32_t number, shorthanded;
+  int lanes;
 
   // live is false once the call or the group has failed.
   SHUNTER_INLINE bool live() const { return !(broken | stopped); }
 
   // fault returns this rank's reason to refuse the call, if it has one.
   SHUNTER_INLINE Fault fault(const Params& p) const {
-    const bool unready = head.fault.code == kFaultNone && !head.dispatched && terms_of(p).kind == kKindCombine;
-    return {unready ? kFaultUndispatched : head.fault.code, head.fault.where, head.fault.value};
+    int code = head.fault.code;
+    if (code == kFaultNone && head.roster != number) code = kFaultStale;
+    if (code == kFaultNone && p.call.geometry.lanes < lanes) code = kFaultCramped;
+    if (code == kFaultNone && !head.dispatched && terms_of(p).kind == kKindCombine) code = kFaultUndispatched;
+    return {code, head.fault.where, head.fault.value};
   }
 
   // sound tells whether the plan can be trusted to send the step's wave.
@@ -30,7 +36,9 @@ SHUNTER_INLINE Progress progress_of(const Params& p) {
   const State& state = *p.group.state;
   const Ticket& ticket = ticket_of(p);
   const bool sends = (p.step.signals & kSignalNode) != 0;
-  Progress progress = {*(sends ? &state.next : &ticket.rounds[p.step.wave & 1]), state.broken, 0, {0, p.call.letter.header.fault, 0}};
+  const Roster& roster = state.roster;
+  Progress progress = {*(sends ? &state.next : &ticket.rounds[p.step.wave & 1]), state.broken, 0,
+                       {0, p.call.letter.header.fault, 0, roster.number}, roster.number, roster.shorthanded, roster.lanes};
   if (!sends || p.step.wave > 0) progress.stopped = ticket.stopped;
   // A call that the host refuses has no plan, and a pack may be about to make one.
   if (p.call.plan.head && !p.grain.routers) progress.head = *p.call.plan.head;
@@ -124,7 +132,7 @@ SHUNTER_INLINE void ring(const Params& p) {
   const uint32_t round = progress.round;
   const bool sends = p.step.wave > 0 || header.fault.code == kFaultNone, combine = header.terms.kind == kKindCombine;
   const int64_t slot = slot_of(round) * p.group.wire_bytes;
-  for (int i = lane_id(); i < p.group.link_count; i += kLanes) {
+  for (int i = lane_id(), links = link_count(p); i < links; i += kLanes) {
     const Link link = p.group.links[i];
     Run runs[2] = {};
     if (sends && !combine && link.my_lane >= 0) runs[0] = parcel_run(p, link);

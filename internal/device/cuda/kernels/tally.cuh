@@ -18,6 +18,9 @@ SHUNTER_INLINE bool tallied(const Params& p, int rank) {
   return rank == p.group.rank || (!has(p, kSumRanks) && node_of(p, rank) == p.group.node);
 }
 
+// count_of reads a count in a source's box, which is null if it is not heard.
+SHUNTER_INLINE int count_of(char* box, int bucket) { return box ? at<int32_t>(box, 4 * bucket) : 0; }
+
 // scan_sources adds up a bucket over all sources, and returns the total, which stops
 // just past the limit on rows. It gives
 // visit each source with the count of those before it and its own.
@@ -28,7 +31,7 @@ SHUNTER_INLINE int scan_sources(const Params& p, char* const* boxes, int bucket,
   for (int first = 0; first < p.group.ranks; first += kBatch) {
     int counts[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; i++) counts[i] = first + i < p.group.ranks ? at<int32_t>(boxes[first + i], 4 * bucket) : 0;
+    for (int i = 0; i < kBatch; i++) counts[i] = first + i < p.group.ranks ? count_of(boxes[first + i], bucket) : 0;
 #pragma unroll
     for (int i = 0; i < kBatch; total = min(uint32_t(total) + counts[i++], uint32_t(kMaxRows) + 1)) {
       if (first + i < p.group.ranks) visit(first + i, total, counts[i]);
@@ -78,15 +81,16 @@ SHUNTER_INLINE int tally_rank(const Params& p, char* const* boxes, int rank) {
 
 // scan_lanes is for one warp. Lanes ascend with the links that they belong to.
 SHUNTER_INLINE int scan_lanes(const Params& p, char* const* boxes) {
+  const int links = link_count(p);
   int total = 0;
-  for (int first = 0; first < p.group.link_count; first += kLanes) {
-    const Link link = first + lane_id() < p.group.link_count ? p.group.links[first + lane_id()] : Link{0, 0, -1, -1};
-    const int count = link.lane >= 0 ? at<int32_t>(boxes[link.rank], 4 * node_bucket(p, p.group.node)) : 0;
+  for (int first = 0; first < links; first += kLanes) {
+    const Link link = first + lane_id() < links ? p.group.links[first + lane_id()] : Link{0, 0, -1, -1};
+    const int count = link.lane >= 0 ? count_of(boxes[link.rank], node_bucket(p, p.group.node)) : 0;
     const int through = total + running_sum(count);
     if (link.lane >= 0) p.call.plan.lane_bases[link.lane] = through - count;
     total = from_lane(through, kLanes - 1);
   }
-  if (lane_id() == 0) p.call.plan.lane_bases[p.group.lane_count] = total;
+  if (lane_id() == 0) p.call.plan.lane_bases[lane_count(p)] = total;
   return total;
 }
 

@@ -15,6 +15,14 @@ struct Sender {
   // via is the relay that its letter needs, or the rank itself.
   int rank, via;
   const Mail* mail;
+  bool link;
+
+  // excused tells whether a roster lets the wait end without this sender. A link
+  // brings this rank's own rows back, even if its tokens do not come.
+  SHUNTER_INLINE bool excused(const Roster& roster) const {
+    const uint32_t unheard = ptx::load_acquire(&roster.unheard[rank / 32]);
+    return (link ? unheard & ptx::load_relaxed(&roster.unreached[rank / 32]) : unheard) >> rank % 32 & 1;
+  }
 
   SHUNTER_INLINE const uint32_t* word(const Params& p, uint32_t round) const {
     return p.step.scope == kScopeSettled ? &mail[slot_of(round)].settled : &mail[slot_of(round)].tag;
@@ -22,18 +30,19 @@ struct Sender {
 };
 
 SHUNTER_INLINE int sender_count(const Params& p) {
-  return p.step.scope == kScopeAll ? p.group.ranks + p.group.link_count : p.group.node_size;
+  return p.step.scope == kScopeAll ? p.group.ranks + link_count(p) : p.group.node_size;
 }
 
 SHUNTER_INLINE Sender sender_of(const Params& p, int i) {
-  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, p.group.links[link].rank, &p.group.link_mail[link * kSlots]};
+  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, p.group.links[link].rank, &p.group.link_mail[link * kSlots], true};
   const int rank = p.step.scope == kScopeAll ? i : member(p, i);
-  return {rank, p.group.peers[rank].via, p.group.peers[rank].mail};
+  return {rank, p.group.peers[rank].via, p.group.peers[rank].mail, false};
 }
 
 // Glance is a thread's first look at a sender. Each sender has a thread for every
 // slot, so that the look need not wait until the round has been read.
 struct Glance {
+  int senders;
   Sender sender;
   uint32_t word;
   // The thread's first peer, and the mail of the first letter that it reads.
@@ -59,6 +68,12 @@ SHUNTER_INLINE bool differ(const Header& a, const Header& b) {
 
 SHUNTER_INLINE const Letter& letter_of(const Params& p, int rank, uint32_t round) {
   return p.group.peers[rank].mail[slot_of(round)].letter;
+}
+
+SHUNTER_INLINE int lowest_heard(const Params& p) {
+  int rank = 0;
+  while (unheard(p, rank)) rank++;
+  return rank;
 }
 
 // Waiter is what the threads of a wait share.
@@ -112,6 +127,7 @@ struct Waiter {
       if (charged || spins % kSpinsPerCheck == 0) waited = ptx::now_ns() - start;
       if (spins % kSpinsPerCheck) continue;
       if (waited >= due) show(p, round, sender.rank, true), due += kStallNs;
+      if (p.group.shrinks && sender.excused(p.group.board->roster)) break;
       uint32_t found = kVerdictNone;
       // A rank is marked gone after its last letter, so look in that order.
       if (gone(p, sender.rank)) found = kVerdictGone | sender.rank << kRankShift;
@@ -127,26 +143,53 @@ struct Waiter {
   }
 
   // await waits for this thread's senders. Its first has been looked at already.
-  SHUNTER_INLINE void await(const Params& p, uint32_t round, const Glance& glance, int64_t timeout_ns) {
+  SHUNTER_INLINE void await(const Params& p, const Progress& progress, const Glance& glance, int64_t timeout_ns) {
+    const uint32_t round = progress.round;
     uint64_t start = 0;
-    for (int i = threadIdx.x / kSlots; i < sender_count(p) && threadIdx.x % kSlots == slot_of(round); i += blockDim.x / kSlots) {
+    for (int i = threadIdx.x / kSlots; i < glance.senders && threadIdx.x % kSlots == slot_of(round); i += blockDim.x / kSlots) {
       const bool first = i == threadIdx.x / kSlots;
       if (first && glance.word == tag_of(round)) continue;
+      const Sender sender = first ? glance.sender : sender_of(p, i);
+      if (progress.shorthanded && sender.excused(roster_of(p))) continue;
       if (!start) start = ptx::now_ns();
-      if (!spin(p, first ? glance.sender : sender_of(p, i), round, start, timeout_ns, p.call.waited && i < p.group.ranks)) return;
+      if (!spin(p, sender, round, start, timeout_ns, p.call.waited && i < p.group.ranks)) return;
     }
+  }
+
+  // amend hands the ranks that the host has struck off on to later steps, and
+  // returns whether there are any.
+  SHUNTER_INLINE bool amend(const Params& p) {
+    const Roster& told = p.group.board->roster;
+    if (!__syncthreads_or(threadIdx.x == 0 && ptx::load_acquire(&told.struck))) return false;
+    Roster& roster = p.group.state->roster;
+    if (threadIdx.x < kMaxRanks / 32) {
+      roster.unheard[threadIdx.x] = ptx::load_acquire(&told.unheard[threadIdx.x]);
+      roster.unreached[threadIdx.x] = ptx::load_acquire(&told.unreached[threadIdx.x]);
+    }
+    if (threadIdx.x == 0) {
+      roster.shorthanded = roster.struck = 1;
+      // A rank's part cannot be taken out of a sum that another has made.
+      if (has(p, kSumRanks) && ending == kVerdictNone) ending = kVerdictGone;
+    }
+    __syncthreads();
+    // Those ranks get no more rows, so they must not think that they have.
+    for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
+      if (unheard(p, rank)) p.group.peers[rank].post = p.group.board->bin;
+    }
+    return true;
   }
 
   // read_letters returns whether a letter has a fault, or differs from this rank's
   // own. Each has a thread for every word that matters, which is quicker by far
   // than one thread for all. first is the mail of this thread's first letter.
-  SHUNTER_INLINE bool read_letters(const Params& p, const Progress& progress, const Mail* first) {
+  SHUNTER_INLINE bool read_letters(const Params& p, const Progress& progress, const Mail* first, bool shorthanded) {
     constexpr int kFaultWord = offsetof(Header, fault.code) / 4, kPlanWord = offsetof(Header, plan) / 4;
     static_assert(kFaultWord == sizeof(Terms) / 4 && kFaultWord + 2 < kReaders);
     const int reader = min(int(threadIdx.x % kReaders), kFaultWord + 2), half = reader - kFaultWord - 1;
     const uint32_t own = half >= 0 ? progress.head.name >> 32 * half : half == -1 ? kFaultNone : reinterpret_cast<const uint32_t*>(&terms_of(p))[reader];
     bool odd = false;
     for (int rank = threadIdx.x / kReaders; rank < p.group.ranks; rank += blockDim.x / kReaders) {
+      if (shorthanded && unheard(p, rank)) continue;
       const Mail& mail = (rank == threadIdx.x / kReaders ? first : p.group.peers[rank].mail)[slot_of(progress.round)];
       odd |= reinterpret_cast<const uint32_t*>(&mail.letter.header)[half >= 0 ? kPlanWord + half : reader] != own;
     }
@@ -154,8 +197,12 @@ struct Waiter {
   }
 
   // note_sources notes where each source's parcel and shared buffer are.
-  SHUNTER_INLINE void note_sources(const Params& p, uint32_t round, const Peer& first) {
+  SHUNTER_INLINE void note_sources(const Params& p, uint32_t round, const Peer& first, bool shorthanded) {
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
+      if (shorthanded && unheard(p, rank)) {
+        boxes[rank] = nullptr;
+        continue;
+      }
       const Peer peer = rank == threadIdx.x ? first : p.group.peers[rank];
       const Header& header = peer.mail[slot_of(round)].letter.header;
       boxes[rank] = parcel_of(p, peer, round);
@@ -173,7 +220,8 @@ struct Waiter {
     __syncthreads();
     for (int i = threadIdx.x; i < sender_count(p); i += blockDim.x) {
       const Sender sender = sender_of(p, i);
-      if (ptx::load_acquire(sender.word(p, round)) != tag_of(round)) atomicOr(&missing[sender.rank / 32], 1u << sender.rank % 32);
+      if (ptx::load_acquire(sender.word(p, round)) == tag_of(round) || sender.excused(roster_of(p))) continue;
+      atomicOr(&missing[sender.rank / 32], 1u << sender.rank % 32);
     }
     __syncthreads();
     if (threadIdx.x != 0) return;
@@ -191,16 +239,18 @@ struct Waiter {
   // judge finds the rank to blame for a round with an odd letter, and returns
   // whether there is one. All letters agree if only this rank's plan has changed since.
   SHUNTER_INLINE bool judge(const Params& p, uint32_t round) {
+    const int lowest = lowest_heard(p);
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
+      if (unheard(p, rank)) continue;
       const Header& header = letter_of(p, rank, round).header;
       if (header.fault.code == kFaultUndispatched) atomicMin(&unready, rank);
       else if (header.fault.code != kFaultNone) atomicMin(&refusing, rank);
-      else if (differ(header, letter_of(p, 0, round).header)) atomicMin(&differing, rank);
+      else if (differ(header, letter_of(p, lowest, round).header)) atomicMin(&differing, rank);
     }
     __syncthreads();
     const bool blames = min(refusing, min(differing, unready)) < kMaxRanks;
     if (threadIdx.x != 0 || !blames) return blames;
-    const bool mismatch = refusing == kMaxRanks && differing < kMaxRanks && unready != 0;
+    const bool mismatch = refusing == kMaxRanks && differing < kMaxRanks && unready != lowest;
     ticket_of(p).stopped = 1;
     refuse(p, round, mismatch ? kVerdictMismatch : kVerdictRefused, mismatch ? differing : refusing < kMaxRanks ? refusing : unready, nullptr);
     return true;
@@ -214,7 +264,8 @@ struct Waiter {
     // A host that refuses a call has its error already.
     if (reported != ptx::load_acquire(&board.collected) || p.call.letter.header.fault.code == kFaultReason) return;
     describe(p, board.refusal, round, verdict, rank);
-    board.refusal.first = letter_of(p, 0, round).header;
+    const int lowest = lowest_heard(p);
+    board.refusal.lowest = lowest, board.refusal.first = letter_of(p, lowest, round).header;
     const uint64_t* from = reinterpret_cast<const uint64_t*>(&letter_of(p, rank, round));
 #pragma unroll 1
     for (int i = 0; i < int(sizeof(Letter) / 8); i++) reinterpret_cast<uint64_t*>(&board.refusal.letter)[i] = from[i];
@@ -245,14 +296,15 @@ struct Waiter {
 
   // run returns whether the call has gone well so far, on this rank.
   SHUNTER_INLINE bool run(const Params& p, const Progress& progress, const Glance& glance, int64_t timeout_ns) {
-    await(p, progress.round, glance, timeout_ns);
+    await(p, progress, glance, timeout_ns);
     __syncthreads();
+    const bool shorthanded = (p.group.shrinks && amend(p)) || progress.shorthanded;
     ptx::release_successor();
     if (shown) hide(p);
     if (ending != kVerdictNone) return fail(p, progress.round), false;
     if (!judges(p)) return progress.fault(p).code == kFaultNone;
-    const bool odd = read_letters(p, progress, glance.mail);
-    note_sources(p, progress.round, glance.peer);
+    const bool odd = read_letters(p, progress, glance.mail, shorthanded);
+    note_sources(p, progress.round, glance.peer, shorthanded);
     if (__syncthreads_or(odd) && judge(p, progress.round)) return false;
     return terms_of(p).kind == kKindCombine || read_counts(p, progress);
   }
@@ -288,9 +340,9 @@ SHUNTER_INLINE bool shut_gate(const Params& p) {
 SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
   __shared__ Waiter waiter;
   waiter.reset();
-  // What set-up has fixed is looked up while the predecessor ends.
-  Glance glance = {{}, 0, first_peer(p), p.group.peers[min(int(threadIdx.x / kReaders), p.group.ranks - 1)].mail};
-  if (threadIdx.x / kSlots < sender_count(p)) glance.sender = sender_of(p, threadIdx.x / kSlots);
+  // What only the host changes is looked up while the predecessor ends.
+  Glance glance = {sender_count(p), {}, 0, first_peer(p), p.group.peers[min(int(threadIdx.x / kReaders), p.group.ranks - 1)].mail};
+  if (threadIdx.x / kSlots < glance.senders) glance.sender = sender_of(p, threadIdx.x / kSlots);
   const uint32_t* word = glance.sender.mail ? glance.sender.word(p, threadIdx.x) : nullptr;
   for (int offset = 0; word && offset < offsetof(Mail, letter.reason); offset += 32) {
     ptx::prefetch(reinterpret_cast<const char*>(&glance.sender.mail[slot_of(threadIdx.x)]) + offset);

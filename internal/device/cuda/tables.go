@@ -1,0 +1,98 @@
+package cuda
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// Start implements device.Device. The tables keep their addresses from one start
+// to the next, since graphs hold those.
+func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err error) {
+	d.rung = rung
+	view := &d.params.Group
+	place := func(at mem.Addr) int64 {
+		a := mem.Arena{Base: at}
+		view.Peers, view.Members = mem.Take[layout.Peer](&a, int(g.Ranks)), mem.Take[int32](&a, int(g.NodeSize))
+		view.Links, view.Windows = mem.Take[layout.Link](&a, int(g.LinkRoom)), mem.Take[layout.Window](&a, int(g.NodeSize))
+		view.State = mem.Take[layout.State](&a, 1)
+		return a.Used
+	}
+	*view = *g
+	var state layout.State
+	if d.tables.Bytes == 0 {
+		d.tables, err = d.Alloc(place(0))
+	} else {
+		place(d.tables.Addr)
+		state, err = d.state()
+	}
+	if err != nil {
+		return err
+	}
+	place(d.tables.Addr)
+	state.Next, state.Broken, state.Roster = first, 0, g.Board.At(0).Roster
+	state.LinkCount, state.LaneCount = g.LinkCount, g.LaneCount
+	err = cmp.Or(
+		d.startRecorder(),
+		upload(d, view.Peers, g.Peers.Slice(int(g.Ranks))),
+		upload(d, view.Members, g.Members.Slice(int(g.NodeSize))),
+		upload(d, view.Links, g.Links.Slice(int(g.LinkCount))),
+		upload(d, view.State, []layout.State{state}),
+	)
+	if d.board = g.Board.At(0); err == nil && g.Gated != 0 {
+		d.keeper = startKeeper(g)
+	}
+	return err
+}
+
+// state returns the rank's words as the steps that have ended left them.
+func (d *Device) state() (layout.State, error) {
+	state := make([]layout.State, 1)
+	err := mem.Pinned(state, func(host mem.Addr) error {
+		return d.Copy(host, mem.Addr(d.params.Group.State), mem.SizeOf[layout.State]())
+	})
+	return state[0], err
+}
+
+// PeerBytes implements device.Device.
+func (d *Device) PeerBytes() (int64, error) {
+	state, err := d.state()
+	return state.Moved(), err
+}
+
+// Stop implements device.Device.
+func (d *Device) Stop(ctx context.Context) {
+	if d.board == nil {
+		return
+	}
+	// A GPU that has failed runs nothing more, which is all that matters here.
+	if d.steps.Enter() == nil {
+		_ = d.order.eager.mark(d.steps)
+		_ = d.await(ctx, func() (bool, error) { return d.steps.EventQuery(d.order.eager.event) })
+		d.steps.Leave()
+	}
+	_ = d.Sync(ctx, d.Stream())
+	d.abort()
+	d.keeper.stop()
+	d.keeper = nil
+}
+
+// Detach implements device.Device. Kernels look at mail and parcels before they
+// learn that the group is broken, so every rank must look lost too.
+func (d *Device) Detach() (layout.Round, error) {
+	state, err := d.state()
+	if err != nil {
+		return 0, err
+	}
+	view := &d.params.Group
+	state.Broken, state.LinkCount, state.Roster.Shorthanded = 1, 0, 1
+	for rank := range int(view.Ranks) {
+		state.Roster.Unheard.Add(rank)
+	}
+	bin := mem.PtrTo(d.board.Bin[:])
+	peers := slices.Repeat([]layout.Peer{{Mail: bin, Post: bin, Lane: -1}}, int(view.Ranks))
+	return state.Next, cmp.Or(upload(d, view.State, []layout.State{state}), upload(d, view.Peers, peers))
+}

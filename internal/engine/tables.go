@@ -1,0 +1,68 @@
+package engine
+
+import (
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+)
+
+// fillTables describes the mapped heaps to the device, the proxy and the monitor.
+func (g *Group) fillTables() {
+	budget, self := g.scheduler.Budget, g.Rank()
+	node, t := budget.Node[self], &g.tables
+	control, _ := budget.Control(g.control[budget.Local[self]].Addr())
+	t.Board, t.LinkMail, t.Waybills, t.Counts = control.Board, control.LinkMail, control.Waybills, control.Counts
+
+	g.peers, g.members, g.links, t.LaneCount = make([]layout.Peer, budget.Ranks()), nil, budget.Links(self), 0
+	for rank, lane := range budget.Lanes(node) {
+		if g.peers[rank] = g.peer(rank, lane); lane >= 0 && g.peers[rank].Via == int32(self) {
+			t.LaneCount++
+		}
+	}
+	for index, member := range budget.Members[node] {
+		g.members = append(g.members, int32(member))
+		// The letter of another node's rank is read where its relay received it.
+		for link, rank := range budget.Linked(member) {
+			if g.peers[rank].Via == int32(member) {
+				theirs, _ := budget.Control(g.control[index].Addr())
+				g.peers[rank].Mail = theirs.LinkMail.Add(link * layout.Slots)
+			}
+		}
+	}
+
+	t.NodeSize, t.LinkCount = int32(len(g.members)), int32(len(g.links))
+	t.TimeoutNs, t.SlotBytes, t.WireBytes = int64(g.settings.Timeout), g.heap.Room.Slot, g.heap.Room.Wire
+	t.Peers, t.Members, t.Links = mem.PtrTo(g.peers), mem.PtrTo(g.members), mem.PtrTo(g.links)
+	t.Rank, t.Ranks, t.Node, t.Nodes = int32(self), int32(budget.Ranks()), int32(node), int32(budget.Nodes())
+	t.LinkRoom = int32(budget.LinkRoom)
+	g.board.Store(control.Board.At(0))
+}
+
+// peer describes a rank that has the given lane on this node, but for the mail
+// of one that is on another.
+func (g *Group) peer(rank, lane int) layout.Peer {
+	topology, self := g.scheduler.Topology, g.Rank()
+	peer := layout.Peer{Node: int32(topology.Node[rank]), Local: int32(topology.Local[rank]), Via: int32(rank), Lane: int32(lane)}
+	if topology.Lost(rank) {
+		peer.Mail = mem.PtrTo(g.tables.Board.At(0).Bin[:])
+		peer.Post = peer.Mail
+		return peer
+	}
+	via := topology.Via(rank, topology.Node[self])
+	peer.Via, peer.Slots = int32(via), g.slots[topology.Local[via]].Addr().Add(g.heap.SlotsAt)
+	if g.heap.WireBytes > 0 {
+		peer.Wire = g.wire[topology.Local[via]].Addr()
+	}
+	if lane < 0 {
+		peer.Mail, peer.Post = g.mailbox(rank, self), g.mailbox(self, rank)
+	}
+	return peer
+}
+
+// mailbox returns where the letters of one rank of the node reach another.
+func (g *Group) mailbox(from, to int) mem.Ptr[layout.Mail] {
+	segments, local := g.slots, g.scheduler.Local
+	if g.scheduler.HostMail {
+		segments = g.mail
+	}
+	return mem.Ptr[layout.Mail](segments[local[to]].Addr()).Add(local[from] * layout.Slots)
+}
