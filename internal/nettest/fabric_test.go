@@ -33,7 +33,7 @@ func TestProcessesSurviveACutRailOfLibfabric(t *testing.T) {
 }
 
 func TestFailoverOfLibfabricOnSoftRoCE(t *testing.T) {
-	if transporttest.InGuest(t) {
+	if long && transporttest.InGuest(t) {
 		t.Setenv("FI_PROVIDER", "verbs")
 		s := engine.Settings{Transport: "fabric", Getenv: os.Getenv}
 		testFailover(t, s)

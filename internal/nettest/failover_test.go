@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"os/exec"
 	"regexp"
 	"strings"
@@ -17,6 +18,9 @@ import (
 	"github.com/shunter-ep/shunter/internal/transport"
 	"github.com/shunter-ep/shunter/internal/transport/faulty"
 )
+
+// long asks for the failovers in the guest, which take minutes there.
+var long = os.Getenv("SHUNTER_TEST_LONG") == "1"
 
 // journal collects what the ranks of one process log.
 type journal struct {
