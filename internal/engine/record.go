@@ -8,12 +8,14 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/metrics"
@@ -58,18 +60,27 @@ func (s *Settings) resolveRecording() error {
 
 // startRecorder is collective, and follows the start of the device.
 func (g *Group) startRecorder(ctx context.Context) error {
-	ids, err := gather(ctx, g.member, strings.ToLower(rand.Text()[:8]))
+	info := g.device.Info()
+	// Ranks with the same place share a GPU, or the cores of a host.
+	mine := struct{ ID, Place string }{strings.ToLower(rand.Text()[:8]), cmp.Or(info.UUID, g.member.Host(g.Rank()))}
+	all, err := gather(ctx, g.member, mine)
 	if err != nil {
 		return err
 	}
 	r := &g.recorder
 	r.mu.Lock()
 	r.header = trace.Header{
-		Shunter: Version, Group: ids[0], Rank: g.Rank(), Nodes: slices.Clone(g.Topology().Node),
-		Device: g.device.Info().Kind, Transport: g.Transport(),
+		Shunter: Version, Group: all[0].ID, Rank: g.Rank(), Nodes: slices.Clone(g.Topology().Node),
+		Device: info.Kind, Transport: g.Transport(),
 	}
 	for rank := range g.Size() {
 		r.header.Hosts = append(r.header.Hosts, g.member.Host(rank))
+		if all[rank].Place == mine.Place {
+			r.header.Sharing++
+		}
+	}
+	if info.Kind == device.CPU {
+		r.header.Sharing /= float64(runtime.NumCPU())
 	}
 	r.reading, r.closed = make(chan struct{}, 1), make(chan struct{})
 	r.mu.Unlock()
@@ -176,7 +187,14 @@ func (g *Group) trace(broken bool) (*trace.Trace, error) {
 	}
 	if p := r.proxy.Load(); p != nil {
 		for _, s := range p.Spells(nil) {
-			t.AddSent(uint32(s.Round), trace.Sent{Peer: s.Peer, Rail: s.Rail, Bytes: s.Bytes, Ns: int64(s.Time)})
+			if round := t.Round(uint32(s.Round)); round != nil {
+				round.AddSent(trace.Sent{Peer: s.Peer, Rail: s.Rail, Bytes: s.Bytes, Ns: int64(s.Time)})
+			}
+		}
+		for _, l := range p.Lags(nil) {
+			if round := t.Round(uint32(l.Round)); round != nil {
+				round.Lags = append(round.Lags, trace.Lag{Peer: l.Peer, Ns: int64(l.Time)})
+			}
 		}
 	}
 	return t, nil

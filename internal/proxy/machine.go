@@ -95,6 +95,7 @@ type link struct {
 	outbox
 	inbox
 	failover
+	crossings crossings
 }
 
 // NewMachine returns a machine that calls wake on each word of mail that it has

@@ -103,6 +103,7 @@ func (m *Machine) receive(l *link, rail int, tag transport.Tag) {
 	if l.moved = true; !s.whole() {
 		return
 	}
+	l.crossings.note(inward, p.round, m.now)
 	mail := m.group.LinkMail.At(l.index*layout.Slots + p.round.Slot())
 	round.Announce(mail, &mail.Tag, p.round, m.wake)
 	for s = &l.messages[l.oldest.Slot()]; s.whole(); s = &l.messages[l.oldest.Slot()] {

@@ -143,6 +143,9 @@ func (m *Machine) write(l *link, part layout.Run, last bool) bool {
 	if rail < 0 {
 		return false
 	}
+	if p.number == 0 {
+		l.crossings.note(outward, p.round, m.now)
+	}
 	if len(l.rails) > 1 {
 		l.note(p, part, rail)
 	}

@@ -150,7 +150,7 @@ func (t *Trace) sound(r *Round) bool {
 	if l := r.Load; l != nil && (l.Experts > layout.MaxExperts || l.First < 0 || l.First > l.Experts || len(l.Rows) > l.Experts-l.First) {
 		return false
 	}
-	return len(r.Steps) > 0 &&
+	return len(r.Steps) > 0 && !slices.ContainsFunc(r.Lags, func(l Lag) bool { return !t.has(l.Peer) }) &&
 		!slices.ContainsFunc(r.Steps, func(s Step) bool { return s.Ns < 0 || s.Last != nil && !t.has(*s.Last) }) &&
 		!slices.ContainsFunc(r.Sent, func(s Sent) bool { return s.Ns < 0 || s.Bytes < 0 || !t.has(s.Peer) })
 }

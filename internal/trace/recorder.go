@@ -73,13 +73,17 @@ func (t *Trace) round(r *layout.Recorder, n layout.Round) (round Round, ok bool)
 	return round, len(round.Steps) > 0
 }
 
-// AddSent adds to what a rail carried in a round, if the trace has that round.
-func (t *Trace) AddSent(number uint32, sent Sent) {
+// Round returns the round with that number, or nil.
+func (t *Trace) Round(number uint32) *Round {
 	i, found := slices.BinarySearchFunc(t.Rounds, number, func(r Round, n uint32) int { return int(int32(r.Number - n)) })
 	if !found {
-		return
+		return nil
 	}
-	r := &t.Rounds[i]
+	return &t.Rounds[i]
+}
+
+// AddSent adds to what a rail carried in the round.
+func (r *Round) AddSent(sent Sent) {
 	if j := slices.IndexFunc(r.Sent, func(s Sent) bool { return s.Peer == sent.Peer && s.Rail == sent.Rail }); j >= 0 {
 		r.Sent[j].Bytes += sent.Bytes
 		r.Sent[j].Ns += sent.Ns

@@ -52,6 +52,8 @@ type Header struct {
 	Device    string    `json:"device"`
 	Transport string    `json:"transport,omitempty"`
 	Written   time.Time `json:"written"`
+	// Sharing is the number of ranks on this rank's GPU, or per core of its host.
+	Sharing float64 `json:"sharing"`
 	// Failure is what broke the group, if anything has.
 	Failure *Failure `json:"failure,omitempty"`
 	// Unread says why the device's part is missing, if it is.
@@ -84,8 +86,9 @@ type Round struct {
 	Steps []Step `json:"steps"`
 	// Load is set in the first wave of a dispatch.
 	Load *Load `json:"load,omitempty"`
-	// Sent is kept for the latest rounds only.
+	// Sent and Lags are kept for the latest rounds only.
 	Sent []Sent `json:"sent,omitempty"`
+	Lags []Lag  `json:"lags,omitempty"`
 }
 
 // Step is one step of a round. Only differences between the times of one trace
@@ -112,6 +115,13 @@ type Load struct {
 	Experts int     `json:"experts"`
 	First   int     `json:"first"`
 	Rows    []int32 `json:"rows"`
+}
+
+// Lag is how long after the rank began its message to a peer it had all of the
+// peer's. It is negative if that came first.
+type Lag struct {
+	Peer int   `json:"peer"`
+	Ns   int64 `json:"ns"`
 }
 
 // Sent is what one rail carried in a round.

@@ -48,6 +48,9 @@ type Faults struct {
 	Cut        []Link
 	// Dead links fail with ErrKilled when they are next written to.
 	Dead []Link
+	// Slow links hold back each write by Slowness more.
+	Slow     []Link
+	Slowness time.Duration
 }
 
 // Lossless returns faults of every kind that a correct caller must survive.
@@ -94,7 +97,7 @@ func Wrap(inner transport.Endpoint, seed uint64, faults Faults) *Endpoint {
 
 // Set changes the faults for later writes and events. Any goroutine may call it.
 func (e *Endpoint) Set(faults Faults) {
-	faults.Cut, faults.Dead = slices.Clone(faults.Cut), slices.Clone(faults.Dead)
+	faults.Cut, faults.Dead, faults.Slow = slices.Clone(faults.Cut), slices.Clone(faults.Dead), slices.Clone(faults.Slow)
 	e.faults.Store(&faults)
 }
 
@@ -111,6 +114,9 @@ func (e *Endpoint) Write(w transport.Write) error {
 	}
 	f := e.faults.Load()
 	delay := e.linkDelay(w, f.Delay) + e.jitter(f)
+	if takes(w, f.Slow) {
+		delay += f.Slowness
+	}
 	switch {
 	case takes(w, f.Dead):
 		return e.Shut(w.Peer, w.Rail, ErrKilled)

@@ -16,7 +16,8 @@ type Spell struct {
 	Time  time.Duration
 }
 
-// keptSpells is how many the flight recorder has of each rail.
+// keptSpells is how many the flight recorder has of each rail, and how many rounds
+// of each link.
 const keptSpells = 64
 
 // diary is a ring of a rail's latest spells.
@@ -60,4 +61,52 @@ func (p *Proxy) Spells(spells []Spell) []Spell {
 		}
 	}
 	return spells
+}
+
+// Lag is how long after a rank began its message of a round it had the whole of
+// a peer's. It may be negative. The lags of a link's two ends add up to the time
+// that both messages took, whatever their clocks say.
+type Lag struct {
+	Peer  int
+	Round layout.Round
+	Time  time.Duration
+}
+
+// crossings is a ring of the times of a link's latest messages.
+type crossings struct {
+	mu   sync.Mutex
+	ring [keptSpells][2]crossing
+}
+
+// The directions of a crossing.
+const (
+	outward = iota
+	inward
+)
+
+type crossing struct {
+	round layout.Round
+	noted bool
+	at    time.Duration
+}
+
+func (c *crossings) note(direction int, n layout.Round, now time.Duration) {
+	c.mu.Lock()
+	c.ring[n%keptSpells][direction] = crossing{n, true, now}
+	c.mu.Unlock()
+}
+
+// Lags appends the latest lags of every link. Any goroutine may call it.
+func (p *Proxy) Lags(lags []Lag) []Lag {
+	for i := range p.machine.links {
+		l := &p.machine.links[i]
+		l.crossings.mu.Lock()
+		for _, both := range &l.crossings.ring {
+			if out, in := both[outward], both[inward]; out.noted && in.noted && out.round == in.round {
+				lags = append(lags, Lag{l.rank, out.round, in.at - out.at})
+			}
+		}
+		l.crossings.mu.Unlock()
+	}
+	return lags
 }
