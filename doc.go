@@ -39,6 +39,11 @@
 // [Group.StartDispatch] and [Group.StartCombine] leave the wait for other ranks to
 // [Pending.Finish], so that the caller can compute meanwhile.
 //
+// # Placement
+//
+// A [Placement] puts each expert on one or more ranks, and [PlanPlacement] makes one
+// from measured load. A [Placer] turns ids into the seats that a plan then routes.
+//
 // # Failures
 //
 // Every call ends in bounded time. If one rank's arguments are bad, or the ranks

@@ -165,6 +165,7 @@ func TestBadFlagsAreRefused(t *testing.T) {
 		"--heap 100TB --processes":                "TiB of it heaps",
 		"--heap lots":                             "--heap: \"lots\" is not a size",
 		"--heap 1KiB --processes":                 "too small",
+		"--sweep --trace " + t.TempDir():          "leave out --trace or --sweep",
 		"--model gpt":                             "one of DeepSeek-V3",
 		"--mode fast":                             "one of bulk, decode",
 		"--device tpu":                            "--device is \"tpu\"",

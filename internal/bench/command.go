@@ -3,7 +3,7 @@
 package bench
 
 import (
-	"context"
+	"cmp"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -18,9 +18,9 @@ type options struct {
 	launch.Flags
 	tokens, hidden, topK, experts, topKGroups, iters int
 	// hasTokens tells --tokens 0 from no flag.
-	hasTokens                           bool
-	model, routing, mode, layout, dtype string
-	lateWeights, shared, json           bool
+	hasTokens                                      bool
+	model, routing, placement, mode, layout, dtype string
+	lateWeights, shared, sweep, json               bool
 }
 
 // Command returns the bench command.
@@ -41,18 +41,14 @@ one rank, and rank 0 prints.`,
 		Example: `  shunter bench
   shunter bench --model DeepSeek-V3 --layout expert --dtype fp8
   shunter bench --mode decode --dtype fp8 --json
-  shunter bench --nodes 2 --ranks-per-node 4 --processes`,
+  shunter bench --nodes 2 --ranks-per-node 4 --processes
+  shunter bench --model DeepSeek-V3 --sweep`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			o.hasTokens = cmd.Flags().Changed("tokens")
-			out := output{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: o.json}
-			ranks := launch.Command[*job]{
-				Flags: o.Flags, Prepare: o.prepare, Stdout: out.stdout, Stderr: out.stderr,
-				Run: func(ctx context.Context, j *job, groups []*engine.Group) error {
-					return run(ctx, j, groups, out, tamper)
-				},
-			}
-			return ranks.Start(cmd.Context())
+			u := &run{out: output{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: o.json}, tamper: tamper}
+			u.launcher = &launch.Command[*job]{Flags: o.Flags, Prepare: o.prepare, Run: u.start, Stdout: u.out.stdout, Stderr: u.out.stderr}
+			return u.launcher.Start(cmd.Context())
 		},
 	}
 	set := cmd.Flags()
@@ -64,6 +60,7 @@ one rank, and rank 0 prints.`,
 	set.StringVar(&o.model, "model", "", "take the shape of the model with this `name`: "+modelNames())
 	set.Var(launch.Positive(&o.topKGroups), "topk-groups", "keep each token's experts on at most N nodes")
 	set.StringVar(&o.routing, "routing", "", "a .npy or .csv `file` with a row of expert ids per token, dealt out to the ranks")
+	set.StringVar(&o.placement, "placement", "", "place the experts by the table in this `file`, and compare with the default placement")
 	set.StringVar(&o.mode, "mode", "", "`bulk|decode` (default bulk)")
 	set.StringVar(&o.layout, "layout", "", "a received row per `rank|expert` (default rank; decode is by expert)")
 	set.StringVar(&o.dtype, "dtype", "", "`bf16|fp8` rows in the dispatch (default bf16)")
@@ -72,6 +69,7 @@ one rank, and rank 0 prints.`,
 	o.Register(set)
 	o.RegisterTrace(set)
 	set.Var(launch.Positive(&o.iters), "iters", "timed calls per figure (default as many as fit in about a second)")
+	set.BoolVar(&o.sweep, "sweep", false, "try the speed settings that are not given, and print the best as variables to export")
 	set.BoolVar(&o.json, "json", false, "print one JSON object")
 	return cmd
 }
@@ -93,5 +91,14 @@ func (o *options) prepare(site *launch.Site) (*job, error) {
 	if err != nil {
 		return nil, err
 	}
-	return j, j.settle(site)
+	j.Nodes = site.Nodes
+	if err := j.checkTable(o.placement); err != nil {
+		return nil, err
+	}
+	if !j.Sweep {
+		return j, j.settle(site)
+	}
+	err = j.settle(sweepSite(*site, cmp.Or(site.HeapBytes, engine.DefaultHeap(site.Device))))
+	j.MostHeap = j.mostHeap(site)
+	return j, err
 }

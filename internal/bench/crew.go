@@ -34,9 +34,8 @@ type crew struct {
 	tamper   func(*rank, *table)
 }
 
-func newCrew(j *job, groups []*engine.Group) *crew {
-	// The pool's rows are longer than the tokens, to hold their scales too.
-	c := &crew{job: j, rows: workload.NewRows(seed, j.Hidden+2)}
+func (u *run) newCrew(j *job, groups []*engine.Group) *crew {
+	c := &crew{job: j, progress: &u.progress, tamper: u.tamper}
 	for _, g := range groups {
 		c.ranks = append(c.ranks, &rank{Group: g, crew: c})
 	}

@@ -20,6 +20,11 @@ const (
 // fits refuses a job that needs more memory than the site has free. It works in
 // floating point, since the sizes that flags allow overflow 64 bits.
 func (j *job) fits(site *launch.Site) error {
+	if j.Table != nil {
+		if err := j.unplaced().fits(site); err != nil {
+			return err
+		}
+	}
 	processes := 1.0
 	if site.Processes {
 		processes = float64(len(site.Here))
@@ -66,17 +71,21 @@ func (j *job) enough(what string, need, heaps float64, free int64, ranks int) er
 func (j *job) received() []float64 {
 	ranks := len(j.Nodes)
 	rows, lastToken := make([]float64, ranks), make([]int, ranks)
-	for i, id := range j.File {
-		if id < 0 {
-			continue
+	for source, before := 0, 0; j.File != nil && source < ranks; source++ {
+		ids, seats := j.seatIDs(source), j.seats()
+		for i, id := range ids {
+			if id < 0 {
+				continue
+			}
+			if rank, token := layout.OwnerOf(int(id), ranks, seats), before+i/j.TopK+1; j.ByExpert || lastToken[rank] != token {
+				rows[rank]++
+				lastToken[rank] = token
+			}
 		}
-		if rank, token := layout.OwnerOf(int(id), ranks, j.Experts), i/j.TopK+1; j.ByExpert || lastToken[rank] != token {
-			rows[rank]++
-			lastToken[rank] = token
-		}
+		before += len(ids) / j.TopK
 	}
 	for rank := 0; j.File == nil && rank < ranks; rank++ {
-		local, missed := j.localExperts(rank), 1.0
+		local, missed := j.localSeats(rank), 1.0
 		for drawn := range j.TopK {
 			missed *= float64(max(j.Experts-local-drawn, 0)) / float64(j.Experts-drawn)
 		}
@@ -89,10 +98,6 @@ func (j *job) received() []float64 {
 	return rows
 }
 
-func (j *job) localExperts(rank int) int {
-	return layout.FirstOf(rank+1, len(j.Nodes), j.Experts) - layout.FirstOf(rank, len(j.Nodes), j.Experts)
-}
-
 // rankBytes returns the device memory of a rank that receives that many rows.
 func (j *job) rankBytes(kind string, rank int, rows float64) float64 {
 	sent, scales := j.sentBytes()
@@ -102,7 +107,7 @@ func (j *job) rankBytes(kind string, rank int, rows float64) float64 {
 	if !j.Decode {
 		return bytes + rows*(perRow+float64(4*scales)) + arrivals*float64(16*j.TopK+8)
 	}
-	local := float64(j.localExperts(rank))
+	local := float64(j.localSeats(rank))
 	arrivals = float64(j.shape(0).ExpertStride)
 	rowBytes := local * arrivals * perRow
 	if kind == device.CPU && !j.Shared {

@@ -124,9 +124,9 @@ func (c *crew) openGPUs() (err error) {
 		properties, err := r.gpu.cuda.Device().Properties()
 		if err == nil && !seen[ordinal] {
 			seen[ordinal] = true
-			r.gpu.flusher, err = r.Alloc(min(4*int64(properties.L2Bytes), flushBytes))
+			r.gpu.flusher = r.alloc(min(4*properties.L2Bytes, flushBytes))
 		}
-		if err = errors.Join(err, inside(r.gpu.cuda, g.newEvent(r.gpu.cuda, &r.gpu.mark))); err != nil {
+		if err = errors.Join(err, r.err, inside(r.gpu.cuda, g.newEvent(r.gpu.cuda, &r.gpu.mark))); err != nil {
 			return err
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/model"
+	"github.com/shunter-ep/shunter/internal/placement"
 	"github.com/shunter-ep/shunter/internal/plan"
 )
 
@@ -35,6 +36,11 @@ type job struct {
 	Iters int
 	// File holds the ids of a routing file.
 	File []int64
+	// Table is nil for the default placement.
+	Table *placement.Table
+	// MostHeap is the largest heap that a Sweep may try.
+	Sweep    bool
+	MostHeap int64
 }
 
 // job checks the flags that do not depend on the machine.
@@ -51,13 +57,15 @@ func (o *options) job() (*job, error) {
 		return nil, errors.New("decode is always by expert; leave out --layout rank")
 	case rows == "rank" && o.lateWeights:
 		return nil, errors.New("a row by rank stands for several choices, so a combine cannot weight it; --late-weights needs --layout expert")
+	case o.sweep && o.Trace != "":
+		return nil, errors.New("a sweep makes many groups, so it has no one trace; leave out --trace or --sweep")
 	case o.routing != "" && (o.hasTokens || o.topKGroups != 0):
 		return nil, errors.New("--routing sets the tokens and their experts; leave out --tokens and --topk-groups")
 	}
 	j := &job{
 		Tokens: -1, Hidden: o.hidden, TopK: o.topK, Experts: o.experts, TopKGroups: o.topKGroups, Iters: o.iters,
 		Decode: mode == "decode", ByExpert: rows == "expert" || mode == "decode" || o.lateWeights,
-		FP8: dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared,
+		FP8: dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared, Sweep: o.sweep,
 	}
 	if o.hasTokens {
 		j.Tokens = o.tokens
@@ -72,6 +80,12 @@ func (o *options) job() (*job, error) {
 		j.Experts = cmp.Or(j.Experts, shape.Experts)
 	}
 	j.Hidden = cmp.Or(j.Hidden, shape.Hidden)
+	if o.placement != "" {
+		if j.Table, err = placement.Read(o.placement); err != nil {
+			return nil, err
+		}
+		shape.Experts = j.Table.Experts
+	}
 	if o.routing != "" {
 		return j, j.within(o)
 	}
@@ -110,7 +124,6 @@ func (j *job) within(o *options) error {
 
 // settle completes the job for a site, or refuses it.
 func (j *job) settle(site *launch.Site) error {
-	j.Nodes = site.Nodes
 	ranks, chosen := len(j.Nodes), j.Tokens >= 0 || j.File != nil
 	switch {
 	case j.File != nil:
@@ -145,7 +158,7 @@ func (j *job) grouped() bool { return j.TopKGroups > 0 && j.TopKGroups < j.nodes
 
 // shape returns the plan of a rank that has that many tokens.
 func (j *job) shape(tokens int) plan.Shape {
-	s := plan.Shape{Tokens: tokens, TopK: j.TopK, Experts: j.Experts, ByExpert: j.ByExpert}
+	s := plan.Shape{Tokens: tokens, TopK: j.TopK, Experts: j.seats(), ByExpert: j.ByExpert}
 	if !j.LateWeights {
 		s.Tree = plan.Tree{Ranks: true, Nodes: j.nodes() > 1}
 	}

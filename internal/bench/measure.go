@@ -4,55 +4,73 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/workload"
 )
 
-// setUp measures the copy rate, and then makes the plans and the rows.
-func (c *crew) setUp(ctx context.Context) (rate float64, err error) {
-	jobs, err := gather(ctx, c, func(*rank) string { return fmt.Sprintf("%s, --iters %d", c.describe(), c.Iters) })
-	if err != nil {
-		return 0, err
-	}
-	if odd := slices.IndexFunc(jobs, func(job string) bool { return job != jobs[0] }); odd >= 0 {
-		return 0, fmt.Errorf("give all ranks the same flags: rank 0 has %s, but rank %d has %s", jobs[0], odd, jobs[odd])
-	}
+// open readies the ranks for timing.
+func (c *crew) open(ctx context.Context) error {
 	if c.info().Kind == device.CUDA {
 		if err := c.agree(ctx, c.openGPUs()); err != nil {
-			return 0, err
+			return err
 		}
 	}
-	if err := c.everywhere(ctx, (*rank).prepareBarrier); err != nil {
-		return 0, err
-	}
-	if rate, err = c.copyRate(ctx); err != nil {
-		return 0, err
-	}
+	return c.everywhere(ctx, (*rank).prepareBarrier)
+}
+
+// prepare makes the plans and the rows.
+func (c *crew) prepare(ctx context.Context) error {
 	c.progress.Begin("planning")
-	c.routing = c.layer()
+	// The pool's rows are longer than the tokens, to hold their scales too.
+	c.routing, c.rows = c.layer(), workload.NewRows(seed, c.Hidden+2)
 	steps := []func(*rank, context.Context) error{(*rank).prepareTokens, (*rank).count, (*rank).prepareRows}
 	if c.Decode {
 		steps = slices.Delete(steps, 1, 2)
 	}
 	for _, step := range steps {
 		if err := c.everywhere(ctx, step); err != nil {
-			return 0, err
+			return err
 		}
 	}
-	return rate, c.agree(ctx, c.fill(ctx))
+	return c.agree(ctx, c.fill(ctx))
 }
 
+// measureTimes takes only the times of the two calls, and checks what they wrote.
+func (c *crew) measureTimes(ctx context.Context) (*report, error) {
+	result := &report{Dispatch: &figures{}, Combine: &figures{}}
+	if err := c.open(ctx); err != nil {
+		return nil, err
+	}
+	if err := c.prepare(ctx); err != nil {
+		return nil, err
+	}
+	for i, op := range []*operation{&dispatching, &combining} {
+		if err := c.timeCall(ctx, op, []*figures{result.Dispatch, result.Combine}[i], 0, 0); err != nil {
+			return nil, err
+		}
+	}
+	return result, c.agreeOnWrong(ctx, result)
+}
+
+// measure takes all figures.
 func (c *crew) measure(ctx context.Context) (*report, error) {
-	rate, err := c.setUp(ctx)
+	if err := c.open(ctx); err != nil {
+		return nil, err
+	}
+	// The copy on a GPU is over before the rows need its memory.
+	rate, err := c.copyRate(ctx)
+	if err == nil {
+		err = c.prepare(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
 	result, trips := c.newReport(rate), countTrips(c.routing, c.ranks[0].Topology())
-	if result.Dispatch, err = c.timeCall(ctx, &dispatching, c.idealDispatch(trips), rate); err != nil {
+	if result.Dispatch, err = c.allFigures(ctx, &dispatching, c.idealDispatch(trips), rate); err != nil {
 		return nil, err
 	}
 	for _, r := range c.ranks {
@@ -75,7 +93,7 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 		fresh = micros(times.median())
 	}
 	result.Dispatch.FreshMedianUs = &fresh
-	if result.Combine, err = c.timeCall(ctx, &combining, c.idealCombine(trips), rate); err != nil {
+	if result.Combine, err = c.allFigures(ctx, &combining, c.idealCombine(trips), rate); err != nil {
 		return nil, err
 	}
 	if result.Dispatch.PerRankUs != nil && len(c.ranks) > 1 {
@@ -99,41 +117,46 @@ func (c *crew) iterations(took time.Duration) int {
 	return cmp.Or(c.Iters, min(max(int(budget/max(took, 1)), 5), most))
 }
 
-// timeCall takes all the figures of one call, and checks what it wrote.
-func (c *crew) timeCall(ctx context.Context, op *operation, least ideal, rate float64) (*figures, error) {
-	c.progress.Begin("warming up " + op.name)
-	f := &figures{IdealPeerBytes: least.peer, IdealNetworkBytes: least.network, PerExpertNetworkBytes: least.perExpert, Clock: "host"}
-	// The first call touches the pages and gives the bytes; the second gives the pace.
-	if err := c.traffic(ctx, op, f); err != nil {
-		return nil, err
-	}
-	times, err := c.hostTimes(ctx, op, 1, false)
-	if err != nil {
-		return nil, err
-	}
-	f.Waves, f.Iters = c.ranks[0].sent.Waves, c.iterations(times[0])
-	c.progress.Begin("timing " + op.name)
-	if err = errGate; c.gpus != nil && c.whole() && c.gpus.count == 1 && f.Waves <= gatedWaves {
-		f.Clock = "gpu"
-		times, err = c.gatedTimes(ctx, op, f.Iters)
-	}
-	if c.gpus == nil {
-		times, rate, err = c.besideCopies(ctx, op, f.Iters)
-	} else if errors.Is(err, errGate) {
-		f.Clock = "host"
-		times, err = c.hostTimes(ctx, op, f.Iters, true)
-	}
-	if err != nil {
-		return nil, err
-	}
-	f.setTimes(times, least.memory, rate)
-	if err := c.check(ctx, op); err != nil {
+// allFigures takes all the figures of one call.
+func (c *crew) allFigures(ctx context.Context, op *operation, least ideal, rate float64) (*figures, error) {
+	f := &figures{IdealPeerBytes: least.peer, IdealNetworkBytes: least.network, PerExpertNetworkBytes: least.perExpert}
+	if err := c.timeCall(ctx, op, f, least.memory, rate); err != nil {
 		return nil, err
 	}
 	if c.Decode {
 		return f, c.decodeFigures(ctx, op, f)
 	}
 	return f, c.bareFigures(ctx, f)
+}
+
+// timeCall times a call whose floor is to move that many bytes, and checks what it wrote.
+func (c *crew) timeCall(ctx context.Context, op *operation, f *figures, bytes int64, rate float64) error {
+	c.progress.Begin("warming up " + op.name)
+	// The first call touches the pages and gives the bytes; the second gives the pace.
+	if err := c.traffic(ctx, op, f); err != nil {
+		return err
+	}
+	times, err := c.hostTimes(ctx, op, 1, false)
+	if err != nil {
+		return err
+	}
+	f.Waves, f.Iters, f.Clock = c.ranks[0].sent.Waves, c.iterations(times[0]), "host"
+	c.progress.Begin("timing " + op.name)
+	if err = errGate; c.gpus != nil && c.whole() && c.gpus.count == 1 && f.Waves <= gatedWaves {
+		f.Clock = "gpu"
+		times, err = c.gatedTimes(ctx, op, f.Iters)
+	}
+	if c.copier.work != nil {
+		times, rate, err = c.besideCopies(ctx, op, f.Iters)
+	} else if errors.Is(err, errGate) {
+		f.Clock = "host"
+		times, err = c.hostTimes(ctx, op, f.Iters, true)
+	}
+	if err != nil {
+		return err
+	}
+	f.setTimes(times, bytes, rate)
+	return c.check(ctx, op)
 }
 
 // traffic makes one call, and notes the bytes that the devices and the proxies
@@ -171,19 +194,27 @@ func (c *crew) conclude(ctx context.Context, result *report) error {
 	type findings struct {
 		Counts []int32
 		Heap   int64
-		Wrong  string
 	}
-	all, err := gather(ctx, c, func(r *rank) findings { return findings{r.counts, r.HeapBytes(), r.wrong} })
-	pairs := make([]int64, len(all))
+	all, err := gather(ctx, c, func(r *rank) findings { return findings{r.counts, r.HeapBytes()} })
+	if err != nil {
+		return err
+	}
+	counts, pairs := make([][]int32, len(all)), make([]int64, len(all))
 	for rank, found := range all {
-		result.ExpertCounts = append(result.ExpertCounts, found.Counts...)
-		result.HeapBytes, result.Wrong = max(result.HeapBytes, found.Heap), cmp.Or(result.Wrong, found.Wrong)
+		counts[rank], result.HeapBytes = found.Counts, max(result.HeapBytes, found.Heap)
 		for _, count := range found.Counts {
 			pairs[rank] += int64(count)
 		}
 	}
-	if result.Verified, result.RankImbalance = result.Wrong == "", 1; sum(pairs) > 0 {
+	if result.ExpertCounts, result.RankImbalance = c.expertCounts(counts), 1; sum(pairs) > 0 {
 		result.RankImbalance = float64(slices.Max(pairs)) * float64(len(pairs)) / float64(sum(pairs))
 	}
+	return c.agreeOnWrong(ctx, result)
+}
+
+// agreeOnWrong gives every process the first mistake that any rank has found.
+func (c *crew) agreeOnWrong(ctx context.Context, result *report) error {
+	all, err := gather(ctx, c, func(r *rank) string { return r.wrong })
+	result.Wrong = cmp.Or(all...)
 	return err
 }

@@ -26,6 +26,11 @@ var (
 )
 
 func (r *rank) startDispatch(ctx context.Context, q device.Queue, split bool) (err error) {
+	if r.dispatch.Route {
+		if err := r.place(q); err != nil {
+			return err
+		}
+	}
 	r.dispatch.Split = split
 	r.sent, err = r.Dispatch(ctx, &r.plan, &r.dispatch, q)
 	return err

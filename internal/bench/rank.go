@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/bench/launch"
@@ -13,8 +14,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/workload"
 )
 
-// rank holds one rank's memory and the arguments of its calls. Closing the group
-// frees all of that.
+// rank holds one rank's memory and the arguments of its calls.
 type rank struct {
 	*engine.Group
 	crew *crew
@@ -25,6 +25,7 @@ type rank struct {
 	empty    engine.Plan
 	dispatch engine.Dispatch
 	combine  engine.Combine
+	placing  engine.Placing
 	sent     engine.Sent
 
 	// tokens and received say which rows its buffers have, in ascending order.
@@ -37,8 +38,9 @@ type rank struct {
 	wrong  string
 
 	spans []span
-	// err is the first failure of an allocation.
-	err error
+	// owned is what alloc has given, and err the first failure of an allocation.
+	owned []mem.Span
+	err   error
 }
 
 func (r *rank) alloc(bytes int) mem.Span {
@@ -49,7 +51,17 @@ func (r *rank) alloc(bytes int) mem.Span {
 	if err != nil {
 		r.err = fmt.Errorf("rank %d cannot allocate %s: %w", r.Rank(), launch.Size(float64(bytes)), err)
 	}
+	r.owned = append(r.owned, s)
 	return s
+}
+
+// release frees the rank's memory, and leaves its group fit for another crew.
+func (r *rank) release(ctx context.Context) error {
+	err := errors.Join(r.FreePlacer(r.placing.Placer), r.FreeShared(ctx, r.dispatch.Shared))
+	for _, s := range r.owned {
+		err = errors.Join(err, r.Free(s))
+	}
+	return err
 }
 
 // upload returns a copy of values on the rank's device.
@@ -71,7 +83,7 @@ func (r *rank) prepareBarrier(context.Context) error {
 }
 
 // prepareTokens allocates what does not depend on the counts.
-func (r *rank) prepareTokens(context.Context) error {
+func (r *rank) prepareTokens(ctx context.Context) error {
 	c := r.crew
 	tokens := c.routing.Tokens(r.Rank())
 	r.weights = workload.Weights(seed, r.Rank(), tokens, c.TopK)
@@ -86,7 +98,7 @@ func (r *rank) prepareTokens(context.Context) error {
 	r.plan.Home = r.alloc(int(r.plan.HomeBytes()))
 	bytes, scales := c.inputBytes()
 	r.dispatch = engine.Dispatch{
-		Route: c.Decode, Routing: engine.Routing{IDs: upload(r, c.routing.IDs[r.Rank()])},
+		Route: c.Decode, Routing: engine.Routing{IDs: r.prepareIDs(ctx)},
 		In: r.alloc(tokens * bytes), RowBytes: bytes,
 		InScales: engine.Scales{Span: r.alloc(4 * tokens * scales)}, ScaleWords: scales,
 		Counts: r.alloc(4 * len(r.placement.Counts)),
@@ -105,6 +117,9 @@ func (r *rank) prepareTokens(context.Context) error {
 
 // count makes the plan of a bulk call.
 func (r *rank) count(ctx context.Context) error {
+	if err := r.place(r.Queue()); err != nil {
+		return err
+	}
 	return r.Count(ctx, &r.plan, r.dispatch.Routing, r.Queue())
 }
 

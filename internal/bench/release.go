@@ -12,6 +12,7 @@ import (
 func (c *crew) releaseTimes(ctx context.Context, iters int) (samples, error) {
 	for _, r := range c.ranks {
 		r.plan.SetTokens(0)
+		r.placing.Tokens = 0
 	}
 	waiter, last := c.ranks[0], c.ranks[len(c.ranks)-1]
 	return c.repeat(ctx, nil, iters, func() (took time.Duration, err error) {

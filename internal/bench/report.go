@@ -39,6 +39,9 @@ type report struct {
 	RankImbalance float64  `json:"rank_imbalance"`
 	ExpertCounts  []int32  `json:"expert_counts"`
 
+	DefaultPlacement *baseline `json:"default_placement,omitempty"`
+	Sweep            *sweep    `json:"sweep,omitempty"`
+
 	shape string
 }
 
@@ -93,10 +96,10 @@ func (j *job) describe() string {
 	if j.File != nil {
 		tokens = fmt.Sprintf("%d tokens from a file", len(j.File)/j.TopK)
 	}
-	return fmt.Sprintf("%s, hidden %d, top-%d of %d%s; %s by %s, %s, %s%s",
+	return fmt.Sprintf("%s, hidden %d, top-%d of %d%s; %s by %s, %s, %s%s%s",
 		tokens, j.Hidden, j.TopK, j.Experts, either(j.grouped(), fmt.Sprintf(" on %d of the nodes", j.TopKGroups), ""),
 		either(j.Decode, "decode", "bulk"), either(j.ByExpert, "expert", "rank"), either(j.FP8, "FP8", "BF16"),
-		either(j.Shared, "shared buffer", "ordinary memory"), either(j.LateWeights, ", late weights", ""))
+		either(j.Shared, "shared buffer", "ordinary memory"), either(j.LateWeights, ", late weights", ""), either(j.Table != nil, ", placed by a table", ""))
 }
 
 func (c *crew) newReport(rate float64) *report {

@@ -23,7 +23,10 @@ func (j *job) read(path string) error {
 		return fmt.Errorf("%s has %d ids per token, but --topk is %d; leave it out", path, table.TopK, j.TopK)
 	}
 	j.File, j.TopK = table.IDs, table.TopK
-	j.Experts, err = table.Experts(path, j.Experts)
+	given := j.Experts
+	if j.Experts, err = table.Experts(path, given); given == 0 && j.Table != nil {
+		j.Experts = max(j.Experts, j.Table.Experts)
+	}
 	return err
 }
 
@@ -72,11 +75,11 @@ func (j *job) ids(rank int) []int64 {
 func (j *job) layer() *reference.Layer {
 	shape := j.shape(0)
 	l := &reference.Layer{
-		Ranks: len(j.Nodes), Experts: j.Experts, TopK: j.TopK, NodeOf: j.Nodes, IDs: make([][]int64, len(j.Nodes)),
+		Ranks: len(j.Nodes), Experts: j.seats(), TopK: j.TopK, NodeOf: j.Nodes, IDs: make([][]int64, len(j.Nodes)),
 		ByExpert: j.ByExpert, ExpertStride: shape.ExpertStride, Tree: reference.Tree(shape.Tree),
 	}
 	_ = launch.Each(l.Ranks, func(rank int) error {
-		l.IDs[rank] = j.ids(rank)
+		l.IDs[rank] = j.seatIDs(rank)
 		return nil
 	})
 	return l

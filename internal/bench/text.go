@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -24,21 +25,63 @@ func (r *report) print(out output) error {
 	fmt.Fprintf(&text, "ranks      %d (%s) as %s, %s of heap each\n", r.Ranks, nodes, either(r.Processes, "processes", "goroutines"), humanize.IBytes(uint64(r.HeapBytes)))
 	fmt.Fprintf(&text, "transport  %s\n", either(r.Transport == "", "none: one node", r.Transport))
 	fmt.Fprintf(&text, "shape      %s\n", r.shape)
-	fmt.Fprintf(&text, "imbalance  the busiest rank has %.2f times the mean\n\n", r.RankImbalance)
+	fmt.Fprintf(&text, "imbalance  the busiest rank has %.2f times the mean", r.RankImbalance)
+	if r.DefaultPlacement != nil {
+		fmt.Fprintf(&text, ", and %.2f with the default placement", r.DefaultPlacement.RankImbalance)
+	}
+	text.WriteString("\n\n")
 	r.table(&text)
 	if r.ReleaseUs != nil {
 		fmt.Fprintf(&text, "\nrelease    %.1f µs after the last arrival", *r.ReleaseUs)
 	}
 	fmt.Fprintf(&text, "\n%s\n", either(r.Verified, "verified   every row matches the reference", "WRONG      "+r.Wrong))
-	_, err := io.WriteString(out.stdout, text.String())
+	whole := text.String()
+	if r.Sweep != nil {
+		whole = r.Sweep.script(whole)
+	}
+	_, err := io.WriteString(out.stdout, whole)
 	return err
+}
+
+// script returns the sweep, after some other text, for a shell to read. All but the
+// best variables is a comment.
+func (s *sweep) script(before string) string {
+	var comment, script strings.Builder
+	fmt.Fprintf(&comment, "%s\n%13s  %13s  settings\n", before, "dispatch, µs", "combine, µs")
+	for _, t := range s.Trials {
+		if t.Skipped != "" {
+			fmt.Fprintf(&comment, "%28s  %v: %s\n", "skipped", t.Variables, t.Skipped)
+		} else {
+			fmt.Fprintf(&comment, "%13.1f  %13.1f  %v\n", t.DispatchUs, t.CombineUs, t.Variables)
+		}
+	}
+	if s.DefaultsOverBest > 1 {
+		fmt.Fprintf(&comment, "\nThe defaults take %.0f%% longer than the best: %.1f µs against %.1f.\n", 100*(s.DefaultsOverBest-1), s.DefaultsUs, s.BestUs)
+	} else {
+		fmt.Fprintf(&comment, "\nThe defaults are the best: no other setting was reliably over %.0f%% faster.\n", 100*(noise-1))
+	}
+	for line := range strings.Lines(comment.String()) {
+		fmt.Fprintln(&script, strings.TrimSpace("# "+line))
+	}
+	for _, assignment := range s.Best.assignments() {
+		fmt.Fprintln(&script, "export", assignment)
+	}
+	return script.String()
 }
 
 func (r *report) table(text io.Writer) {
 	w := tabwriter.NewWriter(text, 0, 0, 2, ' ', tabwriter.AlignRight)
+	columns, heads := []*figures{r.Dispatch, r.Combine}, []string{"dispatch", "combine"}
+	if other := r.DefaultPlacement; other != nil {
+		columns, heads = []*figures{r.Dispatch, other.Dispatch, r.Combine, other.Combine}, []string{"dispatch", "by default", "combine", "by default"}
+	}
 	line := func(name string, cell func(*figures) string) {
-		if d, c := cell(r.Dispatch), cell(r.Combine); d != "" || c != "" {
-			fmt.Fprintf(w, "%-26s\t%s\t%s\t\n", name, d, c)
+		var cells []string
+		for _, f := range columns {
+			cells = append(cells, cell(f))
+		}
+		if cmp.Or(cells...) != "" {
+			fmt.Fprintf(w, "%-26s\t%s\t\n", name, strings.Join(cells, "\t"))
 		}
 	}
 	number := func(name, format string, value func(*figures) *float64) {
@@ -53,7 +96,7 @@ func (r *report) table(text io.Writer) {
 		line(name+" bytes", func(f *figures) string { moved, _ := value(f); return humanize.Comma(moved) })
 		line("  ideal", func(f *figures) string { _, ideal := value(f); return humanize.Comma(ideal) })
 	}
-	line("", func(f *figures) string { return either(f == r.Dispatch, "dispatch", "combine") })
+	line("", func(f *figures) string { return heads[slices.Index(columns, f)] })
 	number("median, µs", "%.1f", func(f *figures) *float64 { return &f.MedianUs })
 	number("99th percentile, µs", "%.1f", func(f *figures) *float64 { return &f.P99Us })
 	if r.Mode == "bulk" {

@@ -63,7 +63,7 @@ func (c *Command[J]) child(ctx context.Context, rank string) error {
 	if err != nil {
 		return err
 	}
-	return c.run(ctx, o.Job, []*engine.Group{g})
+	return c.run(ctx, settings, o.Job, []*engine.Group{g})
 }
 
 // spawn starts a process per rank, and has reaped them all when it returns.

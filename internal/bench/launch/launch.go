@@ -29,6 +29,8 @@ type Command[J any] struct {
 	Run func(ctx context.Context, job J, groups []*engine.Group) error
 	// Stdout and Stderr are given to child processes.
 	Stdout, Stderr io.Writer
+
+	joined engine.Settings
 }
 
 // ErrReported is the failure of a run whose cause a rank has already printed.
@@ -70,7 +72,7 @@ func (c *Command[J]) Start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return c.run(ctx, job, groups)
+	return c.run(ctx, settings, job, groups)
 }
 
 func (c *Command[J]) settings() (engine.Settings, error) {
@@ -81,9 +83,10 @@ func (c *Command[J]) settings() (engine.Settings, error) {
 	return settings, err
 }
 
-func (c *Command[J]) run(ctx context.Context, job J, groups []*engine.Group) error {
+func (c *Command[J]) run(ctx context.Context, settings engine.Settings, job J, groups []*engine.Group) error {
+	c.joined = settings
 	err := errors.Join(c.Run(ctx, job, groups), c.Flags.writeTraces(groups))
-	return errors.Join(err, Each(len(groups), func(i int) error { return groups[i].Close() }))
+	return errors.Join(err, Close(groups))
 }
 
 // launched runs this process as one rank of a launcher's job.
@@ -113,7 +116,7 @@ func (c *Command[J]) launched(ctx context.Context, settings engine.Settings, lau
 	if err = g.Member().Agree(ctx, err); err != nil {
 		return errors.Join(err, g.Close())
 	}
-	return c.run(ctx, job, []*engine.Group{g})
+	return c.run(ctx, settings, job, []*engine.Group{g})
 }
 
 // Each calls f for 0 to n-1 at once, and returns the error that came first,

@@ -17,13 +17,17 @@ import (
 type Meter struct {
 	phase       atomic.Pointer[string]
 	done, total atomic.Int64
+	prefix      string
 }
 
 // Begin starts a phase.
 func (p *Meter) Begin(phase string) {
-	p.phase.Store(&phase)
+	p.phase.Store(new(p.prefix + phase))
 	p.Expect(1)
 }
+
+// Within names the part of the run that later phases belong to.
+func (p *Meter) Within(part string) { p.prefix = part + ": " }
 
 // Expect gives the phase that many steps, of which none is done.
 func (p *Meter) Expect(steps int) {
