@@ -65,8 +65,9 @@ type failover struct {
 	// broken has the rails that this end has given up, and unsettled those of them
 	// for which it has yet to learn what was lost. shut has those that it has shut.
 	broken, unsettled, shut railSet
-	// due has, for each kind of notice, the rails on which one is to be given.
-	due [noticeKinds]railSet
+	// due has, for each kind of notice, the rails on which one is to be given, and
+	// refused those on which one has found no room since the last check.
+	due, refused [noticeKinds]railSet
 	// moved says that a piece has been sent or has arrived since the last check, and
 	// answered has the rails that have answered a ping.
 	moved    bool
@@ -132,6 +133,7 @@ func (m *Machine) check(l *link) {
 			}
 		}
 	}
+	clear(l.refused[:])
 	if l.moved, l.answered = false, 0; stuck {
 		m.schedule(l, ping, working)
 	}
@@ -180,26 +182,38 @@ func (m *Machine) schedule(l *link, kind noticeKind, rails railSet) {
 	m.noticesDue = m.noticesDue || rails != 0
 }
 
-// sendNotices drops those for which there is no room, since questions are repeated.
+// sendNotices gives those that are due, and tries again those that found no room.
 func (m *Machine) sendNotices(l *link) {
-	due := l.due
-	clear(l.due[:])
-	for kind, rails := range due {
-		for ; rails != 0; rails &= rails - 1 {
-			n := notice{kind: noticeKind(kind), rail: bits.TrailingZeros32(uint32(rails))}
-			n.insight, n.lack = l.rails[n.rail].insight, l.rails[n.rail].lack
-			for rail := range l.rails {
-				// A ping and its answer test one rail. The others need any that works.
-				if l.down || l.broken.has(rail) || n.kind <= pong && rail != n.rail {
-					continue
-				}
-				err := m.network.Write(transport.Write{Peer: l.rank, Rail: rail, Tag: n.encode()})
-				if err != nil && !errors.Is(err, transport.ErrFull) {
-					m.failRail(l, rail, err)
-				}
+	for kind := range noticeKinds {
+		rails := l.due[kind] | l.refused[kind]
+		l.due[kind], l.refused[kind] = 0, 0
+		for ; rails != 0 && !l.down; rails &= rails - 1 {
+			if rail := bits.TrailingZeros32(uint32(rails)); !m.give(l, notice{kind, rail, l.rails[rail].insight, l.rails[rail].lack}) {
+				l.refused[kind] |= 1 << rail
+				m.noticesRefused = true
 			}
 		}
 	}
+}
+
+// give reports false if rails could carry the notice, but none has room for it.
+func (m *Machine) give(l *link, n notice) bool {
+	given, full := false, false
+	for rail := range l.rails {
+		// A ping and its answer test one rail. The others need any that works.
+		if l.broken.has(rail) || n.kind <= pong && rail != n.rail {
+			continue
+		}
+		switch err := m.network.Write(transport.Write{Peer: l.rank, Rail: rail, Tag: n.encode()}); {
+		case err == nil:
+			given = true
+		case errors.Is(err, transport.ErrFull):
+			full = true
+		default:
+			m.failRail(l, rail, err)
+		}
+	}
+	return given || !full
 }
 
 // hear takes in a notice, which may be a repeat.

@@ -78,8 +78,8 @@ type Machine struct {
 	// now is the time that the machine was last told, and checked that at which it
 	// last checked its links.
 	now, checked, vigil time.Duration
-	// noticesDue says that some link may have notices to send.
-	noticesDue bool
+	// These say that some link may have notices of either sort.
+	noticesDue, noticesRefused bool
 
 	// failure has ended a link, and ailment a rail that is yet to be made up for.
 	failure, ailment atomic.Pointer[error]
@@ -164,8 +164,8 @@ func (m *Machine) awaited() *layout.Mail {
 // the rails have room for. It reports whether it did anything.
 func (m *Machine) Send() bool {
 	busy := m.noticesDue
-	if busy {
-		m.noticesDue = false
+	if busy || m.noticesRefused {
+		m.noticesDue, m.noticesRefused = false, false
 		for i := range m.links {
 			m.sendNotices(&m.links[i])
 		}
