@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import spawn
 from torch.overrides import TorchFunctionMode
 
 # The timing helpers make each call once, so that every Config still runs, and report this.
@@ -63,6 +64,30 @@ def write_no_bytecode() -> None:
     """Keeps this process and its children from writing to a checkout."""
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     sys.dont_write_bytecode = True
+
+
+def check_wrapper(description: str | None, project: str, wrapper: str, check: Callable[[int, int, Path], None]) -> None:
+    """Is the main of a program that checks one file of a checkout. Each rank calls check(rank, size, file)."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--ranks", type=int, default=4)
+    options = parser.parse_args()
+    path = options.checkout / wrapper
+    if not path.is_file():
+        parser.error(f"{path} does not exist; give a checkout of {project}")
+    if options.ranks < 1:
+        parser.error(f"--ranks is {options.ranks}, but must be 1 or more")
+    write_no_bytecode()
+    spawn(_check_in_group, (options.ranks, free_port(), path, check), nprocs=options.ranks)
+    print(f"{path.name} matched plain PyTorch on {options.ranks} ranks, on {choose_device()}")
+
+
+def _check_in_group(rank: int, size: int, port: int, path: Path, check: Callable[[int, int, Path], None]) -> None:
+    require_shunter()
+    join_gloo(rank, size, port)
+    check(rank, size, path)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 def arguments_of(script: Path, words: list[str]) -> tuple[int, argparse.Namespace]:

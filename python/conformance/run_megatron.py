@@ -1,6 +1,5 @@
 """Takes a layer forward and backward through Megatron-LM's unchanged fused_a2a.py, and compares with plain PyTorch."""
 
-import argparse
 import runpy
 import sys
 import types
@@ -10,7 +9,6 @@ from typing import Any
 import adapt
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import spawn
 
 WRAPPER = "megatron/core/transformer/moe/fused_a2a.py"
 HIDDEN, TOPK, EXPERTS_PER_RANK = 1024, 4, 4
@@ -31,9 +29,7 @@ def apply_experts(x: torch.Tensor, ids: torch.Tensor, probs: torch.Tensor, gains
     return torch.stack([share * torch.tanh(rows * gain) for share, gain in zip(shares, gains, strict=True)]).sum(dim=0)
 
 
-def run_rank(rank: int, size: int, port: int, path: Path) -> None:
-    adapt.require_shunter()
-    adapt.join_gloo(rank, size, port)
+def run_rank(rank: int, size: int, path: Path) -> None:
     wrapper, device, experts = load(path), adapt.choose_device(), size * EXPERTS_PER_RANK
     assert wrapper["HAVE_DEEP_EP"]
     wrapper["set_deepep_num_sms"](16)
@@ -64,21 +60,7 @@ def run_rank(rank: int, size: int, port: int, path: Path) -> None:
         for part, tensor, share, slack in zip(parts, whole, (tokens, tokens, mine), (0.02, 1e-3, 1e-3), strict=True):
             assert tensor.grad is not None
             torch.testing.assert_close(part.grad, tensor.grad[share], atol=slack, rtol=slack)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", type=Path)
-    parser.add_argument("--ranks", type=int, default=4)
-    options = parser.parse_args()
-    path = options.checkout / WRAPPER
-    if not path.is_file():
-        parser.error(f"{path} does not exist; give a checkout of Megatron-LM")
-    spawn(run_rank, (options.ranks, adapt.free_port(), path), nprocs=options.ranks)
-    print(f"{path.name} matched plain PyTorch on {options.ranks} ranks, on {adapt.choose_device()}")
 
 
 if __name__ == "__main__":
-    main()
+    adapt.check_wrapper(__doc__, "Megatron-LM", WRAPPER, run_rank)

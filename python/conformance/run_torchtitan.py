@@ -3,7 +3,6 @@
 It then does the same for the forward pass of inference, which on a GPU is replayed from a graph.
 """
 
-import argparse
 import importlib.util
 import sys
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 import adapt
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import spawn
 
 WRAPPER = "torchtitan/distributed/deepep/deepep.py"
 HIDDEN, TOPK, EXPERTS_PER_RANK, MOST_TOKENS = 1024, 4, 4, 100
@@ -55,9 +53,7 @@ def assert_near(got: torch.Tensor | None, want: torch.Tensor) -> None:
     assert errors.max() < 0.03, f"row {errors.argmax()} is off by {errors.max():.1%}"
 
 
-def run_rank(rank: int, size: int, port: int, path: Path) -> None:
-    adapt.require_shunter()
-    adapt.join_gloo(rank, size, port)
+def run_rank(rank: int, size: int, path: Path) -> None:
     device, experts = adapt.choose_device(), size * EXPERTS_PER_RANK
     wrapper = load(path, device)
     buffer = wrapper.get_buffer(dist.group.WORLD, hidden=HIDDEN, num_max_tokens_per_rank=MOST_TOKENS, num_topk=TOPK)
@@ -91,22 +87,7 @@ def run_rank(rank: int, size: int, port: int, path: Path) -> None:
                 graph.replay()
                 assert_near(replayed, want[tokens])
     buffer.runtime.check()
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", type=Path)
-    parser.add_argument("--ranks", type=int, default=4)
-    options = parser.parse_args()
-    path = options.checkout / WRAPPER
-    if not path.is_file():
-        parser.error(f"{path} does not exist; give a checkout of torchtitan")
-    adapt.write_no_bytecode()
-    spawn(run_rank, (options.ranks, adapt.free_port(), path), nprocs=options.ranks)
-    print(f"{path.name} matched plain PyTorch on {options.ranks} ranks, on {adapt.choose_device()}")
 
 
 if __name__ == "__main__":
-    main()
+    adapt.check_wrapper(__doc__, "torchtitan", WRAPPER, run_rank)
