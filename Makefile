@@ -2,6 +2,7 @@
 # make test-long   the tests that take minutes, 9 GB of memory or QEMU
 # make lint        needs golangci-lint and ruff
 # make generate    needs nvcc 12.4, since other versions write other PTX
+# make api         rewrites the listings of the public API, in internal/api
 # make cross       compiles for every supported system, without cgo
 #
 # A test that needs root or a missing program skips, and the summary says why.
@@ -24,7 +25,7 @@ GOTESTSUM := .tools/gotestsum-$(GOTESTSUM_VERSION)/gotestsum
 # Packages run one at a time, since the ranks of each can keep every core busy.
 GO_TEST := $(GOTESTSUM) --format pkgname --format-hide-empty-pkg -- -count=1 -p=1 -timeout=30m
 
-.PHONY: test test-race test-plain test-python test-long lint lint-go lint-python generate cross
+.PHONY: test test-race test-plain test-python test-long lint lint-go lint-python generate api cross
 .NOTPARALLEL:
 
 test: test-race test-plain test-python
@@ -70,6 +71,11 @@ lint-python:
 generate:
 	go generate ./internal/layout
 	go generate ./internal/device/...
+
+api: export SHUNTER_TEST_REWRITE = 1
+api:
+	go test -count=1 -run=Listing ./internal/api ./cmd/shunter
+	scripts/python-tests.sh test -q python/tests/test_api.py
 
 cross:
 	for system in $(SYSTEMS); do CGO_ENABLED=0 GOOS=$${system%/*} GOARCH=$${system#*/} go build ./... || exit; done
