@@ -63,6 +63,7 @@ run() {
 	# The first part also has the driver compile the PTX, which it then caches.
 	part bulk 60 ./shunter bench --device cuda --iters 5
 	part decode 30 ./shunter bench --device cuda --mode decode --dtype fp8 --iters 5
+	part doctor 15 ./shunter doctor
 	# The comparison with cuda.h needs a toolkit and no GPU.
 	part driver 40 ./driver.test -test.v -test.skip=TestABIMatchesTheHeader
 	part calls 150 ./conformance.test -test.v -test.run="TestCalls$gpu"

@@ -8,6 +8,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/bench"
 	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/doctor"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/place"
 	"github.com/shunter-ep/shunter/internal/soak"
@@ -21,6 +22,6 @@ func rootCommand() *cobra.Command {
 		Short:   "Dispatch and combine for mixture-of-experts layers",
 		Version: engine.Version,
 	}
-	root.AddCommand(bench.Command(), place.Command(), soak.Command())
+	root.AddCommand(bench.Command(), place.Command(), soak.Command(), doctor.Command())
 	return root
 }

@@ -16,6 +16,8 @@ func TestTheCommandLine(t *testing.T) {
 		{"--version", "shunter version " + engine.Version, 0},
 		{"bench --help", "--ranks-per-node N", 0},
 		{"soak --help", "--scenario name", 0},
+		{"doctor --help", "--collect file", 0},
+		{"doctor --collect --json", "needs the name of a file", 1},
 		{"bnech", "Did you mean this?", 1},
 		{"bench --token 3", "see shunter bench --help", 1},
 	} {
