@@ -146,7 +146,7 @@ func (e *exam) tryGroup(ctx context.Context) error {
 			return err
 		}
 	}
-	return e.checkLinks(ctx, g.Topology(), g.Device())
+	return e.checkLinks(ctx, g.Topology(), g)
 }
 
 // describe returns an error's text without the secret, or "" for nil.

@@ -4,10 +4,10 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"syscall"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/round"
 	"github.com/shunter-ep/shunter/internal/shm"
@@ -61,8 +61,8 @@ func (r *reasons) Handle(_ context.Context, record slog.Record) error {
 }
 
 // checkLinks is collective. It opens the transport, even on one node, and measures
-// the links between nodes. dev is nil if set-up failed.
-func (e *exam) checkLinks(ctx context.Context, topology *round.Topology, dev device.Device) error {
+// the links between nodes. g is nil if set-up failed.
+func (e *exam) checkLinks(ctx context.Context, topology *round.Topology, g *engine.Group) error {
 	self, several := e.launcher.Rank, len(topology.Members) > 1
 	w, log := &witness{ctx: ctx, member: e.member}, new(reasons)
 	job := transport.Job{
@@ -75,7 +75,7 @@ func (e *exam) checkLinks(ctx context.Context, topology *round.Topology, dev dev
 	}
 	defer func() { _ = shm.Free(host) }()
 	region := transport.Region{Addr: mem.Of(host), Bytes: regionBytes}
-	onGPU, release := e.gpuRegion(dev)
+	onGPU, release := e.gpuRegion(g)
 	defer release()
 
 	choice, err := choose.Transport(ctx, job, e.settings.Transport, onGPU)
@@ -120,26 +120,19 @@ func (e *exam) busID() string {
 }
 
 // gpuRegion returns GPU memory for the NICs, or nil if there is none to offer.
-func (e *exam) gpuRegion(dev device.Device) (_ *transport.Region, release func()) {
-	if dev == nil || dev.Info().Kind != device.CUDA || e.settings.Transport == choose.TCP {
+func (e *exam) gpuRegion(g *engine.Group) (_ *transport.Region, release func()) {
+	if g == nil || g.Device().Info().Kind != device.CUDA || e.settings.Transport == choose.TCP {
 		return nil, func() {}
 	}
-	bytes := mem.Align(regionBytes, dev.Info().Granule)
-	segment, err := dev.Create(fmt.Sprint("doctor's region ", e.launcher.Rank), bytes, 0)
+	bytes := mem.Align(regionBytes, g.Device().Info().Granule)
+	segment, err := g.Device().Create(fmt.Sprint("doctor's region ", e.launcher.Rank), bytes, 0)
 	if err != nil {
 		e.warn("gpudirect", "it was not tried: "+err.Error(), "Free the GPU's memory, and run this again.")
 		return nil, func() {}
 	}
-	region := &transport.Region{Addr: segment.Addr(), Bytes: bytes, GPU: true, Ordinal: dev.Info().Ordinal, DmabufFD: -1}
-	if exporter, ok := segment.(interface{ DMABuf() (int, error) }); ok {
-		if fd, err := exporter.DMABuf(); err == nil {
-			region.DmabufFD = fd
-		}
-	}
-	return region, func() {
-		if region.DmabufFD >= 0 {
-			_ = syscall.Close(region.DmabufFD)
-		}
+	region, forget := g.GPURegion(segment, bytes)
+	return &region, func() {
+		forget()
 		_ = segment.Close()
 	}
 }

@@ -21,8 +21,6 @@ const (
 	tries = 3
 	// answerBit is set in the tag of an answer. The other bits number the burst.
 	answerBit transport.Tag = 1 << (transport.TagBits - 1)
-	// railBits hold a write's rail in its tag, since an arrival does not name it.
-	railBits = 5
 )
 
 // prober times one rail at a time. A write counts once the peer has answered it
@@ -80,7 +78,7 @@ func (p *prober) best(ctx context.Context, peer, rail int, bytes int64, enough t
 // burst sends bytes, and returns once every piece has been answered.
 func (p *prober) burst(ctx context.Context, peer, rail int, bytes int64) error {
 	p.bursts++
-	tag := (p.bursts<<railBits | transport.Tag(rail)) % answerBit
+	tag := p.bursts % answerBit
 	w := transport.Write{Peer: peer, Rail: rail, Dst: transport.Place{Offset: pieceBytes}, Bytes: min(bytes, pieceBytes), Tag: tag}
 	pieces, heard := bytes/w.Bytes, time.Now()
 	for posted, answered := int64(0), int64(0); answered < pieces; {
@@ -114,7 +112,7 @@ func (p *prober) step() []transport.Event {
 	events := p.events[:p.Poll(p.events[:])]
 	for _, event := range events {
 		if event.Kind == transport.Arrived && event.Tag&answerBit == 0 {
-			p.owed = append(p.owed, transport.Write{Peer: event.Peer, Rail: int(event.Tag % (1 << railBits)), Tag: event.Tag | answerBit})
+			p.owed = append(p.owed, transport.Write{Peer: event.Peer, Rail: event.Rail, Tag: event.Tag | answerBit})
 		}
 	}
 	kept := p.owed[:0]

@@ -35,7 +35,7 @@ func (g *Group) chooseNetwork(ctx context.Context) error {
 	if info.Kind == device.CUDA && s.Transport != choose.TCP {
 		segment, err := g.device.Create(fmt.Sprint(g.nonce, " trial ", g.Rank()), info.Granule, 0)
 		if err == nil {
-			region, release := g.gpuRegion(segment, info.Granule)
+			region, release := g.GPURegion(segment, info.Granule)
 			trial = &region
 			defer segment.Close()
 			defer release()
@@ -56,9 +56,9 @@ func (g *Group) chooseNetwork(ctx context.Context) error {
 	return nil
 }
 
-// gpuRegion describes a segment of GPU memory to the NICs: as a dma-buf if it
+// GPURegion describes a segment of GPU memory to the NICs: as a dma-buf if it
 // can be one, and otherwise for nvidia-peermem. Call release once it is registered.
-func (g *Group) gpuRegion(segment device.Segment, bytes int64) (region transport.Region, release func()) {
+func (g *Group) GPURegion(segment device.Segment, bytes int64) (region transport.Region, release func()) {
 	region = transport.Region{Addr: segment.Addr(), Bytes: bytes, GPU: true, Ordinal: g.device.Info().Ordinal, DmabufFD: -1}
 	if exporter, ok := segment.(interface{ DMABuf() (int, error) }); ok {
 		fd, err := exporter.DMABuf()
@@ -84,7 +84,7 @@ func (g *Group) connect(ctx context.Context) error {
 	}
 	if n.choice.DirectGPU {
 		var release func()
-		regions[proxy.WireRegion], release = g.gpuRegion(g.wire[local], g.heap.WireBytes)
+		regions[proxy.WireRegion], release = g.GPURegion(g.wire[local], g.heap.WireBytes)
 		defer release()
 	}
 	bare, err := n.choice.Connect(ctx, g.scheduler.Linked(g.Rank()), regions)
