@@ -120,7 +120,11 @@ func (e *exam) run(ctx context.Context) error {
 		return context.Cause(ctx)
 	}
 	if err != nil {
-		e.fail("launch", err.Error(), "Start all ranks together, with the same SHUNTER_SECRET and flags, and open their ports to each other; see docs/cluster.md.")
+		fix := "Start all ranks together, with the same SHUNTER_SECRET and flags, and open their ports to each other; see docs/cluster.md."
+		if e.member != nil {
+			fix = "Look at that rank's command, its output and its host's log; see docs/troubleshooting.md."
+		}
+		e.fail("launch", err.Error(), fix)
 	}
 	result := e.report()
 	if e.launcher.Rank != 0 && err != nil {

@@ -23,6 +23,35 @@ func (e *exam) examineJob(ctx context.Context) error {
 	if err := e.join(ctx); err != nil {
 		return err
 	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() { cancel(e.watch(ctx)) }()
+	err := e.examineRanks(ctx)
+	return cmp.Or(context.Cause(ctx), err)
+}
+
+// watch returns once a rank has been frozen for the timeout. The waits for other
+// ranks are far longer, since a rank that runs may have much to do.
+func (e *exam) watch(ctx context.Context) error {
+	const period = 250 * time.Millisecond
+	silences := make([]time.Duration, e.launcher.Size)
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(period):
+		}
+		for rank := range silences {
+			if e.member.Attendance(rank).Presence != cluster.Silent {
+				silences[rank] = 0
+			} else if silences[rank] += period; silences[rank] >= e.timeout() {
+				return fmt.Errorf("rank %d on %s is frozen, or cut off from the others", rank, e.member.Host(rank))
+			}
+		}
+	}
+}
+
+func (e *exam) examineRanks(ctx context.Context) error {
 	if err := e.exchange(ctx); err != nil {
 		return err
 	}

@@ -3,11 +3,13 @@ package doctor
 import (
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -106,6 +108,41 @@ func TestAJobThatCannotStart(t *testing.T) {
 	expect(t, runJob(t, 2, func(_ int, e *exam) { e.file = "no/such/file" }), false, "failure collect", "no/such/file")
 }
 
+// trigger calls a function when a text is written to it.
+type trigger struct {
+	text string
+	call func()
+}
+
+func (w trigger) Write(data []byte) (int, error) {
+	if strings.Contains(string(data), w.text) {
+		w.call()
+	}
+	return len(data), nil
+}
+
+func TestAFrozenRankIsNamed(t *testing.T) {
+	if long {
+		t.Run("long", testAFrozenRank)
+	}
+}
+
+func testAFrozenRank(t *testing.T) {
+	variables := launcherVariables(t, 2)
+	frozen := exec.CommandContext(t.Context(), os.Args[0], "doctor")
+	frozen.Env = append(variables(1), programVariable+"=1", "SHUNTER_RANKS_PER_NODE=1")
+	if err := frozen.Start(); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = frozen.Wait() })
+	e := newExam(append(variables(0), "SHUNTER_RANKS_PER_NODE=1", "SHUNTER_TIMEOUT=5"), io.Discard,
+		trigger{"measuring", func() { _ = frozen.Process.Signal(syscall.SIGSTOP) }})
+	if err := e.run(t.Context()); err == nil {
+		t.Error("the run passed")
+	}
+	expect(t, e.report(), false, "rank 1 on "+e.own.Host+" is frozen")
+}
+
 func TestHostsInNamespaces(t *testing.T) {
 	t.Parallel()
 	_, err := exec.LookPath("tc")
@@ -194,7 +231,7 @@ func TestCollectAloneTakesEveryGPU(t *testing.T) {
 }
 
 func TestTwoRailsOfSoftRoCE(t *testing.T) {
-	if os.Getenv("SHUNTER_TEST_LONG") == "1" || os.Getenv("SHUNTER_IN_GUEST") == "1" {
+	if long || os.Getenv("SHUNTER_IN_GUEST") == "1" {
 		t.Run("long", testSoftRoCE)
 	}
 }

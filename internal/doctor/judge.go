@@ -82,13 +82,12 @@ func (l link) ends(hosts []string) (from, to end) {
 	return end{hosts[l.From], cmp.Or(l.FromPort, fmt.Sprint("rank ", l.From))}, end{hosts[l.To], cmp.Or(l.ToPort, fmt.Sprint("rank ", l.To))}
 }
 
-// judgeLinks has rank 0 keep links of one kind, and report on them.
+// judgeLinks has rank 0 keep marked links of one kind, and report on them.
 func (e *exam) judgeLinks(links []link) {
 	if e.launcher.Rank != 0 || len(links) == 0 {
 		return
 	}
 	hosts := e.hosts()
-	markSlow(links, hosts)
 	e.links = append(e.links, links...)
 	var rates []float64
 	alive := map[pair]bool{}

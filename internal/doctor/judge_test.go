@@ -23,6 +23,7 @@ func judge(t *testing.T, hosts int, seed uint64, plant func(*link)) *report {
 			}
 		}
 	}
+	markSlow(links, e.hosts())
 	e.judgeLinks(links)
 	return e.report()
 }
@@ -75,6 +76,14 @@ func TestLinksWithinAHostSetNoStandard(t *testing.T) {
 	}
 }
 
+func TestPairsThatShareAHostTakeTurns(t *testing.T) {
+	hosts := []string{"a", "a", "b", "b", "c", "d"}
+	turns := schedule([]pair{{0, 2}, {1, 3}, {4, 5}}, func(rank int) string { return hosts[rank] })
+	if got := fmt.Sprint(turns); got != "[[[0 2] [4 5]] [[1 3]]]" {
+		t.Error(got)
+	}
+}
+
 func TestEveryPairGetsOneTurn(t *testing.T) {
 	var pairs []pair
 	for a := range 20 {
@@ -82,7 +91,7 @@ func TestEveryPairGetsOneTurn(t *testing.T) {
 			pairs = append(pairs, pairOf(a, b))
 		}
 	}
-	turns, seen := schedule(pairs), map[pair]bool{}
+	turns, seen := schedule(pairs, func(rank int) int { return rank }), map[pair]bool{}
 	for _, turn := range turns {
 		busy := map[int]bool{}
 		for _, p := range turn {

@@ -85,7 +85,9 @@ func (e *exam) checkPeers(ctx context.Context, g *engine.Group) error {
 		}
 	}
 	all, err := gather(ctx, e.member, links)
-	e.judgeLinks(slices.Concat(all...))
+	links = slices.Concat(all...)
+	markSlow(links, e.hosts())
+	e.judgeLinks(links)
 	return err
 }
 

@@ -42,17 +42,20 @@ func (s *survey) run(ctx context.Context, topology *round.Topology) ([]link, err
 		}
 	}
 	s.progress("measuring the links of %s of ranks", count(len(pairs), "pair"))
-	links, err := s.measure(ctx, pairs)
+	links, err := s.measure(ctx, schedule(pairs, func(rank int) int { return rank }))
 	if err != nil {
 		return links, err
 	}
-	// A link that was slow by chance, or beside others on its port, gets a second try.
-	markSlow(links, s.hosts())
+	// A link that was slow by chance, or beside others on its port, gets a second
+	// try, with its hosts to itself.
+	hosts := s.hosts()
+	markSlow(links, hosts)
 	suspects := map[pair]bool{}
 	for _, l := range links {
 		suspects[pairOf(l.From, l.To)] = suspects[pairOf(l.From, l.To)] || l.Slow
 	}
-	again, err := s.measure(ctx, slices.DeleteFunc(pairs, func(p pair) bool { return !suspects[p] }))
+	pairs = slices.DeleteFunc(pairs, func(p pair) bool { return !suspects[p] })
+	again, err := s.measure(ctx, schedule(pairs, func(rank int) string { return hosts[rank] }))
 	rates := map[[3]int]float64{}
 	for _, l := range again {
 		rates[[3]int{l.From, l.To, l.Rail}] = l.GBps
@@ -60,31 +63,35 @@ func (s *survey) run(ctx context.Context, topology *round.Topology) ([]link, err
 	for i, l := range links {
 		if l.Slow {
 			links[i].GBps = max(l.GBps, rates[[3]int{l.From, l.To, l.Rail}])
+			links[i].Slow = links[i].GBps < slowShare*l.usual
 		}
 	}
 	return links, err
 }
 
-// schedule deals pairs into turns, in none of which a rank comes twice.
-func schedule(pairs []pair) (turns [][]pair) {
-	type slot struct{ turn, rank int }
+// schedule deals pairs into turns, in none of which two pairs have a seat in common.
+func schedule[S comparable](pairs []pair, seat func(rank int) S) (turns [][]pair) {
+	type slot struct {
+		turn int
+		seat S
+	}
 	busy := map[slot]bool{}
 	for _, p := range pairs {
-		turn := 0
-		for busy[slot{turn, p[0]}] || busy[slot{turn, p[1]}] {
+		turn, a, b := 0, seat(p[0]), seat(p[1])
+		for busy[slot{turn, a}] || busy[slot{turn, b}] {
 			turn++
 		}
 		if turn == len(turns) {
 			turns = append(turns, nil)
 		}
 		turns[turn] = append(turns[turn], p)
-		busy[slot{turn, p[0]}], busy[slot{turn, p[1]}] = true, true
+		busy[slot{turn, a}], busy[slot{turn, b}] = true, true
 	}
 	return turns
 }
 
-func (s *survey) measure(ctx context.Context, pairs []pair) (links []link, err error) {
-	for _, turn := range schedule(pairs) {
+func (s *survey) measure(ctx context.Context, turns [][]pair) (links []link, err error) {
+	for _, turn := range turns {
 		turn = slices.DeleteFunc(turn, func(p pair) bool {
 			lost := func(rank int) bool { return s.failures[rank] >= hopeless && s.successes[rank] == 0 }
 			return lost(p[0]) || lost(p[1])
