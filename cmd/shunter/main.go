@@ -11,6 +11,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/doctor"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/place"
+	"github.com/shunter-ep/shunter/internal/report"
 	"github.com/shunter-ep/shunter/internal/soak"
 )
 
@@ -22,6 +23,6 @@ func rootCommand() *cobra.Command {
 		Short:   "Dispatch and combine for mixture-of-experts layers",
 		Version: engine.Version,
 	}
-	root.AddCommand(bench.Command(), place.Command(), soak.Command(), doctor.Command())
+	root.AddCommand(bench.Command(), place.Command(), soak.Command(), doctor.Command(), report.Command())
 	return root
 }

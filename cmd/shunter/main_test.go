@@ -18,6 +18,8 @@ func TestTheCommandLine(t *testing.T) {
 		{"soak --help", "--scenario name", 0},
 		{"doctor --help", "--collect file", 0},
 		{"doctor --collect --json", "needs the name of a file", 1},
+		{"report --help", "--perfetto file", 0},
+		{"report", "give the one directory", 1},
 		{"bnech", "Did you mean this?", 1},
 		{"bench --token 3", "see shunter bench --help", 1},
 	} {

@@ -147,7 +147,7 @@ func readRecorder[T layout.Recorder | layout.Totals](g *Group) (*T, error) {
 func (r *recorder) rails() (rails []trace.Rail) {
 	if p := r.proxy.Load(); p != nil {
 		for _, l := range p.Loads(nil) {
-			rails = append(rails, trace.Rail{Peer: l.Peer, Rail: l.Rail, Name: l.Name, Bytes: l.Bytes, Failed: l.Down})
+			rails = append(rails, trace.Rail{Peer: l.Peer, Rail: l.Rail, Name: l.Name, Bytes: l.Bytes, Failed: l.Failed})
 		}
 	}
 	return rails

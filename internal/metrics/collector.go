@@ -40,7 +40,7 @@ var (
 	received     = describe("received_bytes_total", "Bytes of the tokens that dispatches have brought from this peer.", "peer")
 	expertRows   = describe("expert_rows_total", "Rows for each of the rank's experts, counted from 0 on each rank.", "expert")
 	networkBytes = describe("network_bytes_total", "Bytes sent to this peer over this rail.", "peer", "rail")
-	railUp       = describe("rail_up", "1 if this rail to this peer is in use.", "peer", "rail")
+	railFailed   = describe("rail_failed", "1 if the rank has seen this rail to this peer fail.", "peer", "rail")
 	stalled      = describe("stalled", "1 while a wait has lasted over 0.1 s.")
 	broken       = describe("broken", "1 while the group is broken.")
 )
@@ -91,7 +91,7 @@ func (r Reading) collect(to chan<- prometheus.Metric) {
 	for _, rail := range r.Rails {
 		peer, index := strconv.Itoa(rail.Peer), strconv.Itoa(rail.Rail)
 		put(networkBytes, prometheus.CounterValue, float64(rail.Bytes), peer, index)
-		put(railUp, prometheus.GaugeValue, oneIf(!rail.Failed), peer, index)
+		put(railFailed, prometheus.GaugeValue, oneIf(rail.Failed), peer, index)
 	}
 	t := r.Totals
 	if t == nil {

@@ -165,6 +165,7 @@ func (m *Machine) giveUp(l *link, rail int, cause error, saw insight) {
 	r := &l.rails[rail]
 	r.cause, r.insight = cause, saw
 	r.down.Store(true)
+	r.failed.Store(saw >= sawSilence)
 	l.writes -= r.writes
 	l.broken |= 1 << rail
 	l.unsettled |= 1 << rail

@@ -14,14 +14,15 @@ type Load struct {
 	Bytes int64
 	// Busy is how long the rail has had unfinished writes. A spell counts once it is over.
 	Busy time.Duration
-	// Down says that the rail has failed, or that the peer has closed it.
-	Down bool
+	// Down says that the rail has failed, or that the peer has closed it. Failed
+	// says that this rank has seen it fail.
+	Down, Failed bool
 }
 
 // meter is the part of a rail that other goroutines read.
 type meter struct {
 	carried, busy atomic.Int64
-	down          atomic.Bool
+	down, failed  atomic.Bool
 }
 
 // Loads appends the load of every rail, by peer and then by rail.
@@ -30,7 +31,7 @@ func (m *Machine) Loads(loads []Load) []Load {
 		l := &m.links[i]
 		for j := range l.rails {
 			r := &l.rails[j]
-			loads = append(loads, Load{l.rank, j, r.name, r.carried.Load(), time.Duration(r.busy.Load()), r.down.Load()})
+			loads = append(loads, Load{l.rank, j, r.name, r.carried.Load(), time.Duration(r.busy.Load()), r.down.Load(), r.failed.Load()})
 		}
 	}
 	return loads

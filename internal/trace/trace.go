@@ -72,7 +72,8 @@ type Rail struct {
 	Peer int    `json:"peer"`
 	Rail int    `json:"rail"`
 	Name string `json:"name"`
-	// Bytes counts all that the rank has sent over it, and Failed is set if it is out of use.
+	// Bytes counts all that the rank has sent over it, and Failed is set if the rank
+	// has seen it fail.
 	Bytes  int64 `json:"bytes"`
 	Failed bool  `json:"failed,omitempty"`
 }

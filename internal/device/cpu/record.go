@@ -40,10 +40,9 @@ func (r *recorder) tick() { r.nowNs = int64(time.Since(r.opened)) }
 func (r *recorder) stamp(c *layout.Call, step layout.Step, n layout.Round) {
 	phase, begin, totals := step.Phase(), r.nowNs, &r.ring.Totals
 	r.tick()
-	*r.ring.Stamp(n, phase) = layout.Stamp{
-		BeginNs: begin, EndNs: r.nowNs, Wave: step.Wave, Kind: c.Terms().Kind,
-		Experts: uint16(c.Terms().Experts), Awaited: int16(r.awaited), Round: n,
-	}
+	s := r.ring.Stamp(n, phase)
+	s.BeginNs, s.EndNs, s.Wave, s.Kind = begin, r.nowNs, step.Wave, c.Terms().Kind
+	s.Experts, s.Awaited, s.Round = uint16(c.Terms().Experts), int16(r.awaited), n
 	totals.Steps[phase]++
 	totals.StepNs[phase] += uint64(r.nowNs - begin)
 	if r.awaited >= 0 {

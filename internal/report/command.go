@@ -1,0 +1,107 @@
+package report
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"unicode"
+
+	"github.com/spf13/cobra"
+
+	"github.com/shunter-ep/shunter/internal/trace"
+)
+
+type options struct{ page, perfetto, group string }
+
+// Command returns the report command.
+func Command() *cobra.Command {
+	var o options
+	cmd := &cobra.Command{
+		Use:   "report DIR",
+		Short: "Say what held a group up, from its ranks' traces",
+		Long: `Report reads the traces that the ranks of a group have left in a directory. It
+prints whether a slow rank, a slow link or a hot expert held the group up, and
+writes one page with the evidence, which needs no network.
+
+Ranks write traces when their group breaks, on request, and for --trace.`,
+		Example: `  shunter bench --trace traces && shunter report traces -o report.html
+  shunter report traces --perfetto rounds.json`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) != 1 {
+				return errors.New("give the one directory that holds the traces; see shunter report --help")
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) error { return o.run(args[0], cmd.OutOrStdout()) },
+	}
+	set := cmd.Flags()
+	set.SortFlags = false
+	set.StringVarP(&o.page, "output", "o", "report.html", "the `page` to write")
+	set.StringVar(&o.perfetto, "perfetto", "", "also write every step to this JSON `file`, which Perfetto opens")
+	set.StringVar(&o.group, "group", "", "the `id` that begins the names of a group's files (default the latest)")
+	return cmd
+}
+
+func (o *options) run(dir string, stdout io.Writer) error {
+	for _, path := range []string{o.page, o.perfetto} {
+		if strings.HasSuffix(path, trace.Extension) {
+			return fmt.Errorf("%s has the name of a trace; choose another", path)
+		}
+	}
+	if o.perfetto != "" && filepath.Clean(o.perfetto) == filepath.Clean(o.page) {
+		return errors.New("--output and --perfetto name the same file")
+	}
+	g, err := open(dir, o.group)
+	if err != nil {
+		return errors.New(printable(err.Error()))
+	}
+	g.lineUp()
+	v := g.judge()
+	if err := writeFile(o.page, func(w io.Writer) error { return g.writePage(w, v) }); err != nil {
+		return err
+	}
+	written := o.page
+	if o.perfetto != "" {
+		if err := writeFile(o.perfetto, g.writePerfetto); err != nil {
+			return err
+		}
+		written += " and " + o.perfetto
+	}
+	_, err = fmt.Fprintf(stdout, "%s\nWrote %s.\n", v.text(), written)
+	return err
+}
+
+func writeFile(path string, write func(io.Writer) error) error {
+	file, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(write(file), file.Close())
+}
+
+func (v *verdict) text() string {
+	var text strings.Builder
+	if len(v.Findings) == 0 {
+		fmt.Fprintf(&text, "Nothing to blame\n  %s\n", v.Calm)
+	}
+	for _, f := range v.Findings {
+		fmt.Fprintf(&text, "%s: %s\n  %s\n  %s\n", capital(string(f.Cause)), printable(f.Title), printable(f.Evidence), printable(f.Advice))
+	}
+	for _, note := range v.Notes {
+		fmt.Fprintln(&text, printable(note))
+	}
+	return text.String()
+}
+
+// printable keeps a trace's text from steering a terminal.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return ' '
+		}
+		return r
+	}, text)
+}

@@ -1,0 +1,150 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/layout"
+)
+
+const (
+	// An expert is hot with hotShare times the mean expert's rows, if that is sigmas
+	// beyond chance. It matters if its rank has heavyShare times the mean rank's.
+	hotShare   = 2
+	sigmas     = 5
+	heavyShare = 1.15
+	// slack is how much more time than its rows account for a rank may take.
+	slack = 1.5
+)
+
+// experts has the mean rows per dispatch, over the dispatches with the commonest
+// number of experts.
+type experts struct {
+	// rows is by expert, and byRank by rank. Both are -1 where nothing is recorded.
+	rows, byRank []float64
+	dispatches   int
+	// mean is that of the experts. meanRank and usualRank are of the ranks.
+	mean, meanRank, usualRank float64
+}
+
+// experts returns nil if no dispatch has counted any.
+func (g *group) experts() *experts {
+	seen := map[int]int{}
+	for _, r := range g.traced() {
+		for _, round := range r.Rounds {
+			if round.Load != nil {
+				seen[round.Load.Experts]++
+			}
+		}
+	}
+	if len(seen) == 0 {
+		return nil
+	}
+	count := slices.MaxFunc(slices.Sorted(maps.Keys(seen)), func(a, b int) int { return cmp.Compare(seen[a], seen[b]) })
+	e := &experts{rows: slices.Repeat([]float64{-1}, count), byRank: slices.Repeat([]float64{-1}, len(g.ranks))}
+	for _, r := range g.traced() {
+		e.add(r)
+	}
+	if e.mean, e.meanRank, e.usualRank = mean(known(e.rows)), mean(known(e.byRank)), median(known(e.byRank)); e.mean == 0 {
+		return nil
+	}
+	return e
+}
+
+func (e *experts) add(r *rank) {
+	sums, dispatches := map[int]float64{}, 0
+	for _, round := range r.Rounds {
+		if l := round.Load; l != nil && l.Experts == len(e.rows) {
+			dispatches++
+			for local, rows := range l.Rows {
+				sums[l.First+local] += float64(max(rows, 0))
+			}
+		}
+	}
+	if dispatches == 0 {
+		return
+	}
+	total := 0.0
+	for expert, sum := range sums {
+		e.rows[expert], total = sum/float64(dispatches), total+sum
+	}
+	e.byRank[r.Rank], e.dispatches = total/float64(dispatches), max(e.dispatches, dispatches)
+}
+
+func known(values []float64) []float64 {
+	return slices.DeleteFunc(slices.Clone(values), func(v float64) bool { return v < 0 })
+}
+
+func mean(values []float64) (sum float64) {
+	for _, v := range values {
+		sum += v
+	}
+	return sum / float64(max(len(values), 1))
+}
+
+// ratio compares a rank's rows with the usual rank's.
+func (e *experts) ratio(rank int) float64 { return max(e.byRank[rank], 0) / max(e.usualRank, 1) }
+
+// explain reports whether a rank's rows account for its lateness.
+func (e *experts) explain(rank int, l *lateness) bool {
+	return e != nil && e.ratio(rank) >= heavyShare && float64(l.ownNs) <= slack*e.ratio(rank)*float64(l.usualNs)
+}
+
+// hot reports whether an expert stands out. A benchmark repeats one routing, so
+// chance is reckoned for a single dispatch.
+func (e *experts) hot(expert int) bool {
+	return e.rows[expert] >= max(hotShare*e.mean, e.mean+sigmas*math.Sqrt(e.mean+1))
+}
+
+// of returns a rank's experts, the busiest first.
+func (e *experts) of(rank int) (own []int) {
+	for expert := layout.FirstOf(rank, len(e.byRank), len(e.rows)); expert < layout.FirstOf(rank+1, len(e.byRank), len(e.rows)); expert++ {
+		own = append(own, expert)
+	}
+	slices.SortStableFunc(own, func(a, b int) int { return cmp.Compare(e.rows[b], e.rows[a]) })
+	return own
+}
+
+// hotExperts has at most one finding, for all the ranks that their load holds back.
+func (g *group) hotExperts(e *experts, late []*lateness) []finding {
+	if e == nil {
+		return nil
+	}
+	f := finding{Cause: hotExpert, Advice: "Spread the load: shunter place plans where experts lie, and which to copy."}
+	owner := map[int]int{}
+	for rank, rows := range e.byRank {
+		own := e.of(rank)
+		hot := slices.DeleteFunc(slices.Clone(own), func(expert int) bool { return !e.hot(expert) })
+		switch held := late[rank] != nil && e.explain(rank, late[rank]); {
+		case held && len(own) > 0:
+			f.costNs, hot = max(f.costNs, late[rank].costNs()), own[:max(len(hot), 1)]
+		case rows < heavyShare*e.meanRank || len(hot) == 0:
+			continue
+		}
+		f.Ranks, f.Experts = append(f.Ranks, rank), append(f.Experts, hot...)
+		for _, expert := range hot {
+			owner[expert] = rank
+		}
+	}
+	if f.Ranks == nil {
+		return nil
+	}
+	slices.SortStableFunc(f.Experts, func(a, b int) int { return cmp.Compare(e.rows[b], e.rows[a]) })
+	top := f.Experts[0]
+	rank := owner[top]
+	if f.Title = fmt.Sprintf("Expert %d on %s is hot", top, g.names(rank)); !e.hot(top) {
+		f.Title = fmt.Sprintf("The experts of %s have too many rows", g.names(rank))
+	}
+	f.Evidence = fmt.Sprintf("Expert %d gets %.0f rows per dispatch, %.1f times the mean, and its rank has %.2f times the mean rank's rows.",
+		top, e.rows[top], e.rows[top]/e.mean, e.byRank[rank]/e.meanRank)
+	if l := late[rank]; l != nil && e.explain(rank, l) {
+		f.Evidence += fmt.Sprintf(" That rank keeps the others waiting for %s in the median of %d %s rounds, which its rows account for.", duration(l.ns), l.rounds, l.kind)
+	}
+	if len(f.Experts) > 1 {
+		f.Evidence += " Next by load: " + few(f.Experts[1:]) + "."
+	}
+	return []finding{f}
+}

@@ -1,0 +1,121 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/device"
+)
+
+// cause is what a finding blames.
+type cause string
+
+const (
+	failure   cause = "failure"
+	slowRank  cause = "slow rank"
+	slowLink  cause = "slow link"
+	hotExpert cause = "hot expert"
+)
+
+// finding is one thing that held the group up.
+type finding struct {
+	Cause cause
+	// Ranks are those at fault, or the ends of a link.
+	Ranks []int
+	// Rails are those of a slow link, and Experts the hot ones, hottest first.
+	Rails, Experts          []int
+	Title, Evidence, Advice string
+	// costNs is about how much time it took from the recorded rounds.
+	costNs int64
+}
+
+// verdict is all that the report concludes.
+type verdict struct {
+	// Findings has failures first, and then the costliest. Without any, Calm says why.
+	Findings []finding
+	Calm     string
+	Notes    []string
+
+	rails   []rail
+	experts *experts
+}
+
+// leastSamples is how often a thing must have been seen to be called persistent.
+const leastSamples = 5
+
+// tolerance is the difference between ranks or rails that is not worth a finding.
+type tolerance struct {
+	ns int64
+	// share is of the usual time.
+	share float64
+}
+
+func (t tolerance) exceeded(excessNs, usualNs int64) bool {
+	return excessNs >= t.ns && float64(excessNs) >= t.share*float64(usualNs)
+}
+
+// timeSlice is about how long a scheduler lets a thread or a process wait its turn.
+const timeSlice = int64(2 * time.Millisecond)
+
+// dedicated reports whether every rank has a GPU to itself.
+func (g *group) dedicated() bool { return g.Device == device.CUDA && g.Sharing <= 1 }
+
+func (g *group) judge() *verdict {
+	v := &verdict{Notes: slices.Clone(g.notes), rails: g.rails(), experts: g.experts()}
+	delays := g.delays()
+	late := g.lateRanks(delays)
+	findings := slices.Concat(g.hotExperts(v.experts, late), g.slowRanks(late, v.experts), g.slowLinks(v.rails, late))
+	if longest := longest(delays); longest.ns >= stallNs && late[longest.rank] == nil {
+		findings = append(findings, g.stall(longest))
+	} else if longest.ns > 0 {
+		v.Notes = append(v.Notes, fmt.Sprintf("The longest single delay was %s, in round %d.", duration(longest.ns), longest.Number))
+	}
+	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.costNs, a.costNs) })
+	v.Findings = slices.Concat(g.failures(), g.deadRails(v.rails), findings)
+
+	switch {
+	case len(g.ranks) == 1:
+		v.Calm = "A group of one rank waits for nobody."
+	case !persistent(delays):
+		v.Calm = "The ranks' traces have too few rounds in common to compare their times."
+	default:
+		v.Calm = "No rank, link or expert held the group up in the recorded rounds."
+	}
+	return v
+}
+
+// failures has a finding for each cause that the ranks give, the commonest first.
+func (g *group) failures() (findings []finding) {
+	witnesses, at := [][]int{}, map[string]int{}
+	for _, r := range g.traced() {
+		f := r.Failure
+		if f == nil {
+			continue
+		}
+		key := fmt.Sprint(f.Cause, f.Ranks)
+		if _, ok := at[key]; !ok {
+			at[key], witnesses = len(findings), append(witnesses, nil)
+			findings = append(findings, finding{Cause: failure, Ranks: f.Ranks, Title: g.failureTitle(f.Cause, f.Ranks), Evidence: f.Message})
+		}
+		witnesses[at[key]] = append(witnesses[at[key]], r.Rank)
+	}
+	for i := range findings {
+		findings[i].Advice = "Reported by " + g.names(witnesses[i]...) + "."
+		findings[i].costNs = int64(len(witnesses[i]))
+	}
+	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.costNs, a.costNs) })
+	return findings
+}
+
+func (g *group) failureTitle(cause string, ranks []int) string {
+	title := "The group broke"
+	if len(ranks) > 0 {
+		title += " over " + g.names(ranks...)
+	}
+	if cause != "" {
+		title += ": " + cause
+	}
+	return title
+}
