@@ -15,8 +15,10 @@ __all__ = [
     "BrokenError",
     "ExpertGroup",
     "Pending",
+    "Placement",
     "RefusedError",
     "Routed",
+    "Seating",
     "ShunterError",
     "__version__",
     "write_trace",
@@ -24,6 +26,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from shunter._native import ExpertGroup, Pending, Routed
+    from shunter._placement import Placement
+    from shunter._seating import Seating
 else:
 
     def __getattr__(name: str) -> object:

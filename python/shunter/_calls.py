@@ -10,6 +10,7 @@ from torch import Tensor, bfloat16, float32, int32, int64
 from shunter import _checks
 from shunter._errors import ShunterError
 from shunter._group import Fields, Group, Kind
+from shunter._placement import Placer
 from shunter._shared import SharedBuffers
 from shunter._streams import Detour
 
@@ -37,6 +38,8 @@ _TOKEN_UNIT = 256
 class Style(NamedTuple):
     """What a dispatch has chosen for its plan."""
 
+    # With a placement table, the seats of all ranks stand for the experts.
+    experts: int
     # This is the most tokens on any rank, or 0 for exact sizing.
     cap: int
     align: int
@@ -59,12 +62,12 @@ class Plan(NamedTuple):
 class Recipe:
     """A plan's shape, and the functions that pack its calls."""
 
-    def __init__(self, group: Group, experts: int, topk: int, style: Style) -> None:
+    def __init__(self, group: Group, topk: int, style: Style) -> None:
         self._group, self._cap = group, style.cap
         tree = {"Ranks": not style.late, "Nodes": not style.late and group.nodes > 1}
         self.shape: Fields = {
             "TopK": topk,
-            "Experts": experts,
+            "Experts": style.experts,
             "ByExpert": True,
             "Align": style.align,
             "Tree": tree,
@@ -133,15 +136,15 @@ class Flight:
 class Calls:
     """The calls of one group. Each is collective, also where it only refuses."""
 
-    def __init__(self, group: Group, experts: int) -> None:
-        self.group, self.experts = group, experts
-        self.local = group.local_experts(experts)
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.placers: list[Placer] = []
         self.shared = SharedBuffers(group)
         self._recipes: dict[tuple[int, Style], Recipe] = {}
 
     def recipe(self, topk: int, style: Style) -> Recipe:
         if (topk, style) not in self._recipes:
-            self._recipes[topk, style] = Recipe(self.group, self.experts, topk, style)
+            self._recipes[topk, style] = Recipe(self.group, topk, style)
         return self._recipes[topk, style]
 
     @contextlib.contextmanager
@@ -163,9 +166,12 @@ class Calls:
         return value.contiguous()
 
     def dispatch(
-        self, x: Tensor, ids: Tensor, weights: Tensor, style: Style, asynchronous: bool = False
+        self, x: Tensor, ids: Tensor, weights: Tensor, placer: Tensor | None, style: Style, asynchronous: bool = False
     ) -> tuple[Tensor, Tensor, Plan, Flight]:
-        """Makes a plan. Returns the rows, and the row after each expert's last, which is yet to be aligned."""
+        """Makes a plan. Returns the rows, and the row after each expert's last, which is yet to be aligned.
+
+        `placer` holds an index into `placers`. Were it a number, each layer would be compiled apart.
+        """
         with self.turn(Kind.DISPATCH):
             x = self._dense("x", x, bfloat16, None, None)
             tokens, hidden = x.shape
@@ -174,6 +180,8 @@ class Calls:
             if 0 < style.cap < tokens:
                 raise ShunterError(f"x has {tokens} tokens, but max_tokens is {style.cap}; raise it on all ranks")
             recipe = self.recipe(ids.shape[1], style)
+            if placer is not None:
+                ids = self.placers[int(placer)].place(ids)
             with self._flight(asynchronous) as flight:
                 home = flight.empty(recipe.home_bytes(tokens), dtype=torch.uint8)
                 if style.cap:
@@ -184,7 +192,8 @@ class Calls:
                     counted = torch.tensor((size.rows, size.arrivals, size.relayed, size.most_tokens), device="cpu")
                 away = flight.empty(size.away_bytes, dtype=torch.uint8)
                 plan = Plan(weights, flight.empty(size.rows, dtype=float32), home, away, counted)
-                rows, ends = flight.empty(size.rows, hidden, dtype=bfloat16), flight.empty(self.local, dtype=int32)
+                rows = flight.empty(size.rows, hidden, dtype=bfloat16)
+                ends = flight.empty(self.group.local_experts(style.experts), dtype=int32)
                 words = _words(x, rows, ids, weights, plan.row_weights, ends)
                 block = recipe.pack_dispatch(flight.stream, *recipe.describe(plan), flight.split, 2 * hidden, *words)
                 flight.run(block, x, ids, weights)

@@ -14,9 +14,13 @@ from shunter._calls import Calls, Plan, Style
 from shunter._errors import RefusedError, ShunterError, reason_of
 from shunter._group import Kind
 from shunter._meeting import gather_through
+from shunter._placement import Placement
+from shunter._seating import Seating
 
 T = TypeVar("T")
 
+# These are the name of a group, and the fields of a Style.
+_Terms = tuple[str, int, int, int, bool]
 _HEAP = 1 << 30
 
 
@@ -31,7 +35,7 @@ class Routed:
     rows: Tensor
     ends: Tensor
     _plan: tuple[Tensor, ...] = field(repr=False)
-    _terms: tuple[str, int, int, bool] = field(repr=False)
+    _terms: _Terms = field(repr=False)
 
 
 class Pending(Generic[T]):
@@ -63,7 +67,7 @@ class ExpertGroup:
         all_gather = gather_through(group)
         self._experts = _agree_on_experts(experts, all_gather)
         self._group = _group.join(group.rank(), group.size(), all_gather, _HEAP)
-        self._calls = Calls(self._group, self._experts)
+        self._calls = Calls(self._group)
         self._name, self._one_node = _ops.register(self._calls), self._group.nodes == 1
 
     @property
@@ -81,7 +85,7 @@ class ExpertGroup:
 
     @property
     def local_experts(self) -> range:
-        """Has the ids of this rank's experts, unless a dispatch is given a placement."""
+        """Has the ids of this rank's experts, unless a dispatch is given a seating."""
         return range(self.rank * self._experts // self.size, (self.rank + 1) * self._experts // self.size)
 
     def dispatch(
@@ -90,20 +94,22 @@ class ExpertGroup:
         ids: Tensor,
         weights: Tensor,
         *,
+        seating: Seating | None = None,
         max_tokens: int | None = None,
         align: int = 1,
         shared: bool = False,
     ) -> Routed:
         """Sends each token to its experts. It is differentiable in `x` and `weights`.
 
-        `x` is BF16 [tokens, hidden]. `ids` and `weights` are [tokens, top-k], and the id -1 is no expert.
+        `x` is BF16 [tokens, hidden]. `ids` and `weights` are [tokens, top-k], and the id -1 is no expert. With a
+        `seating`, this rank's seats take the place of its experts.
 
         `max_tokens` bounds the tokens of every rank. The host then waits for nothing and shapes are fixed, as a CUDA
         graph needs: `rows` has room for the worst case, and is undefined from `ends[-1]` on. `align` pads each expert's
         rows with zeros to a multiple of it. `shared` says that the experts will write into a `shared_buffer`.
         """
-        ids, weights, terms = self._prepare(x, ids, weights, max_tokens, align, shared)
-        return _routed(_ops.dispatch(x, ids, weights, *terms), weights, terms)
+        ids, weights, placer, terms = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
+        return _routed(_ops.dispatch(x, ids, weights, placer, *terms), weights, terms)
 
     def combine(self, rows: Tensor, routed: Routed) -> Tensor:
         """Returns the weighted sum of each token's rows, as BF16 [tokens, width]. It is differentiable.
@@ -120,22 +126,27 @@ class ExpertGroup:
         ids: Tensor,
         weights: Tensor,
         *,
+        seating: Seating | None = None,
         max_tokens: int | None = None,
         align: int = 1,
         shared: bool = False,
     ) -> Pending[Routed]:
         """Is `dispatch`, but lets other work overlap with it. The arguments must stay unchanged until the wait."""
         if torch.compiler.is_compiling():
-            routed = self.dispatch(x, ids, weights, max_tokens=max_tokens, align=align, shared=shared)
+            routed = self.dispatch(x, ids, weights, seating=seating, max_tokens=max_tokens, align=align, shared=shared)
             return Pending(lambda: routed)
-        ids, weights, terms = self._prepare(x, ids, weights, max_tokens, align, shared)
+        ids, weights, placer, terms = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
         with torch.no_grad():
-            rows, ends, plan, flight = self._calls.dispatch(x, ids, weights, Style(*terms[1:]), asynchronous=True)
+            rows, ends, plan, flight = self._calls.dispatch(
+                x, ids, weights, placer, Style(*terms[1:]), asynchronous=True
+            )
 
         def finish(differentiable: bool) -> Routed:
             flight.finish()
             with torch.set_grad_enabled(differentiable):
-                return _routed(_ops.dispatched(x, ids, weights, *terms, (rows, ends, *plan[1:])), weights, terms)
+                return _routed(
+                    _ops.dispatched(x, ids, weights, placer, *terms, (rows, ends, *plan[1:])), weights, terms
+                )
 
         return Pending(functools.partial(finish, torch.is_grad_enabled()))
 
@@ -166,6 +177,13 @@ class ExpertGroup:
             self._calls.shared.refuse(error)
         return self._calls.shared.make(size).view(torch.bfloat16).view(rows, width)
 
+    def seat(self, placement: Placement, seats: int | None = None) -> Seating:
+        """Is collective, and puts a placement table on the device, for the dispatches of one layer or of several.
+
+        `seats` is the number of experts for which each rank has room, by default the most that the table gives one.
+        """
+        return Seating(self._calls, self._name, self._experts, placement, seats)
+
     def check(self) -> None:
         """Raises the failure of a call that has ended on the GPU. It does not wait, and is not collective."""
         self._group.call("check", {})
@@ -177,19 +195,22 @@ class ExpertGroup:
         self._group.close()
 
     def _prepare(
-        self, x: Any, ids: Any, weights: Any, max_tokens: Any, align: Any, shared: Any
-    ) -> tuple[Tensor, Tensor, tuple[str, int, int, bool]]:
+        self, x: Any, ids: Any, weights: Any, seating: Any, max_tokens: Any, align: Any, shared: Any
+    ) -> tuple[Tensor, Tensor, Tensor | None, _Terms]:
         """Checks what the operator's schema would reject on this rank alone, and converts the routing's types."""
         if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
             found = ", ".join(type(value).__name__ for value in (x, ids, weights))
             self._group.refuse(Kind.DISPATCH, ShunterError(f"x, ids and weights must be tensors, not {found}"))
+        if seating is not None and not (isinstance(seating, Seating) and seating._name == self._name):
+            self._group.refuse(Kind.DISPATCH, ShunterError("seating must be a Seating that this group has made"))
+        placer, experts = (None, self._experts) if seating is None else (seating._index, seating._all_seats)
         try:
             cap = 0 if max_tokens is None else _checks.count("max_tokens", max_tokens, 1)
-            terms = self._name, cap, _checks.count("align", align, 1), bool(shared) and self._one_node
+            terms = self._name, experts, cap, _checks.count("align", align, 1), bool(shared) and self._one_node
         except ShunterError as error:
             self._group.refuse(Kind.DISPATCH, error)
         ids = ids.long() if ids.dtype in (torch.int32, torch.int16) else ids
-        return ids, weights.float() if weights.is_floating_point() else weights, terms
+        return ids, weights.float() if weights.is_floating_point() else weights, placer, terms
 
     def _admit(self, rows: Any, routed: Any) -> None:
         if not (isinstance(rows, Tensor) and isinstance(routed, Routed)):
@@ -199,9 +220,9 @@ class ExpertGroup:
             self._group.refuse(Kind.COMBINE, ShunterError("its rows were dispatched by another group"))
 
 
-def _routed(outputs: tuple[Tensor, ...], weights: Tensor, terms: tuple[str, int, int, bool]) -> Routed:
+def _routed(outputs: tuple[Tensor, ...], weights: Tensor, terms: _Terms) -> Routed:
     rows, ends, *tables = outputs
-    align = terms[2]
+    align = terms[3]
     return Routed(
         rows, ends if align == 1 else (ends + (align - 1)) // align * align, (weights.detach(), *tables), terms
     )

@@ -16,15 +16,15 @@ from shunter._calls import Calls, Plan, Style
 from shunter._errors import ShunterError
 
 _groups: weakref.WeakValueDictionary[str, Calls] = weakref.WeakValueDictionary()
+_ROUTING = "Tensor ids, Tensor weights, Tensor? placer"
 _PLAN = "Tensor weights, Tensor row_weights, Tensor home, Tensor away, Tensor counted"
-_TERMS = "str group, int cap, int align, bool late"
+_TERMS = "str group, int experts, int cap, int align, bool late"
 
 
 def register(calls: Calls) -> str:
     """Returns a group's name. The compiler's caches outlive the process, so it covers all that shapes depend on."""
     group = calls.group
     name = f"{group.number}/{group.rank}/{zlib.crc32(repr((shunter.__version__, group.node_of)).encode()):x}"
-    name += f"/{calls.experts}"
     _groups[name] = calls
     return name
 
@@ -46,12 +46,16 @@ def _operator(name: str, schema: str) -> Any:
     return torch.library.custom_op(f"shunter::{name}", mutates_args=(), schema=schema)
 
 
-def _dispatch(x: Tensor, ids: Tensor, weights: Tensor, group: str, *style: Any) -> tuple[Tensor, ...]:
-    rows, ends, plan, _ = _find(group).dispatch(x, ids, weights, Style(*style))
+def _dispatch(
+    x: Tensor, ids: Tensor, weights: Tensor, placer: Tensor | None, group: str, *style: Any
+) -> tuple[Tensor, ...]:
+    rows, ends, plan, _ = _find(group).dispatch(x, ids, weights, placer, Style(*style))
     return rows, ends, *plan[1:]
 
 
-def _dispatch_shapes(x: Tensor, ids: Tensor, weights: Tensor, group: str, *terms: Any) -> tuple[Tensor, ...]:
+def _dispatch_shapes(
+    x: Tensor, ids: Tensor, weights: Tensor, placer: Tensor | None, group: str, *terms: Any
+) -> tuple[Tensor, ...]:
     calls, style = _find(group), Style(*terms)
     if x.dim() != 2 or ids.dim() != 2:
         raise ShunterError(f"x and ids must be matrices, but have {x.dim()} and {ids.dim()} dimensions")
@@ -64,7 +68,7 @@ def _dispatch_shapes(x: Tensor, ids: Tensor, weights: Tensor, group: str, *terms
         counted = torch.empty(4, dtype=int64, device="cpu")
     rows, home, away = sizes
     plan = x.new_empty(rows, dtype=float32), x.new_empty(home, dtype=uint8), x.new_empty(away, dtype=uint8), counted
-    return x.new_empty(rows, x.shape[1]), x.new_empty(calls.local, dtype=int32), *plan
+    return x.new_empty(rows, x.shape[1]), x.new_empty(calls.group.local_experts(style.experts), dtype=int32), *plan
 
 
 def _repeat(x: Tensor, *arguments: Any) -> Tensor:
@@ -82,9 +86,7 @@ def _add(rows: Tensor, values: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]
     return calls.add(rows, values, plan, style)
 
 
-dispatch = _operator("dispatch", f"(Tensor x, Tensor ids, Tensor weights, {_TERMS}) -> ({', '.join(6 * ['Tensor'])})")(
-    _dispatch
-)
+dispatch = _operator("dispatch", f"(Tensor x, {_ROUTING}, {_TERMS}) -> ({', '.join(6 * ['Tensor'])})")(_dispatch)
 combine = _operator("combine", f"(Tensor rows, {_PLAN}, {_TERMS}) -> Tensor")(_combine)
 repeat = _operator("combine_backward", f"(Tensor x, {_PLAN}, {_TERMS}) -> Tensor")(_repeat)
 add = _operator("dispatch_backward", f"(Tensor rows, Tensor values, {_PLAN}, {_TERMS}) -> (Tensor, Tensor)")(_add)
@@ -99,18 +101,18 @@ add.register_fake(
 
 def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(inputs[2], *output[2:])
-    ctx.terms = inputs[3:7]
+    ctx.terms = inputs[4:9]
 
 
 def _dispatch_gradients(ctx: Any, rows: Tensor, _: Any, row_weights: Tensor, *__: Any) -> tuple[Tensor | None, ...]:
     x, weights = add(rows, row_weights, *ctx.saved_tensors, *ctx.terms)
-    return x, None, weights, None, None, None, None
+    return x, None, weights, *(None,) * 6
 
 
 def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     # Only the weights' gradient needs the experts' rows, which are by far the largest part.
     ctx.save_for_backward(inputs[0] if inputs[2].requires_grad else None, *inputs[1:6])
-    ctx.terms = inputs[6:10]
+    ctx.terms = inputs[6:11]
 
 
 def _combine_gradients(ctx: Any, y: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,7 +120,7 @@ def _combine_gradients(ctx: Any, y: Tensor) -> tuple[Tensor | None, ...]:
     rows, *plan = ctx.saved_tensors
     spread = repeat(y, *plan, *ctx.terms)
     row_weights = None if rows is None else (spread * rows).sum(dim=1, dtype=float32)
-    return spread.mul_(plan[1].unsqueeze(1)), None, row_weights, *(None,) * 7
+    return spread.mul_(plan[1].unsqueeze(1)), None, row_weights, *(None,) * 8
 
 
 dispatch.register_autograd(_dispatch_gradients, setup_context=_remember_dispatch)

@@ -1,0 +1,175 @@
+"""A placement table in force, and the care of the experts' tensors that goes with it."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from shunter import _exchange, _placement
+from shunter._calls import Calls
+from shunter._errors import ShunterError
+from shunter._group import Kind
+from shunter._placement import Placement, Placer
+
+
+class Seating:
+    """Gives every rank the same number of seats, each with a copy of an expert or nothing. ExpertGroup.seat makes one.
+
+    A rank keeps its experts in tensors whose first dimension is its seats. The methods are collective.
+    """
+
+    def __init__(self, calls: Calls, name: str, experts: int, placement: Placement, seats: int | None) -> None:
+        self._calls, self._group, self._name, self._experts = calls, calls.group, name, experts
+        with calls.turn(Kind.DISPATCH):
+            self._check_table(placement)
+        _exchange.agree(calls, "their placement tables", placement)
+        self._placer = Placer(calls.group, placement, 0 if seats is None else seats)
+        self._all_seats = self._placer.seats
+        with torch.inference_mode(False):
+            self._index = torch.tensor(len(calls.placers), device="cpu")
+        calls.placers.append(self._placer)
+
+    @property
+    def placement(self) -> Placement:
+        return self._placer.placement
+
+    @property
+    def seats(self) -> int:
+        """Is the number of seats on each rank."""
+        return self._placer.seats_per_rank
+
+    @property
+    def local_experts(self) -> tuple[int, ...]:
+        """Has the ids of the experts in this rank's first seats. Any further seats are empty."""
+        return self.placement.ranks[self._group.rank]
+
+    def plan(self, counts: Tensor, replicas: int | None = None) -> Placement:
+        """Returns a table that evens out the load, from how often this rank's tokens chose each expert.
+
+        `replicas` is the number of extra copies in all, by default enough to fill the seats. Lost ranks get nothing.
+        """
+        with self._calls.turn(Kind.DISPATCH):
+            mine = _placement._integers("counts", counts)
+            if len(mine) != self._experts:
+                raise ShunterError(f"counts has {len(mine)} values, but there are {self._experts} experts")
+        _exchange.agree(self._calls, "the number of replicas", replicas)
+        total = _exchange.gather(self._calls, torch.tensor(mine, device="cpu")).sum(dim=0)
+        living = self._living()
+        room = len(living) * min(self.seats, self._experts)
+        if room < self._experts + (replicas or 0):
+            wanted = f"{self._experts} experts and {replicas or 0} replicas"
+            raise ShunterError(f"{len(living)} ranks with {self.seats} seats each have no room for {wanted}")
+        replicas = room - self._experts if replicas is None else replicas
+        table = Placement.plan(total, len(living), replicas, [self._group.node_of[rank] for rank in living])
+
+        def spread(lists: Sequence[Sequence[int]]) -> list[Sequence[int]]:
+            by_rank = dict(zip(living, lists, strict=True))
+            return [by_rank.get(rank, ()) for rank in range(self._group.size)]
+
+        return Placement(self._experts, spread(table.ranks), table.shares and spread(table.shares))
+
+    def swap(
+        self, placement: Placement, tensors: Iterable[Tensor], optimizer: torch.optim.Optimizer | None = None
+    ) -> list[int]:
+        """Puts another table in force, and moves the tensors, and the optimizer's state for them, to match.
+
+        All stay at their addresses, so graphs need no new capture. After an error nothing has changed. Returns those of
+        this rank's experts whose every copy was lost: their seats are zero, for the caller to fill.
+        """
+        with self._calls.turn(Kind.DISPATCH):
+            self._check_table(placement)
+            if placement.seats_per_rank > self.seats:
+                raise ShunterError(
+                    f"the table gives a rank {placement.seats_per_rank} experts, but it has {self.seats} seats"
+                )
+            moving = self._with_state(self._check_tensors(tensors), optimizer)
+        _exchange.agree(self._calls, "their placement tables or their tensors", (placement, _describe(moving)))
+
+        me, old, holders = self._group.rank, self.placement.ranks, self._holders()
+        targets: list[list[int]] = [[] for _ in range(self.seats)]
+        coming, missing = [], []
+        for rank in self._living():
+            for seat, expert in enumerate(placement.ranks[rank]):
+                if expert not in holders:
+                    missing += [expert] if rank == me else []
+                elif old[rank][seat : seat + 1] != (expert,):
+                    source, its_seat = self._nearest(holders[expert], rank)
+                    targets[its_seat] += [rank] if source == me else []
+                    coming += [(source, its_seat, seat)] if rank == me else []
+        # All arrives before anything changes, since a rank may die meanwhile.
+        arrivals = [_exchange.exchange(self._calls, tensor, targets) for tensor in moving]
+        self._placer.swap(placement)
+        filled = [seat for _, _, seat in sorted(coming)]
+        empty = [*map(self.local_experts.index, missing), *range(len(self.local_experts), self.seats)]
+        with torch.no_grad():
+            for tensor, arrived in zip(moving, arrivals, strict=True):
+                tensor[filled], tensor[empty] = arrived, 0
+        return missing
+
+    def sum_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Gives every copy of an expert the sum of their gradients, to the same bits. Call it once before each step."""
+        holders = self._holders()
+        if all(len(copies) == 1 for copies in holders.values()):
+            return
+        with self._calls.turn(Kind.DISPATCH):
+            gradients = [tensor.grad for tensor in self._check_tensors(parameters) if tensor.grad is not None]
+        _exchange.agree(self._calls, "their gradients' shapes", _describe(gradients))
+        shared = {seat: holders[expert] for seat, expert in enumerate(self.local_experts) if len(holders[expert]) > 1}
+        targets = [[rank for rank, _ in shared.get(seat, ())] for seat in range(self.seats)]
+        order = [seat for _, seat in sorted((copy, seat) for seat, copies in shared.items() for copy in copies)]
+        for gradient in gradients:
+            arrived = _exchange.exchange(self._calls, gradient, targets)
+            for seat in shared:
+                total = torch.zeros_like(gradient[seat], dtype=torch.promote_types(gradient.dtype, torch.float32))
+                for index in (index for index, owner in enumerate(order) if owner == seat):
+                    total += arrived[index]
+                gradient[seat] = total
+
+    def _living(self) -> list[int]:
+        return list(range(self._group.size))
+
+    def _holders(self) -> dict[int, list[tuple[int, int]]]:
+        """Returns the rank and the seat of each expert's living copies, by ascending rank."""
+        holders: dict[int, list[tuple[int, int]]] = {}
+        for rank in self._living():
+            for seat, expert in enumerate(self.placement.ranks[rank]):
+                holders.setdefault(expert, []).append((rank, seat))
+        return holders
+
+    def _nearest(self, copies: list[tuple[int, int]], rank: int) -> tuple[int, int]:
+        node_of = self._group.node_of
+        return min(copies, key=lambda copy: (node_of[copy[0]] != node_of[rank], (copy[0] - rank) % len(node_of)))
+
+    def _check_table(self, placement: object) -> None:
+        if not isinstance(placement, Placement):
+            raise ShunterError(f"placement must be a Placement, not {type(placement).__name__}")
+        if (placement.experts, len(placement.ranks)) != (self._experts, self._group.size):
+            raise ShunterError(
+                f"the table has {placement.experts} experts on {len(placement.ranks)} ranks, "
+                f"but the group has {self._experts} on {self._group.size}"
+            )
+
+    def _check_tensors(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        # Iterating over a tensor would give its rows.
+        listed = [tensors] if isinstance(tensors, Tensor) else list(dict.fromkeys(tensors))
+        for tensor in listed:
+            if not isinstance(tensor, Tensor) or tensor.shape[:1] != (self.seats,) or tensor.numel() == 0:
+                found = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+                raise ShunterError(
+                    f"each tensor must have values for each of the {self.seats} seats, but one is {found}"
+                )
+        return listed
+
+    def _with_state(self, tensors: list[Tensor], optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
+        if any(tensor.is_leaf and tensor.grad is not None and tensor.grad.any() for tensor in tensors):
+            raise ShunterError("a tensor has a gradient, which would stay behind; swap after the step and zero_grad")
+        if not torch.is_inference_mode_enabled() and any(tensor.is_inference() for tensor in tensors):
+            raise ShunterError("a tensor was made in inference mode, so the swap must run in that mode too")
+        states = [] if optimizer is None else [optimizer.state.get(tensor, {}) for tensor in tensors]
+        # What has no dimensions, such as a count of steps, is the same for all experts.
+        followers = [value for state in states for value in state.values() if isinstance(value, Tensor) and value.dim()]
+        return self._check_tensors([*tensors, *followers])
+
+
+def _describe(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
