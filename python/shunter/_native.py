@@ -13,7 +13,7 @@ from shunter import _checks, _group, _ops
 from shunter._calls import Calls, Plan, Style
 from shunter._errors import RefusedError, ShunterError, reason_of
 from shunter._group import Kind
-from shunter._meeting import gather_through
+from shunter._meeting import gather_through, process_group
 from shunter._placement import Placement
 from shunter._seating import Seating
 
@@ -59,11 +59,7 @@ class ExpertGroup:
     """
 
     def __init__(self, experts: int, group: dist.ProcessGroup | None = None) -> None:
-        if group is None and not dist.is_initialized():
-            raise ShunterError("the ranks meet through PyTorch; call torch.distributed.init_process_group first")
-        group = dist.group.WORLD if group is None else group
-        if not isinstance(group, dist.ProcessGroup):
-            raise ShunterError(f"group must be a process group of which this rank is a member, not {group!r}")
+        group = process_group(group)
         all_gather = gather_through(group)
         self._experts = _agree_on_experts(experts, all_gather)
         self._group = _group.join(group.rank(), group.size(), all_gather, _HEAP)

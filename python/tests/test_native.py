@@ -3,6 +3,9 @@
 import functools
 import gc
 import itertools
+import runpy
+from pathlib import Path
+from unittest import mock
 
 import layers
 import pytest
@@ -266,6 +269,13 @@ def test_a_closed_group_says_so(rank):
     group.close()
     with pytest.raises(shunter.ShunterError, match="closed"):
         group.dispatch(*Batch(TOKENS).inputs(rank.number, rank.device))
+
+
+def test_the_short_example_runs(rank):
+    with rank.settings(4), mock.patch.object(dist, "init_process_group"):
+        names = runpy.run_path(Path(__file__).parents[2] / "examples/python/layer.py")
+    assert names["y"].shape == names["x"].shape and names["mine"].grad.any()
+    dist.barrier()
 
 
 def test_a_group_needs_a_process_group():
