@@ -8,14 +8,16 @@ import (
 	"slices"
 
 	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/trace"
 )
 
 const (
 	// An expert is hot with hotShare times the mean expert's rows, if that is sigmas
 	// beyond chance. It matters if its rank has heavyShare times the mean rank's.
-	hotShare   = 2
-	sigmas     = 5
-	heavyShare = 1.15
+	hotShare        = 2
+	sigmas          = 5
+	heavyShare      = 1.15
+	leastDispatches = 3
 	// slack is how much more time than its rows account for a rank may take.
 	slack = 1.5
 )
@@ -25,7 +27,9 @@ const (
 type experts struct {
 	// rows is by expert, and byRank by rank. Both are -1 where nothing is recorded.
 	rows, byRank []float64
-	dispatches   int
+	// usual has what each expert reaches in three dispatches of four.
+	usual      []float64
+	dispatches int
 	// mean is that of the experts. meanRank and usualRank are of the ranks.
 	mean, meanRank, usualRank float64
 }
@@ -34,17 +38,15 @@ type experts struct {
 func (g *group) experts() *experts {
 	seen := map[int]int{}
 	for _, r := range g.traced() {
-		for _, round := range r.Rounds {
-			if round.Load != nil {
-				seen[round.Load.Experts]++
-			}
+		for _, l := range r.Loads() {
+			seen[l.Experts]++
 		}
 	}
 	if len(seen) == 0 {
 		return nil
 	}
 	count := slices.MaxFunc(slices.Sorted(maps.Keys(seen)), func(a, b int) int { return cmp.Compare(seen[a], seen[b]) })
-	e := &experts{rows: slices.Repeat([]float64{-1}, count), byRank: slices.Repeat([]float64{-1}, len(g.ranks))}
+	e := &experts{usual: make([]float64, count), rows: slices.Repeat([]float64{-1}, count), byRank: slices.Repeat([]float64{-1}, len(g.ranks))}
 	for _, r := range g.traced() {
 		e.add(r)
 	}
@@ -55,23 +57,48 @@ func (g *group) experts() *experts {
 }
 
 func (e *experts) add(r *rank) {
-	sums, dispatches := map[int]float64{}, 0
-	for _, round := range r.Rounds {
-		if l := round.Load; l != nil && l.Experts == len(e.rows) {
+	all, dispatches := map[int][]float64{}, 0
+	for _, l := range r.Loads() {
+		if l.Experts == len(e.rows) {
 			dispatches++
 			for local, rows := range l.Rows {
-				sums[l.First+local] += float64(max(rows, 0))
+				all[l.First+local] = append(all[l.First+local], float64(max(rows, 0)))
 			}
 		}
 	}
 	if dispatches == 0 {
 		return
 	}
-	total := 0.0
-	for expert, sum := range sums {
-		e.rows[expert], total = sum/float64(dispatches), total+sum
+	e.byRank[r.Rank], e.dispatches = 0, max(e.dispatches, dispatches)
+	for _, expert := range slices.Sorted(maps.Keys(all)) {
+		e.rows[expert], e.usual[expert] = mean(all[expert]), quantile(all[expert], 0.25)
+		e.byRank[r.Rank] += e.rows[expert]
 	}
-	e.byRank[r.Rank], e.dispatches = total/float64(dispatches), max(e.dispatches, dispatches)
+}
+
+// imbalance returns the busiest rank's rows over the mean rank's, in the median
+// dispatch. Unlike the means, it shows layers that each have another hot expert.
+func (g *group) imbalance() float64 {
+	rounds := map[uint32][]float64{}
+	for _, r := range g.traced() {
+		for _, round := range r.Rounds {
+			if round.Load != nil {
+				rounds[round.Number] = append(rounds[round.Number], float64(rowsOf(round.Load)))
+			}
+		}
+	}
+	var ratios []float64
+	for _, rows := range rounds {
+		ratios = append(ratios, slices.Max(rows)/max(mean(rows), 1))
+	}
+	return median(ratios)
+}
+
+func rowsOf(l *trace.Load) (rows int64) {
+	for _, n := range l.Rows {
+		rows += int64(n)
+	}
+	return rows
 }
 
 func known(values []float64) []float64 {
@@ -93,10 +120,10 @@ func (e *experts) explain(rank int, l *lateness) bool {
 	return e != nil && e.ratio(rank) >= heavyShare && float64(l.ownNs) <= slack*e.ratio(rank)*float64(l.usualNs)
 }
 
-// hot reports whether an expert stands out. A benchmark repeats one routing, so
-// chance is reckoned for a single dispatch.
+// hot reports whether an expert stands out persistently. A benchmark repeats
+// one routing, so chance is reckoned for a single dispatch.
 func (e *experts) hot(expert int) bool {
-	return e.rows[expert] >= max(hotShare*e.mean, e.mean+sigmas*math.Sqrt(e.mean+1))
+	return e.dispatches >= leastDispatches && e.usual[expert] >= max(hotShare*e.mean, e.mean+sigmas*math.Sqrt(e.mean+1))
 }
 
 // of returns a rank's experts, the busiest first.

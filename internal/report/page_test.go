@@ -99,6 +99,26 @@ func TestThePageShows160Ranks(t *testing.T) {
 	}
 }
 
+// reader zooms the timeline in and out again, and then points all over every chart.
+const reader = `<script>
+const seen = new Set(), pictures = new Set();
+for (const label of ["All", "+", "All"]) {
+  [...document.querySelectorAll("button")].find(button => button.textContent === label).click();
+  pictures.add(document.querySelector("canvas").toDataURL());
+}
+for (const canvas of document.querySelectorAll("canvas")) {
+  const area = canvas.getBoundingClientRect();
+  for (let y = 0; y < area.height; y += 25) {
+    for (let x = 0; x < area.width; x += 25) {
+      canvas.dispatchEvent(new PointerEvent("pointermove", { clientX: area.x + x, clientY: area.y + y }));
+      seen.add(canvas.dataset.drawn + ": " + tip.textContent);
+    }
+  }
+}
+document.body.dataset.pictures = pictures.size;
+Object.assign(document.body.appendChild(document.createElement("pre")), { id: "tips", textContent: [...seen].join("\n") });
+</script>`
+
 func TestTextsStayText(t *testing.T) {
 	const markup = `</script><b id="made">&amp;"'{{.}}<!--<script>console.log(1)</script>` + "\x1b[2J"
 	traces := model{nodes: 2, nodeSize: 2, layers: 8}.traces()
@@ -113,8 +133,13 @@ func TestTextsStayText(t *testing.T) {
 	if strings.Contains(printed, "\x1b") {
 		t.Errorf("an escape reached the terminal: %q", printed)
 	}
+	text, err := os.ReadFile(page)
+	must(t, err)
+	must(t, os.WriteFile(page, append(text, reader...), 0o600))
 	document, _ := browse(t, page)
-	wantAll(t, document, drawn("timeline", "waits", "rails", "experts", "bytes")...)
+	wantAll(t, document, append(drawn("timeline", "waits", "rails", "experts", "bytes"), `data-pictures="2"`)...)
+	_, tips, _ := strings.Cut(html.UnescapeString(document), `<pre id="tips">`)
+	wantAll(t, tips, "timeline: rank 0 ("+markup+")\nround ", "waits: rank 0 ("+markup+")\nwaited ", "experts: expert 0 on rank 0 ("+markup+")")
 	wantAll(t, html.UnescapeString(document), "<p>"+markup+"</p>", "<td>"+markup+"</td>")
 	if strings.Contains(document, `<b id="made">`) {
 		t.Error("a text has become an element")

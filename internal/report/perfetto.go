@@ -47,11 +47,7 @@ func (g *group) writePerfetto(w io.Writer) error {
 				put(event{Name: fmt.Sprint(round.Kind, " ", step.Name), Category: round.Kind, Phase: "X", At: at, Duration: new(float64(step.Ns) / 1e3), Args: args})
 			}
 			if round.Load != nil {
-				var rows int64
-				for _, n := range round.Load.Rows {
-					rows += int64(n)
-				}
-				put(event{Name: "experts", Phase: "C", At: at, Args: map[string]any{"rows": rows}})
+				put(event{Name: "experts", Phase: "C", At: at, Args: map[string]any{"rows": rowsOf(round.Load)}})
 			}
 		}
 	}

@@ -72,6 +72,9 @@ func (g *group) judge() *verdict {
 	} else if longest.ns > 0 {
 		v.Notes = append(v.Notes, fmt.Sprintf("The longest single delay was %s, in round %d.", duration(longest.ns), longest.Number))
 	}
+	if ratio := g.imbalance(); ratio >= heavyShare {
+		v.Notes = append(v.Notes, fmt.Sprintf("In the median dispatch, the busiest rank has %.2f times the mean rank's rows.", ratio))
+	}
 	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.costNs, a.costNs) })
 	v.Findings = slices.Concat(g.failures(), g.deadRails(v.rails), findings)
 

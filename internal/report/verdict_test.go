@@ -94,3 +94,14 @@ func TestAWaitForARelayCountsAgainstTheRankThatHeldItUp(t *testing.T) {
 		}
 	}
 }
+
+func TestALoadThatMovesIsNotedButBlamesNoExpert(t *testing.T) {
+	traces := model{nodes: 1, nodeSize: 4, layers: 12, rows: func(int) int32 { return modelRows }}.traces()
+	for layer := range 12 {
+		traces[layer%3].Rounds[2*layer].Load.Rows[0] += 8 * modelRows
+	}
+	v := groupOf(traces).judge()
+	if wantAll(t, v.text(), "the busiest rank has 2.00 times"); len(v.Findings) > 0 {
+		t.Errorf("got:\n%s", v.text())
+	}
+}

@@ -21,6 +21,7 @@ type line struct {
 	Received []int64 `json:"received,omitempty"`
 	Rail     *Rail   `json:"rail,omitempty"`
 	Round    *Round  `json:"round,omitempty"`
+	Earlier  *Load   `json:"earlier,omitempty"`
 	End      bool    `json:"end,omitempty"`
 }
 
@@ -43,6 +44,9 @@ func (t *Trace) Write(w io.Writer) error {
 	}
 	for i := range slices.Backward(t.Rounds) {
 		put(line{Round: &t.Rounds[i]})
+	}
+	for i := range t.Earlier {
+		put(line{Earlier: &t.Earlier[i]})
 	}
 	put(line{End: true})
 	return buffered.Flush()
@@ -142,12 +146,21 @@ func (t *Trace) add(l *line) bool {
 			return false
 		}
 		t.Rounds = append(t.Rounds, *l.Round)
+	case l.Earlier != nil:
+		if !l.Earlier.sound() {
+			return false
+		}
+		t.Earlier = append(t.Earlier, *l.Earlier)
 	}
 	return true
 }
 
+func (l *Load) sound() bool {
+	return l.Experts <= layout.MaxExperts && l.First >= 0 && l.First <= l.Experts && len(l.Rows) <= l.Experts-l.First
+}
+
 func (t *Trace) sound(r *Round) bool {
-	if l := r.Load; l != nil && (l.Experts > layout.MaxExperts || l.First < 0 || l.First > l.Experts || len(l.Rows) > l.Experts-l.First) {
+	if r.Load != nil && !r.Load.sound() {
 		return false
 	}
 	return len(r.Steps) > 0 && !slices.ContainsFunc(r.Lags, func(l Lag) bool { return !t.has(l.Peer) }) &&

@@ -37,6 +37,7 @@ func (t *Trace) Take(r *layout.Recorder) {
 		return
 	}
 	origin := t.Rounds[0].Steps[0].BeginNs
+	t.takeEarlier(r, origin)
 	for _, round := range t.Rounds {
 		for i := range round.Steps {
 			round.Steps[i].BeginNs -= origin
@@ -62,15 +63,51 @@ func (t *Trace) round(r *layout.Recorder, n layout.Round) (round Round, ok bool)
 		}
 		round.Number, round.Kind, round.Wave = uint32(n), diagnosis.KindName(stamp.Kind), int(stamp.Wave)
 		round.Steps = append(round.Steps, step)
-		// Rows are delivered only once they have been counted.
-		if name == Deliver && stamp.Wave == 0 {
-			experts := int(stamp.Experts)
-			first, end := layout.FirstOf(t.Rank, len(t.Hosts), experts), layout.FirstOf(t.Rank+1, len(t.Hosts), experts)
-			round.Load = &Load{Experts: experts, First: first, Rows: slices.Clone(r.Load(n)[:min(end-first, layout.RecordedExperts)])}
+		if name == Deliver {
+			round.Load = t.load(r, stamp)
 		}
 	}
 	slices.SortStableFunc(round.Steps, func(a, b Step) int { return cmp.Or(cmp.Compare(a.BeginNs, b.BeginNs), cmp.Compare(a.Ns, b.Ns)) })
 	return round, len(round.Steps) > 0
+}
+
+// load returns what a dispatch counted, given the stamp of its delivery, or nil.
+func (t *Trace) load(r *layout.Recorder, delivery *layout.Stamp) *Load {
+	if delivery.Wave != 0 {
+		return nil
+	}
+	experts := int(delivery.Experts)
+	first, end := layout.FirstOf(t.Rank, len(t.Hosts), experts), layout.FirstOf(t.Rank+1, len(t.Hosts), experts)
+	return &Load{Experts: experts, First: first, Rows: slices.Clone(r.Load(delivery.Round)[:min(end-first, layout.RecordedExperts)])}
+}
+
+// enoughLoads is how many a trace should have, if the ring does.
+const enoughLoads = 16
+
+// takeEarlier finds the loads of dispatches that ended before a time. A ring keeps
+// them while only other kinds of round follow, as in a benchmark of the combine.
+func (t *Trace) takeEarlier(r *layout.Recorder, beforeNs int64) {
+	var deliveries []*layout.Stamp
+	for n := range layout.Round(layout.RecordedRounds) {
+		if stamp := r.Stamp(n, int(layout.OpDeliver)); stamp.EndNs > 0 && stamp.EndNs <= beforeNs && stamp.Wave == 0 {
+			deliveries = append(deliveries, stamp)
+		}
+	}
+	slices.SortFunc(deliveries, func(a, b *layout.Stamp) int { return cmp.Compare(b.EndNs, a.EndNs) })
+	for _, stamp := range deliveries[:min(len(deliveries), max(enoughLoads-len(t.Loads()), 0))] {
+		t.Earlier = append(t.Earlier, *t.load(r, stamp))
+	}
+}
+
+// Loads returns those of the rounds, and the earlier ones.
+func (t *Trace) Loads() []Load {
+	loads := slices.Clone(t.Earlier)
+	for _, round := range t.Rounds {
+		if round.Load != nil {
+			loads = append(loads, *round.Load)
+		}
+	}
+	return loads
 }
 
 // Round returns the round with that number, or nil.

@@ -34,6 +34,8 @@ type Trace struct {
 	Rails    []Rail
 	// Rounds has the oldest first.
 	Rounds []Round
+	// Earlier has the loads of some dispatches before those rounds, if they have few.
+	Earlier []Load
 	// CutShort is set if the file ended early or had a damaged line.
 	CutShort bool
 }

@@ -122,3 +122,23 @@ func TestARingThatHasWrappedGivesItsLatestRounds(t *testing.T) {
 		}
 	}
 }
+
+func TestLoadsOutlastManyCombines(t *testing.T) {
+	ring := new(layout.Recorder)
+	for n := range layout.Round(3000) {
+		op, kind := layout.OpSum, layout.KindCombine
+		if n < 20 {
+			op, kind, ring.Load(n)[1] = layout.OpDeliver, layout.KindDispatch, int32(n)
+		}
+		*ring.Stamp(n, int(op)) = layout.Stamp{BeginNs: int64(n) + 1, EndNs: int64(n) + 2, Kind: kind, Experts: 4, Awaited: -1, Round: n}
+	}
+	taken := Trace{Header: Header{Rank: 1, Hosts: []string{"a", "a"}, Nodes: []int{0, 0}}}
+	taken.Take(ring)
+	var file bytes.Buffer
+	if err := taken.Write(&file); err != nil {
+		t.Fatal(err)
+	}
+	if loads := read(t, file.Bytes()).Loads(); len(loads) != enoughLoads || !reflect.DeepEqual(loads[0], Load{Experts: 4, First: 2, Rows: []int32{0, 19}}) {
+		t.Errorf("the loads are %v", loads)
+	}
+}
