@@ -174,6 +174,7 @@ func (g *Group) reading() metrics.Reading {
 func (g *Group) trace(broken bool) (*trace.Trace, error) {
 	r := &g.recorder
 	t := &trace.Trace{Header: r.header, Rails: r.rails()}
+	t.Dead = g.Member().Dead()
 	if t.Written = time.Now().UTC(); broken {
 		t.Failure = r.failure
 	}

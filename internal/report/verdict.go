@@ -76,7 +76,7 @@ func (g *group) judge() *verdict {
 		v.Notes = append(v.Notes, fmt.Sprintf("In the median dispatch, the busiest rank has %.2f times the mean rank's rows.", ratio))
 	}
 	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.costNs, a.costNs) })
-	v.Findings = slices.Concat(g.failures(), g.deadRails(v.rails), findings)
+	v.Findings = slices.Concat(g.deaths(g.failures()), g.deadRails(v.rails), findings)
 
 	switch {
 	case len(g.ranks) == 1:
@@ -110,6 +110,25 @@ func (g *group) failures() (findings []finding) {
 	}
 	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.costNs, a.costNs) })
 	return findings
+}
+
+// deaths adds to the failures the ranks that have died without a trace, if none names them.
+func (g *group) deaths(failures []finding) []finding {
+	var dead []int
+	for _, r := range g.traced() {
+		dead = append(dead, r.Dead...)
+	}
+	dead = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(dead))), func(rank int) bool {
+		return g.ranks[rank] != nil || slices.ContainsFunc(failures, func(f finding) bool { return slices.Contains(f.Ranks, rank) })
+	})
+	if len(dead) == 0 {
+		return failures
+	}
+	return append(failures, finding{
+		Cause: failure, Ranks: dead, Title: capital(g.names(dead...)) + " died",
+		Evidence: "The others lost their connection, though the group had not been closed there.",
+		Advice:   "See the log there, and the system's for a lack of memory.",
+	})
 }
 
 func (g *group) failureTitle(cause string, ranks []int) string {

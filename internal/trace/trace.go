@@ -58,6 +58,8 @@ type Header struct {
 	Sharing float64 `json:"sharing"`
 	// Failure is what broke the group, if anything has.
 	Failure *Failure `json:"failure,omitempty"`
+	// Dead are the ranks that are known to have died, even if no call has failed for it.
+	Dead []int `json:"dead,omitempty"`
 	// Unread says why the device's part is missing, if it is.
 	Unread string `json:"unread,omitempty"`
 }
