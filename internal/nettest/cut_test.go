@@ -23,7 +23,7 @@ const cutVariable = "SHUNTER_TEST_CUT"
 func playThroughACut(ctx context.Context, g *engine.Group, directory string) error {
 	for {
 		_, unseen := os.Stat(filepath.Join(directory, "cut"))
-		if err := exercise(ctx, g); err != nil {
+		if err := stripe(ctx, g); err != nil {
 			return err
 		}
 		if g.Member().Agree(ctx, unseen) == nil {
@@ -42,7 +42,7 @@ var connection = regexp.MustCompile(`:(\d+) +\S+:(\d+) *\n.*bytes_sent:(\d+)`)
 func dataPorts(ctx context.Context, host *testenv.Namespace) (ports [][]string, err error) {
 	table, err := host.Command(ctx, "ss", "-Htni", "state", "established").Output()
 	for _, m := range connection.FindAllStringSubmatch(string(table), -1) {
-		if sent, _ := strconv.Atoi(m[3]); sent > 256<<10 {
+		if sent, _ := strconv.Atoi(m[3]); sent > 64<<10 {
 			ports = append(ports, m[1:3])
 		}
 	}

@@ -50,6 +50,19 @@ func lostRails(log string) (rails []string) {
 	return rails
 }
 
+// stripe runs a layer whose messages take several rails, and one that relays forward.
+func stripe(ctx context.Context, g *engine.Group) error {
+	if err := (layer{seed: 1, tokens: 24, hidden: 4096}).run(ctx, g); err != nil {
+		return err
+	}
+	return layer{seed: 2, tokens: 8, hidden: 256, decode: true}.run(ctx, g)
+}
+
+func stripeAll(t *testing.T, groups []*engine.Group) {
+	t.Helper()
+	must(t, each(groups, func(g *engine.Group) error { return stripe(t.Context(), g) }))
+}
+
 // joinFaulty returns a group with two rails, whose endpoints take faults.
 func joinFaulty(t *testing.T, s engine.Settings, nodeSizes ...int) ([]*engine.Group, []*faulty.Endpoint, *journal) {
 	endpoints, log := make([]*faulty.Endpoint, 8), new(journal)
@@ -67,9 +80,9 @@ func testFailover(t *testing.T, s engine.Settings) {
 	for want, faults := range map[string]faulty.Faults{"it carries nothing": {Cut: rail}, "killed by": {Dead: rail}} {
 		t.Run(want, func(t *testing.T) {
 			groups, endpoints, log := joinFaulty(t, s, 2, 2)
-			exerciseAll(t, groups)
+			stripeAll(t, groups)
 			endpoints[0].Set(faults)
-			exerciseAll(t, groups)
+			stripeAll(t, groups)
 			if got := fmt.Sprint(lostRails(log.String())); got != "[0-2/1]" || !strings.Contains(log.String(), want) {
 				t.Errorf("the warnings name %s:\n%s", got, log)
 			}
@@ -101,7 +114,7 @@ func TestALateRankLosesNoRail(t *testing.T) {
 	groups, _, log := joinFaulty(t, engine.Settings{}, 1, 1)
 	must(t, each(groups, func(g *engine.Group) error {
 		time.Sleep(time.Duration(g.Rank()) * 3 * time.Second)
-		return exercise(t.Context(), g)
+		return stripe(t.Context(), g)
 	}))
 	if len(lostRails(log.String())) > 0 {
 		t.Errorf("the log is:\n%s", log)
@@ -113,10 +126,10 @@ func TestTheLastRailIsLeftToTheDiagnosis(t *testing.T) {
 	groups, endpoints, log := joinFaulty(t, engine.Settings{Rails: 3, Timeout: 5 * time.Second}, 1, 1)
 	faults := faulty.Faults{Dead: []faulty.Link{{Peer: 1, Rail: 0}}, Cut: []faulty.Link{{Peer: 1, Rail: 2}}}
 	endpoints[0].Set(faults)
-	exerciseAll(t, groups)
+	stripeAll(t, groups)
 	faults.Cut[0].Rail = faulty.Any
 	endpoints[0].Set(faults)
-	for rank, err := range each(groups, func(g *engine.Group) error { return exercise(t.Context(), g) }) {
+	for rank, err := range each(groups, func(g *engine.Group) error { return stripe(t.Context(), g) }) {
 		// The rails that were made up for are no part of the cause.
 		if e := new(engine.Error); !errors.As(err, &e) || e.Cause != diagnosis.CauseLink || fmt.Sprint(e.Ranks) != "[0 1]" || strings.Contains(err.Error(), "rail") {
 			t.Errorf("rank %d got %v", rank, err)
@@ -133,7 +146,7 @@ func testSoftRoCERailDown(t *testing.T, s engine.Settings) {
 	log := new(journal)
 	s.Rails, s.Log = 2, slog.New(slog.NewTextHandler(log, nil))
 	groups := joinLocal(t, s, 1, 1)
-	exerciseAll(t, groups)
+	stripeAll(t, groups)
 	ctx, cut := context.WithCancel(t.Context())
 	go func() {
 		defer cut()
@@ -142,9 +155,9 @@ func testSoftRoCERailDown(t *testing.T, s engine.Settings) {
 		}
 	}()
 	for ctx.Err() == nil {
-		exerciseAll(t, groups)
+		stripeAll(t, groups)
 	}
-	exerciseAll(t, groups)
+	stripeAll(t, groups)
 	t.Log(log)
 	if got := fmt.Sprint(lostRails(log.String())); got != "[0-1/1]" {
 		t.Errorf("the warnings name %s", got)
