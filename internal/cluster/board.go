@@ -7,6 +7,7 @@ import "sync"
 // member made by Join has its own, which its mesh keeps up to date.
 type board struct {
 	readers int // The number of members that use this board.
+	ranks   int // The number of ranks that are not lost.
 
 	mu         sync.Mutex
 	statuses   []status
@@ -19,7 +20,7 @@ type board struct {
 	stirred    chan struct{} // It is closed and replaced as Member.Roll says.
 }
 
-// A round collects one message from every rank.
+// A round collects one message from every rank that is not lost.
 type round struct {
 	parts    [][]byte // An entry is nil until it arrives, and never changes after.
 	arrived  int
@@ -27,11 +28,14 @@ type round struct {
 	complete chan struct{}
 }
 
-func newBoard(size, readers int) *board {
-	b := &board{readers: readers, statuses: make([]status, size), departed: make(chan struct{}), rounds: map[uint64]*round{}}
+func newBoard(size, readers int, without []int) *board {
+	b := &board{readers: readers, ranks: size - len(without), statuses: make([]status, size), departed: make(chan struct{}), rounds: map[uint64]*round{}}
 	b.bulletins, b.stirred = map[key]frame{}, make(chan struct{})
 	for rank := range b.statuses {
 		b.statuses[rank].rank = rank
+	}
+	for _, rank := range without {
+		b.statuses[rank].state = lost
 	}
 	return b
 }
@@ -51,7 +55,7 @@ func (b *board) post(number uint64, rank int, part []byte) *round {
 	}
 	if r.parts[rank] == nil {
 		r.parts[rank] = part
-		if r.arrived++; r.arrived == len(r.parts) {
+		if r.arrived++; r.arrived == b.ranks {
 			close(r.complete)
 		}
 	}

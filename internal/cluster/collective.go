@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -31,8 +32,8 @@ func (c call) String() string {
 	return "an unknown call"
 }
 
-// AllGather is collective, and returns every rank's message in rank order. A
-// message has at most 16 MiB. The caller may reuse mine at once, but must not
+// AllGather is collective, and returns every rank's message in rank order, and nil
+// for a lost rank. A message has at most 16 MiB. The caller may reuse mine at once, but must not
 // write to the messages that it gets: ranks of one process may share them.
 func (m *Member) AllGather(ctx context.Context, mine []byte) ([][]byte, error) {
 	return m.gather(ctx, callAllGather, mine)
@@ -65,13 +66,17 @@ func (m *Member) gather(ctx context.Context, c call, mine []byte) ([][]byte, err
 // rank reaches the same verdict.
 func (m *Member) unwrap(parts [][]byte) ([][]byte, error) {
 	messages := make([][]byte, len(parts))
+	lowest := slices.IndexFunc(parts, func(part []byte) bool { return part != nil })
 	for rank, part := range parts {
-		switch c, first := call(part[0]), call(parts[0][0]); {
+		if part == nil {
+			continue
+		}
+		switch c, first := call(part[0]), call(parts[lowest][0]); {
 		case c == callRefused:
 			return nil, fmt.Errorf("%s: %s", m.hosts.one(rank), part[1:])
 		case c != first:
 			return nil, fmt.Errorf("%s is in %v while %s is in %v: every rank must make the same calls in the same order",
-				m.hosts.one(0), first, m.hosts.one(rank), c)
+				m.hosts.one(lowest), first, m.hosts.one(rank), c)
 		}
 		messages[rank] = slices.Clip(part[1:])
 	}
@@ -110,9 +115,9 @@ func (m *Member) exchange(ctx context.Context, c call, mine []byte) ([][]byte, e
 
 // await waits until the round is complete or cannot complete.
 func (m *Member) await(ctx context.Context, number uint64, r *round) error {
-	deadline := time.NewTimer(m.timeout)
+	deadline := time.NewTimer(m.cfg.Timeout)
 	defer deadline.Stop()
-	late := time.NewTimer(min(m.timeout/4, time.Second))
+	late := time.NewTimer(min(m.cfg.Timeout/4, time.Second))
 	defer late.Stop()
 	for {
 		gone, more := m.board.gone()
@@ -120,7 +125,7 @@ func (m *Member) await(ctx context.Context, number uint64, r *round) error {
 			return ErrClosed
 		}
 		if err := m.blame(gone, number, r); err != nil {
-			return err
+			return goneError{err}
 		}
 		select {
 		case <-r.complete:
@@ -135,9 +140,43 @@ func (m *Member) await(ctx context.Context, number uint64, r *round) error {
 			return fmt.Errorf("still waiting for %s: %w", m.hosts.many(m.board.missing(number, r)), context.Cause(ctx))
 		case <-deadline.C:
 			return fmt.Errorf("%s did not arrive within %v; look at the output there, or raise SHUNTER_TIMEOUT: %w",
-				m.hosts.many(m.board.missing(number, r)), m.timeout, context.DeadlineExceeded)
+				m.hosts.many(m.board.missing(number, r)), m.cfg.Timeout, context.DeadlineExceeded)
 		}
 	}
+}
+
+// ErrGone is wrapped by the error of a collective call that a rank's death or
+// departure has ended.
+var ErrGone = errors.New("a rank has gone")
+
+type goneError struct{ error }
+
+func (goneError) Is(target error) bool { return target == ErrGone }
+
+// Gather is AllGather for values that go as JSON. A lost rank's is the zero value.
+func Gather[T any](ctx context.Context, m *Member, mine T) ([]T, error) {
+	return gatherJSON(mine, func(message []byte) ([][]byte, error) { return m.AllGather(ctx, message) })
+}
+
+func gatherJSON[T any](mine T, gather func([]byte) ([][]byte, error)) ([]T, error) {
+	encoded, err := json.Marshal(mine)
+	if err != nil {
+		return nil, err
+	}
+	messages, err := gather(encoded)
+	if err != nil {
+		return nil, err
+	}
+	all := make([]T, len(messages))
+	for rank, message := range messages {
+		if message == nil {
+			continue
+		}
+		if err := json.Unmarshal(message, &all[rank]); err != nil {
+			return nil, fmt.Errorf("rank %d sent a malformed message; check that all ranks run the same version and make the same calls: %w", rank, err)
+		}
+	}
+	return all, nil
 }
 
 // blame returns an error if a rank that has gone keeps the round from completing.

@@ -84,8 +84,8 @@ func TestLateRankIsNamedAndTheGroupGoesOn(t *testing.T) {
 		share := func(m *Member) error { return m.Share(t.Context(), nil, func(int, []*os.File) error { return nil }) }
 		for _, collective := range []func(*Member) error{barrier, share} {
 			for _, err := range together(slices.Delete(slices.Clone(group), 1, 2), func(m *Member) error {
-				m.timeout = 200 * time.Millisecond
-				defer func() { m.timeout = testTimeout }()
+				m.cfg.Timeout = 200 * time.Millisecond
+				defer func() { m.cfg.Timeout = testTimeout }()
 				return collective(m)
 			}) {
 				wantError(t, err, ": rank 1 on "+hostName()+" did not arrive within 200ms")

@@ -26,6 +26,10 @@ type Config struct {
 	// times, on its caller's goroutine, and sends a random secret through it.
 	AllGather func(ctx context.Context, mine []byte) ([][]byte, error)
 
+	// Invitation, if set, makes the rank take a lost one's place in the group that
+	// gave it out, at that group's next Regroup. Addr and AllGather are then unused.
+	Invitation string
+
 	// Timeout bounds each wait for other ranks. Zero means 300 s.
 	Timeout time.Duration
 

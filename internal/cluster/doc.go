@@ -27,4 +27,9 @@
 // Every rank must make the same collective calls in the same order, one at a
 // time. A call that fails for a late rank leaves the group usable. Once a rank
 // has gone, collective calls fail and name it.
+//
+// [Member.Regroup] then begins the group's next epoch, with fresh members for the
+// ranks that go on. They keep their numbers, and collective calls skip the lost
+// ones. For that each rank has a door, a second port that stays open through all
+// epochs: a closed door proves a death, and a silent one does not.
 package cluster

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,7 +17,7 @@ import (
 )
 
 // protocolVersion changes with any message that follows the introductions.
-const protocolVersion = "2"
+const protocolVersion = "3"
 
 // processID tells this process from all others, whatever their PID namespaces.
 var processID = sync.OnceValue(rand.Text)
@@ -35,14 +34,14 @@ type (
 		Process       string
 		Settings      map[string]string
 		Contact       netip.Addr // An address of rank 0, if this rank knows one.
-		Nonce         string     // From rank 0: it makes the group's secret.
+		Nonce         string     // From the lowest rank: it makes the epoch's secret.
 		Failure       string
 	}
 	// An endpoint says where a rank listens.
 	endpoint struct {
-		Control netip.AddrPort
-		Counter string
-		Failure string
+		Control       netip.AddrPort
+		Counter, Door string
+		Failure       string
 	}
 	// A report says that a rank has its links, and whom it can share memory with.
 	report struct {
@@ -65,6 +64,9 @@ func join(ctx context.Context, cfg Config) (*Member, error) {
 	if err := cfg.complete(); err != nil {
 		return nil, err
 	}
+	if cfg.Invitation != "" {
+		return accept(ctx, cfg)
+	}
 	if cfg.Size == 1 {
 		members, err := Local(ctx, cfg)
 		if err != nil {
@@ -77,44 +79,75 @@ func join(ctx context.Context, cfg Config) (*Member, error) {
 		return nil, err
 	}
 	defer meeting.close()
-	j := &joining{cfg: cfg, meeting: meeting}
-	if err := j.introduce(ctx); err != nil {
-		return nil, err
-	}
-	if err = j.listen(ctx); err == nil {
-		err = j.connect(ctx)
-	}
-	if err != nil {
-		return nil, errors.Join(err, j.member.Close())
-	}
-	return j.member, nil
+	return (&joining{cfg: cfg, meeting: meeting}).run(ctx)
 }
 
-// joining is the state of a Join in progress.
+// joining is the state of a rank that is joining an epoch.
 type joining struct {
 	cfg     Config
 	meeting meeting
-	ranks   []introduction
-	member  *Member
+	view    view
+	key     groupKey
+	// These are for later epochs. past is nil in a new process, and local is set in
+	// a group from Local.
+	nodes []int
+	past  *Member
+	local bool
+
+	ranks  []introduction
+	secret auth.Secret
+	member *Member
+	door   *door
+}
+
+func (j *joining) run(ctx context.Context) (*Member, error) {
+	if j.past != nil {
+		j.door = j.past.door
+	}
+	err := j.introduce(ctx)
+	if err == nil && j.local {
+		err = j.rejoinSiblings(ctx)
+	} else if err == nil {
+		if err = j.listen(ctx); err == nil {
+			err = j.connect(ctx)
+		}
+	}
+	if j.member != nil {
+		j.member.door = j.door
+	}
+	if err == nil {
+		return j.member, nil
+	}
+	if j.member != nil {
+		j.member.Leave()
+	}
+	if j.past == nil && j.door != nil {
+		j.door.close()
+	}
+	return nil, err
+}
+
+// first returns the epoch's lowest rank.
+func (j *joining) first() (rank int) {
+	for !j.view.has(rank) {
+		rank++
+	}
+	return rank
+}
+
+// adopt hangs the epoch's view on this rank's door.
+func (j *joining) adopt(endpoints []endpoint) {
+	doors := column(endpoints, func(e endpoint) string { return e.Door })
+	for _, rank := range j.view.Lost {
+		doors[rank] = j.view.Doors[rank]
+	}
+	j.view.Doors = doors
+	j.door.adopt(j.view)
 }
 
 // step sends mine and returns every rank's message.
 func step[T any](ctx context.Context, m meeting, mine T) ([]T, error) {
-	encoded, err := json.Marshal(mine)
-	if err != nil {
-		return nil, err
-	}
-	messages, err := m.gather(ctx, encoded)
-	if err != nil {
-		return nil, err
-	}
-	all := make([]T, len(messages))
-	for rank, message := range messages {
-		if err := json.Unmarshal(message, &all[rank]); err != nil {
-			return nil, fmt.Errorf("rank %d sent a malformed message; check that all ranks run the same version: %w", rank, err)
-		}
-	}
-	return all, nil
+	return gatherJSON(mine, func(message []byte) ([][]byte, error) { return m.gather(ctx, message) })
 }
 
 // column returns one field of every message.
@@ -126,8 +159,7 @@ func column[T, F any](messages []T, field func(T) F) []F {
 	return out
 }
 
-// introduce learns who the ranks are, checks that they belong together, and makes
-// the member.
+// introduce learns who the ranks are, and checks that they belong together.
 func (j *joining) introduce(ctx context.Context) (err error) {
 	cfg := j.cfg
 	mine := introduction{
@@ -142,9 +174,9 @@ func (j *joining) introduce(ctx context.Context) (err error) {
 	}
 	maps.Copy(mine.Settings, cfg.Settings)
 	var own error
-	if cfg.Rank == 0 {
+	if cfg.Rank == j.first() {
 		mine.Nonce = rand.Text()
-		if cfg.AllGather != nil {
+		if cfg.AllGather != nil && j.view.Epoch == 0 {
 			mine.Contact, own = netif.Choose(cfg.Getenv, "")
 			mine.Failure = errorText(own)
 		}
@@ -153,32 +185,38 @@ func (j *joining) introduce(ctx context.Context) (err error) {
 		return err
 	}
 	hosts := column(j.ranks, func(r introduction) string { return r.Host })
-	if err := checkIntroductions(j.ranks, hosts); err != nil {
+	for _, rank := range j.view.Lost {
+		hosts[rank] = j.view.Hosts[rank]
+	}
+	j.view.Hosts = hosts
+	if err := j.checkIntroductions(); err != nil {
 		return err
 	}
 	if err := firstFailure(hosts, column(j.ranks, func(r introduction) string { return r.Failure }), cfg.Rank, own); err != nil {
 		return err
 	}
 
-	processes := column(j.ranks, func(r introduction) string { return r.Process })
-	j.member = newMember(cfg.Rank, cfg.Timeout, hosts, processes, newBoard(cfg.Size, 1))
-	var job auth.Secret
-	if cfg.AllGather == nil {
-		job = auth.ParseSecret(cfg.Secret)
+	nonce := j.ranks[j.first()].Nonce
+	if j.view.Epoch == 0 {
+		j.key = groupKey{Nonce: nonce, Keyed: cfg.AllGather == nil}
 	}
-	j.member.secret = job.Derive(j.ranks[0].Nonce)
+	j.secret = j.key.secret(cfg.Secret).Derive(nonce)
 	return nil
 }
 
-func checkIntroductions(ranks []introduction, hosts hostNames) error {
+func (j *joining) checkIntroductions() error {
+	hosts := j.view.Hosts
 	show := func(settings map[string]string, key string) string {
 		if value, ok := settings[key]; ok {
 			return strconv.Quote(value)
 		}
 		return "unset"
 	}
-	first := ranks[0].Settings
-	for rank, r := range ranks {
+	first := j.ranks[j.first()].Settings
+	for rank, r := range j.ranks {
+		if !j.view.has(rank) {
+			continue
+		}
 		if r.Rank != rank {
 			return fmt.Errorf("%s was started as rank %d: ranks must be numbered as in the caller's all-gather", hosts.one(rank), r.Rank)
 		}
@@ -191,7 +229,7 @@ func checkIntroductions(ranks []introduction, hosts hostNames) error {
 		for _, key := range slices.Compact(keys) {
 			if a, b := show(first, key), show(r.Settings, key); a != b {
 				differences = append(differences, fmt.Errorf("%s is %s for %s but %s for %s: it must be the same on all ranks",
-					key, a, hosts.one(0), b, hosts.one(rank)))
+					key, a, hosts.one(j.first()), b, hosts.one(rank)))
 			}
 		}
 		return errors.Join(differences...)
@@ -199,9 +237,11 @@ func checkIntroductions(ranks []introduction, hosts hostNames) error {
 	return nil
 }
 
-// listen opens this rank's sockets and learns those of the others.
+// listen makes the member, opens its sockets and learns those of the others.
 func (j *joining) listen(ctx context.Context) error {
-	m := j.member
+	processes := column(j.ranks, func(r introduction) string { return r.Process })
+	m := newMember(j.cfg, j.view, processes, newBoard(j.cfg.Size, 1, j.view.Lost))
+	j.member, m.secret = m, j.secret
 	mine, own := j.open()
 	mine.Failure = errorText(own)
 	all, err := step(ctx, j.meeting, mine)
@@ -213,22 +253,26 @@ func (j *joining) listen(ctx context.Context) error {
 	}
 	m.mesh.peers = column(all, func(e endpoint) netip.AddrPort { return e.Control })
 	m.counter.peers = column(all, func(e endpoint) string { return e.Counter })
+	for rank := range all {
+		if j.view.has(rank) {
+			m.mesh.order = append(m.mesh.order, rank)
+		}
+	}
+	m.mesh.seat = slices.Index(m.mesh.order, m.rank)
+	j.adopt(all)
 	return nil
 }
 
 func (j *joining) open() (_ endpoint, err error) {
 	m := j.member
-	together := j.oneNetwork()
-	toward := loopback
-	if !together {
-		toward = j.contact()
-	}
-	if m.address, err = netif.Choose(j.cfg.Getenv, toward.String()); err != nil {
+	control, err := j.chooseAddresses()
+	if err != nil {
 		return endpoint{}, err
 	}
-	control := m.address
-	if together {
-		control = loopback
+	if j.door == nil {
+		if j.door, err = openDoor(control, m.rank, j.key, j.key.secret(j.cfg.Secret)); err != nil {
+			return endpoint{}, err
+		}
 	}
 	if m.mesh, err = openMesh(control, m.rank, m.Size(), m.secret, m.board, j.cfg.beatTime); err != nil {
 		return endpoint{}, err
@@ -236,7 +280,26 @@ func (j *joining) open() (_ endpoint, err error) {
 	if m.counter, err = openCounter(m.secret, m.offered); err != nil {
 		return endpoint{}, err
 	}
-	return endpoint{Control: m.mesh.address(), Counter: m.counter.name}, nil
+	return endpoint{Control: m.mesh.address(), Counter: m.counter.name, Door: j.door.address}, nil
+}
+
+// chooseAddresses sets the member's address, and returns that of its control sockets.
+func (j *joining) chooseAddresses() (control netip.Addr, err error) {
+	m, toward := j.member, loopback
+	switch {
+	case j.past != nil:
+		m.address = j.past.address
+		return j.past.mesh.address().Addr(), nil
+	case j.view.Epoch > 0:
+		toward = j.meeting.contact()
+	case !j.oneNetwork():
+		toward = j.contact()
+	}
+	m.address, err = netif.Choose(j.cfg.Getenv, toward.String())
+	if j.view.Epoch > 0 && toward.IsLoopback() || j.view.Epoch == 0 && j.oneNetwork() {
+		return loopback, err
+	}
+	return m.address, err
 }
 
 // oneNetwork reports whether all ranks are known to share a loopback interface.
@@ -262,11 +325,17 @@ func (j *joining) contact() netip.Addr {
 func (j *joining) connect(ctx context.Context) error {
 	m := j.member
 	// The other half of the time is for telling the group what failed.
-	trying, cancel := context.WithTimeout(ctx, j.cfg.Timeout/2)
+	patience := j.cfg.Timeout / 2
+	if j.view.Epoch > 0 {
+		patience = greetingTimeout / 2
+	}
+	trying, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	var mine report
 	own := m.mesh.connect(trying, m.hosts)
-	if own == nil {
+	if own == nil && j.view.Epoch > 0 {
+		own = j.reachNode(trying)
+	} else if own == nil {
 		mine.Lowest, own = j.lowestReachable(trying)
 	}
 	mine.Failure = errorText(own)
@@ -277,9 +346,25 @@ func (j *joining) connect(ctx context.Context) error {
 	if err := firstFailure(m.hosts, column(all, func(r report) string { return r.Failure }), m.rank, own); err != nil {
 		return err
 	}
-	nodes := assignNodes(j.cfg, column(all, func(r report) int { return r.Lowest }),
-		column(j.ranks, func(r introduction) string { return r.Domain }))
-	m.nodes.Store(&nodes)
+	if j.view.Epoch == 0 {
+		j.nodes = assignNodes(j.cfg, column(all, func(r report) int { return r.Lowest }),
+			column(j.ranks, func(r introduction) string { return r.Domain }))
+	}
+	m.nodes.Store(&j.nodes)
+	return nil
+}
+
+// reachNode checks that a new process can share memory with the rest of its node.
+func (j *joining) reachNode(ctx context.Context) error {
+	m := j.member
+	for rank, node := range j.nodes {
+		if j.past != nil || node != j.nodes[m.rank] || rank == m.rank || m.Lost(rank) {
+			continue
+		}
+		if ok, err := m.counter.reaches(ctx, rank); !ok {
+			return errors.Join(fmt.Errorf("it cannot share memory with %s; start it on that host, as the same user and in the same container", m.hosts.one(rank)), err)
+		}
+	}
 	return nil
 }
 

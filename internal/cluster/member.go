@@ -3,12 +3,10 @@ package cluster
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
 )
@@ -16,16 +14,19 @@ import (
 // ErrClosed is returned by a collective call on a member that has been closed.
 var ErrClosed = errors.New("this rank has closed the group")
 
-// Member is one rank's place in a group. Its collective calls must not overlap.
+// Member is one rank's place in one epoch of a group. Its collective calls must not overlap.
 // Its other methods may be called from any goroutine at any time.
 type Member struct {
-	rank      int
-	hosts     hostNames
-	processes []string // Ranks of one process have equal entries.
-	timeout   time.Duration
-	secret    auth.Secret
-	address   netip.Addr
-	board     *board
+	rank       int
+	hosts      hostNames
+	processes  []string // Ranks of one process have equal entries.
+	cfg        Config
+	epoch      uint64
+	lost, void []int
+	secret     auth.Secret
+	address    netip.Addr
+	board      *board
+	door       *door
 
 	// A member from Join has mesh and counter. One from Local has siblings.
 	mesh     *mesh
@@ -37,50 +38,40 @@ type Member struct {
 	offer     atomic.Pointer[offer]
 	nodes     atomic.Pointer[[]int]
 
-	life      context.Context // It ends when Close begins.
+	life      context.Context // It ends when Close or Leave begins.
 	end       context.CancelFunc
 	mu        sync.Mutex // It orders OnGone with the end of life.
 	watchers  sync.WaitGroup
-	closeOnce sync.Once
+	leaveOnce sync.Once
+	left      chan struct{} // It is closed when leaving is over, and leaveErr is set.
+	leaveErr  error
 }
 
-func newMember(rank int, timeout time.Duration, hosts hostNames, processes []string, b *board) *Member {
-	m := &Member{rank: rank, timeout: timeout, hosts: hosts, processes: processes, board: b, address: loopback}
+func newMember(cfg Config, v view, processes []string, b *board) *Member {
+	m := &Member{rank: cfg.Rank, cfg: cfg, epoch: v.Epoch, lost: v.Lost, void: v.Void, hosts: v.Hosts, processes: processes, board: b, address: loopback}
 	m.life, m.end = context.WithCancel(context.Background())
 	return m
 }
 
 var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
-// Local returns all the members of a group whose ranks are goroutines of this
-// process. It opens no socket and starts no goroutine. Of cfg it uses Size,
-// Timeout, RanksPerNode and NodeSizes. Each member must be closed.
-func Local(ctx context.Context, cfg Config) ([]*Member, error) {
-	if err := errors.Join(ctx.Err(), cfg.complete()); err != nil {
-		return nil, fmt.Errorf("make a group: %w", err)
-	}
-	var (
-		hosts     = slices.Repeat(hostNames{hostName()}, cfg.Size)
-		processes = make([]string, cfg.Size)
-		nodes     = assignNodes(cfg, make([]int, cfg.Size), make([]string, cfg.Size))
-		secret    = auth.NewSecret()
-		shared    = newBoard(cfg.Size, cfg.Size)
-		members   = make([]*Member, cfg.Size)
-	)
-	for rank := range members {
-		m := newMember(rank, cfg.Timeout, hosts, processes, shared)
-		m.secret, m.siblings = secret, members
-		m.nodes.Store(&nodes)
-		members[rank] = m
-	}
-	return slices.Clone(members), nil
-}
-
 // Rank returns this member's rank.
 func (m *Member) Rank() int { return m.rank }
 
 // Size returns the number of ranks in the group.
 func (m *Member) Size() int { return len(m.hosts) }
+
+// Epoch counts the group's musters.
+func (m *Member) Epoch() uint64 { return m.epoch }
+
+// Lost reports whether this epoch goes without a rank.
+func (m *Member) Lost(rank int) bool { return slices.Contains(m.lost, rank) }
+
+// Void reports whether a rank is lost, and can never be going on with another side.
+func (m *Member) Void(rank int) bool { return slices.Contains(m.void, rank) }
+
+// LostRanks returns the lost ranks in ascending order.
+func (m *Member) LostRanks() []int { return slices.Clone(m.lost) }
 
 // Host returns the name of rank's host, for messages.
 func (m *Member) Host(rank int) string { return m.hosts[rank] }
@@ -97,7 +88,9 @@ func (m *Member) Address() netip.Addr { return m.address }
 func (m *Member) Nodes() []int { return slices.Clone(*m.nodes.Load()) }
 
 // SameProcess reports whether rank runs in this process.
-func (m *Member) SameProcess(rank int) bool { return m.processes[rank] == m.processes[m.rank] }
+func (m *Member) SameProcess(rank int) bool {
+	return m.processes[rank] == m.processes[m.rank] && !m.Lost(rank)
+}
 
 // OnGone has f called once for each other rank that has gone or goes later. clean
 // is true if that rank called Close, and false if its process died or its
@@ -123,26 +116,40 @@ func (m *Member) OnGone(f func(rank int, clean bool)) {
 	})
 }
 
+// Leave ends the member as Close does, but without waiting, and the rank can still
+// be found for the next epoch.
+func (m *Member) Leave() {
+	m.leaveOnce.Do(func() {
+		m.mu.Lock()
+		m.end()
+		m.mu.Unlock()
+		m.watchers.Wait()
+		m.left = make(chan struct{})
+		farewell := status{m.rank, closed, m.completed.Load()}
+		leave := func() {
+			defer close(m.left)
+			if m.mesh != nil {
+				m.mesh.close(farewell)
+			} else {
+				m.board.learn(farewell)
+			}
+			if m.counter != nil {
+				m.leaveErr = m.counter.close()
+			}
+		}
+		if m.mesh == nil || m.door == nil || !m.door.spawn(leave) {
+			leave()
+		}
+	})
+}
+
 // Close tells the other ranks that this one is leaving, and releases everything.
 // It is not collective: it waits only for its neighbours to take the news, and
 // for at most 2 s if one is frozen. It ends a collective call in progress. Later
 // calls do nothing.
 func (m *Member) Close() error {
-	var err error
-	m.closeOnce.Do(func() {
-		m.mu.Lock()
-		m.end()
-		m.mu.Unlock()
-		m.watchers.Wait()
-		farewell := status{m.rank, closed, m.completed.Load()}
-		if m.mesh != nil {
-			m.mesh.close(farewell)
-		} else {
-			m.board.learn(farewell)
-		}
-		if m.counter != nil {
-			err = m.counter.close()
-		}
-	})
-	return err
+	m.Leave()
+	m.door.close()
+	<-m.left
+	return m.leaveErr
 }

@@ -27,7 +27,11 @@ type mesh struct {
 	board      *board
 	server     *server
 	beatTime   time.Duration
-	peers      []netip.AddrPort // Where every rank listens. It is set before connect.
+	// These are set before connect: where every rank listens, the ranks that are not
+	// lost, and this one's index among those.
+	peers []netip.AddrPort
+	order []int
+	seat  int
 
 	life    context.Context // It ends when close begins.
 	end     context.CancelFunc
@@ -69,8 +73,11 @@ func (m *mesh) connect(ctx context.Context, hosts hostNames) error {
 		}
 		return nil
 	}
-	if m.rank > 0 {
-		if err := connect((m.rank-1)/fanOut, treeLink); err != nil {
+	if len(m.order) == 1 {
+		return nil
+	}
+	if m.seat > 0 {
+		if err := connect(m.order[(m.seat-1)/fanOut], treeLink); err != nil {
 			return err
 		}
 	}
@@ -186,7 +193,7 @@ func (m *mesh) receive(from *link, f frame) error {
 		m.relay(f, from)
 		m.board.post(f.number, f.rank, f.body)
 		return nil
-	case f.kind == framePulse || f.kind == frameAnswer || f.kind == frameNotice && len(f.body) > 0:
+	case f.kind == framePulse || f.kind == frameAnswer || f.kind == frameMark || (f.kind == frameNotice || f.kind == frameStrike) && len(f.body) > 0:
 		m.flood(from, f)
 		return nil
 	default:

@@ -191,7 +191,7 @@ func TestFrozenRankIsNamedAloneAndIsNotDead(t *testing.T) {
 	gone := watchGone(members[0])
 	must(t, children[1].Signal(syscall.SIGSTOP))
 	for _, err := range together(members, func(m *Member) error {
-		m.timeout = time.Second
+		m.cfg.Timeout = time.Second
 		return barrier(m)
 	}) {
 		wantError(t, err, ": rank 1 on "+hostName()+" did not arrive")

@@ -96,6 +96,10 @@ func (b borrowed) gather(ctx context.Context, mine []byte) ([][]byte, error) {
 	case len(all) != b.cfg.Size:
 		return nil, fmt.Errorf("the caller's all-gather returned %d messages for a group of %d", len(all), b.cfg.Size)
 	}
+	// Only a lost rank has no message, and a new group has none of those.
+	if rank := slices.IndexFunc(all, func(message []byte) bool { return message == nil }); rank >= 0 {
+		return nil, fmt.Errorf("rank %d sent a malformed message, without any bytes", rank)
+	}
 	return all, nil
 }
 

@@ -19,14 +19,14 @@ const (
 )
 
 // after returns the rank that lies steps further round the ring.
-func (m *mesh) after(steps int) int { return (m.rank + steps) % m.size }
+func (m *mesh) after(steps int) int { return m.order[(m.seat+steps)%len(m.order)] }
 
 // keepRing keeps a link to the next rank that is still running. So those ranks
 // stay connected, and each is watched by another, whichever have gone or frozen.
 func (m *mesh) keepRing() {
 	watched, wait := []int{m.after(1)}, patience
 	m.awaitLost(watched)
-	for steps := 2; steps < m.size && m.life.Err() == nil; steps++ {
+	for steps := 2; steps < len(m.order) && m.life.Err() == nil; steps++ {
 		peer := m.after(steps)
 		if !m.board.isPresent(peer) {
 			continue
@@ -112,7 +112,7 @@ func (m *mesh) close(farewell status) {
 	for _, l := range neighbours {
 		awaitEnd(ctx, l)
 	}
-	for steps := 1; steps < len(m.peers) && !m.isHandedOver() && ctx.Err() == nil; steps++ {
+	for steps := 1; steps < len(m.order) && !m.isHandedOver() && ctx.Err() == nil; steps++ {
 		if peer := m.after(steps); m.board.isPresent(peer) {
 			if l, err := m.dial(ctx, peer, ringLink); err == nil {
 				awaitEnd(ctx, l)

@@ -30,6 +30,8 @@ const (
 	Closed
 	// Dead: its process ended or its connection broke.
 	Dead
+	// Lost: the epoch has never had it.
+	Lost
 )
 
 // Attendance is what is known of one rank.
@@ -42,7 +44,7 @@ type Attendance struct {
 }
 
 // Roll returns the number of the latest roll call. The channel is closed at the
-// next roll call, notice or change in a rank's presence, but not at an answer.
+// next roll call, other bulletin or change in a rank's presence, but not at an answer.
 func (m *Member) Roll() (call uint64, stirred <-chan struct{}) { return m.board.roll() }
 
 // Answer gives all ranks this one's answer to a roll call, in place of its
@@ -86,8 +88,8 @@ func (m *Member) publish(f frame) bool {
 	return m.board.pin(f)
 }
 
-// A key names a place on the board that holds one bulletin: an answer, a notice
-// or a pulse. A bulletin gives way only to one with a higher number, so they may
+// A key names a place on the board that holds one bulletin: an answer, a notice,
+// a pulse, a strike or a mark. A bulletin gives way only to one with a higher number, so they may
 // arrive twice or out of order.
 type key struct {
 	kind frameKind
@@ -138,7 +140,7 @@ func (b *board) bulletin(k key) frame {
 func (b *board) appendBulletins(encoded []byte) []byte {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for _, kind := range []frameKind{frameNotice, framePulse, frameAnswer} {
+	for _, kind := range []frameKind{frameNotice, frameStrike, frameMark, framePulse, frameAnswer} {
 		for k, f := range b.bulletins {
 			if k.kind == kind {
 				encoded = f.appendTo(encoded)
@@ -154,6 +156,8 @@ func (b *board) attendance(rank int) Attendance {
 	answer := b.bulletins[key{frameAnswer, rank}]
 	a := Attendance{Call: answer.number >> revisionBits, Answer: answer.body}
 	switch state := b.statuses[rank].state; {
+	case state == lost:
+		a.Presence = Lost
 	case state == dead:
 		a.Presence = Dead
 	case state == closed:

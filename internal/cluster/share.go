@@ -62,7 +62,7 @@ func (m *Member) collect(ctx context.Context, number uint64, each func(int, []*o
 	defer context.AfterFunc(m.life, cancel)()
 	nodes := *m.nodes.Load()
 	for rank, node := range nodes {
-		if node != nodes[m.rank] {
+		if node != nodes[m.rank] || m.Lost(rank) {
 			continue
 		}
 		if err := m.visit(ctx, rank, number, each); err != nil {
@@ -82,7 +82,7 @@ func (m *Member) visit(ctx context.Context, rank int, number uint64, each func(i
 		files, err = m.siblings[rank].offered(number)
 	default:
 		// The other half of the time is for telling the group who did not answer.
-		ctx, cancel := context.WithTimeout(ctx, m.timeout/2)
+		ctx, cancel := context.WithTimeout(ctx, m.cfg.Timeout/2)
 		defer cancel()
 		files, err = m.counter.fetch(ctx, rank, number)
 		defer closeFiles(files)

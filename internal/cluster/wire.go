@@ -45,6 +45,21 @@ const (
 	frameAnswer
 	// frameNotice is a notice from rank: its body begins with the topic.
 	frameNotice
+	// frameStrike says that rank is struck off: body is the reason.
+	frameStrike
+	// frameMark has a mark of rank as its number.
+	frameMark
+
+	// The rest are spoken at a door. frameAsk and frameResign are a chair's
+	// questions about the epoch in number, and frameReply has a reply.
+	frameAsk
+	frameResign
+	frameReply
+	// frameApply has an application. A chair answers it with heartbeats, and then
+	// with frameRefusal, with frameRedirect to the door of rank, or with an admission.
+	frameApply
+	frameRedirect
+	frameAdmission
 )
 
 const (
@@ -113,6 +128,8 @@ const (
 	present state = iota
 	closed
 	dead
+	// lost is for a rank that the epoch has never had. It is not passed on.
+	lost
 )
 
 // statusBytes is the size on the wire of rank (4), state (1) and rounds (8).

@@ -43,7 +43,7 @@ func FuzzNews(f *testing.F) {
 		if err != nil {
 			return
 		}
-		b := newBoard(8, 1)
+		b := newBoard(8, 1, nil)
 		b.learn(news...)
 		if !bytes.Equal(newsFrame(news).body, body) || len(b.learn(news...)) > 0 {
 			t.Errorf("%+v does not encode as it came, or is news twice", news)

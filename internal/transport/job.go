@@ -12,7 +12,7 @@ import (
 // Collective is the part of the control plane that set-up needs. Every rank of
 // the job makes the same calls in the same order, one at a time.
 type Collective interface {
-	// AllGather returns every rank's data, indexed by rank.
+	// AllGather returns every rank's data, indexed by rank. A lost rank's is nil.
 	AllGather(ctx context.Context, data []byte) ([][]byte, error)
 	// Agree returns nil if every rank passed nil. Otherwise it returns, on every
 	// rank, an error that holds a failed rank's number and its message.

@@ -91,23 +91,32 @@ func withTCPHint(err error) error {
 	return fmt.Errorf("%w; to run without RDMA, set SHUNTER_TRANSPORT=tcp on every rank", err)
 }
 
+// lowest returns the first rank that has a message. A lost one has none.
+func lowest(all [][]byte) int {
+	return slices.IndexFunc(all, func(data []byte) bool { return data != nil })
+}
+
 // compareOffers checks that all ranks would use one network, and finds those that
 // share this rank's ports. Every rank reaches the same verdict.
 func compareOffers(all [][]byte, rank int) (tenancy nic.Tenancy, err error) {
 	offers := make([]offer, len(all))
+	first := lowest(all)
 	for i, data := range all {
+		if data == nil {
+			continue
+		}
 		if err := json.Unmarshal(data, &offers[i]); err != nil {
 			return tenancy, fmt.Errorf("rank %d described its network wrongly: %w", i, err)
 		}
-		if a, b := offers[0], offers[i]; a.Name != b.Name || a.Kind != b.Kind {
-			return tenancy, withTCPHint(fmt.Errorf("rank 0 would use %s (%s), but rank %d would use %s (%s); NCCL_IB_HCA selects among ports", a.Name, a.Reason, i, b.Name, b.Reason))
+		if a, b := offers[first], offers[i]; a.Name != b.Name || a.Kind != b.Kind {
+			return tenancy, withTCPHint(fmt.Errorf("rank %d would use %s (%s), but rank %d would use %s (%s); NCCL_IB_HCA selects among ports", first, a.Name, a.Reason, i, b.Name, b.Reason))
 		}
 	}
 	for i, o := range offers {
 		if i == rank {
 			tenancy.Self = len(tenancy.GPUs)
 		}
-		if o.Site == offers[rank].Site {
+		if all[i] != nil && o.Site == offers[rank].Site {
 			tenancy.GPUs = append(tenancy.GPUs, o.GPU)
 		}
 	}
@@ -135,12 +144,15 @@ func agreeOnGPU(ctx context.Context, job transport.Job, driver link.Driver, tria
 	}
 	direct := false
 	for rank, data := range all {
+		if data == nil {
+			continue
+		}
 		var result trialResult
 		if err := json.Unmarshal(data, &result); err != nil {
 			return false, fmt.Errorf("rank %d described its GPU memory wrongly: %w", rank, err)
 		}
 		if result.Error != "" {
-			if job.Rank == 0 {
+			if job.Rank == lowest(all) {
 				job.Log.Warn("the NICs cannot reach GPU memory, so rows are staged in host memory", "rank", rank, "reason", result.Error)
 			}
 			return false, nil

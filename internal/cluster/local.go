@@ -1,0 +1,74 @@
+package cluster
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+)
+
+// Local returns all the members of a group whose ranks are goroutines of this
+// process. It opens no socket and starts no goroutine. Of cfg it uses Size,
+// Timeout, RanksPerNode, NodeSizes and Settings. Each member must be closed.
+func Local(ctx context.Context, cfg Config) ([]*Member, error) {
+	if err := errors.Join(ctx.Err(), cfg.complete()); err != nil {
+		return nil, fmt.Errorf("make a group: %w", err)
+	}
+	key := groupKey{Nonce: rand.Text()}
+	v := view{Doors: make([]string, cfg.Size), Hosts: slices.Repeat(hostNames{hostName()}, cfg.Size)}
+	nodes := assignNodes(cfg, make([]int, cfg.Size), make([]string, cfg.Size))
+	members := newSiblings(cfg, v)
+	for rank, m := range members {
+		m.secret = key.secret("")
+		m.nodes.Store(&nodes)
+		m.door, _ = openDoor(netip.Addr{}, rank, key, m.secret) // Only listening can fail.
+		v.Doors[rank] = m.door.address
+		m.door.adopt(v)
+	}
+	return slices.Clone(members), nil
+}
+
+// newSiblings returns members that share a board, for the ranks of a view.
+func newSiblings(cfg Config, v view) []*Member {
+	processes, shared := make([]string, cfg.Size), newBoard(cfg.Size, cfg.Size-len(v.Lost), v.Lost)
+	members := make([]*Member, cfg.Size)
+	for rank := range members {
+		if cfg.Rank = rank; v.has(rank) {
+			members[rank] = newMember(cfg, v, processes, shared)
+			members[rank].siblings = members
+		}
+	}
+	return members
+}
+
+// rejoinSiblings takes the place of listen and connect in a later epoch of a group
+// from Local. The lowest rank makes all members, and leaves them at its door.
+func (j *joining) rejoinSiblings(ctx context.Context) error {
+	if j.door == nil {
+		j.door, _ = openDoor(netip.Addr{}, j.cfg.Rank, j.key, j.key.secret("")) // Only listening can fail.
+	}
+	if j.cfg.Rank == j.first() {
+		j.door.mu.Lock()
+		j.door.offspring = newSiblings(j.cfg, j.view)
+		j.door.mu.Unlock()
+	}
+	all, err := step(ctx, j.meeting, endpoint{Door: j.door.address})
+	if err != nil {
+		return err
+	}
+	j.adopt(all)
+	found, _ := localDoors.Load(all[j.first()].Door)
+	maker, open := found.(*door)
+	if !open {
+		return errUnfinished
+	}
+	maker.mu.Lock()
+	j.member = maker.offspring[j.cfg.Rank]
+	maker.mu.Unlock()
+	j.member.secret = j.secret
+	j.member.nodes.Store(&j.nodes)
+	_, err = step(ctx, j.meeting, report{})
+	return err
+}
