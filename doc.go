@@ -49,6 +49,7 @@
 // Every call ends in bounded time. If one rank's arguments are bad, or the ranks
 // disagree, all get an [*Error] that wraps [ErrRefused], and the group stays usable.
 // If a rank dies or misses the deadline, or the context ends during a wait, the error
-// wraps [ErrBroken]; close the group and join anew. The ranks pool what they know, so
-// all get the same error, which names the [Cause] and the ranks or the link at fault.
+// wraps [ErrBroken]. The ranks pool what they know, so all get the same error, which
+// names the [Cause] and the ranks or the link at fault. [Group.Recover] then makes the
+// group work again, with all its ranks or without the lost ones.
 package shunter

@@ -14,7 +14,7 @@ var (
 	// disagree on. Every rank gets the reason, and the group stays usable.
 	ErrRefused = engine.ErrRefused
 	// ErrBroken marks a call that did not complete: a rank died or was late, a link
-	// lost data, or the context ended. Every later call fails too.
+	// lost data, or the context ended. Every later call fails too, until Recover.
 	ErrBroken = engine.ErrBroken
 	// ErrClosed is returned once the group has been closed.
 	ErrClosed = engine.ErrClosed
@@ -44,6 +44,10 @@ const (
 	// CauseCancelled: its context ended during a wait. In that rank's own error,
 	// Ranks are those that it was waiting for.
 	CauseCancelled Cause = "cancelled"
+	// CauseExcluded: it called Recover, but the others had gone on without it.
+	CauseExcluded Cause = "excluded"
+	// CausePartition: too few ranks called Recover to rule out a second group.
+	CausePartition Cause = "partition"
 )
 
 // Error is the failure of a collective call. It wraps ErrRefused or ErrBroken. When

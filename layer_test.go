@@ -43,7 +43,7 @@ type layer struct {
 // newLayer gives rank 1 no tokens. With a cap, it reuses a plan that it is given.
 func newLayer(ctx context.Context, g *shunter.Group, v variant, seed uint64, p *shunter.Plan) (_ *layer, err error) {
 	l := &layer{variant: v, g: g, p: p, rows: workload.NewRows(seed, hidden), reference: &reference.Layer{
-		Ranks: g.Size(), Experts: experts, TopK: topK, ByExpert: v.plan.Layout == shunter.ByExpert,
+		Ranks: g.Size(), Lost: g.Lost(), Experts: experts, TopK: topK, ByExpert: v.plan.Layout == shunter.ByExpert,
 		Align: v.plan.Align, ExpertStride: v.plan.ExpertStride,
 		Tree: reference.Tree{Ranks: !v.plan.LateWeights, Nodes: !v.plan.LateWeights && v.perNode > 0},
 	}}

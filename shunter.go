@@ -41,6 +41,10 @@ type Config struct {
 	// AllGather, if set, takes the place of Addr and Secret. It returns every
 	// rank's message in rank order; their lengths differ. Only Join calls it.
 	AllGather func(ctx context.Context, mine []byte) ([][]byte, error)
+	// Invitation, from a rank of a running group, makes this process take the place of
+	// that group's lost rank Rank (SHUNTER_INVITATION). Join then returns once the group
+	// has recovered with it. Size may be 0, and Addr and AllGather are not used.
+	Invitation string
 
 	// Device is CPU, CUDA or "auto", which takes a GPU if there is one
 	// (SHUNTER_DEVICE).
@@ -82,7 +86,7 @@ func (c *Config) settings() engine.Settings {
 		Rank: c.Rank, Size: c.Size, Addr: c.Addr, Secret: c.Secret, AllGather: c.AllGather,
 		Device: c.Device, Kernels: c.Kernels, GPU: c.GPU, Heap: c.Heap, Timeout: c.Timeout,
 		Transport: c.Transport, RanksPerNode: c.RanksPerNode, Rails: c.Rails, SMs: c.SMs, Log: c.Logger,
-		Trace: c.Trace, Metrics: c.Metrics,
+		Trace: c.Trace, Metrics: c.Metrics, Invitation: c.Invitation,
 	}
 }
 

@@ -32,6 +32,7 @@ type livePlan struct {
 }
 
 func (r *rank) routeOf(x exchange) route {
+	x.lost = r.lost
 	l := r.layers.get(x, r.Topology().Node)
 	return route{l, l.Place(r.Rank()), l.Tokens(r.Rank())}
 }

@@ -52,6 +52,9 @@ type exchange struct {
 	Values       values `json:",omitzero"`
 	SMs          int    `json:",omitzero"`
 	SecondStream bool   `json:",omitzero"`
+
+	// lost is filled in by a rank.
+	lost layout.RankSet
 }
 
 type spread string
@@ -106,6 +109,11 @@ func (x *exchange) route(nodeOf []int) *routing {
 		Ranks: ranks, Experts: x.Experts, TopK: x.TopK, NodeOf: nodeOf,
 		ByExpert: x.ByExpert, Align: x.Align, Tree: reference.Tree(x.Tree),
 	}}
+	for rank := range ranks {
+		if x.lost.Has(rank) {
+			l.Lost = append(l.Lost, rank)
+		}
+	}
 	choose := workload.Routing{
 		Seed: x.Seed, Experts: x.Experts, TopK: x.TopK, Skew: x.Skew, Dropped: x.Dropped, Repeated: x.Repeated,
 		Groups: slices.Max(nodeOf) + 1, GroupsPerToken: x.NodesPerToken,

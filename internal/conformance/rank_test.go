@@ -8,6 +8,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/round"
 )
 
@@ -20,6 +21,8 @@ type rank struct {
 	ctx    context.Context
 	// doing says which call a failure belongs to.
 	doing string
+	// lost has the ranks that calls are expected to go without.
+	lost layout.RankSet
 
 	private, shared arena
 	sharedBuffer    *engine.Shared

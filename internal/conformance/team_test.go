@@ -25,8 +25,8 @@ type spec struct {
 	// Nodes has the size of each node.
 	Nodes []int
 	// Processes gives each rank a process in place of a goroutine.
-	Processes bool
-	Faulty    bool
+	Processes      bool
+	Faulty, Shrink bool
 	// TwoGPUs spreads the ranks over both of the emulator's GPUs.
 	TwoGPUs bool
 	// Heap is raised to the minimum. Zero is the default of the tests.
@@ -52,7 +52,7 @@ func (s spec) heap() int64 { return cmp.Or(s.Heap, by[int64](s.Path, 8<<20, 16<<
 func (s spec) settings() engine.Settings {
 	settings := engine.Settings{
 		Size: s.ranks(), Kernels: s.Path.Kernels, Transport: cmp.Or(os.Getenv("SHUNTER_TRANSPORT"), "tcp"),
-		Heap: s.heap(), RaiseHeap: true, Timeout: s.timeout(), FirstRound: s.FirstRound,
+		Heap: s.heap(), RaiseHeap: true, Timeout: s.timeout(), FirstRound: s.FirstRound, Shrink: s.Shrink,
 		Log: slog.New(slog.DiscardHandler),
 	}
 	if len(s.Nodes) > 1 {

@@ -30,13 +30,8 @@ type Courier interface {
 
 // Await blocks until the wait has all its mail, and then returns VerdictNone.
 // Otherwise it returns why it gave up, and the rank to blame if there is one.
-// Senders must wake sleepers as round.Announce does.
-func Await(ctx context.Context, w *round.Wait, timeout time.Duration) (layout.Verdict, int) {
-	return AwaitCarrying(ctx, w, timeout, nil)
-}
-
-// AwaitCarrying is Await for a rank that may have a courier.
-func AwaitCarrying(ctx context.Context, w *round.Wait, timeout time.Duration, courier Courier) (layout.Verdict, int) {
+// Senders must wake sleepers as round.Announce does. The courier may be nil.
+func Await(ctx context.Context, w *round.Wait, timeout time.Duration, courier Courier) (layout.Verdict, int) {
 	start := time.Now()
 	defer w.Hide()
 	for waited := time.Duration(0); ; {

@@ -90,6 +90,8 @@ type Device interface {
 	Survey(s *layout.Survey, q Queue) error
 	// Place turns at least one id into a seat, or queues that.
 	Place(p *layout.Placing, q Queue) error
+	// Capturing reports whether a stream is recording a graph.
+	Capturing(s Stream) bool
 	// Sync waits for the work on a stream. If ctx ends first it aborts the
 	// group's waits, so that it always returns soon.
 	Sync(ctx context.Context, s Stream) error

@@ -33,6 +33,8 @@ const (
 	Closed
 	// Dead: its process ended or its connection broke.
 	Dead
+	// Lost: the group goes on without it, so it is neither missed nor heard.
+	Lost
 )
 
 // Witness is one rank. If it is Closed or Dead, its testimony is the last that it
@@ -105,6 +107,9 @@ type Wait struct {
 	State State
 	// Missing has the ranks whose mail it lacked when it last looked.
 	Missing Set
+	// Overdue is set if it counts as Expired but goes on, so that a group which
+	// shrinks can strike the culprit off.
+	Overdue bool `json:",omitempty"`
 }
 
 // State says how a wait stands.

@@ -30,6 +30,8 @@ const (
 	CauseAbsent Cause = "absent"
 	// CauseLink: a message was sent and has not arrived.
 	CauseLink Cause = "link"
+	// CauseMasked: a caller has taken the ranks out of a group that shrinks.
+	CauseMasked Cause = "masked"
 )
 
 // Verdict says why a round has stalled. Its Cause is empty if nothing is amiss.
@@ -117,7 +119,7 @@ func newHearing(e Evidence) *hearing {
 	var held []waiter
 	for rank := range h.Witnesses {
 		w := &h.Witnesses[rank]
-		if w.Presence == Silent {
+		if w.Presence == Silent || w.Presence == Lost {
 			w.Testimony = Testimony{}
 		} else if w.Presence != Answered && !w.stopped() {
 			// What it has sent stays true, but it waits no longer.
@@ -224,6 +226,9 @@ func (h *hearing) trace() Verdict {
 // From; its To is set only if the charge is that the mail was lost.
 func (h *hearing) explain(w waiter, missed int) (charge, Link) {
 	sender, node := &h.Witnesses[missed], h.Topology.Node[w.rank]
+	if sender.Presence == Lost {
+		return none, Link{}
+	}
 	near := h.Topology.Node[missed] == node
 	// due is the step before which the sender had to give its signal.
 	due := w.Step
@@ -262,6 +267,8 @@ func (h *hearing) explain(w waiter, missed int) (charge, Link) {
 // gone returns the charge against a rank that has not spoken for itself.
 func (w *Witness) gone() (charge, bool) {
 	switch {
+	case w.Presence == Lost:
+		return none, true
 	case w.Presence == Silent:
 		return frozen, true
 	case w.Presence != Answered && !w.stopped():

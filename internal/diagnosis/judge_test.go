@@ -130,7 +130,7 @@ func TestAnyEvidenceHasOneVerdict(t *testing.T) {
 		for range nodes {
 			w := running(r + layout.Round(upTo(2))).is(Presence(upTo(8) % 5 % 4)).owed(upTo(6))
 			if upTo(2) > 0 {
-				w.Wait = &Wait{Step{r + layout.Round(upTo(2)), layout.Kind(upTo(4)), layout.Scope(upTo(3))}, State(upTo(4)), Set{uint32(upTo(255))}}
+				w.Wait = &Wait{Step{r + layout.Round(upTo(2)), layout.Kind(upTo(4)), layout.Scope(upTo(3))}, State(upTo(4)), Set{uint32(upTo(255))}, false}
 			}
 			e.Witnesses = append(e.Witnesses, w)
 		}

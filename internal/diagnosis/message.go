@@ -53,7 +53,12 @@ func (s Step) Say(verb string) string {
 }
 
 // Failure returns the message of the error that the verdict gives every rank.
-func (v *Verdict) Failure(hosts Hosts) string {
+func (v *Verdict) Failure(hosts Hosts) string { return v.Say("failed") + ": " + v.finding(hosts) }
+
+// Loss returns the message on a round that goes on without the culprits.
+func (v *Verdict) Loss(hosts Hosts) string { return v.Say("lost a rank") + ": " + v.finding(hosts) }
+
+func (v *Verdict) finding(hosts Hosts) string {
 	who, is, its, it := hosts.Names(v.Ranks), "is", "its", "it"
 	if len(v.Ranks) > 1 {
 		is, its, it = "are", "their", "them"
@@ -70,19 +75,21 @@ func (v *Verdict) Failure(hosts Hosts) string {
 		}
 		finding = fmt.Sprintf("%s gave up%s; see what ended %s context or interrupted %s", who, finding, its, it)
 	case CauseClosed:
-		finding = fmt.Sprintf("%s closed the group without finishing the call; see %s log for an earlier error", who, its)
+		finding = fmt.Sprintf("%s closed the group, or began a recovery, without finishing the call; see %s log for an earlier error", who, its)
 	case CauseFrozen:
 		finding = fmt.Sprintf("%s %s frozen or cut off, with no heartbeat, and did not arrive within %v; "+
 			"look for a stopped process, or a host that swaps or is down", who, is, v.Timeout)
 	case CauseMismatch:
 		finding = fmt.Sprintf("%s %s in a different call, %s; make the same calls in the same order on all ranks", who, is, v.Detail)
+	case CauseMasked:
+		finding = fmt.Sprintf("%s %s masked by a caller", who, is)
 	case CauseLink:
 		finding = v.links(hosts) + "; check the NICs, cables and switches on that path"
 	default:
 		finding = fmt.Sprintf("%s %s alive, but did not arrive within %v; "+
 			"see what keeps %s from making the call, or raise SHUNTER_TIMEOUT", who, is, v.Timeout, it)
 	}
-	return v.Say("failed") + ": " + finding
+	return finding
 }
 
 // Warning returns the message on a round that is still being waited for.

@@ -56,7 +56,7 @@ func (e *exam) checkVariables() {
 		case !slices.Contains(known, name):
 			e.checkSpelling(name, known)
 		case value == "" && name != "CUDA_VISIBLE_DEVICES":
-		case strings.Contains(name, "SECRET"):
+		case strings.Contains(name, "SECRET"), strings.Contains(name, "INVITATION"):
 			set = append(set, name+" is set")
 		case value == "" || strings.ContainsFunc(value, func(r rune) bool { return r <= ' ' }):
 			set = append(set, name+"="+strconv.Quote(value))

@@ -10,12 +10,12 @@ import (
 	"github.com/shunter-ep/shunter/internal/diagnosis"
 )
 
-// rejoin ends the message of every failure that breaks the group.
-const rejoin = "; then close the group and join anew"
+// thenRecover ends the message of every failure that breaks the group.
+const thenRecover = "; then recover the group"
 
 // brokenBy returns the error that a verdict gives.
 func (g *Group) brokenBy(v *diagnosis.Verdict) *Error {
-	return broken(v.Cause, v.Ranks, v.Step, v.Failure(g.member.Host)+rejoin)
+	return broken(v.Cause, v.Ranks, v.Step, v.Failure(g.member.Host)+thenRecover)
 }
 
 // warning returns what is logged of a verdict that breaks nothing.
@@ -54,7 +54,7 @@ func (g *Group) unexplained(wait diagnosis.Wait) *Error {
 	ranks := g.missed(wait)
 	return broken(diagnosis.CauseAbsent, ranks, wait.Step, fmt.Sprintf(
 		"%s: %s did not arrive at %s, which could not learn the reason from the other ranks; see their logs%s",
-		wait.Say("failed"), g.names(ranks), g.name(g.Rank()), rejoin))
+		wait.Say("failed"), g.names(ranks), g.name(g.Rank()), thenRecover))
 }
 
 // gaveUp explains a wait that this rank's own caller has ended.
@@ -71,7 +71,7 @@ func (g *Group) gaveUp(ctx context.Context, wait diagnosis.Wait) error {
 	}
 	cause := cmp.Or(context.Cause(ctx), errors.New("its context ended or the group was closed"))
 	return broken(diagnosis.CauseCancelled, ranks, wait.Step,
-		fmt.Sprintf("%s: %s gave up on %s: %v; close the group and join anew", wait.Say("failed"), g.name(g.Rank()), g.names(ranks), cause),
+		fmt.Sprintf("%s: %s gave up on %s: %v; recover the group to go on", wait.Say("failed"), g.name(g.Rank()), g.names(ranks), cause),
 		cause, cmp.Or(ctx.Err(), cause))
 }
 
@@ -110,6 +110,9 @@ const (
 // agreeIn is the agreement with which a collective call that is not a round
 // begins. If the other ranks are in a round instead, all get the same error.
 func (g *Group) agreeIn(ctx context.Context, call string, own error) error {
+	if g.retired {
+		return g.failure
+	}
 	m := g.monitor
 	m.call.Store(&call)
 	defer m.call.Store(nil)

@@ -125,6 +125,9 @@ func (g *Group) Receive(ctx context.Context, serial uint64, stream device.Stream
 	if g.closed {
 		return ErrClosed
 	}
+	if g.forfeit != nil && serial <= g.forfeited && serial+1 >= g.forfeited {
+		return g.forfeit
+	}
 	if serial == g.serial || serial+1 == g.serial {
 		if err := g.finish(ctx, &g.calls[serial%2], stream); err != nil {
 			return err
@@ -158,6 +161,9 @@ func (g *Group) Sync(ctx context.Context, stream device.Stream) error {
 func (g *Group) sync(ctx context.Context, stream device.Stream) error {
 	if g.closed {
 		return ErrClosed
+	}
+	if g.retired {
+		return g.failure
 	}
 	if err := g.device.Sync(ctx, stream); err != nil && g.failure == nil {
 		g.failure = g.deviceFailure(err)

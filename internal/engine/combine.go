@@ -51,6 +51,7 @@ func (g *Group) Combine(ctx context.Context, p *Plan, m *Combine, q device.Queue
 	if err != nil {
 		return Sent{}, err
 	}
+	g.shrink.uncombined = max(g.shrink.uncombined-1, 0)
 	var need needs
 	request := p.bind(g, c, layout.KindCombine, &need)
 	if need.err == nil {

@@ -69,10 +69,14 @@ type Dispatch struct {
 func (g *Group) Dispatch(ctx context.Context, p *Plan, d *Dispatch, q device.Queue) (Sent, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if d.Route {
+		g.mend(ctx, q)
+	}
 	c, err := g.begin(ctx, q)
 	if err != nil {
 		return Sent{}, err
 	}
+	g.shrink.uncombined = min(g.shrink.uncombined+1, 2)
 	var need needs
 	request := p.bind(g, c, layout.KindDispatch, &need)
 	if need.err == nil {

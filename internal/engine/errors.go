@@ -17,7 +17,7 @@ var (
 	// ErrRefused marks a call that some rank could not make, or that the ranks
 	// disagree on. The group stays usable.
 	ErrRefused = errors.New("the call was refused")
-	// ErrBroken marks a round that did not complete. Every later call fails too.
+	// ErrBroken marks a round that did not complete. Every later call fails too, until Recover.
 	ErrBroken = errors.New("the group is broken")
 	// ErrMixedRouting comes with ErrRefused, on all ranks alike, if some count a
 	// plan from ids and others from a mask.
@@ -26,9 +26,15 @@ var (
 	ErrClosed = errors.New("shunter: the group is closed")
 )
 
-// CauseRefused is the cause of a call that a rank could not make. Package
-// diagnosis has the others.
-const CauseRefused diagnosis.Cause = "refused"
+// The causes that no stalled round has. Package diagnosis has the others.
+const (
+	// CauseRefused: the ranks could not make the call.
+	CauseRefused diagnosis.Cause = "refused"
+	// CauseExcluded: the group has recovered without this rank.
+	CauseExcluded diagnosis.Cause = "excluded"
+	// CausePartition: too few ranks came to a recovery to rule out a second group.
+	CausePartition diagnosis.Cause = "partition"
+)
 
 // Error is the failure of a round.
 type Error struct {

@@ -17,15 +17,25 @@ import (
 // Group is one rank of a group. Its methods may be called from any goroutine;
 // collective ones take turns, and all ranks must make them in the same order.
 type Group struct {
-	settings  Settings
-	member    *cluster.Member
-	device    device.Device
-	network   *network
-	monitor   *monitor
-	scheduler round.Scheduler
-	heap      round.Heap
-	nonce     string
-	recorder  recorder
+	rank, size int
+	settings   Settings
+	charter    charter
+	device     device.Device
+	scheduler  round.Scheduler
+	heap       round.Heap
+	nonce      string
+	recorder   recorder
+	shrink     shrink
+	// life ends when Close begins.
+	life context.Context
+	end  context.CancelFunc
+
+	// These last for one epoch, as does the scheduler's topology. They are replaced
+	// under both mu and epochMu, so either is enough to read them.
+	epochMu sync.Mutex
+	member  *cluster.Member
+	network *network
+	monitor *monitor
 
 	control, mail, slots, wire mapping
 	// tables points into the three slices.
@@ -46,6 +56,17 @@ type Group struct {
 	closed   bool
 	failure  error
 	mappings int
+	// epoch is one more than the latest that the rank has been wholly set up for,
+	// and first is that epoch's first round. retired is set from when the rank leaves
+	// an epoch, at the round next, until it opens another.
+	epoch       uint64
+	first, next layout.Round
+	retired     bool
+	// exposed is set while a lost rank may be able to write to the shared buffers.
+	exposed bool
+	// forfeit is the failure of the calls up to the serial forfeited.
+	forfeit   error
+	forfeited uint64
 	// serial counts calls, and calls holds the latest two by its parity.
 	serial uint64
 	calls  [2]call
@@ -57,19 +78,35 @@ type Group struct {
 	memoryMu sync.RWMutex
 	owned    sync.Map // of mem.Span, as a set
 	shared   map[*Shared]struct{}
+	// inherited are shared buffers that AllocShared has yet to hand out.
+	inherited []*Shared
 }
 
 // Rank returns this rank's number.
-func (g *Group) Rank() int { return g.member.Rank() }
+func (g *Group) Rank() int { return g.rank }
 
 // Size returns the number of ranks.
-func (g *Group) Size() int { return g.member.Size() }
+func (g *Group) Size() int { return g.size }
+
+// swap calls f, which replaces or reads what lasts for one epoch.
+func (g *Group) swap(f func()) {
+	g.epochMu.Lock()
+	defer g.epochMu.Unlock()
+	f()
+}
 
 // Topology says which ranks share a node. The caller must not change it.
-func (g *Group) Topology() *round.Topology { return g.scheduler.Topology }
+func (g *Group) Topology() (t *round.Topology) {
+	g.swap(func() { t = g.scheduler.Topology })
+	return t
+}
 
-// Member returns the control plane, for collective calls between rounds.
-func (g *Group) Member() *cluster.Member { return g.member }
+// Member returns the control plane, for collective calls between rounds. A
+// recovery replaces it.
+func (g *Group) Member() (m *cluster.Member) {
+	g.swap(func() { m = g.member })
+	return m
+}
 
 // Device returns the rank's device. Only the engine may run steps on it.
 func (g *Group) Device() device.Device { return g.device }
@@ -91,31 +128,7 @@ func (g *Group) onBoard(f func(*layout.Board)) {
 	}
 }
 
-// farGrace is how long the last message of a rank on another node may trail
-// the news that it has gone.
-const farGrace = 500 * time.Millisecond
-
-// markGone ends the waits that need a rank which will send nothing more.
-func (g *Group) markGone(rank int, clean bool) {
-	mark := func() {
-		g.onBoard(func(board *layout.Board) { board.Gone.Add(rank) })
-	}
-	if !clean {
-		g.monitor.bereaved.Store(true)
-		g.monitor.poke()
-	}
-	switch {
-	case g.peers[rank].Lane < 0:
-		mark()
-	case clean:
-		// It has sent all that it meant to, which a slow network may yet hold.
-		time.AfterFunc(max(farGrace, g.settings.Timeout/10), mark)
-	default:
-		time.AfterFunc(farGrace, mark)
-	}
-}
-
-// abort ends every wait, for good.
+// abort ends every wait, until a recovery.
 func (g *Group) abort() {
 	g.onBoard(func(board *layout.Board) {
 		g.aborted = true
@@ -144,10 +157,12 @@ const closeGrace = 2 * time.Second
 // Close does nothing.
 func (g *Group) Close() error {
 	var err error
-	if !g.mu.TryLock() {
+	if g.end(); !g.mu.TryLock() {
+		var monitor *monitor
+		g.swap(func() { monitor = g.monitor })
 		g.abort()
-		g.monitor.stop()
-		err = g.member.Close()
+		monitor.stop()
+		err = g.Member().Close()
 		g.mu.Lock()
 	}
 	defer g.mu.Unlock()
@@ -161,7 +176,7 @@ func (g *Group) Close() error {
 	g.closed = true
 	ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
 	defer cancel()
-	if g.device != nil {
+	if g.device != nil && !g.retired {
 		g.device.Stop(ctx)
 	}
 	err = errors.Join(err, g.network.close(ctx))

@@ -128,7 +128,7 @@ func (m *monitor) preside() {
 	// lowest is set if no lower rank may yet answer.
 	lowest := true
 	for rank := 0; rank < member.Rank() && m.presiding; rank++ {
-		a := member.Attendance(rank)
+		a := m.attendance(rank)
 		m.presiding = a.Call < m.answered || a.Presence >= cluster.Closed
 		lowest = lowest && a.Presence != cluster.Present
 	}
@@ -154,8 +154,16 @@ func (m *monitor) preside() {
 	m.petitioners = nil
 	if m.presiding {
 		m.presiding = false
-		m.conclude(&v, final)
+		m.conclude(evidence, &v, final)
 	}
+}
+
+// attendance is the member's, but that a rank which is struck off counts as lost.
+func (m *monitor) attendance(rank int) cluster.Attendance {
+	if m.g.shrink.struck.Has(rank) {
+		return cluster.Attendance{Presence: cluster.Lost}
+	}
+	return m.g.member.Attendance(rank)
 }
 
 // rollOver reports whether no more answers are to be expected.
@@ -163,7 +171,7 @@ func (m *monitor) rollOver() bool {
 	member := m.g.member
 	answers, awaited, here := 0, false, false
 	for rank := range member.Size() {
-		switch a := member.Attendance(rank); {
+		switch a := m.attendance(rank); {
 		case a.Call >= m.answered:
 			answers++
 		case a.Presence == cluster.Present:
@@ -182,9 +190,11 @@ func (m *monitor) evidence() (e diagnosis.Evidence, final bool) {
 	member := m.g.member
 	e = diagnosis.Evidence{Topology: m.g.Topology(), Witnesses: make([]diagnosis.Witness, member.Size())}
 	for rank := range e.Witnesses {
-		w, a := &e.Witnesses[rank], member.Attendance(rank)
+		w, a := &e.Witnesses[rank], m.attendance(rank)
 		readable := json.Unmarshal(a.Answer, &w.Testimony) == nil
 		switch {
+		case a.Presence == cluster.Lost:
+			w.Presence = diagnosis.Lost
 		case a.Presence == cluster.Dead:
 			w.Presence = diagnosis.Dead
 		case a.Presence == cluster.Closed:
@@ -199,10 +209,14 @@ func (m *monitor) evidence() (e diagnosis.Evidence, final bool) {
 }
 
 // conclude is the chair's: it breaks the group, warns, or only ends the roll call.
-func (m *monitor) conclude(v *diagnosis.Verdict, final bool) {
+func (m *monitor) conclude(e diagnosis.Evidence, v *diagnosis.Verdict, final bool) {
 	confirmed := m.suspect.Round == v.Round && slices.Equal(m.suspect.Ranks, v.Ranks)
 	if v.Cause == diagnosis.CauseLink && !confirmed {
 		m.suspect, m.recall = *v, m.now+transitTime
+		return
+	}
+	if final && m.g.settings.Shrink && m.strikeCulprits(e, v) {
+		m.g.member.Announce(topicFinding, m.answered, encode(finding{}))
 		return
 	}
 	if final {

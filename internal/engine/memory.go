@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"context"
 	"errors"
 	"fmt"
 
@@ -66,69 +65,6 @@ func (g *Group) Read(data []byte, from mem.Addr) error {
 
 func (g *Group) copy(data []byte, move func(host mem.Addr) error) error {
 	return g.withMemory(func() error { return mem.Pinned(data, move) })
-}
-
-// Shared is a buffer that the ranks of a node can reach on each other.
-type Shared struct {
-	// Span is this rank's buffer.
-	Span     mem.Span
-	number   int32
-	segments mapping
-	bases    mem.Span
-}
-
-// AllocShared is collective, and gives each rank a buffer of the size that it
-// asks for. The buffer is not cleared.
-func (g *Group) AllocShared(ctx context.Context, bytes int64) (*Shared, error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.closed {
-		return nil, ErrClosed
-	}
-	if err := g.agreeIn(ctx, callAllocShared, checkBytes(bytes)); err != nil {
-		return nil, err
-	}
-	sizes, err := gather(ctx, g.member, mem.Align(max(bytes, 1), g.scheduler.Granule))
-	if err != nil {
-		return nil, err
-	}
-	segments, err := g.mapNode(ctx, segmentSpec{what: "the shared buffer", bytes: func(rank int) int64 { return sizes[rank] }})
-	if err != nil {
-		return nil, err
-	}
-	s := &Shared{number: int32(g.mappings), segments: segments}
-	s.Span = mem.Span{Addr: segments[g.scheduler.Local[g.Rank()]].Addr(), Bytes: bytes}
-	bases := make([]mem.Addr, len(segments))
-	for local, segment := range segments {
-		bases[local] = segment.Addr()
-	}
-	if s.bases, err = g.Alloc(int64(len(mem.Bytes(bases)))); err == nil {
-		err = g.Write(s.bases.Addr, mem.Bytes(bases))
-	}
-	if err = g.member.Agree(ctx, err); err != nil {
-		return nil, errors.Join(err, g.Free(s.bases), segments.close())
-	}
-	if g.shared == nil {
-		g.shared = map[*Shared]struct{}{}
-	}
-	g.shared[s] = struct{}{}
-	return s, nil
-}
-
-// FreeShared is collective, and releases a buffer that no queued call uses. It
-// succeeds after other ranks have gone, and a second time does nothing.
-func (g *Group) FreeShared(ctx context.Context, s *Shared) error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if _, live := g.shared[s]; !live {
-		return nil
-	}
-	delete(g.shared, s)
-	err := errors.Join(g.Free(s.bases), s.segments.close())
-	// Unmapping may wait for the whole GPU, so no rank that shares it may start
-	// to wait for this one meanwhile.
-	_ = g.agreeIn(ctx, callFreeShared, nil)
-	return err
 }
 
 // freeAll releases what callers have not.

@@ -81,6 +81,8 @@ type monitor struct {
 	// when this rank came to need a verdict.
 	doomed, alarmed time.Duration
 	quit            bool
+	// since is when it first saw the wait at the step lasting, in a group that shrinks.
+	since time.Duration
 	hearing
 }
 
@@ -99,6 +101,41 @@ func (m *monitor) stop() {
 	if m != nil {
 		m.stopOnce.Do(func() { close(m.stopping) })
 		<-m.stopped
+	}
+}
+
+// farGrace is how long the last message of a rank on another node may trail
+// the news that it has gone.
+const farGrace = 500 * time.Millisecond
+
+// markGone ends the waits that need a rank which will send nothing more.
+func (m *monitor) markGone(rank int, clean bool) {
+	g := m.g
+	mark := func() {
+		g.onBoard(func(board *layout.Board) {
+			select {
+			case <-m.stopping: // The board may be a later epoch's.
+			default:
+				board.Gone.Add(rank)
+			}
+		})
+	}
+	if g.settings.Shrink {
+		m.poke()
+		return
+	}
+	if !clean {
+		m.bereaved.Store(true)
+		m.poke()
+	}
+	switch {
+	case g.peers[rank].Lane < 0:
+		mark()
+	case clean:
+		// It has sent all that it meant to, which a slow network may yet hold.
+		time.AfterFunc(max(farGrace, g.settings.Timeout/10), mark)
+	default:
+		time.AfterFunc(farGrace, mark)
 	}
 }
 
@@ -150,13 +187,18 @@ func (m *monitor) look(call uint64) time.Duration {
 	}
 	m.adoptFinding()
 	m.answer(call)
+	unsettled := m.g.settings.Shrink && m.followStrikes()
+	if m.g.shrink.struck.Has(m.g.rank) {
+		m.standAside()
+		return doomedTick
+	}
 	if m.observe() || m.wantsRoll() {
 		m.answer(call + 1)
 	}
 	switch m.preside(); {
 	case m.presiding || len(m.petitioners) > 0 || m.recall != 0:
 		return hearingTick
-	case m.doomed != 0:
+	case m.doomed != 0 || unsettled:
 		return doomedTick
 	}
 	return cluster.UntilTick(min(max(m.patience()/4, shortestTick), longestTick))
@@ -172,7 +214,11 @@ func (m *monitor) observe() bool {
 	if !m.quit && (ok && wait.State == diagnosis.Cancelled || m.device.Load() != nil) {
 		m.quit = true
 		member.Answer(m.answered, m.testimony())
-		member.Announce(topicTrouble, troubleQuit, nil)
+		if m.g.settings.Shrink {
+			m.withdraw(wait)
+		} else {
+			member.Announce(topicTrouble, troubleQuit, nil)
+		}
 	}
 	switch {
 	case !ok || wait.State == diagnosis.Passed || wait.State == diagnosis.Cancelled:
@@ -186,9 +232,14 @@ func (m *monitor) observe() bool {
 		// The chair may have frozen or died since it answered.
 		return m.now-max(m.alarmed, m.opened) > retryTime
 	case m.stalled == 0 || wait.Step != m.step:
-		m.step, m.stalled, m.explained = wait.Step, m.now, false
+		m.step, m.stalled, m.since, m.explained = wait.Step, m.now, m.now, false
 	}
-	return !m.explained && m.now-m.stalled+layout.StallNs >= m.patience() && (m.concluded >= m.answered || m.now-m.opened > retryTime)
+	if m.g.settings.Shrink {
+		m.strikeGone(wait)
+		m.explained = m.explained && !m.overdue(wait)
+	}
+	due := m.now-m.stalled+layout.StallNs >= m.patience() || m.overdue(wait) && m.now-m.opened >= briefRoll
+	return !m.explained && due && (m.concluded >= m.answered || m.now-m.opened > retryTime)
 }
 
 // judged returns the state of a wait, which is hopeless too if it goes on after
@@ -204,7 +255,9 @@ func (m *monitor) judged(wait diagnosis.Wait) diagnosis.State {
 func (m *monitor) testimony() []byte {
 	t := m.g.testify()
 	if t.Wait != nil {
-		t.Wait.State = m.judged(*t.Wait)
+		if t.Wait.State = m.judged(*t.Wait); m.overdue(*t.Wait) {
+			t.Wait.State, t.Wait.Overdue = diagnosis.Expired, true
+		}
 	}
 	if call := m.call.Load(); call != nil {
 		t.Call = *call
@@ -233,12 +286,17 @@ func (m *monitor) adoptVerdict() bool {
 	ctx, cancel := context.WithTimeout(context.Background(), flushTime)
 	defer cancel()
 	m.g.member.Flush(ctx)
-	m.verdict.Store(m.g.brokenBy(&v))
+	m.enforce(&v)
+	return true
+}
+
+// enforce makes a verdict this rank's.
+func (m *monitor) enforce(v *diagnosis.Verdict) {
+	m.verdict.Store(m.g.brokenBy(v))
 	m.g.abort()
 	m.rule()
 	// A rank that is in no call leaves its trace too.
 	_ = m.g.recordFailure(m.verdict.Load())
-	return true
 }
 
 // encode is for types that cannot fail to be encoded.

@@ -71,7 +71,9 @@ func (n *needs) within(name string, shared *Shared, at mem.Addr, bytes int64) in
 func (g *Group) direct(c *call, shared *Shared, need *needs) {
 	if _, live := g.shared[shared]; !live {
 		need.fail(errors.New("its shared buffer was freed, or belongs to another group"))
+	} else if shared.stale {
+		need.fail(errors.New("the other ranks freed its shared buffer while this one was lost"))
 	}
 	c.Terms().Flags |= layout.Direct
-	c.Terms().Shared, c.SharedBases = shared.number, mem.Ptr[mem.Addr](shared.bases.Addr)
+	c.Terms().Shared, c.SharedBases = int32(shared.Number), mem.Ptr[mem.Addr](shared.bases.Addr)
 }

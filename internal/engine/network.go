@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"runtime"
 	"syscall"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cpu"
 	"github.com/shunter-ep/shunter/internal/diagnosis"
@@ -23,17 +25,20 @@ type network struct {
 	// owns it, are nil until the rank is connected.
 	bare  transport.Endpoint
 	proxy *proxy.Proxy
+	// pastBytes were sent in earlier epochs.
+	pastBytes int64
+	closed    bool
 }
 
-// chooseNetwork is collective, and settles whether rows are staged.
-func (g *Group) chooseNetwork(ctx context.Context) error {
+// chooseNetwork is collective, and returns whether rows are to be staged.
+func (g *Group) chooseNetwork(ctx context.Context) (staged bool, _ error) {
 	if g.scheduler.Nodes() == 1 {
-		return nil
+		return false, nil
 	}
 	s, info := &g.settings, g.device.Info()
 	var trial *transport.Region
-	if info.Kind == device.CUDA && s.Transport != choose.TCP {
-		segment, err := g.device.Create(fmt.Sprint(g.nonce, " trial ", g.Rank()), info.Granule, 0)
+	if info.Kind == device.CUDA && s.Transport != choose.TCP && !g.scheduler.Staged {
+		segment, err := g.device.Create(fmt.Sprint(g.nonce, " trial ", g.member.Epoch(), " ", g.Rank()), info.Granule, 0)
 		if err == nil {
 			region, release := g.GPURegion(segment, info.Granule)
 			trial = &region
@@ -41,19 +46,23 @@ func (g *Group) chooseNetwork(ctx context.Context) error {
 			defer release()
 		}
 		if err := g.member.Agree(ctx, err); err != nil {
-			return err
+			return false, err
 		}
+	}
+	log := s.Log
+	if g.member.Epoch() > 0 {
+		log = slog.New(slog.DiscardHandler) // It has all been said at set-up.
 	}
 	choice, err := choose.Transport(ctx, transport.Job{
 		Rank: g.Rank(), Group: g.member, Secret: g.member.Secret(), Listen: g.member.Address(),
-		Rails: s.Rails, GPU: info.BusID, Getenv: s.Getenv, Timeout: s.Timeout, Log: s.Log,
+		Rails: s.Rails, GPU: info.BusID, Getenv: s.Getenv, Timeout: max(s.Timeout, s.SetUpTimeout), Log: log,
 	}, s.Transport, trial)
 	if err != nil {
-		return err
+		return false, err
 	}
-	g.network = &network{choice: choice}
-	g.scheduler.Staged = info.Kind == device.CUDA && !choice.DirectGPU
-	return nil
+	n := &network{choice: choice, pastBytes: g.NetworkBytes()}
+	g.swap(func() { g.network = n })
+	return info.Kind == device.CUDA && !choice.DirectGPU, nil
 }
 
 // GPURegion describes a segment of GPU memory to the NICs: as a dma-buf if it
@@ -97,12 +106,14 @@ func (g *Group) connect(ctx context.Context) error {
 	}
 	bells, alone := g.bells()
 	config := proxy.Config{
-		Group: &g.tables, Topology: g.scheduler.Topology, Control: g.control[local].Addr(), First: g.settings.FirstRound, Alone: alone,
+		Group: &g.tables, Topology: g.scheduler.Topology, Control: g.control[local].Addr(), First: g.first, Alone: alone,
 		Warn: func(peer int, cause error) { g.settings.Log.Warn(g.railWarning(peer, cause)) },
 	}
-	if n.proxy, err = proxy.Start(config, endpoint, bells); err != nil {
+	started, err := proxy.Start(config, endpoint, bells)
+	if err != nil {
 		return errors.Join(err, endpoint.Close())
 	}
+	g.swap(func() { n.proxy = started })
 	if bells == proxy.Carried {
 		g.device.(*cpu.Device).Employ(n.proxy)
 	}
@@ -157,28 +168,35 @@ func (n *network) failure() error {
 }
 
 func (n *network) close(ctx context.Context) error {
-	if !n.connected() {
+	if !n.connected() || n.closed {
 		return nil
 	}
+	n.closed = true
 	return n.proxy.Close(ctx)
 }
 
 // NetworkBytes returns the bytes that this rank has handed to the transport,
 // headers included. The last round's may still be on their way there when a
 // call returns; they are all counted once every rank has returned from it.
-func (g *Group) NetworkBytes() int64 {
-	if !g.network.connected() {
-		return 0
-	}
-	return g.network.proxy.Bytes()
+func (g *Group) NetworkBytes() (bytes int64) {
+	g.swap(func() {
+		if n := g.network; n.connected() {
+			bytes = n.pastBytes + n.proxy.Bytes()
+		} else if n != nil {
+			bytes = n.pastBytes
+		}
+	})
+	return bytes
 }
 
 // Transport returns the name of the transport between nodes, or "" on one node.
-func (g *Group) Transport() string {
-	if g.network == nil {
-		return ""
-	}
-	return g.network.choice.Name
+func (g *Group) Transport() (name string) {
+	g.swap(func() {
+		if g.network != nil {
+			name = g.network.choice.Name
+		}
+	})
+	return name
 }
 
 // BareTime is collective, and returns how long the transport alone takes to send
@@ -203,7 +221,7 @@ func (g *Group) BareTime(ctx context.Context, bytesPerLink int64) (time.Duration
 	if err := g.member.Agree(ctx, err); err != nil {
 		return 0, err
 	}
-	sizes, err := gather(ctx, g.member, bytesPerLink)
+	sizes, err := cluster.Gather(ctx, g.member, bytesPerLink)
 	if err != nil {
 		return 0, err
 	}
@@ -223,7 +241,7 @@ func (g *Group) BareTime(ctx context.Context, bytesPerLink int64) (time.Duration
 	})
 	if err := n.meet(ctx, g, err); err != nil {
 		// Writes may still be under way, and a round would take them for its own.
-		g.failure = broken(diagnosis.CauseLink, nil, diagnosis.Step{}, fmt.Sprintf("%v; close the group and join anew", err), err)
+		g.failure = broken(diagnosis.CauseLink, nil, diagnosis.Step{}, err.Error()+thenRecover, err)
 		return 0, g.failure
 	}
 	return elapsed, nil

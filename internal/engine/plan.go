@@ -150,6 +150,7 @@ func (r *Routing) bind(c *call, need *needs) {
 func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Queue) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	g.mend(ctx, q)
 	c, err := g.begin(ctx, q)
 	if err != nil {
 		return err

@@ -3,7 +3,7 @@ package engine
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
@@ -15,6 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
@@ -33,7 +34,7 @@ const readTime = 2 * time.Second
 // recorder is the host's side of the flight recorder. It takes none of the locks
 // of a call, so that it can be read while one hangs.
 type recorder struct {
-	// header is fixed at set-up.
+	// header is fixed at set-up, but for its hosts and their sharing, which mu guards.
 	header trace.Header
 	proxy  atomic.Pointer[proxy.Proxy]
 	// reading is held during a copy from the device, and for good after closed.
@@ -58,33 +59,40 @@ func (s *Settings) resolveRecording() error {
 	return nil
 }
 
-// startRecorder is collective, and follows the start of the device.
+// startRecorder is collective, and follows each start of the device.
 func (g *Group) startRecorder(ctx context.Context) error {
 	info := g.device.Info()
 	// Ranks with the same place share a GPU, or the cores of a host.
-	mine := struct{ ID, Place string }{strings.ToLower(rand.Text()[:8]), cmp.Or(info.UUID, g.member.Host(g.Rank()))}
-	all, err := gather(ctx, g.member, mine)
+	places, err := cluster.Gather(ctx, g.member, cmp.Or(info.UUID, g.member.Host(g.Rank())))
 	if err != nil {
 		return err
 	}
-	r := &g.recorder
-	r.mu.Lock()
-	r.header = trace.Header{
-		Shunter: Version, Group: all[0].ID, Rank: g.Rank(), Nodes: slices.Clone(g.Topology().Node),
-		Device: info.Kind, Transport: g.Transport(),
-	}
-	for rank := range g.Size() {
-		r.header.Hosts = append(r.header.Hosts, g.member.Host(rank))
-		if all[rank].Place == mine.Place {
-			r.header.Sharing++
+	var hosts []string
+	var sharing float64
+	for rank, place := range places {
+		if hosts = append(hosts, g.member.Host(rank)); place == places[g.Rank()] {
+			sharing++
 		}
 	}
 	if info.Kind == device.CPU {
-		r.header.Sharing /= float64(runtime.NumCPU())
+		sharing /= float64(runtime.NumCPU())
 	}
-	r.reading, r.closed = make(chan struct{}, 1), make(chan struct{})
+	r := &g.recorder
+	r.mu.Lock()
+	running := r.closed != nil
+	if !running {
+		r.header = trace.Header{
+			Shunter: Version, Group: fmt.Sprintf("%.4x", sha256.Sum256([]byte(g.nonce))), Rank: g.Rank(),
+			Nodes: slices.Clone(g.Topology().Node), Device: info.Kind, Transport: g.Transport(),
+		}
+		r.reading, r.closed = make(chan struct{}, 1), make(chan struct{})
+	}
+	r.header.Hosts, r.header.Sharing, r.failure = hosts, sharing, nil
 	r.mu.Unlock()
-	return g.member.Agree(ctx, g.serveMetrics())
+	if !running {
+		err = g.serveMetrics()
+	}
+	return g.member.Agree(ctx, err)
 }
 
 func (g *Group) serveMetrics() error {
@@ -163,7 +171,7 @@ func (g *Group) state() (stalled, broken bool) {
 
 func (g *Group) reading() metrics.Reading {
 	r := &g.recorder
-	m := metrics.Reading{Group: r.header.Group, Rank: r.header.Rank, Ranks: len(r.header.Hosts), Rails: r.rails()}
+	m := metrics.Reading{Group: r.header.Group, Rank: r.header.Rank, Ranks: g.Size(), Rails: r.rails()}
 	m.Stalled, m.Broken = g.state()
 	// The rest is worth having without the device's part.
 	m.Totals, _ = readRecorder[layout.Totals](g)

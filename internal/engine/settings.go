@@ -48,6 +48,10 @@ type Settings struct {
 	// Addr and Secret, or else AllGather, bring the ranks together.
 	Addr, Secret string
 	AllGather    func(ctx context.Context, mine []byte) ([][]byte, error)
+	// Invitation makes the rank take a lost one's place in a running group instead.
+	Invitation string
+	// Shrink lets calls without sums per rank go on without ranks that are lost.
+	Shrink bool
 
 	Device, Kernels, Transport string
 	// GPU is the number of the GPU to use. If it is nil, the ranks of a host
@@ -58,6 +62,8 @@ type Settings struct {
 	Heap      int64
 	RaiseHeap bool
 	Timeout   time.Duration
+	// SetUpTimeout, if it is longer, takes Timeout's place for all but rounds.
+	SetUpTimeout time.Duration
 	// RanksPerNode or NodeSizes split hosts into nodes.
 	RanksPerNode int
 	NodeSizes    []int
@@ -129,6 +135,7 @@ func (s *Settings) Resolve() error {
 		s.Log = slog.Default()
 	}
 	s.Addr = cmp.Or(s.Addr, s.Getenv("SHUNTER_ADDR"))
+	s.Invitation = cmp.Or(s.Invitation, s.Getenv("SHUNTER_INVITATION"))
 	s.Secret = cmp.Or(s.Secret, s.Getenv("SHUNTER_SECRET"))
 	err := cmp.Or(
 		s.oneOf("SHUNTER_DEVICE", &s.Device, Auto, device.CPU, device.CUDA),
@@ -177,6 +184,7 @@ func (s *Settings) shared() map[string]string {
 	return map[string]string{
 		"version":           Version,
 		"SHUNTER_TRANSPORT": s.Transport,
+		"enable_shrink":     fmt.Sprint(s.Shrink),
 		"the first round":   fmt.Sprint(s.FirstRound),
 	}
 }

@@ -5,6 +5,19 @@ import (
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
+// fixTables fills in the part of the tables that no recovery changes.
+func (g *Group) fixTables() {
+	topology, t := g.scheduler.Topology, &g.tables
+	node := topology.Node[g.rank]
+	t.Rank, t.Ranks, t.Node, t.Nodes = int32(g.rank), int32(g.size), int32(node), int32(topology.Nodes())
+	t.NodeSize, t.LinkRoom = int32(len(topology.Members[node])), int32(topology.LinkRoom)
+	t.TimeoutNs, t.SlotBytes, t.WireBytes = int64(g.settings.Timeout), g.heap.Room.Slot, g.heap.Room.Wire
+	if g.settings.Shrink {
+		// A wait must outlast the finding of whom to strike off at its deadline.
+		t.Shrinks, t.TimeoutNs = 1, t.TimeoutNs+int64(verdictTime)
+	}
+}
+
 // fillTables describes the mapped heaps to the device, the proxy and the monitor.
 func (g *Group) fillTables() {
 	budget, self := g.scheduler.Budget, g.Rank()
@@ -29,12 +42,22 @@ func (g *Group) fillTables() {
 		}
 	}
 
-	t.NodeSize, t.LinkCount = int32(len(g.members)), int32(len(g.links))
-	t.TimeoutNs, t.SlotBytes, t.WireBytes = int64(g.settings.Timeout), g.heap.Room.Slot, g.heap.Room.Wire
+	t.LinkCount = int32(len(g.links))
 	t.Peers, t.Members, t.Links = mem.PtrTo(g.peers), mem.PtrTo(g.members), mem.PtrTo(g.links)
-	t.Rank, t.Ranks, t.Node, t.Nodes = int32(self), int32(budget.Ranks()), int32(node), int32(budget.Nodes())
-	t.LinkRoom = int32(budget.LinkRoom)
 	g.board.Store(control.Board.At(0))
+}
+
+// resetControl readies the control words for the first round of an epoch. Only a
+// refusal that has yet to be collected is kept.
+func (g *Group) resetControl() {
+	clear(g.tables.LinkMail.Slice(g.scheduler.LinkRoom * layout.Slots))
+	roster := g.scheduler.Roster(g.rank, func(int) bool { return false })
+	roster.Number = uint32(g.member.Epoch())
+	g.onBoard(func(b *layout.Board) {
+		*b = layout.Board{Refusals: b.Refusals, Collected: b.Collected, Refusal: b.Refusal, Roster: roster}
+		g.aborted, g.shrink.struck, g.shrink.ousted = false, layout.RankSet{}, false
+		g.showLost()
+	})
 }
 
 // peer describes a rank that has the given lane on this node, but for the mail

@@ -27,7 +27,7 @@ func (g *Group) testify() diagnosis.Testimony {
 	for i, link := range g.links {
 		// No rank sends a round before it has finished the last but one.
 		for r := t.Unsent - 2; r != t.Unsent; r++ {
-			if g.begun(r) && !reached(g.tables.LinkMail.Add(i*layout.Slots), r) {
+			if g.begun(r) && !g.unheard(int(link.Rank)) && !reached(g.tables.LinkMail.Add(i*layout.Slots), r) {
 				t.Unheard = append(t.Unheard, diagnosis.Debt{Rank: int(link.Rank), Round: r})
 				break
 			}
@@ -65,7 +65,7 @@ func (g *Group) latestWait() (_ diagnosis.Wait, ok bool) {
 // unsent returns the first round that the proxy may not send yet, and the ranks
 // of the node that keep it back, if this rank has come to it.
 func (g *Group) unsent() (layout.Round, diagnosis.Set) {
-	board, next, rung := g.tables.Board.At(0), g.settings.FirstRound, false
+	board, next, rung := g.tables.Board.At(0), g.first, false
 	for slot := range layout.Slots {
 		if r, ok := roundOf(&board.Bells[slot], slot); ok && (!rung || int32(r-next) >= 0) {
 			next, rung = r+1, true
@@ -94,12 +94,14 @@ func (g *Group) begun(r layout.Round) bool {
 // unposted returns the ranks of this node whose letters for a round are missing.
 func (g *Group) unposted(r layout.Round) (ranks diagnosis.Set) {
 	for _, member := range g.members {
-		if !reached(g.peers[member].Mail, r) {
+		if !g.unheard(int(member)) && !reached(g.peers[member].Mail, r) {
 			ranks.Add(int(member))
 		}
 	}
 	return ranks
 }
+
+func (g *Group) unheard(rank int) bool { return g.tables.Board.At(0).Roster.Unheard.Has(rank) }
 
 // roundOf returns the round whose tag is in a slot's word, unless that is fresh.
 func roundOf(word *uint32, slot int) (_ layout.Round, ok bool) {

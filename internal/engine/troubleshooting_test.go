@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -74,10 +75,37 @@ func pageMessages(t *testing.T) (messages []string) {
 	} {
 		messages = append(messages, g.brokenBy(&v).Error())
 	}
+	v.Cause = diagnosis.CauseDead
+	messages = append(messages, g.lossWarning(&v))
+	messages = append(messages, recoveryMessages(t)...)
 	v.Cause, v.Ranks, v.Awaited = diagnosis.CauseCancelled, []int{1}, []int{3}
 	messages = append(messages, g.brokenBy(&v).Error())
 	v.Cause, v.Scope, v.Links = diagnosis.CauseLink, layout.ScopeAll, []diagnosis.Link{{From: 1, To: 3}}
 	return append(messages, g.brokenBy(&v).Error())
+}
+
+// recoveryMessages returns those of a group of four that goes on without rank 3.
+func recoveryMessages(t *testing.T) []string {
+	groups, err := JoinLocal(t.Context(), Settings{
+		Size: 4, Device: device.CPU, Heap: 1, RaiseHeap: true, Log: slog.New(slog.DiscardHandler), Getenv: func(string) string { return "" },
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var recovering sync.WaitGroup
+	for _, g := range groups {
+		t.Cleanup(func() { _ = g.Close() })
+		if g.Rank() < 3 {
+			recovering.Go(func() { _ = g.Recover(t.Context(), cluster.Wish{Ranks: []int{0, 1, 2}}) })
+		}
+	}
+	recovering.Wait()
+	stale := layout.Report{Verdict: layout.VerdictRefused, Round: 42}
+	stale.Letter.Header = layout.Header{Terms: layout.Terms{Kind: layout.KindCombine}, Fault: layout.Fault{Code: layout.FaultStale}}
+	outvoted := cluster.NoQuorum([]cluster.Vote{3: cluster.For}, slices.Repeat([]string{groups[0].member.Host(0)}, 4))
+	return []string{
+		groups[0].refused(&stale).Error(), groups[3].Recover(t.Context(), cluster.Wish{}).Error(), groups[3].unrecovered(outvoted).Error(),
+	}
 }
 
 func TestTheTroubleshootingPageShowsTheRealMessages(t *testing.T) {

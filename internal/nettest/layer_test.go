@@ -46,7 +46,7 @@ func (l layer) run(ctx context.Context, g *engine.Group) (err error) {
 	self, rowBytes := g.Rank(), 2*l.hidden
 	rowsOf := func(s mem.Span, n int) []uint16 { return mem.Slice[uint16](s.Addr, n*l.hidden) }
 
-	want := &reference.Layer{Ranks: g.Size(), Experts: 4 * g.Size(), TopK: topK, NodeOf: g.Topology().Node, Tree: reference.Tree{Ranks: true, Nodes: true}}
+	want := &reference.Layer{Ranks: g.Size(), Experts: 4 * g.Size(), TopK: topK, NodeOf: g.Topology().Node, Lost: g.Lost(), Tree: reference.Tree{Ranks: true, Nodes: true}}
 	for rank := range g.Size() {
 		want.IDs = append(want.IDs, workload.Routing{Seed: l.seed, Experts: want.Experts, TopK: topK}.IDs(rank, l.tokens))
 	}

@@ -23,6 +23,10 @@ import (
 const rankVariable = "SHUNTER_TEST_AS_RANK"
 
 func TestMain(m *testing.M) {
+	if wanted := os.Getenv(survivorVariable); wanted != "" {
+		serveAsSurvivor(wanted)
+		return
+	}
 	if os.Getenv(rankVariable) == "" {
 		goleak.VerifyTestMain(m)
 		return

@@ -3,6 +3,7 @@ package reference
 import (
 	"bytes"
 	"fmt"
+	"slices"
 )
 
 // Row is one row that a dispatch delivers.
@@ -83,6 +84,9 @@ func (l *Layer) Place(rank int) *Placement {
 // receive adds a source's rows. By expert, it numbers them within their expert.
 func (p *Placement) receive(source, firstExpert int) {
 	l := p.layer
+	if slices.Contains(l.Lost, source) {
+		return
+	}
 	for token := range l.Tokens(source) {
 		arrives := l.Masks != nil && l.target(source, token, p.rank) >= 0
 		for choice := 0; l.Masks == nil && choice < l.TopK; choice++ {

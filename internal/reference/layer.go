@@ -5,6 +5,8 @@
 // can check its own results without holding the rows of the others.
 package reference
 
+import "slices"
+
 // Tree is the order and the rounding of a combine's sum.
 type Tree struct {
 	// Ranks makes a term of each rank's own sum, rounded to BF16. The layout by
@@ -23,6 +25,8 @@ type Layer struct {
 	Ranks, Experts, TopK int
 	// NodeOf gives each rank's node. If it is nil, there is one node.
 	NodeOf []int
+	// Lost has the ranks whose tokens go nowhere, and to which none go.
+	Lost []int
 
 	// IDs has, for each rank, TopK experts per token; -1 is none.
 	IDs [][]int64
@@ -72,13 +76,16 @@ func (l *Layer) choices() int {
 
 // target returns the rank that a choice leads to, or -1.
 func (l *Layer) target(source, token, choice int) int {
+	rank := choice
 	if l.Masks == nil {
-		return l.RankOf(l.IDs[source][token*l.TopK+choice])
-	}
-	if l.Masks[source][token*l.Ranks+choice] == 0 {
+		rank = l.RankOf(l.IDs[source][token*l.TopK+choice])
+	} else if l.Masks[source][token*l.Ranks+choice] == 0 {
 		return -1
 	}
-	return choice
+	if slices.Contains(l.Lost, rank) {
+		return -1
+	}
+	return rank
 }
 
 func (l *Layer) nodeOf(rank int) int {

@@ -193,6 +193,9 @@ func (d *Device) Survey(s *layout.Survey, _ device.Queue) error {
 	return nil
 }
 
+// Capturing implements device.Device.
+func (d *Device) Capturing(device.Stream) bool { return false }
+
 // Sync implements device.Device.
 func (d *Device) Sync(context.Context, device.Stream) error { return nil }
 

@@ -17,7 +17,7 @@ import (
 func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, ticket *layout.Ticket) {
 	g := d.group
 	w := round.Wait{Group: g, Kind: c.Terms().Kind, Scope: step.Scope, Round: ticket.Rounds[step.Wave&1], Waited: c.Waited}
-	verdict, rank := device.AwaitCarrying(ctx, &w, time.Duration(g.TimeoutNs), d.courier)
+	verdict, rank := device.Await(ctx, &w, time.Duration(g.TimeoutNs), d.courier)
 	if d.recorder.awaited = w.Awaited(); verdict != layout.VerdictNone {
 		d.state.Broken = 1
 		w.Fail(verdict, rank)

@@ -72,6 +72,16 @@ func (d *Device) Survey(s *layout.Survey, q device.Queue) error {
 	return d.steps.Launch(k.function, 1, k.warps*lanes, 4*counts, driver.Stream(q.Stream), mem.BytesOf(s))
 }
 
+// Capturing implements device.Device. A GPU that has failed says so in its next step.
+func (d *Device) Capturing(s device.Stream) bool {
+	if d.steps.Enter() != nil {
+		return false
+	}
+	defer d.steps.Leave()
+	capturing, _, _ := d.steps.CaptureInfo(driver.Stream(s))
+	return capturing
+}
+
 // Sync implements device.Device.
 func (d *Device) Sync(ctx context.Context, s device.Stream) error {
 	if err := d.steps.Enter(); err != nil {

@@ -1,0 +1,113 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/device/cpu"
+	"github.com/shunter-ep/shunter/internal/device/cuda"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+func (g *Group) openDevice() error {
+	s, kernels := &g.settings, g.settings.Kernels
+	if kernels == Auto {
+		kernels = ""
+	}
+	if s.Device != device.CPU {
+		options := cuda.Options{Kernels: kernels, Ordinal: s.GPU}
+		for rank := range g.member.Size() {
+			if rank < g.member.Rank() && g.member.Host(rank) == g.member.Host(g.member.Rank()) {
+				options.Turn++
+			}
+			options.Crowded = options.Crowded || rank != g.member.Rank() && g.member.SameProcess(rank)
+		}
+		gpu, err := cuda.Open(options)
+		if err == nil {
+			g.device = gpu
+			return nil
+		}
+		if s.Device == device.CUDA || !errors.Is(err, cuda.ErrNoGPU) {
+			return err
+		}
+	}
+	host, err := cpu.Open(kernels)
+	if err == nil {
+		g.device = host
+	}
+	return err
+}
+
+// shareGPUs keeps ranks apart whose GPUs cannot reach each other, and settles
+// how ranks that have one GPU between them wait.
+func (g *Group) shareGPUs(ctx context.Context, cards []card, budget *round.Budget) error {
+	unreachable, err := g.tryPeers(ctx, cards, budget.Granule)
+	if err != nil {
+		return err
+	}
+	if err := g.member.Split(ctx, func(rank int) bool { return !unreachable[rank] }); err != nil {
+		return err
+	}
+	mine, together := cards[g.member.Rank()], 0
+	for rank, theirs := range cards {
+		switch {
+		case theirs.UUID != mine.UUID:
+		case g.member.SameProcess(rank):
+			together++
+		default:
+			mine.SharesGPU = true
+			g.tables.Gated = 1
+		}
+	}
+	if err := g.member.Agree(ctx, cuda.CheckQueues(together)); err != nil {
+		return err
+	}
+	cards, err = cluster.Gather(ctx, g.member, mine)
+	for _, theirs := range cards {
+		budget.HostMail = budget.HostMail || theirs.SharesGPU
+	}
+	return err
+}
+
+// tryPeers is collective, and marks the ranks of this node whose GPU's memory
+// this rank cannot use. Only mapping some shows that for a GPU that it cannot see.
+func (g *Group) tryPeers(ctx context.Context, cards []card, bytes int64) ([]bool, error) {
+	unreachable, uuid := make([]bool, len(cards)), cards[g.Rank()].UUID
+	if !slices.ContainsFunc(cards, func(theirs card) bool { return theirs.UUID != uuid }) {
+		return unreachable, nil
+	}
+	key := func(rank int) string { return fmt.Sprint(g.nonce, " peer ", rank) }
+	own, err := g.device.Create(key(g.Rank()), bytes, 0)
+	if err == nil {
+		defer own.Close()
+	}
+	if err := g.member.Agree(ctx, err); err != nil {
+		return nil, err
+	}
+	var cause error
+	err = g.member.Share(ctx, []*os.File{own.File()}, func(rank int, files []*os.File) error {
+		if cards[rank].UUID == uuid {
+			return nil
+		}
+		failure := errors.New("the GPUs have no peer access")
+		if g.device.Reaches(cards[rank].UUID) {
+			var theirs device.Segment
+			if theirs, failure = g.device.Open(key(rank), files[0], bytes); failure == nil {
+				return theirs.Close()
+			}
+		}
+		unreachable[rank], cause = true, cmp.Or(cause, failure)
+		return nil
+	})
+	if cause != nil {
+		g.settings.Log.Warn("ranks of one host cannot map each other's GPU memory, so their rows go through the network",
+			"rank", g.Rank(), "peer", slices.Index(unreachable, true), "reason", cause)
+	}
+	return unreachable, err
+}

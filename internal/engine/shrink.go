@@ -1,0 +1,192 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+// In a group that shrinks, a rank that would break a round is struck off instead,
+// and the round ends without its rows. That needs no host call, so it works in a
+// graph, but it neither replaces the rank's relaying nor shuts it out of the slots.
+// A recovery therefore follows at the first occasion that all ranks can take: a
+// call that routes, while no dispatch awaits its combine.
+
+// shrink is a rank's state in such a group.
+type shrink struct {
+	// struck has the ranks that have been struck off in this epoch, by any rank or by
+	// this one's caller. It grows under the group's boardMu, which also guards
+	// ousted, set if the others have struck this rank off, and the mirror.
+	struck layout.RankSet
+	ousted bool
+	mirror []int32
+
+	// The group's mu guards these. uncombined counts the dispatches that await a
+	// combine, up to two. pardoned is set if the next recovery is to wait for lost
+	// ranks, and vetoes counts the occasions that have cost a stall in vain.
+	uncombined int
+	pardoned   bool
+	vetoes     int
+
+	// passed counts the occasions that are over. A rank marks 2n+1 if it is ready for
+	// a recovery at occasion n, and a higher number once it cannot be. marking is held
+	// for either.
+	passed  atomic.Uint64
+	marking sync.Mutex
+}
+
+// mostVetoes is how often a rank holds up others that replay graphs, before it
+// leaves the recovery to CleanMask.
+const mostVetoes = 8
+
+// begin is for the start of an epoch.
+func (s *shrink) begin() {
+	s.uncombined, s.pardoned, s.vetoes = 0, false, 0
+	s.passed.Store(0)
+}
+
+// without reports whether a rank goes on without another.
+func (s *shrink) without(t *round.Topology, self, rank int) bool {
+	if s.ousted {
+		return rank != self
+	}
+	return t.Lost(rank) || s.struck.Has(rank)
+}
+
+// showLost brings the mirror up to date. The caller holds boardMu.
+func (g *Group) showLost() {
+	for rank := range g.shrink.mirror {
+		var lost int32
+		if g.shrink.without(g.scheduler.Topology, g.rank, rank) {
+			lost = 1
+		}
+		atomic.StoreInt32(&g.shrink.mirror[rank], lost)
+	}
+}
+
+// Mirror has the group keep an int32 for each rank in host memory, until Close. It
+// is 1 for those in Lost, from before any call ends without their rows.
+func (g *Group) Mirror(to mem.Span) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	var need needs
+	words := array[int32](&need, "the mask", to, int64(g.size))
+	if need.err != nil {
+		return fmt.Errorf("shunter: %w", need.err)
+	}
+	g.onBoard(func(*layout.Board) {
+		g.shrink.mirror = words.Slice(g.size)
+		g.showLost()
+	})
+	return nil
+}
+
+// strike takes a rank out of this rank's waits and sums.
+func (g *Group) strike(rank int, byOthers bool) {
+	g.onBoard(func(b *layout.Board) {
+		g.shrink.ousted = g.shrink.ousted || byOthers && rank == g.rank
+		g.shrink.struck.Add(rank)
+		g.showLost()
+		roster := g.scheduler.Roster(g.rank, g.shrink.struck.Has)
+		b.Roster.Amend(&roster)
+	})
+}
+
+func (g *Group) amended() bool { return atomic.LoadUint32(&g.board.Load().Roster.Struck) != 0 }
+
+// Mask strikes a rank off once the work on a stream is done, or else has the next
+// recovery wait for it. It is not collective, but every rank should do the same.
+func (g *Group) Mask(ctx context.Context, rank int, masked bool, stream device.Stream) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if rank < 0 || rank >= g.size {
+		return fmt.Errorf("shunter: cannot mask rank %d: the ranks run from 0 to %d", rank, g.size-1)
+	}
+	if err := g.sync(ctx, stream); err != nil {
+		return err
+	}
+	switch out := g.scheduler.Lost(rank) || g.shrink.struck.Has(rank) || g.shrink.struck.Has(g.rank); {
+	case masked && !out:
+		g.strike(rank, false)
+	case !masked && out:
+		g.shrink.pardoned = true
+	}
+	return nil
+}
+
+// CleanMask recovers the group with every rank that is running, and is collective
+// among those. It does nothing if the group is sound and whole.
+func (g *Group) CleanMask(ctx context.Context, stream device.Stream) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if err := g.sync(ctx, stream); g.failure == nil && (err != nil || len(g.Lost()) == 0) || g.closed {
+		return err
+	}
+	return g.recover(ctx, cluster.Wish{Readmit: true})
+}
+
+// mend recovers a group that has shrunk, if this call is an occasion for it on all
+// ranks. A failure is kept in the group.
+func (g *Group) mend(ctx context.Context, q device.Queue) {
+	s := &g.shrink
+	if !g.settings.Shrink || g.closed || g.failure != nil || s.uncombined > 0 {
+		return
+	}
+	alone := s.struck.Has(g.rank)
+	if (s.pardoned || g.amended() && !alone) && s.vetoes < mostVetoes && !g.device.Capturing(q.Stream) {
+		if skip, ok := g.awaitOccasion(ctx, q.Stream); ok {
+			_ = g.recover(ctx, cluster.Wish{Skip: skip, Readmit: s.pardoned})
+		}
+	}
+	s.passed.Add(1)
+}
+
+// awaitOccasion reports whether all ranks that count are ready for a recovery, and
+// returns those that do not count or have not come by the deadline.
+func (g *Group) awaitOccasion(ctx context.Context, stream device.Stream) (skip []int, ok bool) {
+	s, member := &g.shrink, g.member
+	if g.device.Sync(ctx, stream) != nil || ctx.Err() != nil || g.Troubled() {
+		return nil, false
+	}
+	ready := 2*s.passed.Load() + 1
+	s.marking.Lock()
+	member.Mark(ready)
+	s.marking.Unlock()
+	start := time.Now()
+	waiting, cancel := context.WithTimeout(ctx, g.settings.Timeout)
+	defer cancel()
+	for {
+		_, stirred := member.Roll()
+		skip, ok = nil, true
+		for rank := range g.size {
+			switch mark := member.MarkOf(rank); {
+			case s.struck.Has(rank) || member.Struck(rank) != nil || s.struck.Has(g.rank):
+				skip = append(skip, rank)
+			case mark > ready:
+				if time.Since(start) >= layout.StallNs {
+					s.vetoes++
+				}
+				return nil, false
+			case mark < ready && member.Attendance(rank).Presence < cluster.Closed:
+				skip, ok = append(skip, rank), false
+			}
+		}
+		if ok || waiting.Err() != nil {
+			return skip, true
+		}
+		select {
+		case <-stirred:
+		case <-waiting.Done():
+		case <-g.life.Done():
+			return nil, false
+		}
+	}
+}
