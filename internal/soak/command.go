@@ -51,6 +51,8 @@ type job struct {
 	// as far as their memory allows.
 	Tokens, Hidden int
 	Fixed          bool
+	// Outages are in the order of their rounds.
+	Outages []outage
 }
 
 func (j *job) nodes() int { return slices.Max(j.Nodes) + 1 }
@@ -91,7 +93,7 @@ one rank, and rank 0 prints.`,
 			c := &crew{options: &o, stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), tamper: tamper}
 			ranks := launch.Command[*job]{
 				Flags: o.Flags, Tune: c.tune, Prepare: o.prepare, Stdout: c.stdout, Stderr: c.stderr,
-				Run: c.run,
+				Run: c.run, Doomed: (*job).kills,
 			}
 			return ranks.Start(cmd.Context())
 		},
@@ -160,6 +162,9 @@ func (o *options) prepare(site *launch.Site) (*job, error) {
 	}
 	if name := o.faults.onNetwork(); name != "" && j.nodes() == 1 {
 		return nil, fmt.Errorf("the fault %s acts between nodes, but there is only one; split it with --nodes 2", name)
+	}
+	if err := j.planOutages(o.faults, o.scenario.outages); err != nil {
+		return nil, err
 	}
 	return j, j.fits(site)
 }

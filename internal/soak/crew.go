@@ -2,7 +2,6 @@ package soak
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/bench/progress"
+	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/shm"
 	"github.com/shunter-ep/shunter/internal/transport"
@@ -34,7 +34,8 @@ type crew struct {
 	tamper         func(*rank, *trip)
 	settings       engine.Settings
 	// taps maps a rank's number to its *tap.
-	taps sync.Map
+	taps     sync.Map
+	warnings warnings
 
 	job      *job
 	schedule schedule
@@ -65,6 +66,9 @@ func (c *crew) tune(s *engine.Settings) {
 			return t
 		}
 	}
+	if len(c.scenario.outages) > 0 || slices.ContainsFunc(c.faults, func(f fault) bool { return len(f.outages) > 0 }) {
+		c.prepareForOutages(s)
+	}
 	c.settings = *s
 }
 
@@ -74,9 +78,7 @@ func (c *crew) run(ctx context.Context, j *job, groups []*engine.Group) error {
 	c.pool = workload.NewRows(j.Seed, max(j.Hidden, fullShape.hidden)+2)
 	for _, g := range groups {
 		r := &rank{Group: g, crew: c}
-		if t, ok := c.taps.Load(g.Rank()); ok {
-			r.tap = t.(*tap)
-		}
+		r.findTap()
 		c.ranks = append(c.ranks, r)
 	}
 	c.meter.Begin("setting up")
@@ -115,7 +117,7 @@ func (c *crew) watch(ctx context.Context) (ended bool, err error) {
 	go func() {
 		done <- launch.Each(len(c.ranks), func(i int) error { return c.ranks[i].run(ctx, cancel) })
 	}()
-	patience := 2*c.settings.Timeout + grace
+	patience := 2*max(c.settings.Timeout, c.settings.SetUpTimeout) + grace
 	ticker := time.NewTicker(patience / 16)
 	defer ticker.Stop()
 	for beats, since := int64(0), time.Now(); ; {
@@ -155,6 +157,9 @@ func (r *rank) run(ctx context.Context, stopAll context.CancelCauseFunc) (err er
 	every := min((rounds+1)/2, meetEvery)
 	for number := 1; number <= rounds; number++ {
 		usable := r.round(ctx, c.schedule.round(number))
+		if r.dead {
+			break
+		}
 		if usable && number%every != 0 && number != rounds {
 			continue
 		}
@@ -203,8 +208,10 @@ func (r *rank) round(ctx context.Context, x *recipe) bool {
 		c.begun.Store(int64(x.number))
 		defer c.meter.Step()
 	}
-	wrong, err := r.play(ctx, x)
-	c.beats.Add(1)
+	wrong, err := r.endure(ctx, x)
+	if c.beats.Add(1); r.dead {
+		return false
+	}
 	note := func(kind kind, what any) {
 		r.found.Failures = append(r.found.Failures, failure{kind, x.number, fmt.Sprintf("%v, rank %d on %s: %v", x, r.Rank(), r.Member().Host(r.Rank()), what)})
 	}
@@ -247,16 +254,8 @@ func (r *rank) meet(ctx context.Context, usable bool) (sound bool, err error) {
 		ctx, cancel = context.WithTimeout(ctx, grace)
 		defer cancel()
 	}
-	var messages [][]byte
-	mine, err := json.Marshal(r.found)
 	start := time.Now()
-	if err == nil {
-		messages, err = r.Member().AllGather(ctx, mine)
-	}
-	all := make([]findings, len(messages))
-	for i := 0; i < len(all) && err == nil; i++ {
-		err = json.Unmarshal(messages[i], &all[i])
-	}
+	all, err := cluster.Gather(ctx, r.Member(), r.found)
 	c.beats.Add(1)
 	c.mu.Lock()
 	defer c.mu.Unlock()

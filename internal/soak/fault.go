@@ -12,7 +12,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/transport/faulty"
 )
 
-// fault is one way to make a run harder. It has either hook, or both.
+// fault is one way to make a run harder. It has hooks, or else outages.
 type fault struct {
 	name string
 	// network adds the fault to those of every rank's endpoint.
@@ -20,6 +20,7 @@ type fault struct {
 	// beforeCall runs on every rank before call 0, the dispatch, and call 1, the
 	// combine. It makes its choices with job.random.
 	beforeCall func(ctx context.Context, r *rank, round, call int)
+	outages    []outageKind
 }
 
 type faults []fault
@@ -32,6 +33,8 @@ var allFaults = faults{
 	{name: "reorder", network: func(f *faulty.Faults) { f.Reorder = time.Millisecond }},
 	{name: "late", beforeCall: comeLate},
 	{name: railFault, network: func(*faulty.Faults) {}, beforeCall: loseRail},
+	{name: "freeze", outages: []outageKind{freezes}},
+	{name: "kill", outages: []outageKind{dies}},
 }
 
 const railFault = "rail"

@@ -34,6 +34,10 @@ type rank struct {
 	host  []byte
 	plans [livePlans]livePlan
 	found findings
+	// due is the outage that this rank is to have in the round in progress, and dead
+	// is set once it has been killed.
+	due  *outage
+	dead bool
 }
 
 // livePlan is a plan, with memory for the tables of any other.
@@ -41,6 +45,13 @@ type livePlan struct {
 	engine.Plan
 	home, away mem.Span
 	place      *reference.Placement
+}
+
+// findTap is for after each set-up or recovery, which connects the rank anew.
+func (r *rank) findTap() {
+	if t, ok := r.crew.taps.Load(r.Rank()); ok {
+		r.tap = t.(*tap)
+	}
 }
 
 // allocate takes all the memory of the run and touches it, so that later use does
@@ -85,6 +96,7 @@ func (r *rank) allocate(ctx context.Context) (err error) {
 
 // play runs a round. It returns the first wrong byte, if there is one.
 func (r *rank) play(ctx context.Context, x *recipe) (wrong string, err error) {
+	x = x.without(r.Lost())
 	p, q := &r.plans[x.number%livePlans], r.Queue()
 	if x.sms != 0 && r.crew.settings.SMs == 0 {
 		q.SMs = x.sms
@@ -149,12 +161,16 @@ func (r *rank) calls(ctx context.Context, t *trip, p *livePlan, q device.Queue) 
 	}
 	err = r.Sync(ctx, q.Stream)
 	r.found.LateAcks += r.tap.late.Load()
-	r.found.ShutRails = r.tap.shut.Load()
-	r.found.Rails = bits.OnesCount32(r.tap.rails.Load())
+	r.found.ShutRails = max(r.found.ShutRails, r.tap.shut.Load())
+	r.found.Rails = max(r.found.Rails, bits.OnesCount32(r.tap.rails.Load()))
 	return "", err
 }
 
 func (r *rank) inject(ctx context.Context, round, call int) {
+	if o := r.due; o != nil && o.Call == call {
+		r.due = nil
+		r.suffer(ctx, o.Kind)
+	}
 	for _, f := range r.crew.faults {
 		if f.beforeCall != nil {
 			f.beforeCall(ctx, r, round, call)

@@ -37,7 +37,10 @@ type findings struct {
 	Failures                []failure
 	Waves, Rails, LateCalls int
 	LateAcks, ShutRails     int64
-	Growth                  usage
+	// Warnings counts those of the rank's process that name a rank with an outage.
+	Recoveries, Warnings int
+	LongestRecovery      time.Duration
+	Growth               usage
 }
 
 // report is the result of a run. docs/soak.md describes the fields.
@@ -68,7 +71,13 @@ type report struct {
 	LostRails int64          `json:"lost_rails,omitempty"`
 	LateAcks  int64          `json:"late_acks,omitempty"`
 	LateCalls int            `json:"late_calls,omitempty"`
-	Growth    usage          `json:"growth"`
+	// RecoverySeconds is the longest time from a kill to the end of the next good round.
+	Recoveries      int     `json:"recoveries,omitempty"`
+	RecoverySeconds float64 `json:"recovery_seconds,omitempty"`
+	LostRanks       []int   `json:"lost_ranks,omitempty"`
+	Growth          usage   `json:"growth"`
+
+	warnings int
 }
 
 func (c *crew) report(took time.Duration) *report {
@@ -79,14 +88,15 @@ func (c *crew) report(took time.Duration) *report {
 	r := &report{
 		Rounds: c.known[g.Rank()].Rounds, Scenario: c.scenario.name, Faults: c.faults.names(), Seed: c.seed,
 		Device: info.Kind, Kernels: info.Kernels, Transport: g.Transport(), Ranks: g.Size(), Nodes: c.job.nodes(),
-		HeapBytes: g.HeapBytes(), Seconds: took.Round(time.Millisecond).Seconds(), Modes: maps.Clone(c.modes),
+		HeapBytes: g.HeapBytes(), Seconds: took.Round(time.Millisecond).Seconds(), Modes: maps.Clone(c.modes), LostRanks: g.Lost(),
 	}
 	var failures []failure
 	for _, f := range c.known {
 		failures = append(failures, f.Failures...)
 		r.Waves, r.Rails, r.Growth = max(r.Waves, f.Waves), max(r.Rails, f.Rails), r.Growth.atLeast(f.Growth)
 		r.LateAcks, r.LateCalls = r.LateAcks+f.LateAcks, r.LateCalls+f.LateCalls
-		r.LostRails += f.ShutRails
+		r.LostRails, r.warnings = r.LostRails+f.ShutRails, r.warnings+f.Warnings
+		r.Recoveries, r.RecoverySeconds = max(r.Recoveries, f.Recoveries), max(r.RecoverySeconds, f.LongestRecovery.Round(time.Millisecond).Seconds())
 	}
 	// Both ends shut a rail.
 	r.LostRails = (r.LostRails + 1) / 2
@@ -146,6 +156,12 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 	}
 	if len(r.Faults) > 0 {
 		line("faults", "%s (rails %d, lost rails %d, late acknowledgements %d, late calls %d)", strings.Join(r.Faults, ", "), r.Rails, r.LostRails, r.LateAcks, r.LateCalls)
+	}
+	if r.Recoveries > 0 {
+		line("outages", "%d recoveries, lost ranks %v", r.Recoveries, r.LostRanks)
+	}
+	if r.RecoverySeconds > 0 {
+		line("", "%.2f s from the kill to the end of the next good round", r.RecoverySeconds)
 	}
 	line("growth", "Go's heap %s, memory %s, descriptors %d, goroutines %d",
 		launch.Size(float64(r.Growth.GoBytes)), launch.Size(float64(r.Growth.PrivateBytes)), r.Growth.Descriptors, r.Growth.Goroutines)

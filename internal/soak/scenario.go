@@ -21,6 +21,7 @@ type scenario struct {
 	name, nodes                   string
 	rounds, tokens, hidden, rails int
 	faults                        []string
+	outages                       []outageKind
 	// crowd marks one with more ranks than a GPU can hold. Unless told otherwise,
 	// it runs on the CPU, in the least heap that set-up accepts, at a fixed shape.
 	crowd bool
@@ -35,6 +36,7 @@ var scenarios = []scenario{
 	{name: "scale", nodes: "20", rounds: 20, tokens: 32, hidden: 256, crowd: true, faults: []string{"delay"}, held: acknowledgedLate},
 	{name: "config", nodes: "16", rounds: 20, tokens: 32, hidden: 256, crowd: true, first: refusesTinyHeap},
 	{name: "reorder", nodes: "2", rounds: 200, rails: 4, faults: []string{"delay", "reorder"}, held: striped},
+	{name: "stall", nodes: "1", rounds: 20, outages: []outageKind{lingers, staysAway}, held: warnedOnce},
 }
 
 func scenarioNames() (names []string) {
@@ -62,6 +64,13 @@ func acknowledgedLate(r *report) error {
 func striped(r *report) error {
 	if r.Rails < 2 {
 		return errors.New("no rank wrote on more than one rail; use --rails 2 or more, with --transport tcp if a rank has one port")
+	}
+	return nil
+}
+
+func warnedOnce(r *report) error {
+	if r.warnings != 1 {
+		return fmt.Errorf("the late rank was named in %d warnings, not in one", r.warnings)
 	}
 	return nil
 }

@@ -28,6 +28,7 @@ const (
 	forLateness
 	forNetwork
 	forRails
+	forOutages
 )
 
 // random returns the n-th generator for a purpose, which is the same on all ranks.
@@ -67,6 +68,16 @@ type recipe struct {
 	sms int
 }
 
+// without returns the round as it goes once those ranks are lost.
+func (x *recipe) without(lost []int) *recipe {
+	if lost == nil {
+		return x
+	}
+	rest, routing := *x, *x.routing
+	rest.routing, routing.Lost = &routing, lost
+	return &rest
+}
+
 // schedule draws each round once for all the ranks of a process. They ask in
 // order, and none can be two rounds ahead of another.
 type schedule struct {
@@ -96,7 +107,7 @@ func (j *job) draw(number int, earlier *recipe) *recipe {
 		x.routing = j.route(random,
 			plan.Shape{Tokens: fullShape.tokens, TopK: fullTopK, Experts: fullExperts, Tree: plan.Tree{Ranks: true, Nodes: true}},
 			workload.Routing{Groups: fullGroups, GroupsPerToken: fullGroupsPerToken}, false)
-	case earlier != nil && !earlier.full && oneIn(random, 4):
+	case earlier != nil && !earlier.full && oneIn(random, 4) && !j.outageIn(number-livePlans+1, number):
 		x.routing, x.reused = earlier.routing, true
 	default:
 		x.routing = j.drawRouting(random)

@@ -40,6 +40,19 @@ func TestLostRailsLeaveRoundsExact(t *testing.T) {
 	}
 }
 
+func TestTheGroupOutlivesFreezesAndKills(t *testing.T) {
+	t.Parallel()
+	for name, flags := range map[string]string{"goroutines": "--nodes 3", "processes": "--processes"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r, _ := soak(t, true, small+"--rounds 24 --fault freeze,kill,reorder "+flags)
+			if r.Rounds != 24 || r.Errors != 0 || r.Recoveries < 2 || len(r.LostRanks) != 1 || r.RecoverySeconds == 0 {
+				t.Errorf("got %+v", r)
+			}
+		})
+	}
+}
+
 func TestOnTheGPU(t *testing.T) {
 	t.Parallel()
 	needGPU(t)
@@ -115,13 +128,14 @@ func TestADeadProcessIsAnError(t *testing.T) {
 
 func TestBadFlagsAreRefused(t *testing.T) {
 	for flags, want := range map[string]string{
-		"--fault delay,typo":             `--fault is "typo", but must be one of delay, reorder, late`,
-		"--scenario typo":                `--scenario is "typo", but must be one of soak, scale, config, reorder`,
-		"--fault reorder --nodes 1":      "acts between nodes",
-		"--rounds 0":                     "above 0",
-		"--full-every -1":                "0 or more",
-		"--hidden 99999999":              "the limit is",
-		"--tokens 500000 --hidden 16384": "is free",
+		"--fault delay,typo":                        `--fault is "typo", but must be one of delay, reorder, late`,
+		"--scenario typo":                           `--scenario is "typo", but must be one of soak, scale, config, reorder`,
+		"--fault reorder --nodes 1":                 "acts between nodes",
+		"--fault kill --nodes 1 --ranks-per-node 1": "a rank to spare",
+		"--rounds 0":                                "above 0",
+		"--full-every -1":                           "0 or more",
+		"--hidden 99999999":                         "the limit is",
+		"--tokens 500000 --hidden 16384":            "is free",
 	} {
 		if _, stderr, status := execute(t, small+flags); status != 1 || !strings.Contains(stderr, want) {
 			t.Errorf("%s gave exit status %d and %q", flags, status, stderr)
@@ -174,6 +188,8 @@ func testLongRuns(t *testing.T) {
 		"config":    "--scenario config",
 		"waves":     "--scenario config --tokens 16 --hidden 7168",
 		"reorder":   "--scenario reorder",
+		"stall":     "--scenario stall --processes",
+		"outages":   "--nodes 2 --ranks-per-node 4 --processes --rounds 3000 --fault delay,rail,freeze,kill",
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, _ := soak(t, true, "--device cpu "+flags)

@@ -94,7 +94,8 @@ func (c *Command[J]) spawn(ctx context.Context, o orders[J]) error {
 			cmd.Stdout, cmd.Stderr = c.Stdout, c.Stderr
 		}
 		running.Go(func() {
-			if failures[rank] = supervise(cmd, message.Bytes()); failures[rank] != nil {
+			failures[rank] = supervise(cmd, message.Bytes())
+			if failures[rank] != nil && (c.Doomed == nil || !c.Doomed(o.Job, rank) || !exitedWith(failures[rank], -1)) {
 				once.Do(func() {
 					culprit = rank
 					time.AfterFunc(grace, stop)

@@ -27,6 +27,8 @@ type Command[J any] struct {
 	// Run is called once in each process that holds ranks, with those ranks. They
 	// are closed when it returns.
 	Run func(ctx context.Context, job J, groups []*engine.Group) error
+	// Doomed, if set, reports whether a job has a rank's process kill itself.
+	Doomed func(job J, rank int) bool
 	// Stdout and Stderr are given to child processes.
 	Stdout, Stderr io.Writer
 
