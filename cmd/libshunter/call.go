@@ -40,8 +40,9 @@ type arguments struct {
 	// Sizes is host memory for the words that writeSizes lists.
 	Sizes mem.Span
 
-	Install installation
-	Placing engine.Placing
+	Install    installation
+	Placing    engine.Placing
+	Membership membership
 
 	plan engine.Plan
 }
@@ -63,6 +64,10 @@ var operations = map[string]operation{
 	"install":  install,
 	"place":    place,
 	"unplace":  freePlacer,
+	"recover":  recoverGroup,
+	"mask":     mask,
+	"unmask":   cleanMask,
+	"mirror":   mirror,
 }
 
 var spareArguments = sync.Pool{New: func() any { return new(arguments) }}

@@ -24,7 +24,8 @@ type request struct {
 	Device      string
 	GPU         *int
 	// Heap is the budget, unless SHUNTER_HEAP gives one.
-	Heap int64
+	Heap   int64
+	Shrink bool
 	// Beside is a group of the same ranks, whose control plane they meet through.
 	Beside   int64
 	Gathered [][]byte
@@ -34,28 +35,29 @@ type request struct {
 }
 
 type response struct {
-	Failure *failure `json:",omitempty"`
-	Number  int64
-	Version string  `json:",omitempty"`
-	Fabric  bool    `json:",omitempty"`
-	Device  string  `json:",omitempty"`
-	Gather  *[]byte `json:",omitempty"`
-	Facts   *facts  `json:",omitempty"`
-	Table   string  `json:",omitempty"`
+	Failure    *failure `json:",omitempty"`
+	Number     int64
+	Version    string  `json:",omitempty"`
+	Fabric     bool    `json:",omitempty"`
+	Device     string  `json:",omitempty"`
+	Gather     *[]byte `json:",omitempty"`
+	Facts      *facts  `json:",omitempty"`
+	Table      string  `json:",omitempty"`
+	Invitation string  `json:",omitempty"`
 
 	Files []string `json:",omitempty"`
 }
 
 // facts describe a group.
 type facts struct {
-	Nodes                   []int
+	Nodes, Lost, Unreached  []int
 	Kernels, Transport      string
 	HeapBytes, NetworkBytes int64
 }
 
 func factsOf(g *group) *facts {
 	return &facts{
-		Nodes: g.Topology().Node, Kernels: g.Device().Info().Kernels, Transport: g.Transport(),
+		Nodes: g.Topology().Node, Lost: g.Lost(), Unreached: g.Unreached(), Kernels: g.Device().Info().Kernels, Transport: g.Transport(),
 		HeapBytes: g.HeapBytes(), NetworkBytes: g.NetworkBytes(),
 	}
 }
@@ -101,6 +103,11 @@ func (r *request) answer() (response, error) {
 	case "trace":
 		names, err := writeTraces(string(r.Directory))
 		return response{Files: names}, err
+	case "invitation":
+		if g := findGroup(r.Number); g != nil {
+			return response{Invitation: g.Invitation()}, nil
+		}
+		return response{}, engine.ErrClosed
 	case "close":
 		stopJoining(r.Number)
 		return response{}, closeGroup(r.Number)

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -45,7 +46,7 @@ func join(r *request) (response, error) {
 	} else if s.Heap == 0 {
 		s.Heap = r.Heap
 	}
-	s.GPU = r.GPU
+	s.GPU, s.Shrink = r.GPU, r.Shrink
 	ctx, cancel := context.WithCancel(context.Background())
 	j := &joining{cancel: cancel, progress: make(chan response), gathered: make(chan [][]byte, 1)}
 	s.AllGather = j.allGather
@@ -55,7 +56,11 @@ func join(r *request) (response, error) {
 			cancel()
 			return response{}, engine.ErrClosed
 		}
-		s.AllGather = first.Member().AllGather
+		if lost := first.Lost(); lost != nil {
+			cancel()
+			return response{}, fmt.Errorf("a second device cannot be set up while the ranks %v are lost; keep all tensors on the first", lost)
+		}
+		s.AllGather, s.Invitation = first.Member().AllGather, ""
 	}
 	number := lastNumber.Add(1)
 	joinings.Store(number, j)

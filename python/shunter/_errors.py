@@ -6,9 +6,9 @@ from collections.abc import Iterable
 class ShunterError(RuntimeError):
     """Any failure. That of a collective call also says why and where it struck.
 
-    `cause` is "refused", "mismatch", "absent", "frozen", "dead", "closed", "link", "device" or "cancelled". `ranks`
-    are those at fault; for a link, its sender and its receiver. `round` counts the group's exchanges, and `step` is
-    "plan", "dispatch" or "combine". What is not known is empty or 0.
+    `cause` is "refused", "mismatch", "absent", "frozen", "dead", "closed", "link", "device", "cancelled", "masked",
+    "excluded" or "partition". `ranks` are those at fault; for a link, its sender and its receiver. `round` counts the
+    group's exchanges, and `step` is "plan", "dispatch" or "combine". What is not known is empty or 0.
     """
 
     def __init__(
@@ -24,7 +24,7 @@ class RefusedError(ShunterError):
 
 
 class BrokenError(ShunterError):
-    """A round did not complete. All ranks get the same diagnosis, and every later call on the group fails too."""
+    """A round did not complete. All ranks get the same diagnosis, and every later call fails until they recover."""
 
 
 class MixedRoutingError(RefusedError):

@@ -15,7 +15,7 @@ import struct
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -69,6 +69,7 @@ class _Terms:
     environment: dict[str, str]
     # This is a checksum of the ranks' hosts and processes.
     processes: int
+    shrink: bool
 
 
 def _flatten(fields: Fields, prefix: str, flat: dict[str, int]) -> dict[str, int]:
@@ -125,6 +126,10 @@ class Group:
     def call(self, operation: str, fields: Fields) -> int:
         return self.run(self.prepare(operation, fields)())
 
+    def call_and_wait(self, operation: str, fields: Fields) -> int:
+        """Is call for an operation that waits for other ranks on every device."""
+        return _library.call_and_wait(self.prepare(operation, fields)())
+
     def local_experts(self, experts: int) -> int:
         return (self.rank + 1) * experts // self.size - self.rank * experts // self.size
 
@@ -172,11 +177,46 @@ class Group:
     def wait(self) -> None:
         """Waits for the calls that the current stream and the side stream hold, and raises their failure."""
         for stream in (self.device.raw_stream(), self.streams.raw_side):
-            _library.call_and_wait(self.prepare("sync", {"Queue": {"Stream": stream}})())
+            self.call_and_wait("sync", {"Queue": {"Stream": stream}})
 
     def facts(self) -> Fields:
         facts: Fields = _library.control("facts", Number=self.number)["Facts"]
         return facts
+
+    def recover(self, survivors: Iterable[int] | None = None) -> list[int]:
+        """Is collective among the ranks that go on, or just those named. It returns the ranks that are lost."""
+        named = array.array("q", () if survivors is None else survivors)
+        if survivors is not None and not named:
+            raise ShunterError("no survivors are named; name them, or leave them out to have the ranks agree")
+        with self.turn:
+            # The engine cannot see the replays of graphs. A context that has failed is for it to report.
+            with contextlib.suppress(RuntimeError):
+                self.device.synchronize()
+            self.call_and_wait("recover", {"Membership": {"Ranks": _host_span(named)}})
+        return self.lost()
+
+    def lost(self) -> list[int]:
+        """Returns the ranks that the group goes on without."""
+        return self.facts()["Lost"] or []
+
+    def lacking(self, ids: torch.Tensor, experts: int) -> torch.Tensor:
+        """Returns, for each token, whether it chose an expert of a lost rank, or one behind a lost relay."""
+        owners = ((ids + 1) * self.size - 1).div(experts, rounding_mode="floor")
+        return (torch.isin(owners, ids.new_tensor(self.facts()["Unreached"] or [])) & (ids >= 0)).any(-1)
+
+    def invitation(self) -> str:
+        """Returns the SHUNTER_INVITATION of a process that is to take a lost rank's place."""
+        invitation: str = _library.control("invitation", Number=self.number)["Invitation"]
+        return invitation
+
+    def mirror(self) -> torch.Tensor:
+        """Returns an int32 for each rank, which the engine sets before any call ends without that rank's rows."""
+        if self.number not in _mirrors:
+            with torch.inference_mode(False):
+                mirror = torch.zeros(self.size, dtype=torch.int32, device="cpu", pin_memory=self.where.type == "cuda")
+            _mirrors[self.number] = mirror
+            self.call("mirror", {"Membership": {"Ranks": mirror}})
+        return _mirrors[self.number]
 
     def beside(self, where: torch.device) -> "Group":
         """Is collective, and returns a group of the same ranks on another device."""
@@ -189,6 +229,8 @@ class Group:
 
 
 _open: set[int] = set()
+# The engine writes to these until their groups are closed.
+_mirrors: dict[int, torch.Tensor] = {}
 # These were dropped while a graph was being recorded, which closing them would have spoiled.
 _overdue: list[tuple[int, _device.Device]] = []
 
@@ -204,7 +246,10 @@ def _release(number: int, device: _device.Device | None) -> None:
                 return
             device.synchronize()
     _open.discard(number)
-    _library.control("close", Number=number)
+    try:
+        _library.control("close", Number=number)
+    finally:
+        _mirrors.pop(number, None)
 
 
 @atexit.register
@@ -215,11 +260,14 @@ def _release_all() -> None:
             _release(number, None)
 
 
-def join(rank: int, size: int, all_gather: AllGather, heap: int, **defaults: str) -> Group:
+def join(rank: int, size: int, all_gather: AllGather, heap: int, shrink: bool = False, **defaults: str) -> Group:
     """Is collective, and makes a group on the current GPU, or on the CPU if there is none or SHUNTER_DEVICE says so.
 
     The defaults stand in for variables that are not set.
     """
+    if os.environ.get("SHUNTER_INVITATION"):
+        # The other ranks are not joining, so there is nobody to gather from.
+        return _join(_default_device(), _Terms(rank, size, heap, {**defaults, **os.environ}, 0, shrink), all_gather)
     for _ in range(len(_overdue)):
         _release(*_overdue.pop(0))
     where, problem = torch.device("cpu"), None
@@ -232,7 +280,8 @@ def join(rank: int, size: int, all_gather: AllGather, heap: int, **defaults: str
     for culprit, reason in enumerate(problems):
         if reason is not None:
             raise ShunterError(f"rank {culprit} ({names[culprit][0]}) cannot start: {reason}", [culprit])
-    terms = _Terms(rank, size, max(min(heaps), 1), {**defaults, **os.environ}, zlib.crc32(repr(names).encode()))
+    processes = zlib.crc32(repr(names).encode())
+    terms = _Terms(rank, size, max(min(heaps), 1), {**defaults, **os.environ}, processes, shrink)
     return _join(where, terms, all_gather)
 
 
@@ -255,6 +304,7 @@ def _join(where: torch.device, terms: _Terms, through: AllGather | int) -> Group
         Device=where.type,
         GPU=where.index,
         Heap=terms.heap,
+        Shrink=terms.shrink,
         Beside=through if isinstance(through, int) else 0,
     )["Number"]
     _open.add(number)
@@ -263,7 +313,10 @@ def _join(where: torch.device, terms: _Terms, through: AllGather | int) -> Group
         while "Facts" not in step:
             gathered = through(step["Gather"]) if "Gather" in step and not isinstance(through, int) else None
             step = _library.control("advance", Number=number, Gathered=gathered)
-        return Group(number, step["Facts"], where, terms)
+        group = Group(number, step["Facts"], where, terms)
+        if terms.shrink:
+            group.mirror()  # Its first use may be in a graph, which cannot allocate it.
+        return group
     except BaseException:
         _release(number, None)
         raise

@@ -167,9 +167,10 @@ def on_threads(function, items):
         return list(threads.map(function, items))
 
 
-def local_buffers(size, heap=4 << 20, **settings):
+def local_buffers(size, heap=4 << 20, shrink=False, **settings):
     """Returns all ranks of a group, on the CPU unless the settings say otherwise."""
     messages, barrier = [None] * size, threading.Barrier(size, timeout=DEADLINE)
     comms = [Comm(rank, messages, barrier) for rank in range(size)]
     with variables(**{"SHUNTER_DEVICE": "cpu", **settings}):
-        return on_threads(lambda comm: deep_ep.Buffer(None, heap, comm=comm, explicitly_destroy=True), comms)
+        options = {"explicitly_destroy": True, "enable_shrink": shrink}
+        return on_threads(lambda comm: deep_ep.Buffer(None, heap, comm=comm, **options), comms)

@@ -142,9 +142,8 @@ def test_a_rank_that_never_calls_is_named(capfd):
 
 
 def test_keywords_are_refused_by_name_or_warned_of_once(caplog):
-    for keyword in ("enable_shrink", "colour"):
-        with pytest.raises(RuntimeError, match=keyword):
-            deep_ep.Buffer(None, **{keyword: True})
+    with pytest.raises(RuntimeError, match="colour"):
+        deep_ep.Buffer(None, colour=True)
     warn_once.cache_clear()
     with caplog.at_level(logging.WARNING, "shunter"):
         for _ in range(2):

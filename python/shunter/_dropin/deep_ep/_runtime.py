@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -63,6 +63,25 @@ class Runtime:
         """Raises the failure of a round that has ended, without waiting. This is Shunter's own."""
         for group in self.groups.values():
             group.call("check", {})
+
+    def recover(self, survivors: Iterable[int] | None = None) -> list[int]:
+        """Makes the Buffer work again, with all ranks that come or just those named. This is Shunter's own."""
+        named = None if survivors is None else list(survivors)
+        for group in self.groups.values():
+            group.recover(named)
+        return self.lost()
+
+    def lost(self) -> list[int]:
+        """Returns the ranks that the Buffer goes on without. This is Shunter's own."""
+        return sorted({rank for group in self.groups.values() for rank in group.lost()})
+
+    def lacking(self, topk_idx: torch.Tensor, num_experts: int) -> torch.Tensor:
+        """Returns, for each token, whether it chose an expert of a lost rank. This is Shunter's own."""
+        return self.groups.get(topk_idx.device, self.first).lacking(topk_idx, num_experts)
+
+    def invitation(self) -> str:
+        """Returns the SHUNTER_INVITATION of a process that is to take a lost rank's place. This is Shunter's own."""
+        return self.first.invitation()
 
     def network_bytes(self) -> int:
         """Returns the bytes that this rank has handed to the network. This is Shunter's own."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from deep_ep import _config, _layout
+from deep_ep import _config, _layout, _shrink
 from deep_ep._config import Config
 from deep_ep._low_latency import Handle, Hook, LowLatency
 from deep_ep._normal import Call
@@ -48,7 +48,7 @@ class Buffer:
         use_fabric: bool = False,
         **others: Any,
     ) -> None:
-        reject_keywords({"enable_shrink": enable_shrink, **others}, "enable_shrink")
+        reject_keywords(others)
         for name, wanted in (("allow_mnnvl", allow_mnnvl), ("use_fabric", use_fabric)):
             if wanted:
                 warn_once(f"{name} is ignored: rows between hosts go over the network, not over NVLink")
@@ -66,7 +66,8 @@ class Buffer:
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy, self.enable_shrink = explicitly_destroy, enable_shrink
-        self.runtime: Runtime | None = Runtime(_group.join(rank, size, all_gather, int(num_nvl_bytes + num_rdma_bytes)))
+        first = _group.join(rank, size, all_gather, int(num_nvl_bytes + num_rdma_bytes), bool(enable_shrink))
+        self.runtime: Runtime | None = Runtime(first)
         self._low_latency: dict[torch.device, LowLatency] = {}
         self._scratch: dict[bool, Tensor] = {}
 
@@ -256,8 +257,32 @@ class Buffer:
         return self._low_latency.setdefault(group.where, LowLatency(group))
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
-        """Has nothing to do: every round carries its own number, so no call depends on cleared memory."""
+        """Clears nothing, since every round carries its own number. With enable_shrink it masks a rank that is away."""
         self._alive()
+        if self.enable_shrink:
+            _shrink.meet(next(iter(self._low_latency.values()), None) or self._low_latency_for(None))
+
+    def _shrinking(self) -> Runtime:
+        if not self.enable_shrink:
+            raise MisuseError("the mask calls need a Buffer that was made with enable_shrink=True")
+        return self._alive()
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """Has later calls go without a rank, or with it again. Every rank that is running should make this call."""
+        for group in self._shrinking().groups.values():
+            _shrink.update(group, rank_to_mask, mask)
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """Fills an int32 for each rank: 1 if the calls before this one may have gone without it."""
+        runtime = self._shrinking()
+        _shrink.query(
+            runtime.groups.get(getattr(mask_status, "device", runtime.first.where), runtime.first), mask_status
+        )
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        """Goes on with every rank that is running. It is collective among those, unless no rank is masked."""
+        for group in self._shrinking().groups.values():
+            _shrink.clean(group)
 
     def low_latency_dispatch(
         self,
