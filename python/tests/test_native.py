@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib
 import itertools
 import runpy
 from pathlib import Path
@@ -102,22 +103,35 @@ def test_checkpointing_changes_no_bit(rank, sizing, way):
     all_same(layers.train(saving, batch, group), layers.train(layer, batch, group))
 
 
-@sizing
-@pytest.mark.parametrize(("backend", "recompute"), [("inductor", False), ("aot_eager", True)])
-def test_a_layer_compiles_to_one_graph(rank, sizing, backend, recompute):
-    group = rank.native(2)
-
+def check_compiled(group, sizing, recompute, backend):
     def layer(x, ids, weights, mine):
         routed = group.start_dispatch(x, ids, weights, **SIZINGS[sizing]).wait()
-        rows = torch.nn.functional.grouped_mm(routed.rows, mine, offs=routed.ends)
-        return group.start_combine(rows.tanh(), routed).wait()
+        return group.start_combine(layers.experts(routed, mine), routed).wait()
 
     whole = functools.partial(checkpoint.checkpoint, layer, use_reentrant=False) if recompute else layer
     torch.compiler.reset()
     compiled = torch.compile(whole, fullgraph=True, backend=backend)
-    layers.check(compiled, Batch((19, 19, 19, 19)), group)
+    layers.check(compiled, Batch((19,) * group.size), group)
     with torch.compiler.set_stance("fail_on_recompile"):
-        layers.check(compiled, Batch((19, 19, 19, 19), seed=1), group)
+        layers.check(compiled, Batch((19,) * group.size, seed=1), group)
+
+
+@sizing
+def test_a_checkpointed_layer_compiles_to_one_graph(rank, sizing):
+    check_compiled(rank.native(2), sizing, True, "aot_eager")
+
+
+@sizing
+def test_inductor_compiles_a_layer(device, sizing):
+    """It runs a C++ compiler for the CPU, which on one rank and without vectors is quick enough."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with variables(SHUNTER_DEVICE=device, SHUNTER_HEAP="32MB"):
+            group = shunter.ExpertGroup(16)
+    finally:
+        dist.destroy_process_group()
+    with importlib.import_module("torch._inductor.config").patch({"cpp.vec_isa_ok": False, "compile_threads": 1}):
+        check_compiled(group, sizing, sizing == "exact", "inductor")
 
 
 def test_a_compiled_layer_takes_any_number_of_tokens(rank):
