@@ -75,12 +75,24 @@ func medianBytes(all []trace.Sent) int64 {
 // bulkBytes is the size from which a message's time goes by its bytes.
 const bulkBytes = 256 << 10
 
-// compare marks the samples that are slow beside the median one.
-func (g *group) compare(samples []*sample) {
-	allowed := tolerance{timeSlice, 3}
+func (g *group) railTolerance() tolerance {
 	if g.dedicated() && g.Transport != "tcp" {
-		allowed = tolerance{int64(50 * time.Microsecond), 0.75}
+		return tolerance{int64(50 * time.Microsecond), 0.75}
 	}
+	return tolerance{timeSlice, 3}
+}
+
+func (g *group) tripTolerance() tolerance {
+	allowed := g.railTolerance()
+	if !g.dedicated() {
+		// A round trip also holds the turns for which either end has waited for a core.
+		allowed.ns = 8 * timeSlice
+	}
+	return allowed
+}
+
+// compare marks the samples that are slow beside the median one.
+func compare(samples []*sample, allowed tolerance) {
 	samples = slices.DeleteFunc(samples, func(s *sample) bool { return s.rounds < leastSamples })
 	ns, bytes := median(each(samples, func(s *sample) int64 { return s.ns })), median(each(samples, func(s *sample) int64 { return s.bytes }))
 	for _, s := range samples {
@@ -100,7 +112,7 @@ func (g *group) slowLinks(rails []rail, late []*lateness) (findings []finding) {
 			samples = append(samples, &r.sample)
 		}
 	}
-	g.compare(samples)
+	compare(samples, g.railTolerance())
 	slow := slices.DeleteFunc(slices.Clone(rails), func(r rail) bool { return !r.slow })
 	blamed := map[[2]int]bool{}
 	for _, r := range slow {
@@ -111,7 +123,7 @@ func (g *group) slowLinks(rails []rail, late []*lateness) (findings []finding) {
 	}
 
 	links := slices.DeleteFunc(g.links(), func(l link) bool { return excused(l.ends[0]) || excused(l.ends[1]) })
-	g.compare(each(links, func(l link) *sample { return l.sample }))
+	compare(each(links, func(l link) *sample { return l.sample }), g.tripTolerance())
 	links = slices.DeleteFunc(links, func(l link) bool { return !l.slow || blamed[l.ends] })
 	for _, bundle := range bundles(links, func(l link) [2]int { return l.ends }) {
 		findings = append(findings, g.slowTrips(bundle))
