@@ -88,7 +88,7 @@ def main() -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined, unused-ignore]
     buffer = deep_ep.Buffer(dist.group.WORLD, 0, 256 << 20, low_latency_mode=True)
     assert buffer.runtime is not None
-    device = buffer.runtime.first.where.type
+    device = "cuda" if buffer.runtime.get_local_device_id() >= 0 else "cpu"
     print(f"host time in microseconds on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}")
     print(f"{'mode':11} {'call':28} {'median':>7} {'p99':>7}")
     with torch.inference_mode():

@@ -44,7 +44,7 @@ def test_round_trip(rank, shape, nodes):
 
 def test_a_small_budget_and_any_config_cost_only_speed(rank):
     buffer, batch = rank.buffer(heap=1), Batch((200, 3, 150, 0), hidden=4096)
-    assert buffer.runtime.first.heap_bytes < 8 << 20
+    assert buffer._groups.first.heap_bytes < 8 << 20
     for config in (deep_ep.Config(1, 512, 4, 100, 1), deep_ep.Config(0), deep_ep.Config(1000)):
         round_trip(buffer, batch, rank.device, config=config)
 
@@ -178,8 +178,8 @@ def test_a_subgroup_of_three(rank):
 
 def test_a_second_device_is_set_up_through_the_first():
     def run(buffer):
-        first = buffer.runtime.first
-        second = buffer.runtime.groups[first.where] = first.beside(first.where)
+        first = buffer._groups.first
+        second = buffer._groups.by_device[first.where] = first.beside(first.where)
         assert second.number != first.number and second.mark == first.mark and second.nodes == 2
         first.close()
         round_trip(buffer, Batch((5, 9, 2)), "cpu")

@@ -100,7 +100,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(_library, "call_and_wait", spy_on_call)
     monkeypatch.setattr(torch, "empty", spy_on_empty)
     (model.buffer,) = local_buffers(1)
-    model.side = model.buffer.runtime.first.streams.side
+    model.side = model.buffer._groups.first.streams.side
     return model
 
 
@@ -183,7 +183,7 @@ def test_an_asynchronous_low_latency_call_follows_the_caller_and_holds_its_tenso
 
 
 def test_a_buffer_that_is_dropped_during_a_capture_closes_later(gpu):
-    number = gpu.buffer.runtime.first.number
+    number = gpu.buffer._groups.first.number
     gpu.is_capturing = lambda: True
     del gpu.buffer
     assert _library.control("facts", Number=number)
@@ -213,7 +213,7 @@ def unified(gpu):
         variables(SHUNTER_DEVICE="cpu"),
     ):
         buffer = deep_ep.EPBuffer(alone, num_max_tokens_per_rank=8, hidden=256)
-    gpu.side = buffer.runtime.first.streams.side
+    gpu.side = buffer._groups.first.streams.side
     return buffer
 
 

@@ -47,7 +47,7 @@ def test_uneven_nodes_are_one_domain(rank):
         buffer = ElasticBuffer(rank.group, num_max_tokens_per_rank=32, hidden=64, allow_multiple_reduction=False)
     assert (buffer.get_physical_domain_size(), buffer.get_logical_domain_size()) == ((2, 3), (1, 4))
     round_trip(buffer, Batch(TOKENS, hidden=64, experts=10), rank.device, expand=True)
-    assert buffer.runtime.first.heap_bytes <= buffer.num_bytes == ElasticBuffer.get_buffer_size_hint(rank.group, 32, 64)
+    assert buffer._groups.first.heap_bytes <= buffer.num_bytes == ElasticBuffer.get_buffer_size_hint(rank.group, 32, 64)
 
 
 @pytest.mark.parametrize("sync", [False, True])

@@ -25,71 +25,78 @@ def reject_keywords(keywords: Mapping[str, Any], switch: str = "", *dependents: 
             raise ShunterError(f"the keyword {name} is not implemented; turn off the option that passes it")
 
 
-class Runtime:
+class Groups:
     """A Buffer's first group, and the one for the other kind of device once a call has needed it."""
 
     def __init__(self, first: Group) -> None:
         self.first = first
-        self.groups = {first.where: first}
+        self.by_device = {first.where: first}
         self._joining = threading.Lock()
 
     def group_for(self, tensor: object) -> Group:
         """Returns the group for a collective call's leading tensor, or else the one that is to refuse the call."""
         where = tensor.device if isinstance(tensor, torch.Tensor) else self.first.where
-        if where in self.groups:
-            return self.groups[where]
+        if where in self.by_device:
+            return self.by_device[where]
         with self._joining:
-            if where.type in ("cpu", "cuda") and all(where.type != known.type for known in self.groups):
-                self.groups[where] = self.first.beside(where)
-        return self.groups.get(where, self.first)
+            if where.type in ("cpu", "cuda") and all(where.type != known.type for known in self.by_device):
+                self.by_device[where] = self.first.beside(where)
+        return self.by_device.get(where, self.first)
 
     def comm_stream(self) -> Any:
         return self.first.streams.side if self.first.where.type == "cuda" else torch.cpu.current_stream()
 
+
+class Runtime:
+    """What a Buffer shows of its groups."""
+
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
+
     def is_available(self) -> bool:
-        return bool(self.groups)
+        return bool(self._groups.by_device)
 
     def get_num_rdma_ranks(self) -> int:
-        return nominal_nodes(self.first.size)
+        return nominal_nodes(self._groups.first.size)
 
     def get_rdma_rank(self) -> int:
-        return self.first.rank // NODE_RANKS
+        return self._groups.first.rank // NODE_RANKS
 
     def get_local_device_id(self) -> int:
         """Returns the number of the GPU, or -1 for the CPU."""
-        return self.first.where.index if self.first.where.type == "cuda" else -1
+        return self._groups.first.where.index if self._groups.first.where.type == "cuda" else -1
 
     def check(self) -> None:
         """Raises the failure of a round that has ended, without waiting. This is Shunter's own."""
-        for group in self.groups.values():
+        for group in self._groups.by_device.values():
             group.call("check", {})
 
     def recover(self, survivors: Iterable[int] | None = None) -> list[int]:
         """Makes the Buffer work again, with all ranks that come or just those named. This is Shunter's own."""
         named = None if survivors is None else list(survivors)
-        for group in self.groups.values():
+        for group in self._groups.by_device.values():
             group.recover(named)
         return self.lost()
 
     def lost(self) -> list[int]:
         """Returns the ranks that the Buffer goes on without. This is Shunter's own."""
-        return sorted({rank for group in self.groups.values() for rank in group.lost()})
+        return sorted({rank for group in self._groups.by_device.values() for rank in group.lost()})
 
     def lacking(self, topk_idx: torch.Tensor, num_experts: int) -> torch.Tensor:
         """Returns, for each token, whether it chose an expert of a lost rank. This is Shunter's own."""
-        return self.groups.get(topk_idx.device, self.first).lacking(topk_idx, num_experts)
+        return self._groups.by_device.get(topk_idx.device, self._groups.first).lacking(topk_idx, num_experts)
 
     def invitation(self) -> str:
         """Returns the SHUNTER_INVITATION of a process that is to take a lost rank's place. This is Shunter's own."""
-        return self.first.invitation()
+        return self._groups.first.invitation()
 
     def network_bytes(self) -> int:
         """Returns the bytes that this rank has handed to the network. This is Shunter's own."""
-        return sum(group.facts()["NetworkBytes"] for group in self.groups.values())
+        return sum(group.facts()["NetworkBytes"] for group in self._groups.by_device.values())
 
     def destroy(self) -> None:
-        groups = list(self.groups.values())
-        self.groups.clear()
+        groups = list(self._groups.by_device.values())
+        self._groups.by_device.clear()
         for group in groups:
             try:
                 group.wait()

@@ -7,7 +7,7 @@ import torch
 from deep_ep._config import nominal_nodes, round_up
 from deep_ep._ep_calls import Calls
 from deep_ep._ep_recipe import Style
-from deep_ep._runtime import Runtime
+from deep_ep._runtime import Groups, Runtime
 from deep_ep.utils.event import EventHandle
 from shunter import _checks, _group
 from shunter._errors import MisuseError, ShunterError
@@ -85,7 +85,8 @@ class UnifiedBuffer:
         self.prefer_overlap_with_compute, self.num_allocated_qps = prefer_overlap, queue_pairs or 1
         all_gather = gather_through(group)
         first = _group.join(self.rank_idx, self.num_ranks, all_gather, int(num_bytes), SHUNTER_TIMEOUT=str(timeout))
-        self.runtime: Runtime | None = Runtime(first)
+        self._groups = Groups(first)
+        self.runtime: Runtime | None = Runtime(self._groups)
 
         self.num_rdma_ranks, self.num_nvlink_ranks = first.nodes, max(map(first.node_of.count, range(first.nodes)))
         # DeepEP's numbering by node and position needs nodes of consecutive ranks and of one size.
@@ -106,10 +107,10 @@ class UnifiedBuffer:
         if runtime is not None:
             runtime.destroy()
 
-    def _alive(self) -> Runtime:
+    def _alive(self) -> Groups:
         if self.runtime is None:
             raise ShunterError("this buffer has been destroyed")
-        return self.runtime
+        return self._groups
 
     def _calls_for(self, x: Any) -> Calls:
         if isinstance(x, (tuple, list)) and x:

@@ -11,7 +11,7 @@ from deep_ep import _config, _layout, _shrink
 from deep_ep._config import Config
 from deep_ep._low_latency import Handle, Hook, LowLatency
 from deep_ep._normal import Call
-from deep_ep._runtime import Runtime, reject_keywords, warn_once
+from deep_ep._runtime import Groups, Runtime, reject_keywords, warn_once
 from deep_ep.utils.event import EventHandle, EventOverlap, event_within, handle_for
 from shunter import _checks, _group
 from shunter._errors import MisuseError, ShunterError
@@ -67,7 +67,8 @@ class Buffer:
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy, self.enable_shrink = explicitly_destroy, enable_shrink
         first = _group.join(rank, size, all_gather, int(num_nvl_bytes + num_rdma_bytes), bool(enable_shrink))
-        self.runtime: Runtime | None = Runtime(first)
+        self._groups = Groups(first)
+        self.runtime: Runtime | None = Runtime(self._groups)
         self._low_latency: dict[torch.device, LowLatency] = {}
         self._scratch: dict[bool, Tensor] = {}
 
@@ -81,10 +82,10 @@ class Buffer:
         self._low_latency.clear()
         self._scratch.clear()
 
-    def _alive(self) -> Runtime:
+    def _alive(self) -> Groups:
         if self.runtime is None:
             raise ShunterError("this Buffer has been destroyed")
-        return self.runtime
+        return self._groups
 
     is_sm90_compiled = staticmethod(_config.is_sm90_compiled)
     get_low_latency_rdma_size_hint = staticmethod(_config.get_low_latency_rdma_size_hint)
@@ -262,26 +263,26 @@ class Buffer:
         if self.enable_shrink:
             _shrink.meet(next(iter(self._low_latency.values()), None) or self._low_latency_for(None))
 
-    def _shrinking(self) -> Runtime:
+    def _shrinking(self) -> Groups:
         if not self.enable_shrink:
             raise MisuseError("the mask calls need a Buffer that was made with enable_shrink=True")
         return self._alive()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         """Has later calls go without a rank, or with it again. Every rank that is running should make this call."""
-        for group in self._shrinking().groups.values():
+        for group in self._shrinking().by_device.values():
             _shrink.update(group, rank_to_mask, mask)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Fills an int32 for each rank: 1 if the calls before this one may have gone without it."""
-        runtime = self._shrinking()
+        groups = self._shrinking()
         _shrink.query(
-            runtime.groups.get(getattr(mask_status, "device", runtime.first.where), runtime.first), mask_status
+            groups.by_device.get(getattr(mask_status, "device", groups.first.where), groups.first), mask_status
         )
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Goes on with every rank that is running. It is collective among those, unless no rank is masked."""
-        for group in self._shrinking().groups.values():
+        for group in self._shrinking().by_device.values():
             _shrink.clean(group)
 
     def low_latency_dispatch(

@@ -7,6 +7,8 @@ from shunter import _device
 from shunter._errors import MisuseError
 from shunter._streams import Streams
 
+__all__ = ["EventHandle", "EventOverlap"]
+
 
 class EventHandle:
     """A point on a stream. A new one lies behind the work on the current stream."""
