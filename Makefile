@@ -47,7 +47,7 @@ test-python:
 test-long: export SHUNTER_TEST_LONG = 1
 test-long: $(GOTESTSUM)
 	$(GO_TEST) -timeout=2h -run='TestCalls|TestOverflow' ./internal/conformance
-	$(GO_TEST) -timeout=2h ./internal/device/cpu/simd ./internal/report ./internal/soak ./internal/stalltest
+	$(GO_TEST) -timeout=2h ./internal/device/cpu/simd ./internal/report ./internal/simulation ./internal/soak ./internal/stalltest
 	$(GO_TEST) -timeout=2h -tags=$(FABRIC) ./internal/doctor ./internal/nettest ./internal/transport/choose ./internal/transport/fabric ./internal/transport/verbs
 
 lint: lint-go lint-python

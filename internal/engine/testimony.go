@@ -43,7 +43,7 @@ func (g *Group) testify() diagnosis.Testimony {
 // Missing points into the board.
 func (g *Group) latestWait() (_ diagnosis.Wait, ok bool) {
 	board := g.tables.Board.At(0)
-	words, stall := (g.Size()+31)/32, &board.Stall
+	words, stall := (g.tables.Ranks+31)/32, &board.Stall
 	waiting := atomic.LoadUint32(&stall.Waiting) != 0
 	if r := &board.Failure; atomic.LoadUint32(&board.Failed) != 0 {
 		wait := diagnosis.Wait{Step: diagnosis.Step{Round: r.Round, Kind: r.Kind, Scope: r.Scope}, State: diagnosis.Expired, Missing: r.Missing[:words]}
@@ -79,7 +79,7 @@ func (g *Group) unsent() (layout.Round, diagnosis.Set) {
 		}
 	}
 	// A relay that sums rings only after it has waited for its node.
-	if held := g.unposted(next); !held.Has(g.Rank()) {
+	if held := g.unposted(next); !held.Has(int(g.tables.Rank)) {
 		return next, held
 	}
 	return next, nil

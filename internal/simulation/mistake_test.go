@@ -1,0 +1,100 @@
+package simulation
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+// mistake is a change to the product that the histories must catch.
+type mistake struct {
+	name, file, right, wrong string
+}
+
+var mistakes = []mistake{
+	{
+		"trusting write order", "proxy/receive.go",
+		"return s.total > 0 && s.count == s.total", "return s.total > 0",
+	},
+	{
+		"reusing a slot early", "layout/group.go",
+		"p.Slots.Add(int64(r.Slot()) * g.SlotBytes)", "p.Slots.Add(int64(r%2) * g.SlotBytes)",
+	},
+	{
+		"dropping the round tag of a letter", "round/wait.go",
+		"atomic.LoadUint32(word) == w.Round.Tag()", "atomic.LoadUint32(word) != 0",
+	},
+	{
+		"dropping the round tag of a piece", "proxy/tag.go",
+		"& (1<<c.roundBits() - 1)", "& (layout.Slots - 1)",
+	},
+	{
+		"a 32-bit offset on the network", "proxy/send.go",
+		"Offset: part.To}", "Offset: int64(uint32(part.To))}",
+	},
+	{
+		"a 32-bit offset in a node", "layout/group.go",
+		"p.Slots.Add(int64(r.Slot()) * g.SlotBytes)", "p.Slots.Add(int64(uint32(r.Slot()) * uint32(g.SlotBytes)))",
+	},
+	{
+		"comparing rounds as if they never wrapped", "diagnosis/evidence.go",
+		"return int32(a-b) < 0", "return a < b",
+	},
+	{
+		"resending without shutting the rail", "proxy/failover.go",
+		"m.network.Shut(l.rank, rail, errAsked)", "error(nil)",
+	},
+	{
+		"resending pieces that have arrived", "proxy/failover.go",
+		" && lack.has(book.round)", "",
+	},
+}
+
+// caught matches the finding of a check, which a mere crash is not.
+var caught = regexp.MustCompile(`seed \d+, at .*`)
+
+// Each mistake is planted in a copy of its file, which the build takes instead. That
+// takes minutes, so a short run only checks that the mistakes still fit the code.
+func TestPlantedMistakesAreCaught(t *testing.T) {
+	for _, m := range mistakes {
+		t.Run(m.name, func(t *testing.T) {
+			file, err := filepath.Abs(filepath.Join("..", m.file))
+			if err != nil {
+				t.Fatal(err)
+			}
+			source, err := os.ReadFile(file)
+			if n := strings.Count(string(source), m.right); err != nil || n != 1 {
+				t.Fatalf("%s has %q %d times: %v", m.file, m.right, n, err)
+			}
+			if long {
+				output := playWith(t, file, strings.Replace(string(source), m.right, m.wrong, 1))
+				if t.Log(caught.FindString(output)); !caught.MatchString(output) {
+					t.Errorf("no history caught it:\n%s", output)
+				}
+			}
+		})
+	}
+}
+
+// playWith returns the output of the short run, given other source for a file.
+func playWith(t *testing.T, file, source string) string {
+	write := func(name string, data []byte) string {
+		path := filepath.Join(t.TempDir(), name)
+		if err := os.WriteFile(path, data, 0o600); err != nil {
+			t.Fatal(err)
+		}
+		return path
+	}
+	overlay, err := json.Marshal(map[string]map[string]string{"Replace": {file: write("mistaken.go", []byte(source))}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	cmd := exec.CommandContext(t.Context(), "go", "test", "-count=1", "-vet=off", "-timeout=5m", "-run=^TestHistories$", "-overlay="+write("overlay.json", overlay), ".")
+	cmd.Env = append(os.Environ(), "SHUNTER_TEST_LONG=0")
+	output, _ := cmd.CombinedOutput() // It is meant to fail, and the output says how.
+	return string(output)
+}

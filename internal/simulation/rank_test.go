@@ -1,0 +1,178 @@
+package simulation
+
+import (
+	"context"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/device/cpu"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/round"
+)
+
+// rank gives its device one step at a time, when the scheduler lets it. A wait is
+// given only once it will end at once, so that the real clock plays no part.
+type rank struct {
+	g      *group
+	number int
+	device *cpu.Device
+	tempo  time.Duration
+
+	regions [2]mem.Addr
+	slots   mem.Addr
+	mail    mem.Ptr[layout.Mail]
+	control round.Control
+	board   *layout.Board
+	// tables points into the three slices.
+	tables  layout.Group
+	peers   []layout.Peer
+	members []int32
+	links   []layout.Link
+
+	caller
+	port
+	// next is the round of the next send.
+	next layout.Round
+	// wait is the one that the rank is in, since the time waitStart. blocked says
+	// that nothing is scheduled to end it but its deadline.
+	wait      *round.Wait
+	waitStart time.Duration
+	blocked   bool
+
+	// thaw is when a pause ends. halted stops the device for good, and stopped the
+	// proxy too. ended is set once the rank makes no more steps.
+	thaw                   time.Duration
+	halted, stopped, ended bool
+	side                   int
+}
+
+// task is a step of a call.
+type task struct {
+	*call
+	layout.Step
+	// last marks the call's very last step.
+	last bool
+}
+
+func (r *rank) failed() bool { return r.board.Failed != 0 }
+
+func (r *rank) resume() { r.g.after(r.g.delay(r.tempo), r.advance) }
+
+func (r *rank) end() {
+	if !r.ended {
+		r.ended = true
+		r.g.running--
+	}
+}
+
+// advance does the rank's next step, unless that is a wait which goes on.
+func (r *rank) advance() {
+	g := r.g
+	switch {
+	case r.halted:
+		return
+	case g.now < r.thaw:
+		g.after(r.thaw-g.now, r.advance)
+		return
+	case len(r.tasks) == 0 && !r.plan():
+		r.end()
+		return
+	}
+	t := r.tasks[0]
+	if t.Op == layout.OpWait && !r.failed() && !t.refused && !r.await(t) {
+		return
+	}
+	r.tasks = r.tasks[1:]
+	r.run(t)
+	if t.last {
+		r.finished(t.call)
+	}
+	if t.Signals&layout.SignalNode != 0 {
+		g.stir(r)
+	}
+	g.stepped()
+	r.resume()
+}
+
+func (r *rank) run(t task) {
+	sound, n := !r.failed() && !t.refused, &t.rounds[t.Wave&1]
+	if sound && t.Signals&layout.SignalNode != 0 {
+		*n = r.next
+		if r.next++; r.next == 0 || r.next == 1<<31 {
+			r.g.seen[map[layout.Round]string{0: "round 2^32", 1 << 31: "round 2^31"}[r.next]]++
+		}
+	}
+	if sound && t.Signals&layout.SignalLinks != 0 {
+		r.bells[n.Slot()] = *n
+	}
+	r.g.note(r.number, "does op %d in round %d, for wave %d", int64(t.Op), int64(*n), int64(t.Wave))
+	if sound {
+		r.checkReads(t)
+	}
+	must(r.device.Run(context.Background(), &t.Call, []layout.Step{t.Step}, device.Queue{}))
+	switch {
+	case sound && r.failed():
+		r.g.alarm(r)
+	case sound && t.Op == layout.OpWait:
+		if t.Wave == 0 && t.Scope == layout.ScopeAll {
+			r.collectRefusal(t.call)
+		}
+		if !t.refused {
+			r.beginReads(t)
+		}
+	}
+}
+
+// await reports whether a wait is over, in whatever way.
+func (r *rank) await(t task) bool {
+	g, fresh := r.g, r.wait == nil
+	if fresh {
+		r.wait, r.waitStart = &round.Wait{Group: &r.tables, Kind: t.kind, Scope: t.Scope, Round: t.rounds[t.Wave&1]}, g.now
+	}
+	if r.blocked = !r.waitIsOver(); r.blocked {
+		if fresh {
+			g.after(timeout, r.poke)
+		}
+		return false
+	}
+	if mail, _ := r.wait.Pending(); mail != nil {
+		r.tables.TimeoutNs = 0 // The device finds the cause for itself.
+	}
+	r.wait.Hide()
+	r.wait = nil
+	return true
+}
+
+func (r *rank) waitIsOver() bool {
+	if mail, _ := r.wait.Pending(); mail == nil {
+		return true
+	}
+	waited := r.g.now - r.waitStart
+	r.wait.Show(int64(waited))
+	if waited >= timeout || r.board.Abort != 0 {
+		return true
+	}
+	if !r.g.bereaved {
+		return false
+	}
+	verdict, _ := r.wait.Hopeless()
+	return verdict != layout.VerdictNone
+}
+
+// poke has a blocked rank look at its mail.
+func (r *rank) poke() {
+	if r.blocked && !r.halted && r.waitIsOver() {
+		r.blocked = false
+		r.resume()
+	}
+}
+
+// stir tells a rank's node that there is new mail.
+func (g *group) stir(by *rank) {
+	for _, r := range g.nodes[g.Node[by.number]] {
+		if r.poke(); r.machine.Rung() {
+			r.wakeProxy()
+		}
+	}
+}

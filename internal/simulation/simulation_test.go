@@ -1,0 +1,102 @@
+package simulation
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+)
+
+var (
+	long     = os.Getenv("SHUNTER_TEST_LONG") == "1"
+	onlySeed = flag.Int("seed", -1, "play only the history of this seed, and print it")
+)
+
+// milestones must each be met by some history, or the checks prove too little.
+var milestones = []string{
+	"exact calls", "refusals", "waves", "two calls in flight", "round 2^31", "round 2^32", "offsets beyond 2^32",
+	"pauses", "failovers", "writes to a shut rail",
+	"verdicts: dead", "verdicts: frozen", "verdicts: absent", "verdicts: link", "verdicts on a partition",
+	"recoveries", "endings without some ranks", "endings without a quorum",
+}
+
+func TestHistories(t *testing.T) {
+	if *onlySeed >= 0 {
+		if _, err := (history{seed: uint64(*onlySeed), log: t.Output()}).play(newMemory(t), map[string]int{}); err != nil {
+			t.Error(err)
+		}
+		return
+	}
+	seeds := uint64(2000)
+	if long {
+		seeds = 100_000
+	}
+	var next, failures atomic.Uint64
+	var workers sync.WaitGroup
+	tallies := make([]map[string]int, runtime.GOMAXPROCS(0))
+	for i := range tallies {
+		memory, seen := newMemory(t), map[string]int{}
+		tallies[i] = seen
+		workers.Go(func() {
+			for seed := next.Add(1); seed <= seeds && failures.Load() < 10; seed = next.Add(1) {
+				if _, err := (history{seed: seed}).play(memory, seen); err != nil {
+					t.Error(err)
+					failures.Add(1)
+				}
+			}
+		})
+	}
+	workers.Wait()
+	for _, milestone := range milestones {
+		total := 0
+		for _, seen := range tallies {
+			total += seen[milestone]
+		}
+		if t.Logf("%9d  %s", total, milestone); total == 0 && !t.Failed() {
+			t.Errorf("no history has met %q", milestone)
+		}
+	}
+}
+
+func TestOneSeedGivesOneHistory(t *testing.T) {
+	const seeds = 100
+	digests, memories := map[uint64]bool{}, []*memory{newMemory(t), newMemory(t)}
+	for seed := range uint64(seeds) {
+		// The second play is in other memory, which another history has used last.
+		first, again := map[string]int{}, map[string]int{}
+		one, _ := history{seed: seed}.play(memories[seed%2], first)
+		two, _ := history{seed: seed}.play(memories[1-seed%2], again)
+		if digests[one] = true; one != two || !maps.Equal(first, again) {
+			t.Errorf("seed %d gave the histories %#x and %#x", seed, one, two)
+		}
+	}
+	if len(digests) != seeds {
+		t.Errorf("%d seeds gave only %d different histories", seeds, len(digests))
+	}
+}
+
+func TestLargeGroups(t *testing.T) {
+	nodes, size, seeds := 5, 8, uint64(4)
+	if long {
+		nodes, size, seeds = 16, 64, 12
+	}
+	var layout []int
+	for node := range nodes {
+		layout = append(layout, slices.Repeat([]int{node}, size)...)
+	}
+	memory := newMemory(t)
+	for seed := range seeds {
+		t.Run(fmt.Sprintf("%d ranks, seed %d", len(layout), seed), func(t *testing.T) {
+			seen := map[string]int{}
+			if _, err := (history{seed: seed, nodes: layout}).play(memory, seen); err != nil {
+				t.Error(err)
+			}
+			t.Log(seen)
+		})
+	}
+}
