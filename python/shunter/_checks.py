@@ -74,3 +74,23 @@ def count(name: str, value: Any, least: int) -> int:
     if not least <= number < 2**31:
         raise ShunterError(f"{name} is {number}, but must be from {least} to {2**31 - 1}")
     return number
+
+
+def integers(name: str, values: Any) -> tuple[int, ...]:
+    """Takes any sequence of whole numbers, such as a tensor on any device."""
+    try:
+        listed = values.tolist() if hasattr(values, "tolist") else values
+        numbers = tuple(int(v) if isinstance(v, float) and v.is_integer() else operator.index(v) for v in listed)
+    except TypeError as error:
+        raise ShunterError(f"{name} must be a sequence of whole numbers ({error})") from None
+    if any(abs(number) >= 2**63 for number in numbers):
+        raise ShunterError(f"{name} must fit in 64 bits")
+    return numbers
+
+
+def expert_ids(ids: object) -> torch.Tensor:
+    """Checks ids that do not reach the engine, and returns them as int64."""
+    if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or ids.dtype not in (torch.int64, torch.int32, torch.int16):
+        found = f"{ids.dtype} {list(ids.shape)}" if isinstance(ids, torch.Tensor) else type(ids).__name__
+        raise ShunterError(f"the ids must be a tensor of integers [tokens, top-k], not {found}")
+    return ids.long()

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from shunter import _device, _library
+from shunter import _checks, _device, _library
 from shunter._errors import BrokenError, RefusedError, ShunterError, reason_of
 from shunter._streams import Streams
 
@@ -185,7 +185,7 @@ class Group:
 
     def recover(self, survivors: Iterable[int] | None = None) -> list[int]:
         """Is collective among the ranks that go on, or just those named. It returns the ranks that are lost."""
-        named = array.array("q", () if survivors is None else survivors)
+        named = array.array("q", () if survivors is None else _checks.integers("survivors", survivors))
         if survivors is not None and not named:
             raise ShunterError("no survivors are named; name them, or leave them out to have the ranks agree")
         with self.turn:
@@ -201,6 +201,7 @@ class Group:
 
     def lacking(self, ids: torch.Tensor, experts: int) -> torch.Tensor:
         """Returns, for each token, whether it chose an expert of a lost rank, or one behind a lost relay."""
+        ids, experts = _checks.expert_ids(ids), _checks.count("the number of experts", experts, 1)
         owners = ((ids + 1) * self.size - 1).div(experts, rounding_mode="floor")
         return (torch.isin(owners, ids.new_tensor(self.facts()["Unreached"] or [])) & (ids >= 0)).any(-1)
 
@@ -260,12 +261,17 @@ def _release_all() -> None:
             _release(number, None)
 
 
+def invited() -> bool:
+    """Reports whether this process is to take a lost rank's place."""
+    return bool(os.environ.get("SHUNTER_INVITATION"))
+
+
 def join(rank: int, size: int, all_gather: AllGather, heap: int, shrink: bool = False, **defaults: str) -> Group:
     """Is collective, and makes a group on the current GPU, or on the CPU if there is none or SHUNTER_DEVICE says so.
 
     The defaults stand in for variables that are not set.
     """
-    if os.environ.get("SHUNTER_INVITATION"):
+    if invited():
         # The other ranks are not joining, so there is nobody to gather from.
         return _join(_default_device(), _Terms(rank, size, heap, {**defaults, **os.environ}, 0, shrink), all_gather)
     for _ in range(len(_overdue)):

@@ -1,7 +1,7 @@
 """The native API. The compiler traces what is here, down to the operators."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -61,7 +61,8 @@ class ExpertGroup:
     def __init__(self, experts: int, group: dist.ProcessGroup | None = None) -> None:
         group = process_group(group)
         all_gather = gather_through(group)
-        self._experts = _agree_on_experts(experts, all_gather)
+        # A process that takes a lost rank's place has nobody to gather from.
+        self._experts = _checks.count("experts", experts, 1) if _group.invited() else _agree(experts, all_gather)
         self._group = _group.join(group.rank(), group.size(), all_gather, _HEAP)
         self._calls = Calls(self._group)
         self._name, self._one_node = _ops.register(self._calls), self._group.nodes == 1
@@ -184,6 +185,29 @@ class ExpertGroup:
         """Raises the failure of a call that has ended on the GPU. It does not wait, and is not collective."""
         self._group.call("check", {})
 
+    def recover(self, survivors: Iterable[int] | None = None) -> list[int]:
+        """Makes the group work again, with all ranks that come or just those named, and returns the lost ones.
+
+        It is collective among those that go on. Earlier results of a dispatch can no longer be combined.
+        """
+        return self._group.recover(survivors)
+
+    def lost(self) -> list[int]:
+        """Returns the ranks that the group goes on without."""
+        return self._group.lost()
+
+    def lacking(self, ids: Tensor, *, seating: Seating | None = None) -> Tensor:
+        """Returns, for each token, whether a dispatch of `ids` would miss one of its experts. It is not collective."""
+        placer, experts = self._placer(seating)
+        ids = _checks.expert_ids(ids)
+        if placer is not None:
+            ids = self._calls.placers[int(placer)].place(ids.contiguous())
+        return self._group.lacking(ids, experts)
+
+    def invitation(self) -> str:
+        """Returns the SHUNTER_INVITATION of a process that is to take a lost rank's place. Keep it secret."""
+        return self._group.invitation()
+
     def close(self) -> None:
         """Releases the group, as collecting it or exiting does. It is not collective."""
         if self._calls.shared.in_use():
@@ -197,16 +221,22 @@ class ExpertGroup:
         if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
             found = ", ".join(type(value).__name__ for value in (x, ids, weights))
             self._group.refuse(Kind.DISPATCH, ShunterError(f"x, ids and weights must be tensors, not {found}"))
-        if seating is not None and not (isinstance(seating, Seating) and seating._name == self._name):
-            self._group.refuse(Kind.DISPATCH, ShunterError("seating must be a Seating that this group has made"))
-        placer, experts = (None, self._experts) if seating is None else (seating._index, seating._all_seats)
         try:
+            placer, experts = self._placer(seating)
             cap = 0 if max_tokens is None else _checks.count("max_tokens", max_tokens, 1)
             terms = self._name, experts, cap, _checks.count("align", align, 1), bool(shared) and self._one_node
         except ShunterError as error:
             self._group.refuse(Kind.DISPATCH, error)
         ids = ids.long() if ids.dtype in (torch.int32, torch.int16) else ids
         return ids, weights.float() if weights.is_floating_point() else weights, placer, terms
+
+    def _placer(self, seating: Any) -> tuple[Tensor | None, int]:
+        """Returns the index of a seating's placer, and the number of experts that the engine sees."""
+        if seating is None:
+            return None, self._experts
+        if not (isinstance(seating, Seating) and seating._name == self._name):
+            raise ShunterError("seating must be a Seating that this group has made")
+        return seating._index, seating._all_seats
 
     def _admit(self, rows: Any, routed: Any) -> None:
         if not (isinstance(rows, Tensor) and isinstance(routed, Routed)):
@@ -224,7 +254,7 @@ def _routed(outputs: tuple[Tensor, ...], weights: Tensor, terms: _Terms) -> Rout
     )
 
 
-def _agree_on_experts(experts: Any, all_gather: _group.AllGather) -> int:
+def _agree(experts: Any, all_gather: _group.AllGather) -> int:
     try:
         mine: int | str = _checks.count("experts", experts, 1)
     except ShunterError as error:

@@ -22,22 +22,10 @@ from shunter._group import Group, _host_span
 _VERSION = 1
 
 
-def _integers(name: str, values: Any) -> tuple[int, ...]:
-    """Takes any sequence of whole numbers, such as a tensor on any device."""
-    try:
-        listed = values.tolist() if hasattr(values, "tolist") else values
-        numbers = tuple(int(v) if isinstance(v, float) and v.is_integer() else operator.index(v) for v in listed)
-    except TypeError as error:
-        raise ShunterError(f"{name} must be a sequence of whole numbers ({error})") from None
-    if any(abs(number) >= 2**63 for number in numbers):
-        raise ShunterError(f"{name} must fit in 64 bits")
-    return numbers
-
-
 def _lists(name: str, lists: Any) -> tuple[tuple[int, ...], ...]:
     if not isinstance(lists, Iterable):
         raise ShunterError(f"{name} must have a sequence for each rank, not {lists!r}")
-    return tuple(_integers(f"{name}[{rank}]", values) for rank, values in enumerate(lists))
+    return tuple(_checks.integers(f"{name}[{rank}]", values) for rank, values in enumerate(lists))
 
 
 def _path(path: str | os.PathLike[str]) -> str:
@@ -80,10 +68,10 @@ class Placement:
         table on every machine. A rank gets at most ceil((experts + replicas) / ranks) experts.
         """
         request = {
-            "Counts": _integers("counts", counts),
+            "Counts": _checks.integers("counts", counts),
             "Ranks": _checks.count("ranks", ranks, 1),
             "Replicas": _checks.count("replicas", replicas, 0),
-            "Nodes": None if nodes is None else _integers("nodes", nodes),
+            "Nodes": None if nodes is None else _checks.integers("nodes", nodes),
         }
         return cls._ask({"Plan": request})
 

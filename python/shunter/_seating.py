@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from shunter import _exchange, _placement
+from shunter import _checks, _exchange
 from shunter._calls import Calls
 from shunter._errors import ShunterError
 from shunter._group import Kind
@@ -49,7 +49,7 @@ class Seating:
         `replicas` is the number of extra copies in all, by default enough to fill the seats. Lost ranks get nothing.
         """
         with self._calls.turn(Kind.DISPATCH):
-            mine = _placement._integers("counts", counts)
+            mine = _checks.integers("counts", counts)
             if len(mine) != self._experts:
                 raise ShunterError(f"counts has {len(mine)} values, but there are {self._experts} experts")
         _exchange.agree(self._calls, "the number of replicas", replicas)
@@ -126,7 +126,7 @@ class Seating:
                 gradient[seat] = total
 
     def _living(self) -> list[int]:
-        return list(range(self._group.size))
+        return sorted(set(range(self._group.size)).difference(self._group.lost()))
 
     def _holders(self) -> dict[int, list[tuple[int, int]]]:
         """Returns the rank and the seat of each expert's living copies, by ascending rank."""

@@ -260,6 +260,23 @@ def test_ranks_generate_texts_of_their_own_lengths(rank, folders, nodes):
     assert (logits.amax(dim=1) - chosen).max() < 0.02 * logits.std()
 
 
+def test_a_model_reads_a_lost_ranks_experts_again(rank, folders):
+    split = load(rank, 2, folders / "mixtral", replicas=4)
+    group, batch = models.group_of(split), texts(split)[rank.number]
+    with torch.no_grad():
+        before = split(batch).logits.cpu()
+        dist.barrier()
+        if rank.number == 0:
+            group.close()
+            return
+        assert group.recover([1, 2, 3]) == [0]
+        assert not torch.equal(split(batch).logits.cpu(), before)
+        assert {table.ranks[0] for table in models.rebalance(split).values()} == {()}
+        # A near tie in a router may go the other way.
+        assert (split(batch).logits.cpu() - before).abs().median() < 0.02 * before.std()
+    assert split.generate(batch[:1], max_new_tokens=2, do_sample=False).shape == (1, 14)
+
+
 def test_a_rank_reads_only_its_own_experts(rank, folders, tmp_path):
     """Each rank gets a copy of the checkpoint without the others' experts."""
     folder = shutil.copytree(folders / "qwen3_moe", tmp_path / str(rank.number))

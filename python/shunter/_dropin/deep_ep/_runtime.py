@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from deep_ep._config import NODE_RANKS, nominal_nodes
+from shunter import _checks
 from shunter._errors import ShunterError
 from shunter._group import Group
 
@@ -73,7 +74,7 @@ class Runtime:
 
     def recover(self, survivors: Iterable[int] | None = None) -> list[int]:
         """Makes the Buffer work again, with all ranks that come or just those named. This is Shunter's own."""
-        named = None if survivors is None else list(survivors)
+        named = None if survivors is None else _checks.integers("survivors", survivors)
         for group in self._groups.by_device.values():
             group.recover(named)
         return self.lost()
@@ -84,7 +85,8 @@ class Runtime:
 
     def lacking(self, topk_idx: torch.Tensor, num_experts: int) -> torch.Tensor:
         """Returns, for each token, whether it chose an expert of a lost rank. This is Shunter's own."""
-        return self._groups.by_device.get(topk_idx.device, self._groups.first).lacking(topk_idx, num_experts)
+        ids = _checks.expert_ids(topk_idx)
+        return self._groups.by_device.get(ids.device, self._groups.first).lacking(ids, num_experts)
 
     def invitation(self) -> str:
         """Returns the SHUNTER_INVITATION of a process that is to take a lost rank's place. This is Shunter's own."""

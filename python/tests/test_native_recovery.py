@@ -1,0 +1,117 @@
+"""An ExpertGroup goes on after the loss of a rank, and replicas take over."""
+
+import functools
+
+import layers
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import variables
+from reference import Batch, same
+
+import shunter
+from shunter import Placement
+
+TOKENS = (19, 5, 32, 7)
+LOST = 1
+# Only the lost rank has expert 3.
+TABLE = Placement(8, [[0, 1, 2], [3, 0, 4], [7, 6, 5], [4, 1]])
+
+
+def new_group(rank, nodes):
+    with rank.settings(rank.size // nodes):
+        return shunter.ExpertGroup(8)
+
+
+def batch_without(*experts):
+    batch = Batch(TOKENS, experts=8)
+    batch.ids[LOST].fill_(-1)
+    for ids in batch.ids:
+        ids[torch.isin(ids, torch.tensor(experts, dtype=ids.dtype))] = -1
+    return batch
+
+
+def lose_a_rank(group, layer):
+    """Returns whether this rank goes on."""
+    layer()
+    group.check()
+    dist.barrier()
+    if group.rank == LOST:
+        group.close()
+        return False
+    with pytest.raises(shunter.BrokenError, match=f"rank {LOST} "):
+        # On a GPU, a call with a cap reports late.
+        layer().cpu()
+        group.check()
+    assert group.recover() == group.lost() == [LOST]
+    return True
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("max_tokens", [None, 32])
+def test_training_goes_on_without_a_ranks_experts(rank, nodes, max_tokens):
+    group, batch = new_group(rank, nodes), Batch(TOKENS, experts=8)
+    layer = functools.partial(layers.layer, group, max_tokens=max_tokens)
+    x, ids, weights, mine = layers.inputs(batch, group)
+    earlier = group.dispatch(x, ids, weights, max_tokens=max_tokens)
+    if not lose_a_rank(group, lambda: layer(x, ids, weights, mine)):
+        return
+    with pytest.raises(shunter.RefusedError, match="recover"):
+        group.combine(earlier.rows, earlier).cpu()
+        group.check()
+    same(group.lacking(ids), ((ids == 2) | (ids == 3)).any(1).cpu())
+    *wanted, all_experts = layers.unsplit(batch_without(2, 3), rank.number)
+    wanted.append(all_experts[list(group.local_experts)])
+    for got, want in zip(layers.train(layer, batch, group), wanted, strict=True):
+        layers.close(got, want)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_replicas_take_over_and_a_new_rank_gets_experts(rank, nodes):
+    group, batch = new_group(rank, nodes), Batch(TOKENS, experts=8)
+    seating = group.seat(TABLE, seats=4)
+    x, ids, weights, mine = layers.inputs(batch, group, [*seating.local_experts, 0, 0][:4])
+    counts, whole = torch.ones(8), layers.unsplit(batch, rank.number)[0]
+
+    def layer():
+        return layers.layer(group, x, ids, weights, mine, seating=seating)
+
+    news = [None]
+    if lose_a_rank(group, layer):
+        same(group.lacking(ids, seating=seating), (ids == 3).any(1).cpu())
+        layers.close(layer(), layers.unsplit(batch_without(3), rank.number)[0])
+        table = seating.plan(counts)
+        assert table.ranks[LOST] == ()
+        missing = seating.swap(table, [mine])
+        assert missing == [3] * (3 in seating.local_experts)
+        for expert in missing:
+            mine.detach()[seating.local_experts.index(expert)] = layers.matrices(batch)[expert]
+        assert not group.lacking(ids, seating=seating).any()
+        layers.close(layer(), whole)
+        news = [(group.invitation(), table)]
+
+    dist.broadcast_object_list(news)
+    invitation, table = news[0]
+    if rank.number == LOST:
+        with variables(SHUNTER_INVITATION=invitation):
+            group, mine = new_group(rank, nodes), torch.zeros_like(mine)
+    else:
+        assert group.recover(range(rank.size)) == []
+    seating = group.seat(table, seats=4)
+    assert seating.swap(seating.plan(counts), [mine]) == []
+    assert len(seating.local_experts) == 4
+    layers.close(layer(), whole)
+
+
+def test_mistakes_are_named(rank):
+    group = rank.native(1, 8)
+    ids = torch.zeros(2, 2, dtype=torch.int32, device=rank.device)
+    assert group.lacking(ids).tolist() == [False, False]
+    for reason, call in {
+        "tensor of integers": lambda: group.lacking(ids.float()),
+        "not list": lambda: group.lacking([[0]]),
+        "that this group has made": lambda: group.lacking(ids, seating=TABLE),
+        "survivors must be a sequence of whole numbers": lambda: group.recover(3),
+    }.items():
+        with pytest.raises(shunter.ShunterError, match=reason):
+            call()
