@@ -65,11 +65,19 @@ func (d *door) receive(conn net.Conn, first frame) {
 
 // fits reports whether the application is one for a group of that size.
 func (a *application) fits(size int) bool {
-	outside := func(rank int) bool { return rank < 0 || rank >= size }
-	return !outside(a.Rank) && !slices.ContainsFunc(a.Ranks, outside) && (a.isNew() || a.View.fits(size) && len(a.Nodes) == size)
+	if a.isNew() {
+		return within(size, a.Rank) && a.View.Epoch == 0 && len(a.Ranks) == 0
+	}
+	return within(size, a.Rank) && a.Check(a.Rank, size) == nil && a.View.fits(size) && len(a.Nodes) == size
 }
 
-func (v *view) fits(size int) bool { return len(v.Doors) == size && len(v.Hosts) == size }
+func (v *view) fits(size int) bool {
+	return len(v.Doors) == size && len(v.Hosts) == size && within(size, v.Lost...) && within(size, v.Void...)
+}
+
+func within(size int, ranks ...int) bool {
+	return !slices.ContainsFunc(ranks, func(rank int) bool { return rank < 0 || rank >= size })
+}
 
 func (d *door) poke() {
 	select {
@@ -113,7 +121,7 @@ func (d *door) chair() {
 		}
 		m.standings = survey.standings(m.applications)
 		r := m.rule()
-		survey.wantResignations(r.resign)
+		survey.wantResignations(r.resign, r.claimants)
 		if done = d.carryOut(&m, &r, queue); len(done) > 0 {
 			continue
 		}

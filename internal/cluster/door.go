@@ -46,6 +46,8 @@ type door struct {
 
 	mu   sync.Mutex
 	view view
+	// member is this rank's in that epoch.
+	member *Member
 	// applying is set while this rank is in a muster. resigned takes away its vote
 	// until one admits it.
 	applying, resigned bool
@@ -123,14 +125,17 @@ func (d *door) current() view {
 }
 
 // adopt begins an epoch that has this rank.
-func (d *door) adopt(v view) {
+func (d *door) adopt(v view, m *Member) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.view, d.resigned = v, false
+	d.view, d.member, d.resigned = v, m, false
 }
 
 // doorPurpose names the rank, since a port that one gave up may have passed to another.
 func doorPurpose(rank int) string { return fmt.Sprintf("the door of rank %d", rank) }
+
+// A knocker is a way to the doors.
+type knocker func(ctx context.Context, secret auth.Secret, rank int, address string, first frame) (net.Conn, error)
 
 // knock connects to a rank's door, and sends the first frame.
 func knock(ctx context.Context, secret auth.Secret, rank int, address string, first frame) (net.Conn, error) {
@@ -166,10 +171,11 @@ func (d *door) answer(_ context.Context, conn net.Conn) {
 	if auth.Accept(conn, d.secret, doorPurpose(d.rank)) != nil {
 		return
 	}
+	var claimants []int
 	switch f, err := readFrame(conn, maxSize); {
 	case err != nil:
-	case f.kind == frameAsk || f.kind == frameResign:
-		_ = writeFrame(conn, jsonFrame(frameReply, d.reply(f.number, f.kind == frameResign)))
+	case f.kind == frameAsk || f.kind == frameResign && json.Unmarshal(f.body, &claimants) == nil:
+		_ = writeFrame(conn, jsonFrame(frameReply, d.reply(f.number, claimants)))
 	case f.kind == frameApply:
 		d.receive(conn, f)
 	}
@@ -183,14 +189,17 @@ type reply struct {
 }
 
 // reply answers a chair that is finding the successor of an epoch. A rank that has
-// no later one, and is not itself applying, gives up its vote if it is asked to.
-func (d *door) reply(epoch uint64, resign bool) reply {
+// no later one, and is not itself applying, gives up its vote to a claimant that
+// its own epoch needs: that epoch is then over. Numbers alone would not show this,
+// since the two sides of a partition count theirs apart.
+func (d *door) reply(epoch uint64, claimants []int) reply {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if v := d.view; v.Epoch > epoch {
 		return reply{View: &v}
 	}
-	d.resigned = d.resigned || resign && !d.applying
+	needed := func(rank int) bool { return d.view.has(rank) && d.member != nil && d.member.Struck(rank) == nil }
+	d.resigned = d.resigned || !d.applying && slices.ContainsFunc(claimants, needed)
 	return reply{Resigned: d.resigned}
 }
 

@@ -60,5 +60,5 @@ func accept(ctx context.Context, cfg Config) (*Member, error) {
 	if i.Size != cfg.Size {
 		return nil, fmt.Errorf("the invitation is for a group of %d ranks, not of %d", i.Size, cfg.Size)
 	}
-	return (&candidacy{cfg: cfg, invitation: &i}).run(ctx)
+	return (&candidacy{cfg: cfg, invitation: &i, knock: knock}).run(ctx)
 }

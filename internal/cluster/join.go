@@ -17,7 +17,7 @@ import (
 )
 
 // protocolVersion changes with any message that follows the introductions.
-const protocolVersion = "3"
+const protocolVersion = "4"
 
 // processID tells this process from all others, whatever their PID namespaces.
 var processID = sync.OnceValue(rand.Text)
@@ -116,6 +116,7 @@ func (j *joining) run(ctx context.Context) (*Member, error) {
 		j.member.door = j.door
 	}
 	if err == nil {
+		j.member.mourn(j.past)
 		return j.member, nil
 	}
 	if j.member != nil {
@@ -142,7 +143,7 @@ func (j *joining) adopt(endpoints []endpoint) {
 		doors[rank] = j.view.Doors[rank]
 	}
 	j.view.Doors = doors
-	j.door.adopt(j.view)
+	j.door.adopt(j.view, j.member)
 }
 
 // step sends mine and returns every rank's message.

@@ -25,7 +25,7 @@ func Local(ctx context.Context, cfg Config) ([]*Member, error) {
 		m.nodes.Store(&nodes)
 		m.door, _ = openDoor(netip.Addr{}, rank, key, m.secret) // Only listening can fail.
 		v.Doors[rank] = m.door.address
-		m.door.adopt(v)
+		m.door.adopt(v, m)
 	}
 	return slices.Clone(members), nil
 }
@@ -58,15 +58,20 @@ func (j *joining) rejoinSiblings(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	j.adopt(all)
 	found, _ := localDoors.Load(all[j.first()].Door)
 	maker, open := found.(*door)
 	if !open {
 		return errUnfinished
 	}
 	maker.mu.Lock()
-	j.member = maker.offspring[j.cfg.Rank]
+	m := maker.offspring[j.cfg.Rank]
 	maker.mu.Unlock()
+	// The maker may have given up, and begun another epoch.
+	if m == nil || m.epoch != j.view.Epoch {
+		return errUnfinished
+	}
+	j.member = m
+	j.adopt(all)
 	j.member.secret = j.secret
 	j.member.nodes.Store(&j.nodes)
 	_, err = step(ctx, j.meeting, report{})

@@ -23,6 +23,7 @@ type Member struct {
 	cfg        Config
 	epoch      uint64
 	lost, void []int
+	died       []int // The lost ranks that died in earlier epochs.
 	secret     auth.Secret
 	address    netip.Addr
 	board      *board

@@ -19,6 +19,9 @@ const (
 	// spareTime is how long past its timeout a rank applies again when a chair, or
 	// one of the admitted, has gone or frozen.
 	spareTime = 4*silenceTime + greetingTimeout
+	// strayTime is how long a rank is sent to a door that it cannot reach before it
+	// gives up. A chair has found out by then if nobody can.
+	strayTime = 3 * silenceTime
 )
 
 // Regroup leaves the member's epoch, and returns the rank's member in the next. It
@@ -43,13 +46,14 @@ func (m *Member) Regroup(ctx context.Context, wish Wish) (*Member, error) {
 		defer d.mu.Unlock()
 		d.applying = false
 	}()
-	return (&candidacy{cfg: m.cfg, past: m, wish: wish}).run(ctx)
+	return (&candidacy{cfg: m.cfg, past: m, wish: wish, knock: knock}).run(ctx)
 }
 
 // A candidacy is one rank's way into a group's next epoch.
 type candidacy struct {
-	cfg  Config
-	wish Wish
+	cfg   Config
+	wish  Wish
+	knock knocker
 	// A rank has its past member, and a new process an invitation.
 	past       *Member
 	invitation *invitation
@@ -60,22 +64,31 @@ var errUnfinished = errors.New("a rank left or froze during the recovery")
 
 func (c *candidacy) run(ctx context.Context) (*Member, error) {
 	deadline := time.Now().Add(c.cfg.Timeout)
-	for next := (contact{}); ; {
+	// next is the door to which a chair has sent this rank, first at the time sent.
+	var next contact
+	var sent time.Time
+	for {
+		var better contact
 		s, err := c.apply(ctx, next, deadline)
 		if err == nil {
 			var m *Member
-			if m, next, err = c.attend(ctx, s); m != nil {
+			if m, better, err = c.attend(ctx, s); m != nil {
 				return m, nil
 			}
 		}
+		overdue := time.Since(deadline) > spareTime
 		switch {
 		case ctx.Err() != nil:
 			return nil, context.Cause(ctx)
-		case err == nil:
-		case !errors.Is(err, errUnfinished) || time.Since(deadline) > spareTime:
+		case err != nil && (overdue || !errors.Is(err, errUnfinished)):
 			return nil, err
-		default:
+		case err == nil && (overdue || better == next && time.Since(sent) > strayTime):
+			return nil, fmt.Errorf("%w: it cannot reach rank %d (%s), as other ranks can; mend the network and recover again", ErrNoQuorum, better.Rank, better.Door)
+		case err != nil || better == next:
 			sleep(ctx, retryPause)
+		}
+		if better != next {
+			next, sent = better, time.Now()
 		}
 	}
 }
@@ -122,7 +135,7 @@ func (c *candidacy) apply(ctx context.Context, to contact, deadline time.Time) (
 		}
 		knocking, cancel := context.WithTimeout(ctx, patience)
 		var conn net.Conn
-		conn, err = knock(knocking, secret, door.Rank, door.Door, first)
+		conn, err = c.knock(knocking, secret, door.Rank, door.Door, first)
 		if cancel(); err == nil {
 			return &session{conn: conn, in: bufio.NewReader(conn), size: c.cfg.Size, key: key}, nil
 		}
@@ -149,7 +162,7 @@ func (c *candidacy) attend(ctx context.Context, s *session) (_ *Member, better c
 		return nil, contact{f.rank, string(f.body)}, nil
 	case f.kind == frameRefusal:
 		return nil, better, &turnedDown{string(f.body), f.number}
-	case f.kind != frameAdmission || json.Unmarshal(f.body, &admitted) != nil || !admitted.View.fits(s.size) || len(admitted.Nodes) != s.size:
+	case f.kind != frameAdmission || json.Unmarshal(f.body, &admitted) != nil || !admitted.View.fits(s.size) || !admitted.View.has(c.cfg.Rank) || len(admitted.Nodes) != s.size:
 		return nil, better, f.unexpected()
 	}
 	s.view = admitted.View

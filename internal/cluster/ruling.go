@@ -67,7 +67,8 @@ const (
 	silent
 	ended
 	running
-	// unwilling is for a rank that was asked to resign, but is applying elsewhere.
+	// unwilling is for a rank that was asked to resign, but is applying elsewhere,
+	// or is going on without the applicants.
 	unwilling
 	resigned
 )
@@ -86,9 +87,9 @@ type ruling struct {
 	// yields is set if all are to go to the door of the rank better instead.
 	yields bool
 	better int
-	// resign has the ranks that are to be asked for their resignation.
-	resign  []int
-	refused map[*application]error
+	// resign has the ranks that are to be asked to resign, for the claimants' sake.
+	resign, claimants []int
+	refused           map[*application]error
 	// admitted, in rank order, make up the epoch next.
 	admitted []*application
 	next     view
@@ -116,6 +117,8 @@ func (m *muster) rule() (r ruling) {
 		m.ruleOnNamed(&r, named, holders, namers)
 	case len(sponsors) > 0:
 		m.ruleByVote(&r, holders, sponsors)
+	case m.allAreHere(holders):
+		m.admit(&r, holders)
 	}
 	for _, a := range holders {
 		if a == nil || r.refused[a] != nil || slices.Contains(r.admitted, a) || slices.Contains(sponsors, a) {
@@ -151,6 +154,19 @@ func (m *muster) sort(refused map[*application]error) (holders, sponsors []*appl
 		}
 	}
 	return holders, sponsors
+}
+
+// allAreHere reports whether a rank of the present epoch has applied, and all others
+// have too or can never go on. Nobody then needs a vote, since there is no other side.
+func (m *muster) allAreHere(holders []*application) (some bool) {
+	for rank, a := range holders {
+		if a != nil && !a.isNew() {
+			some = some || m.view.has(rank)
+		} else if m.standings[rank] != ended && !slices.Contains(m.view.Void, rank) {
+			return false
+		}
+	}
+	return some
 }
 
 func (m *muster) taken(a *application) error {
@@ -209,6 +225,7 @@ func (m *muster) ruleByVote(r *ruling, holders, sponsors []*application) {
 	var wish Wish
 	for _, a := range sponsors {
 		wish.Skip, wish.Readmit = append(wish.Skip, a.Skip...), wish.Readmit || a.Readmit
+		r.claimants = append(r.claimants, a.Rank)
 	}
 	overdue, votes := anyOverdue(sponsors), make([]Vote, len(holders))
 	// awaited is set if a rank that is wanted may yet come, and open if a vote may yet change.

@@ -23,6 +23,8 @@ type survey struct {
 	// newest is the latest view of which a door has told.
 	newest view
 	places []place
+	// claimants are the ranks for whose sake others are asked to resign.
+	claimants []int
 }
 
 // A place is a survey's knowledge of one rank.
@@ -73,9 +75,10 @@ func (s *survey) standings(applications []*application) []standing {
 	return all
 }
 
-func (s *survey) wantResignations(ranks []int) {
+func (s *survey) wantResignations(ranks, claimants []int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.claimants = claimants
 	for rank := range s.places {
 		s.places[rank].resign = slices.Contains(ranks, rank)
 	}
@@ -86,14 +89,17 @@ func (s *survey) follow(rank int) {
 	p := &s.places[rank]
 	for {
 		s.mu.Lock()
-		resign := p.resign
+		var claimants []int
+		if p.resign {
+			claimants = s.claimants
+		}
 		p.asked = !p.applied
 		asked := p.asked
 		s.mu.Unlock()
 		if !asked {
 			return
 		}
-		found, told := s.ask(rank, resign)
+		found, told := s.ask(rank, claimants)
 		s.mu.Lock()
 		if told != nil && told.Epoch > s.newest.Epoch && told.fits(len(s.places)) {
 			s.newest = *told
@@ -111,13 +117,15 @@ func (s *survey) follow(rank int) {
 }
 
 // ask returns a rank's standing, and its view if that is later than the survey's.
-func (s *survey) ask(rank int, resign bool) (standing, *view) {
+// With claimants, it asks the rank to resign.
+func (s *survey) ask(rank int, claimants []int) (standing, *view) {
 	ctx, cancel := context.WithTimeout(s.ctx, silenceTime)
 	defer cancel()
-	question := frame{kind: frameAsk, number: s.view.Epoch}
+	question, resign := frame{kind: frameAsk}, claimants != nil
 	if resign {
-		question.kind = frameResign
+		question = jsonFrame(frameResign, claimants)
 	}
+	question.number = s.view.Epoch
 	for tries := 0; ; tries++ {
 		var r reply
 		conn, err := knock(ctx, s.door.secret, rank, s.view.Doors[rank], question)

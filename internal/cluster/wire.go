@@ -51,7 +51,8 @@ const (
 	frameMark
 
 	// The rest are spoken at a door. frameAsk and frameResign are a chair's
-	// questions about the epoch in number, and frameReply has a reply.
+	// questions about the epoch in number, the second with its claimants as the body.
+	// frameReply has a reply.
 	frameAsk
 	frameResign
 	frameReply
