@@ -51,14 +51,17 @@ func (l *launcher) launch(steps []layout.Step) (int, error) {
 	panic(fmt.Sprint("cuda: no such step: ", steps[0].Op))
 }
 
-// queue launches a kernel, which on Hopper gets ready while its predecessor ends.
-// It then reads the roster early, so not where a wait may amend that.
-func (l *launcher) queue(k kernel, blocks, sharedBytes int) error {
+// start launches a kernel, which on Hopper gets ready while its predecessor ends.
+func (d *Device) start(k kernel, blocks, sharedBytes int, s driver.Stream, argument []byte) error {
 	launch := (*driver.Context).Launch
-	if l.kernels.bulk && l.params.Group.Gated|l.params.Group.Shrinks == 0 {
+	if d.kernels.bulk && d.params.Group.Gated == 0 {
 		launch = (*driver.Context).LaunchDependent
 	}
-	return launch(l.steps, k.function, blocks, k.warps*lanes, k.sharedBytes+sharedBytes, l.stream, mem.BytesOf(&l.params))
+	return launch(d.steps, k.function, blocks, k.warps*lanes, k.sharedBytes+sharedBytes, s, argument)
+}
+
+func (l *launcher) queue(k kernel, blocks, sharedBytes int) error {
+	return l.start(k, blocks, sharedBytes, l.stream, mem.BytesOf(&l.params))
 }
 
 func (l *launcher) wait() error {

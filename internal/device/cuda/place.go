@@ -14,6 +14,5 @@ func (d *Device) Place(p *layout.Placing, q device.Queue) error {
 	}
 	defer d.steps.Leave()
 	k := d.kernels.place
-	threads := k.warps * lanes
-	return d.steps.Launch(k.function, ceilDiv(int(p.Tokens)*int(p.TopK), threads), threads, 0, driver.Stream(q.Stream), mem.BytesOf(p))
+	return d.start(k, ceilDiv(int(p.Tokens)*int(p.TopK), k.warps*lanes), 0, driver.Stream(q.Stream), mem.BytesOf(p))
 }

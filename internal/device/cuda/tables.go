@@ -88,10 +88,7 @@ func (d *Device) Detach() (layout.Round, error) {
 		return 0, err
 	}
 	view := &d.params.Group
-	state.Broken, state.LinkCount, state.Roster.Shorthanded = 1, 0, 1
-	for rank := range int(view.Ranks) {
-		state.Roster.Unheard.Add(rank)
-	}
+	state.Broken, state.LinkCount = 1, 0
 	bin := mem.PtrTo(d.board.Bin[:])
 	peers := slices.Repeat([]layout.Peer{{Mail: bin, Post: bin, Lane: -1}}, int(view.Ranks))
 	return state.Next, cmp.Or(upload(d, view.State, []layout.State{state}), upload(d, view.Peers, peers))

@@ -30,6 +30,14 @@ SHUNTER_INLINE const Roster& roster_of(const Params& p) { return p.group.state->
 SHUNTER_INLINE bool unheard(const Params& p, int rank) { return roster_of(p).unheard[rank / 32] >> rank % 32 & 1; }
 SHUNTER_INLINE bool unreached(const Params& p, int rank) { return roster_of(p).unreached[rank / 32] >> rank % 32 & 1; }
 
+// peek is for a word of the State before await_predecessor. A plain load would
+// leave its neighbours in the L1 cache, where the predecessor's stores miss them.
+template <class Word>
+SHUNTER_INLINE Word peek(const Word& word) {
+  static_assert(sizeof(Word) == 4);
+  return ptx::load_relaxed(reinterpret_cast<const uint32_t*>(&word));
+}
+
 SHUNTER_INLINE int rank_bucket(const Params& p, int rank) { return terms_of(p).experts + rank; }
 SHUNTER_INLINE int node_bucket(const Params& p, int node) { return rank_bucket(p, p.group.ranks) + node; }
 SHUNTER_INLINE int return_bucket(const Params& p, int node) { return node_bucket(p, p.group.nodes) + node; }

@@ -19,6 +19,8 @@ SHUNTER_INLINE int follow(const Fork* forks, const Fork head, uint32_t point) {
 
 extern "C" __global__ void __launch_bounds__(kPlaceWarps* kLanes, 1) shunter_place(const __grid_constant__ Placing p) {
   const uint32_t choice = blockIdx.x * blockDim.x + threadIdx.x, token = choice / p.top_k;
+  ptx::await_predecessor();
+  ptx::release_successor();
   if (token >= uint32_t(p.tokens)) return;
   int64_t id = p.ids[choice];
   if (uint64_t(id) < uint64_t(p.experts)) {

@@ -26,8 +26,24 @@ SHUNTER_INLINE int note_gate(const Params& p) {
 
 SHUNTER_INLINE void add_total(uint64_t& total, uint64_t n) { atomicAdd(reinterpret_cast<unsigned long long*>(&total), static_cast<unsigned long long>(n)); }
 
+SHUNTER_INLINE int phase_of(const Params& p) { return p.step.op + p.step.scope; }
+
 SHUNTER_INLINE Stamp& stamp_of(const Params& p, uint32_t round) {
-  return p.group.recorder->stamps[round % kRecordedRounds * kPhases + p.step.op + p.step.scope];
+  return p.group.recorder->stamps[round % kRecordedRounds * kPhases + phase_of(p)];
+}
+
+// A kernel does not end before its additions have, so their totals are fetched
+// beforehand. One thread calls prefetch_stamp, and a whole wait prefetch_counts.
+SHUNTER_INLINE void prefetch_stamp(const Params& p) {
+  const Totals& totals = p.group.recorder->totals;
+  ptx::prefetch(&totals.steps[phase_of(p)]), ptx::prefetch(&totals.step_ns[phase_of(p)]);
+}
+
+SHUNTER_INLINE void prefetch_counts(const Params& p) {
+  const Totals& totals = p.group.recorder->totals;
+  const int i = threadIdx.x * 4;
+  if (i < p.group.ranks) ptx::prefetch(&totals.awaited_ns[i]), ptx::prefetch(&totals.received[i]);
+  if (i < min(p.call.plan.local_experts, kRecordedExperts)) ptx::prefetch(&totals.expert_rows[i]);
 }
 
 // stamp notes the end of the step. The first thread of one block calls it.
@@ -35,8 +51,8 @@ SHUNTER_INLINE void stamp(const Params& p, uint32_t round, int awaited = -1) {
   const int64_t begin = begin_ns(), end = ptx::now_ns();
   stamp_of(p, round) = {begin, end, p.step.wave, terms_of(p).kind, uint16_t(terms_of(p).experts), int16_t(awaited), round};
   Totals& totals = p.group.recorder->totals;
-  add_total(totals.steps[p.step.op + p.step.scope], 1);
-  add_total(totals.step_ns[p.step.op + p.step.scope], end - begin);
+  add_total(totals.steps[phase_of(p)], 1);
+  add_total(totals.step_ns[phase_of(p)], end - begin);
   if (awaited >= 0) add_total(totals.awaited_ns[awaited], end - begin);
 }
 

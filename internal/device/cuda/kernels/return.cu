@@ -61,8 +61,7 @@ template <class Move, class Finish>
 SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish finish) {
   __shared__ Work work;
   // A source that is struck off in the middle of a dispatch leaves gaps in the arrivals.
-  const bool struck = p.group.shrinks && roster_of(p).struck;
-  const bool briefly = p.grain.brief && p.call.waves == 1 && !has(p, kSided) && !struck;
+  const bool briefly = p.grain.brief && p.call.waves == 1 && !has(p, kSided) && !(p.group.shrinks && peek(roster_of(p).struck));
   if (threadIdx.x == 0) ptx::prefetch(p.call.plan.bases);
   if (briefly) prefetch_rows(p);
   work.reset();
@@ -87,7 +86,7 @@ SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish fini
     return_briefly(p, progress, parts, move_item);
   } else if (progress.sound(p)) {
     work.gather(p.group.ranks, [&](int source) {
-      const Range range = struck && unheard(p, source) ? Range{} : arrival_window(p, source);
+      const Range range = p.group.shrinks && unheard(p, source) ? Range{} : arrival_window(p, source);
       Source to = work.sources[source];
       to.first = range.first, to.count = range.end - range.first;
       return to;

@@ -7,8 +7,12 @@
 
 namespace shunter {
 
+// planned is false for a call that the host refuses, and in a pack that makes the plan.
+SHUNTER_INLINE bool planned(const Params& p) { return p.call.plan.head && !p.grain.routers; }
+
 // Progress is what a kernel learns from the steps before it. It keeps the words
-// as they were read, so that other loads can start before these have landed.
+// as they were read, so that other loads can start before these have landed. Even
+// a copy of one word into another would hold those up.
 struct Progress {
   uint32_t round, broken, stopped;
   Head head;
@@ -22,7 +26,7 @@ struct Progress {
   // fault returns this rank's reason to refuse the call, if it has one.
   SHUNTER_INLINE Fault fault(const Params& p) const {
     int code = head.fault.code;
-    if (code == kFaultNone && head.roster != number) code = kFaultStale;
+    if (code == kFaultNone && planned(p) && head.roster != number) code = kFaultStale;
     if (code == kFaultNone && p.call.geometry.lanes < lanes) code = kFaultCramped;
     if (code == kFaultNone && !head.dispatched && terms_of(p).kind == kKindCombine) code = kFaultUndispatched;
     return {code, head.fault.where, head.fault.value};
@@ -38,10 +42,9 @@ SHUNTER_INLINE Progress progress_of(const Params& p) {
   const bool sends = (p.step.signals & kSignalNode) != 0;
   const Roster& roster = state.roster;
   Progress progress = {*(sends ? &state.next : &ticket.rounds[p.step.wave & 1]), state.broken, 0,
-                       {0, p.call.letter.header.fault, 0, roster.number}, roster.number, roster.shorthanded, roster.lanes};
+                       {0, p.call.letter.header.fault, 0, 0}, roster.number, roster.shorthanded, roster.lanes};
   if (!sends || p.step.wave > 0) progress.stopped = ticket.stopped;
-  // A call that the host refuses has no plan, and a pack may be about to make one.
-  if (p.call.plan.head && !p.grain.routers) progress.head = *p.call.plan.head;
+  if (planned(p)) progress.head = *p.call.plan.head;
   return progress;
 }
 
@@ -49,6 +52,7 @@ SHUNTER_INLINE void prefetch_progress(const Params& p) {
   if (threadIdx.x != 0) return;
   ptx::prefetch(p.group.state), ptx::prefetch(&ticket_of(p));
   if (p.call.plan.head) ptx::prefetch(p.call.plan.head);
+  prefetch_stamp(p);
 }
 
 // prefetch has the whole grid of a brief step ask for some bytes, if they exist.

@@ -9,7 +9,7 @@ namespace shunter {
 SHUNTER_INLINE Term term_for(const Params& p, char* slot, char* wire, int token, int turn, bool in_place, bool& remote) {
   const Call& c = p.call;
   const Choice choice = load_choice(p, token, turn);
-  if (choice.expert == kNoExpert || (p.group.shrinks && unreached(p, choice.rank))) return {};
+  if (choice.expert == kNoExpert || (p.group.shrinks && roster_of(p).struck && unreached(p, choice.rank))) return {};
   const bool near = choice.node == p.group.node, own = choice.rank == p.group.rank;
   const bool first_of_rank = choice.place & kPlaceFirst, first_of_node = choice.marks & kMarkFirstOfNode;
   char* block = near ? slot : wire + other(choice.node, p.group.node) * c.geometry.box_bytes;

@@ -30,7 +30,8 @@ struct Sender {
 };
 
 SHUNTER_INLINE int sender_count(const Params& p) {
-  return p.step.scope == kScopeAll ? p.group.ranks + link_count(p) : p.group.node_size;
+  if (p.step.scope != kScopeAll) return p.group.node_size;
+  return p.group.ranks + (p.group.nodes == 1 ? 0 : peek(p.group.state->link_count));
 }
 
 SHUNTER_INLINE Sender sender_of(const Params& p, int i) {
@@ -85,18 +86,22 @@ struct Waiter {
   // missing has a bit for each rank that is late, and shown tells whether the board has had any.
   uint32_t missing[kMaxRanks / 32];
   bool shown;
+  // struck is set if the host had struck a rank off when the kernel began, or has
+  // since excused one that was late. Any other strike is left to the next wait.
+  bool struck;
   // awaited is the rank that any thread saw missing last, or -1.
   volatile int awaited;
   Summary summary;
   char* boxes[kMaxRanks];
 
-  SHUNTER_INLINE void reset() {
+  SHUNTER_INLINE void reset(const Params& p) {
     if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
     if (threadIdx.x != 0) return;
     ending = kVerdictNone;
     refusing = differing = unready = kMaxRanks;
     most_tokens = 0;
     shown = false;
+    struck = p.group.shrinks && ptx::load_acquire(&p.group.board->roster.struck);
     awaited = -1;
   }
 
@@ -127,7 +132,10 @@ struct Waiter {
       if (charged || spins % kSpinsPerCheck == 0) waited = ptx::now_ns() - start;
       if (spins % kSpinsPerCheck) continue;
       if (waited >= due) show(p, round, sender.rank, true), due += kStallNs;
-      if (p.group.shrinks && sender.excused(p.group.board->roster)) break;
+      if (p.group.shrinks && sender.excused(p.group.board->roster)) {
+        struck = true;
+        break;
+      }
       uint32_t found = kVerdictNone;
       // A rank is marked gone after its last letter, so look in that order.
       if (gone(p, sender.rank)) found = kVerdictGone | sender.rank << kRankShift;
@@ -156,11 +164,10 @@ struct Waiter {
     }
   }
 
-  // amend hands the ranks that the host has struck off on to later steps, and
-  // returns whether there are any.
-  SHUNTER_INLINE bool amend(const Params& p) {
+  // amend hands the ranks that the host has struck off on to later steps. They
+  // peek at the roster as soon as they start, so it must be final by then.
+  SHUNTER_INLINE void amend(const Params& p) {
     const Roster& told = p.group.board->roster;
-    if (!__syncthreads_or(threadIdx.x == 0 && ptx::load_acquire(&told.struck))) return false;
     Roster& roster = p.group.state->roster;
     if (threadIdx.x < kMaxRanks / 32) {
       roster.unheard[threadIdx.x] = ptx::load_acquire(&told.unheard[threadIdx.x]);
@@ -176,7 +183,8 @@ struct Waiter {
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
       if (unheard(p, rank)) p.group.peers[rank].post = p.group.board->bin;
     }
-    return true;
+    ptx::fence_device();
+    __syncthreads();
   }
 
   // read_letters returns whether a letter has a fault, or differs from this rank's
@@ -298,7 +306,8 @@ struct Waiter {
   SHUNTER_INLINE bool run(const Params& p, const Progress& progress, const Glance& glance, int64_t timeout_ns) {
     await(p, progress, glance, timeout_ns);
     __syncthreads();
-    const bool shorthanded = (p.group.shrinks && amend(p)) || progress.shorthanded;
+    const bool amends = p.group.shrinks && struck, shorthanded = amends || progress.shorthanded;
+    if (amends) amend(p);
     ptx::release_successor();
     if (shown) hide(p);
     if (ending != kVerdictNone) return fail(p, progress.round), false;
@@ -339,7 +348,7 @@ SHUNTER_INLINE bool shut_gate(const Params& p) {
 
 SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
   __shared__ Waiter waiter;
-  waiter.reset();
+  waiter.reset(p);
   // What only the host changes is looked up while the predecessor ends.
   Glance glance = {sender_count(p), {}, 0, first_peer(p), p.group.peers[min(int(threadIdx.x / kReaders), p.group.ranks - 1)].mail};
   if (threadIdx.x / kSlots < glance.senders) glance.sender = sender_of(p, threadIdx.x / kSlots);
@@ -348,6 +357,7 @@ SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
     ptx::prefetch(reinterpret_cast<const char*>(&glance.sender.mail[slot_of(threadIdx.x)]) + offset);
   }
   prefetch_progress(p);
+  prefetch_counts(p);
   if (terms_of(p).kind == kKindCombine && p.call.plan.head) prefetch_choices(p);
   __syncthreads();
   ptx::await_predecessor();
