@@ -41,6 +41,8 @@ type Device struct {
 	steps    *driver.Context
 	memory   *driver.Context
 	memoryMu sync.Mutex
+	// streamMu is held while steps or a copy are queued on the device's own stream.
+	streamMu sync.Mutex
 
 	// params is the argument of the next launch; its Group is the device's view.
 	params layout.Params

@@ -48,17 +48,23 @@ func (d *Device) Free(s mem.Span) error {
 
 // Copy implements device.Device.
 func (d *Device) Copy(dst, src mem.Addr, bytes int64) error {
-	return d.withMemory(func(c *driver.Context) error {
-		// A copy of ordinary host memory blocks inside the driver until its turn,
-		// which could keep out the rank that the stream is waiting for.
-		if err := d.settle(c); err != nil {
+	return d.withMemory(func(c *driver.Context) error { return d.copyWhenIdle(c, dst, src, bytes) })
+}
+
+// copyWhenIdle queues a copy behind no step, and waits for it. A copy of ordinary
+// host memory blocks inside the driver until its turn, which could keep out the
+// rank that the stream is waiting for.
+func (d *Device) copyWhenIdle(c *driver.Context, dst, src mem.Addr, bytes int64) (err error) {
+	for queued := false; ; {
+		if err = cmp.Or(err, d.settle(c)); queued || err != nil {
 			return err
 		}
-		if err := c.MemcpyAsync(dst, src, bytes, d.stream); err != nil {
-			return err
+		d.streamMu.Lock()
+		if queued, err = c.StreamQuery(d.stream); queued {
+			err = c.MemcpyAsync(dst, src, bytes, d.stream)
 		}
-		return d.settle(c)
-	})
+		d.streamMu.Unlock()
+	}
 }
 
 func upload[T any](d *Device, to mem.Ptr[T], values []T) error {

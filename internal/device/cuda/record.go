@@ -37,12 +37,8 @@ func (d *Device) Record(to []byte) error {
 			if capturing, _, err := c.CaptureInfo(d.stream); capturing || err != nil {
 				return errors.Join(errors.New("the rank's own stream cannot copy now"), err)
 			}
-			// As in Copy, the copy must not wait for its turn inside the driver.
-			if err := d.settle(c); err != nil {
-				return err
-			}
 			return mem.Pinned(to, func(host mem.Addr) error {
-				return errors.Join(c.MemcpyAsync(host, d.recorder.Addr, min(int64(len(to)), d.recorder.Bytes), d.stream), d.settle(c))
+				return d.copyWhenIdle(c, host, d.recorder.Addr, min(int64(len(to)), d.recorder.Bytes))
 			})
 		})
 	})

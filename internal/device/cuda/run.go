@@ -25,6 +25,10 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, q
 	}
 	defer d.steps.Leave()
 	stream := driver.Stream(q.Stream)
+	if stream == d.stream {
+		d.streamMu.Lock()
+		defer d.streamMu.Unlock()
+	}
 	chain, err := d.order.join(d.steps, stream)
 	if err != nil {
 		return err
