@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Runs the routine GPU tests on a machine that has an NVIDIA driver but no Go.
 #
-#   scripts/gpu-tests.sh build DIR   where Go is: puts the programs and this script in DIR
-#   DIR/gpu-tests.sh run DIR         where the GPU is: runs them, within 5 minutes
+#   scripts/gpu-tests.sh build DIR       where Go is: puts the programs and this script in DIR
+#   DIR/gpu-tests.sh run DIR [PART...]   where the GPU is: runs all parts or those named, within 10 minutes
 #
 # Each part's output goes to a file in LOGS (DIR/logs). A part that fails does not
 # stop the later ones. All ranks share the machine, and talk over loopback.
@@ -22,7 +22,7 @@ build() {
 	else
 		echo "building without libfabric, whose headers were not found"
 	fi
-	go test "${flags[@]}" -c -o "$dir/" ./internal/conformance ./internal/device/cuda/driver
+	go test "${flags[@]}" -c -o "$dir/" . ./internal/{bench,conformance,device/cuda/driver,stalltest}
 	go build "${flags[@]}" -o "$dir/" ./cmd/shunter
 	cp scripts/gpu-tests.sh "$dir/"
 	du -sh "$dir"
@@ -32,6 +32,8 @@ build() {
 part() {
 	local name=$1 limit=$2 start=$SECONDS status=0 verdict=ok log=$logs/$1.log
 	shift 2
+	[[ -z $wanted || " $wanted " = *" $name "* ]] || return 0
+	ran+=("$name")
 	limit=$((limit < budget - SECONDS ? limit : budget - SECONDS))
 	if ((limit <= 0)); then
 		printf '%-10s FAILED: no time was left\n' "$name"
@@ -41,7 +43,7 @@ part() {
 	# At SIGQUIT a Go program prints where it was.
 	timeout --signal=QUIT --kill-after=5 $limit "$@" >"$log" 2>&1 || status=$?
 	case $status in
-	0) ;;
+	0) if grep -q 'no tests to run' "$log"; then status=1 verdict="FAILED: no test has that name"; fi ;;
 	124 | 137) verdict="FAILED: killed, with a limit of $limit s" ;;
 	*) verdict="FAILED: exit status $status" ;;
 	esac
@@ -54,7 +56,7 @@ part() {
 }
 
 run() {
-	local budget=290 failed=0 logs gpu='/^(hopper|ampere)$'
+	local budget=580 failed=0 ran=() logs name gpu='/^(hopper|ampere)$'
 	[ -x "$dir/conformance.test" ] || fail "$dir has no tests; fill it with: scripts/gpu-tests.sh build DIR"
 	[ -e /dev/nvidiactl ] || fail "this machine has no NVIDIA GPU; make test runs these tests on the emulator"
 	logs=$(realpath -m "${LOGS:-$dir/logs}")
@@ -70,12 +72,25 @@ run() {
 	part heaps 30 ./conformance.test -test.v -test.run="TestHeaps$gpu"
 	part failures 60 ./conformance.test -test.v -test.run="TestFailures$gpu"
 	part recorder 20 ./conformance.test -test.v -test.run="TestRecorder$gpu"
+	part placement 20 ./conformance.test -test.v -test.run="TestAGraphFollowsASwappedTable$gpu"
 	part graphs 90 ./conformance.test -test.v -test.run="TestGraphs$gpu"
+	part recovery 90 ./conformance.test -test.v -test.run="TestRecovery$gpu"
+	part shrinking 90 ./conformance.test -test.v -test.run="TestShrinking$gpu"
+	part api 60 ./shunter.test -test.v -test.run='^Test'
+	part tables 30 ./bench.test -test.v -test.run='TestATableIsComparedWithTheDefault/^cuda'
+	part stalls 30 ./stalltest.test -test.v -test.run=TestOnTheGPU
+	# These two freeze and kill processes in the middle of a round.
+	part kills 60 env SHUNTER_TEST_LONG=1 ./stalltest.test -test.v -test.run=TestFaultsOfProcessesOnOneGPU
+	part soak 60 ./shunter soak --device cuda --processes --nodes 2 --ranks-per-node 2 --rounds 24 --fault freeze,kill,reorder
+	part collect 120 ./shunter doctor --collect "$logs/doctor.json"
+	for name in $wanted; do
+		[[ " ${ran[*]} " = *" $name "* ]] || fail "there is no part $name"
+	done
 	return $failed
 }
 
-[[ $# = 2 && $1 =~ ^(build|run)$ ]] || fail "usage: gpu-tests.sh build|run DIR"
+[[ $# = 2 && $1 = build || $# -ge 2 && $1 = run ]] || fail "usage: gpu-tests.sh build DIR, or gpu-tests.sh run DIR [PART...]"
 [ "$1" = run ] || mkdir -p "$2"
 [ -d "$2" ] || fail "$2 is not a folder"
-dir=$(cd "$2" && pwd)
+dir=$(cd "$2" && pwd) wanted=${*:3}
 "$1"
