@@ -7,9 +7,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/shunter-ep/shunter/internal/bench"
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/doctor"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/place"
 	"github.com/shunter-ep/shunter/internal/report"
 	"github.com/shunter-ep/shunter/internal/soak"

@@ -4,8 +4,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/launch"
 )
 
 func TestTheCommandLine(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
+	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/shm"
 )

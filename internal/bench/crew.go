@@ -8,10 +8,10 @@ import (
 	"runtime"
 	"sync/atomic"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
-	"github.com/shunter-ep/shunter/internal/bench/progress"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/launch"
+	"github.com/shunter-ep/shunter/internal/progress"
 	"github.com/shunter-ep/shunter/internal/reference"
 	"github.com/shunter-ep/shunter/internal/workload"
 )

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/model"
 	"github.com/shunter-ep/shunter/internal/placement"

@@ -10,8 +10,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/device/cuda/emulator"
+	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/testenv"
 )
 

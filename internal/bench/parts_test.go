@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
-	"github.com/shunter-ep/shunter/internal/bench/progress"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/launch"
+	"github.com/shunter-ep/shunter/internal/progress"
 	"github.com/shunter-ep/shunter/internal/round"
 )
 

@@ -3,7 +3,7 @@ package bench
 import (
 	"fmt"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/reference"
 	"github.com/shunter-ep/shunter/internal/routing"

@@ -8,9 +8,9 @@ import (
 	"io"
 	"slices"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
-	"github.com/shunter-ep/shunter/internal/bench/progress"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/launch"
+	"github.com/shunter-ep/shunter/internal/progress"
 	"github.com/shunter-ep/shunter/internal/shm"
 )
 

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/launch"
 )
 
 // variables are SHUNTER_ variables with their values.

@@ -18,7 +18,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/shunter-ep/shunter/internal/bench"
-	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/soak"
 	"github.com/shunter-ep/shunter/internal/transport/nic"
 	"github.com/shunter-ep/shunter/internal/transport/nic/nictest"

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/placement"
 )
 

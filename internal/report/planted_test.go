@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/plan"
 	"github.com/shunter-ep/shunter/internal/round"

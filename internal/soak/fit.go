@@ -3,8 +3,8 @@ package soak
 import (
 	"fmt"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/launch"
 )
 
 // fullShape is that of the reports. Tests make it smaller.

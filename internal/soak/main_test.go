@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/device/cuda/emulator"
+	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/testenv"
 )
 

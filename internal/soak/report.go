@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
+	"github.com/shunter-ep/shunter/internal/launch"
 )
 
 // kind is a kind of failure. Within a round, an earlier kind tends to be the cause

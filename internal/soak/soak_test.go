@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/shunter-ep/shunter/internal/bench/launch"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/launch"
 )
 
 func TestRoundsCoverEveryMode(t *testing.T) {
