@@ -17,7 +17,7 @@ func TestTheCommandLine(t *testing.T) {
 		{"bench --help", "--ranks-per-node N", 0},
 		{"soak --help", "--scenario name", 0},
 		{"doctor --help", "--collect file", 0},
-		{"doctor --collect --json", "needs the name of a file", 1},
+		{"doctor --collect --json", "needs a path", 1},
 		{"report --help", "--perfetto file", 0},
 		{"report", "give the one directory", 1},
 		{"bnech", "Did you mean this?", 1},

@@ -147,12 +147,21 @@ func TestTheTextSaysWhatRan(t *testing.T) {
 	}
 }
 
+func TestTheVariableSizesNodesUnlessAFlagDoes(t *testing.T) {
+	for flags, want := range map[string][]int{"": {3}, "--nodes 2 --processes": {3, 3}, "--nodes 2,1": {2, 1}, "--ranks-per-node 1 --sweep": {1}} {
+		r := verified(t, "--device cpu --tokens 1 --hidden 8 --iters 1 "+flags, "SHUNTER_RANKS_PER_NODE=3")
+		if !slices.Equal(r.NodeSizes, want) || r.Sweep != nil && r.Sweep.Trials[1].Skipped != "" {
+			t.Errorf("%q gave nodes of %v, and the sweep %+v", flags, r.NodeSizes, r.Sweep)
+		}
+	}
+}
+
 func TestBadFlagsAreRefused(t *testing.T) {
 	path := writeFile(t, "0,4\n7,1\n")
 	for flags, want := range map[string]string{
-		"--tokens -1":                             "--tokens is -1, but must be from 0 to 1048576",
-		"--tokens 1048577":                        "--tokens is 1048577",
-		"--hidden 0":                              "not a whole number above 0",
+		"--tokens -1":                             "from 0 to 1048576",
+		"--tokens 1048577":                        "from 0 to 1048576",
+		"--hidden 0":                              "from 1 to 524288",
 		"--hidden 524289":                         "from 1 to 524288",
 		"--topk 65":                               "from 1 to 64",
 		"--experts 16385":                         "from 1 to 16384",
@@ -166,9 +175,11 @@ func TestBadFlagsAreRefused(t *testing.T) {
 		"--heap lots":                             "--heap: \"lots\" is not a size",
 		"--heap 1KiB --processes":                 "too small",
 		"--sweep --trace " + t.TempDir():          "leave out --trace or --sweep",
+		"--trace --json":                          "needs a path",
+		"--routing=":                              "needs a path",
 		"--model gpt":                             "one of DeepSeek-V3",
 		"--mode fast":                             "one of bulk, decode",
-		"--device tpu":                            "--device is \"tpu\"",
+		"--device tpu":                            "one of auto, cpu, cuda",
 		"--mode decode --layout rank":             "always by expert",
 		"--late-weights --layout rank":            "needs --layout expert",
 		"--routing " + path + " --experts 7":      "token 1, slot 0 has the id 7",

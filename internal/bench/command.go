@@ -8,10 +8,15 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/launch"
+	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/model"
 )
+
+// mostIters bounds the samples that ranks exchange.
+const mostIters = 100_000
 
 // options are the flags. Zero stands for one that was not given.
 type options struct {
@@ -53,33 +58,31 @@ one rank, and rank 0 prints.`,
 	}
 	set := cmd.Flags()
 	set.SortFlags = false
-	set.IntVar(&o.tokens, "tokens", 0, "`N` tokens per rank (default 4096 on a GPU, 8192 in all on the CPU, 128 in decode)")
-	set.Var(launch.Positive(&o.hidden), "hidden", "values per token (default 7168)")
-	set.Var(launch.Positive(&o.topK), "topk", "experts per token (default 8)")
-	set.Var(launch.Positive(&o.experts), "experts", "experts in all (default 256)")
-	set.StringVar(&o.model, "model", "", "take the shape of the model with this `name`: "+modelNames())
-	set.Var(launch.Positive(&o.topKGroups), "topk-groups", "keep each token's experts on at most N nodes")
-	set.StringVar(&o.routing, "routing", "", "a .npy or .csv `file` with a row of expert ids per token, dealt out to the ranks")
-	set.StringVar(&o.placement, "placement", "", "place the experts by the table in this `file`, and compare with the default placement")
-	set.StringVar(&o.mode, "mode", "", "`bulk|decode` (default bulk)")
-	set.StringVar(&o.layout, "layout", "", "a received row per `rank|expert` (default rank; decode is by expert)")
-	set.StringVar(&o.dtype, "dtype", "", "`bf16|fp8` rows in the dispatch (default bf16)")
+	set.Var(cli.Number(&o.tokens, 0, layout.MaxTokens), "tokens", "tokens per rank (default 4096 on a GPU, 8192 in all on the CPU, 128 in decode)")
+	set.Var(cli.Number(&o.hidden, 1, layout.MaxRowBytes/2), "hidden", "values per token (default 7168)")
+	set.Var(cli.Number(&o.topK, 1, layout.MaxTopK), "topk", "experts per token (default 8)")
+	set.Var(cli.Number(&o.experts, 1, layout.MaxExperts), "experts", "experts in all (default 256)")
+	set.Var(cli.Choice(&o.model, modelNames()...), "model", "take the shape of "+strings.Join(modelNames(), ", "))
+	set.Var(cli.Number(&o.topKGroups, 1, cli.NoLimit), "topk-groups", "keep each token's experts on at most N nodes")
+	set.Var(cli.Path(&o.routing), "routing", "a .npy or .csv `file` with a row of expert ids per token, dealt out to the ranks")
+	set.Var(cli.Path(&o.placement), "placement", "place the experts by the table in this `file`, and compare with the default placement")
+	set.Var(cli.Choice(&o.mode, "bulk", "decode"), "mode", "bulk or decode (default bulk)")
+	set.Var(cli.Choice(&o.layout, "rank", "expert"), "layout", "a received row per rank or per expert (default rank; decode is by expert)")
+	set.Var(cli.Choice(&o.dtype, "bf16", "fp8"), "dtype", "bf16 or fp8 rows in the dispatch (default bf16)")
 	set.BoolVar(&o.lateWeights, "late-weights", false, "give the weights to the combine only; implies --layout expert")
 	set.BoolVar(&o.shared, "shared", false, "put the experts' rows in a shared buffer")
 	o.Register(set)
-	o.RegisterTrace(set)
-	set.Var(launch.Positive(&o.iters), "iters", "timed calls per figure (default as many as fit in about a second)")
+	set.Var(cli.Number(&o.iters, 1, mostIters), "iters", "timed calls per figure (default as many as fit in about a second)")
 	set.BoolVar(&o.sweep, "sweep", false, "try the speed settings that are not given, and print the best as variables to export")
 	set.BoolVar(&o.json, "json", false, "print one JSON object")
 	return cmd
 }
 
-func modelNames() string {
-	var names []string
+func modelNames() (names []string) {
 	for _, m := range model.All {
 		names = append(names, m.Name)
 	}
-	return strings.Join(names, ", ")
+	return names
 }
 
 // prepare turns the flags into the job for a site.

@@ -2,16 +2,15 @@ package bench
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"runtime"
 	"sync/atomic"
 
+	"github.com/shunter-ep/shunter/internal/cli"
+	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/launch"
-	"github.com/shunter-ep/shunter/internal/progress"
 	"github.com/shunter-ep/shunter/internal/reference"
 	"github.com/shunter-ep/shunter/internal/workload"
 )
@@ -30,7 +29,7 @@ type crew struct {
 	gpus     *gpus
 	copier   copier
 	spin     spinBarrier
-	progress *progress.Meter
+	progress *cli.Meter
 	tamper   func(*rank, *table)
 }
 
@@ -83,24 +82,14 @@ func (c *crew) agree(ctx context.Context, err error) error {
 
 // gather returns the value of every rank in the group.
 func gather[T any](ctx context.Context, c *crew, value func(*rank) T) ([]T, error) {
-	all := make([]T, len(c.Nodes))
-	if c.whole() {
-		for i, r := range c.ranks {
-			all[i] = value(r)
-		}
-		return all, nil
+	if !c.whole() {
+		return cluster.Gather(ctx, c.ranks[0].Member(), value(c.ranks[0]))
 	}
-	mine, err := json.Marshal(value(c.ranks[0]))
-	if err != nil {
-		return nil, err
+	all := make([]T, len(c.ranks))
+	for i, r := range c.ranks {
+		all[i] = value(r)
 	}
-	messages, err := c.ranks[0].Member().AllGather(ctx, mine)
-	for rank, message := range messages {
-		if bad := json.Unmarshal(message, &all[rank]); bad != nil {
-			return nil, fmt.Errorf("rank %d is at another point of the run; give all ranks the same flags: %w", rank, bad)
-		}
-	}
-	return all, err
+	return all, nil
 }
 
 // parallel calls f for 0 to n-1 on this process's cores, and stops at an error.

@@ -3,6 +3,7 @@ package bench
 import (
 	"fmt"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -63,7 +64,7 @@ func (j *job) enough(what string, need, heaps float64, free int64, ranks int) er
 		return nil
 	}
 	return fmt.Errorf("%d ranks with %d tokens each, hidden %d and top-%d need about %s of %s (%s of it heaps), but %s is free; lower --tokens, --hidden, --heap or the ranks",
-		ranks, j.Tokens, j.Hidden, j.TopK, launch.Size(need), what, launch.Size(heaps), launch.Size(float64(free)))
+		ranks, j.Tokens, j.Hidden, j.TopK, cli.Size(need), what, cli.Size(heaps), cli.Size(float64(free)))
 }
 
 // received returns the rows that each rank gets from a routing file, or can

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/launch"
@@ -44,39 +43,28 @@ type job struct {
 }
 
 // job checks the flags that do not depend on the machine.
-func (o *options) job() (*job, error) {
-	mode, rows, dtype := strings.ToLower(o.mode), strings.ToLower(o.layout), strings.ToLower(o.dtype)
-	err := cmp.Or(
-		launch.OneOf("mode", mode, "bulk", "decode"),
-		launch.OneOf("layout", rows, "rank", "expert"),
-		launch.OneOf("dtype", dtype, "bf16", "fp8"))
+func (o *options) job() (j *job, err error) {
 	switch {
-	case err != nil:
-		return nil, err
-	case rows == "rank" && mode == "decode":
+	case o.layout == "rank" && o.mode == "decode":
 		return nil, errors.New("decode is always by expert; leave out --layout rank")
-	case rows == "rank" && o.lateWeights:
+	case o.layout == "rank" && o.lateWeights:
 		return nil, errors.New("a row by rank stands for several choices, so a combine cannot weight it; --late-weights needs --layout expert")
 	case o.sweep && o.Trace != "":
 		return nil, errors.New("a sweep makes many groups, so it has no one trace; leave out --trace or --sweep")
 	case o.routing != "" && (o.hasTokens || o.topKGroups != 0):
 		return nil, errors.New("--routing sets the tokens and their experts; leave out --tokens and --topk-groups")
 	}
-	j := &job{
+	j = &job{
 		Tokens: -1, Hidden: o.hidden, TopK: o.topK, Experts: o.experts, TopKGroups: o.topKGroups, Iters: o.iters,
-		Decode: mode == "decode", ByExpert: rows == "expert" || mode == "decode" || o.lateWeights,
-		FP8: dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared, Sweep: o.sweep,
+		Decode: o.mode == "decode", ByExpert: o.layout == "expert" || o.mode == "decode" || o.lateWeights,
+		FP8: o.dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared, Sweep: o.sweep,
 	}
 	if o.hasTokens {
 		j.Tokens = o.tokens
 	}
 	shape := model.All[0]
 	if o.model != "" {
-		i := slices.IndexFunc(model.All, func(m model.Model) bool { return strings.EqualFold(m.Name, o.model) })
-		if i < 0 {
-			return nil, fmt.Errorf("--model is %q, but must be one of %s", o.model, modelNames())
-		}
-		shape = model.All[i]
+		shape = model.All[slices.Index(modelNames(), o.model)]
 		j.Experts = cmp.Or(j.Experts, shape.Experts)
 	}
 	j.Hidden = cmp.Or(j.Hidden, shape.Hidden)
@@ -87,39 +75,14 @@ func (o *options) job() (*job, error) {
 		shape.Experts = j.Table.Experts
 	}
 	if o.routing != "" {
-		return j, j.within(o)
+		return j, nil
 	}
 	j.Experts = cmp.Or(j.Experts, shape.Experts)
 	j.TopK = cmp.Or(j.TopK, min(shape.TopK, j.Experts))
-	if err := j.within(o); err != nil {
-		return nil, err
-	}
 	if j.TopK > j.Experts {
 		return nil, fmt.Errorf("--topk is %d, but there are only %d experts", j.TopK, j.Experts)
 	}
 	return j, nil
-}
-
-// mostIters bounds the samples that ranks exchange.
-const mostIters = 100_000
-
-// within returns the first flag that is beyond its limit.
-func (j *job) within(o *options) error {
-	for _, limit := range []struct {
-		flag             string
-		value, low, high int
-	}{
-		{"tokens", o.tokens, 0, layout.MaxTokens},
-		{"hidden", j.Hidden, 1, layout.MaxRowBytes / 2},
-		{"topk", o.topK, 1, layout.MaxTopK},
-		{"experts", o.experts, 1, layout.MaxExperts},
-		{"iters", j.Iters, 1, mostIters},
-	} {
-		if limit.value < 0 || limit.value > limit.high {
-			return fmt.Errorf("--%s is %d, but must be from %d to %d", limit.flag, limit.value, limit.low, limit.high)
-		}
-	}
-	return nil
 }
 
 // settle completes the job for a site, or refuses it.

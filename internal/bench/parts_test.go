@@ -1,8 +1,6 @@
 package bench
 
 import (
-	"bufio"
-	"io"
 	"math"
 	"slices"
 	"strings"
@@ -11,7 +9,6 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/launch"
-	"github.com/shunter-ep/shunter/internal/progress"
 	"github.com/shunter-ep/shunter/internal/round"
 )
 
@@ -90,19 +87,5 @@ func TestPercentiles(t *testing.T) {
 	}
 	if got := []time.Duration{many.median(), many.p99(), many[:3].median(), many[:3].p99()}; !slices.Equal(got, []time.Duration{199, 394, 2, 4}) {
 		t.Errorf("got %v", got)
-	}
-}
-
-func TestALogGetsWholeLinesOfProgress(t *testing.T) {
-	var p progress.Meter
-	p.Begin("timing dispatch")
-	p.Expect(4)
-	p.Step()
-	log, w := io.Pipe()
-	stop := p.Show(w, time.Millisecond)
-	line, err := bufio.NewReader(log).ReadString('\n')
-	_ = log.Close()
-	if stop(); err != nil || !strings.HasSuffix(line, " s: timing dispatch, 25%\n") {
-		t.Errorf("got %q and %v", line, err)
 	}
 }

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/plan"
@@ -49,7 +49,7 @@ func (r *rank) alloc(bytes int) mem.Span {
 	}
 	s, err := r.Alloc(int64(bytes))
 	if err != nil {
-		r.err = fmt.Errorf("rank %d cannot allocate %s: %w", r.Rank(), launch.Size(float64(bytes)), err)
+		r.err = fmt.Errorf("rank %d cannot allocate %s: %w", r.Rank(), cli.Size(float64(bytes)), err)
 	}
 	r.owned = append(r.owned, s)
 	return s

@@ -8,9 +8,9 @@ import (
 	"io"
 	"slices"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/launch"
-	"github.com/shunter-ep/shunter/internal/progress"
 	"github.com/shunter-ep/shunter/internal/shm"
 )
 
@@ -25,7 +25,7 @@ type run struct {
 	launcher *launch.Command[*job]
 	out      output
 	tamper   func(*rank, *table)
-	progress progress.Meter
+	progress cli.Meter
 }
 
 func (u *run) start(ctx context.Context, j *job, groups []*engine.Group) error {
@@ -34,7 +34,7 @@ func (u *run) start(ctx context.Context, j *job, groups []*engine.Group) error {
 	u.progress.Begin("setting up")
 	leads, stop := groups[0].Rank() == 0, func() {}
 	if leads {
-		stop = u.progress.Show(u.out.stderr, progress.LineInterval)
+		stop = u.progress.Show(u.out.stderr)
 	}
 	result, err := u.results(ctx, all, groups)
 	if stop(); err != nil {

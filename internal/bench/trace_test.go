@@ -27,7 +27,10 @@ func TestEveryRankLeavesATrace(t *testing.T) {
 	if verdict := verdictOf(t, dir); strings.Contains(verdict, "Failure") || strings.Contains(verdict, "no trace") {
 		t.Errorf("a sound run gave:\n%s", verdict)
 	}
-	if _, stderr, status := execute(t, small+"--trace "+os.DevNull+"/traces"); status != 1 || !strings.Contains(stderr, "--trace: ") {
-		t.Errorf("a bad directory gave exit status %d and %q", status, stderr)
+	// Nobody can make a file in the second, not even root.
+	for _, bad := range []string{os.DevNull + "/traces", "/proc"} {
+		if stdout, stderr, status := execute(t, small+"--trace "+bad); status != 1 || stdout != "" || !strings.Contains(stderr, "--trace: ") {
+			t.Errorf("%s gave exit status %d, %q and %q", bad, status, stdout, stderr)
+		}
 	}
 }

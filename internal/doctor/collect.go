@@ -12,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/shunter-ep/shunter/internal/cluster"
 )
 
 // runLimit ends a run that hangs in spite of its own deadlines.
@@ -63,7 +65,7 @@ func (e *exam) collect(ctx context.Context) error {
 		r := run{Command: "shunter " + strings.Join(args, " ")}
 		e.progress("run %d of %d: %s", i+1, len(commands), r.Command)
 		stdout, failed := e.execute(ctx, args)
-		causes, err := gather(ctx, e.member, failed)
+		causes, err := cluster.Gather(ctx, e.member, failed)
 		if err != nil {
 			return err
 		}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/launch"
@@ -87,16 +88,13 @@ also sets up a group and measures every link, and rank 0 prints.`,
   srun --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 shunter doctor --collect result.json`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if cmd.Flags().Changed("collect") && (file == "" || file[0] == '-') {
-				return fmt.Errorf("--collect needs the name of a file, not %q", file)
-			}
 			e := newExam(os.Environ(), cmd.OutOrStdout(), cmd.ErrOrStderr())
 			e.json, e.file = asJSON, file
 			adjust(e)
 			return e.run(cmd.Context())
 		},
 	}
-	cmd.Flags().StringVar(&file, "collect", "", "also run short soaks and benches, and write all results to this `file`")
+	cmd.Flags().Var(cli.Path(&file), "collect", "also run short soaks and benches, and write all results to this `file`")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object")
 	return cmd
 }

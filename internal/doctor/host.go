@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/shm"
 )
 
@@ -25,7 +25,7 @@ func (e *exam) checkSystem() {
 	e.own.Host, _ = os.Hostname()
 	e.own.Alike["Shunter's version"] = engine.Version
 	e.note("versions", fmt.Sprintf("Shunter %s, built with %s, on %s/%s %s with %s", engine.Version, runtime.Version(),
-		runtime.GOOS, runtime.GOARCH, unix.ByteSliceToString(system.Release[:]), count(runtime.NumCPU(), "core")))
+		runtime.GOOS, runtime.GOARCH, unix.ByteSliceToString(system.Release[:]), cli.Count(runtime.NumCPU(), "core")))
 }
 
 // attribute returns a file of sysfs, or "" if there is none.
@@ -91,7 +91,7 @@ func (e *exam) judgeLimits(l limits, rdma bool) {
 		if bytes >= unlimited {
 			return "unlimited"
 		}
-		return launch.Size(float64(bytes))
+		return cli.Size(float64(bytes))
 	}
 	kind := device.CPU
 	if len(e.gpus) > 0 {

@@ -3,17 +3,16 @@ package doctor
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/round"
 )
 
@@ -77,7 +76,7 @@ func (e *exam) timeout() time.Duration { return cmp.Or(e.settings.Timeout, time.
 // join makes a control plane that asks less than a real group's, so that ranks
 // whose versions or settings differ still meet.
 func (e *exam) join(ctx context.Context) (err error) {
-	e.progress("waiting for %s", count(e.launcher.Size, "rank"))
+	e.progress("waiting for %s", cli.Count(e.launcher.Size, "rank"))
 	ctx, cancel := context.WithTimeout(ctx, e.timeout())
 	defer cancel()
 	e.member, err = cluster.Join(ctx, cluster.Config{
@@ -91,30 +90,11 @@ func (e *exam) join(ctx context.Context) (err error) {
 	return err
 }
 
-// gather is collective, and returns every rank's value.
-func gather[T any](ctx context.Context, m *cluster.Member, own T) ([]T, error) {
-	message, err := json.Marshal(own)
-	if err != nil {
-		return nil, err
-	}
-	messages, err := m.AllGather(ctx, message)
-	if err != nil {
-		return nil, err
-	}
-	all := make([]T, len(messages))
-	for rank, message := range messages {
-		if err := json.Unmarshal(message, &all[rank]); err != nil {
-			return nil, fmt.Errorf("rank %d runs another version or command: %w", rank, err)
-		}
-	}
-	return all, nil
-}
-
 func (e *exam) barrier(ctx context.Context) error { return e.member.Agree(ctx, nil) }
 
 // exchange is collective, and brings every rank's findings up to date.
 func (e *exam) exchange(ctx context.Context) error {
-	cards, err := gather(ctx, e.member, e.own)
+	cards, err := cluster.Gather(ctx, e.member, e.own)
 	if err != nil {
 		return err
 	}
@@ -138,7 +118,7 @@ func (e *exam) compareRanks() {
 			}
 		}
 		if own := e.own.Alike[what]; own != usual {
-			e.warn("alike", fmt.Sprintf("%s is %s, but %s on %s", what, show(own), show(usual), count(ranks[usual], "other rank")),
+			e.warn("alike", fmt.Sprintf("%s is %s, but %s on %s", what, show(own), show(usual), cli.Count(ranks[usual], "other rank")),
 				"Make it the same on all hosts, unless they are meant to differ.")
 		}
 	}
@@ -153,7 +133,7 @@ func (e *exam) tryGroup(ctx context.Context) error {
 	if failed == nil {
 		defer g.Close()
 	}
-	causes, err := gather(ctx, e.member, e.describe(failed))
+	causes, err := cluster.Gather(ctx, e.member, e.describe(failed))
 	if err != nil {
 		return errors.Join(failed, err)
 	}
@@ -165,7 +145,7 @@ func (e *exam) tryGroup(ctx context.Context) error {
 	}
 	info := g.Device().Info()
 	e.note("set-up", fmt.Sprintf("a group of %s on %s starts, with the %s kernels and heaps of %s",
-		count(g.Size(), "rank"), count(len(g.Topology().Members), "node"), info.Kernels, launch.Size(float64(g.HeapBytes()))))
+		cli.Count(g.Size(), "rank"), cli.Count(len(g.Topology().Members), "node"), info.Kernels, cli.Size(float64(g.HeapBytes()))))
 	node := func(t *round.Topology) []int { return t.Members[t.Node[g.Rank()]] }
 	if len(node(g.Topology())) < len(node(topology)) {
 		e.warn("peers", "ranks of one host cannot map each other's GPU memory, so their rows take the network", peerFix)

@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/shunter-ep/shunter/internal/cli"
 )
 
 const (
@@ -98,7 +100,7 @@ func (e *exam) judgeLinks(links []link) {
 	}
 	if slices.Sort(rates); len(rates) > 0 {
 		e.add(fine, "links", e.everyone(), fmt.Sprintf("%s, each direction apart: %.3g to %.3g GB/s, with a median of %.3g",
-			count(len(rates), links[0].Kind+" link"), rates[0], rates[len(rates)-1], rates[len(rates)/2]), "")
+			cli.Count(len(rates), links[0].Kind+" link"), rates[0], rates[len(rates)-1], rates[len(rates)/2]), "")
 	}
 	for _, c := range culprits(links, hosts, func(l link) bool { return l.Error != "" }) {
 		// Whether a job survives the loss of one rail of several is for set-up to say.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
 	"github.com/shunter-ep/shunter/internal/engine"
@@ -20,7 +21,7 @@ const peerKind = "peer"
 // checkPeers is collective, and times a copy between each two GPUs of a node.
 func (e *exam) checkPeers(ctx context.Context, g *engine.Group) error {
 	gpu, self, topology := g.Device(), g.Rank(), g.Topology()
-	infos, err := gather(ctx, e.member, gpu.Info())
+	infos, err := cluster.Gather(ctx, e.member, gpu.Info())
 	if err != nil {
 		return err
 	}
@@ -84,7 +85,7 @@ func (e *exam) checkPeers(ctx context.Context, g *engine.Group) error {
 			links = append(links, l)
 		}
 	}
-	all, err := gather(ctx, e.member, links)
+	all, err := cluster.Gather(ctx, e.member, links)
 	links = slices.Concat(all...)
 	markSlow(links, e.hosts())
 	e.judgeLinks(links)

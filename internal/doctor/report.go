@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"unicode"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/engine"
 )
 
@@ -129,9 +129,9 @@ func (r *report) text() string {
 		subject = fmt.Sprintf("on these %d ranks", len(r.Hosts))
 	}
 	if r.CanRun {
-		fmt.Fprintf(&b, "A job can run %s: %s.\n\n", subject, count(levels[warning], "warning"))
+		fmt.Fprintf(&b, "A job can run %s: %s.\n\n", subject, cli.Count(levels[warning], "warning"))
 	} else {
-		fmt.Fprintf(&b, "A job cannot run %s: %s and %s.\n\n", subject, count(levels[failure], "failure"), count(levels[warning], "warning"))
+		fmt.Fprintf(&b, "A job cannot run %s: %s and %s.\n\n", subject, cli.Count(levels[failure], "failure"), cli.Count(levels[warning], "warning"))
 	}
 	for _, f := range r.Findings {
 		kind := fmt.Sprintf("%-8s %-10s", f.Level, f.Check)
@@ -141,22 +141,12 @@ func (r *report) text() string {
 		if seen[kind] > most {
 			continue
 		}
-		fmt.Fprintln(&b, kind, plain(r.where(f.Ranks)+f.Text))
+		fmt.Fprintln(&b, kind, cli.Printable(r.where(f.Ranks)+f.Text))
 		if f.Fix != "" {
-			fmt.Fprintf(&b, "%19s %s\n", "fix:", plain(f.Fix))
+			fmt.Fprintf(&b, "%19s %s\n", "fix:", cli.Printable(f.Fix))
 		}
 	}
 	return b.String()
-}
-
-// plain keeps a value from breaking a line or steering the terminal.
-func plain(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) {
-			return ' '
-		}
-		return r
-	}, strings.ReplaceAll(text, "\n", "; "))
 }
 
 // where names some of the ranks and their hosts, and is empty for all.
@@ -202,11 +192,4 @@ func spans(numbers []int) string {
 		return fmt.Sprintf("%s and %d more", strings.Join(parts, ","), len(numbers))
 	}
 	return strings.Join(parts, ",")
-}
-
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
 }

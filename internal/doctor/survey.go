@@ -5,6 +5,8 @@ import (
 	"context"
 	"slices"
 
+	"github.com/shunter-ep/shunter/internal/cli"
+	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/round"
 	"github.com/shunter-ep/shunter/internal/transport"
 	"github.com/shunter-ep/shunter/internal/transport/choose"
@@ -41,7 +43,7 @@ func (s *survey) run(ctx context.Context, topology *round.Topology) ([]link, err
 			}
 		}
 	}
-	s.progress("measuring the links of %s of ranks", count(len(pairs), "pair"))
+	s.progress("measuring the links of %s of ranks", cli.Count(len(pairs), "pair"))
 	links, err := s.measure(ctx, schedule(pairs, func(rank int) int { return rank }))
 	if err != nil {
 		return links, err
@@ -145,13 +147,13 @@ func (s *survey) take(ctx context.Context, turn []pair) (links []link, left []pa
 		s.successes[p[0]]++
 		s.successes[p[1]]++
 	}
-	all, err := gather(ctx, s.member, links)
+	all, err := cluster.Gather(ctx, s.member, links)
 	return slices.Concat(all...), nil, err
 }
 
 // blame is collective, and finds the pairs for which a turn failed to connect.
 func (s *survey) blame(ctx context.Context, turn []pair, failed error) (dead []link, left []pair, err error) {
-	causes, err := gather(ctx, s.member, s.describe(s.witness.own))
+	causes, err := cluster.Gather(ctx, s.member, s.describe(s.witness.own))
 	if err != nil {
 		return nil, nil, err
 	}

@@ -55,10 +55,7 @@ func (c *Command[J]) child(ctx context.Context, rank string) error {
 		cancel(errors.New("the parent process has ended the run"))
 	}()
 	settings.Size, settings.Addr, settings.Secret, settings.Device = len(o.Nodes), o.Addr, o.Secret, o.Device
-	settings.RanksPerNode, settings.NodeSizes = 0, make([]int, o.Nodes[len(o.Nodes)-1]+1)
-	for _, node := range o.Nodes {
-		settings.NodeSizes[node]++
-	}
+	SetNodes(&settings, NodeSizes(o.Nodes))
 	g, err := engine.Join(ctx, settings)
 	if err != nil {
 		return err

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
@@ -104,7 +103,7 @@ func (c *Command[J]) launched(ctx context.Context, settings engine.Settings, lau
 		if total(sizes) != launcher.Size {
 			return fmt.Errorf("the flags ask for %d ranks on %d nodes, but %s started %d", total(sizes), len(sizes), launcher.Name, launcher.Size)
 		}
-		settings.RanksPerNode, settings.NodeSizes = 0, sizes
+		SetNodes(&settings, sizes)
 	}
 	g, err := engine.Join(ctx, settings)
 	if err != nil {
@@ -135,21 +134,4 @@ func Each(n int, f func(i int) error) error {
 		}
 	}
 	return first
-}
-
-func total(sizes []int) (sum int) {
-	for _, size := range sizes {
-		sum += size
-	}
-	return sum
-}
-
-// logger prints what set-up announces, without the time of day.
-func logger(w io.Writer) *slog.Logger {
-	return slog.New(slog.NewTextHandler(w, &slog.HandlerOptions{ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
-		if a.Key == slog.TimeKey {
-			return slog.Attr{}
-		}
-		return a
-	}}))
 }

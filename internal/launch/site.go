@@ -61,7 +61,8 @@ func survey(f *Flags, s *engine.Settings) (site *Site, release func(), err error
 			site.Here, site.Nodes = append(site.Here, len(site.Nodes)), append(site.Nodes, node)
 		}
 	}
-	s.Device, s.Size, s.RanksPerNode, s.NodeSizes = site.Device, len(site.Nodes), 0, sizes
+	s.Device, s.Size = site.Device, len(site.Nodes)
+	SetNodes(s, sizes)
 	site.HeapBytes, site.HostBytes = cmp.Or(s.Heap, engine.DefaultHeap(site.Device)), shm.Available()
 	return site, release, nil
 }

@@ -6,23 +6,23 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/spf13/pflag"
-
 	"github.com/shunter-ep/shunter/internal/engine"
 )
 
-// RegisterTrace adds the flag for Trace to a command.
-func (f *Flags) RegisterTrace(set *pflag.FlagSet) {
-	set.StringVar(&f.Trace, "trace", "", "write each rank's latest rounds into this `directory`, for shunter report")
-}
-
-// traceDirectory makes the directory now, so that a bad one costs no run.
+// traceDirectory makes the directory and tries it now, so that a bad one costs no run.
 func (f *Flags) traceDirectory() (string, error) {
 	if f.Trace == "" {
 		return "", nil
 	}
 	if err := os.MkdirAll(f.Trace, 0o777); err != nil {
 		return "", fmt.Errorf("--trace: %w", err)
+	}
+	probe, err := os.CreateTemp(f.Trace, "probe")
+	if err == nil {
+		err = errors.Join(probe.Close(), os.Remove(probe.Name()))
+	}
+	if err != nil {
+		return "", fmt.Errorf("--trace: cannot write into %s: %w", f.Trace, err)
 	}
 	return filepath.Abs(f.Trace)
 }

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/shunter-ep/shunter/internal/launch"
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/placement"
 	"github.com/shunter-ep/shunter/internal/routing"
@@ -34,29 +34,29 @@ busiest experts, and deals all of them out so that the ranks get even loads.
 A table is for one layer, so all files should come from the same layer.`,
 		Example: `  shunter place --routing layer13.npy --ranks 8 --replicas 8 -o layer13.json
   shunter bench --routing layer13.npy --ranks-per-node 8 --placement layer13.json`,
-		Args: cobra.NoArgs,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return fmt.Errorf("%q follows no flag; give --routing before each routing file", args[0])
+			}
+			return nil
+		},
 		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd.OutOrStdout()) },
 	}
 	set := cmd.Flags()
 	set.SortFlags = false
-	set.StringArrayVar(&o.files, "routing", nil, "a .npy or .csv `file` with a row of expert ids per token; repeat it to add files up")
-	set.Var(launch.Positive(&o.ranks), "ranks", "ranks in all")
-	set.IntVar(&o.replicas, "replicas", 0, "`N` extra copies of experts in all")
-	set.Var(launch.Positive(&o.experts), "experts", "experts in all (default the largest id plus one)")
-	set.Var(launch.Positive(&o.ranksPerNode), "ranks-per-node", "spread an expert's copies over nodes of this many ranks (default one node)")
-	set.StringVarP(&o.output, "output", "o", "", "the `file` that gets the table")
+	set.Var(cli.Paths(&o.files), "routing", "a .npy or .csv `file` with a row of expert ids per token; repeat it to add files up")
+	set.Var(cli.Number(&o.ranks, 1, layout.MaxRanks), "ranks", "ranks in all")
+	set.Var(cli.Number(&o.replicas, 0, cli.NoLimit), "replicas", "extra copies of experts in all")
+	set.Var(cli.Number(&o.experts, 1, layout.MaxExperts), "experts", "experts in all (default the largest id plus one)")
+	set.Var(cli.Number(&o.ranksPerNode, 1, layout.MaxRanks), "ranks-per-node", "spread an expert's copies over nodes of this many ranks (default one node)")
+	set.VarP(cli.Path(&o.output), "output", "o", "the `file` that gets the table")
 	set.BoolVar(&o.json, "json", false, "print one JSON object")
 	return cmd
 }
 
 func (o *options) check() error {
-	switch {
-	case len(o.files) == 0 || o.ranks == 0 || o.output == "":
+	if len(o.files) == 0 || o.ranks == 0 || o.output == "" {
 		return errors.New("--routing, --ranks and -o are all needed; see shunter place --help")
-	case o.ranks > layout.MaxRanks:
-		return fmt.Errorf("--ranks is %d, but the limit is %d", o.ranks, layout.MaxRanks)
-	case o.experts > layout.MaxExperts:
-		return fmt.Errorf("--experts is %d, but the limit is %d", o.experts, layout.MaxExperts)
 	}
 	output, _ := os.Stat(o.output)
 	for _, path := range o.files {

@@ -7,10 +7,10 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/trace"
 )
 
@@ -18,7 +18,7 @@ type options struct{ page, perfetto, group string }
 
 // Command returns the report command.
 func Command() *cobra.Command {
-	var o options
+	o := options{page: "report.html"}
 	cmd := &cobra.Command{
 		Use:   "report DIR",
 		Short: "Say what held a group up, from its ranks' traces",
@@ -39,8 +39,8 @@ Ranks write traces when their group breaks, on request, and for --trace.`,
 	}
 	set := cmd.Flags()
 	set.SortFlags = false
-	set.StringVarP(&o.page, "output", "o", "report.html", "the `page` to write")
-	set.StringVar(&o.perfetto, "perfetto", "", "also write every step to this JSON `file`, which Perfetto opens")
+	set.VarP(cli.Path(&o.page), "output", "o", "the `page` to write")
+	set.Var(cli.Path(&o.perfetto), "perfetto", "also write every step to this JSON `file`, which Perfetto opens")
 	set.StringVar(&o.group, "group", "", "the `id` that begins the names of a group's files (default the latest)")
 	return cmd
 }
@@ -56,7 +56,7 @@ func (o *options) run(dir string, stdout io.Writer) error {
 	}
 	g, err := open(dir, o.group)
 	if err != nil {
-		return errors.New(printable(err.Error()))
+		return errors.New(cli.Printable(err.Error()))
 	}
 	g.lineUp()
 	v := g.judge()
@@ -88,20 +88,10 @@ func (v *verdict) text() string {
 		fmt.Fprintf(&text, "Nothing to blame\n  %s\n", v.Calm)
 	}
 	for _, f := range v.Findings {
-		fmt.Fprintf(&text, "%s: %s\n  %s\n  %s\n", capital(string(f.Cause)), printable(f.Title), printable(f.Evidence), printable(f.Advice))
+		fmt.Fprintf(&text, "%s: %s\n  %s\n  %s\n", capital(string(f.Cause)), cli.Printable(f.Title), cli.Printable(f.Evidence), cli.Printable(f.Advice))
 	}
 	for _, note := range v.Notes {
-		fmt.Fprintln(&text, printable(note))
+		fmt.Fprintln(&text, cli.Printable(note))
 	}
 	return text.String()
-}
-
-// printable keeps a trace's text from steering a terminal.
-func printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) {
-			return ' '
-		}
-		return r
-	}, text)
 }

@@ -5,6 +5,7 @@ package soak
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"os"
 	"slices"
 	"strings"
@@ -12,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/launch"
@@ -57,14 +59,6 @@ type job struct {
 
 func (j *job) nodes() int { return slices.Max(j.Nodes) + 1 }
 
-func (j *job) nodeSizes() []int {
-	sizes := make([]int, j.nodes())
-	for _, node := range j.Nodes {
-		sizes[node]++
-	}
-	return sizes
-}
-
 // Command returns the soak command.
 func Command() *cobra.Command { return command(nil) }
 
@@ -100,38 +94,27 @@ one rank, and rank 0 prints.`,
 	}
 	set := cmd.Flags()
 	o.given, set.SortFlags = set, false
-	set.Var(launch.Positive(&o.rounds), "rounds", "rounds to run (default 1000, or the scenario's)")
+	set.Var(cli.Number(&o.rounds, 1, math.MaxInt32), "rounds", "rounds to run (default 1000, or the scenario's)")
 	set.Uint64Var(&o.seed, "seed", 1, "the `number` that chooses all rounds and faults")
 	set.StringSliceVar(&o.faultNames, "fault", nil, "a `list` of faults to inject: "+strings.Join(allFaults.names(), ", "))
-	set.StringVar(&o.scenarioName, "scenario", "", "run the report with this `name`: "+strings.Join(scenarioNames(), ", "))
-	set.Var(launch.Positive(&o.tokens), "tokens", "the most tokens per rank (default 256, or the scenario's)")
-	set.Var(launch.Positive(&o.hidden), "hidden", "the most values per token (default 2048, or the scenario's)")
-	set.IntVar(&o.fullEvery, "full-every", 0, "give every `N`th round 4096 tokens at hidden 7168; 0 is never (default 500 on a GPU, else 0)")
+	set.Var(cli.Choice(&o.scenarioName, scenarioNames()...), "scenario", "recreate a known failure's conditions: "+strings.Join(scenarioNames(), ", "))
+	set.Var(cli.Number(&o.tokens, 1, layout.MaxTokens), "tokens", "the most tokens per rank (default 256, or the scenario's)")
+	set.Var(cli.Number(&o.hidden, 1, layout.MaxRowBytes/2), "hidden", "the most values per token (default 2048, or the scenario's)")
+	set.Var(cli.Number(&o.fullEvery, 0, cli.NoLimit), "full-every", "give every Nth round 4096 tokens at hidden 7168; 0 is never (default 500 on a GPU, else 0)")
 	o.Register(set)
-	o.RegisterTrace(set)
 	set.BoolVar(&o.json, "json", false, "print one JSON object")
 	return cmd
 }
 
 // resolve checks the flags, and fills in what the scenario and the faults imply.
 func (o *options) resolve() (err error) {
-	if o.scenario, err = findScenario(o.scenarioName); err != nil {
-		return err
-	}
+	o.scenario = findScenario(o.scenarioName)
 	s := o.scenario
 	if o.faults, err = findFaults(slices.Concat(s.faults, o.faultNames)); err != nil {
 		return err
 	}
 	o.rounds = cmp.Or(o.rounds, s.rounds, defaultRounds)
 	o.tokens, o.hidden = cmp.Or(o.tokens, s.tokens, defaultTokens), cmp.Or(o.hidden, s.hidden, defaultHidden)
-	switch {
-	case o.tokens > layout.MaxTokens:
-		return fmt.Errorf("--tokens is %d, but the limit is %d", o.tokens, layout.MaxTokens)
-	case o.hidden > layout.MaxRowBytes/2:
-		return fmt.Errorf("--hidden is %d, but the limit is %d", o.hidden, layout.MaxRowBytes/2)
-	case o.fullEvery < 0:
-		return fmt.Errorf("--full-every is %d, but must be 0 or more", o.fullEvery)
-	}
 	if o.Rails = cmp.Or(o.Rails, s.rails); o.Rails == 0 && os.Getenv("SHUNTER_RAILS") == "" && slices.Contains(o.faults.names(), railFault) {
 		o.Rails = 2
 	}
@@ -173,7 +156,7 @@ func (o *options) prepare(site *launch.Site) (*job, error) {
 func (o *options) repeat(j *job, kind string, rounds int) string {
 	words := []string{"shunter soak", fmt.Sprint("--seed ", j.Seed), fmt.Sprint("--rounds ", rounds), "--device " + kind}
 	// The default topology depends on the machine, so it is spelled out.
-	words = append(words, topologyFlags(j.nodeSizes()))
+	words = append(words, topologyFlags(launch.NodeSizes(j.Nodes)))
 	o.given.Visit(func(f *pflag.Flag) {
 		switch f.Name {
 		case "seed", "rounds", "device", "nodes", "ranks-per-node", "json", "trace":

@@ -10,10 +10,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/launch"
-	"github.com/shunter-ep/shunter/internal/progress"
 	"github.com/shunter-ep/shunter/internal/shm"
 	"github.com/shunter-ep/shunter/internal/transport"
 	"github.com/shunter-ep/shunter/internal/workload"
@@ -41,7 +41,7 @@ type crew struct {
 	schedule schedule
 	pool     *workload.Rows
 	ranks    []*rank
-	meter    progress.Meter
+	meter    cli.Meter
 	// baseline is the process's usage at the first meeting.
 	baseline *usage
 	// begun is the latest round that the first rank has begun, and beats counts
@@ -84,7 +84,7 @@ func (c *crew) run(ctx context.Context, j *job, groups []*engine.Group) error {
 	c.meter.Begin("setting up")
 	leads, stop, start := groups[0].Rank() == 0, func() {}, time.Now()
 	if leads {
-		stop = c.meter.Show(c.stderr, progress.LineInterval)
+		stop = c.meter.Show(c.stderr)
 	}
 	ended, err := c.watch(ctx)
 	stop()

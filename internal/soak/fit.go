@@ -3,6 +3,7 @@ package soak
 import (
 	"fmt"
 
+	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/launch"
 )
@@ -78,5 +79,5 @@ func enough(what string, need float64, free int64, ranks int) error {
 		return nil
 	}
 	return fmt.Errorf("%d ranks need about %s of %s, but %s is free; lower --tokens, --hidden, --heap or the ranks, or use --full-every 0",
-		ranks, launch.Size(need), what, launch.Size(float64(free)))
+		ranks, cli.Size(need), what, cli.Size(float64(free)))
 }

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/launch"
+	"github.com/shunter-ep/shunter/internal/cli"
 )
 
 // kind is a kind of failure. Within a round, an earlier kind tends to be the cause
@@ -144,7 +144,7 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 	if r.Nodes > 1 {
 		where = fmt.Sprintf("%d nodes over %s", r.Nodes, r.Transport)
 	}
-	line("group", "%d ranks on %s, %s (%s), heaps of %s", r.Ranks, where, r.Device, r.Kernels, launch.Size(float64(r.HeapBytes)))
+	line("group", "%d ranks on %s, %s (%s), heaps of %s", r.Ranks, where, r.Device, r.Kernels, cli.Size(float64(r.HeapBytes)))
 	var modes []string
 	for _, name := range slices.Sorted(maps.Keys(r.Modes)) {
 		modes = append(modes, fmt.Sprint(name, " ", r.Modes[name]))
@@ -164,7 +164,7 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 		line("", "%.2f s from the kill to the end of the next good round", r.RecoverySeconds)
 	}
 	line("growth", "Go's heap %s, memory %s, descriptors %d, goroutines %d",
-		launch.Size(float64(r.Growth.GoBytes)), launch.Size(float64(r.Growth.PrivateBytes)), r.Growth.Descriptors, r.Growth.Goroutines)
+		cli.Size(float64(r.Growth.GoBytes)), cli.Size(float64(r.Growth.PrivateBytes)), r.Growth.Descriptors, r.Growth.Goroutines)
 	verdict := "passed"
 	if !r.Passed {
 		verdict = "FAILED"

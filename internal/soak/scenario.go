@@ -46,12 +46,12 @@ func scenarioNames() (names []string) {
 	return names
 }
 
-func findScenario(name string) (scenario, error) {
-	name = strings.ToLower(name)
+// findScenario returns the plain run for an empty name.
+func findScenario(name string) scenario {
 	if i := slices.Index(scenarioNames(), name); i >= 0 {
-		return scenarios[i], nil
+		return scenarios[i]
 	}
-	return scenario{}, launch.OneOf("scenario", name, scenarioNames()...)
+	return scenario{}
 }
 
 func acknowledgedLate(r *report) error {
@@ -80,8 +80,8 @@ func warnedOnce(r *report) error {
 func refusesTinyHeap(ctx context.Context, r *rank) error {
 	s := r.crew.settings
 	s.Rank, s.Size, s.Addr, s.AllGather = r.Rank(), r.Size(), "", r.Member().AllGather
-	s.Device, s.RanksPerNode, s.NodeSizes = r.Device().Info().Kind, 0, r.crew.job.nodeSizes()
-	s.Heap, s.RaiseHeap, s.WrapEndpoint = 1, false, nil
+	launch.SetNodes(&s, launch.NodeSizes(r.crew.job.Nodes))
+	s.Device, s.Heap, s.RaiseHeap, s.WrapEndpoint = r.Device().Info().Kind, 1, false, nil
 	g, err := engine.Join(ctx, s)
 	if err == nil {
 		return errors.Join(errors.New("set-up accepted a heap of 1 byte"), g.Close())

@@ -67,10 +67,10 @@ func TestEachScenarioPassesAndCanFail(t *testing.T) {
 	for _, name := range scenarioNames() {
 		t.Run(name, func(t *testing.T) {
 			flags := "--device cpu --nodes 2 --ranks-per-node 2 --tokens 12 --hidden 200 --rounds 6 --scenario " + name
-			if s, _ := findScenario(name); !s.crowd {
+			if !findScenario(name).crowd {
 				flags += " --heap 16MiB"
 			}
-			soak(t, true, flags)
+			soak(t, true, flags, "SHUNTER_RANKS_PER_NODE=2")
 			r, _ := soak(t, false, flags, plantVariable+"=byte")
 			if r.WrongRounds != 1 || r.Hangs+r.Errors != 0 || !strings.Contains(r.Failure, "rank 3") {
 				t.Errorf("got %+v", r)
@@ -129,12 +129,12 @@ func TestADeadProcessIsAnError(t *testing.T) {
 func TestBadFlagsAreRefused(t *testing.T) {
 	for flags, want := range map[string]string{
 		"--fault delay,typo":                        `--fault is "typo", but must be one of delay, reorder, late`,
-		"--scenario typo":                           `--scenario is "typo", but must be one of soak, scale, config, reorder`,
+		"--scenario typo":                           `must be one of soak, scale, config, reorder`,
 		"--fault reorder --nodes 1":                 "acts between nodes",
 		"--fault kill --nodes 1 --ranks-per-node 1": "a rank to spare",
-		"--rounds 0":                                "above 0",
+		"--rounds 0":                                "from 1 to",
 		"--full-every -1":                           "0 or more",
-		"--hidden 99999999":                         "the limit is",
+		"--hidden 99999999":                         "from 1 to 524288",
 		"--tokens 500000 --hidden 16384":            "is free",
 	} {
 		if _, stderr, status := execute(t, small+flags); status != 1 || !strings.Contains(stderr, want) {

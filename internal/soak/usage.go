@@ -7,7 +7,7 @@ import (
 	"runtime/debug"
 	"strings"
 
-	"github.com/shunter-ep/shunter/internal/launch"
+	"github.com/shunter-ep/shunter/internal/cli"
 )
 
 // usage is what a process holds. A figure that the system does not give is 0.
@@ -62,10 +62,10 @@ func (j *job) slack(ranks int) usage {
 func (u usage) beyond(slack usage) string {
 	var parts []string
 	if u.GoBytes > slack.GoBytes {
-		parts = append(parts, launch.Size(float64(u.GoBytes))+" of Go's heap")
+		parts = append(parts, cli.Size(float64(u.GoBytes))+" of Go's heap")
 	}
 	if u.PrivateBytes > slack.PrivateBytes {
-		parts = append(parts, launch.Size(float64(u.PrivateBytes))+" of memory")
+		parts = append(parts, cli.Size(float64(u.PrivateBytes))+" of memory")
 	}
 	if u.Descriptors > slack.Descriptors {
 		parts = append(parts, fmt.Sprint(u.Descriptors, " descriptors"))

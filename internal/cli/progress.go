@@ -1,5 +1,4 @@
-// Package progress shows how far a long command has come.
-package progress
+package cli
 
 import (
 	"fmt"
@@ -41,12 +40,14 @@ func (p *Meter) Step() { p.done.Add(1) }
 // How often a terminal's bar is drawn, and how often a log gets a line.
 const (
 	barInterval  = 500 * time.Millisecond
-	LineInterval = 5 * time.Second
+	lineInterval = 5 * time.Second
 )
 
 // Show prints to w until stop is called. A terminal gets a bar, which is then
-// cleared, and anything else gets a line per interval. Begin must come first.
-func (p *Meter) Show(w io.Writer, interval time.Duration) (stop func()) {
+// cleared, and anything else gets a line now and then. Begin must come first.
+func (p *Meter) Show(w io.Writer) (stop func()) { return p.show(w, lineInterval) }
+
+func (p *Meter) show(w io.Writer, interval time.Duration) (stop func()) {
 	var bar *progressbar.ProgressBar
 	if file, ok := w.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
 		interval = barInterval
