@@ -42,6 +42,5 @@ func (c *crew) bareFigures(ctx context.Context, f *figures) error {
 		}
 	}
 	f.BareUs = new(micros(sorted(slowest).median()))
-	f.BareShare = new(ratio(*f.BareUs, f.MedianUs))
 	return nil
 }

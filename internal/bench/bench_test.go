@@ -140,7 +140,7 @@ func TestARoutingFileIsDealtOut(t *testing.T) {
 
 func TestTheTextSaysWhatRan(t *testing.T) {
 	stdout, stderr, status := execute(t, "--model MIXTRAL-8x7b --nodes 2,1 --tokens 4 --iters 1", "SHUNTER_KERNELS=portable")
-	for _, want := range []string{"cpu", "portable kernels", "transport  tcp", "nodes of 2 1", "hidden 4096, top-2 of 8", "GB/s", "over the floor", "verified"} {
+	for _, want := range []string{"cpu", "portable kernels", "transport  tcp", "nodes of 2 1", "hidden 4096, top-2 of 8", "GB/s", "over the floor", "with a row per expert", "verified"} {
 		if status != 0 || !strings.Contains(stdout, want) {
 			t.Fatalf("no %q, with exit status %d, in\n%s%s", want, status, stdout, stderr)
 		}

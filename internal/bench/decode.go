@@ -117,7 +117,7 @@ func (c *crew) allocations(ctx context.Context, op *operation, calls int) (int, 
 func (c *crew) decodeFigures(ctx context.Context, op *operation, f *figures) error {
 	c.progress.Begin("timing " + op.name + " in turn")
 	allocations, err := c.allocations(ctx, op, min(f.Iters, 20))
-	if f.AllocsPerCall = &allocations; err != nil || !c.inTurn() {
+	if f.allocsPerCall = allocations; err != nil || !c.inTurn() {
 		return err
 	}
 	if splits, err := c.splits(ctx, op); err != nil || !splits {

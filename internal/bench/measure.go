@@ -119,7 +119,7 @@ func (c *crew) iterations(took time.Duration) int {
 
 // allFigures takes all the figures of one call.
 func (c *crew) allFigures(ctx context.Context, op *operation, least ideal, rate float64) (*figures, error) {
-	f := &figures{IdealPeerBytes: least.peer, IdealNetworkBytes: least.network, PerExpertNetworkBytes: least.perExpert}
+	f := &figures{IdealPeerBytes: least.peer, IdealNetworkBytes: least.network, perExpertBytes: least.perExpert}
 	if err := c.timeCall(ctx, op, f, least.memory, rate); err != nil {
 		return nil, err
 	}

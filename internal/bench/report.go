@@ -52,20 +52,20 @@ type figures struct {
 	FreshMedianUs *float64 `json:"fresh_median_us,omitempty"`
 	PerRankUs     *float64 `json:"per_rank_us,omitempty"`
 	FloorUs       float64  `json:"floor_us"`
-	OverFloor     float64  `json:"over_floor"`
 	GBps          float64  `json:"gbps"`
 	Waves         int      `json:"waves"`
 	Iters         int      `json:"iters"`
 	Clock         string   `json:"clock"`
-	AllocsPerCall *int     `json:"allocs_per_call,omitempty"`
 
-	PeerBytes             int64    `json:"peer_bytes"`
-	IdealPeerBytes        int64    `json:"ideal_peer_bytes"`
-	NetworkBytes          int64    `json:"network_bytes"`
-	IdealNetworkBytes     int64    `json:"ideal_network_bytes"`
-	PerExpertNetworkBytes int64    `json:"per_expert_network_bytes"`
-	BareUs                *float64 `json:"bare_us,omitempty"`
-	BareShare             *float64 `json:"bare_share,omitempty"`
+	PeerBytes         int64    `json:"peer_bytes"`
+	IdealPeerBytes    int64    `json:"ideal_peer_bytes"`
+	NetworkBytes      int64    `json:"network_bytes"`
+	IdealNetworkBytes int64    `json:"ideal_network_bytes"`
+	BareUs            *float64 `json:"bare_us,omitempty"`
+
+	// Only the text shows these.
+	allocsPerCall  int
+	perExpertBytes int64
 }
 
 func micros(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
@@ -80,7 +80,7 @@ func ratio(a, b float64) float64 {
 
 func (f *figures) setTimes(times samples, bytes int64, rate float64) {
 	f.MedianUs, f.P99Us, f.FloorUs = micros(times.median()), micros(times.p99()), 1e6*ratio(float64(bytes), rate)
-	f.OverFloor, f.GBps = ratio(f.MedianUs, f.FloorUs), ratio(float64(bytes)/1e3, f.MedianUs)
+	f.GBps = ratio(float64(bytes)/1e3, f.MedianUs)
 }
 
 func either(yes bool, a, b string) string {

@@ -46,11 +46,10 @@ func (t trial) us() float64 { return t.DispatchUs + t.CombineUs }
 
 // sweep is the result of --sweep.
 type sweep struct {
-	Best             variables `json:"best"`
-	BestUs           float64   `json:"best_us"`
-	DefaultsUs       float64   `json:"defaults_us"`
-	DefaultsOverBest float64   `json:"defaults_over_best"`
-	Trials           []trial   `json:"trials"`
+	Best       variables `json:"best"`
+	BestUs     float64   `json:"best_us"`
+	DefaultsUs float64   `json:"defaults_us"`
+	Trials     []trial   `json:"trials"`
 }
 
 const (
@@ -77,7 +76,7 @@ func search(knobs []knob, time func(variables) (trial, error)) (*sweep, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.DefaultsUs, s.BestUs, s.DefaultsOverBest = best.us(), best.us(), 1
+	s.DefaultsUs, s.BestUs = best.us(), best.us()
 	for _, k := range knobs {
 		before := best
 		for _, value := range k.Values {
@@ -105,7 +104,7 @@ func search(knobs []knob, time func(variables) (trial, error)) (*sweep, error) {
 	slices.Sort(times[1])
 	s.DefaultsUs, s.BestUs = times[0][rematches/2], times[0][rematches/2]
 	if winner := times[1][rematches/2]; winner*noise < s.DefaultsUs && times[1][rematches-1] < times[0][0] {
-		s.Best, s.BestUs, s.DefaultsOverBest = best.Variables, winner, ratio(s.DefaultsUs, winner)
+		s.Best, s.BestUs = best.Variables, winner
 	}
 	return s, nil
 }

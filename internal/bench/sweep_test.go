@@ -34,7 +34,7 @@ func TestTheSearchKeepsOnlyWhatWinsAgain(t *testing.T) {
 			c.times[v.String()] = times[min(1, len(times)-1):]
 			return trial{DispatchUs: times[0]}, nil
 		})
-		if err != nil || s.Best.String() != c.best || s.DefaultsOverBest != c.over {
+		if err != nil || s.Best.String() != c.best || s.DefaultsUs/s.BestUs != c.over {
 			t.Errorf("wanted %s at %v, got %+v and %v", c.best, c.over, s, err)
 		}
 	}
@@ -63,7 +63,7 @@ func TestASweepTriesRealVariables(t *testing.T) {
 				}
 			}
 		}
-		if !ran || s.DefaultsOverBest < 1 || s.BestUs <= 0 {
+		if !ran || s.DefaultsUs < s.BestUs || s.BestUs <= 0 {
 			t.Errorf("%s gave %+v", flags, s)
 		}
 	}

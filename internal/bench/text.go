@@ -10,6 +10,8 @@ import (
 	"text/tabwriter"
 
 	"github.com/dustin/go-humanize"
+
+	"github.com/shunter-ep/shunter/internal/cli"
 )
 
 func (r *report) print(out output) error {
@@ -17,12 +19,8 @@ func (r *report) print(out output) error {
 		return json.NewEncoder(out.stdout).Encode(r)
 	}
 	var text strings.Builder
-	nodes := fmt.Sprintf("nodes of %s", strings.Trim(fmt.Sprint(r.NodeSizes), "[]"))
-	if slices.Min(r.NodeSizes) == slices.Max(r.NodeSizes) {
-		nodes = fmt.Sprintf("%d × %d", len(r.NodeSizes), r.NodeSizes[0])
-	}
 	fmt.Fprintf(&text, "device     %s (%s), %s kernels, copies at %.1f GB/s\n", r.Device, r.DeviceName, r.Kernels, r.CopyGBps)
-	fmt.Fprintf(&text, "ranks      %d (%s) as %s, %s of heap each\n", r.Ranks, nodes, either(r.Processes, "processes", "goroutines"), humanize.IBytes(uint64(r.HeapBytes)))
+	fmt.Fprintf(&text, "ranks      %d (%s) as %s, %s of heap each\n", r.Ranks, cli.Nodes(r.NodeSizes), either(r.Processes, "processes", "goroutines"), cli.Size(float64(r.HeapBytes)))
 	fmt.Fprintf(&text, "transport  %s\n", either(r.Transport == "", "none: one node", r.Transport))
 	fmt.Fprintf(&text, "shape      %s\n", r.shape)
 	fmt.Fprintf(&text, "imbalance  the busiest rank has %.2f times the mean", r.RankImbalance)
@@ -55,8 +53,8 @@ func (s *sweep) script(before string) string {
 			fmt.Fprintf(&comment, "%13.1f  %13.1f  %v\n", t.DispatchUs, t.CombineUs, t.Variables)
 		}
 	}
-	if s.DefaultsOverBest > 1 {
-		fmt.Fprintf(&comment, "\nThe defaults take %.0f%% longer than the best: %.1f µs against %.1f.\n", 100*(s.DefaultsOverBest-1), s.DefaultsUs, s.BestUs)
+	if s.DefaultsUs > s.BestUs {
+		fmt.Fprintf(&comment, "\nThe defaults take %.0f%% longer than the best: %.1f µs against %.1f.\n", 100*(ratio(s.DefaultsUs, s.BestUs)-1), s.DefaultsUs, s.BestUs)
 	} else {
 		fmt.Fprintf(&comment, "\nThe defaults are the best: no other setting was reliably over %.0f%% faster.\n", 100*(noise-1))
 	}
@@ -104,21 +102,23 @@ func (r *report) table(text io.Writer) {
 	}
 	number("per rank in turn, µs", "%.1f", func(f *figures) *float64 { return f.PerRankUs })
 	number("floor, µs", "%.1f", func(f *figures) *float64 { return &f.FloorUs })
-	number("time over the floor", "%.2f", func(f *figures) *float64 { return &f.OverFloor })
+	number("time over the floor", "%.2f", func(f *figures) *float64 { return new(ratio(f.MedianUs, f.FloorUs)) })
 	number("GB/s read and written", "%.1f", func(f *figures) *float64 { return &f.GBps })
 	line("waves", func(f *figures) string { return fmt.Sprint(f.Waves) })
 	line("calls timed (clock)", func(f *figures) string { return fmt.Sprintf("%d (%s)", f.Iters, f.Clock) })
 	if r.Mode == "decode" {
-		line("Go allocations per call", func(f *figures) string { return fmt.Sprint(*f.AllocsPerCall) })
+		line("Go allocations per call", func(f *figures) string { return fmt.Sprint(f.allocsPerCall) })
 	}
 	if slices.Max(r.NodeSizes) > 1 {
 		bytes("peer", func(f *figures) (int64, int64) { return f.PeerBytes, f.IdealPeerBytes })
 	}
 	if len(r.NodeSizes) > 1 {
 		bytes("network", func(f *figures) (int64, int64) { return f.NetworkBytes, f.IdealNetworkBytes })
-		line("  with a row per expert", func(f *figures) string { return humanize.Comma(f.PerExpertNetworkBytes) })
+		line("  with a row per expert", func(f *figures) string { return humanize.Comma(f.perExpertBytes) })
 	}
-	number("bare transport, µs", "%.1f", func(f *figures) *float64 { return f.BareUs })
-	number("share of its rate", "%.2f", func(f *figures) *float64 { return f.BareShare })
+	if r.Dispatch.BareUs != nil {
+		number("bare transport, µs", "%.1f", func(f *figures) *float64 { return f.BareUs })
+		number("share of its rate", "%.2f", func(f *figures) *float64 { return new(ratio(*f.BareUs, f.MedianUs)) })
+	}
 	_ = w.Flush()
 }

@@ -3,6 +3,7 @@ package cli
 import (
 	"fmt"
 	"math/big"
+	"slices"
 	"strings"
 	"unicode"
 
@@ -31,4 +32,12 @@ func Printable(text string) string {
 		}
 		return r
 	}, strings.ReplaceAll(text, "\n", "; "))
+}
+
+// Nodes prints the sizes of a group's nodes.
+func Nodes(sizes []int) string {
+	if slices.Min(sizes) == slices.Max(sizes) {
+		return fmt.Sprintf("%d × %d", len(sizes), sizes[0])
+	}
+	return "nodes of " + strings.Trim(fmt.Sprint(sizes), "[]")
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/cli"
+	"github.com/shunter-ep/shunter/internal/launch"
 )
 
 // kind is a kind of failure. Within a round, an earlier kind tends to be the cause
@@ -61,24 +62,26 @@ type report struct {
 	Kernels   string   `json:"kernels"`
 	Transport string   `json:"transport,omitempty"`
 	Ranks     int      `json:"ranks"`
-	Nodes     int      `json:"nodes"`
+	NodeSizes []int    `json:"node_sizes"`
 	HeapBytes int64    `json:"heap_bytes"`
 	Seconds   float64  `json:"seconds"`
 
-	Modes     map[string]int `json:"modes"`
-	Waves     int            `json:"waves"`
-	Rails     int            `json:"rails,omitempty"`
-	LostRails int64          `json:"lost_rails,omitempty"`
-	LateAcks  int64          `json:"late_acks,omitempty"`
-	LateCalls int            `json:"late_calls,omitempty"`
+	Waves      int   `json:"waves"`
+	LostRails  int64 `json:"lost_rails,omitempty"`
+	Recoveries int   `json:"recoveries,omitempty"`
 	// RecoverySeconds is the longest time from a kill to the end of the next good round.
-	Recoveries      int     `json:"recoveries,omitempty"`
 	RecoverySeconds float64 `json:"recovery_seconds,omitempty"`
 	LostRanks       []int   `json:"lost_ranks,omitempty"`
 	Growth          usage   `json:"growth"`
 
-	warnings int
+	// These are for the text, and for a scenario's condition.
+	modes                      map[string]int
+	rails, lateCalls, warnings int
+	lateAcks                   int64
 }
+
+// seconds rounds to milliseconds.
+func seconds(d time.Duration) float64 { return float64(d.Milliseconds()) / 1000 }
 
 func (c *crew) report(took time.Duration) *report {
 	c.mu.Lock()
@@ -87,16 +90,16 @@ func (c *crew) report(took time.Duration) *report {
 	info := g.Device().Info()
 	r := &report{
 		Rounds: c.known[g.Rank()].Rounds, Scenario: c.scenario.name, Faults: c.faults.names(), Seed: c.seed,
-		Device: info.Kind, Kernels: info.Kernels, Transport: g.Transport(), Ranks: g.Size(), Nodes: c.job.nodes(),
-		HeapBytes: g.HeapBytes(), Seconds: took.Round(time.Millisecond).Seconds(), Modes: maps.Clone(c.modes), LostRanks: g.Lost(),
+		Device: info.Kind, Kernels: info.Kernels, Transport: g.Transport(), Ranks: g.Size(), NodeSizes: launch.NodeSizes(c.job.Nodes),
+		HeapBytes: g.HeapBytes(), Seconds: seconds(took), modes: maps.Clone(c.modes), LostRanks: g.Lost(),
 	}
 	var failures []failure
 	for _, f := range c.known {
 		failures = append(failures, f.Failures...)
-		r.Waves, r.Rails, r.Growth = max(r.Waves, f.Waves), max(r.Rails, f.Rails), r.Growth.atLeast(f.Growth)
-		r.LateAcks, r.LateCalls = r.LateAcks+f.LateAcks, r.LateCalls+f.LateCalls
+		r.Waves, r.rails, r.Growth = max(r.Waves, f.Waves), max(r.rails, f.Rails), r.Growth.atLeast(f.Growth)
+		r.lateAcks, r.lateCalls = r.lateAcks+f.LateAcks, r.lateCalls+f.LateCalls
 		r.LostRails, r.warnings = r.LostRails+f.ShutRails, r.warnings+f.Warnings
-		r.Recoveries, r.RecoverySeconds = max(r.Recoveries, f.Recoveries), max(r.RecoverySeconds, f.LongestRecovery.Round(time.Millisecond).Seconds())
+		r.Recoveries, r.RecoverySeconds = max(r.Recoveries, f.Recoveries), max(r.RecoverySeconds, seconds(f.LongestRecovery))
 	}
 	// Both ends shut a rail.
 	r.LostRails = (r.LostRails + 1) / 2
@@ -132,22 +135,20 @@ func (c *crew) report(took time.Duration) *report {
 
 func (r *report) print(w io.Writer, asJSON bool) error {
 	if asJSON {
-		encoder := json.NewEncoder(w)
-		encoder.SetIndent("", "  ")
-		return encoder.Encode(r)
+		return json.NewEncoder(w).Encode(r)
 	}
 	var text strings.Builder
 	line := func(label, format string, args ...any) {
 		fmt.Fprintf(&text, "%-9s%s\n", label, fmt.Sprintf(format, args...))
 	}
-	where := "one node"
-	if r.Nodes > 1 {
-		where = fmt.Sprintf("%d nodes over %s", r.Nodes, r.Transport)
+	over := ""
+	if len(r.NodeSizes) > 1 {
+		over = " over " + r.Transport
 	}
-	line("group", "%d ranks on %s, %s (%s), heaps of %s", r.Ranks, where, r.Device, r.Kernels, cli.Size(float64(r.HeapBytes)))
+	line("ranks", "%d (%s)%s, %s (%s), heaps of %s", r.Ranks, cli.Nodes(r.NodeSizes), over, r.Device, r.Kernels, cli.Size(float64(r.HeapBytes)))
 	var modes []string
-	for _, name := range slices.Sorted(maps.Keys(r.Modes)) {
-		modes = append(modes, fmt.Sprint(name, " ", r.Modes[name]))
+	for _, name := range slices.Sorted(maps.Keys(r.modes)) {
+		modes = append(modes, fmt.Sprint(name, " ", r.modes[name]))
 	}
 	label := "modes"
 	for some := range slices.Chunk(modes, 5) {
@@ -155,10 +156,16 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 		label = ""
 	}
 	if len(r.Faults) > 0 {
-		line("faults", "%s (rails %d, lost rails %d, late acknowledgements %d, late calls %d)", strings.Join(r.Faults, ", "), r.Rails, r.LostRails, r.LateAcks, r.LateCalls)
+		line("faults", "%s", strings.Join(r.Faults, ", "))
+	}
+	if r.rails > 0 {
+		line("network", "rails %d, lost rails %d, late acknowledgements %d", r.rails, r.LostRails, r.lateAcks)
+	}
+	if r.lateCalls > 0 {
+		line("late", "%s held back", cli.Count(r.lateCalls, "call"))
 	}
 	if r.Recoveries > 0 {
-		line("outages", "%d recoveries, lost ranks %v", r.Recoveries, r.LostRanks)
+		line("outages", "recoveries %d, lost ranks %v", r.Recoveries, r.LostRanks)
 	}
 	if r.RecoverySeconds > 0 {
 		line("", "%.2f s from the kill to the end of the next good round", r.RecoverySeconds)
@@ -169,7 +176,7 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 	if !r.Passed {
 		verdict = "FAILED"
 	}
-	line(verdict, "%d rounds in %.1f s with seed %d: wrong %d, hangs %d, errors %d", r.Rounds, r.Seconds, r.Seed, r.WrongRounds, r.Hangs, r.Errors)
+	line(verdict, "%s in %.1f s with seed %d: wrong %d, hangs %d, errors %d", cli.Count(r.Rounds, "round"), r.Seconds, r.Seed, r.WrongRounds, r.Hangs, r.Errors)
 	_, err := io.WriteString(w, text.String())
 	return err
 }

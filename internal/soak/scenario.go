@@ -55,14 +55,14 @@ func findScenario(name string) scenario {
 }
 
 func acknowledgedLate(r *report) error {
-	if r.LateAcks == 0 {
+	if r.lateAcks == 0 {
 		return errors.New("no acknowledgement outlasted its round; run more rounds")
 	}
 	return nil
 }
 
 func striped(r *report) error {
-	if r.Rails < 2 {
+	if r.rails < 2 {
 		return errors.New("no rank wrote on more than one rail; use --rails 2 or more, with --transport tcp if a rank has one port")
 	}
 	return nil

@@ -1,8 +1,8 @@
 package soak
 
 import (
-	"maps"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -11,23 +11,28 @@ import (
 	"github.com/shunter-ep/shunter/internal/launch"
 )
 
-func TestRoundsCoverEveryMode(t *testing.T) {
-	t.Parallel()
-	r, _ := soak(t, true, "--device cpu --nodes 2,1 --tokens 12 --hidden 200 --heap 16MiB --rounds 80 --full-every 40")
-	want := []string{
-		"bf16", "bulk", "by expert", "by rank", "cast", "decode", "fixed stride", "fp8", "full shape", "mask",
-		"node sums", "rank sums", "reused plan", "shared", "split",
-	}
-	if got := slices.Sorted(maps.Keys(r.Modes)); r.Rounds != 80 || r.Modes["full shape"] != 2 || !slices.Equal(got, want) {
-		t.Errorf("%d rounds had the modes %v", r.Rounds, r.Modes)
+// says requires a run to pass, and its text to match each pattern.
+func says(t *testing.T, flags string, patterns ...string) {
+	t.Helper()
+	stdout, stderr, status := execute(t, flags)
+	for _, pattern := range patterns {
+		if status != 0 || !regexp.MustCompile(pattern).MatchString(stdout) {
+			t.Fatalf("no %q, with exit status %d, in\n%s%s", pattern, status, stdout, stderr)
+		}
 	}
 }
 
-func TestFaultsLeaveProcessesExact(t *testing.T) {
-	r, _ := soak(t, true, small+"--processes --rounds 20 --fault delay,reorder,late")
-	if r.Rounds != 20 || r.LateAcks == 0 || r.LateCalls == 0 {
-		t.Errorf("got %+v", r)
+func TestRoundsCoverEveryMode(t *testing.T) {
+	t.Parallel()
+	want := []string{"nodes of 2 1", `full shape 2\b`, "passed +80 rounds"}
+	for mode := range strings.SplitSeq("bf16,bulk,by expert,by rank,cast,decode,fixed stride,fp8,mask,node sums,rank sums,reused plan,shared,split", ",") {
+		want = append(want, mode+" [1-9]")
 	}
+	says(t, "--device cpu --nodes 2,1 --tokens 12 --hidden 200 --heap 16MiB --rounds 80 --full-every 40", want...)
+}
+
+func TestFaultsLeaveProcessesExact(t *testing.T) {
+	says(t, small+"--processes --rounds 20 --fault delay,reorder,late", "passed +20 rounds", "late acknowledgements [1-9]", "calls? held back")
 }
 
 func TestLostRailsLeaveRoundsExact(t *testing.T) {
