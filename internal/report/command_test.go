@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -42,6 +43,7 @@ func TestFilesMayBeMissingOrCutShort(t *testing.T) {
 	must(t, os.Truncate(paths[2], 20))
 	must(t, os.Truncate(paths[3], 400))
 	must(t, os.Remove(paths[5]))
+	must(t, syscall.Mkfifo(paths[5], 0o600))
 	_, printed, err := report(t, dir)
 	must(t, err)
 	wantAll(t, printed, "Slow rank: Rank 1 (node0) is slow", "no trace of ranks 2 and 5", "trace of ranks 1 and 3 is cut short", "model-rank0002.trace is left out")

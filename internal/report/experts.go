@@ -105,13 +105,6 @@ func known(values []float64) []float64 {
 	return slices.DeleteFunc(slices.Clone(values), func(v float64) bool { return v < 0 })
 }
 
-func mean(values []float64) (sum float64) {
-	for _, v := range values {
-		sum += v
-	}
-	return sum / float64(max(len(values), 1))
-}
-
 // ratio compares a rank's rows with the usual rank's.
 func (e *experts) ratio(rank int) float64 { return max(e.byRank[rank], 0) / max(e.usualRank, 1) }
 

@@ -1,7 +1,6 @@
 package report
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -57,22 +56,3 @@ func duration(ns int64) string {
 }
 
 func size(bytes int64) string { return humanize.Bytes(uint64(max(bytes, 0))) }
-
-// quantile returns the value with that share of the others below it, rounding
-// down, or zero if there is none.
-func quantile[T cmp.Ordered](values []T, share float64) (zero T) {
-	if len(values) == 0 {
-		return zero
-	}
-	return slices.Sorted(slices.Values(values))[int(share*float64(len(values)-1))]
-}
-
-func median[T cmp.Ordered](values []T) T { return quantile(values, 0.5) }
-
-func each[T, U any](items []T, f func(T) U) []U {
-	results := make([]U, len(items))
-	for i, item := range items {
-		results[i] = f(item)
-	}
-	return results
-}

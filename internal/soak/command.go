@@ -4,7 +4,6 @@ package soak
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"os"
 	"slices"
@@ -42,22 +41,6 @@ type options struct {
 	scenario scenario
 	faults   faults
 }
-
-// job is what every rank is to do. Its fields are exported for package gob.
-type job struct {
-	// Nodes has the node of each rank.
-	Nodes             []int
-	Seed              uint64
-	Rounds, FullEvery int
-	// Tokens and Hidden bound a round's shape. With Fixed, rounds keep to them
-	// as far as their memory allows.
-	Tokens, Hidden int
-	Fixed          bool
-	// Outages are in the order of their rounds.
-	Outages []outage
-}
-
-func (j *job) nodes() int { return slices.Max(j.Nodes) + 1 }
 
 // Command returns the soak command.
 func Command() *cobra.Command { return command(nil) }
@@ -132,54 +115,4 @@ func (o *options) resolve() (err error) {
 		o.Device = cmp.Or(o.Device, device.CPU)
 	}
 	return nil
-}
-
-// prepare turns the flags into the job for a site.
-func (o *options) prepare(site *launch.Site) (*job, error) {
-	j := &job{
-		Nodes: site.Nodes, Seed: o.seed, Rounds: o.rounds, FullEvery: o.fullEvery,
-		Tokens: o.tokens, Hidden: o.hidden, Fixed: o.scenario.crowd,
-	}
-	if site.Device == device.CUDA && !o.given.Changed("full-every") {
-		j.FullEvery = gpuFullEvery
-	}
-	if name := o.faults.onNetwork(); name != "" && j.nodes() == 1 {
-		return nil, fmt.Errorf("the fault %s acts between nodes, but there is only one; split it with --nodes 2", name)
-	}
-	if err := j.planOutages(o.faults, o.scenario.outages); err != nil {
-		return nil, err
-	}
-	return j, j.fits(site)
-}
-
-// repeat returns the command that runs the same rounds up to the given number.
-func (o *options) repeat(j *job, kind string, rounds int) string {
-	words := []string{"shunter soak", fmt.Sprint("--seed ", j.Seed), fmt.Sprint("--rounds ", rounds), "--device " + kind}
-	// The default topology depends on the machine, so it is spelled out.
-	words = append(words, topologyFlags(launch.NodeSizes(j.Nodes)))
-	o.given.Visit(func(f *pflag.Flag) {
-		switch f.Name {
-		case "seed", "rounds", "device", "nodes", "ranks-per-node", "json", "trace":
-		case "fault":
-			words = append(words, "--fault "+strings.Join(o.faults.names(), ","))
-		case "processes":
-			if o.Processes {
-				words = append(words, "--processes")
-			}
-		default:
-			if value := strings.ReplaceAll(f.Value.String(), " ", ""); value != "" {
-				words = append(words, "--"+f.Name+" "+value)
-			}
-		}
-	})
-	return strings.Join(words, " ")
-}
-
-func topologyFlags(sizes []int) string {
-	for _, size := range sizes {
-		if size != sizes[0] {
-			return "--nodes " + strings.ReplaceAll(strings.Trim(fmt.Sprint(sizes), "[]"), " ", ",")
-		}
-	}
-	return fmt.Sprintf("--nodes %d --ranks-per-node %d", len(sizes), sizes[0])
 }

@@ -1,0 +1,67 @@
+package report
+
+import "github.com/shunter-ep/shunter/internal/trace"
+
+// rank is a trace with what follows from it alone.
+type rank struct {
+	*trace.Trace
+	turns map[uint32]turn
+	// offsetNs moves the rank's times to the timeline.
+	offsetNs int64
+}
+
+// turn is a rank's part in a round that it has sent.
+type turn struct {
+	*trace.Round
+	// sentNs is when the letter went out, and heardNs when the wait for all others'
+	// ended, if heard.
+	sentNs, heardNs int64
+	heard           bool
+	// waitNs is the time of the round's waits.
+	waitNs int64
+	// ownNs is the time since the previous round's send in which the rank did not
+	// wait, and outsideNs the part of that between steps. Both need timed.
+	ownNs, outsideNs int64
+	timed            bool
+}
+
+func newRank(t *trace.Trace) *rank {
+	r := &rank{Trace: t, turns: map[uint32]turn{}}
+	for i := range t.Rounds {
+		now, sent := turn{Round: &t.Rounds[i]}, false
+		for _, step := range now.Steps {
+			switch {
+			case step.Sends():
+				now.sentNs, sent = step.EndNs(), true
+			case step.Waits():
+				now.waitNs += step.Ns
+			}
+			// The last waits before a failure may have ended without their letters.
+			if step.Name == trace.Wait && (t.Failure == nil || i < len(t.Rounds)-2) {
+				now.heardNs, now.heard = step.EndNs(), true
+			}
+		}
+		if before, ok := r.turns[now.Number-1]; ok && sent {
+			now.timeSince(before.sentNs, t.Rounds[max(i-overlapping, 0):i+1])
+		}
+		if sent {
+			r.turns[now.Number] = now
+		}
+	}
+	return r
+}
+
+// overlapping is how many earlier rounds may still take steps between two sends.
+const overlapping = 2
+
+func (t *turn) timeSince(fromNs int64, rounds []trace.Round) {
+	t.ownNs, t.outsideNs, t.timed = t.sentNs-fromNs, t.sentNs-fromNs, true
+	for _, round := range rounds {
+		for _, step := range round.Steps {
+			within := max(min(step.EndNs(), t.sentNs)-max(step.BeginNs, fromNs), 0)
+			if t.outsideNs -= within; step.Waits() {
+				t.ownNs -= within
+			}
+		}
+	}
+}
