@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
-# Runs the routine GPU tests on a machine that has an NVIDIA driver but no Go.
+# Runs the GPU tests on a machine that has an NVIDIA driver but no Go.
 #
-#   scripts/gpu-tests.sh build DIR       where Go is: puts the programs and this script in DIR
-#   DIR/gpu-tests.sh run DIR [PART...]   where the GPU is: runs all parts or those named, within 10 minutes
+#   scripts/gpu-tests.sh build DIR     where Go is: puts the programs and this script in DIR
+#   DIR/gpu-tests.sh run DIR           where the GPU is: runs the routine suite
+#   DIR/gpu-tests.sh run DIR faults    runs the suite of faults and recovery
+#   DIR/gpu-tests.sh run DIR PART...   runs the named parts of either
 #
+# A run ends within 5 minutes.
 # Each part's output goes to a file in LOGS (DIR/logs). A part that fails does not
 # stop the later ones. All ranks share the machine, and talk over loopback.
 set -euo pipefail
@@ -32,8 +35,8 @@ build() {
 part() {
 	local name=$1 limit=$2 start=$SECONDS status=0 verdict=ok log=$logs/$1.log
 	shift 2
-	[[ -z $wanted || " $wanted " = *" $name "* ]] || return 0
-	ran+=("$name")
+	[[ " $wanted " = *" $suite "* || " $wanted " = *" $name "* ]] || return 0
+	ran+=("$suite" "$name")
 	limit=$((limit < budget - SECONDS ? limit : budget - SECONDS))
 	if ((limit <= 0)); then
 		printf '%-10s FAILED: no time was left\n' "$name"
@@ -56,7 +59,7 @@ part() {
 }
 
 run() {
-	local budget=580 failed=0 ran=() logs name gpu='/^(hopper|ampere)$'
+	local budget=290 failed=0 ran=() suite=routine logs name gpu='/^(hopper|ampere)$'
 	[ -x "$dir/conformance.test" ] || fail "$dir has no tests; fill it with: scripts/gpu-tests.sh build DIR"
 	[ -e /dev/nvidiactl ] || fail "this machine has no NVIDIA GPU; make test runs these tests on the emulator"
 	logs=$(realpath -m "${LOGS:-$dir/logs}")
@@ -74,10 +77,12 @@ run() {
 	part recorder 20 ./conformance.test -test.v -test.run="TestRecorder$gpu"
 	part placement 20 ./conformance.test -test.v -test.run="TestAGraphFollowsASwappedTable$gpu"
 	part graphs 90 ./conformance.test -test.v -test.run="TestGraphs$gpu"
-	part recovery 90 ./conformance.test -test.v -test.run="TestRecovery$gpu"
-	part shrinking 90 ./conformance.test -test.v -test.run="TestShrinking$gpu"
 	part api 60 ./shunter.test -test.v -test.run='^Test'
 	part tables 30 ./bench.test -test.v -test.run='TestATableIsComparedWithTheDefault/^cuda'
+
+	suite=faults
+	part recovery 90 ./conformance.test -test.v -test.run="TestRecovery$gpu"
+	part shrinking 90 ./conformance.test -test.v -test.run="TestShrinking$gpu"
 	part stalls 30 ./stalltest.test -test.v -test.run=TestOnTheGPU
 	# These two freeze and kill processes in the middle of a round.
 	part kills 60 env SHUNTER_TEST_LONG=1 ./stalltest.test -test.v -test.run=TestFaultsOfProcessesOnOneGPU
@@ -93,4 +98,5 @@ run() {
 [ "$1" = run ] || mkdir -p "$2"
 [ -d "$2" ] || fail "$2 is not a folder"
 dir=$(cd "$2" && pwd) wanted=${*:3}
+: "${wanted:=routine}"
 "$1"

@@ -19,6 +19,8 @@ def matrices(batch, width=64):
 
 
 def experts(routed, mine):
+    if not torch.compiler.is_compiling() and len(routed.rows) == 0:
+        return routed.rows @ mine.sum(0)
     return torch.nn.functional.grouped_mm(routed.rows, mine, offs=routed.ends).tanh()
 
 

@@ -71,7 +71,8 @@ def test_a_rank_that_is_left_out_is_told_so():
 
 
 def test_the_second_api_recovers_too(rank):
-    buffer = deep_ep.ElasticBuffer(rank.group, num_max_tokens_per_rank=CAP, hidden=256, explicitly_destroy=True)
+    with variables(SHUNTER_DEVICE=rank.device.type):
+        buffer = deep_ep.ElasticBuffer(rank.group, num_max_tokens_per_rank=CAP, hidden=256, explicitly_destroy=True)
     x, ids, weights = Batch((CAP,) * 4).inputs(rank.number, rank.device)
     torch.distributed.barrier()
     if rank.number == 1:
@@ -90,6 +91,7 @@ def test_the_second_api_recovers_too(rank):
 
 def test_ranks_that_go_silent_are_masked(rank):
     """As in DeepEP's own test, one misses a dispatch, one a combine and one the cleaning."""
+    rank.buffer()  # On a GPU the first group compiles the kernels, which takes longer than this timeout.
     with variables(SHUNTER_TIMEOUT=3, SHUNTER_DEVICE=rank.device.type):
         buffer = deep_ep.Buffer(rank.group, 0, 1 << 24, True, explicitly_destroy=True, enable_shrink=True)
     me, device = rank.number, rank.device
