@@ -66,6 +66,18 @@ func (g *Group) NewPlacer(ctx context.Context, p *Placement, seatsPerRank int) (
 	return &Placer{group: g, number: number, seats: g.Size() * max(seatsPerRank, (*placement.Table)(p).SeatsPerRank())}, nil
 }
 
+// Placers returns the group's placers that this rank has not freed, the oldest first.
+// It is not collective. A rank that comes into a running group gets from it those that
+// the others made in its absence.
+func (g *Group) Placers() (placers []*Placer) {
+	for _, number := range g.engine.Placers() {
+		if table, seatsPerRank := g.engine.Table(number); table != nil {
+			placers = append(placers, &Placer{group: g, number: number, seats: g.Size() * seatsPerRank})
+		}
+	}
+	return placers
+}
+
 func (g *Group) install(ctx context.Context, in engine.Installation, p *Placement) (engine.Placer, error) {
 	if p == nil {
 		in.Reason = errors.New("it is nil")
@@ -80,6 +92,17 @@ func (g *Group) install(ctx context.Context, in engine.Installation, p *Placemen
 
 // Seats returns the seats of all ranks, which a plan takes as its Experts. It never changes.
 func (p *Placer) Seats() int { return p.seats }
+
+// Placement returns a copy of the table in force, or nil if the placer was freed. A
+// recovery gives all ranks the same, so a rank that was lost may find a new one.
+func (p *Placer) Placement() *Placement {
+	text, _ := p.group.engine.Table(p.number)
+	table, err := placement.Decode(text)
+	if err != nil {
+		return nil
+	}
+	return (*Placement)(table)
+}
 
 // Swap is collective, and replaces the table for later calls and replays of graphs.
 // Calls of Place on a Stream of the caller's must have ended. If any rank's table is

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/shunter-ep/shunter"
@@ -26,14 +28,44 @@ func placedIDs(ctx context.Context, g *shunter.Group, placer *shunter.Placer, ta
 	if err := placer.Place(ctx, shunter.PlaceArgs{Tokens: len(ids) / 3, TopK: 3, IDs: b, Out: b}); err != nil {
 		return b, err
 	}
-	view := placement.View{Rank: g.Rank(), SeatsPerRank: placer.Seats() / g.Size(), Nodes: []int{0, 0, 1, 1}}
+	view := placement.View{Rank: g.Rank(), SeatsPerRank: placer.Seats() / g.Size(), Nodes: []int{0, 0, 1, 1}, Lost: make([]bool, g.Size())}
+	for _, rank := range g.Lost() {
+		view.Lost[rank] = true
+	}
 	if got, want := download[int64](b), (*placement.Table)(table).Seats(view, 3, ids); !slices.Equal(got, want) {
 		return b, fmt.Errorf("the seats are %v, wanted %v", got, want)
 	}
 	return b, nil
 }
 
-// Each row lists its token's ids, so a seat can tell whether it was meant.
+// reachSeats returns how many rows have come to a rank's seats. Each row lists its
+// token's ids, so a seat can tell whether it was meant.
+func reachSeats(ctx context.Context, g *shunter.Group, placer *shunter.Placer, table *shunter.Placement, ids []int64) (arrived int, _ error) {
+	seats, err := placedIDs(ctx, g, placer, table, ids)
+	if err != nil {
+		return 0, err
+	}
+	plan, err := g.Plan(ctx, shunter.PlanArgs{Tokens: len(ids) / 3, TopK: 3, Experts: placer.Seats(), IDs: seats, Layout: shunter.ByExpert})
+	if err != nil {
+		return 0, err
+	}
+	out, counts := must(g.Alloc(24*plan.Rows())), must(g.Alloc(4*placer.Seats()/g.Size()))
+	if err := g.Dispatch(ctx, plan, shunter.DispatchArgs{In: upload(g, ids), RowBytes: 24, Out: out, Counts: counts}); err != nil {
+		return 0, err
+	}
+	rows := download[int64](out)
+	for seat, count := range download[int32](counts) {
+		for range count {
+			if expert := table.Ranks[g.Rank()][seat]; !slices.Contains(rows[:3], int64(expert)) {
+				return 0, fmt.Errorf("expert %d got a token that chose %v", expert, rows[:3])
+			}
+			rows = rows[3:]
+			arrived++
+		}
+	}
+	return arrived, nil
+}
+
 func TestRowsReachACopyOfTheirExpert(t *testing.T) {
 	onBothDevices(t, func(t *testing.T, device string) {
 		const tokens, seatsPerRank = 90, 4
@@ -42,22 +74,7 @@ func TestRowsReachACopyOfTheirExpert(t *testing.T) {
 			placer := must(g.NewPlacer(ctx, hotFirst, seatsPerRank))
 			ids := workload.Routing{Experts: 6, TopK: 3}.IDs(g.Rank(), tokens)
 			for _, table := range []*shunter.Placement{hotFirst, hotLast} {
-				seats := must(placedIDs(ctx, g, placer, table, ids))
-				plan := must(g.Plan(ctx, shunter.PlanArgs{Tokens: tokens, TopK: 3, Experts: placer.Seats(), IDs: seats, Layout: shunter.ByExpert}))
-				out, counts := must(g.Alloc(24*plan.Rows())), must(g.Alloc(4*seatsPerRank))
-				if err := g.Dispatch(ctx, plan, shunter.DispatchArgs{In: upload(g, ids), RowBytes: 24, Out: out, Counts: counts}); err != nil {
-					return err
-				}
-				rows := download[int64](out)
-				for seat, count := range download[int32](counts) {
-					for range count {
-						if expert := table.Ranks[g.Rank()][seat]; !slices.Contains(rows[:3], int64(expert)) {
-							return fmt.Errorf("expert %d got a token that chose %v", expert, rows[:3])
-						}
-						rows = rows[3:]
-						arrived[g.Rank()]++
-					}
-				}
+				arrived[g.Rank()] += must(reachSeats(ctx, g, placer, table, ids))
 				if err := placer.Swap(ctx, hotLast); err != nil {
 					return err
 				}
@@ -71,6 +88,77 @@ func TestRowsReachACopyOfTheirExpert(t *testing.T) {
 		}
 	})
 }
+
+func TestPlacersAcrossRecoveries(t *testing.T) {
+	onBothDevices(t, func(t *testing.T, device string) {
+		const tokens = 12
+		groups := join(t, shunter.Config{Size: 4, RanksPerNode: 2, Device: device})
+		idsOf := func(g *shunter.Group) []int64 { return workload.Routing{Experts: 6, TopK: 3}.IDs(g.Rank(), tokens) }
+		// Every choice must arrive, but those of the experts that have no copy left.
+		expect := func(groups []*shunter.Group, index int, table *shunter.Placement, orphans ...int64) {
+			t.Helper()
+			var missing atomic.Int64
+			onAll(t, groups, func(ctx context.Context, g *shunter.Group) error {
+				placers, ids := g.Placers(), idsOf(g)
+				if len(placers) <= index || fmt.Sprint(placers[index].Placement()) != fmt.Sprint(table) {
+					return fmt.Errorf("of its %d placers, number %d does not have the table %v", len(placers), index, table)
+				}
+				arrived, err := reachSeats(ctx, g, placers[index], table, ids)
+				missing.Add(int64(len(slices.DeleteFunc(ids, func(id int64) bool { return slices.Contains(orphans, id) })) - arrived))
+				return err
+			})
+			if missing.Load() != 0 {
+				t.Fatalf("%d rows are missing under the table %v", missing.Load(), table)
+			}
+		}
+		recoverWith := func(groups []*shunter.Group, ranks ...int) {
+			t.Helper()
+			onAll(t, groups, func(ctx context.Context, g *shunter.Group) error { return g.Recover(ctx, ranks...) })
+		}
+		onAll(t, groups, func(ctx context.Context, g *shunter.Group) error {
+			must(g.NewPlacer(ctx, hotFirst, 4))
+			// Only the rank that will hand its tables on keeps this one.
+			if spare := must(g.NewPlacer(ctx, hotFirst, 0)); g.Rank() != 1 {
+				return spare.Free()
+			}
+			return nil
+		})
+		rest := groups[1:]
+		recoverWith(rest, 1, 2, 3)
+		expect(rest, 0, hotFirst, 1)
+		if spare := groups[1].Placers()[1]; len(groups[2].Placers()) != 1 || spare.Free() != nil || spare.Placement() != nil {
+			t.Fatal("a placer that was freed has a table")
+		}
+
+		onAll(t, rest, func(ctx context.Context, g *shunter.Group) error {
+			return must(g.Placers()[0], errOf(g.NewPlacer(ctx, hotFirst, 0))).Swap(ctx, hotLast)
+		})
+		expect(rest, 0, hotLast, 3, 4)
+		expect(rest, 1, hotFirst, 1)
+
+		recoverWith(groups, 0, 1, 2, 3)
+		expect(groups, 0, hotLast)
+		expect(groups, 1, hotFirst)
+
+		c := shunter.Config{Rank: 3, RanksPerNode: 2, Device: device, SMs: 2, Invitation: groups[0].Invitation(), Logger: slog.New(slog.DiscardHandler)}
+		joined := make(chan error, 1)
+		must(0, groups[3].Close())
+		go func() {
+			g, err := shunter.Join(t.Context(), c)
+			if err == nil {
+				groups[3] = g
+			}
+			joined <- err
+		}()
+		recoverWith(groups[:3], 0, 1, 2, 3)
+		must(0, <-joined)
+		expect(groups, 1, hotFirst)
+		onAll(t, groups, func(ctx context.Context, g *shunter.Group) error { return g.Placers()[0].Swap(ctx, hotFirst) })
+		expect(groups, 0, hotFirst)
+	})
+}
+
+func errOf[T any](_ T, err error) error { return err }
 
 func TestABadTableLeavesTheOldOneInForce(t *testing.T) {
 	onAll(t, join(t, shunter.Config{Size: 4, RanksPerNode: 2, Device: shunter.CPU}), func(ctx context.Context, g *shunter.Group) error {

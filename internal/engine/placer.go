@@ -28,6 +28,13 @@ type placers struct {
 	placing layout.Placing
 }
 
+func (ps *placers) put(number Placer, p *placer) {
+	if ps.all == nil {
+		ps.all = map[Placer]*placer{}
+	}
+	ps.all[number] = p
+}
+
 type placer struct {
 	table        *placement.Table
 	seatsPerRank int
@@ -77,10 +84,7 @@ func (g *Group) Install(ctx context.Context, in Installation) (Placer, error) {
 		g.placers.last++
 		in.Placer = g.placers.last
 	}
-	if g.placers.all == nil {
-		g.placers.all = map[Placer]*placer{}
-	}
-	g.placers.all[in.Placer] = p
+	g.placers.put(in.Placer, p)
 	return in.Placer, nil
 }
 

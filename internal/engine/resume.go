@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
@@ -16,6 +17,8 @@ type history struct {
 	// Epoch is the group's field of that name, and so 0 in a new process.
 	Epoch uint64
 	UUID  string
+	// Tables is the digest of the rank's placers.
+	Tables string
 	// The next epoch counts on from the highest of each of these.
 	Next            layout.Round
 	Mappings, Lanes int
@@ -26,11 +29,14 @@ type history struct {
 type legacy struct {
 	Charter charter
 	Shared  []deed
+	// Placers is left out if all ranks have the same.
+	Placers []bequest
 }
 
 // resume is collective, and sets a later epoch up, in a new process too.
 func (g *Group) resume(ctx context.Context) (err error) {
-	mine := history{Epoch: g.epoch, Next: g.next, Mappings: g.mappings, Placers: g.placers.last}
+	bequests := g.bequests()
+	mine := history{Epoch: g.epoch, Tables: digest(bequests), Next: g.next, Mappings: g.mappings, Placers: g.placers.last}
 	if g.device == nil {
 		err = g.openDevice()
 	} else {
@@ -47,7 +53,10 @@ func (g *Group) resume(ctx context.Context) (err error) {
 	elder, pooled := pool(histories)
 	var own legacy
 	if elder == g.rank {
-		own = legacy{g.charter, g.deeds()}
+		own = legacy{Charter: g.charter, Shared: g.deeds()}
+		if slices.ContainsFunc(histories, func(h history) bool { return h.Tables != "" && h.Tables != mine.Tables }) {
+			own.Placers = bequests
+		}
 	}
 	legacies, err := cluster.Gather(ctx, g.member, own)
 	if err != nil {
@@ -57,6 +66,9 @@ func (g *Group) resume(ctx context.Context) (err error) {
 		err = g.succeed(legacies[elder].Charter, histories)
 	} else {
 		err = g.unmap(histories)
+	}
+	if err == nil {
+		err = g.inherit(legacies[elder].Placers)
 	}
 	if err == nil {
 		g.mappings, g.placers.last = pooled.Mappings, pooled.Placers
