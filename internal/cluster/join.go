@@ -47,6 +47,8 @@ type (
 	report struct {
 		Lowest  int // The lowest rank whose counter it reaches.
 		Failure string
+		// Gone is set if it has failed because another rank no longer listens.
+		Gone bool
 	}
 )
 
@@ -339,12 +341,15 @@ func (j *joining) connect(ctx context.Context) error {
 	} else if own == nil {
 		mine.Lowest, own = j.lowestReachable(trying)
 	}
-	mine.Failure = errorText(own)
+	mine.Failure, mine.Gone = errorText(own), turnedAway(own)
 	all, err := step(ctx, j.meeting, mine)
 	if err != nil {
 		return errors.Join(own, err)
 	}
 	if err := firstFailure(m.hosts, column(all, func(r report) string { return r.Failure }), m.rank, own); err != nil {
+		if j.view.Epoch > 0 && slices.ContainsFunc(all, func(r report) bool { return r.Gone }) {
+			return fmt.Errorf("%w: %w", errUnfinished, err)
+		}
 		return err
 	}
 	if j.view.Epoch == 0 {

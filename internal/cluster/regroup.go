@@ -35,8 +35,14 @@ func (m *Member) Regroup(ctx context.Context, wish Wish) (*Member, error) {
 	wish.Ranks = slices.Compact(slices.Sorted(slices.Values(wish.Ranks)))
 	m.Leave()
 	d := m.door
-	ctx, cancel := context.WithCancelCause(ctx)
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	// A dialer would meet a deadline before the context does, and blame the network.
+	caller := ctx
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(caller))
 	defer cancel(nil)
+	defer context.AfterFunc(caller, func() { cancel(context.Cause(caller)) })()
 	defer context.AfterFunc(d.life, func() { cancel(ErrClosed) })()
 	d.mu.Lock()
 	d.applying, d.resigned = true, d.resigned || m.Struck(m.rank) != nil
@@ -211,6 +217,10 @@ func (s *session) read(ctx context.Context, within time.Duration) (f frame, err 
 }
 
 func (s *session) gather(ctx context.Context, mine []byte) ([][]byte, error) {
+	// What has failed because this rank gave up is no concern of the others.
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
 	// If the chair has hung up, the next read says so.
 	(&visitor{conn: s.conn}).send(frame{kind: frameStep, body: mine}.appendTo(nil), greetingTimeout)
 	all := make([][]byte, s.size)

@@ -225,9 +225,13 @@ func (g *Group) BareTime(ctx context.Context, bytesPerLink int64) (time.Duration
 	if err != nil {
 		return 0, err
 	}
+	first := 0
+	for g.member.Lost(first) {
+		first++
+	}
 	for rank, bytes := range sizes {
-		if bytes != sizes[0] || bytes < 0 {
-			return 0, fmt.Errorf("shunter: the bytes to time must be the same on all ranks and not negative, but are %d on %s and %d on %s", sizes[0], g.name(0), bytes, g.name(rank))
+		if !g.member.Lost(rank) && (bytes != sizes[first] || bytes < 0) {
+			return 0, fmt.Errorf("shunter: the bytes to time must be the same on all ranks and not negative, but are %d on %s and %d on %s", sizes[first], g.name(first), bytes, g.name(rank))
 		}
 	}
 	defer n.proxy.Resume()

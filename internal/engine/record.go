@@ -234,16 +234,28 @@ func (g *Group) WriteTrace(dir string) (string, error) {
 	return path, nil
 }
 
+func traced(failure error) *trace.Failure {
+	f := &trace.Failure{Message: strings.TrimPrefix(failure.Error(), "shunter: ")}
+	if e, ok := errors.AsType[*Error](failure); ok {
+		f.Cause, f.Ranks = string(e.Cause), e.Ranks
+	}
+	return f
+}
+
+// note keeps a failure for later traces, unless an earlier one has broken the group.
+func (r *recorder) note(failure error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.failure = cmp.Or(r.failure, traced(failure))
+}
+
 // recordFailure writes the trace of a failure that has broken the group, unless it
 // has already, and returns the failure. The process may then exit.
 func (g *Group) recordFailure(failure error) error {
 	if failure == nil {
 		return nil
 	}
-	r, f := &g.recorder, &trace.Failure{Message: strings.TrimPrefix(failure.Error(), "shunter: ")}
-	if e, ok := errors.AsType[*Error](failure); ok {
-		f.Cause, f.Ranks = string(e.Cause), e.Ranks
-	}
+	r, f := &g.recorder, traced(failure)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.closed == nil || r.failure != nil && r.failure.Message == f.Message {

@@ -18,7 +18,7 @@ import (
 // brings together make their slots, mail and links anew, so that nothing which was
 // under way, and no rank that was left out, can reach a later round.
 
-// mostMusters bounds how often a recovery starts over because another rank has gone.
+// mostMusters bounds how often a recovery starts over because another rank has gone or frozen.
 const mostMusters = 4
 
 // Recover is collective among the ranks that go on, and makes the group work again
@@ -43,7 +43,7 @@ func (g *Group) recover(ctx context.Context, wish cluster.Wish) (err error) {
 	defer context.AfterFunc(g.life, func() { cancel(ErrClosed) })()
 	g.settle(ctx)
 	for range mostMusters {
-		if err = g.regroup(ctx, wish); err == nil {
+		if err = g.regroup(ctx, wish); err == nil && g.life.Err() == nil {
 			g.failure = nil
 			return nil
 		}
@@ -56,6 +56,8 @@ func (g *Group) recover(ctx context.Context, wish cluster.Wish) (err error) {
 	}
 	// The other ranks have the same error, or else learn from this one's leaving.
 	g.failure = g.unrecovered(errors.Join(err, g.retire(ctx)))
+	g.abort()
+	g.recorder.note(g.failure)
 	return g.failure
 }
 
@@ -69,7 +71,17 @@ func (g *Group) regroup(ctx context.Context, wish cluster.Wish) error {
 		return err
 	}
 	g.swap(func() { g.member = member })
-	return g.resume(ctx)
+	// A rank that gives up leaves first, so that the others start over and do not share its error.
+	resuming, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	stop := context.AfterFunc(ctx, func() {
+		member.Leave()
+		cancel()
+	})
+	if err = g.resume(resuming); !stop() {
+		return context.Cause(ctx)
+	}
+	return err
 }
 
 // settle lets the calls that have been made come to their end, good or bad.

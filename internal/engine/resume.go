@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
@@ -33,8 +34,26 @@ type legacy struct {
 	Placers []bequest
 }
 
-// resume is collective, and sets a later epoch up, in a new process too.
-func (g *Group) resume(ctx context.Context) (err error) {
+// confirmTime is how long a rank whose resuming has failed waits to hear that all others' has.
+const confirmTime = 5 * time.Second
+
+// resume is collective, and sets a later epoch up, in a new process too. Its error wraps
+// cluster.ErrGone unless all ranks are there to share it: the going of one also fails
+// the work that others had with it, and some may learn of that first.
+func (g *Group) resume(ctx context.Context) error {
+	err := g.reopen(ctx)
+	if err == nil || errors.Is(err, cluster.ErrGone) {
+		return err
+	}
+	confirming, cancel := context.WithTimeout(ctx, confirmTime)
+	defer cancel()
+	if g.member.Agree(confirming, nil) != nil && ctx.Err() == nil {
+		return fmt.Errorf("%w: %w", cluster.ErrGone, err)
+	}
+	return err
+}
+
+func (g *Group) reopen(ctx context.Context) (err error) {
 	bequests := g.bequests()
 	mine := history{Epoch: g.epoch, Tables: digest(bequests), Next: g.next, Mappings: g.mappings, Placers: g.placers.last}
 	if g.device == nil {
