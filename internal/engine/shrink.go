@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
@@ -130,63 +129,5 @@ func (g *Group) CleanMask(ctx context.Context, stream device.Stream) error {
 	if err := g.sync(ctx, stream); g.failure == nil && (err != nil || len(g.Lost()) == 0) || g.closed {
 		return err
 	}
-	return g.recover(ctx, cluster.Wish{Readmit: true})
-}
-
-// mend recovers a group that has shrunk, if this call is an occasion for it on all
-// ranks. A failure is kept in the group.
-func (g *Group) mend(ctx context.Context, q device.Queue) {
-	s := &g.shrink
-	if !g.settings.Shrink || g.closed || g.failure != nil || s.uncombined > 0 {
-		return
-	}
-	alone := s.struck.Has(g.rank)
-	if (s.pardoned || g.amended() && !alone) && s.vetoes < mostVetoes && !g.device.Capturing(q.Stream) {
-		if skip, ok := g.awaitOccasion(ctx, q.Stream); ok {
-			_ = g.recover(ctx, cluster.Wish{Skip: skip, Readmit: s.pardoned})
-		}
-	}
-	s.passed.Add(1)
-}
-
-// awaitOccasion reports whether all ranks that count are ready for a recovery, and
-// returns those that do not count or have not come by the deadline.
-func (g *Group) awaitOccasion(ctx context.Context, stream device.Stream) (skip []int, ok bool) {
-	s, member := &g.shrink, g.member
-	if g.device.Sync(ctx, stream) != nil || ctx.Err() != nil || g.Troubled() {
-		return nil, false
-	}
-	ready := 2*s.passed.Load() + 1
-	s.marking.Lock()
-	member.Mark(ready)
-	s.marking.Unlock()
-	start := time.Now()
-	waiting, cancel := context.WithTimeout(ctx, g.settings.Timeout)
-	defer cancel()
-	for {
-		_, stirred := member.Roll()
-		skip, ok = nil, true
-		for rank := range g.size {
-			switch mark := member.MarkOf(rank); {
-			case s.struck.Has(rank) || member.Struck(rank) != nil || s.struck.Has(g.rank):
-				skip = append(skip, rank)
-			case mark > ready:
-				if time.Since(start) >= layout.StallNs {
-					s.vetoes++
-				}
-				return nil, false
-			case mark < ready && member.Attendance(rank).Presence < cluster.Closed:
-				skip, ok = append(skip, rank), false
-			}
-		}
-		if ok || waiting.Err() != nil {
-			return skip, true
-		}
-		select {
-		case <-stirred:
-		case <-waiting.Done():
-		case <-g.life.Done():
-			return nil, false
-		}
-	}
+	return g.recoverAndWarn(ctx, cluster.Wish{Readmit: true})
 }

@@ -76,7 +76,7 @@ func pageMessages(t *testing.T) (messages []string) {
 		messages = append(messages, g.brokenBy(&v).Error())
 	}
 	v.Cause = diagnosis.CauseDead
-	messages = append(messages, g.lossWarning(&v))
+	messages = append(messages, g.lossWarning(&v), g.lossWarning(g.lateness(3)))
 	messages = append(messages, recoveryMessages(t)...)
 	v.Cause, v.Ranks, v.Awaited = diagnosis.CauseCancelled, []int{1}, []int{3}
 	messages = append(messages, g.brokenBy(&v).Error())

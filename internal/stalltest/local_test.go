@@ -37,12 +37,15 @@ type spec struct {
 	Meshed bool
 	// Idle has a process rest for that long after its first layer, and then end.
 	Idle time.Duration
+	// Shrink has a process report its masks, and leave a trace in Traces with each.
+	Shrink          bool
+	Traces, Metrics string
 }
 
 func (s spec) settings() engine.Settings {
 	settings := engine.Settings{
 		Device: s.Device, NodeSizes: s.Nodes, Transport: "tcp", Heap: 1, RaiseHeap: true, SMs: 1,
-		Timeout: s.Timeout, FirstRound: s.First, Getenv: func(string) string { return "" },
+		Timeout: s.Timeout, FirstRound: s.First, Shrink: s.Shrink, Metrics: s.Metrics, Getenv: func(string) string { return "" },
 	}
 	for _, size := range s.Nodes {
 		settings.Size += size
@@ -58,6 +61,8 @@ type team struct {
 	ranks []*rank
 	links []*faulty.Endpoint
 	log   logbook
+	// linking, if set, is called when a rank has made its links.
+	linking func(rank int)
 }
 
 func join(t *testing.T, s spec) *team {
@@ -65,13 +70,16 @@ func join(t *testing.T, s spec) *team {
 	m := &team{links: make([]*faulty.Endpoint, settings.Size)}
 	settings.Log = m.log.logger()
 	settings.WrapEndpoint = func(rank int, inner transport.Endpoint) transport.Endpoint {
+		if m.linking != nil {
+			m.linking(rank)
+		}
 		m.links[rank] = faulty.Wrap(inner, uint64(rank), faulty.Faults{})
 		return m.links[rank]
 	}
 	groups := connect(t, settings, s.Meshed)
 	t.Cleanup(func() { must(t, each(groups, (*engine.Group).Close)...) })
 	for _, g := range groups {
-		r, err := newRank(g, s.Split)
+		r, err := newRank(g, s)
 		must(t, err)
 		m.ranks = append(m.ranks, r)
 	}

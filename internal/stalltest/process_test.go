@@ -11,6 +11,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	signals "os/signal"
 	"slices"
 	"syscall"
 	"testing"
@@ -35,7 +36,9 @@ type report struct {
 	outcome
 	At time.Time
 	// Used is the processor time of a rest.
-	Used time.Duration
+	Used  time.Duration
+	Lost  []int
+	Epoch uint64
 }
 
 // serve runs layers until one fails, and then exits as a crashing program would,
@@ -61,15 +64,20 @@ func serve(text string) error {
 	if err != nil {
 		return err
 	}
-	r, err := newRank(g, o.Spec.Split)
+	r, err := newRank(g, o.Spec)
 	if err != nil {
 		return err
 	}
 	if err := r.layer(ctx); err != nil {
 		return err
 	}
+	asked := make(chan os.Signal, 1)
+	signals.Notify(asked, syscall.SIGUSR1)
 	if err := out.Encode(report{}); err != nil {
 		return err
+	}
+	if o.Spec.Shrink {
+		return out.Encode(report{outcome: outcomeOf(r.shrinkForGood(ctx, out, o.Spec.Traces, func() bool { return len(asked) > 0 }))})
 	}
 	if o.Spec.Idle > 0 {
 		before := processorTime()

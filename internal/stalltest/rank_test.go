@@ -43,9 +43,11 @@ type rank struct {
 
 const hidden = 16
 
-func newRank(g *engine.Group, split bool) (r *rank, err error) {
-	r = &rank{Group: g, split: split}
-	r.plan, err = g.NewPlan(plan.Shape{Tokens: 1, TopK: 1, Experts: g.Size(), Tree: plan.Tree{Ranks: true, Nodes: true}, Capacity: true, Cap: 1})
+func newRank(g *engine.Group, s spec) (r *rank, err error) {
+	r = &rank{Group: g, split: s.Split}
+	// Only a call without partial sums can do without a rank.
+	tree := plan.Tree{Ranks: !s.Shrink, Nodes: !s.Shrink}
+	r.plan, err = g.NewPlan(plan.Shape{Tokens: 1, TopK: 1, Experts: g.Size(), ByExpert: s.Shrink, Tree: tree, Capacity: true, Cap: 1})
 	alloc := func(bytes int64) (s mem.Span) {
 		if err == nil {
 			s, err = g.Alloc(bytes)
@@ -163,6 +165,12 @@ func (l *logbook) warnings() []string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return slices.Clone(l.lines)
+}
+
+func (l *logbook) forget() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.lines = nil
 }
 
 func wantOneWarning(t *testing.T, warnings []string, ranks ...int) {
