@@ -82,7 +82,8 @@ type monitor struct {
 	doomed, alarmed time.Duration
 	quit            bool
 	// since is when it first saw the wait at the step lasting, in a group that shrinks.
-	since time.Duration
+	// struckAt is when it last learned of a strike.
+	since, struckAt time.Duration
 	hearing
 }
 

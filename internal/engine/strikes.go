@@ -3,6 +3,7 @@ package engine
 import (
 	"encoding/json"
 	"slices"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/diagnosis"
@@ -12,6 +13,11 @@ import (
 // This is the monitor's part in a group that shrinks. The reason for a strike is
 // a verdict.
 
+// catchUpTime is how long after a strike no rank is struck off for lateness. One that
+// was waiting for the culprit is as overdue in the next round, through no fault of its
+// own. It must leave room for two verdicts within verdictTime.
+const catchUpTime = 2 * time.Second
+
 // followStrikes acts on the strikes and marks of all ranks, and reports whether
 // more is likely to happen soon.
 func (m *monitor) followStrikes() (unsettled bool) {
@@ -20,6 +26,7 @@ func (m *monitor) followStrikes() (unsettled bool) {
 	for rank := range g.size {
 		if member.Struck(rank) != nil && !g.shrink.struck.Has(rank) {
 			g.strike(rank, true)
+			m.struckAt = m.now
 		}
 		if presence := m.attendance(rank).Presence; presence != cluster.Lost {
 			unsettled, highest = unsettled || presence >= cluster.Closed, max(highest, member.MarkOf(rank))
@@ -93,6 +100,9 @@ func (m *monitor) strikeCulprits(e diagnosis.Evidence, v *diagnosis.Verdict) boo
 			}
 		}
 		return false
+	}
+	if m.struckAt != 0 && m.now-m.struckAt < catchUpTime {
+		return true
 	}
 	culprits := v.Ranks
 	if v.Cause == diagnosis.CauseLink {

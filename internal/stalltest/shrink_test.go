@@ -14,6 +14,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/transport/faulty"
 )
 
 // shrinkForGood runs layers, and reports each new mask or epoch once it has written a
@@ -153,6 +154,21 @@ func TestARecoveryThatStartsByItself(t *testing.T) {
 		cleanMasks(t, m.ranks)
 		wantMask(t, m.ranks, 4)
 	})
+}
+
+// Rank 2 waits for the culprit in the dispatch, and so keeps rank 0 waiting in the combine.
+func TestARankThatWaitedForTheCulpritIsNotMaskedWithIt(t *testing.T) {
+	t.Parallel()
+	m := join(t, spec{Device: device.CPU, Nodes: []int{1, 1, 1}, Timeout: 3 * time.Second, Shrink: true})
+	m.links[1].Set(faulty.Faults{Cut: []faulty.Link{{Peer: 2, Rail: faulty.Any}}})
+	must(t, each(m.ranks, func(r *rank) error {
+		err := r.dispatch(t.Context())
+		if r.Rank() == 2 {
+			time.Sleep(400 * time.Millisecond)
+		}
+		return errors.Join(err, r.combine(t.Context()))
+	})...)
+	wantMask(t, without(m.ranks, 1), 1)
 }
 
 func TestRanksThatHaveAllGivenUpCleanTheirMasks(t *testing.T) {
