@@ -75,6 +75,10 @@ func (g *Group) completeMapping(ctx context.Context, m mapping, number int, spec
 // segment maps a rank's segment from its descriptor, or makes it if there is none.
 func (g *Group) segment(number int, spec segmentSpec, rank int, file *os.File) (made device.Segment, err error) {
 	key, bytes := fmt.Sprint(g.nonce, " ", number, " ", rank), spec.bytes(rank)
+	if !g.member.SameProcess(rank) {
+		// A rank of this process that was left out may still map what its owner has since renewed.
+		key += fmt.Sprint(" ", g.member.Epoch())
+	}
 	switch {
 	case spec.host && file == nil:
 		made, err = device.HostSegment(shm.Create(bytes))
