@@ -143,11 +143,13 @@ func (s *Settings) Resolve() error {
 		s.oneOf("SHUNTER_TRANSPORT", &s.Transport, Auto, choose.Verbs, choose.Fabric, choose.TCP),
 		fromVariable(s, "SHUNTER_HEAP", &s.Heap, ParseBytes),
 		fromVariable(s, "SHUNTER_TIMEOUT", &s.Timeout, parseTimeout),
-		fromVariable(s, "SHUNTER_RANKS_PER_NODE", &s.RanksPerNode, parseCount),
 		fromVariable(s, "SHUNTER_RAILS", &s.Rails, parseCount),
 		fromVariable(s, "SHUNTER_SMS", &s.SMs, parseCount),
 		s.resolveRecording(),
 	)
+	if err == nil && s.NodeSizes == nil {
+		err = fromVariable(s, "SHUNTER_RANKS_PER_NODE", &s.RanksPerNode, parseCount)
+	}
 	if err != nil {
 		return err
 	}

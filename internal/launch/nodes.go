@@ -39,18 +39,8 @@ func (f *Flags) nodeSizes(perNode int, usual func(nodes int) int) ([]int, error)
 	return sizes, nil
 }
 
-// SetNodes cuts the ranks into nodes of these sizes. They take the place of
-// SHUNTER_RANKS_PER_NODE, which set-up would read again from resolved settings.
-func SetNodes(s *engine.Settings, sizes []int) {
-	getenv := s.Getenv
-	s.RanksPerNode, s.NodeSizes = 0, sizes
-	s.Getenv = func(name string) string {
-		if name == "SHUNTER_RANKS_PER_NODE" {
-			return ""
-		}
-		return getenv(name)
-	}
-}
+// SetNodes cuts the ranks into nodes of these sizes, in place of any other setting.
+func SetNodes(s *engine.Settings, sizes []int) { s.RanksPerNode, s.NodeSizes = 0, sizes }
 
 // NodeSizes counts the ranks of each node, given the node of each rank.
 func NodeSizes(nodes []int) []int {
