@@ -171,7 +171,7 @@ func (g *Group) state() (stalled, broken bool) {
 
 func (g *Group) reading() metrics.Reading {
 	r := &g.recorder
-	m := metrics.Reading{Group: r.header.Group, Rank: r.header.Rank, Ranks: g.Size(), Rails: r.rails()}
+	m := metrics.Reading{Group: r.header.Group, Rank: r.header.Rank, Ranks: g.Size(), Lost: len(g.Lost()), Rails: r.rails()}
 	m.Stalled, m.Broken = g.state()
 	// The rest is worth having without the device's part.
 	m.Totals, _ = readRecorder[layout.Totals](g)
@@ -182,7 +182,8 @@ func (g *Group) reading() metrics.Reading {
 func (g *Group) trace(broken bool) (*trace.Trace, error) {
 	r := &g.recorder
 	t := &trace.Trace{Header: r.header, Rails: r.rails()}
-	t.Dead = g.Member().Dead()
+	member := g.Member()
+	t.Dead, t.Lost = member.Dead(), member.LostRanks()
 	if t.Written = time.Now().UTC(); broken {
 		t.Failure = r.failure
 	}

@@ -15,6 +15,8 @@ import (
 type Reading struct {
 	Group       string
 	Rank, Ranks int
+	// Lost counts the ranks that this one goes on without.
+	Lost int
 	// Totals is nil if the device could not be read.
 	Totals *layout.Totals
 	Rails  []trace.Rail
@@ -43,6 +45,7 @@ var (
 	railFailed   = describe("rail_failed", "1 if the rank has seen this rail to this peer fail.", "peer", "rail")
 	stalled      = describe("stalled", "1 while a wait has lasted over 0.1 s.")
 	broken       = describe("broken", "1 while the group is broken.")
+	lostRanks    = describe("lost_ranks", "The number of ranks that this one goes on without.")
 )
 
 // collector is the prometheus.Collector of some ranks.
@@ -88,6 +91,7 @@ func (r Reading) collect(to chan<- prometheus.Metric) {
 	}
 	put(stalled, prometheus.GaugeValue, oneIf(r.Stalled))
 	put(broken, prometheus.GaugeValue, oneIf(r.Broken))
+	put(lostRanks, prometheus.GaugeValue, float64(r.Lost))
 	for _, rail := range r.Rails {
 		peer, index := strconv.Itoa(rail.Peer), strconv.Itoa(rail.Rail)
 		put(networkBytes, prometheus.CounterValue, float64(rail.Bytes), peer, index)

@@ -76,7 +76,7 @@ func (g *group) judge() *verdict {
 		v.Notes = append(v.Notes, fmt.Sprintf("In the median dispatch, the busiest rank has %.2f times the mean rank's rows.", ratio))
 	}
 	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.costNs, a.costNs) })
-	v.Findings = slices.Concat(g.deaths(g.failures()), g.deadRails(v.rails), findings)
+	v.Findings = slices.Concat(g.losses(g.deaths(g.failures())), g.deadRails(v.rails), findings)
 
 	switch {
 	case len(g.ranks) == 1:
@@ -118,9 +118,7 @@ func (g *group) deaths(failures []finding) []finding {
 	for _, r := range g.traced() {
 		dead = append(dead, r.Dead...)
 	}
-	dead = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(dead))), func(rank int) bool {
-		return g.ranks[rank] != nil || slices.ContainsFunc(failures, func(f finding) bool { return slices.Contains(f.Ranks, rank) })
-	})
+	dead = slices.DeleteFunc(unnamed(dead, failures), func(rank int) bool { return g.ranks[rank] != nil })
 	if len(dead) == 0 {
 		return failures
 	}
@@ -128,6 +126,29 @@ func (g *group) deaths(failures []finding) []finding {
 		Cause: failure, Ranks: dead, Title: capital(g.names(dead...)) + " died",
 		Evidence: "The others lost their connection, though the group had not been closed there.",
 		Advice:   "See the log there, and the system's for a lack of memory.",
+	})
+}
+
+// losses adds to the failures the ranks that the group has recovered without, if none names them.
+func (g *group) losses(failures []finding) []finding {
+	var lost []int
+	for _, r := range g.traced() {
+		lost = append(lost, r.Lost...)
+	}
+	if lost = unnamed(lost, failures); len(lost) == 0 {
+		return failures
+	}
+	return append(failures, finding{
+		Cause: failure, Ranks: lost, Title: "The group went on without " + g.names(lost...),
+		Evidence: "A recovery leaves out the ranks that are frozen, late, cut off or closed.",
+		Advice:   "The others' logs have the error that came before it.",
+	})
+}
+
+// unnamed returns those of the ranks that no finding names, in ascending order and once each.
+func unnamed(ranks []int, findings []finding) []int {
+	return slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(ranks))), func(rank int) bool {
+		return slices.ContainsFunc(findings, func(f finding) bool { return slices.Contains(f.Ranks, rank) })
 	})
 }
 

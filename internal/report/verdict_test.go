@@ -44,6 +44,17 @@ func TestCausesAreToldApart(t *testing.T) {
 	}
 }
 
+func TestRanksThatARecoveryLeftOutAreNamed(t *testing.T) {
+	traces := model{nodes: 2, nodeSize: 2, layers: 12}.traces()[:2]
+	for _, tr := range traces {
+		tr.Dead, tr.Lost = []int{3}, []int{2, 3}
+	}
+	want := "failure: Rank 3 (node1) died; failure: The group went on without rank 2 (node1)"
+	if got := summary(groupOf(traces).judge()); got != want {
+		t.Errorf("wanted %q, got %q", want, got)
+	}
+}
+
 func TestFailuresComeFirst(t *testing.T) {
 	traces := model{nodes: 2, nodeSize: 2, layers: 12, rankNs: func(rank, _ int) int64 { return only(rank == 0, 900*us) }}.traces()
 	for _, tr := range traces {

@@ -116,7 +116,7 @@ func (t *Trace) readHeader(text []byte) error {
 		return fmt.Errorf("it has version %d of the format, but this Shunter reads version %d", opening.Version, Version)
 	}
 	err := json.Unmarshal(text, &t.Header)
-	if err != nil || len(t.Hosts) > layout.MaxRanks || len(t.Nodes) != len(t.Hosts) || !t.has(t.Rank) || !t.has(t.Dead...) ||
+	if err != nil || len(t.Hosts) > layout.MaxRanks || len(t.Nodes) != len(t.Hosts) || !t.has(t.Rank) || !t.has(t.Dead...) || !t.has(t.Lost...) ||
 		t.Failure != nil && !t.has(t.Failure.Ranks...) {
 		return errors.New("its first line is damaged")
 	}

@@ -60,6 +60,8 @@ type Header struct {
 	Failure *Failure `json:"failure,omitempty"`
 	// Dead are the ranks that are known to have died, even if no call has failed for it.
 	Dead []int `json:"dead,omitempty"`
+	// Lost are the ranks that the group has recovered without, for whatever cause.
+	Lost []int `json:"lost,omitempty"`
 	// Unread says why the device's part is missing, if it is.
 	Unread string `json:"unread,omitempty"`
 }
