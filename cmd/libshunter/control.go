@@ -31,6 +31,7 @@ type request struct {
 	Gathered [][]byte
 
 	Table     tableRequest
+	Placer    engine.Placer
 	Directory []byte
 }
 
@@ -100,6 +101,12 @@ func (r *request) answer() (response, error) {
 		return response{}, engine.ErrClosed
 	case "table":
 		return r.Table.answer()
+	case "placer":
+		if g := findGroup(r.Number); g != nil {
+			text, _ := g.Table(r.Placer)
+			return response{Table: string(text)}, nil
+		}
+		return response{}, engine.ErrClosed
 	case "trace":
 		names, err := writeTraces(string(r.Directory))
 		return response{Files: names}, err

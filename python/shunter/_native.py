@@ -190,7 +190,10 @@ class ExpertGroup:
 
         It is collective among those that go on. Earlier results of a dispatch can no longer be combined.
         """
-        return self._group.recover(survivors)
+        lost = self._group.recover(survivors)
+        for placer in self._calls.placers:
+            placer.catch_up()
+        return lost
 
     def lost(self) -> list[int]:
         """Returns the ranks that the group goes on without."""

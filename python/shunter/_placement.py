@@ -91,7 +91,11 @@ class Placement:
 
     @classmethod
     def _ask(cls, request: dict[str, Any]) -> "Placement":
-        table = json.loads(_library.control("table", Table=request)["Table"])
+        return cls._parse(_library.control("table", Table=request)["Table"])
+
+    @classmethod
+    def _parse(cls, text: str) -> "Placement":
+        table = json.loads(text)
         return cls(table["experts"], table["ranks"], table.get("shares"))
 
     def _text(self) -> str:
@@ -108,7 +112,7 @@ class Placer:
     def __init__(self, group: Group, placement: Placement, seats_per_rank: int = 0) -> None:
         self._group = group
         self._number = self._install(0, placement, seats_per_rank)
-        self.placement = placement
+        self.placement, self._outdated = placement, False
         self.seats_per_rank = operator.index(seats_per_rank) or placement.seats_per_rank
         self.seats = self.seats_per_rank * group.size
         varying = ("Tokens", "TopK", "IDs.Addr", "IDs.Bytes", "Out.Addr", "Out.Bytes")
@@ -123,11 +127,25 @@ class Placer:
         self._install(self._number, placement, 0)
         self.placement = placement
 
+    def catch_up(self) -> None:
+        """Takes note of the table that a recovery has left in force, which may be one that this rank missed."""
+        table = Placement._parse(_library.control("placer", Number=self._group.number, Placer=self._number)["Table"])
+        held, wanted = (placement.ranks[self._group.rank] for placement in (self.placement, table))
+        self.placement, self._outdated = table, self._outdated or held[: len(wanted)] != wanted
+
+    def check(self) -> None:
+        """Raises an error if the table in force expects other experts in this rank's seats than it has put there."""
+        if self._outdated:
+            raise ShunterError(
+                "it missed a swap that changed its experts; make the seating anew on all ranks, and load them there"
+            )
+
     def place(self, ids: torch.Tensor) -> torch.Tensor:
         """Returns the seat of each id of a contiguous int64 tensor [tokens, top-k], on the current stream.
 
         It is not collective, and a graph can capture it. -1 stays, and an id out of range gives a seat out of range.
         """
+        self.check()
         group = self._group
         tokens, top_k = _checks.tensor("ids", ids, group.where, torch.int64, None, None)
         seats, size = torch.empty_like(ids), ids.nbytes

@@ -150,6 +150,7 @@ class Seating:
             )
 
     def _check_tensors(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        self._placer.check()
         # Iterating over a tensor would give its rows.
         listed = [tensors] if isinstance(tensors, Tensor) else list(dict.fromkeys(tensors))
         for tensor in listed:

@@ -103,6 +103,27 @@ def test_replicas_take_over_and_a_new_rank_gets_experts(rank, nodes):
     layers.close(layer(), whole)
 
 
+@pytest.mark.parametrize("its_experts", [[], [3, 0], [0, 3]])
+def test_a_rank_that_comes_back_has_missed_a_swap(rank, its_experts):
+    group, batch = new_group(rank, 2), Batch(TOKENS, experts=8)
+    seating = group.seat(TABLE)
+    table = Placement(8, [[0, 1, 2], its_experts, [7, 6, 5], [4, 3]])
+    x, ids, weights, mine = layers.inputs(batch, group, [*seating.local_experts, 0][:3])
+    if rank.number != LOST:
+        group.recover([0, 2, 3])
+        for expert in seating.swap(table, [mine]):
+            mine.detach()[seating.local_experts.index(expert)] = layers.matrices(batch)[expert]
+    dist.barrier()
+    assert group.recover(range(rank.size)) == [] and seating.placement == table
+    if its_experts == [0, 3]:
+        for call in lambda: group.dispatch(x, ids, weights, seating=seating), lambda: seating.swap(TABLE, [mine]):
+            with pytest.raises(shunter.RefusedError, match=f"rank {LOST} .* missed a swap"):
+                call()
+        seating = group.seat(table)
+        mine = layers.inputs(batch, group, [*seating.local_experts, 0][:3])[3]
+    layers.close(layers.layer(group, x, ids, weights, mine, seating=seating), layers.unsplit(batch, rank.number)[0])
+
+
 def test_mistakes_are_named(rank):
     group = rank.native(1, 8)
     ids = torch.zeros(2, 2, dtype=torch.int32, device=rank.device)
