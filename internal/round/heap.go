@@ -104,7 +104,7 @@ func (b Budget) Minimum() int64 { return b.holding(b.least()).Bytes() }
 func (b Budget) Divide(bytes int64) (Heap, error) {
 	h := b.holding(b.least())
 	if bytes < h.Bytes() {
-		return Heap{}, fmt.Errorf("a heap of %d bytes is too small for %d ranks on %d nodes: set SHUNTER_HEAP to at least %d",
+		return Heap{}, fmt.Errorf("a heap of %d bytes is too small for this group (ranks: %d, nodes: %d): set SHUNTER_HEAP to at least %d",
 			bytes, b.Ranks(), b.Nodes(), h.Bytes())
 	}
 	spare := (bytes - h.Bytes()) / b.Granule * b.Granule
