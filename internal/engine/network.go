@@ -127,10 +127,8 @@ func (g *Group) railWarning(peer int, cause error) string {
 		g.name(g.Rank()), g.name(peer), cause)
 }
 
-// bells says how the proxy is to learn of a round, which depends on whether each
-// rank can have a second core for it, and whether this rank is alone in its process.
-func (g *Group) bells() (_ proxy.Bells, alone bool) {
-	inProcess, onHost := 0, 0
+// neighbours counts the ranks in this one's process and on its host, itself included.
+func (g *Group) neighbours() (inProcess, onHost int) {
 	for rank := range g.Size() {
 		if g.member.SameProcess(rank) {
 			inProcess++
@@ -139,6 +137,13 @@ func (g *Group) bells() (_ proxy.Bells, alone bool) {
 			onHost++
 		}
 	}
+	return inProcess, onHost
+}
+
+// bells says how the proxy is to learn of a round, which depends on whether each
+// rank can have a second core for it, and whether this rank is alone in its process.
+func (g *Group) bells() (_ proxy.Bells, alone bool) {
+	inProcess, onHost := g.neighbours()
 	alone, crowded := inProcess == 1, 2*inProcess > runtime.GOMAXPROCS(0)
 	switch _, onCPU := g.device.(*cpu.Device); {
 	case onCPU && (crowded || 2*onHost > runtime.NumCPU()):

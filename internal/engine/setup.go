@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"runtime"
 	"slices"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
@@ -20,6 +21,8 @@ type card struct {
 	Granule    int64
 	// Crowded is set on a CPU that has no core to spare for the proxy.
 	Crowded bool `json:",omitempty"`
+	// SharesCore is set if the rank's host or process has fewer cores than ranks.
+	SharesCore bool `json:",omitempty"`
 	// SharesGPU is set if a rank of another process has the same GPU.
 	SharesGPU bool `json:",omitempty"`
 	// Nonce, from rank 0, tells this group's segments from those of others.
@@ -35,6 +38,8 @@ func (g *Group) setUp(ctx context.Context) error {
 	if bells, _ := g.bells(); bells == proxy.Carried {
 		mine.Crowded = true
 	}
+	inProcess, onHost := g.neighbours()
+	mine.SharesCore = inProcess > runtime.GOMAXPROCS(0) || onHost > runtime.NumCPU()
 	if g.member.Rank() == 0 {
 		mine.Nonce = rand.Text()
 	}
@@ -121,8 +126,10 @@ func waveBytes(cards []card, nodes int) int64 {
 		return 256 << 10 // Nothing overlaps, and the network's buffers need the cache too.
 	case nodes > 1 && kind == device.CPU:
 		return 2 << 20 // A wave outlasts the waking of the proxy.
+	case kind == device.CPU && slices.ContainsFunc(cards, func(c card) bool { return c.SharesCore }):
+		return 1 << 20 // Each wave costs a switch of threads.
 	case kind == device.CPU:
-		return 1 << 20 // A wave is still in the cache when its readers come.
+		return 256 << 10 // A rank's slots fit in its core's own cache.
 	case nodes > 1:
 		return 8 << 20 // One wave travels while the next is packed.
 	}

@@ -25,6 +25,8 @@ type Device struct {
 	courier  device.Courier
 	router   plan.Router
 	recorder recorder
+	// These choose the stores of packs and of returns.
+	packs, returns storePolicy
 
 	// These are scratch space, kept so that a step allocates nothing.
 	windows []layout.Window
@@ -33,6 +35,7 @@ type Device struct {
 	targets []mem.Addr
 	terms   []simd.Term
 	scales  []uint32
+	cast    []byte
 }
 
 // Open returns a device that uses the named routines, or the fastest.
@@ -155,11 +158,12 @@ func (d *Device) move(c *layout.Call, step layout.Step, r layout.Round) {
 	switch step.Op {
 	case layout.OpNone:
 	case layout.OpPack:
-		d.pack(c, step.Wave, r)
+		first, end := c.WaveRange(step.Wave)
+		d.packs.run(c, int64(end-first), func(stream bool) int64 { return d.pack(c, step.Wave, r, stream) })
 	case layout.OpDeliver:
 		d.deliver(c, step.Wave, r)
 	case layout.OpReturn:
-		d.giveBack(c, step.Wave, r)
+		d.returns.run(c, int64(c.Terms().WaveTokens), func(stream bool) int64 { return d.giveBack(c, step.Wave, r, stream) })
 	case layout.OpRelay:
 		d.relay(c, step.Wave, r)
 	case layout.OpSum:

@@ -16,7 +16,8 @@ func choicesOf(c *layout.Call, token int) []layout.Choice {
 
 // pack fills this rank's parcels with a wave: one for its own node, with an
 // entry for every token, and one for each other node, with those that go there.
-func (d *Device) pack(c *layout.Call, wave int32, r layout.Round) {
+// It returns the number of rows that it wrote.
+func (d *Device) pack(c *layout.Call, wave int32, r layout.Round, stream bool) (written int64) {
 	g, geometry := d.group, &c.Geometry
 	first, end := c.WaveRange(wave)
 	d.boxes = d.boxes[:0]
@@ -32,7 +33,6 @@ func (d *Device) pack(c *layout.Call, wave int32, r layout.Round) {
 			copy(mem.Slice[int32](box, buckets), c.Plan.Counts.Slice(buckets))
 		}
 	}
-	stream := streams(c, int64(end-first))
 	for token := first; token < end; token++ {
 		choices := choicesOf(c, token)
 		own := geometry.EntryAt(d.boxes[g.Node], &geometry.Near, token-first)
@@ -58,8 +58,10 @@ func (d *Device) pack(c *layout.Call, wave int32, r layout.Round) {
 		}
 		if len(d.targets) > 0 {
 			d.packRow(c, token, stream)
+			written += int64(len(d.targets))
 		}
 	}
+	return written
 }
 
 // needsOwnCopy reports whether anybody reads a token's row from its home's slot.
@@ -94,7 +96,13 @@ func (d *Device) packRow(c *layout.Call, token int, stream bool) {
 		}
 		return
 	}
-	entry, hidden := d.targets[0], int(c.Hidden)
+	entry, copies, hidden := d.targets[0], d.targets[1:], int(c.Hidden)
+	bytes := scalesAt + 4*int64(words)
+	if stream {
+		// The cast has no stores that bypass the cache.
+		d.cast = slices.Grow(d.cast[:0], int(bytes))[:bytes]
+		entry, copies = mem.Of(d.cast), d.targets
+	}
 	blocks := (hidden + layout.ScaleBlock - 1) / layout.ScaleBlock
 	d.scales = slices.Grow(d.scales[:0], blocks)[:blocks]
 	d.simd.Cast(entry, mem.Of(d.scales), c.In.Add(2*int64(token)*int64(hidden)), hidden, terms.Cast != layout.CastPlain)
@@ -107,7 +115,7 @@ func (d *Device) packRow(c *layout.Call, token int, stream bool) {
 	} else {
 		copy(mem.Slice[uint32](entry.Add(scalesAt), words), d.scales)
 	}
-	d.simd.Copy(d.targets[1:], entry, scalesAt+4*int64(words), stream)
+	d.simd.Copy(copies, entry, bytes, stream)
 }
 
 // copyWords copies words that lie the given strides apart.

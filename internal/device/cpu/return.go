@@ -8,10 +8,10 @@ import (
 )
 
 // giveBack writes a wave's rows to the blocks of their homes and relays, but
-// for those that the home or the relay reads where they lie.
-func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round) {
+// for those that the home or the relay reads where they lie. It returns the number
+// of rows that it wrote.
+func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round, stream bool) (written int64) {
 	g, terms := d.group, c.Terms()
-	stream := streams(c, int64(terms.WaveTokens))
 	for turn := range int(g.Ranks) {
 		source := (turn + int(g.Rank)) % int(g.Ranks)
 		if d.state.Roster.Unheard.Has(source) {
@@ -27,8 +27,12 @@ func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round) {
 		for index := first; index < end; index++ {
 			rows := d.giveBackToken(c, index, block, withRows, stream)
 			d.moved(peer.Via, rows*(terms.RowBytes+c.SideBytes()))
+			if withRows {
+				written += int64(rows)
+			}
 		}
 	}
+	return written
 }
 
 // giveBackToken returns one arrival, and the number of rows that this takes.
