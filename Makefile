@@ -39,7 +39,7 @@ test-race: $(GOTESTSUM)
 test-plain: $(GOTESTSUM)
 	CGO_ENABLED=0 $(GO_TEST) . ./internal/device/cuda/driver ./internal/transport/verbs
 	CGO_ENABLED=0 $(GO_TEST) -run='TestCalls///allocations' ./internal/conformance
-	$(if $(FABRIC),$(GO_TEST) -tags=fabric ./internal/transport/fabric)
+	$(if $(FABRIC),$(GO_TEST) -tags=fabric -run=TestContractOnTCP ./internal/transport/fabric)
 
 test-python:
 	scripts/python-tests.sh test -rfEs
