@@ -157,45 +157,39 @@ stream_one_done:
 // func sumAVX2(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·sumAVX2(SB), $576-41
-	MOVQ dst+0(FP), AX
-	MOVQ terms+8(FP), CX
-	MOVQ count+16(FP), DX
-	MOVQ from+24(FP), BX
-	MOVQ to+32(FP), SI
-	MOVQ $0x00000800, DI
-	CMPQ DX, $0x04
-	JLE  few
-	SHRQ $0x01, DI
-
-few:
+	MOVQ         dst+0(FP), AX
+	MOVQ         terms+8(FP), CX
+	MOVQ         count+16(FP), DX
+	MOVQ         from+24(FP), BX
+	MOVQ         to+32(FP), SI
 	IMUL3Q       $0x10, DX, DX
 	ADDQ         CX, DX
-	MOVL         $0xffff0000, R8
-	VMOVD        R8, X12
+	MOVL         $0xffff0000, DI
+	VMOVD        DI, X12
 	VPBROADCASTD X12, Y12
-	MOVL         $0x7fff7fff, R8
-	VMOVD        R8, X13
+	MOVL         $0x7fff7fff, DI
+	VMOVD        DI, X13
 	VPBROADCASTD X13, Y13
-	MOVL         $0x7f807f80, R8
-	VMOVD        R8, X14
+	MOVL         $0x7f807f80, DI
+	VMOVD        DI, X14
 	VPBROADCASTD X14, Y14
-	MOVL         $0x7ffe7ffe, R8
-	VMOVD        R8, X15
+	MOVL         $0x7ffe7ffe, DI
+	VMOVD        DI, X15
 	VPBROADCASTD X15, Y15
 
 	// The accumulators of the enclosing groups wait in an aligned part of the frame.
-	LEAQ  63(SP), R8
-	ANDQ  $-64, R8
-	MOVB  stream+40(FP), R9
-	TESTB R9, R9
+	LEAQ  63(SP), DI
+	ANDQ  $-64, DI
+	MOVB  stream+40(FP), R8
+	TESTB R8, R8
 	JNZ   stream
 
 cached_many:
-	LEAQ  128(BX), R9
-	CMPQ  R9, SI
+	LEAQ  128(BX), R8
+	CMPQ  R8, SI
 	JGT   cached_many_done
-	MOVQ  CX, R10
-	MOVQ  R8, R11
+	MOVQ  CX, R9
+	MOVQ  DI, R10
 	VPXOR X0, X0, X0
 	VPXOR X1, X1, X1
 	VPXOR X2, X2, X2
@@ -206,63 +200,63 @@ cached_many:
 	VPXOR X7, X7, X7
 
 cached_many_term:
-	MOVBLZX 12(R10), R12
-	TESTL   R12, R12
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
 	JZ      cached_many_open_done
 
 cached_many_open:
-	VMOVAPS Y0, (R11)
+	VMOVAPS Y0, (R10)
 	VPXOR   X0, X0, X0
-	VMOVAPS Y1, 32(R11)
+	VMOVAPS Y1, 32(R10)
 	VPXOR   X1, X1, X1
-	VMOVAPS Y2, 64(R11)
+	VMOVAPS Y2, 64(R10)
 	VPXOR   X2, X2, X2
-	VMOVAPS Y3, 96(R11)
+	VMOVAPS Y3, 96(R10)
 	VPXOR   X3, X3, X3
-	VMOVAPS Y4, 128(R11)
+	VMOVAPS Y4, 128(R10)
 	VPXOR   X4, X4, X4
-	VMOVAPS Y5, 160(R11)
+	VMOVAPS Y5, 160(R10)
 	VPXOR   X5, X5, X5
-	VMOVAPS Y6, 192(R11)
+	VMOVAPS Y6, 192(R10)
 	VPXOR   X6, X6, X6
-	VMOVAPS Y7, 224(R11)
+	VMOVAPS Y7, 224(R10)
 	VPXOR   X7, X7, X7
-	ADDQ    $0x00000100, R11
-	DECL    R12
+	ADDQ    $0x00000100, R10
+	DECL    R11
 	JNZ     cached_many_open
 
 cached_many_open_done:
-	MOVQ         (R10), R12
-	ADDQ         BX, R12
-	VBROADCASTSS 8(R10), Y11
-	PREFETCHT0   (R12)(DI*1)
-	PREFETCHT0   64(R12)(DI*1)
-	VMOVUPS      (R12), Y8
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	VMOVUPS      (R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y9, Y11, Y1
-	VMOVUPS      32(R12), Y8
+	VMOVUPS      32(R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y2
 	VFMADD231PS  Y9, Y11, Y3
-	VMOVUPS      64(R12), Y8
+	VMOVUPS      64(R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y4
 	VFMADD231PS  Y9, Y11, Y5
-	VMOVUPS      96(R12), Y8
+	VMOVUPS      96(R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y6
 	VFMADD231PS  Y9, Y11, Y7
-	MOVBLZX      13(R10), R12
-	TESTL        R12, R12
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
 	JZ           cached_many_close_done
 
 cached_many_close:
-	SUBQ      $0x00000100, R11
+	SUBQ      $0x00000100, R10
 	VPSLLD    $0x10, Y1, Y10
 	VMOVAPS   Y0, Y8
 	VPBLENDW  $0xaa, Y10, Y8, Y8
@@ -319,20 +313,20 @@ cached_many_close:
 	VPBLENDVB Y9, Y13, Y6, Y6
 	VPAND     Y12, Y6, Y7
 	VPSLLD    $0x10, Y6, Y6
-	VADDPS    (R11), Y0, Y0
-	VADDPS    32(R11), Y1, Y1
-	VADDPS    64(R11), Y2, Y2
-	VADDPS    96(R11), Y3, Y3
-	VADDPS    128(R11), Y4, Y4
-	VADDPS    160(R11), Y5, Y5
-	VADDPS    192(R11), Y6, Y6
-	VADDPS    224(R11), Y7, Y7
-	DECL      R12
+	VADDPS    (R10), Y0, Y0
+	VADDPS    32(R10), Y1, Y1
+	VADDPS    64(R10), Y2, Y2
+	VADDPS    96(R10), Y3, Y3
+	VADDPS    128(R10), Y4, Y4
+	VADDPS    160(R10), Y5, Y5
+	VADDPS    192(R10), Y6, Y6
+	VADDPS    224(R10), Y7, Y7
+	DECL      R11
 	JNZ       cached_many_close
 
 cached_many_close_done:
-	ADDQ      $0x10, R10
-	CMPQ      R10, DX
+	ADDQ      $0x10, R9
+	CMPQ      R9, DX
 	JNE       cached_many_term
 	VPSLLD    $0x10, Y1, Y10
 	VMOVAPS   Y0, Y8
@@ -387,49 +381,49 @@ cached_many_close_done:
 	VPBLENDVB Y9, Y13, Y6, Y6
 	VMOVUPS   Y6, 96(AX)
 	ADDQ      $0x00000080, AX
-	MOVQ      R9, BX
+	MOVQ      R8, BX
 	JMP       cached_many
 
 cached_many_done:
 cached_one:
-	LEAQ  32(BX), R9
-	CMPQ  R9, SI
+	LEAQ  32(BX), R8
+	CMPQ  R8, SI
 	JGT   cached_one_done
-	MOVQ  CX, R10
-	MOVQ  R8, R11
+	MOVQ  CX, R9
+	MOVQ  DI, R10
 	VPXOR X0, X0, X0
 	VPXOR X1, X1, X1
 
 cached_one_term:
-	MOVBLZX 12(R10), R12
-	TESTL   R12, R12
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
 	JZ      cached_one_open_done
 
 cached_one_open:
-	VMOVAPS Y0, (R11)
+	VMOVAPS Y0, (R10)
 	VPXOR   X0, X0, X0
-	VMOVAPS Y1, 32(R11)
+	VMOVAPS Y1, 32(R10)
 	VPXOR   X1, X1, X1
-	ADDQ    $0x00000040, R11
-	DECL    R12
+	ADDQ    $0x00000040, R10
+	DECL    R11
 	JNZ     cached_one_open
 
 cached_one_open_done:
-	MOVQ         (R10), R12
-	ADDQ         BX, R12
-	VBROADCASTSS 8(R10), Y11
-	PREFETCHT0   (R12)(DI*1)
-	VMOVUPS      (R12), Y8
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	VMOVUPS      (R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y9, Y11, Y1
-	MOVBLZX      13(R10), R12
-	TESTL        R12, R12
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
 	JZ           cached_one_close_done
 
 cached_one_close:
-	SUBQ      $0x00000040, R11
+	SUBQ      $0x00000040, R10
 	VPSLLD    $0x10, Y1, Y10
 	VMOVAPS   Y0, Y8
 	VPBLENDW  $0xaa, Y10, Y8, Y8
@@ -444,14 +438,14 @@ cached_one_close:
 	VPBLENDVB Y9, Y13, Y0, Y0
 	VPAND     Y12, Y0, Y1
 	VPSLLD    $0x10, Y0, Y0
-	VADDPS    (R11), Y0, Y0
-	VADDPS    32(R11), Y1, Y1
-	DECL      R12
+	VADDPS    (R10), Y0, Y0
+	VADDPS    32(R10), Y1, Y1
+	DECL      R11
 	JNZ       cached_one_close
 
 cached_one_close_done:
-	ADDQ      $0x10, R10
-	CMPQ      R10, DX
+	ADDQ      $0x10, R9
+	CMPQ      R9, DX
 	JNE       cached_one_term
 	VPSLLD    $0x10, Y1, Y10
 	VMOVAPS   Y0, Y8
@@ -467,7 +461,7 @@ cached_one_close_done:
 	VPBLENDVB Y9, Y13, Y0, Y0
 	VMOVUPS   Y0, (AX)
 	ADDQ      $0x00000020, AX
-	MOVQ      R9, BX
+	MOVQ      R8, BX
 	JMP       cached_one
 
 cached_one_done:
@@ -476,11 +470,11 @@ cached_one_done:
 
 stream:
 stream_many:
-	LEAQ  128(BX), R9
-	CMPQ  R9, SI
+	LEAQ  128(BX), R8
+	CMPQ  R8, SI
 	JGT   stream_many_done
-	MOVQ  CX, R10
-	MOVQ  R8, R11
+	MOVQ  CX, R9
+	MOVQ  DI, R10
 	VPXOR X0, X0, X0
 	VPXOR X1, X1, X1
 	VPXOR X2, X2, X2
@@ -491,63 +485,63 @@ stream_many:
 	VPXOR X7, X7, X7
 
 stream_many_term:
-	MOVBLZX 12(R10), R12
-	TESTL   R12, R12
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
 	JZ      stream_many_open_done
 
 stream_many_open:
-	VMOVAPS Y0, (R11)
+	VMOVAPS Y0, (R10)
 	VPXOR   X0, X0, X0
-	VMOVAPS Y1, 32(R11)
+	VMOVAPS Y1, 32(R10)
 	VPXOR   X1, X1, X1
-	VMOVAPS Y2, 64(R11)
+	VMOVAPS Y2, 64(R10)
 	VPXOR   X2, X2, X2
-	VMOVAPS Y3, 96(R11)
+	VMOVAPS Y3, 96(R10)
 	VPXOR   X3, X3, X3
-	VMOVAPS Y4, 128(R11)
+	VMOVAPS Y4, 128(R10)
 	VPXOR   X4, X4, X4
-	VMOVAPS Y5, 160(R11)
+	VMOVAPS Y5, 160(R10)
 	VPXOR   X5, X5, X5
-	VMOVAPS Y6, 192(R11)
+	VMOVAPS Y6, 192(R10)
 	VPXOR   X6, X6, X6
-	VMOVAPS Y7, 224(R11)
+	VMOVAPS Y7, 224(R10)
 	VPXOR   X7, X7, X7
-	ADDQ    $0x00000100, R11
-	DECL    R12
+	ADDQ    $0x00000100, R10
+	DECL    R11
 	JNZ     stream_many_open
 
 stream_many_open_done:
-	MOVQ         (R10), R12
-	ADDQ         BX, R12
-	VBROADCASTSS 8(R10), Y11
-	PREFETCHT0   (R12)(DI*1)
-	PREFETCHT0   64(R12)(DI*1)
-	VMOVUPS      (R12), Y8
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	VMOVUPS      (R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y9, Y11, Y1
-	VMOVUPS      32(R12), Y8
+	VMOVUPS      32(R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y2
 	VFMADD231PS  Y9, Y11, Y3
-	VMOVUPS      64(R12), Y8
+	VMOVUPS      64(R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y4
 	VFMADD231PS  Y9, Y11, Y5
-	VMOVUPS      96(R12), Y8
+	VMOVUPS      96(R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y6
 	VFMADD231PS  Y9, Y11, Y7
-	MOVBLZX      13(R10), R12
-	TESTL        R12, R12
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
 	JZ           stream_many_close_done
 
 stream_many_close:
-	SUBQ      $0x00000100, R11
+	SUBQ      $0x00000100, R10
 	VPSLLD    $0x10, Y1, Y10
 	VMOVAPS   Y0, Y8
 	VPBLENDW  $0xaa, Y10, Y8, Y8
@@ -604,20 +598,20 @@ stream_many_close:
 	VPBLENDVB Y9, Y13, Y6, Y6
 	VPAND     Y12, Y6, Y7
 	VPSLLD    $0x10, Y6, Y6
-	VADDPS    (R11), Y0, Y0
-	VADDPS    32(R11), Y1, Y1
-	VADDPS    64(R11), Y2, Y2
-	VADDPS    96(R11), Y3, Y3
-	VADDPS    128(R11), Y4, Y4
-	VADDPS    160(R11), Y5, Y5
-	VADDPS    192(R11), Y6, Y6
-	VADDPS    224(R11), Y7, Y7
-	DECL      R12
+	VADDPS    (R10), Y0, Y0
+	VADDPS    32(R10), Y1, Y1
+	VADDPS    64(R10), Y2, Y2
+	VADDPS    96(R10), Y3, Y3
+	VADDPS    128(R10), Y4, Y4
+	VADDPS    160(R10), Y5, Y5
+	VADDPS    192(R10), Y6, Y6
+	VADDPS    224(R10), Y7, Y7
+	DECL      R11
 	JNZ       stream_many_close
 
 stream_many_close_done:
-	ADDQ      $0x10, R10
-	CMPQ      R10, DX
+	ADDQ      $0x10, R9
+	CMPQ      R9, DX
 	JNE       stream_many_term
 	VPSLLD    $0x10, Y1, Y10
 	VMOVAPS   Y0, Y8
@@ -672,49 +666,49 @@ stream_many_close_done:
 	VPBLENDVB Y9, Y13, Y6, Y6
 	VMOVNTPS  Y6, 96(AX)
 	ADDQ      $0x00000080, AX
-	MOVQ      R9, BX
+	MOVQ      R8, BX
 	JMP       stream_many
 
 stream_many_done:
 stream_one:
-	LEAQ  32(BX), R9
-	CMPQ  R9, SI
+	LEAQ  32(BX), R8
+	CMPQ  R8, SI
 	JGT   stream_one_done
-	MOVQ  CX, R10
-	MOVQ  R8, R11
+	MOVQ  CX, R9
+	MOVQ  DI, R10
 	VPXOR X0, X0, X0
 	VPXOR X1, X1, X1
 
 stream_one_term:
-	MOVBLZX 12(R10), R12
-	TESTL   R12, R12
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
 	JZ      stream_one_open_done
 
 stream_one_open:
-	VMOVAPS Y0, (R11)
+	VMOVAPS Y0, (R10)
 	VPXOR   X0, X0, X0
-	VMOVAPS Y1, 32(R11)
+	VMOVAPS Y1, 32(R10)
 	VPXOR   X1, X1, X1
-	ADDQ    $0x00000040, R11
-	DECL    R12
+	ADDQ    $0x00000040, R10
+	DECL    R11
 	JNZ     stream_one_open
 
 stream_one_open_done:
-	MOVQ         (R10), R12
-	ADDQ         BX, R12
-	VBROADCASTSS 8(R10), Y11
-	PREFETCHT0   (R12)(DI*1)
-	VMOVUPS      (R12), Y8
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	VMOVUPS      (R11), Y8
 	VPAND        Y12, Y8, Y9
 	VPSLLD       $0x10, Y8, Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y9, Y11, Y1
-	MOVBLZX      13(R10), R12
-	TESTL        R12, R12
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
 	JZ           stream_one_close_done
 
 stream_one_close:
-	SUBQ      $0x00000040, R11
+	SUBQ      $0x00000040, R10
 	VPSLLD    $0x10, Y1, Y10
 	VMOVAPS   Y0, Y8
 	VPBLENDW  $0xaa, Y10, Y8, Y8
@@ -729,14 +723,14 @@ stream_one_close:
 	VPBLENDVB Y9, Y13, Y0, Y0
 	VPAND     Y12, Y0, Y1
 	VPSLLD    $0x10, Y0, Y0
-	VADDPS    (R11), Y0, Y0
-	VADDPS    32(R11), Y1, Y1
-	DECL      R12
+	VADDPS    (R10), Y0, Y0
+	VADDPS    32(R10), Y1, Y1
+	DECL      R11
 	JNZ       stream_one_close
 
 stream_one_close_done:
-	ADDQ      $0x10, R10
-	CMPQ      R10, DX
+	ADDQ      $0x10, R9
+	CMPQ      R9, DX
 	JNE       stream_one_term
 	VPSLLD    $0x10, Y1, Y10
 	VMOVAPS   Y0, Y8
@@ -752,7 +746,7 @@ stream_one_close_done:
 	VPBLENDVB Y9, Y13, Y0, Y0
 	VMOVNTPS  Y0, (AX)
 	ADDQ      $0x00000020, AX
-	MOVQ      R9, BX
+	MOVQ      R8, BX
 	JMP       stream_one
 
 stream_one_done:
@@ -1259,45 +1253,39 @@ stream_one_done:
 // func sumAVX512(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·sumAVX512(SB), $1088-41
-	MOVQ dst+0(FP), AX
-	MOVQ terms+8(FP), CX
-	MOVQ count+16(FP), DX
-	MOVQ from+24(FP), BX
-	MOVQ to+32(FP), SI
-	MOVQ $0x00000800, DI
-	CMPQ DX, $0x04
-	JLE  few
-	SHRQ $0x01, DI
-
-few:
+	MOVQ         dst+0(FP), AX
+	MOVQ         terms+8(FP), CX
+	MOVQ         count+16(FP), DX
+	MOVQ         from+24(FP), BX
+	MOVQ         to+32(FP), SI
 	IMUL3Q       $0x10, DX, DX
 	ADDQ         CX, DX
-	MOVL         $0xffff0000, R8
-	VMOVD        R8, X12
+	MOVL         $0xffff0000, DI
+	VMOVD        DI, X12
 	VPBROADCASTD X12, Z12
-	MOVL         $0x7fff7fff, R8
-	VMOVD        R8, X13
+	MOVL         $0x7fff7fff, DI
+	VMOVD        DI, X13
 	VPBROADCASTD X13, Z13
-	MOVL         $0x7f807f80, R8
-	VMOVD        R8, X14
+	MOVL         $0x7f807f80, DI
+	VMOVD        DI, X14
 	VPBROADCASTD X14, Z14
-	MOVL         $0x7ffe7ffe, R8
-	VMOVD        R8, X15
+	MOVL         $0x7ffe7ffe, DI
+	VMOVD        DI, X15
 	VPBROADCASTD X15, Z15
 
 	// The accumulators of the enclosing groups wait in an aligned part of the frame.
-	LEAQ  63(SP), R8
-	ANDQ  $-64, R8
-	MOVB  stream+40(FP), R9
-	TESTB R9, R9
+	LEAQ  63(SP), DI
+	ANDQ  $-64, DI
+	MOVB  stream+40(FP), R8
+	TESTB R8, R8
 	JNZ   stream
 
 cached_many:
-	LEAQ  256(BX), R9
-	CMPQ  R9, SI
+	LEAQ  256(BX), R8
+	CMPQ  R8, SI
 	JGT   cached_many_done
-	MOVQ  CX, R10
-	MOVQ  R8, R11
+	MOVQ  CX, R9
+	MOVQ  DI, R10
 	VPXOR X0, X0, X0
 	VPXOR X1, X1, X1
 	VPXOR X2, X2, X2
@@ -1308,65 +1296,65 @@ cached_many:
 	VPXOR X7, X7, X7
 
 cached_many_term:
-	MOVBLZX 12(R10), R12
-	TESTL   R12, R12
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
 	JZ      cached_many_open_done
 
 cached_many_open:
-	VMOVAPS Z0, (R11)
+	VMOVAPS Z0, (R10)
 	VPXOR   X0, X0, X0
-	VMOVAPS Z1, 64(R11)
+	VMOVAPS Z1, 64(R10)
 	VPXOR   X1, X1, X1
-	VMOVAPS Z2, 128(R11)
+	VMOVAPS Z2, 128(R10)
 	VPXOR   X2, X2, X2
-	VMOVAPS Z3, 192(R11)
+	VMOVAPS Z3, 192(R10)
 	VPXOR   X3, X3, X3
-	VMOVAPS Z4, 256(R11)
+	VMOVAPS Z4, 256(R10)
 	VPXOR   X4, X4, X4
-	VMOVAPS Z5, 320(R11)
+	VMOVAPS Z5, 320(R10)
 	VPXOR   X5, X5, X5
-	VMOVAPS Z6, 384(R11)
+	VMOVAPS Z6, 384(R10)
 	VPXOR   X6, X6, X6
-	VMOVAPS Z7, 448(R11)
+	VMOVAPS Z7, 448(R10)
 	VPXOR   X7, X7, X7
-	ADDQ    $0x00000200, R11
-	DECL    R12
+	ADDQ    $0x00000200, R10
+	DECL    R11
 	JNZ     cached_many_open
 
 cached_many_open_done:
-	MOVQ         (R10), R12
-	ADDQ         BX, R12
-	VBROADCASTSS 8(R10), Z11
-	PREFETCHT0   (R12)(DI*1)
-	PREFETCHT0   64(R12)(DI*1)
-	PREFETCHT0   128(R12)(DI*1)
-	PREFETCHT0   192(R12)(DI*1)
-	VMOVUPS      (R12), Z8
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	PREFETCHT0   384(R11)
+	PREFETCHT0   448(R11)
+	VMOVUPS      (R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z0
 	VFMADD231PS  Z9, Z11, Z1
-	VMOVUPS      64(R12), Z8
+	VMOVUPS      64(R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z2
 	VFMADD231PS  Z9, Z11, Z3
-	VMOVUPS      128(R12), Z8
+	VMOVUPS      128(R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z4
 	VFMADD231PS  Z9, Z11, Z5
-	VMOVUPS      192(R12), Z8
+	VMOVUPS      192(R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z6
 	VFMADD231PS  Z9, Z11, Z7
-	MOVBLZX      13(R10), R12
-	TESTL        R12, R12
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
 	JZ           cached_many_close_done
 
 cached_many_close:
-	SUBQ       $0x00000200, R11
+	SUBQ       $0x00000200, R10
 	VPSLLD     $0x10, Z1, Z10
 	VMOVAPS    Z0, Z8
 	VPTERNLOGD $0xd8, Z12, Z10, Z8
@@ -1423,20 +1411,20 @@ cached_many_close:
 	VMOVDQU16  Z13, K1, Z6
 	VPANDD     Z12, Z6, Z7
 	VPSLLD     $0x10, Z6, Z6
-	VADDPS     (R11), Z0, Z0
-	VADDPS     64(R11), Z1, Z1
-	VADDPS     128(R11), Z2, Z2
-	VADDPS     192(R11), Z3, Z3
-	VADDPS     256(R11), Z4, Z4
-	VADDPS     320(R11), Z5, Z5
-	VADDPS     384(R11), Z6, Z6
-	VADDPS     448(R11), Z7, Z7
-	DECL       R12
+	VADDPS     (R10), Z0, Z0
+	VADDPS     64(R10), Z1, Z1
+	VADDPS     128(R10), Z2, Z2
+	VADDPS     192(R10), Z3, Z3
+	VADDPS     256(R10), Z4, Z4
+	VADDPS     320(R10), Z5, Z5
+	VADDPS     384(R10), Z6, Z6
+	VADDPS     448(R10), Z7, Z7
+	DECL       R11
 	JNZ        cached_many_close
 
 cached_many_close_done:
-	ADDQ       $0x10, R10
-	CMPQ       R10, DX
+	ADDQ       $0x10, R9
+	CMPQ       R9, DX
 	JNE        cached_many_term
 	VPSLLD     $0x10, Z1, Z10
 	VMOVAPS    Z0, Z8
@@ -1491,49 +1479,49 @@ cached_many_close_done:
 	VMOVDQU16  Z13, K1, Z6
 	VMOVUPS    Z6, 192(AX)
 	ADDQ       $0x00000100, AX
-	MOVQ       R9, BX
+	MOVQ       R8, BX
 	JMP        cached_many
 
 cached_many_done:
 cached_one:
-	LEAQ  64(BX), R9
-	CMPQ  R9, SI
+	LEAQ  64(BX), R8
+	CMPQ  R8, SI
 	JGT   cached_one_done
-	MOVQ  CX, R10
-	MOVQ  R8, R11
+	MOVQ  CX, R9
+	MOVQ  DI, R10
 	VPXOR X0, X0, X0
 	VPXOR X1, X1, X1
 
 cached_one_term:
-	MOVBLZX 12(R10), R12
-	TESTL   R12, R12
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
 	JZ      cached_one_open_done
 
 cached_one_open:
-	VMOVAPS Z0, (R11)
+	VMOVAPS Z0, (R10)
 	VPXOR   X0, X0, X0
-	VMOVAPS Z1, 64(R11)
+	VMOVAPS Z1, 64(R10)
 	VPXOR   X1, X1, X1
-	ADDQ    $0x00000080, R11
-	DECL    R12
+	ADDQ    $0x00000080, R10
+	DECL    R11
 	JNZ     cached_one_open
 
 cached_one_open_done:
-	MOVQ         (R10), R12
-	ADDQ         BX, R12
-	VBROADCASTSS 8(R10), Z11
-	PREFETCHT0   (R12)(DI*1)
-	VMOVUPS      (R12), Z8
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	VMOVUPS      (R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z0
 	VFMADD231PS  Z9, Z11, Z1
-	MOVBLZX      13(R10), R12
-	TESTL        R12, R12
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
 	JZ           cached_one_close_done
 
 cached_one_close:
-	SUBQ       $0x00000080, R11
+	SUBQ       $0x00000080, R10
 	VPSLLD     $0x10, Z1, Z10
 	VMOVAPS    Z0, Z8
 	VPTERNLOGD $0xd8, Z12, Z10, Z8
@@ -1548,14 +1536,14 @@ cached_one_close:
 	VMOVDQU16  Z13, K1, Z0
 	VPANDD     Z12, Z0, Z1
 	VPSLLD     $0x10, Z0, Z0
-	VADDPS     (R11), Z0, Z0
-	VADDPS     64(R11), Z1, Z1
-	DECL       R12
+	VADDPS     (R10), Z0, Z0
+	VADDPS     64(R10), Z1, Z1
+	DECL       R11
 	JNZ        cached_one_close
 
 cached_one_close_done:
-	ADDQ       $0x10, R10
-	CMPQ       R10, DX
+	ADDQ       $0x10, R9
+	CMPQ       R9, DX
 	JNE        cached_one_term
 	VPSLLD     $0x10, Z1, Z10
 	VMOVAPS    Z0, Z8
@@ -1571,7 +1559,7 @@ cached_one_close_done:
 	VMOVDQU16  Z13, K1, Z0
 	VMOVUPS    Z0, (AX)
 	ADDQ       $0x00000040, AX
-	MOVQ       R9, BX
+	MOVQ       R8, BX
 	JMP        cached_one
 
 cached_one_done:
@@ -1580,11 +1568,11 @@ cached_one_done:
 
 stream:
 stream_many:
-	LEAQ  256(BX), R9
-	CMPQ  R9, SI
+	LEAQ  256(BX), R8
+	CMPQ  R8, SI
 	JGT   stream_many_done
-	MOVQ  CX, R10
-	MOVQ  R8, R11
+	MOVQ  CX, R9
+	MOVQ  DI, R10
 	VPXOR X0, X0, X0
 	VPXOR X1, X1, X1
 	VPXOR X2, X2, X2
@@ -1595,65 +1583,65 @@ stream_many:
 	VPXOR X7, X7, X7
 
 stream_many_term:
-	MOVBLZX 12(R10), R12
-	TESTL   R12, R12
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
 	JZ      stream_many_open_done
 
 stream_many_open:
-	VMOVAPS Z0, (R11)
+	VMOVAPS Z0, (R10)
 	VPXOR   X0, X0, X0
-	VMOVAPS Z1, 64(R11)
+	VMOVAPS Z1, 64(R10)
 	VPXOR   X1, X1, X1
-	VMOVAPS Z2, 128(R11)
+	VMOVAPS Z2, 128(R10)
 	VPXOR   X2, X2, X2
-	VMOVAPS Z3, 192(R11)
+	VMOVAPS Z3, 192(R10)
 	VPXOR   X3, X3, X3
-	VMOVAPS Z4, 256(R11)
+	VMOVAPS Z4, 256(R10)
 	VPXOR   X4, X4, X4
-	VMOVAPS Z5, 320(R11)
+	VMOVAPS Z5, 320(R10)
 	VPXOR   X5, X5, X5
-	VMOVAPS Z6, 384(R11)
+	VMOVAPS Z6, 384(R10)
 	VPXOR   X6, X6, X6
-	VMOVAPS Z7, 448(R11)
+	VMOVAPS Z7, 448(R10)
 	VPXOR   X7, X7, X7
-	ADDQ    $0x00000200, R11
-	DECL    R12
+	ADDQ    $0x00000200, R10
+	DECL    R11
 	JNZ     stream_many_open
 
 stream_many_open_done:
-	MOVQ         (R10), R12
-	ADDQ         BX, R12
-	VBROADCASTSS 8(R10), Z11
-	PREFETCHT0   (R12)(DI*1)
-	PREFETCHT0   64(R12)(DI*1)
-	PREFETCHT0   128(R12)(DI*1)
-	PREFETCHT0   192(R12)(DI*1)
-	VMOVUPS      (R12), Z8
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	PREFETCHT0   384(R11)
+	PREFETCHT0   448(R11)
+	VMOVUPS      (R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z0
 	VFMADD231PS  Z9, Z11, Z1
-	VMOVUPS      64(R12), Z8
+	VMOVUPS      64(R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z2
 	VFMADD231PS  Z9, Z11, Z3
-	VMOVUPS      128(R12), Z8
+	VMOVUPS      128(R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z4
 	VFMADD231PS  Z9, Z11, Z5
-	VMOVUPS      192(R12), Z8
+	VMOVUPS      192(R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z6
 	VFMADD231PS  Z9, Z11, Z7
-	MOVBLZX      13(R10), R12
-	TESTL        R12, R12
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
 	JZ           stream_many_close_done
 
 stream_many_close:
-	SUBQ       $0x00000200, R11
+	SUBQ       $0x00000200, R10
 	VPSLLD     $0x10, Z1, Z10
 	VMOVAPS    Z0, Z8
 	VPTERNLOGD $0xd8, Z12, Z10, Z8
@@ -1710,20 +1698,20 @@ stream_many_close:
 	VMOVDQU16  Z13, K1, Z6
 	VPANDD     Z12, Z6, Z7
 	VPSLLD     $0x10, Z6, Z6
-	VADDPS     (R11), Z0, Z0
-	VADDPS     64(R11), Z1, Z1
-	VADDPS     128(R11), Z2, Z2
-	VADDPS     192(R11), Z3, Z3
-	VADDPS     256(R11), Z4, Z4
-	VADDPS     320(R11), Z5, Z5
-	VADDPS     384(R11), Z6, Z6
-	VADDPS     448(R11), Z7, Z7
-	DECL       R12
+	VADDPS     (R10), Z0, Z0
+	VADDPS     64(R10), Z1, Z1
+	VADDPS     128(R10), Z2, Z2
+	VADDPS     192(R10), Z3, Z3
+	VADDPS     256(R10), Z4, Z4
+	VADDPS     320(R10), Z5, Z5
+	VADDPS     384(R10), Z6, Z6
+	VADDPS     448(R10), Z7, Z7
+	DECL       R11
 	JNZ        stream_many_close
 
 stream_many_close_done:
-	ADDQ       $0x10, R10
-	CMPQ       R10, DX
+	ADDQ       $0x10, R9
+	CMPQ       R9, DX
 	JNE        stream_many_term
 	VPSLLD     $0x10, Z1, Z10
 	VMOVAPS    Z0, Z8
@@ -1778,49 +1766,49 @@ stream_many_close_done:
 	VMOVDQU16  Z13, K1, Z6
 	VMOVNTPS   Z6, 192(AX)
 	ADDQ       $0x00000100, AX
-	MOVQ       R9, BX
+	MOVQ       R8, BX
 	JMP        stream_many
 
 stream_many_done:
 stream_one:
-	LEAQ  64(BX), R9
-	CMPQ  R9, SI
+	LEAQ  64(BX), R8
+	CMPQ  R8, SI
 	JGT   stream_one_done
-	MOVQ  CX, R10
-	MOVQ  R8, R11
+	MOVQ  CX, R9
+	MOVQ  DI, R10
 	VPXOR X0, X0, X0
 	VPXOR X1, X1, X1
 
 stream_one_term:
-	MOVBLZX 12(R10), R12
-	TESTL   R12, R12
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
 	JZ      stream_one_open_done
 
 stream_one_open:
-	VMOVAPS Z0, (R11)
+	VMOVAPS Z0, (R10)
 	VPXOR   X0, X0, X0
-	VMOVAPS Z1, 64(R11)
+	VMOVAPS Z1, 64(R10)
 	VPXOR   X1, X1, X1
-	ADDQ    $0x00000080, R11
-	DECL    R12
+	ADDQ    $0x00000080, R10
+	DECL    R11
 	JNZ     stream_one_open
 
 stream_one_open_done:
-	MOVQ         (R10), R12
-	ADDQ         BX, R12
-	VBROADCASTSS 8(R10), Z11
-	PREFETCHT0   (R12)(DI*1)
-	VMOVUPS      (R12), Z8
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	VMOVUPS      (R11), Z8
 	VPANDD       Z12, Z8, Z9
 	VPSLLD       $0x10, Z8, Z8
 	VFMADD231PS  Z8, Z11, Z0
 	VFMADD231PS  Z9, Z11, Z1
-	MOVBLZX      13(R10), R12
-	TESTL        R12, R12
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
 	JZ           stream_one_close_done
 
 stream_one_close:
-	SUBQ       $0x00000080, R11
+	SUBQ       $0x00000080, R10
 	VPSLLD     $0x10, Z1, Z10
 	VMOVAPS    Z0, Z8
 	VPTERNLOGD $0xd8, Z12, Z10, Z8
@@ -1835,14 +1823,14 @@ stream_one_close:
 	VMOVDQU16  Z13, K1, Z0
 	VPANDD     Z12, Z0, Z1
 	VPSLLD     $0x10, Z0, Z0
-	VADDPS     (R11), Z0, Z0
-	VADDPS     64(R11), Z1, Z1
-	DECL       R12
+	VADDPS     (R10), Z0, Z0
+	VADDPS     64(R10), Z1, Z1
+	DECL       R11
 	JNZ        stream_one_close
 
 stream_one_close_done:
-	ADDQ       $0x10, R10
-	CMPQ       R10, DX
+	ADDQ       $0x10, R9
+	CMPQ       R9, DX
 	JNE        stream_one_term
 	VPSLLD     $0x10, Z1, Z10
 	VMOVAPS    Z0, Z8
@@ -1858,7 +1846,7 @@ stream_one_close_done:
 	VMOVDQU16  Z13, K1, Z0
 	VMOVNTPS   Z0, (AX)
 	ADDQ       $0x00000040, AX
-	MOVQ       R9, BX
+	MOVQ       R8, BX
 	JMP        stream_one
 
 stream_one_done:

@@ -19,9 +19,9 @@ const (
 	sumUnroll = 4
 	maxDepth  = 2
 
-	// Beyond fewTerms rows, prefetching looks half as far ahead in each.
-	sumAheadBytes = 2048
-	fewTerms      = 4
+	// A sum reads several rows at once, which keeps enough lines in flight.
+	// Looking further ahead in each is slower.
+	sumAheadBytes = 256
 )
 
 // summer holds the registers of a sum. A vector of BF16 values is summed in two
@@ -29,7 +29,7 @@ const (
 // shift and a mask split it so without any shuffle.
 type summer struct {
 	isa
-	first, last, at, ahead, stack reg.Register
+	first, last, at, stack        reg.Register
 	acc, tmp                      []reg.VecPhysical
 	weight                        reg.VecPhysical
 	oddMask, abs, inf, almostHalf reg.VecPhysical
@@ -48,12 +48,6 @@ func genSum(set isa) {
 	s.last = Load(Param("count"), GP64())
 	s.at = Load(Param("from"), GP64())
 	end := Load(Param("to"), GP64())
-	s.ahead = GP64()
-	MOVQ(U32(sumAheadBytes), s.ahead)
-	CMPQ(s.last, U8(fewTerms))
-	JLE(LabelRef("few"))
-	SHRQ(U8(1), s.ahead)
-	Label("few")
 	IMUL3Q(U8(termBytes), s.last, s.last)
 	ADDQ(s.first, s.last)
 
@@ -102,7 +96,7 @@ func (s *summer) terms(label string, acc []reg.VecPhysical) {
 	MOVQ(Mem{Base: term, Disp: termRow}, row)
 	ADDQ(s.at, row)
 	VBROADCASTSS(Mem{Base: term, Disp: termWeight}, s.weight)
-	prefetch(Mem{Base: row, Index: s.ahead, Scale: 1}, len(acc)/2*s.bytes)
+	prefetch(Mem{Base: row, Disp: sumAheadBytes}, len(acc)/2*s.bytes)
 	even, odd := s.tmp[0], s.tmp[1]
 	for i := 0; i < len(acc); i += 2 {
 		VMOVUPS(Mem{Base: row, Disp: i / 2 * s.bytes}, even)
