@@ -1,5 +1,5 @@
 # make test        every routine test; needs Go, a C compiler and Python
-# make test-long   the tests that take minutes, 9 GB of memory or QEMU
+# make test-long   the long tests; needs about an hour on 2 cores, 9 GB of memory and QEMU
 # make lint        needs golangci-lint and ruff
 # make generate    needs nvcc 12.4, since other versions write other PTX
 # make api         rewrites the listings of the public API, in internal/api
