@@ -104,10 +104,23 @@ func (m *monitor) strikeCulprits(e diagnosis.Evidence, v *diagnosis.Verdict) boo
 	if m.struckAt != 0 && m.now-m.struckAt < catchUpTime {
 		return true
 	}
-	culprits := v.Ranks
-	if v.Cause == diagnosis.CauseLink {
-		culprits = culprits[:1]
+	if v.Cause == diagnosis.CauseMismatch || !m.quorate(v) {
+		return false
 	}
+	m.strike(v, culpritsOf(v)...)
+	return true
+}
+
+func culpritsOf(v *diagnosis.Verdict) []int {
+	if v.Cause == diagnosis.CauseLink {
+		return v.Ranks[:1]
+	}
+	return v.Ranks
+}
+
+// quorate reports whether the answers so far let this side go on without a verdict's culprits.
+func (m *monitor) quorate(v *diagnosis.Verdict) bool {
+	member, culprits := m.g.member, culpritsOf(v)
 	votes := make([]cluster.Vote, m.g.size)
 	for rank := range votes {
 		switch a := member.Attendance(rank); {
@@ -120,11 +133,21 @@ func (m *monitor) strikeCulprits(e diagnosis.Evidence, v *diagnosis.Verdict) boo
 			votes[rank] = cluster.For
 		}
 	}
-	if v.Cause == diagnosis.CauseMismatch || !cluster.Quorum(votes) {
+	return cluster.Quorum(votes)
+}
+
+// awaitsStruck reports whether a quorum may yet come of the answers of ranks that are
+// struck off. A roll call does not wait for those, but until they answer they count against it.
+func (m *monitor) awaitsStruck(v *diagnosis.Verdict) bool {
+	if m.now-m.opened >= longestRoll || m.quorate(v) {
 		return false
 	}
-	m.strike(v, culprits...)
-	return true
+	for rank := range m.g.size {
+		if a := m.g.member.Attendance(rank); m.g.shrink.struck.Has(rank) && a.Presence == cluster.Present && a.Call < m.answered {
+			return true
+		}
+	}
+	return false
 }
 
 // withdraw strikes this rank off, when its caller has given up or its device has failed.
