@@ -188,10 +188,10 @@ type reply struct {
 	View *view `json:",omitempty"`
 }
 
-// reply answers a chair that is finding the successor of an epoch. A rank that has
-// no later one, and is not itself applying, gives up its vote to a claimant that
-// its own epoch needs: that epoch is then over. Numbers alone would not show this,
-// since the two sides of a partition count theirs apart.
+// reply answers a rank that is counting the votes of an epoch. A rank that has no
+// later one, and is not itself applying, gives up its vote if it has been struck off,
+// or to a claimant that its own epoch needs: that epoch is then over. Numbers alone
+// would not show this, since the two sides of a partition count theirs apart.
 func (d *door) reply(epoch uint64, claimants []int) reply {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -199,7 +199,8 @@ func (d *door) reply(epoch uint64, claimants []int) reply {
 		return reply{View: &v}
 	}
 	needed := func(rank int) bool { return d.view.has(rank) && d.member != nil && d.member.Struck(rank) == nil }
-	d.resigned = d.resigned || !d.applying && slices.ContainsFunc(claimants, needed)
+	struck := d.member != nil && d.member.Struck(d.rank) != nil
+	d.resigned = d.resigned || !d.applying && (struck || slices.ContainsFunc(claimants, needed))
 	return reply{Resigned: d.resigned}
 }
 

@@ -1,6 +1,10 @@
 package cluster
 
-import "fmt"
+import (
+	"context"
+	"fmt"
+	"slices"
+)
 
 // A Vote is how a rank counts when one side of a possible partition asks whether
 // it may go on.
@@ -34,6 +38,52 @@ func Quorum(votes []Vote) bool {
 		}
 	}
 	return lead > 0 || lead == 0 && tieBreak == For
+}
+
+// vote is how a rank counts, both within an epoch and at the muster for the next.
+func (v *view) vote(rank int, s standing) Vote {
+	switch {
+	case s == allied:
+		return For
+	case s == ended || s == resigned || slices.Contains(v.Void, rank):
+		return Void
+	}
+	return Against
+}
+
+// Quorate reports whether a side may go on within this epoch. The ranks in leaving are
+// in touch with it, and so will learn that they are struck off.
+//
+// Ranks that are lost or struck off count against it until their doors say otherwise.
+// If that would decide, it asks there until ctx ends. No answer is kept for later,
+// since any side that admits a rank gives it its vote back.
+func (m *Member) Quorate(ctx context.Context, side, leaving []int) bool {
+	v := m.door.current()
+	votes, atBest := make([]Vote, m.Size()), make([]Vote, m.Size())
+	var outsiders []int
+	for rank := range votes {
+		s := unknown
+		switch presence := m.Attendance(rank).Presence; {
+		case slices.Contains(side, rank):
+			s = allied
+		case presence == Closed || presence == Dead:
+			s = ended
+		case slices.Contains(leaving, rank):
+			s = resigned
+		}
+		votes[rank] = v.vote(rank, s)
+		if atBest[rank] = votes[rank]; votes[rank] == Against && (m.Lost(rank) || m.Struck(rank) != nil) {
+			atBest[rank], outsiders = Void, append(outsiders, rank)
+		}
+	}
+	if !Quorum(votes) && Quorum(atBest) {
+		for rank, s := range m.door.canvass(ctx, v, outsiders, side) {
+			if votes[rank] = v.vote(rank, s); Quorum(votes) {
+				break
+			}
+		}
+	}
+	return Quorum(votes)
 }
 
 // NoQuorum returns the error of a side that may not go on, given each rank's host.

@@ -59,6 +59,14 @@ func (a *application) isNew() bool { return a.Door == "" }
 // patient reports whether it would wait for a group that has gone on without it.
 func (a *application) patient() bool { return a.isNew() || a.Readmit || len(a.Ranks) > 0 }
 
+// standing is that of an applicant which is not new.
+func (a *application) standing() standing {
+	if a.Resigned {
+		return resigned
+	}
+	return allied
+}
+
 // A standing is what a chair has learned at the door of a rank.
 type standing byte
 
@@ -71,6 +79,8 @@ const (
 	// or is going on without the applicants.
 	unwilling
 	resigned
+	// allied is for a rank of the side that is counting. No door says that.
+	allied
 )
 
 // A muster is all that a chair knows at one moment.
@@ -232,17 +242,16 @@ func (m *muster) ruleByVote(r *ruling, holders, sponsors []*application) {
 	var awaited, open bool
 	for rank, a := range holders {
 		wanted := wish.Readmit || m.view.has(rank) && !slices.Contains(wish.Skip, rank)
-		switch s := m.standings[rank]; {
-		case a != nil && !a.isNew() && !a.Resigned:
-			votes[rank] = For
-		case a != nil && !a.isNew(), s == ended, slices.Contains(m.view.Void, rank):
-			votes[rank] = Void
+		s, applied := m.standings[rank], a != nil && !a.isNew()
+		if applied {
+			s = a.standing()
+		}
+		switch votes[rank] = m.view.vote(rank, s); {
+		case applied, s == ended, slices.Contains(m.view.Void, rank):
 		case s == unknown:
 			awaited, open = awaited || wanted, true
 		case s >= running && wanted && !overdue:
 			awaited = true
-		case s == resigned:
-			votes[rank] = Void
 		case s == unwilling:
 			r.resign, open = append(r.resign, rank), open || !overdue
 		case s == running:

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"iter"
 	"slices"
 	"sync"
 	"time"
@@ -112,6 +113,33 @@ func (s *survey) follow(rank int) {
 		}
 		if found == ended || !sleep(s.ctx, askTime) {
 			return
+		}
+	}
+}
+
+// canvass asks once at the doors of some ranks, and yields their standings as they
+// come. Only those that the view has lost are asked to resign for the claimants: one
+// of the epoch that has not heard of its strike may be voting with another side.
+func (d *door) canvass(ctx context.Context, v view, ranks, claimants []int) iter.Seq2[int, standing] {
+	return func(yield func(int, standing) bool) {
+		s := d.newSurvey(v)
+		defer s.stop()
+		defer context.AfterFunc(ctx, s.cancel)()
+		answered := make(chan int, len(ranks))
+		for _, rank := range ranks {
+			s.asking.Go(func() {
+				if v.has(rank) {
+					s.places[rank].standing, _ = s.ask(rank, nil)
+				} else {
+					s.places[rank].standing, _ = s.ask(rank, claimants)
+				}
+				answered <- rank
+			})
+		}
+		for range ranks {
+			if rank := <-answered; !yield(rank, s.places[rank].standing) {
+				return
+			}
 		}
 	}
 }

@@ -215,10 +215,6 @@ func (m *monitor) conclude(e diagnosis.Evidence, v *diagnosis.Verdict, final boo
 		m.suspect, m.recall = *v, m.now+transitTime
 		return
 	}
-	if final && m.g.settings.Shrink && m.awaitsStruck(v) {
-		m.presiding = true
-		return
-	}
 	if final && m.g.settings.Shrink && m.strikeCulprits(e, v) {
 		m.g.member.Announce(topicFinding, m.answered, encode(finding{}))
 		return

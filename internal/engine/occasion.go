@@ -100,16 +100,10 @@ func (g *Group) turnout(ready uint64) (t turnout) {
 // strikeLate tells the ranks that have missed an occasion that they go on alone. A side
 // without a quorum tells nobody, lest its word reach the other side later.
 func (g *Group) strikeLate(t turnout) {
-	votes := make([]cluster.Vote, g.size)
-	for rank := range votes {
-		switch presence := g.member.Attendance(rank).Presence; {
-		case slices.Contains(t.ready, rank):
-			votes[rank] = cluster.For
-		case presence != cluster.Silent && presence != cluster.Lost || g.member.Void(rank):
-			votes[rank] = cluster.Void
-		}
-	}
-	if cluster.Quorum(votes) {
+	leaving := slices.DeleteFunc(slices.Concat(t.late, t.struck), func(rank int) bool {
+		return g.member.Attendance(rank).Presence != cluster.Present
+	})
+	if g.quorate(t.ready, leaving) {
 		for _, rank := range t.late {
 			g.monitor.strike(g.lateness(rank), rank)
 		}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"encoding/json"
 	"slices"
 	"time"
@@ -17,6 +18,10 @@ import (
 // was waiting for the culprit is as overdue in the next round, through no fault of its
 // own. It must leave room for two verdicts within verdictTime.
 const catchUpTime = 2 * time.Second
+
+// canvassTime bounds the wait for the votes of ranks that are out. A chair answers no
+// roll call meanwhile, so it must be less than quietTime.
+const canvassTime = longestTick
 
 // followStrikes acts on the strikes and marks of all ranks, and reports whether
 // more is likely to happen soon.
@@ -118,36 +123,25 @@ func culpritsOf(v *diagnosis.Verdict) []int {
 	return v.Ranks
 }
 
-// quorate reports whether the answers so far let this side go on without a verdict's culprits.
+// quorate reports whether the ranks that have answered may go on without a verdict's culprits.
 func (m *monitor) quorate(v *diagnosis.Verdict) bool {
-	member, culprits := m.g.member, culpritsOf(v)
-	votes := make([]cluster.Vote, m.g.size)
-	for rank := range votes {
-		switch a := member.Attendance(rank); {
-		case a.Presence == cluster.Dead || a.Presence == cluster.Closed || member.Void(rank):
-			votes[rank] = cluster.Void
-		case a.Call < m.answered:
-		case slices.Contains(culprits, rank) || m.g.shrink.struck.Has(rank):
-			votes[rank] = cluster.Void
+	var side, leaving []int
+	for rank := range m.g.size {
+		switch a := m.g.member.Attendance(rank); {
+		case a.Call < m.answered || a.Presence >= cluster.Closed:
+		case slices.Contains(culpritsOf(v), rank) || m.g.shrink.struck.Has(rank):
+			leaving = append(leaving, rank)
 		default:
-			votes[rank] = cluster.For
+			side = append(side, rank)
 		}
 	}
-	return cluster.Quorum(votes)
+	return m.g.quorate(side, leaving)
 }
 
-// awaitsStruck reports whether a quorum may yet come of the answers of ranks that are
-// struck off. A roll call does not wait for those, but until they answer they count against it.
-func (m *monitor) awaitsStruck(v *diagnosis.Verdict) bool {
-	if m.now-m.opened >= longestRoll || m.quorate(v) {
-		return false
-	}
-	for rank := range m.g.size {
-		if a := m.g.member.Attendance(rank); m.g.shrink.struck.Has(rank) && a.Presence == cluster.Present && a.Call < m.answered {
-			return true
-		}
-	}
-	return false
+func (g *Group) quorate(side, leaving []int) bool {
+	ctx, cancel := context.WithTimeout(g.life, canvassTime)
+	defer cancel()
+	return g.member.Quorate(ctx, side, leaving)
 }
 
 // withdraw strikes this rank off, when its caller has given up or its device has failed.

@@ -1,9 +1,7 @@
 package engine
 
 import (
-	"context"
 	"log/slog"
-	"sync"
 	"testing"
 	"time"
 
@@ -11,24 +9,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/plan"
 )
 
-// answerSlowly takes the place of a rank's monitor, until ctx ends.
-func answerSlowly(ctx context.Context, g *Group) {
-	for answered := uint64(0); ; {
-		call, stirred := g.member.Roll()
-		if call > answered {
-			time.Sleep(briefRoll / 2)
-			g.member.Answer(call, g.monitor.testimony())
-			answered = call
-		}
-		select {
-		case <-stirred:
-		case <-ctx.Done():
-			return
-		}
-	}
-}
-
-// Rank 1 may go on without the absent rank 2 only once it has heard from rank 0.
+// Rank 1 may go on without the absent rank 2 only once it has heard from rank 0, which
+// answers no roll call.
 func TestAQuorumWaitsForTheAnswerOfAStruckRank(t *testing.T) {
 	groups, err := JoinLocal(t.Context(), Settings{
 		Size: 3, Device: "cpu", Heap: 1, RaiseHeap: true, Shrink: true, Timeout: 3 * time.Second,
@@ -37,10 +19,7 @@ func TestAQuorumWaitsForTheAnswerOfAStruckRank(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	ctx, cancel := context.WithCancel(t.Context())
-	var answering sync.WaitGroup
 	groups[0].monitor.stop()
-	answering.Go(func() { answerSlowly(ctx, groups[0]) })
 
 	g := groups[1]
 	p, err := g.NewPlan(plan.Shape{TopK: 1, Experts: 3, ByExpert: true, Capacity: true, Cap: 1})
@@ -49,7 +28,7 @@ func TestAQuorumWaitsForTheAnswerOfAStruckRank(t *testing.T) {
 	d := Dispatch{Route: true, RowBytes: 16, Out: holding(t, g, make([]byte, 16*p.Rows())...)}
 	ended := make(chan error, 1)
 	go func() {
-		_, err := g.Dispatch(ctx, &p, &d, g.Queue())
+		_, err := g.Dispatch(t.Context(), &p, &d, g.Queue())
 		ended <- err
 	}()
 	// A strike before the call would start a recovery instead.
@@ -58,8 +37,6 @@ func TestAQuorumWaitsForTheAnswerOfAStruckRank(t *testing.T) {
 	if err := <-ended; err != nil || g.member.Struck(2) == nil {
 		t.Errorf("rank 2 was not struck off: %v", err)
 	}
-	cancel()
-	answering.Wait()
 	for _, g := range groups {
 		succeed(t, g.Close())
 	}

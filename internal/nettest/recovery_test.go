@@ -113,7 +113,14 @@ func serveAsSurvivor(wanted string) {
 		e.At = time.Now()
 		_ = json.NewEncoder(os.Stdout).Encode(e) // The test sees the line missing.
 	}
-	tell(event{End: fmt.Sprint(survive(context.Background(), wanted, tell))})
+	if os.Getenv(remnantVariable) == "" {
+		tell(event{End: fmt.Sprint(survive(context.Background(), wanted, tell))})
+	} else if err := remain(context.Background(), tell); err != nil {
+		tell(event{End: err.Error()})
+	} else {
+		// Its end would prove it dead.
+		time.Sleep(time.Hour)
+	}
 }
 
 // job is a group of such ranks, in the namespaces of the test.

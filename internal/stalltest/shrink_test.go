@@ -156,6 +156,38 @@ func TestARecoveryThatStartsByItself(t *testing.T) {
 	})
 }
 
+// Rank 0 would win the tie with rank 1, if it still had a vote.
+func TestARankThatWasLeftOutDoesNotOutvoteTheRest(t *testing.T) {
+	t.Parallel()
+	all := together{T: t}
+	defer all.running.Wait()
+	for kind, meshed := range map[string]bool{"local": false, "meshed": true} {
+		remnant := func(t *testing.T) []*rank {
+			m := join(t, spec{Device: device.CPU, Nodes: []int{4}, Timeout: 3 * time.Second, Shrink: true, Meshed: meshed})
+			wantMask(t, m.ranks[1:], 0)
+			wantMask(t, m.ranks[1:], 0)
+			if epoch := m.ranks[1].Member().Epoch(); epoch != 1 {
+				t.Fatalf("the ranks are in epoch %d", epoch)
+			}
+			return m.ranks
+		}
+		all.run("in a call, "+kind, func(t *testing.T) { wantMask(t, remnant(t)[1:2], 0, 2, 3) })
+		all.run("once it has closed, "+kind, func(t *testing.T) {
+			ranks := remnant(t)
+			must(t, ranks[0].Close())
+			wantMask(t, ranks[1:2], 0, 2, 3)
+		})
+		all.run("before a recovery, "+kind, func(t *testing.T) {
+			ranks := remnant(t)
+			must(t, ranks[3].Close())
+			wantMask(t, ranks[1:3], 0, 3)
+			wantMask(t, ranks[1:2], 0, 2, 3)
+			// Only a rank that has been struck off goes on alone.
+			wantMask(t, ranks[2:3], 0, 1, 3)
+		})
+	}
+}
+
 // Rank 2 waits for the culprit in the dispatch, and so keeps rank 0 waiting in the combine.
 func TestARankThatWaitedForTheCulpritIsNotMaskedWithIt(t *testing.T) {
 	t.Parallel()

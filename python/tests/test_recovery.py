@@ -97,15 +97,14 @@ def test_ranks_that_go_silent_are_masked(rank):
     me, device = rank.number, rank.device
 
     def calls():
-        # Once a recovery has left this rank out, it counts against a quorum. Rank 0 would win the final tie.
-        if me == 3:
+        if me == 0:
             return
-        low_latency_round_trip(buffer, batch_without(3), device, CAP)
-        assert mask_of(buffer, device) == [3]
+        low_latency_round_trip(buffer, batch_without(0), device, CAP)
+        assert mask_of(buffer, device) == [0]
         batch = batch_without(0, 3)
         x, ids, weights = batch.inputs(me, device)
         rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAP, 16, use_fp8=False)
-        if me == 0:
+        if me == 3:
             return
         out, _, hook = buffer.low_latency_combine(
             batch.run_experts(me, rows), ids, weights, handle, return_recv_hook=True
