@@ -41,13 +41,13 @@ type Totals struct {
 // it, so it covers the replay of a graph. No result depends on it.
 type Recorder struct {
 	Totals Totals
-	// ArmedNs is when the latest wait behind a gate began.
-	ArmedNs int64
 	// Stamps is by round, then phase.
 	Stamps [RecordedRounds * Phases]Stamp
 	// Loads has, by round and then local expert, the rows that a dispatch's first
 	// wave has counted.
 	Loads [RecordedRounds * RecordedExperts]int32
+	// ArmedNs is when the latest wait behind a gate began.
+	ArmedNs int64
 }
 
 // Phase returns the index of a step's stamp among those of its round.

@@ -52,7 +52,7 @@ type Device struct {
 	keeper *keeper
 	rung   func()
 	// recorder holds the layout.Recorder.
-	recorder mem.Span
+	recorder mem.Addr
 }
 
 // The driver gives a process this many hardware queues on a GPU.
@@ -191,9 +191,9 @@ func (d *Device) Reaches(uuid string) bool {
 
 // Close implements device.Device.
 func (d *Device) Close() error {
-	err := d.freeRecorder()
+	var err error
 	if d.tables.Bytes > 0 {
-		err = errors.Join(err, d.Free(d.tables))
+		err = d.Free(d.tables)
 	}
 	if d.memory != nil {
 		err = errors.Join(err, d.withMemory(func(c *driver.Context) error {

@@ -33,6 +33,16 @@ func (d *Device) Alloc(bytes int64) (mem.Span, error) {
 	return s, nil
 }
 
+func (d *Device) allocZeroed(bytes int64) (mem.Span, error) {
+	s, err := d.Alloc(bytes)
+	if err != nil {
+		return s, err
+	}
+	return s, d.withMemory(func(c *driver.Context) error {
+		return errors.Join(c.MemsetD8Async(s.Addr, 0, s.Bytes, d.stream), d.settle(c))
+	})
+}
+
 // explain adds the numbers to a lack of memory.
 func (d *Device) explain(c *driver.Context, bytes int64, err error) error {
 	if free, total, infoErr := c.MemGetInfo(); infoErr == nil && driver.HasCode(err, driver.CodeOutOfMemory) {

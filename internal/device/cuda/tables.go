@@ -19,12 +19,17 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 		view.Peers, view.Members = mem.Take[layout.Peer](&a, int(g.Ranks)), mem.Take[int32](&a, int(g.NodeSize))
 		view.Links, view.Windows = mem.Take[layout.Link](&a, int(g.LinkRoom)), mem.Take[layout.Window](&a, int(g.NodeSize))
 		view.State = mem.Take[layout.State](&a, 1)
+		// In the page of the State, a stamp needs no translation of its own.
+		view.Recorder = mem.Take[layout.Recorder](&a, 1)
 		return a.Used
 	}
 	*view = *g
 	var state layout.State
 	if d.tables.Bytes == 0 {
-		d.tables, err = d.Alloc(place(0))
+		if d.tables, err = d.allocZeroed(place(0)); err == nil {
+			place(d.tables.Addr)
+			d.recorder = mem.Addr(view.Recorder)
+		}
 	} else {
 		place(d.tables.Addr)
 		state, err = d.state()
@@ -32,11 +37,9 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 	if err != nil {
 		return err
 	}
-	place(d.tables.Addr)
 	state.Next, state.Broken, state.Roster = first, 0, g.Board.At(0).Roster
 	state.LinkCount, state.LaneCount = g.LinkCount, g.LaneCount
 	err = cmp.Or(
-		d.startRecorder(),
 		upload(d, view.Peers, g.Peers.Slice(int(g.Ranks))),
 		upload(d, view.Members, g.Members.Slice(int(g.NodeSize))),
 		upload(d, view.Links, g.Links.Slice(int(g.LinkCount))),

@@ -69,12 +69,12 @@ SHUNTER_INLINE int file_entry(const Params& p, const Source* from, int source, i
 
 // file_entries is called by warp number clerk of that many, over all blocks.
 SHUNTER_INLINE uint32_t file_entries(const Params& p, const Work& work, int clerk, int clerks) {
-  const int mates = min(1 << bits_for(terms_of(p).top_k), kLanes), teams = kLanes / mates;
-  const uint32_t team = (kAllLanes >> (kLanes - mates)) << (lane_id() / mates * mates);
+  const int bits = bits_for(min(terms_of(p).top_k, kLanes)), mates = 1 << bits, teams = kLanes >> bits;
+  const uint32_t team = (kAllLanes >> (kLanes - mates)) << (lane_id() & -mates);
   const uint32_t most = work.most, all = most * p.group.ranks;
   uint32_t moved = 0;
   for (uint32_t base = clerk * teams; base < all; base += clerks * teams) {
-    const uint32_t i = base + lane_id() / mates, source = i / most, number = i % most;
+    const uint32_t i = base + (lane_id() >> bits), source = i / most, number = i % most;
     const bool exists = i < all && number < uint32_t(work.sources[source].count);
     moved += file_entry(p, exists ? &work.sources[source] : nullptr, source, number, team);
   }

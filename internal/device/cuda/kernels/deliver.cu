@@ -47,8 +47,8 @@ class Deliverer {
       loaded = true;
       Target to;
       if (wanted) to = pushed ? in_window(choice) : in_output(item.source, expert, entry, parts, k);
-      rows_.store(to.row ? to.row + piece.offset : nullptr);
       scales_.store(to.scales, p.call.out_scales.column_stride);
+      rows_.store(to.row ? to.row + piece.offset : nullptr);
     }
   }
 

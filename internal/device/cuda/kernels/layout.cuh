@@ -675,14 +675,14 @@ static_assert(sizeof(Stamp) == 32);
 
 struct Recorder {
   Totals totals;
-  int64_t armed_ns;
   Stamp stamps[10240];
   int32_t loads[262144];
+  int64_t armed_ns;
 };
 static_assert(offsetof(Recorder, totals) == 0);
-static_assert(offsetof(Recorder, armed_ns) == 18592);
-static_assert(offsetof(Recorder, stamps) == 18600);
-static_assert(offsetof(Recorder, loads) == 346280);
+static_assert(offsetof(Recorder, stamps) == 18592);
+static_assert(offsetof(Recorder, loads) == 346272);
+static_assert(offsetof(Recorder, armed_ns) == 1394848);
 static_assert(sizeof(Recorder) == 1394856);
 
 struct Run {

@@ -169,7 +169,6 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
   }
   __syncwarp();
   if (signals & kSignalLinks) ring(p);
-  if (lane_id() == 0) stamp(p, round);
   if (!(signals & kSignalNode) || lane_id() != 0) return;
   p.group.state->next = round + 1;
   ticket_of(p).rounds[p.step.wave & 1] = round;
@@ -187,6 +186,8 @@ SHUNTER_INLINE void end_move(const Params& p, uint32_t round, bool live, uint32_
   if (!p.step.signals) return;
   __syncthreads();
   ptx::release_successor();
+  // The stamp costs nothing while another warp waits for its fences.
+  if (live && blockIdx.x == 0 && threadIdx.x == blockDim.x - kLanes) stamp(p, round);
   if (warp_id() == 0 && live) signal(p, round);
 }
 

@@ -19,26 +19,10 @@ SHUNTER_INLINE bool tallied(const Params& p, int rank) {
 }
 
 // count_of reads a count in a source's box, which is null if it is not heard.
-SHUNTER_INLINE int count_of(char* box, int bucket) { return box ? at<int32_t>(box, 4 * bucket) : 0; }
+SHUNTER_INLINE uint32_t count_of(char* box, int bucket) { return box ? at<uint32_t>(box, 4 * bucket) : 0; }
 
-// scan_sources adds up a bucket over all sources, and returns the total, which stops
-// just past the limit on rows. It gives
-// visit each source with the count of those before it and its own.
-template <class Visit>
-SHUNTER_INLINE int scan_sources(const Params& p, char* const* boxes, int bucket, Visit visit) {
-  constexpr int kBatch = 8;
-  int total = 0;
-  for (int first = 0; first < p.group.ranks; first += kBatch) {
-    int counts[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; i++) counts[i] = first + i < p.group.ranks ? count_of(boxes[first + i], bucket) : 0;
-#pragma unroll
-    for (int i = 0; i < kBatch; total = min(uint32_t(total) + counts[i++], uint32_t(kMaxRows) + 1)) {
-      if (first + i < p.group.ranks) visit(first + i, total, counts[i]);
-    }
-  }
-  return total;
-}
+// add_rows stops just past the limit on rows.
+SHUNTER_INLINE uint32_t add_rows(uint32_t a, uint32_t b) { return min(a + b, uint32_t(kMaxRows) + 1); }
 
 // start_expert notes where one of this rank's experts begins.
 SHUNTER_INLINE void start_expert(const Params& p, int local, int total, int start) {
@@ -48,35 +32,104 @@ SHUNTER_INLINE void start_expert(const Params& p, int local, int total, int star
   if (out.expert_ends) out.expert_ends[local] = start + int(has(p, kByExpert) ? total : extent(p, total));
 }
 
-SHUNTER_INLINE void tally_expert(const Params& p, uint32_t round, char* const* boxes, int expert) {
-  const Plan& plan = p.call.plan;
+// Share is one source's part of a bucket.
+struct Share {
+  int source, before, count;
+};
+
+SHUNTER_INLINE void file_rank_share(const Params& p, const Share& share, Summary& summary) {
   const Tallies& out = p.call.tallies;
-  const int ranks = p.group.ranks, owner = owner_of(expert, ranks, terms_of(p).experts), stride = terms_of(p).expert_stride;
-  if (!tallied(p, owner)) return;
-  const int local = expert - first_of(owner, ranks, terms_of(p).experts);
-  const bool own = owner == p.group.rank;
-  const int total = plan.totals[expert] = scan_sources(p, boxes, expert, [&](int source, int before, int count) {
-    if (source == p.group.rank) plan.mine[expert] = local * stride + before;
-    if (own) plan.expert_bases[source * plan.local_experts + local] = before;
-    if (own && out.spans) out.spans[local * ranks + source] = int64_t(before) << 32 | count;
-  });
-  if (own) note_load(p, round, local, total);
-  if (!own || !stride) return;
-  start_expert(p, local, total, local * stride);
-  if (out.running) atomicAdd(&out.running[local], total);
+  const int through = share.before + share.count;
+  if (share.source == 0) p.call.plan.bases[0] = 0;
+  p.call.plan.bases[share.source + 1] = through;
+  if (share.source == p.group.rank) p.call.plan.mine[rank_bucket(p, p.group.rank)] = share.before;
+  if (out.source_ends) out.source_ends[share.source * out.source_stride] = through;
+  if (share.source == p.group.ranks - 1) summary.rows = summary.arrivals = through;
+  note_received(p, share.source, share.count);
 }
 
-// tally_rank returns the tokens that a rank of this node receives.
-SHUNTER_INLINE int tally_rank(const Params& p, char* const* boxes, int rank) {
+SHUNTER_INLINE void file_expert_share(const Params& p, uint32_t round, int local, const Share& share) {
+  const Plan& plan = p.call.plan;
   const Tallies& out = p.call.tallies;
-  const bool own = rank == p.group.rank;
-  if (own) p.call.plan.bases[0] = 0;
-  return scan_sources(p, boxes, rank_bucket(p, rank), [&](int source, int before, int count) {
-    if (source == p.group.rank) p.call.plan.mine[rank_bucket(p, rank)] = before;
-    if (own) p.call.plan.bases[source + 1] = before + count;
-    if (own) note_received(p, source, count);
-    if (own && out.source_ends) out.source_ends[source * out.source_stride] = before + count;
-  });
+  const int stride = terms_of(p).expert_stride, total = share.before + share.count;
+  plan.expert_bases[share.source * plan.local_experts + local] = share.before;
+  if (share.source == p.group.rank) plan.mine[plan.first_expert + local] = local * stride + share.before;
+  if (out.spans) out.spans[local * p.group.ranks + share.source] = int64_t(share.before) << 32 | share.count;
+  if (share.source != p.group.ranks - 1) return;
+  plan.totals[plan.first_expert + local] = total;
+  if (stride) start_expert(p, local, total, local * stride);
+  if (stride && out.running) atomicAdd(&out.running[local], total);
+  note_load(p, round, local, total);
+}
+
+// tally_own gives each of this rank's experts, and then the rank itself, a team of
+// lanes with one for each source. A lone warp takes some 3 ns for an instruction, so
+// a thread that went through all sources would hold up the call for a microsecond.
+SHUNTER_INLINE void tally_own(const Params& p, uint32_t round, char* const* boxes, Summary& summary) {
+  const int ranks = p.group.ranks, experts = p.call.plan.local_experts;
+  const int bits = bits_for(min(ranks, kLanes)), mates = 1 << bits, mate = lane_id() & mates - 1;
+#pragma unroll 1
+  for (int first = warp_id() * kLanes; first >> bits <= experts; first += blockDim.x) {
+    const int local = first + lane_id() >> bits;
+    const int bucket = local < experts ? p.call.plan.first_expert + local : rank_bucket(p, p.group.rank);
+    uint32_t earlier = 0;
+#pragma unroll 1
+    for (int source = mate; source - mate < ranks; source += kLanes) {
+      const uint32_t count = count_of(source < ranks ? boxes[source] : nullptr, bucket);
+      uint32_t through = add_rows(count, mate ? 0 : earlier);
+#pragma unroll
+      for (int step = 1; step < kLanes; step *= 2) {
+        const uint32_t below = __shfl_up_sync(kAllLanes, through, step);
+        through = add_rows(through, mate >= step ? below : 0);
+      }
+      earlier = from_lane(through, kLanes - 1);
+      const Share share = {source, int(through - count), int(count)};
+      if (source < ranks && local < experts) file_expert_share(p, round, local, share);
+      if (source < ranks && local == experts) file_rank_share(p, share, summary);
+    }
+  }
+}
+
+// Place is where this rank's part of a bucket begins, and where the bucket ends.
+struct Place {
+  uint32_t before, total;
+};
+
+SHUNTER_INLINE Place place_in(const Params& p, char* const* boxes, int bucket) {
+  constexpr int kBatch = 8;
+  Place place = {};
+#pragma unroll 1
+  for (int first = 0; first < p.group.ranks; first += kBatch) {
+    uint32_t counts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; i++) {
+      // Without a box it reads this rank's own count and drops it, since loads start sooner without branches.
+      char* box = boxes[first + i];
+      const bool heard = box && first + i < p.group.ranks;
+      counts[i] = (heard ? reinterpret_cast<int32_t*>(box) : p.call.plan.counts)[bucket] & -uint32_t(heard);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; i++) {
+      if (first + i == p.group.rank) place.before = place.total;
+      place.total = add_rows(place.total, counts[i]);
+    }
+  }
+  return place;
+}
+
+// tally_others finds this rank's place in the buckets of its node's other ranks,
+// and of their experts. It begins with the threads that tally_own takes last.
+SHUNTER_INLINE void tally_others(const Params& p, char* const* boxes) {
+  const int ranks = p.group.ranks, experts = terms_of(p).experts, members = p.group.node_size;
+#pragma unroll 1
+  for (int i = blockDim.x - 1 - threadIdx.x; i < members + (has(p, kSumRanks) ? 0 : experts); i += blockDim.x) {
+    const int expert = i - members, rank = expert < 0 ? member(p, i) : owner_of(expert, ranks, experts);
+    if (rank == p.group.rank || node_of(p, rank) != p.group.node) continue;
+    const int bucket = expert < 0 ? rank_bucket(p, rank) : expert;
+    const Place place = place_in(p, boxes, bucket);
+    p.call.plan.mine[bucket] = place.before + (expert < 0 ? 0 : (expert - first_of(rank, ranks, experts)) * terms_of(p).expert_stride);
+    if (expert >= 0) p.call.plan.totals[expert] = place.total;
+  }
 }
 
 // scan_lanes is for one warp. Lanes ascend with the links that they belong to.
@@ -115,16 +168,9 @@ SHUNTER_INLINE long long scan_experts(const Params& p, int rank) {
 // summary, in shared memory, but its tokens. It returns whether the output has room.
 SHUNTER_INLINE bool tally(const Params& p, uint32_t round, char* const* boxes, Summary& summary) {
   const Plan& plan = p.call.plan;
-  const int experts = terms_of(p).experts;
-  for (int column = threadIdx.x; column < experts + p.group.node_size; column += blockDim.x) {
-    if (column < experts) {
-      tally_expert(p, round, boxes, column);
-      continue;
-    }
-    const int rank = member(p, column - experts), total = tally_rank(p, boxes, rank);
-    if (rank == p.group.rank) summary.rows = summary.arrivals = total;
-  }
-  if (warp_id() == warp_count() - 1) {
+  tally_own(p, round, boxes, summary);
+  tally_others(p, boxes);
+  if (warp_id() == warp_count() - 2) {
     const int relayed = scan_lanes(p, boxes);
     if (lane_id() == 0) summary.relayed = relayed;
   }

@@ -46,13 +46,40 @@ struct Glance {
   int senders;
   Sender sender;
   uint32_t word;
-  // The thread's first peer, and the mail of the first letter that it reads.
-  Peer peer;
-  const Mail* mail;
 };
 
-// The threads that read one letter together.
-constexpr int kReaders = 16;
+// Reader is a thread's part in comparing the letters with this rank's own. Each letter
+// has a thread for every word that matters, which is quicker by far than one for all.
+class Reader {
+ public:
+  // This part may overlap with the predecessor.
+  SHUNTER_INLINE explicit Reader(const Params& p) : first_(p.group.peers[min(int(threadIdx.x / kReaders), p.group.ranks - 1)].mail) {
+    const int reader = min(int(threadIdx.x % kReaders), kFaultWord + 2);
+    word_ = reader > kFaultWord ? kPlanWord + reader - kFaultWord - 1 : reader;
+    own_ = reader < kFaultWord ? reinterpret_cast<const uint32_t*>(&terms_of(p))[reader] : kFaultNone;
+  }
+
+  // odd tells whether a letter has a fault, or differs.
+  SHUNTER_INLINE bool odd(const Params& p, const Progress& progress, bool shorthanded) const {
+    const uint32_t own = word_ < kPlanWord ? own_ : progress.head.name >> 32 * (word_ - kPlanWord);
+    const auto differs = [&](const Mail* mail) { return reinterpret_cast<const uint32_t*>(&mail[slot_of(progress.round)].letter.header)[word_] != own; };
+    if (!shorthanded && p.group.ranks * kReaders <= blockDim.x) return differs(first_);
+    bool odd = false;
+#pragma unroll 1
+    for (int rank = threadIdx.x / kReaders; rank < p.group.ranks; rank += blockDim.x / kReaders) {
+      if (!shorthanded || !unheard(p, rank)) odd |= differs(p.group.peers[rank].mail);
+    }
+    return odd;
+  }
+
+ private:
+  static constexpr int kReaders = 16, kFaultWord = offsetof(Header, fault.code) / 4, kPlanWord = offsetof(Header, plan) / 4;
+  static_assert(kFaultWord == sizeof(Terms) / 4 && kFaultWord + 2 < kReaders && kFaultWord < kPlanWord);
+
+  const Mail* const first_;
+  int word_;
+  uint32_t own_;
+};
 
 SHUNTER_INLINE bool gone(const Params& p, int rank) { return ptx::load_acquire(&p.group.board->gone[rank / 32]) >> rank % 32 & 1; }
 
@@ -153,11 +180,10 @@ struct Waiter {
   // await waits for this thread's senders. Its first has been looked at already.
   SHUNTER_INLINE void await(const Params& p, const Progress& progress, const Glance& glance, int64_t timeout_ns) {
     const uint32_t round = progress.round;
+    const int first = threadIdx.x / kSlots, stride = blockDim.x / kSlots;
     uint64_t start = 0;
-    for (int i = threadIdx.x / kSlots; i < glance.senders && threadIdx.x % kSlots == slot_of(round); i += blockDim.x / kSlots) {
-      const bool first = i == threadIdx.x / kSlots;
-      if (first && glance.word == tag_of(round)) continue;
-      const Sender sender = first ? glance.sender : sender_of(p, i);
+    for (int i = glance.word == tag_of(round) ? first + stride : first; i < glance.senders && threadIdx.x % kSlots == slot_of(round); i += stride) {
+      const Sender sender = i == first ? glance.sender : sender_of(p, i);
       if (progress.shorthanded && sender.excused(roster_of(p))) continue;
       if (!start) start = ptx::now_ns();
       if (!spin(p, sender, round, start, timeout_ns, p.call.waited && i < p.group.ranks)) return;
@@ -187,33 +213,26 @@ struct Waiter {
     __syncthreads();
   }
 
-  // read_letters returns whether a letter has a fault, or differs from this rank's
-  // own. Each has a thread for every word that matters, which is quicker by far
-  // than one thread for all. first is the mail of this thread's first letter.
-  SHUNTER_INLINE bool read_letters(const Params& p, const Progress& progress, const Mail* first, bool shorthanded) {
-    constexpr int kFaultWord = offsetof(Header, fault.code) / 4, kPlanWord = offsetof(Header, plan) / 4;
-    static_assert(kFaultWord == sizeof(Terms) / 4 && kFaultWord + 2 < kReaders);
-    const int reader = min(int(threadIdx.x % kReaders), kFaultWord + 2), half = reader - kFaultWord - 1;
-    const uint32_t own = half >= 0 ? progress.head.name >> 32 * half : half == -1 ? kFaultNone : reinterpret_cast<const uint32_t*>(&terms_of(p))[reader];
-    bool odd = false;
-    for (int rank = threadIdx.x / kReaders; rank < p.group.ranks; rank += blockDim.x / kReaders) {
-      if (shorthanded && unheard(p, rank)) continue;
-      const Mail& mail = (rank == threadIdx.x / kReaders ? first : p.group.peers[rank].mail)[slot_of(progress.round)];
-      odd |= reinterpret_cast<const uint32_t*>(&mail.letter.header)[half >= 0 ? kPlanWord + half : reader] != own;
-    }
-    return odd;
+  // find_boxes notes where each source's parcel will be. It begins with the threads that await takes last.
+  SHUNTER_INLINE void find_boxes(const Params& p, uint32_t round, const Peer& first) {
+    const int thread = blockDim.x - 1 - threadIdx.x;
+    if (thread < p.group.ranks) boxes[thread] = parcel_of(p, first, round);
+#pragma unroll 1
+    for (int rank = thread + blockDim.x; rank < p.group.ranks; rank += blockDim.x) boxes[rank] = parcel_of(p, p.group.peers[rank], round);
   }
 
-  // note_sources notes where each source's parcel and shared buffer are.
-  SHUNTER_INLINE void note_sources(const Params& p, uint32_t round, const Peer& first, bool shorthanded) {
-    for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
+  // note_sources drops the boxes of sources that are not heard, and notes the tokens and
+  // the shared buffer of the others. Most decode calls need none of that.
+  SHUNTER_INLINE void note_sources(const Params& p, uint32_t round, bool shorthanded) {
+    if (!shorthanded && terms_of(p).kind != kKindCount && !has(p, kDirect)) return;
+#pragma unroll 1
+    for (int rank = blockDim.x - 1 - threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
       if (shorthanded && unheard(p, rank)) {
         boxes[rank] = nullptr;
         continue;
       }
-      const Peer peer = rank == threadIdx.x ? first : p.group.peers[rank];
+      const Peer peer = p.group.peers[rank];
       const Header& header = peer.mail[slot_of(round)].letter.header;
-      boxes[rank] = parcel_of(p, peer, round);
       if (terms_of(p).kind == kKindCount) atomicMax(&most_tokens, int(header.tokens));
       if (has(p, kDirect) && peer.lane < 0) {
         char* base = p.call.shared_bases[peer.local];
@@ -303,17 +322,18 @@ struct Waiter {
   }
 
   // run returns whether the call has gone well so far, on this rank.
-  SHUNTER_INLINE bool run(const Params& p, const Progress& progress, const Glance& glance, int64_t timeout_ns) {
+  SHUNTER_INLINE bool run(const Params& p, const Progress& progress, const Glance& glance, const Reader& reader, int64_t timeout_ns) {
     await(p, progress, glance, timeout_ns);
     __syncthreads();
     const bool amends = p.group.shrinks && struck, shorthanded = amends || progress.shorthanded;
     if (amends) amend(p);
     ptx::release_successor();
+    if (threadIdx.x == blockDim.x - 2 * kLanes) stamp(p, progress.round, awaited);
     if (shown) hide(p);
     if (ending != kVerdictNone) return fail(p, progress.round), false;
     if (!judges(p)) return progress.fault(p).code == kFaultNone;
-    const bool odd = read_letters(p, progress, glance.mail, shorthanded);
-    note_sources(p, progress.round, glance.peer, shorthanded);
+    const bool odd = reader.odd(p, progress, shorthanded);
+    note_sources(p, progress.round, shorthanded);
     if (__syncthreads_or(odd) && judge(p, progress.round)) return false;
     return terms_of(p).kind == kKindCombine || read_counts(p, progress);
   }
@@ -350,7 +370,9 @@ SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
   __shared__ Waiter waiter;
   waiter.reset(p);
   // What only the host changes is looked up while the predecessor ends.
-  Glance glance = {sender_count(p), {}, 0, first_peer(p), p.group.peers[min(int(threadIdx.x / kReaders), p.group.ranks - 1)].mail};
+  const Reader reader(p);
+  const Peer source = p.group.peers[min(int(blockDim.x - 1 - threadIdx.x), p.group.ranks - 1)];
+  Glance glance = {sender_count(p), {}, 0};
   if (threadIdx.x / kSlots < glance.senders) glance.sender = sender_of(p, threadIdx.x / kSlots);
   const uint32_t* word = glance.sender.mail ? glance.sender.word(p, threadIdx.x) : nullptr;
   for (int offset = 0; word && offset < offsetof(Mail, letter.reason); offset += 32) {
@@ -366,8 +388,8 @@ SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
   if (word) glance.word = ptx::load_acquire(word);
   if (p.group.gated && threadIdx.x == 0) waiter.awaited = note_gate(p);
   const bool expired = p.group.gated && shut_gate(p);
-  const bool well = progress.live() && waiter.run(p, progress, glance, expired ? 0 : p.group.timeout_ns);
-  if (threadIdx.x == 0 && progress.live()) stamp(p, progress.round, waiter.awaited);
+  waiter.find_boxes(p, progress.round, source);
+  const bool well = progress.live() && waiter.run(p, progress, glance, reader, expired ? 0 : p.group.timeout_ns);
   if (!well && p.step.last) spoil(p);
 }
 
