@@ -5,6 +5,8 @@ package layout
 const (
 	RouteWarps = 32
 	WaitWarps  = 10
+	// TallyWarps is for a brief wait that counts the rows of all its node's experts.
+	TallyWarps = 18
 	PlainWarps = 28
 	CopyWarps  = 28
 	SumWarps   = 14

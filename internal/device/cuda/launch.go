@@ -73,7 +73,11 @@ func (l *launcher) wait() error {
 			return err
 		}
 	}
-	return l.queue(l.kernels.wait, 1, 0)
+	k, terms := l.kernels.wait, l.params.Call.Terms()
+	if l.brief() && terms.Kind != layout.KindCombine && !terms.Has(layout.SumRanks) {
+		k.warps = layout.TallyWarps
+	}
+	return l.queue(k, 1, 0)
 }
 
 // routeWarps returns how many warps can route in one block, where

@@ -80,6 +80,16 @@ class Deliverer {
   WordMover scales_;
 };
 
+// prefetch_scales asks for the scales of each expert's first 64 rows in a brief step. By column
+// they are written a word at a time, and the cache must read the rest of each sector.
+SHUNTER_INLINE void prefetch_scales(const Params& p) {
+  constexpr int kBlocks = 4, kSectorRows = 8;
+  const int local = blockIdx.x / kBlocks, i = threadIdx.x - 2 * kLanes, stride = terms_of(p).expert_stride;
+  if (!p.grain.brief || !stride || local >= p.call.plan.local_experts || i < 0 || i >= 2 * terms_of(p).scale_words) return;
+  const int row = min(int(blockIdx.x % kBlocks + i % 2 * kBlocks) * kSectorRows, stride - 1);
+  ptx::prefetch(scales_at(p.call.out_scales, local * stride + row, local) + i / 2 * p.call.out_scales.column_stride);
+}
+
 template <class Mover>
 SHUNTER_INLINE void deliver(const Params& p) {
   __shared__ Work work;
@@ -90,6 +100,7 @@ SHUNTER_INLINE void deliver(const Params& p) {
   const uint32_t round = ptx::load_relaxed(&ticket_of(p).rounds[p.step.wave & 1]);
   const Peer first = first_peer(p);
   work.reset();
+  prefetch_scales(p);
   work.gather(p.group.ranks, [&](int source) {
     const Peer peer = source == threadIdx.x ? first : p.group.peers[source];
     if (!peer.slots || peer.lane >= p.call.geometry.lanes) return Source{};
@@ -100,9 +111,10 @@ SHUNTER_INLINE void deliver(const Params& p) {
   });
   const Work::Share share = {p.group.rank, has(p, kDirect) && p.group.nodes == 1 ? 1 : p.group.ranks, p.group.ranks, p.grain.pieces};
   const Progress progress = begin_move(p);
+  // Some warps do the recorder's and the clerk's work first, while the others keep memory busy.
+  constexpr int kClerkWarps = 8;
+  if (progress.live() && p.step.wave == 0 && blockIdx.x == gridDim.x - 1 && warp_id() == warp_count() - 1 - kClerkWarps) note_load(p, round);
   if (progress.live() && progress.fault(p).code == kFaultNone) {
-    // Some warps do the clerk's work first, while the others keep memory busy.
-    constexpr int kClerkWarps = 8;
     if (const int index = warp_count() - 1 - warp_id(); index < kClerkWarps) {
       const int clerk = index * gridDim.x + blockIdx.x, clerks = kClerkWarps * gridDim.x;
       deliverer.moved = file_entries(p, work, clerk, clerks);

@@ -40,6 +40,7 @@ constexpr int32_t kTickets = 64;
 constexpr int32_t kCounters = 128;
 constexpr int32_t kRouteWarps = 32;
 constexpr int32_t kWaitWarps = 10;
+constexpr int32_t kTallyWarps = 18;
 constexpr int32_t kPlainWarps = 28;
 constexpr int32_t kCopyWarps = 28;
 constexpr int32_t kSumWarps = 14;

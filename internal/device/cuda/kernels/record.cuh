@@ -6,8 +6,7 @@
 
 namespace shunter {
 
-// begin_ns is when the block began its step. Only its first thread uses it, and
-// keeps it in shared memory to spare the registers.
+// begin_ns is when the block began its step. Its first thread writes it.
 SHUNTER_INLINE uint64_t& begin_ns() {
   __shared__ uint64_t time;
   return time;
@@ -33,20 +32,17 @@ SHUNTER_INLINE Stamp& stamp_of(const Params& p, uint32_t round) {
 }
 
 // A kernel does not end before its additions have, so their totals are fetched
-// beforehand. One thread calls prefetch_stamp, and a whole wait prefetch_counts.
+// beforehand. One thread calls prefetch_stamp, and a whole wait prefetch_awaited.
 SHUNTER_INLINE void prefetch_stamp(const Params& p) {
   const Totals& totals = p.group.recorder->totals;
   ptx::prefetch(&totals.steps[phase_of(p)]), ptx::prefetch(&totals.step_ns[phase_of(p)]);
 }
 
-SHUNTER_INLINE void prefetch_counts(const Params& p) {
-  const Totals& totals = p.group.recorder->totals;
-  const int i = threadIdx.x * 4;
-  if (i < p.group.ranks) ptx::prefetch(&totals.awaited_ns[i]), ptx::prefetch(&totals.received[i]);
-  if (i < min(p.call.plan.local_experts, kRecordedExperts)) ptx::prefetch(&totals.expert_rows[i]);
+SHUNTER_INLINE void prefetch_awaited(const Params& p) {
+  if (const int rank = threadIdx.x * 4; rank < p.group.ranks) ptx::prefetch(&p.group.recorder->totals.awaited_ns[rank]);
 }
 
-// stamp notes the end of the step. The first thread of one block calls it.
+// stamp notes the end of the step. One thread calls it, in the first block.
 SHUNTER_INLINE void stamp(const Params& p, uint32_t round, int awaited = -1) {
   const int64_t begin = begin_ns(), end = ptx::now_ns();
   stamp_of(p, round) = {begin, end, p.step.wave, terms_of(p).kind, uint16_t(terms_of(p).experts), int16_t(awaited), round};
@@ -65,17 +61,20 @@ SHUNTER_INLINE void stamp_route(const Params& p, bool second) {
   add_total(p.group.recorder->totals.step_ns[kOpRoute], end - begin_ns());
 }
 
-// note_load notes the rows that a dispatch has counted for one of this rank's experts.
-SHUNTER_INLINE void note_load(const Params& p, uint32_t round, int local, int rows) {
-  if (terms_of(p).kind != kKindDispatch || local >= kRecordedExperts) return;
-  p.group.recorder->loads[round % kRecordedRounds * kRecordedExperts + local] = rows;
-  add_total(p.group.recorder->totals.expert_rows[local], rows);
-}
-
-// note_received notes the tokens that a dispatch brings this rank from a source.
-SHUNTER_INLINE void note_received(const Params& p, int source, int tokens) {
-  if (terms_of(p).kind != kKindDispatch) return;
-  add_total(p.group.recorder->totals.received[source], int64_t(tokens) * (terms_of(p).row_bytes + 4 * terms_of(p).scale_words));
+// note_load is for one warp. It notes the rows that a dispatch has counted for each of
+// this rank's experts, and the tokens that it brings from each source.
+SHUNTER_INLINE void note_load(const Params& p, uint32_t round) {
+  const Plan& plan = p.call.plan;
+  Recorder& recorder = *p.group.recorder;
+  const int experts = min(plan.local_experts, kRecordedExperts), bytes = terms_of(p).row_bytes + 4 * terms_of(p).scale_words;
+#pragma unroll 1
+  for (int i = lane_id(); i < max(experts, p.group.ranks); i += kLanes) {
+    const int rows = i < experts ? plan.totals[plan.first_expert + i] : 0;
+    if (i < p.group.ranks) add_total(recorder.totals.received[i], int64_t(plan.bases[i + 1] - plan.bases[i]) * bytes);
+    if (i >= experts) continue;
+    recorder.loads[round % kRecordedRounds * kRecordedExperts + i] = rows;
+    add_total(recorder.totals.expert_rows[i], rows);
+  }
 }
 
 }  // namespace shunter

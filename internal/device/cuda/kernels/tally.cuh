@@ -3,7 +3,6 @@
 #pragma once
 
 #include "address.cuh"
-#include "record.cuh"
 
 namespace shunter {
 
@@ -45,10 +44,9 @@ SHUNTER_INLINE void file_rank_share(const Params& p, const Share& share, Summary
   if (share.source == p.group.rank) p.call.plan.mine[rank_bucket(p, p.group.rank)] = share.before;
   if (out.source_ends) out.source_ends[share.source * out.source_stride] = through;
   if (share.source == p.group.ranks - 1) summary.rows = summary.arrivals = through;
-  note_received(p, share.source, share.count);
 }
 
-SHUNTER_INLINE void file_expert_share(const Params& p, uint32_t round, int local, const Share& share) {
+SHUNTER_INLINE void file_expert_share(const Params& p, int local, const Share& share) {
   const Plan& plan = p.call.plan;
   const Tallies& out = p.call.tallies;
   const int stride = terms_of(p).expert_stride, total = share.before + share.count;
@@ -59,13 +57,12 @@ SHUNTER_INLINE void file_expert_share(const Params& p, uint32_t round, int local
   plan.totals[plan.first_expert + local] = total;
   if (stride) start_expert(p, local, total, local * stride);
   if (stride && out.running) atomicAdd(&out.running[local], total);
-  note_load(p, round, local, total);
 }
 
 // tally_own gives each of this rank's experts, and then the rank itself, a team of
-// lanes with one for each source. A lone warp takes some 3 ns for an instruction, so
-// a thread that went through all sources would hold up the call for a microsecond.
-SHUNTER_INLINE void tally_own(const Params& p, uint32_t round, char* const* boxes, Summary& summary) {
+// lanes with one for each source. The whole call waits for this, and a lone warp
+// takes several nanoseconds for each instruction.
+SHUNTER_INLINE void tally_own(const Params& p, char* const* boxes, Summary& summary) {
   const int ranks = p.group.ranks, experts = p.call.plan.local_experts;
   const int bits = bits_for(min(ranks, kLanes)), mates = 1 << bits, mate = lane_id() & mates - 1;
 #pragma unroll 1
@@ -84,7 +81,7 @@ SHUNTER_INLINE void tally_own(const Params& p, uint32_t round, char* const* boxe
       }
       earlier = from_lane(through, kLanes - 1);
       const Share share = {source, int(through - count), int(count)};
-      if (source < ranks && local < experts) file_expert_share(p, round, local, share);
+      if (source < ranks && local < experts) file_expert_share(p, local, share);
       if (source < ranks && local == experts) file_rank_share(p, share, summary);
     }
   }
@@ -166,9 +163,9 @@ SHUNTER_INLINE long long scan_experts(const Params& p, int rank) {
 
 // tally fills the plan, the outputs that follow from the counts, and all of the
 // summary, in shared memory, but its tokens. It returns whether the output has room.
-SHUNTER_INLINE bool tally(const Params& p, uint32_t round, char* const* boxes, Summary& summary) {
+SHUNTER_INLINE bool tally(const Params& p, char* const* boxes, Summary& summary) {
   const Plan& plan = p.call.plan;
-  tally_own(p, round, boxes, summary);
+  tally_own(p, boxes, summary);
   tally_others(p, boxes);
   if (warp_id() == warp_count() - 2) {
     const int relayed = scan_lanes(p, boxes);
@@ -189,6 +186,19 @@ SHUNTER_INLINE bool tally(const Params& p, uint32_t round, char* const* boxes, S
     p.call.tallies.running[i] += plan.totals[plan.first_expert + i];
   }
   return true;
+}
+
+// prefetch_tallies asks for the first bytes that a brief dispatch writes for each expert,
+// which mostly serves to have their pages translated.
+SHUNTER_INLINE void prefetch_tallies(const Params& p) {
+  const Plan& plan = p.call.plan;
+  const int local = threadIdx.x - 2 * kLanes, row = local * terms_of(p).expert_stride;
+  if (!p.grain.brief || !terms_of(p).expert_stride || local < 0 || local >= plan.local_experts) return;
+  ptx::prefetch(row_at(p, p.call.out, row));
+  if (terms_of(p).scale_words) ptx::prefetch(scales_at(p.call.out_scales, row, local));
+  ptx::prefetch(plan.expert_bases + local * p.group.ranks), ptx::prefetch(plan.starts + local), ptx::prefetch(plan.bases);
+  ptx::prefetch(plan.mine + plan.first_expert + local), ptx::prefetch(plan.totals + plan.first_expert + local);
+  if (p.call.tallies.counts) ptx::prefetch(p.call.tallies.counts + local);
 }
 
 // retract writes the outputs that follow from the counts as if nothing had arrived.

@@ -303,7 +303,7 @@ struct Waiter {
   // read_counts tallies the plan, and returns whether the output has room.
   SHUNTER_INLINE bool read_counts(const Params& p, const Progress& progress) {
     const Plan& plan = p.call.plan;
-    const bool fits = tally(p, progress.round, boxes, summary), dispatch = terms_of(p).kind == kKindDispatch;
+    const bool fits = tally(p, boxes, summary), dispatch = terms_of(p).kind == kKindDispatch;
     if (threadIdx.x == 0) {
       if (!progress.head.name) plan.head->name = kNamed | progress.round;
       if (fits && dispatch) plan.head->dispatched = 1;
@@ -366,7 +366,7 @@ SHUNTER_INLINE bool shut_gate(const Params& p) {
   return __syncthreads_or(expired);
 }
 
-SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
+SHUNTER_KERNEL(wait, kTallyWarps* kLanes) {
   __shared__ Waiter waiter;
   waiter.reset(p);
   // What only the host changes is looked up while the predecessor ends.
@@ -379,7 +379,8 @@ SHUNTER_KERNEL(wait, kWaitWarps* kLanes) {
     ptx::prefetch(reinterpret_cast<const char*>(&glance.sender.mail[slot_of(threadIdx.x)]) + offset);
   }
   prefetch_progress(p);
-  prefetch_counts(p);
+  prefetch_awaited(p);
+  if (terms_of(p).kind == kKindDispatch && p.call.plan.head) prefetch_tallies(p);
   if (terms_of(p).kind == kKindCombine && p.call.plan.head) prefetch_choices(p);
   __syncthreads();
   ptx::await_predecessor();
