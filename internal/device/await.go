@@ -29,14 +29,15 @@ type Courier interface {
 }
 
 // Await blocks until the wait has all its mail, and then returns VerdictNone.
-// Otherwise it returns why it gave up, and the rank to blame if there is one.
+// Otherwise it returns why it gave up, and the rank to blame if there is one; the
+// wait then stays on the board until the caller calls its Fail.
 // Senders must wake sleepers as round.Announce does. The courier may be nil.
 func Await(ctx context.Context, w *round.Wait, timeout time.Duration, courier Courier) (layout.Verdict, int) {
 	start := time.Now()
-	defer w.Hide()
 	for waited := time.Duration(0); ; {
 		mail, word := w.Pending()
 		if mail == nil {
+			w.Hide()
 			return layout.VerdictNone, 0
 		}
 		before := waited

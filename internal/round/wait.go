@@ -119,7 +119,7 @@ func (w *Wait) missing() (ranks layout.RankSet) {
 }
 
 // Show keeps the board's Stall up to date for a wait that has lasted that long.
-// Hide must follow when the wait ends.
+// Hide or Fail must follow when the wait ends.
 func (w *Wait) Show(ns int64) {
 	if ns/layout.StallNs == w.shown {
 		return
@@ -130,7 +130,7 @@ func (w *Wait) Show(ns int64) {
 	atomic.StoreUint32(&stall.Waiting, 1)
 }
 
-// Hide takes the wait off the board.
+// Hide takes the wait off the board, where it then counts as passed.
 func (w *Wait) Hide() {
 	if stall := &w.Group.Board.At(0).Stall; w.shown > 0 {
 		atomic.StoreUint32(&stall.Waiting, 0)
@@ -138,11 +138,13 @@ func (w *Wait) Hide() {
 	}
 }
 
-// Fail reports that the wait ended without its mail.
+// Fail reports that the wait ended without its mail. Only then does it take the wait
+// off the board, so that a roll call never finds it passed or lacking nobody.
 func (w *Wait) Fail(verdict layout.Verdict, rank int) {
 	board := w.Group.Board.At(0)
 	board.Failure = layout.Report{Verdict: verdict, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Rank: int32(rank), Missing: w.missing()}
 	atomic.StoreUint32(&board.Failed, 1)
+	atomic.StoreUint32(&board.Stall.Waiting, 0)
 }
 
 // Letter returns a rank's letter, which must have arrived.
