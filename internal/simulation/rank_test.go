@@ -138,8 +138,9 @@ func (r *rank) await(t task) bool {
 	}
 	if mail, _ := r.wait.Pending(); mail != nil {
 		r.tables.TimeoutNs = 0 // The device finds the cause for itself.
+	} else {
+		r.wait.Hide()
 	}
-	r.wait.Hide()
 	r.wait = nil
 	return true
 }

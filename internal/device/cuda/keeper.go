@@ -55,12 +55,14 @@ func (k *keeper) run() {
 }
 
 // await returns how to open the gate. The kernel behind it finds out for itself
-// why a wait was hopeless.
+// why a wait was hopeless, so one that gives up stays on the board for that kernel.
 func (k *keeper) await(w *round.Wait) uint32 {
-	defer w.Hide()
 	for start := time.Now(); ; {
-		mail, _ := w.Pending()
-		if verdict, _ := w.Hopeless(); mail == nil || verdict != layout.VerdictNone {
+		if mail, _ := w.Pending(); mail == nil {
+			w.Hide()
+			return layout.GateOpen
+		}
+		if verdict, _ := w.Hopeless(); verdict != layout.VerdictNone {
 			return layout.GateOpen
 		}
 		waited := time.Since(start)

@@ -110,7 +110,8 @@ struct Waiter {
   static constexpr int kRankShift = 8;
   uint32_t ending;
   int refusing, differing, unready, most_tokens;
-  // missing has a bit for each rank that is late, and shown tells whether the board has had any.
+  // missing has a bit for each rank that is late, and shown tells whether the board may have
+  // any. The keeper of a gate leaves them there if it gives up.
   uint32_t missing[kMaxRanks / 32];
   bool shown;
   // struck is set if the host had struck a rank off when the kernel began, or has
@@ -127,7 +128,7 @@ struct Waiter {
     ending = kVerdictNone;
     refusing = differing = unready = kMaxRanks;
     most_tokens = 0;
-    shown = false;
+    shown = p.group.gated;
     struck = p.group.shrinks && ptx::load_acquire(&p.group.board->roster.struck);
     awaited = -1;
   }
@@ -241,7 +242,8 @@ struct Waiter {
     }
   }
 
-  // fail reports that the wait ended without its mail.
+  // fail reports that the wait ended without its mail. Only then does it take the wait
+  // off the board, so that a roll call never finds it passed or lacking nobody.
   SHUNTER_INLINE void fail(const Params& p, uint32_t round) {
     if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
     __syncthreads();
@@ -257,6 +259,7 @@ struct Waiter {
     describe(p, report, round, ending % (1 << kRankShift), ending >> kRankShift);
     for (int i = 0; i < kMaxRanks / 32; i++) report.missing[i] = missing[i];
     ptx::store_release(&p.group.board->failed, 1);
+    ptx::store_release(&p.group.board->stall.waiting, 0);
   }
 
   SHUNTER_INLINE static void describe(const Params& p, Report& report, uint32_t round, int verdict, int rank) {
@@ -329,8 +332,8 @@ struct Waiter {
     if (amends) amend(p);
     ptx::release_successor();
     if (threadIdx.x == blockDim.x - 2 * kLanes) stamp(p, progress.round, awaited);
-    if (shown) hide(p);
     if (ending != kVerdictNone) return fail(p, progress.round), false;
+    if (shown) hide(p);
     if (!judges(p)) return progress.fault(p).code == kFaultNone;
     const bool odd = reader.odd(p, progress, shorthanded);
     note_sources(p, progress.round, shorthanded);
