@@ -1,8 +1,10 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"math"
 	"runtime"
 	"time"
 
@@ -27,6 +29,12 @@ func (c *crew) splits(ctx context.Context, op *operation) (bool, error) {
 	return c.ranks[0].sent.Waves == 1, err
 }
 
+// turn returns the queue for a rank that has the GPU to itself, so that its SMs
+// are not shared out. A limit that the user has set holds.
+func (r *rank) turn(stream device.Stream) device.Queue {
+	return device.Queue{Stream: stream, SMs: cmp.Or(r.SMs(), math.MaxInt32)}
+}
+
 func (r *rank) receive(ctx context.Context, stream device.Stream) error {
 	return r.Receive(ctx, r.sent.Serial, stream)
 }
@@ -34,7 +42,7 @@ func (r *rank) receive(ctx context.Context, stream device.Stream) error {
 // halves starts the send halves of all ranks, and then their receive halves.
 func (c *crew) halves(ctx context.Context, op *operation, stream device.Stream) error {
 	for _, r := range c.ranks {
-		if err := op.start(r, ctx, device.Queue{Stream: stream}, true); err != nil {
+		if err := op.start(r, ctx, r.turn(stream), true); err != nil {
 			return err
 		}
 	}

@@ -84,7 +84,7 @@ func (r *rank) choices(given *engine.Settings) choices {
 	if info.Kind == device.CUDA {
 		// Any GPU that runs Hopper's kernels runs Ampere's, and none has 1024 multiprocessors.
 		if kernels, sms = []string{"ampere"}, []string{"8", "32", "64", "1024"}; r.crew.Decode {
-			sms = []string{"16", "32", "64"}
+			sms = []string{"16", "32", "64", "1024"}
 		}
 	}
 	add("SHUNTER_KERNELS", given.Kernels != engine.Auto, info.Kernels, kernels...)

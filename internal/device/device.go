@@ -35,7 +35,8 @@ type Stream uintptr
 // Queue says where steps run.
 type Queue struct {
 	Stream Stream
-	// SMs limits the multiprocessors that move rows; 0 means all.
+	// SMs limits the multiprocessors that move rows; 0 means all, or a share where
+	// several ranks of the process have one GPU.
 	SMs int
 	// Lasting promises that the stream outlives the group, which saves an event
 	// per call for as long as no other stream is used.

@@ -68,6 +68,9 @@ func (g *Group) shareGPUs(ctx context.Context, cards []card, budget *round.Budge
 	if err := g.member.Agree(ctx, cuda.CheckQueues(together)); err != nil {
 		return err
 	}
+	if gpu, ok := g.device.(*cuda.Device); ok {
+		gpu.Share(together)
+	}
 	cards, err = cluster.Gather(ctx, g.member, mine)
 	for _, theirs := range cards {
 		budget.HostMail = budget.HostMail || theirs.SharesGPU

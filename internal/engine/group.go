@@ -114,6 +114,9 @@ func (g *Group) Device() device.Device { return g.device }
 // HeapBytes returns what this rank has allocated for its heap.
 func (g *Group) HeapBytes() int64 { return g.heap.Bytes() }
 
+// SMs returns the limit on multiprocessors that has been set for all calls, or 0.
+func (g *Group) SMs() int { return g.settings.SMs }
+
 // Queue returns the rank's own stream, with the default number of SMs.
 func (g *Group) Queue() device.Queue { return device.Queue{Stream: g.device.Stream()} }
 

@@ -36,6 +36,8 @@ type Device struct {
 	info       device.Info
 	stream     driver.Stream
 	kernels    *kernels
+	// sharers counts the ranks of this process on the GPU.
+	sharers int
 
 	// steps serves the calls that the caller serializes, and memory the others.
 	steps    *driver.Context
