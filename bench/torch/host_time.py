@@ -24,6 +24,7 @@ V2_MODES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
     "v2.5": (deep_ep.EPBuffer, {}, {}),
     "v2.5 expand": (deep_ep.EPBuffer, {"do_expand": True}, {}),
     "v2.5 async": (deep_ep.EPBuffer, {}, {"async_with_compute_stream": True}),
+    "v2.5 aside": (deep_ep.EPBuffer, {}, {"async_with_compute_stream": True, "allocate_on_comm_stream": True}),
 }
 WARM_UP = 50
 

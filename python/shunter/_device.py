@@ -16,6 +16,9 @@ Stream = Any
 Event = Any
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
+_get_stream: Any = getattr(torch._C, "_cuda_getCurrentStream", None)
+_set_stream: Any = getattr(torch._C, "_cuda_setStream", None)
+
 
 class _Done:
     """A stream or an event of the CPU, whose work is done by the time that a call returns."""
@@ -76,6 +79,21 @@ class Device:
         return False
 
 
+class _Switch:
+    """Is a quick form of torch.cuda.stream for a stream of the current device. It uses PyTorch's private calls."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        self._previous = _get_stream(self._stream.device_index)
+        torch.cuda.set_stream(self._stream)
+
+    def __exit__(self, *exception: object) -> None:
+        number, index, kind = self._previous
+        _set_stream(stream_id=number, device_index=index, device_type=kind)
+
+
 class GPU(Device):
     """A CUDA device."""
 
@@ -103,7 +121,8 @@ class GPU(Device):
         return torch.cuda.Event()
 
     def switch(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
-        return torch.cuda.stream(stream)
+        quick = _get_stream and _set_stream and self._current_index() == self._index
+        return _Switch(stream) if quick else torch.cuda.stream(stream)
 
     def lend(self, tensor: torch.Tensor, stream: Stream) -> None:
         tensor.record_stream(stream)

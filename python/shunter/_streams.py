@@ -1,11 +1,12 @@
 """Orders a group's own stream with those of its callers."""
 
 import contextlib
-from collections.abc import Iterator
 
 import torch
 
 from shunter._device import Device, Event, Stream
+
+_HERE = contextlib.nullcontext()
 
 
 class Streams:
@@ -49,50 +50,56 @@ class Streams:
         """Makes the current stream wait for the side stream."""
         self.wait(self.mark())
 
-    @contextlib.contextmanager
-    def detour(self, after: Event | None, asynchronous: bool, allocate_on_side: bool) -> Iterator["Detour"]:
-        """Surrounds work on the side stream. Unless it is asynchronous and succeeds, the caller then waits for it."""
+    def detour(self, after: Event | None, asynchronous: bool, allocate_on_side: bool) -> "Detour":
+        """Returns the context for a call on the side stream, which follows an event or else the current stream."""
         # In its deterministic mode PyTorch fills new tensors, which on the caller's stream would race with the call.
-        allocate_on_side = allocate_on_side or torch.are_deterministic_algorithms_enabled()
-        detour, caller = Detour(self.device, self.side, allocate_on_side), self.current()
-        self.fork(after)
-        try:
-            yield detour
-            if asynchronous:
-                detour.done = self.mark()
-        finally:
-            if detour.done is None:
-                self.join()
-            # The allocator follows only the stream that a tensor was made on, and the call does not know which
-            # that was for an input. A caller that waits covers the side stream's use with its own.
-            for tensor in detour.tensors:
-                if detour.done is not None:
-                    self.device.lend(tensor, self.side)
-                if allocate_on_side:
-                    self.device.lend(tensor, caller)
+        return Detour(self, after, asynchronous, allocate_on_side or torch.are_deterministic_algorithms_enabled())
 
 
 class Detour:
-    """One call on the side stream: the tensors that it uses and, if it is asynchronous, its event."""
+    """One call on the side stream: the tensors that it uses and, if it is asynchronous, its event.
 
-    def __init__(self, device: Device, side: Stream, allocate_on_side: bool) -> None:
-        self._device, self._side, self._allocate_on_side = device, side, allocate_on_side
+    Unless it is asynchronous and succeeds, the caller's stream waits for it at the end.
+    """
+
+    def __init__(self, streams: Streams, after: Event | None, asynchronous: bool, allocate_on_side: bool) -> None:
+        self._streams, self._device, self._side = streams, streams.device, streams.side
+        self._after, self._asynchronous, self._allocate_on_side = after, asynchronous, allocate_on_side
         self.tensors: list[torch.Tensor] = []
         self.done: Event | None = None
 
+    def __enter__(self) -> "Detour":
+        self._streams.fork(self._after)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        event, lend = self._streams.mark(), self._device.lend
+        # The allocator follows only the stream that a tensor was made on, and the call does not know which
+        # that was for an input. A caller that waits covers the side stream's use with its own.
+        if self._asynchronous and failure is None:
+            self.done = event
+            for tensor in self.tensors:
+                lend(tensor, self._side)
+        else:
+            self._streams.wait(event)
+        if self._allocate_on_side:
+            caller = self._streams.current()
+            for tensor in self.tensors:
+                lend(tensor, caller)
+
     def uses(self, *tensors: torch.Tensor | None) -> None:
-        self.tensors.extend(tensor for tensor in tensors if tensor is not None)
+        self.tensors += [tensor for tensor in tensors if tensor is not None]
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         """Returns a tensor for the caller to keep."""
-        with self.aside() if self._allocate_on_side else contextlib.nullcontext():
+        with self.aside() if self._allocate_on_side else _HERE:
             tensor = self._device.empty(shape, dtype)
         self.tensors.append(tensor)
         return tensor
 
     def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Is like empty, with the arguments of the device's allocator."""
-        with self.aside() if self._allocate_on_side else contextlib.nullcontext():
+        with self.aside() if self._allocate_on_side else _HERE:
             tensor = self._device.allocator()(shape, strides, dtype)
         self.tensors.append(tensor)
         return tensor

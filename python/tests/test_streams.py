@@ -280,3 +280,15 @@ def test_the_native_apis_asynchronous_calls(gpu, max_tokens):
     y = start("combine", group.start_combine, rows, routed)
     for tensor in (*inputs, routed.rows, routed.ends, *routed._plan[:4], rows, y):
         assert (tensor.data_ptr(), side) in gpu.lent
+
+
+@pytest.mark.gpu_only
+def test_a_switch_on_a_real_gpu_ends_on_the_stream_that_it_found(device):
+    gpu = _device.open_device(torch.device(device, torch.cuda.current_device()))
+    outer, inner, first = gpu.new_stream(), gpu.new_stream(), gpu.current_stream()
+    with gpu.switch(outer):
+        with pytest.raises(KeyError), gpu.switch(inner):
+            assert gpu.current_stream() == inner and gpu.raw_stream() == inner.cuda_stream
+            raise KeyError
+        assert gpu.current_stream() == outer
+    assert gpu.current_stream() == first
