@@ -50,9 +50,11 @@ func (w *Wait) sender(i int) (int, *layout.Mail, *uint32) {
 	return i, mail, &mail.Tag
 }
 
+func (w *Wait) arrived(word *uint32) bool { return atomic.LoadUint32(word) == w.Round.Tag() }
+
 // lacks reports whether the wait still needs a word of sender i.
 func (w *Wait) lacks(i, rank int, word *uint32) bool {
-	if atomic.LoadUint32(word) == w.Round.Tag() {
+	if w.arrived(word) {
 		return false
 	}
 	// A link brings this rank's own rows back, even if its tokens do not come.
@@ -189,6 +191,17 @@ func (w *Wait) Judge() (layout.Verdict, int) {
 		return layout.VerdictRefused, unready
 	}
 	return layout.VerdictNone, 0
+}
+
+// Overwritten reports whether a letter that had arrived has since been wiped or replaced.
+// That happens to a rank that stands still while the others go on without it.
+func (w *Wait) Overwritten() bool {
+	for rank := range int(w.Group.Ranks) {
+		if _, _, word := w.sender(rank); w.Heard(rank) && !w.arrived(word) {
+			return true
+		}
+	}
+	return false
 }
 
 // Refuse reports a round that was refused, with the letter that says why. An

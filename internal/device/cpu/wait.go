@@ -38,6 +38,11 @@ func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, tic
 		return
 	}
 	if verdict, rank := w.Judge(); verdict != layout.VerdictNone {
+		if w.Overwritten() {
+			// Those letters prove nothing, so this rank lacks them as if it had come late.
+			d.wait(ctx, c, step, ticket)
+			return
+		}
 		ticket.Stopped = 1
 		w.Refuse(c, verdict, rank, w.Letter(rank))
 		return
