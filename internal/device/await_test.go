@@ -6,29 +6,8 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/round/roundtest"
 )
-
-// pair is global because a Ptr does not keep a value from moving with its stack.
-var pair struct {
-	board [1]layout.Board
-	mail  [2][layout.Slots]layout.Mail
-	peers [2]layout.Peer
-}
-
-// longWait returns a wait of rank 0 that the board shows to be lacking rank 1.
-func longWait() (*round.Wait, *layout.Board) {
-	clear(pair.board[:])
-	clear(pair.mail[:])
-	for rank := range pair.peers {
-		pair.peers[rank] = layout.Peer{Via: int32(rank), Lane: -1, Mail: mem.PtrTo(pair.mail[rank][:])}
-	}
-	w := &round.Wait{Group: &layout.Group{Ranks: 2, Peers: mem.PtrTo(pair.peers[:]), Board: mem.PtrTo(pair.board[:])}}
-	pair.mail[0][0].Tag = w.Round.Tag()
-	w.Show(layout.StallNs)
-	return w, &pair.board[0]
-}
 
 func TestAWaitThatGivesUpShowsUntilItHasFailed(t *testing.T) {
 	for want, end := range map[layout.Verdict]func(*layout.Board, context.CancelFunc){
@@ -36,7 +15,7 @@ func TestAWaitThatGivesUpShowsUntilItHasFailed(t *testing.T) {
 		layout.VerdictAborted: func(_ *layout.Board, cancel context.CancelFunc) { cancel() },
 		layout.VerdictGone:    func(board *layout.Board, _ context.CancelFunc) { board.Gone.Add(1) },
 	} {
-		w, board := longWait()
+		w, board := roundtest.LongWait(t)
 		ctx, cancel := context.WithCancel(t.Context())
 		end(board, cancel)
 		verdict, rank := Await(ctx, w, layout.StallNs, nil)
@@ -56,8 +35,8 @@ func TestAWaitThatGivesUpShowsUntilItHasFailed(t *testing.T) {
 }
 
 func TestAWaitThatPassesLeavesTheBoard(t *testing.T) {
-	w, board := longWait()
-	pair.mail[1][0].Tag = w.Round.Tag()
+	w, board := roundtest.LongWait(t)
+	roundtest.Arrive(w.Group, 1)
 	if verdict, _ := Await(t.Context(), w, time.Minute, nil); verdict != layout.VerdictNone || board.Stall.Waiting != 0 {
 		t.Errorf("the verdict is %d, and Waiting is %d", verdict, board.Stall.Waiting)
 	}

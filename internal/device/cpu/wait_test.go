@@ -5,15 +5,8 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/round/roundtest"
 )
-
-// trio is global because a Ptr does not keep a value from moving with its stack.
-var trio struct {
-	board [1]layout.Board
-	mail  [3][layout.Slots]layout.Mail
-	peers [3]layout.Peer
-}
 
 // script is a courier that does the next of its acts whenever a wait lacks mail.
 type script []func()
@@ -37,11 +30,12 @@ func TestAnOverwrittenLetterIsMissingAndNoMismatch(t *testing.T) {
 	var others layout.Roster
 	others.Unheard.Add(1)
 	others.Unheard.Add(2)
-	board, sound := &trio.board[0], mailOf(round, layout.KindCombine)
-	leave, oust := func() { board.Gone.Add(1) }, func() { board.Roster.Amend(&others) }
+	sound := mailOf(round, layout.KindCombine)
+	leave := func(board *layout.Board) { board.Gone.Add(1) }
+	oust := func(board *layout.Board) { board.Roster.Amend(&others) }
 	for name, test := range map[string]struct {
 		changed          layout.Mail
-		then             func()
+		then             func(*layout.Board)
 		failure, refusal layout.Verdict
 	}{
 		"wiped":          {then: leave, failure: layout.VerdictGone},
@@ -49,15 +43,14 @@ func TestAnOverwrittenLetterIsMissingAndNoMismatch(t *testing.T) {
 		"struck off":     {then: oust},
 		"the same round": {changed: mailOf(round, layout.KindDispatch), then: leave, refusal: layout.VerdictMismatch},
 	} {
-		*board = layout.Board{}
-		trio.mail = [3][layout.Slots]layout.Mail{{sound}, {sound}}
-		for rank := range trio.peers {
-			trio.peers[rank] = layout.Peer{Via: int32(rank), Lane: -1, Mail: mem.PtrTo(trio.mail[rank][:])}
-		}
-		d := Device{
-			group:   &layout.Group{Ranks: 3, Peers: mem.PtrTo(trio.peers[:]), Board: mem.PtrTo(trio.board[:]), Shrinks: 1, TimeoutNs: int64(time.Minute)},
-			courier: &script{func() { trio.mail[1][0], trio.mail[2][0] = test.changed, sound }, test.then},
-		}
+		g := roundtest.Group(t, 3)
+		g.Shrinks = 1
+		board := g.Board.At(0)
+		*roundtest.Mail(g, 0), *roundtest.Mail(g, 1) = sound, sound
+		d := Device{group: g, courier: &script{
+			func() { *roundtest.Mail(g, 1), *roundtest.Mail(g, 2) = test.changed, sound },
+			func() { test.then(board) },
+		}}
 		d.wait(t.Context(), &layout.Call{Letter: sound.Letter}, layout.Step{Scope: layout.ScopeAll}, new(layout.Ticket))
 		if board.Failure.Verdict != test.failure || board.Refusal.Verdict != test.refusal {
 			t.Errorf("%s: the failure is %d, and the refusal %d", name, board.Failure.Verdict, board.Refusal.Verdict)
