@@ -4,6 +4,8 @@ import (
 	"bufio"
 	"bytes"
 	"time"
+
+	"github.com/shunter-ep/shunter/internal/clock"
 )
 
 const (
@@ -35,7 +37,7 @@ func saysSilent(pulse uint64) bool { return pulse%2 == 1 }
 func (m *mesh) beat() {
 	timer := time.NewTimer(m.beatTime)
 	defer timer.Stop()
-	for ; ; timer.Reset(UntilTick(m.beatTime)) {
+	for ; ; timer.Reset(clock.UntilTick(m.beatTime)) {
 		select {
 		case <-timer.C:
 		case <-m.life.Done():
@@ -46,13 +48,6 @@ func (m *mesh) beat() {
 			m.flood(nil, frame{kind: framePulse, rank: rank, number: pulse | 1})
 		}
 	}
-}
-
-// UntilTick returns the time to the next multiple of a period on the host's clock.
-// Waking costs an idle process more than all that it then does, so timers that
-// keep to these moments share that cost.
-func UntilTick(period time.Duration) time.Duration {
-	return period - time.Duration(time.Now().UnixNano())%period
 }
 
 // beatOnce returns the ranks that have just fallen silent.

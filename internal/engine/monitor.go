@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -202,7 +203,7 @@ func (m *monitor) look(call uint64) time.Duration {
 	case m.doomed != 0 || unsettled:
 		return doomedTick
 	}
-	return cluster.UntilTick(min(max(m.patience()/4, shortestTick), longestTick))
+	return clock.UntilTick(min(max(m.patience()/4, shortestTick), longestTick))
 }
 
 // observe follows the rank's own waits, and reports whether they call for a roll call.

@@ -1,0 +1,113 @@
+// Package clock measures the time during which this process has been running.
+//
+// Schedulers, checkpointers and debuggers stop whole jobs. Time that a process did
+// not see must not count against its peers, which were most likely stopped too. So
+// every deadline on another rank is set on this clock, which a pause of any length
+// advances by MaxStep at most. Measurements of speed use package time.
+//
+// The clock checks in a few times a second, and never runs more than MaxStep past
+// its last check. A process that gets no CPU for that long counts as paused too.
+package clock
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// MaxStep is the most that one pause adds to the clock.
+	MaxStep = 300 * time.Millisecond
+	// period is the time between checks. It divides a second, so that timers which
+	// use UntilTick share their wake-ups with the clock's.
+	period = 200 * time.Millisecond
+)
+
+// Time is a reading of the clock. It means nothing in another process.
+type Time time.Duration
+
+// Add returns the time d after t.
+func (t Time) Add(d time.Duration) Time { return t + Time(d) }
+
+// Sub returns the time from u to t.
+func (t Time) Sub(u Time) time.Duration { return time.Duration(t - u) }
+
+// Now reads the clock, which never goes back. It takes no lock and allocates nothing.
+func Now() Time { return process.read(elapsed) }
+
+// Since returns the running time that has passed since t.
+func Since(t Time) time.Duration { return Now().Sub(t) }
+
+// Until returns the running time that is left before t.
+func Until(t Time) time.Duration { return t.Sub(Now()) }
+
+// Resumed returns when the latest pause ended, or 0 if there has been none. Just
+// after a pause, news from other ranks may still be waiting to be read.
+func Resumed() Time { return process.resumedAt(elapsed) }
+
+// UntilTick returns the time to the next multiple of a period on the host's clock.
+// Waking costs an idle process more than all that it then does, so timers that
+// keep to these moments share that cost.
+func UntilTick(period time.Duration) time.Duration {
+	return period - time.Duration(time.Now().UnixNano())%period
+}
+
+var (
+	origin  = time.Now()
+	process = newState()
+)
+
+func elapsed() time.Duration { return time.Since(origin) }
+
+// The checks reuse one timer, so they allocate nothing and leave no goroutine behind.
+func init() {
+	var timer *time.Timer
+	timer = time.AfterFunc(time.Hour, func() {
+		process.check(elapsed())
+		timer.Reset(UntilTick(period))
+	})
+	timer.Reset(0)
+}
+
+// state turns real time into running time. Only check writes it.
+type state struct {
+	// paused is the real time that has been left out, and limit is the highest
+	// reading before the next check.
+	paused, limit, resumed atomic.Int64
+}
+
+func newState() *state {
+	s := new(state)
+	s.limit.Store(int64(MaxStep))
+	return s
+}
+
+// check notes that the process is running at a real time.
+func (s *state) check(real time.Duration) {
+	now, limit := int64(real)-s.paused.Load(), s.limit.Load()
+	if now > limit {
+		s.resumed.Store(limit)
+		s.paused.Add(now - limit)
+		now = limit
+	}
+	s.limit.Store(now + int64(MaxStep))
+}
+
+// load reads in the opposite order to check's writes, so that a raised limit never
+// meets a pause that has not been subtracted.
+func (s *state) load(real func() time.Duration) (now, limit Time) {
+	limit = Time(s.limit.Load())
+	paused := Time(s.paused.Load())
+	return Time(real()) - paused, limit
+}
+
+func (s *state) read(real func() time.Duration) Time {
+	now, limit := s.load(real)
+	return min(now, limit)
+}
+
+func (s *state) resumedAt(real func() time.Duration) Time {
+	if now, limit := s.load(real); now > limit {
+		return limit
+	}
+	return Time(s.resumed.Load())
+}
