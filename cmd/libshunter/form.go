@@ -16,7 +16,7 @@ type form struct {
 	fields    []field
 }
 
-// field is the place of an integer or a bool within arguments.
+// field is the place of an integer or a bool within arguments. A bool has 0 bytes.
 type field struct{ offset, bytes uintptr }
 
 var (
@@ -70,7 +70,9 @@ func findField(path string) (field, bool) {
 		}
 	}
 	switch t.Kind() {
-	case reflect.Bool, reflect.Int, reflect.Int32, reflect.Int64, reflect.Uint32, reflect.Uint64, reflect.Uintptr:
+	case reflect.Bool:
+		return field{offset, 0}, true
+	case reflect.Uint8, reflect.Int, reflect.Int32, reflect.Int64, reflect.Uint32, reflect.Uint64, reflect.Uintptr:
 		return field{offset, t.Size()}, true
 	default:
 		return field{}, false
@@ -85,8 +87,10 @@ func (a *arguments) read(block mem.Ptr[int64]) operation {
 	base := mem.Of(mem.BytesOf(a))
 	for i, word := range block.Add(1).Slice(len(f.fields)) {
 		switch at := base.Add(int64(f.fields[i].offset)); f.fields[i].bytes {
-		case 1:
+		case 0:
 			*mem.At[bool](at) = word != 0
+		case 1:
+			*mem.At[uint8](at) = uint8(word)
 		case 4:
 			*mem.At[int32](at) = int32(word)
 		default:

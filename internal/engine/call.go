@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"strings"
+	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -53,7 +54,7 @@ func (g *Group) begin(ctx context.Context, q device.Queue) (*call, error) {
 		return nil, err
 	}
 	g.serial++
-	c.Call, c.queue = layout.Call{Ticket: int32(g.serial % layout.Tickets)}, q
+	c.Call, c.queue = layout.Call{Serial: g.serial, Ticket: int32(g.serial % layout.Tickets)}, q
 	return c, nil
 }
 
@@ -80,13 +81,16 @@ func (g *Group) send(ctx context.Context, c *call, request round.Request, reason
 	if err := g.run(ctx, c, steps[:c.schedule.Sent]); err != nil {
 		return Sent{}, err
 	}
-	return Sent{Serial: g.serial, Waves: int(c.Waves)}, cmp.Or(g.check(ctx), refusal)
+	if refusal != nil && request.Split {
+		g.outcomes.keep(c.Serial, c.Serial, refusal)
+	}
+	return Sent{Serial: c.Serial, Waves: int(c.Waves)}, cmp.Or(g.checkCall(ctx, c.Serial), refusal)
 }
 
 // refuse turns a call into one that only tells the others the reason.
 func (g *Group) refuse(c *call, reason error) error {
 	kind, text := c.Terms().Kind, reason.Error()
-	c.Call = layout.Call{Ticket: c.Ticket}
+	c.Call = layout.Call{Serial: c.Serial, Ticket: c.Ticket}
 	c.Letter.Header.Fault.Code = layout.FaultReason
 	if len(text) > layout.ReasonBytes {
 		text = strings.ToValidUTF8(text[:layout.ReasonBytes-3], "") + "..."
@@ -112,28 +116,54 @@ func (g *Group) run(ctx context.Context, c *call, steps []layout.Step) error {
 		g.failure = g.deviceFailure(err)
 	}
 	g.withdrawAbort(ctx)
+	if g.charter.Kind == device.CPU {
+		// The steps have run, so their refusal waits for whoever asks about this call.
+		_ = g.collectRefusal()
+	}
 	return g.failure
+}
+
+// finishPending starts every receive half that is due, and returns the serial of the
+// oldest call that had one, or that of the next call.
+func (g *Group) finishPending(ctx context.Context) (oldest uint64) {
+	oldest = g.serial + 1
+	for _, c := range [...]*call{&g.calls[(g.serial+1)%2], &g.calls[g.serial%2]} {
+		if c.pending {
+			oldest = min(oldest, c.Serial)
+		}
+		_ = g.finish(ctx, c, c.queue.Stream) // Any failure is kept in the group.
+	}
+	return oldest
+}
+
+// keepFailure lets the group's failure outlast a recovery for the calls that it has
+// spoiled: those from the one whose wait failed, or from the given serial if that is lower.
+func (g *Group) keepFailure(first uint64) {
+	if board := g.board.Load(); atomic.LoadUint32(&board.Failed) != 0 {
+		first = min(first, board.Failure.Serial)
+	}
+	if first <= g.serial {
+		g.outcomes.keep(first, g.serial, g.failure)
+	}
 }
 
 // Receive starts the receive half of a split call on a stream. It does nothing
 // if that has happened already: two calls at most are in flight, so a third
 // finishes the first, and a call of several waves finishes all. So does a
-// dispatch or count with the same plan, if either of the two routes it.
+// dispatch or count with the same plan, if either of the two routes it. Once the
+// call is known to have failed, Receive returns its error every time.
 func (g *Group) Receive(ctx context.Context, serial uint64, stream device.Stream) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.closed {
 		return ErrClosed
 	}
-	if g.forfeit != nil && serial <= g.forfeited && serial+1 >= g.forfeited {
-		return g.forfeit
-	}
 	if serial == g.serial || serial+1 == g.serial {
 		if err := g.finish(ctx, &g.calls[serial%2], stream); err != nil {
 			return err
 		}
 	}
-	return g.check(ctx)
+	return g.checkCall(ctx, serial)
 }
 
 // Refuse takes the place of a call that the caller cannot make, so that the
@@ -173,8 +203,8 @@ func (g *Group) sync(ctx context.Context, stream device.Stream) error {
 }
 
 // Check returns the failure of a round that has ended. It waits for no round,
-// only for the diagnosis of one that has failed. It returns a refusal once, and
-// any other failure for good.
+// only for the diagnosis of one that has failed. It returns a GPU's refusal once,
+// and any other failure for good. On the CPU a refusal goes to its own call alone.
 func (g *Group) Check() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -10,13 +10,14 @@ import (
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
-// Combine holds the arguments of a combine. Hidden, Shared, Sided and Split
-// must agree on all ranks. The zero Span leaves a weight or a bias out.
+// Combine holds the arguments of a combine. Hidden, Element, Shared, Sided and
+// Split must agree on all ranks. The zero Span leaves a weight or a bias out.
 type Combine struct {
 	// In has a row of Hidden BF16 values where the dispatch put one, and Out
 	// gets one per token.
 	In, Out mem.Span
 	Hidden  int
+	Element layout.Element
 	// Shared is the buffer that holds In, if one does.
 	Shared *Shared
 
@@ -69,6 +70,8 @@ func (m *Combine) check(p *Plan, terms *layout.Terms) error {
 	switch {
 	case !p.routed:
 		return errors.New("its plan has not been dispatched")
+	case m.Element != layout.ElementBF16:
+		return fmt.Errorf("it cannot sum rows of %s", elementName(m.Element))
 	case m.Hidden < 1 || m.Hidden > layout.MaxRowBytes/2:
 		return fmt.Errorf("the hidden size is %d, but must be from 1 to %d", m.Hidden, layout.MaxRowBytes/2)
 	case !terms.Has(layout.ByExpert) && (m.Weights != none || m.RowWeights != none):
@@ -87,7 +90,7 @@ func (m *Combine) bind(g *Group, c *call, need *needs) {
 	terms, bytes := c.Terms(), 2*int64(m.Hidden)
 	inBytes, outBytes := c.Plan.MaxRows*bytes, int64(c.Plan.Tokens)*bytes
 	choices := int64(c.Plan.Tokens) * int64(terms.TopK)
-	c.Hidden, terms.RowBytes = int32(m.Hidden), int32(bytes)
+	c.Hidden, terms.RowBytes, terms.Element = int32(m.Hidden), int32(bytes), m.Element
 	c.In = need.span("the experts' rows", m.In, inBytes, 2)
 	c.Out = need.span("the output rows", m.Out, outBytes, 2)
 	need.apart(c.In, c.Out, inBytes, outBytes)

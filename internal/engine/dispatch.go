@@ -20,8 +20,8 @@ type Scales struct {
 	ExpertStride int64
 }
 
-// Dispatch holds the arguments of a dispatch. RowBytes, ScaleWords, Cast,
-// Weighted and Shared must agree on all ranks. The zero Span leaves an output
+// Dispatch holds the arguments of a dispatch. RowBytes, ScaleWords, their types,
+// Cast, Weighted and Shared must agree on all ranks. The zero Span leaves an output
 // out, apart from Out and OutScales.
 type Dispatch struct {
 	// Route makes the plan anew from Routing. It needs capacity sizing.
@@ -32,6 +32,8 @@ type Dispatch struct {
 	In                   mem.Span
 	InScales             Scales
 	RowBytes, ScaleWords int
+	// Element and ScaleElement say what those bytes hold, for the ranks to compare.
+	Element, ScaleElement layout.Element
 	// Cast turns rows of BF16 without scales into FP8 with scales.
 	Cast layout.Cast
 	// Weighted sends Weights, which has a float32 per token and choice.
@@ -112,9 +114,9 @@ func (d *Dispatch) bindRows(p *Plan, c *call, need *needs) {
 		need.fail(fmt.Errorf("a row has %d bytes, but must have from 1 to %d", bytes, layout.MaxRowBytes))
 	case words < 0 || words > layout.MaxRowBytes/4:
 		need.fail(fmt.Errorf("a row has %d scales, but must have from 0 to %d", words, layout.MaxRowBytes/4))
-	case d.Cast < layout.CastNone || d.Cast > layout.CastUE8M0:
+	case d.Cast > layout.CastUE8M0:
 		need.fail(fmt.Errorf("%d is not a cast", d.Cast))
-	case d.Cast != layout.CastNone && (bytes%2 != 0 || words != 0):
+	case d.Cast != layout.CastNone && (d.Element != layout.ElementBF16 || bytes%2 != 0 || words != 0):
 		need.fail(errors.New("a cast needs rows of BF16 without scales"))
 	case d.Cast != layout.CastNone:
 		bytes, align = bytes/2, 2
@@ -124,6 +126,9 @@ func (d *Dispatch) bindRows(p *Plan, c *call, need *needs) {
 		return
 	}
 	terms.RowBytes, terms.ScaleWords, terms.Cast = int32(bytes), int32(words), d.Cast
+	if terms.Element = d.Element; d.ScaleWords > 0 {
+		terms.ScaleElement = d.ScaleElement
+	}
 	c.In = need.span("the input rows", d.In, tokens*int64(d.RowBytes), align)
 	c.Out = need.span("the output rows", d.Out, rows*int64(bytes), 1)
 	need.apart(c.In, c.Out, tokens*int64(d.RowBytes), rows*int64(bytes))

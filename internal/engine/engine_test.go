@@ -177,6 +177,9 @@ func TestEveryDifferenceIsDescribed(t *testing.T) {
 	for word := range int(mem.SizeOf[layout.Terms]() / 4) {
 		changes = append(changes, func(h *layout.Header) { mem.BytesOf(&h.Terms)[4*word]++ })
 	}
+	changes = append(changes,
+		func(h *layout.Header) { h.Terms.Element = 77 }, func(h *layout.Header) { h.Terms.ScaleElement++ },
+		func(h *layout.Header) { h.Terms.Placer++ })
 	for flag := layout.ByExpert; flag <= layout.Sided; flag *= 2 {
 		changes = append(changes, func(h *layout.Header) { h.Terms.Flags ^= flag })
 	}

@@ -49,6 +49,8 @@ type Error struct {
 
 	message string
 	causes  []error
+	// serial is that of a call which the device has refused.
+	serial uint64
 }
 
 // Error returns the message.
@@ -57,8 +59,20 @@ func (e *Error) Error() string { return "shunter: " + e.message }
 // Unwrap returns ErrRefused or ErrBroken, and what caused the failure.
 func (e *Error) Unwrap() []error { return e.causes }
 
-// check collects what the device has reported.
-func (g *Group) check(ctx context.Context) error {
+// check is checkCall for the latest call, apart from an error that was returned before.
+func (g *Group) check(ctx context.Context) error { return g.collect(ctx, g.serial) }
+
+// checkCall returns the failure of a call, or else one that a GPU has reported for another.
+func (g *Group) checkCall(ctx context.Context, serial uint64) error {
+	// A call that is known to have failed leaves the report of another to a later check.
+	if err := g.outcomes.of(serial); err != nil {
+		return err
+	}
+	return g.collect(ctx, serial)
+}
+
+// collect returns what the device has reported, to the caller of the call with that serial.
+func (g *Group) collect(ctx context.Context, serial uint64) error {
 	board := g.board.Load()
 	if g.failure == nil && atomic.LoadUint32(&board.Failed)|atomic.LoadUint32(&board.Abort) != 0 {
 		if atomic.LoadUint32(&board.Failed) != 0 {
@@ -69,13 +83,46 @@ func (g *Group) check(ctx context.Context) error {
 			g.failure = g.recordFailure(verdict)
 		}
 	}
-	reported := atomic.LoadUint32(&board.Refusals)
-	if g.failure != nil || reported == atomic.LoadUint32(&board.Collected) {
+	if g.failure != nil {
 		return g.failure
 	}
+	refusal := g.collectRefusal()
+	if refusal == nil {
+		return nil
+	}
+	return refusal.seenFrom(serial)
+}
+
+// collectRefusal moves a refusal from the board to the outcomes, and returns it.
+func (g *Group) collectRefusal() *Error {
+	board := g.board.Load()
+	reported := atomic.LoadUint32(&board.Refusals)
+	if reported == atomic.LoadUint32(&board.Collected) {
+		return nil
+	}
 	err := g.refused(&board.Refusal)
+	err.serial = board.Refusal.Serial
 	atomic.StoreUint32(&board.Collected, reported)
+	g.outcomes.keep(err.serial, err.serial, err)
 	return err
+}
+
+// seenFrom returns a refusal as the call with that serial reports it.
+func (e *Error) seenFrom(serial uint64) *Error {
+	if serial == e.serial {
+		return e
+	}
+	distance, side := serial-e.serial, "before"
+	if serial < e.serial {
+		distance, side = e.serial-serial, "after"
+	}
+	calls := fmt.Sprint(distance, " calls")
+	if distance == 1 {
+		calls = "1 call"
+	}
+	other := *e
+	other.message += fmt.Sprintf("; what failed is not this call, but the one made %s %s it, or a graph's replay of that one", calls, side)
+	return &other
 }
 
 // Troubled reports whether a round has failed for good, or was refused and has
@@ -94,7 +141,7 @@ func (g *Group) refusedBy(rank int, kind layout.Kind, reason string) *Error {
 	}
 }
 
-func (g *Group) refused(r *layout.Report) error {
+func (g *Group) refused(r *layout.Report) *Error {
 	rank, header := int(r.Rank), &r.Letter.Header
 	if r.Verdict == layout.VerdictRefused {
 		err := g.refusedBy(rank, header.Terms.Kind, reason(&r.Letter))
@@ -145,6 +192,9 @@ func describe(header, other *layout.Header) string {
 			apart = append(apart, ours[i])
 		}
 	}
+	if header.Plan != 0 && other.Plan != 0 && header.Plan>>32 != other.Plan>>32 {
+		apart = append(apart, fmt.Sprintf("a plan or handle that group %08x has made", header.Plan>>33))
+	}
 	// The size of a wave follows from the other facts, so it is news only alone.
 	if len(apart) == 0 {
 		apart = append(apart, fmt.Sprintf("waves of %d tokens", header.Terms.WaveTokens))
@@ -153,6 +203,13 @@ func describe(header, other *layout.Header) string {
 		apart = []string{ours[0], ours[1]}
 	}
 	return fmt.Sprintf("a %s with %s", diagnosis.KindName(header.Terms.Kind), strings.Join(apart, ", "))
+}
+
+func elementName(e layout.Element) string {
+	if names := [...]string{"BF16", "FP16", "FP32", "FP8", "int32", "uint8"}; int(e) < len(names) {
+		return names[e]
+	}
+	return fmt.Sprint("the type numbered ", e)
 }
 
 func facts(h *layout.Header) []string {
@@ -167,10 +224,17 @@ func facts(h *layout.Header) []string {
 	if h.Plan != 0 {
 		plan = fmt.Sprintf("the plan of round %d", uint32(h.Plan))
 	}
+	table := "no placement table"
+	if t.Placer != 0 {
+		table = fmt.Sprintf("the group's placement table number %d", t.Placer)
+	}
 	return []string{
 		fmt.Sprintf("rows of %d bytes", t.RowBytes),
 		plan,
+		table,
+		"rows of " + elementName(t.Element),
 		fmt.Sprintf("%d scales per row", t.ScaleWords),
+		"scales of " + elementName(t.ScaleElement),
 		fmt.Sprintf("top-k %d", t.TopK),
 		fmt.Sprintf("%d experts", t.Experts),
 		fmt.Sprintf("a cap of %d tokens", t.Cap),

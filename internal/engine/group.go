@@ -63,10 +63,8 @@ type Group struct {
 	first, next layout.Round
 	retired     bool
 	// exposed is set while a lost rank may be able to write to the shared buffers.
-	exposed bool
-	// forfeit is the failure of the calls up to the serial forfeited.
-	forfeit   error
-	forfeited uint64
+	exposed  bool
+	outcomes outcomes
 	// serial counts calls, and calls holds the latest two by its parity.
 	serial uint64
 	calls  [2]call

@@ -75,5 +75,5 @@ func (g *Group) direct(c *call, shared *Shared, need *needs) {
 		need.fail(errors.New("the other ranks freed its shared buffer while this one was lost"))
 	}
 	c.Terms().Flags |= layout.Direct
-	c.Terms().Shared, c.SharedBases = int32(shared.Number), mem.Ptr[mem.Addr](shared.bases.Addr)
+	c.Terms().Shared, c.SharedBases = layout.Short(int64(shared.Number)), mem.Ptr[mem.Addr](shared.bases.Addr)
 }

@@ -89,10 +89,7 @@ func (g *Group) settle(ctx context.Context) {
 	if g.retired {
 		return
 	}
-	older, newer := &g.calls[(g.serial+1)%2], &g.calls[g.serial%2]
-	unfinished := older.pending || newer.pending
-	_ = g.finish(ctx, older, older.queue.Stream) // Any failure is kept in the group.
-	_ = g.finish(ctx, newer, newer.queue.Stream)
+	unfinished := g.finishPending(ctx)
 	g.device.Stop(ctx)
 	board := g.board.Load()
 	if g.failure == nil && atomic.LoadUint32(&board.Failed) != 0 {
@@ -101,10 +98,8 @@ func (g *Group) settle(ctx context.Context) {
 		g.failure = verdict
 	}
 	if g.failure != nil {
-		atomic.StoreUint32(&board.Collected, atomic.LoadUint32(&board.Refusals))
-		if unfinished {
-			g.forfeit, g.forfeited = g.failure, g.serial
-		}
+		_ = g.collectRefusal() // Only its own call will return it now.
+		g.keepFailure(unfinished)
 	}
 }
 

@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"hash/crc32"
+
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
 )
@@ -12,6 +14,7 @@ func (g *Group) fixTables() {
 	t.Rank, t.Ranks, t.Node, t.Nodes = int32(g.rank), int32(g.size), int32(node), int32(topology.Nodes())
 	t.NodeSize, t.LinkRoom = int32(len(topology.Members[node])), int32(topology.LinkRoom)
 	t.TimeoutNs, t.SlotBytes, t.WireBytes = int64(g.settings.Timeout), g.heap.Room.Slot, g.heap.Room.Wire
+	t.PlanPrefix = uint64(crc32.ChecksumIEEE([]byte(g.nonce))) << 33
 	if g.settings.Shrink {
 		// A wait must outlast the finding of whom to strike off at its deadline.
 		t.Shrinks, t.TimeoutNs = 1, t.TimeoutNs+int64(verdictTime)

@@ -112,6 +112,8 @@ type Report struct {
 	Round   Round
 	Kind    Kind
 	Scope   Scope
+	// Serial is the call's.
+	Serial uint64
 	// Lowest is the lowest rank whose letter was read.
 	Rank, Lowest int32
 	// Missing has a bit for each rank that had not arrived.

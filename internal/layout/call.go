@@ -102,9 +102,11 @@ type Call struct {
 	Letter   Letter
 	Geometry Geometry
 	Plan     Plan
-	Options  Options
-	Ticket   int32
-	Waves    int32
+	// Serial counts this rank's calls from 1, so that a report can say which has failed.
+	Serial  uint64
+	Options Options
+	Ticket  int32
+	Waves   int32
 	// Hidden is the number of BF16 values in a row that is cast or summed.
 	Hidden int32
 

@@ -20,6 +20,9 @@ type Group struct {
 	// Gated is set when a stream wait that the host opens precedes each wait.
 	Gated     int32
 	TimeoutNs int64
+	// PlanPrefix has the bits above Named in the name of every plan that this group makes. It
+	// differs from group to group, so no two groups' plans pass for the same.
+	PlanPrefix uint64
 	// SlotBytes and WireBytes are the sizes of one slot's two parts: what the
 	// ranks of a node exchange, and what the network reads and writes.
 	SlotBytes, WireBytes int64

@@ -44,7 +44,7 @@ func (f Flags) If(on bool) Flags {
 }
 
 // Cast is a conversion that a dispatch applies to BF16 rows as it sends them.
-type Cast int32
+type Cast uint8
 
 // The conversions to FP8 differ in their scales.
 const (
@@ -68,9 +68,21 @@ type Terms struct {
 	// RowBytes and ScaleWords measure a row as it travels.
 	RowBytes, ScaleWords int32
 	Cast                 Cast
-	// Shared numbers the shared buffer of a direct call.
-	Shared     int32
-	WaveTokens int32
+	// Element and ScaleElement are the types of the caller's rows and scales.
+	Element, ScaleElement Element
+	_                     uint8
+	// Shared numbers the shared buffer of a direct call, and Placer the placement table
+	// whose seats the ids name. Both come from Short.
+	Shared, Placer uint16
+	WaveTokens     int32
+}
+
+// Short fits a number that counts from 1 into the terms. Only 0 gives 0.
+func Short(number int64) uint16 {
+	if number <= 0 {
+		return 0
+	}
+	return uint16((number-1)%0xFFFF + 1)
 }
 
 // Has reports whether the call has the given option.

@@ -48,6 +48,8 @@ type Shape struct {
 	// MaxRows is the room in the output under capacity sizing; 0 means the
 	// worst case. A dispatch that brings more fails.
 	MaxRows int
+	// Placer numbers the placement table whose seats stand for the experts, or is 0.
+	Placer int64
 }
 
 // Check returns why a group of that many ranks cannot use the shape, or nil.
@@ -96,7 +98,7 @@ func (s *Shape) Check(ranks int) error {
 func (s *Shape) Terms(ranks int) layout.Terms {
 	t := layout.Terms{
 		TopK: int32(s.TopK), Experts: int32(s.Experts), Cap: int32(s.Cap),
-		Align: int32(max(s.Align, 1)), ExpertStride: int32(s.ExpertStride),
+		Align: int32(max(s.Align, 1)), ExpertStride: int32(s.ExpertStride), Placer: layout.Short(s.Placer),
 	}
 	sumRanks := s.Tree.Ranks || !s.ByExpert
 	t.Flags = layout.ByExpert.If(s.ByExpert) | layout.Masked.If(s.Masked) | layout.SumRanks.If(sumRanks) |

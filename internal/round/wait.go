@@ -13,7 +13,8 @@ type Wait struct {
 	Kind  layout.Kind
 	Scope layout.Scope
 	Round layout.Round
-	// Waited is as in the call.
+	// Serial and Waited are as in the call.
+	Serial uint64
 	Waited mem.Ptr[int64]
 	// Unheard has the ranks whose letters are not to be read, once all are there.
 	Unheard *layout.RankSet
@@ -144,7 +145,7 @@ func (w *Wait) Hide() {
 // off the board, so that a roll call never finds it passed or lacking nobody.
 func (w *Wait) Fail(verdict layout.Verdict, rank int) {
 	board := w.Group.Board.At(0)
-	board.Failure = layout.Report{Verdict: verdict, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Rank: int32(rank), Missing: w.missing()}
+	board.Failure = layout.Report{Verdict: verdict, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Serial: w.Serial, Rank: int32(rank), Missing: w.missing()}
 	atomic.StoreUint32(&board.Failed, 1)
 	atomic.StoreUint32(&board.Stall.Waiting, 0)
 }
@@ -214,7 +215,7 @@ func (w *Wait) Refuse(c *layout.Call, verdict layout.Verdict, rank int, letter *
 		return
 	}
 	board.Refusal = layout.Report{
-		Verdict: verdict, Round: w.Round, Kind: c.Terms().Kind, Rank: int32(rank),
+		Verdict: verdict, Round: w.Round, Kind: c.Terms().Kind, Serial: c.Serial, Rank: int32(rank),
 		Lowest: int32(w.lowest()), First: w.Letter(w.lowest()).Header, Letter: *letter,
 	}
 	atomic.StoreUint32(&board.Refusals, reported+1)

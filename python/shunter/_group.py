@@ -46,6 +46,13 @@ class Cast(enum.IntEnum):
     UE8M0 = 3
 
 
+# These are in the order of layout.Element, which leaves the numbers of all other types to the caller.
+_NAMED = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.int32, torch.uint8)
+_OTHERS = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)} - {*_NAMED}, key=str)
+# Returns the layout.Element of a dtype.
+element_of: Callable[[torch.dtype], int] = {dtype: at for at, dtype in enumerate((*_NAMED, *_OTHERS))}.__getitem__
+
+
 @dataclass
 class Sizes:
     """What a plan needs. Under exact sizing, all but home_bytes is known only after its count."""

@@ -16,7 +16,7 @@ import (
 // letters and reads the counts.
 func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, ticket *layout.Ticket) {
 	g := d.group
-	w := round.Wait{Group: g, Kind: c.Terms().Kind, Scope: step.Scope, Round: ticket.Rounds[step.Wave&1], Waited: c.Waited}
+	w := round.Wait{Group: g, Kind: c.Terms().Kind, Scope: step.Scope, Round: ticket.Rounds[step.Wave&1], Serial: c.Serial, Waited: c.Waited}
 	verdict, rank := device.Await(ctx, &w, time.Duration(g.TimeoutNs), d.courier)
 	if d.recorder.awaited = w.Awaited(); verdict != layout.VerdictNone {
 		d.state.Broken = 1
@@ -65,7 +65,7 @@ func (d *Device) tally(c *layout.Call, w *round.Wait) {
 		d.recorder.load(g, c, w.Round)
 	}
 	if head.Name == 0 {
-		head.Name = layout.Named | uint64(w.Round)
+		head.Name = layout.Named | g.PlanPrefix | uint64(w.Round)
 	}
 	switch {
 	case head.Fault.Code != layout.FaultNone:

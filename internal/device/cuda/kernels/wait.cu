@@ -264,6 +264,7 @@ struct Waiter {
 
   SHUNTER_INLINE static void describe(const Params& p, Report& report, uint32_t round, int verdict, int rank) {
     report.verdict = verdict, report.round = round, report.kind = terms_of(p).kind, report.scope = p.step.scope, report.rank = rank;
+    report.serial = p.call.serial;
   }
 
   // judge finds the rank to blame for a round with an odd letter, and returns
@@ -308,7 +309,7 @@ struct Waiter {
     const Plan& plan = p.call.plan;
     const bool fits = tally(p, boxes, summary), dispatch = terms_of(p).kind == kKindDispatch;
     if (threadIdx.x == 0) {
-      if (!progress.head.name) plan.head->name = kNamed | progress.round;
+      if (!progress.head.name) plan.head->name = kNamed | p.group.plan_prefix | progress.round;
       if (fits && dispatch) plan.head->dispatched = 1;
       if (fits && !dispatch) p.group.board->summary = {summary.rows, summary.arrivals, summary.relayed, most_tokens};
       if (!fits) {
