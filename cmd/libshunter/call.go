@@ -85,9 +85,10 @@ func (a *arguments) carryOut(op operation) int64 {
 	if g == nil {
 		return keepFailure(engine.ErrClosed)
 	}
+	g.calls.RLock()
+	defer g.calls.RUnlock()
 	result, err := op(g.waits.Load().ctx, g, a)
-	if err != nil {
-		g.noteTold(err)
+	if g.noteResult(err); err != nil {
 		return keepFailure(err)
 	}
 	return int64(result)

@@ -8,7 +8,6 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
@@ -23,8 +22,10 @@ type group struct {
 	// set once one was final.
 	told       atomic.Int64
 	toldBroken atomic.Bool
-	closed     chan struct{}
-	shared     sharedBuffers
+	// calls is held for reading by every call, so that the watchdog can exclude them.
+	calls  sync.RWMutex
+	closed chan struct{}
+	shared sharedBuffers
 }
 
 // waits is the context of the calls that began since the last interrupt.
@@ -80,47 +81,6 @@ var errInterrupted = errors.New("the wait was interrupted")
 // interrupt fails the calls that are waiting.
 func (g *group) interrupt() { g.waits.Swap(newWaits()).cancel(errInterrupted) }
 
-func (g *group) noteTold(err error) {
-	g.told.Add(1)
-	if errors.Is(err, engine.ErrBroken) {
-		g.toldBroken.Store(true)
-	}
-}
-
-// untold reports whether a round has failed without the caller's knowledge.
-func (g *group) untold() bool { return !g.toldBroken.Load() && g.Troubled() }
-
-// watch returns a failure that has stayed uncollected for the deadline, or nil
-// once the group is closed. A caller that only replays graphs never collects
-// one, and would go on computing with spoiled rows.
-func (g *group) watch(deadline time.Duration) error {
-	ticker := time.NewTicker(min(deadline/4+1, time.Second))
-	defer ticker.Stop()
-	since, told := time.Now(), g.told.Load()
-	for {
-		select {
-		case <-g.closed:
-			return nil
-		case <-ticker.C:
-		}
-		if now := g.told.Load(); now != told || !g.untold() {
-			since, told = time.Now(), now
-		} else if time.Since(since) >= deadline {
-			if err := g.Check(); err != nil && !errors.Is(err, engine.ErrClosed) {
-				return err
-			}
-		}
-	}
-}
-
-// guard ends the process if watch finds a failure.
-func (g *group) guard(deadline time.Duration) {
-	if err := g.watch(deadline); err != nil {
-		fmt.Fprintf(os.Stderr, "%v\nshunter: no call collected this failure within %v, so the process ends\n", err, deadline)
-		os.Exit(1)
-	}
-}
-
 // closeGroup releases a group, and prints a failure that would otherwise be lost.
 func closeGroup(number int64) error {
 	g := swapGroup(number, nil)
@@ -128,6 +88,7 @@ func closeGroup(number int64) error {
 		return nil
 	}
 	close(g.closed)
+	handling.Store(false)
 	if g.untold() {
 		g.interrupt()
 		if err := g.Check(); err != nil {

@@ -1,13 +1,11 @@
 package main
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -120,25 +118,6 @@ func TestAnAbandonedWaitBreaksTheGroup(t *testing.T) {
 	}
 	if findGroup(number).untold() {
 		t.Error("the failure still counts as uncollected")
-	}
-}
-
-func TestTheWatchdogFindsWhatNobodyCollects(t *testing.T) {
-	const deadline = 20 * time.Millisecond
-	numbers := localGroups(t, 2)
-	watched, healthy := findGroup(numbers[0]), findGroup(numbers[1])
-	verdict := make(chan error)
-	go func() { verdict <- healthy.watch(deadline) }()
-
-	// As in a graph's replay, the round fails without a call to report it.
-	ended, cancel := context.WithCancel(t.Context())
-	cancel()
-	_ = watched.Refuse(ended, layout.KindDispatch, errors.New("a test"), watched.Queue())
-	if err := watched.watch(deadline); !errors.Is(err, engine.ErrBroken) {
-		t.Errorf("the watchdog found %v", err)
-	}
-	if err := errors.Join(closeGroup(numbers[1]), <-verdict); err != nil {
-		t.Errorf("in a healthy rank it found %v", err)
 	}
 }
 

@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/shunter-ep/shunter/internal/clock"
 )
 
 const (
@@ -41,7 +43,7 @@ func (m *mesh) keepRing() {
 				wait = patience
 				m.awaitLost(watched)
 			}
-		case <-time.After(wait):
+		case <-clock.After(wait):
 			wait = max(wait/2, leastPatience)
 		}
 	}
@@ -53,7 +55,7 @@ func (m *mesh) awaitLost(peers []int) {
 	// overdue fires when the roll call called has had its time, and due is the
 	// last one that has.
 	var called, due uint64
-	var overdue <-chan time.Time
+	var overdue <-chan struct{}
 	for m.life.Err() == nil {
 		call, stirred := m.board.roll()
 		if !slices.ContainsFunc(peers, func(peer int) bool {
@@ -63,7 +65,7 @@ func (m *mesh) awaitLost(peers []int) {
 			return
 		}
 		if overdue == nil && call > called {
-			called, overdue = call, time.After(patience)
+			called, overdue = call, clock.After(patience)
 		}
 		select {
 		case <-stirred:
@@ -97,7 +99,7 @@ func (m *mesh) watch(peer int, linked chan<- bool) {
 // so it makes sure that the farewell reaches a rank that stays, even if all its
 // neighbours are closing too. It listens until then, to tell those who look for it.
 func (m *mesh) close(farewell status) {
-	ctx, cancel := context.WithTimeout(context.Background(), lingerTimeout)
+	ctx, cancel := clock.WithTimeout(context.Background(), lingerTimeout)
 	defer cancel()
 	m.end()
 	m.mu.Lock()

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"os"
 	"slices"
+
+	"github.com/shunter-ep/shunter/internal/clock"
 )
 
 // maxFiles bounds the descriptors that one rank passes in one call.
@@ -82,7 +84,7 @@ func (m *Member) visit(ctx context.Context, rank int, number uint64, each func(i
 		files, err = m.siblings[rank].offered(number)
 	default:
 		// The other half of the time is for telling the group who did not answer.
-		ctx, cancel := context.WithTimeout(ctx, m.cfg.Timeout/2)
+		ctx, cancel := clock.WithTimeout(ctx, m.cfg.Timeout/2)
 		defer cancel()
 		files, err = m.counter.fetch(ctx, rank, number)
 		defer closeFiles(files)

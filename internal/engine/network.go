@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cpu"
@@ -217,7 +218,7 @@ func (g *Group) BareTime(ctx context.Context, bytesPerLink int64) (time.Duration
 	if g.closed {
 		return 0, ErrClosed
 	}
-	ctx, cancel := context.WithTimeout(ctx, g.settings.Timeout)
+	ctx, cancel := clock.WithTimeout(ctx, g.settings.Timeout)
 	defer cancel()
 	err := g.sync(ctx, g.device.Stream())
 	if err == nil && (g.calls[0].pending || g.calls[1].pending) {

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/transport"
 )
@@ -89,7 +90,7 @@ func (e *endpoint) join(ctx context.Context, cards [][]byte) error {
 		p.probeOffset = int64(c.FirstLinks[p.RemoteIndex]) * probeStride
 		details = append(details, c.Device)
 	}
-	ctx, cancel := context.WithTimeout(ctx, Patience(e.layout.Job))
+	ctx, cancel := clock.WithTimeout(ctx, Patience(e.layout.Job))
 	defer cancel()
 	return e.device.Join(ctx, details)
 }
@@ -114,7 +115,7 @@ func Patience(job transport.Job) time.Duration {
 
 // Agree returns an error on every rank if any rank passes one.
 func Agree(ctx context.Context, job transport.Job, local error) error {
-	ctx, cancel := context.WithTimeout(ctx, job.Timeout)
+	ctx, cancel := clock.WithTimeout(ctx, job.Timeout)
 	defer cancel()
 	return job.Group.Agree(ctx, local)
 }
@@ -128,7 +129,7 @@ func Exchange(ctx context.Context, job transport.Job, value any, local error) ([
 	if err := Agree(ctx, job, local); err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, job.Timeout)
+	ctx, cancel := clock.WithTimeout(ctx, job.Timeout)
 	defer cancel()
 	return job.Group.AllGather(ctx, data)
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/transport"
 )
 
@@ -56,7 +57,7 @@ func (e *endpoint) probe(ctx context.Context) error {
 
 func (e *endpoint) testLinks(ctx context.Context) error {
 	y := e.layout
-	ctx, cancel := context.WithTimeout(ctx, Patience(y.Job))
+	ctx, cancel := clock.WithTimeout(ctx, Patience(y.Job))
 	defer cancel()
 	states := make([]probeState, len(y.Links))
 	for _, l := range y.Links {
