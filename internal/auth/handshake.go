@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"io"
 	"net"
+
+	"github.com/shunter-ep/shunter/internal/limits"
 )
 
 // The handshake has four messages of fixed size:
@@ -83,10 +85,13 @@ func readChallenge(conn net.Conn) ([]byte, error) {
 	if err := receive(conn, c[:len(magic)]); err != nil {
 		return nil, err
 	}
-	if string(c[:len(magic)]) != magic {
-		return nil, ErrStranger
+	switch string(c[:len(magic)]) {
+	case magic:
+		return c, receive(conn, c[len(magic):])
+	case limits.NoticePrefix:
+		return nil, limits.ReadNotice(conn)
 	}
-	return c, receive(conn, c[len(magic):])
+	return nil, ErrStranger
 }
 
 func checkProof(conn net.Conn, want []byte) error {

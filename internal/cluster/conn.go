@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/limits"
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 const (
@@ -25,6 +27,8 @@ type server struct {
 	listener net.Listener
 	cancel   context.CancelFunc
 	running  sync.WaitGroup
+	// shortage gets the reason when a connection is turned away for lack of descriptors.
+	shortage chan error
 }
 
 // serve calls handle for each connection to listener. The connection has a
@@ -32,7 +36,7 @@ type server struct {
 // closes, which also ends the context.
 func serve(listener net.Listener, handle func(context.Context, net.Conn)) *server {
 	ctx, cancel := context.WithCancel(context.Background())
-	s := &server{listener: listener, cancel: cancel}
+	s := &server{listener: listener, cancel: cancel, shortage: make(chan error, 1)}
 	s.running.Go(func() {
 		for {
 			conn, err := listener.Accept()
@@ -40,8 +44,10 @@ func serve(listener net.Listener, handle func(context.Context, net.Conn)) *serve
 				return
 			}
 			if err != nil {
-				// Descriptors may have run out; some may come free.
-				sleep(ctx, retryPause)
+				if err = limits.Explain(err); limits.Exhausted(err) && len(s.shortage) == 0 {
+					s.shortage <- err
+				}
+				sleep(ctx, time.Millisecond)
 				continue
 			}
 			s.running.Go(func() {
@@ -63,7 +69,7 @@ func (s *server) close() {
 
 // dial connects and runs greet, all within ctx. greet includes the handshake.
 func dial(ctx context.Context, network, address string, greet func(net.Conn) error) (net.Conn, error) {
-	conn, err := new(net.Dialer).DialContext(ctx, network, address)
+	conn, err := nofork.Dial(ctx, network, address)
 	if err != nil {
 		return nil, err
 	}

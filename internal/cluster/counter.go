@@ -12,6 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/limits"
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 // A counter is the Unix socket at which a rank hands out descriptors. It serves
@@ -34,7 +36,7 @@ func openCounter(secret auth.Secret, offered func(uint64) ([]*os.File, error)) (
 	if err != nil {
 		return nil, err
 	}
-	listener, err := net.Listen("unix", name)
+	listener, err := nofork.Listen("unix", name)
 	if err != nil {
 		return nil, errors.Join(err, removeSocketName(name))
 	}
@@ -145,19 +147,25 @@ func receiveFiles(conn *net.UnixConn) (files []*os.File, err error) {
 	}
 	control := make([]byte, unix.CmsgSpace(4))
 	for i := range int(reply.number) {
-		n, controlBytes, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
+		var n, controlBytes int
+		nofork.AwaitInput(conn)
+		nofork.Do(func() {
+			n, controlBytes, _, _, err = conn.ReadMsgUnix(make([]byte, 1), control)
+			messages, _ := unix.ParseSocketControlMessage(control[:controlBytes])
+			for _, message := range messages {
+				fds, _ := unix.ParseUnixRights(&message)
+				for _, fd := range fds {
+					nofork.Mark(fd, nil)
+					files = append(files, os.NewFile(uintptr(fd), "shunter-shared"))
+				}
+			}
+		})
 		if err != nil || n == 0 {
 			return files, errors.Join(fmt.Errorf("it could not send descriptor %d of %d, which may be closed", i, reply.number), err)
 		}
-		messages, _ := unix.ParseSocketControlMessage(control[:controlBytes])
-		for _, message := range messages {
-			fds, _ := unix.ParseUnixRights(&message)
-			for _, fd := range fds {
-				files = append(files, os.NewFile(uintptr(fd), "shunter-shared"))
-			}
-		}
+		// The kernel drops a descriptor for which the receiver has no room.
 		if len(files) != i+1 {
-			return files, fmt.Errorf("descriptor %d of %d did not arrive: raise the limit on open files (ulimit -n)", i, reply.number)
+			return files, limits.Explain(fmt.Errorf("descriptor %d of %d did not arrive: %w", i, reply.number, syscall.EMFILE))
 		}
 	}
 	return files, nil

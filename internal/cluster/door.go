@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 // A view is one epoch of a group: the time from its joining, or from a muster, to
@@ -83,7 +84,7 @@ func openDoor(at netip.Addr, rank int, key groupKey, secret auth.Secret) (*door,
 	var listener net.Listener
 	if at.IsValid() {
 		var err error
-		if listener, err = net.Listen("tcp", netip.AddrPortFrom(at, 0).String()); err != nil {
+		if listener, err = nofork.Listen("tcp", netip.AddrPortFrom(at, 0).String()); err != nil {
 			return nil, err
 		}
 	}

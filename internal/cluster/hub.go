@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 const (
@@ -49,9 +50,9 @@ type event struct {
 }
 
 func openHub(ctx context.Context, cfg Config, address string) (*hub, error) {
-	listener, err := net.Listen("tcp", address)
+	listener, err := nofork.Listen("tcp", address)
 	for start := time.Now(); errors.Is(err, syscall.EADDRINUSE) && time.Since(start) < min(portGrace, cfg.Timeout) && sleep(ctx, retryPause); {
-		listener, err = net.Listen("tcp", address)
+		listener, err = nofork.Listen("tcp", address)
 	}
 	if errors.Is(err, syscall.EADDRINUSE) {
 		return nil, fmt.Errorf("a second rank 0 or another program listens at %s; choose a free port with SHUNTER_ADDR: %w", cfg.Addr, err)

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/limits"
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 const (
@@ -47,7 +49,7 @@ type mesh struct {
 }
 
 func openMesh(address netip.Addr, rank, size int, secret auth.Secret, b *board, beatTime time.Duration) (*mesh, error) {
-	listener, err := net.Listen("tcp", netip.AddrPortFrom(address, 0).String())
+	listener, err := nofork.Listen("tcp", netip.AddrPortFrom(address, 0).String())
 	if err != nil {
 		return nil, err
 	}
@@ -68,8 +70,8 @@ func linkPurpose(rank int) string { return fmt.Sprintf("control link to rank %d"
 func (m *mesh) connect(ctx context.Context, hosts hostNames) error {
 	connect := func(peer int, role linkRole) error {
 		if _, err := m.dial(ctx, peer, role); err != nil {
-			return fmt.Errorf("cannot reach %s at %v; check the firewall, or choose an interface with NCCL_SOCKET_IFNAME: %w",
-				hosts.one(peer), m.peers[peer], err)
+			return fmt.Errorf("cannot reach %s at %v: %w", hosts.one(peer), m.peers[peer],
+				limits.Advise(err, "check the firewall, or choose an interface with NCCL_SOCKET_IFNAME"))
 		}
 		return nil
 	}

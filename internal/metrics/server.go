@@ -16,6 +16,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 // ports is how many are tried, from the one asked for, since every process of a
@@ -99,7 +101,7 @@ func start(at Address) (*server, error) {
 func listen(at Address) (net.Listener, error) {
 	last := min(at.Port+ports-1, 1<<16-1)
 	for port := at.Port; port <= last; port++ {
-		listener, err := net.Listen("tcp", net.JoinHostPort(at.Host, strconv.Itoa(port)))
+		listener, err := nofork.Listen("tcp", net.JoinHostPort(at.Host, strconv.Itoa(port)))
 		if !errors.Is(err, syscall.EADDRINUSE) {
 			return listener, err
 		}

@@ -11,6 +11,9 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/shunter-ep/shunter/internal/limits"
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 // Interface is a network interface that is up, with its preferred address.
@@ -44,12 +47,20 @@ func Choose(getenv func(string) string, toward string) (netip.Addr, error) {
 // List returns every interface that the deciding rule of Choose matches, for use
 // as TCP rails. The list is never empty, and starts with the address that Choose
 // returns. Rules 2 and 3 match one interface.
-func List(getenv func(string) string, toward string) ([]Interface, error) {
-	up, err := interfaces()
+func List(getenv func(string) string, toward string) (_ []Interface, err error) {
+	to := destination(toward)
+	var up []Interface
+	var routed netip.Addr
+	// The kernel is asked through sockets, which are closed again at once.
+	nofork.Do(func() {
+		if up, err = interfaces(); err == nil {
+			routed, err = source(to)
+		}
+	})
 	if err != nil {
-		return nil, fmt.Errorf("list the network interfaces: %w", err)
+		return nil, fmt.Errorf("list the network interfaces: %w", limits.Explain(err))
 	}
-	return pick(getenv, up, source(toward))
+	return pick(getenv, up, routed)
 }
 
 // pick applies the rules to the interfaces in up. routed is the source address
@@ -176,10 +187,8 @@ func nameOf(a netip.Addr) string {
 
 const lookupTimeout = 5 * time.Second
 
-// source returns the address from which this host would reach toward, or an
-// invalid address if that is unknown. Connecting a UDP socket only consults the
-// routing table.
-func source(toward string) netip.Addr {
+// destination returns an address of toward, or an invalid one if it has none.
+func destination(toward string) netip.Addr {
 	if host, _, err := net.SplitHostPort(toward); err == nil {
 		toward = host
 	}
@@ -192,15 +201,23 @@ func source(toward string) netip.Addr {
 	for n := range addrs {
 		addrs[n] = addrs[n].Unmap()
 	}
-	to := preferred(addrs)
+	return preferred(addrs)
+}
+
+// source returns the address from which this host would reach another, or an
+// invalid address if that is unknown. Connecting a UDP socket only consults the
+// routing table.
+func source(to netip.Addr) (netip.Addr, error) {
 	if !to.IsValid() {
-		return netip.Addr{}
+		return netip.Addr{}, nil
 	}
 	const anyPort = 9
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(to, anyPort)))
-	if err != nil {
-		return netip.Addr{}
+	if err = limits.Explain(err); limits.Exhausted(err) {
+		return netip.Addr{}, err
+	} else if err != nil {
+		return netip.Addr{}, nil
 	}
 	defer conn.Close()
-	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
+	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), nil
 }

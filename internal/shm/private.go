@@ -4,6 +4,8 @@ import (
 	"fmt"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/shunter-ep/shunter/internal/limits"
 )
 
 // Private returns zeroed, page-aligned memory that only this process can see, on
@@ -15,7 +17,7 @@ func Private(bytes int64) ([]byte, error) {
 	}
 	data, err := unix.Mmap(-1, 0, int(bytes), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
-		return nil, fmt.Errorf("map %d bytes of memory: %w", bytes, err)
+		return nil, fmt.Errorf("map %d bytes of memory: %w", bytes, limits.Explain(err))
 	}
 	adviseHuge(data)
 	return data, nil

@@ -2,7 +2,7 @@
 // share by passing a descriptor, private mappings, and sleeping on a shared word.
 //
 // A segment has no name. It goes away with its last descriptor and mapping, so
-// a killed process leaves nothing behind.
+// a killed process leaves nothing behind. A forked child gets neither.
 package shm
 
 import (
@@ -15,7 +15,9 @@ import (
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
 
+	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 // Segment is one reference to shared memory. A process holds one mapping and
@@ -52,9 +54,17 @@ const commitBytes = 32 << 20
 func Create(bytes int64) (*Segment, error) {
 	s, err := create(bytes)
 	if err != nil {
-		return nil, fmt.Errorf("create %d bytes of shared memory: %w", bytes, err)
+		return nil, fmt.Errorf("create %d bytes of shared memory: %w", bytes, explain(err))
 	}
 	return s, nil
+}
+
+// explain names the limit that a system call has met.
+func explain(err error) error {
+	if _, ok := errors.AsType[*os.SyscallError](err); ok {
+		return limits.Explain(err)
+	}
+	return err
 }
 
 var errSize = errors.New("the size must be positive")
@@ -66,7 +76,13 @@ func create(bytes int64) (*Segment, error) {
 	if err := checkRoom(bytes); err != nil {
 		return nil, err
 	}
-	file, err := newFile(bytes)
+	var file *os.File
+	var err error
+	nofork.Do(func() {
+		if file, err = newFile(bytes); err == nil {
+			nofork.MarkConn(file)
+		}
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -104,7 +120,7 @@ func checkRoom(bytes int64) error {
 func Open(fd *os.File, bytes int64) (*Segment, error) {
 	s, err := open(fd, bytes)
 	if err != nil {
-		return nil, fmt.Errorf("open %d bytes of shared memory: %w", bytes, err)
+		return nil, fmt.Errorf("open %d bytes of shared memory: %w", bytes, explain(err))
 	}
 	return s, nil
 }
@@ -135,7 +151,7 @@ func findOrMap(file *os.File) (m *mapping, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if closed := raw.Control(func(fd uintptr) { m, err = findOrMapFD(int(fd)) }); closed != nil {
+	if closed := raw.Control(func(fd uintptr) { nofork.Do(func() { m, err = findOrMapFD(int(fd)) }) }); closed != nil {
 		return nil, closed
 	}
 	return m, err
@@ -153,15 +169,16 @@ func findOrMapFD(fd int) (*mapping, error) {
 	if !isSegment(fd, &stat) {
 		return nil, errors.New("the descriptor is not that of a segment")
 	}
-	own, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	own, err := nofork.Dup(fd)
 	if err != nil {
-		return nil, os.NewSyscallError("dup", err)
+		return nil, err
 	}
 	file := os.NewFile(uintptr(own), "shunter-segment")
 	room, data, err := mapAligned(own, int(stat.Size))
 	if err != nil {
 		return nil, errors.Join(os.NewSyscallError("mmap", err), file.Close())
 	}
+	nofork.Mark(own, data)
 	adviseHuge(data)
 	m := &mapping{id: id, file: file, room: room, data: data}
 	mapped.byID[id], mapped.byFile[file] = m, m
@@ -187,13 +204,14 @@ func mapAligned(fd, bytes int) (room, data []byte, err error) {
 }
 
 // release drops a reference. The caller holds mapped.
-func (m *mapping) release() error {
+func (m *mapping) release() (err error) {
 	if m.refs--; m.refs > 0 {
 		return nil
 	}
 	delete(mapped.byID, m.id)
 	delete(mapped.byFile, m.file)
-	return errors.Join(unix.Munmap(m.room), m.file.Close())
+	nofork.Do(func() { err = errors.Join(unix.Munmap(m.room), m.file.Close()) })
+	return err
 }
 
 // Renew moves the memory into a fresh segment at the same address, for all who
@@ -207,7 +225,13 @@ func (s *Segment) Renew() error {
 	copy(fresh.Bytes(), m.data)
 	mapped.Lock()
 	f := fresh.mapping
-	_, err = unix.MmapPtr(int(f.file.Fd()), 0, mem.Of(m.data).Pointer(), uintptr(len(m.data)), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_FIXED)
+	nofork.Do(func() {
+		_, err = unix.MmapPtr(int(f.file.Fd()), 0, mem.Of(m.data).Pointer(), uintptr(len(m.data)), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_FIXED)
+		if err == nil {
+			nofork.Mark(int(f.file.Fd()), m.data)
+			nofork.Mark(int(m.file.Fd()), f.data)
+		}
+	})
 	if err == nil {
 		adviseHuge(m.data)
 		// The mapping that is about to be released takes the old file with it.
@@ -215,7 +239,7 @@ func (s *Segment) Renew() error {
 		mapped.byID[m.id], mapped.byFile[m.file] = m, m
 	}
 	mapped.Unlock()
-	return errors.Join(os.NewSyscallError("mmap", err), fresh.Close())
+	return errors.Join(explain(os.NewSyscallError("mmap", err)), fresh.Close())
 }
 
 // Addr returns the address of the segment in this process.

@@ -12,6 +12,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/shunter-ep/shunter/internal/limits"
 )
 
 // timerID marks the timer among the caller's descriptors.
@@ -39,13 +41,13 @@ type Poller struct {
 func New() (*Poller, error) {
 	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
-		return nil, fmt.Errorf("creating an epoll set: %w", err)
+		return nil, fmt.Errorf("creating an epoll set: %w", limits.Explain(err))
 	}
 	p := &Poller{epoll: epoll, timer: -1}
 	p.check = p.readyOrArm
 	if err := p.init(); err != nil {
 		_ = p.Close()
-		return nil, fmt.Errorf("preparing an epoll set: %w", err)
+		return nil, fmt.Errorf("preparing an epoll set: %w", limits.Explain(err))
 	}
 	return p, nil
 }

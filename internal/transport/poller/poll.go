@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/shunter-ep/shunter/internal/limits"
 )
 
 // Poller is the portable twin of the epoll set, built on poll(2), whose timeouts
@@ -31,7 +33,7 @@ var wakeByte = []byte{1}
 func New() (*Poller, error) {
 	r, w, err := os.Pipe()
 	if err != nil {
-		return nil, fmt.Errorf("creating a pipe: %w", err)
+		return nil, fmt.Errorf("creating a pipe: %w", limits.Explain(err))
 	}
 	p := &Poller{pipe: [2]*os.File{r, w}, ready: make([]int, 0, batch)}
 	return p, p.Add(int(r.Fd()), -1)

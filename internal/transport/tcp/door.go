@@ -13,9 +13,9 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/limits"
+	"github.com/shunter-ep/shunter/internal/nofork"
 	"github.com/shunter-ep/shunter/internal/transport/link"
 )
 
@@ -54,7 +54,7 @@ func (h *hello) decode(y *link.Layout) (*link.Link, error) {
 type door struct {
 	layout   *link.Layout
 	card     card
-	listener *net.TCPListener
+	listener net.Listener
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
 
@@ -67,7 +67,7 @@ func listen(y *link.Layout) (*door, error) {
 	if !addr.IsValid() || addr.IsUnspecified() {
 		return nil, fmt.Errorf("TCP needs the address of one interface, not %v; name one in NCCL_SOCKET_IFNAME", addr)
 	}
-	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(addr, 0)))
+	listener, err := nofork.Listen("tcp", netip.AddrPortFrom(addr, 0).String())
 	if err != nil {
 		return nil, fmt.Errorf("opening the data port: %w", err)
 	}
@@ -83,17 +83,17 @@ func listen(y *link.Layout) (*door, error) {
 func (d *door) accept(ctx context.Context) {
 	log := d.layout.Job.Log
 	for warned := false; ctx.Err() == nil; {
-		conn, err := d.listener.AcceptTCP()
+		conn, err := d.listener.Accept()
 		if err != nil {
 			if ctx.Err() == nil && !warned {
-				log.Warn("cannot accept a data connection; trying again", "rank", d.layout.Job.Rank, "error", err)
+				log.Warn("cannot accept a data connection; trying again", "rank", d.layout.Job.Rank, "error", limits.Explain(err))
 				warned = true
 			}
 			time.Sleep(time.Millisecond)
 			continue
 		}
 		d.workers.Go(func() {
-			if err := d.admit(ctx, conn); err != nil {
+			if err := d.admit(ctx, conn.(*net.TCPConn)); err != nil {
 				log.Debug("dropped a connection to the data port", "from", conn.RemoteAddr(), "error", err)
 				_ = conn.Close()
 			}
@@ -172,13 +172,11 @@ func (d *door) dial(ctx context.Context, l *link.Link, rawCard []byte) error {
 	if !c.Addr.IsValid() {
 		return errors.New("the peer gave no address")
 	}
-	conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, c.Addr)
-	if errors.Is(err, unix.EMFILE) {
-		return fmt.Errorf("%w; each link takes two descriptors: raise the limit with `ulimit -n`", err)
-	} else if err != nil {
-		return fmt.Errorf("%w; open all TCP ports between the nodes, or choose another interface with NCCL_SOCKET_IFNAME", err)
+	conn, err := nofork.Dial(ctx, "tcp", c.Addr.String())
+	if err != nil {
+		return limits.Advise(err, "open all TCP ports between the nodes, or choose another interface with NCCL_SOCKET_IFNAME")
 	}
-	d.keep(l, outgoing, conn)
+	d.keep(l, outgoing, conn.(*net.TCPConn))
 	defer interrupt(ctx, conn)()
 	if err := auth.Dial(conn, d.layout.Job.Secret, c.purpose()); err != nil {
 		return fmt.Errorf("handshake with %v: %w", c.Addr, err)
@@ -215,7 +213,7 @@ func (d *door) take(l *link.Link, direction int) (int, error) {
 		return -1, err
 	}
 	fd := -1
-	if err := raw.Control(func(s uintptr) { fd, err = unix.FcntlInt(s, unix.F_DUPFD_CLOEXEC, 0) }); err != nil {
+	if err := raw.Control(func(s uintptr) { nofork.Do(func() { fd, err = nofork.Dup(int(s)) }) }); err != nil {
 		return -1, err
 	}
 	if err != nil {
