@@ -175,7 +175,7 @@ func checkUser(conn *net.UnixConn) error {
 	return withFD(conn, func(fd int) error {
 		uid, err := peerUID(fd)
 		if err == nil && uid != os.Geteuid() {
-			return errOtherUser
+			return fmt.Errorf("%w: its uid is %d, not %d", errOtherUser, uid, os.Geteuid())
 		}
 		return err
 	})

@@ -16,10 +16,13 @@ func bootID() string {
 // networkID is the same for all processes, since macOS has no namespaces.
 func networkID() string { return "host" }
 
+// socketPrefix begins every name from newSocketName.
+const socketPrefix = "/tmp/shunter-"
+
 // newSocketName returns a path in a new private directory. That lies in /tmp, as
 // a socket's path has at most 104 bytes and TMPDIR may be longer.
 func newSocketName() (string, error) {
-	dir, err := os.MkdirTemp("/tmp", "shunter-")
+	dir, err := os.MkdirTemp(filepath.Split(socketPrefix))
 	return filepath.Join(dir, "socket"), err
 }
 

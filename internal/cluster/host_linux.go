@@ -21,8 +21,11 @@ func networkID() string {
 	return id
 }
 
+// socketPrefix begins every name from newSocketName.
+const socketPrefix = "@shunter-"
+
 // newSocketName returns an abstract name, which goes away with its socket.
-func newSocketName() (string, error) { return "@shunter-" + rand.Text(), nil }
+func newSocketName() (string, error) { return socketPrefix + rand.Text(), nil }
 
 func removeSocketName(string) error { return nil }
 

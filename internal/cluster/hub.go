@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,8 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/clock"
+	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
@@ -24,11 +27,14 @@ const (
 
 // A hub is rank 0's side of the rendezvous.
 type hub struct {
-	cfg          Config
-	secret       auth.Secret
-	server       *server
-	events       chan event
-	wrongSecrets atomic.Int64
+	cfg    Config
+	secret auth.Secret
+	// server has the TCP port. Without a secret, the ranks go on from there to private.
+	server, private *server
+	events          chan event
+	wrongSecrets    atomic.Int64
+	// stranger is the reason why a process of another user or job was last turned away.
+	stranger atomic.Pointer[error]
 
 	// The rest belongs to the goroutine that calls gather.
 	seats    []*visitor // By rank; nil for rank 0 and for ranks that have not come.
@@ -36,7 +42,7 @@ type hub struct {
 	complete bool // Every rank has come, and the listener is closed.
 }
 
-// A visitor is a connection that has proved the secret.
+// A visitor is a connection that has proved the secret, or its user and job.
 type visitor struct {
 	conn  net.Conn
 	hello frame
@@ -51,33 +57,48 @@ type event struct {
 
 func openHub(ctx context.Context, cfg Config, address string) (*hub, error) {
 	listener, err := nofork.Listen("tcp", address)
-	for start := time.Now(); errors.Is(err, syscall.EADDRINUSE) && time.Since(start) < min(portGrace, cfg.Timeout) && sleep(ctx, retryPause); {
+	for start := clock.Now(); errors.Is(err, syscall.EADDRINUSE) && clock.Since(start) < min(portGrace, cfg.Timeout) && sleep(ctx, retryPause); {
 		listener, err = nofork.Listen("tcp", address)
 	}
 	if errors.Is(err, syscall.EADDRINUSE) {
 		return nil, fmt.Errorf("a second rank 0 or another program listens at %s; choose a free port with SHUNTER_ADDR: %w", cfg.Addr, err)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("rank 0 cannot listen at %s; SHUNTER_ADDR must be an address of its host: %w", cfg.Addr, err)
+		return nil, fmt.Errorf("rank 0 cannot listen at %s: %w", cfg.Addr, limits.Advise(err, "SHUNTER_ADDR must be an address of its host"))
 	}
 	h := &hub{
 		cfg: cfg, secret: auth.ParseSecret(cfg.Secret), events: make(chan event),
 		seats: make([]*visitor, cfg.Size), hosts: make(hostNames, cfg.Size),
 	}
 	h.hosts[0] = hostName()
-	h.server = serve(listener, h.greet)
+	greet := h.greet
+	if cfg.Secret == "" {
+		if greet, err = h.listenPrivately(); err != nil {
+			listener.Close()
+			return nil, fmt.Errorf("rank 0 cannot listen for the ranks of its host: %w", err)
+		}
+	}
+	h.server = serve(listener, greet)
 	return h, nil
 }
 
-// greet turns one connection into events. One that ends or goes wrong before its
-// first step never counts as a rank.
 func (h *hub) greet(ctx context.Context, conn net.Conn) {
-	if err := auth.Accept(conn, h.secret, rendezvousPurpose); err != nil {
-		if errors.Is(err, auth.ErrSecret) {
-			h.wrongSecrets.Add(1)
-		}
-		return
+	if h.checkSecret(conn) {
+		h.attend(ctx, conn)
 	}
+}
+
+func (h *hub) checkSecret(conn net.Conn) bool {
+	err := auth.Accept(conn, h.secret, rendezvousPurpose)
+	if errors.Is(err, auth.ErrSecret) {
+		h.wrongSecrets.Add(1)
+	}
+	return err == nil
+}
+
+// attend turns one connection into events. One that ends or goes wrong before its
+// first step never counts as a rank.
+func (h *hub) attend(ctx context.Context, conn net.Conn) {
 	hello, err := readFrame(conn, maxSize)
 	if err != nil || hello.kind != frameHello || uint64(hello.rank) >= hello.number {
 		return
@@ -105,6 +126,7 @@ func (h *hub) gather(ctx context.Context, mine []byte) ([][]byte, error) {
 	// The port is given up before any rank can return from Join, so one that goes
 	// on to make another group cannot reach this one by mistake.
 	h.server.listener.Close()
+	cmp.Or(h.private, h.server).listener.Close()
 	h.complete = true
 	var reply []byte
 	for rank, message := range all {
@@ -116,16 +138,22 @@ func (h *hub) gather(ctx context.Context, mine []byte) ([][]byte, error) {
 
 // collect waits for every rank's message, until the earliest of their deadlines.
 func (h *hub) collect(ctx context.Context, mine []byte) ([][]byte, error) {
-	start := time.Now()
+	start := clock.Now()
 	deadline := start.Add(h.cfg.Timeout)
 	got := map[int][]byte{0: mine}
+	timer := clock.NewTimer(h.cfg.Timeout)
+	defer timer.Stop()
 	for len(got) < h.cfg.Size {
 		var e event
 		select {
 		case e = <-h.events:
+		case err := <-h.server.shortage:
+			return nil, h.overrun(ctx, err)
+		case err := <-cmp.Or(h.private, h.server).shortage:
+			return nil, h.overrun(ctx, err)
 		case <-ctx.Done():
 			return nil, h.absent(got, start, context.Cause(ctx))
-		case <-time.After(time.Until(deadline)):
+		case <-timer.C:
 			return nil, h.absent(got, start, context.DeadlineExceeded)
 		}
 		rank := e.from.hello.rank
@@ -143,13 +171,14 @@ func (h *hub) collect(ctx context.Context, mine []byte) ([][]byte, error) {
 			continue
 		case !seated:
 			if err := h.seat(e.from); err != nil {
-				h.turnAway(ctx, e.from, err)
+				h.turnAway(ctx, err, e.from)
 				return nil, err
 			}
 		}
 		got[rank] = e.step.body
-		if e.step.number < uint64(max(time.Until(deadline).Milliseconds(), 0)) {
-			deadline = time.Now().Add(time.Duration(e.step.number) * time.Millisecond)
+		if e.step.number < uint64(max(clock.Until(deadline).Milliseconds(), 0)) {
+			deadline = clock.Now().Add(time.Duration(e.step.number) * time.Millisecond)
+			timer.Reset(clock.Until(deadline))
 		}
 	}
 	all := make([][]byte, h.cfg.Size)
@@ -173,15 +202,24 @@ func (h *hub) seat(v *visitor) error {
 	return nil
 }
 
-// turnAway gives the reason to the visitor at fault, and to the ranks that come
+// overrun ends a rendezvous for which rank 0 has too few descriptors.
+func (h *hub) overrun(ctx context.Context, shortage error) error {
+	err := fmt.Errorf("%s needs a connection from each of the %d ranks: %w", h.hosts.one(0), h.cfg.Size, shortage)
+	h.turnAway(ctx, err)
+	return err
+}
+
+// turnAway gives the reason to the visitors at fault, and to the ranks that come
 // soon after, which would otherwise wait for rank 0 until their deadline.
-func (h *hub) turnAway(ctx context.Context, culprit *visitor, reason error) {
-	ctx, cancel := context.WithTimeout(ctx, min(refusalGrace, h.cfg.Timeout))
+func (h *hub) turnAway(ctx context.Context, reason error, culprits ...*visitor) {
+	ctx, cancel := clock.WithTimeout(ctx, min(refusalGrace, h.cfg.Timeout))
 	defer cancel()
 	message := refusal(reason)
 	h.broadcast(message, verdictGrace)
 	clear(h.seats)
-	culprit.send(message, verdictGrace)
+	for _, v := range culprits {
+		v.send(message, verdictGrace)
+	}
 	for {
 		select {
 		case e := <-h.events:
@@ -194,7 +232,7 @@ func (h *hub) turnAway(ctx context.Context, culprit *visitor, reason error) {
 	}
 }
 
-func (h *hub) absent(got map[int][]byte, start time.Time, cause error) error {
+func (h *hub) absent(got map[int][]byte, start clock.Time, cause error) error {
 	var missing []int
 	for rank := range h.cfg.Size {
 		if _, ok := got[rank]; !ok {
@@ -206,9 +244,11 @@ func (h *hub) absent(got map[int][]byte, start time.Time, cause error) error {
 		advice = "look at the output there"
 	} else if n := h.wrongSecrets.Load(); n > 0 {
 		advice = fmt.Sprintf("connections with a different secret: %d; give every rank the same SHUNTER_SECRET", n)
+	} else if reason := h.stranger.Load(); reason != nil {
+		advice = fmt.Sprintf("a process was turned away, as %v; %s", *reason, advice)
 	}
 	return fmt.Errorf("%s did not arrive at %s within %v; %s: %w",
-		h.hosts.many(missing), h.cfg.Addr, time.Since(start).Round(10*time.Millisecond), advice, cause)
+		h.hosts.many(missing), h.cfg.Addr, clock.Since(start).Round(10*time.Millisecond), advice, cause)
 }
 
 func refusal(reason error) []byte {
@@ -227,7 +267,7 @@ func (h *hub) broadcast(encoded []byte, timeout time.Duration) {
 
 // send closes the connection if it fails, which the next step then reports.
 func (v *visitor) send(encoded []byte, timeout time.Duration) {
-	_ = v.conn.SetWriteDeadline(time.Now().Add(timeout))
+	defer clock.SetDeadline(v.conn.SetWriteDeadline, timeout)()
 	if _, err := v.conn.Write(encoded); err != nil {
 		v.conn.Close()
 	}
@@ -235,4 +275,9 @@ func (v *visitor) send(encoded []byte, timeout time.Duration) {
 
 func (*hub) contact() netip.Addr { return netip.Addr{} }
 
-func (h *hub) close() { h.server.close() }
+func (h *hub) close() {
+	if h.server.close(); h.private != nil {
+		h.private.close()
+		_ = removeSocketName(h.private.listener.Addr().String())
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"hash/fnv"
+	"math"
 	"net"
 	"strconv"
 	"strings"
@@ -46,6 +47,36 @@ var launchers = []launcher{
 		[]string{"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
 	{"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", []string{"PMI_KVSNAME", "PMI_JOBID", "SLURM_JOB_ID"}},
 	{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", slurmJob},
+}
+
+// jobOf returns the variables that all ranks of a job of that size have in common, and
+// that tell it from other jobs.
+//
+// A launcher counts only if it has started enough processes for the whole group. One
+// that started fewer, as when each rank is a step of its own, says nothing of the others.
+func jobOf(getenv func(string) string, size int) map[string]string {
+	job := map[string]string{}
+	read := func(counts bool, names ...string) {
+		for _, name := range names {
+			if value := getenv(name); counts && value != "" {
+				job[name] = value
+			}
+		}
+	}
+	covers := func(name string) bool {
+		n, err := integer(getenv, name, 1, math.MaxInt32)
+		return err == nil && n >= size
+	}
+	read(true, "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+	read(covers("WORLD_SIZE"), "TORCHELASTIC_RUN_ID", "MASTER_PORT")
+	for _, l := range launchers {
+		// RANK and WORLD_SIZE are also set by hand, for processes that nothing started together.
+		if l.name == "torchrun" {
+			l.size = l.localSize
+		}
+		read(covers(l.size), l.job...)
+	}
+	return job
 }
 
 // FromLauncher reads the variables of torchrun, mpirun (Open MPI or MPICH) or

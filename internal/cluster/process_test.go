@@ -209,7 +209,7 @@ func TestOtherUsersAreAnotherNode(t *testing.T) {
 	addr := freeAddr(t)
 	var children []*child
 	for rank, uid := range []int{0, nobody, 0, nobody} {
-		children = append(children, startChild(t, childSpec{Rank: rank, Size: 4, Addr: addr, UID: uid}, nil))
+		children = append(children, startChild(t, childSpec{Rank: rank, Size: 4, Addr: addr, Secret: "shared by two users", UID: uid}, nil))
 	}
 	for rank, c := range children {
 		if r := c.report(t); r.Error != "" || !slices.Equal(r.Nodes, []int{0, 1, 0, 1}) {

@@ -13,6 +13,9 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/clock"
+	"github.com/shunter-ep/shunter/internal/limits"
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 const (
@@ -73,8 +76,10 @@ func splitAddr(addr string) (host, port string, err error) {
 // resolveLoopback returns an address of host if all of them are on loopback.
 func resolveLoopback(ctx context.Context, host string) (string, error) {
 	const advice = "set SHUNTER_SECRET to the same long random text on every rank"
-	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	if err != nil {
+	addrs, err := nofork.LookUp(ctx, host)
+	if limits.Exhausted(err) {
+		return "", err
+	} else if err != nil {
 		return "", fmt.Errorf("the rendezvous host is not known to be on loopback, so a secret is required; %s: %w", advice, err)
 	}
 	if slices.ContainsFunc(addrs, func(a netip.Addr) bool { return !a.IsLoopback() }) {
@@ -87,7 +92,7 @@ func resolveLoopback(ctx context.Context, host string) (string, error) {
 type borrowed struct{ cfg Config }
 
 func (b borrowed) gather(ctx context.Context, mine []byte) ([][]byte, error) {
-	ctx, cancel := context.WithTimeout(ctx, b.cfg.Timeout)
+	ctx, cancel := clock.WithTimeout(ctx, b.cfg.Timeout)
 	defer cancel()
 	all, err := b.cfg.AllGather(ctx, mine)
 	switch {
@@ -112,47 +117,67 @@ type guest struct {
 	cfg      Config
 	conn     net.Conn
 	in       *bufio.Reader
-	deadline time.Time // That of the first step, which includes the dialling.
+	deadline clock.Time // That of the first step, which includes the dialling.
 }
 
 // dialRendezvous tries address until rank 0 answers there.
 func dialRendezvous(ctx context.Context, cfg Config, address string) (*guest, error) {
-	deadline := time.Now().Add(cfg.Timeout)
-	ctx, cancel := context.WithDeadline(ctx, deadline)
+	deadline := clock.Now().Add(cfg.Timeout)
+	ctx, cancel := clock.WithDeadline(ctx, deadline)
 	defer cancel()
-	secret := auth.ParseSecret(cfg.Secret)
 	var last error
+	// Another job may be about to give up the port, and descriptors may come free.
+	hopeful := clock.Now()
 	for pause := retryPause / 4; ; pause = min(2*pause, 10*retryPause) {
-		attempt, stop := context.WithTimeout(ctx, greetingTimeout)
-		conn, err := dial(attempt, "tcp", address, func(conn net.Conn) error {
-			if err := auth.Dial(conn, secret, rendezvousPurpose); err != nil {
-				return err
-			}
-			return writeFrame(conn, frame{frameHello, cfg.Rank, uint64(cfg.Size), []byte(hostName())})
-		})
-		stop()
+		conn, err := dialRankZero(ctx, cfg, address)
 		if err == nil {
 			return &guest{cfg, conn, bufio.NewReader(conn), deadline}, nil
 		}
-		if errors.Is(err, auth.ErrSecret) {
-			return nil, fmt.Errorf("rank 0 at %s turned this rank away: %w", cfg.Addr, err)
-		}
-		if last == nil || time.Now().Before(deadline) && ctx.Err() == nil {
+		if last == nil || ctx.Err() == nil {
 			last = err
 		}
-		if !sleep(ctx, pause) {
+		if !errors.Is(last, errNotOurs) && !limits.Exhausted(last) {
+			hopeful = clock.Now()
+		}
+		switch {
+		case errors.Is(err, auth.ErrSecret):
+			return nil, fmt.Errorf("rank 0 at %s turned this rank away: %w", cfg.Addr, err)
+		case !limits.Remote(err) && clock.Since(hopeful) < refusalGrace && sleep(ctx, pause):
+		case errors.Is(last, errNotOurs):
+			return nil, fmt.Errorf("this rank may not join the rank 0 at %s: %w; give each job its own port with SHUNTER_ADDR, or one job's ranks the same secret", cfg.Addr, last)
+		case limits.Exhausted(last):
+			return nil, fmt.Errorf("rank %d cannot connect to rank 0 at %s: %w", cfg.Rank, cfg.Addr, last)
+		default:
 			return nil, fmt.Errorf("rank 0 never answered at %s (%w); check that it runs there and that the port is open: %w",
 				cfg.Addr, last, context.Cause(ctx))
 		}
 	}
 }
 
+// dialRankZero makes one attempt to connect and say hello.
+func dialRankZero(ctx context.Context, cfg Config, address string) (net.Conn, error) {
+	ctx, cancel := clock.WithTimeout(ctx, greetingTimeout)
+	defer cancel()
+	hello := func(conn net.Conn) error {
+		return writeFrame(conn, frame{frameHello, cfg.Rank, uint64(cfg.Size), []byte(hostName())})
+	}
+	if cfg.Secret == "" {
+		return dialPrivately(ctx, cfg, address, hello)
+	}
+	return dial(ctx, "tcp", address, func(conn net.Conn) error {
+		if err := auth.Dial(conn, auth.ParseSecret(cfg.Secret), rendezvousPurpose); err != nil {
+			return err
+		}
+		return hello(conn)
+	})
+}
+
 func (g *guest) gather(ctx context.Context, mine []byte) ([][]byte, error) {
 	wait := g.cfg.Timeout
-	if !g.deadline.IsZero() {
-		wait, g.deadline = time.Until(g.deadline), time.Time{}
+	if g.deadline != 0 {
+		wait, g.deadline = clock.Until(g.deadline), 0
 	}
-	_ = g.conn.SetDeadline(time.Now().Add(wait + verdictGrace))
+	defer clock.SetDeadline(g.conn.SetDeadline, wait+verdictGrace)()
 	if deadline, ok := ctx.Deadline(); ok {
 		// Leave rank 0 the time to say who is missing.
 		left := time.Until(deadline)
@@ -185,7 +210,10 @@ func (g *guest) gather(ctx context.Context, mine []byte) ([][]byte, error) {
 }
 
 func (g *guest) contact() netip.Addr {
-	return g.conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+	if remote, ok := g.conn.RemoteAddr().(*net.TCPAddr); ok {
+		return remote.AddrPort().Addr().Unmap()
+	}
+	return loopback
 }
 
 func (g *guest) close() { g.conn.Close() }
