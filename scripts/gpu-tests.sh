@@ -74,6 +74,7 @@ run() {
 	part calls 150 ./conformance.test -test.v -test.run="TestCalls$gpu"
 	part heaps 30 ./conformance.test -test.v -test.run="TestHeaps$gpu"
 	part failures 60 ./conformance.test -test.v -test.run="TestFailures$gpu"
+	part waits 30 ./conformance.test -test.v -test.run="TestWaits$gpu"
 	part recorder 20 ./conformance.test -test.v -test.run="TestRecorder$gpu"
 	part placement 20 ./conformance.test -test.v -test.run="TestAGraphFollowsASwappedTable$gpu"
 	part graphs 90 ./conformance.test -test.v -test.run="TestGraphs$gpu"

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/round"
 	"github.com/shunter-ep/shunter/internal/shm"
@@ -31,9 +32,10 @@ type Courier interface {
 // Await blocks until the wait has all its mail, and then returns VerdictNone.
 // Otherwise it returns why it gave up, and the rank to blame if there is one; the
 // wait then stays on the board until the caller calls its Fail.
+// The timeout counts only the time for which this process has run.
 // Senders must wake sleepers as round.Announce does. The courier may be nil.
 func Await(ctx context.Context, w *round.Wait, timeout time.Duration, courier Courier) (layout.Verdict, int) {
-	start := time.Now()
+	start := clock.Now()
 	for waited := time.Duration(0); ; {
 		mail, word := w.Pending()
 		if mail == nil {
@@ -41,7 +43,7 @@ func Await(ctx context.Context, w *round.Wait, timeout time.Duration, courier Co
 			return layout.VerdictNone, 0
 		}
 		before := waited
-		waited = time.Since(start)
+		waited = clock.Since(start)
 		w.Charge(int64(waited - before))
 		if waited < spinTime {
 			if courier == nil || !courier.Carry(w.Scope, w.Round, waited, 0) {

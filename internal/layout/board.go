@@ -20,7 +20,8 @@ type Board struct {
 	// Counted is cleared by the host, and set by a count that has succeeded, once
 	// it has written Summary and the experts' counts.
 	Counted uint32
-	_       uint32
+	// ClockMs is the time for which the process has run, as its GPU sees it. It wraps.
+	ClockMs uint32
 	Summary Summary
 	// Gone has a bit for each rank that will send nothing more.
 	Gone             RankSet

@@ -53,6 +53,8 @@ type Device struct {
 	order  order
 	keeper *keeper
 	rung   func()
+	// stopClock is nil unless the board's clock is running.
+	stopClock func()
 	// recorder holds the layout.Recorder.
 	recorder mem.Addr
 }

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/round"
 )
@@ -57,7 +58,7 @@ func (k *keeper) run() {
 // await returns how to open the gate. The kernel behind it finds out for itself
 // why a wait was hopeless, so one that gives up stays on the board for that kernel.
 func (k *keeper) await(w *round.Wait) uint32 {
-	for start := time.Now(); ; {
+	for start := clock.Now(); ; {
 		if mail, _ := w.Pending(); mail == nil {
 			w.Hide()
 			return layout.GateOpen
@@ -65,7 +66,7 @@ func (k *keeper) await(w *round.Wait) uint32 {
 		if verdict, _ := w.Hopeless(); verdict != layout.VerdictNone {
 			return layout.GateOpen
 		}
-		waited := time.Since(start)
+		waited := clock.Since(start)
 		if waited > time.Duration(k.group.TimeoutNs) {
 			return layout.GateExpired
 		}

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -116,16 +117,17 @@ const (
 
 // await polls until done says so. It aborts the group's waits when ctx ends.
 func (d *Device) await(ctx context.Context, done func() (bool, error)) error {
-	var aborted time.Time
+	var aborted bool
+	var abortedAt clock.Time
 	for start := time.Now(); ; pause(time.Since(start), hostSpin, hostNap) {
 		if ended, err := done(); ended || err != nil {
 			return err
 		}
 		switch {
-		case aborted.IsZero() && (ctx.Err() != nil || atomic.LoadUint32(&d.board.Abort) != 0):
-			aborted = time.Now()
+		case !aborted && (ctx.Err() != nil || atomic.LoadUint32(&d.board.Abort) != 0):
+			aborted, abortedAt = true, clock.Now()
 			d.abort()
-		case !aborted.IsZero() && time.Since(aborted) > abortGrace:
+		case aborted && clock.Since(abortedAt) > abortGrace:
 			return fmt.Errorf("the stream was still busy %v after its waits were aborted, with work that is not Shunter's", abortGrace)
 		}
 	}

@@ -45,10 +45,14 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 		upload(d, view.Links, g.Links.Slice(int(g.LinkCount))),
 		upload(d, view.State, []layout.State{state}),
 	)
-	if d.board = g.Board.At(0); err == nil && g.Gated != 0 {
+	if d.board = g.Board.At(0); err != nil {
+		return err
+	}
+	d.stopClock = publishClock(d.board)
+	if g.Gated != 0 {
 		d.keeper = startKeeper(g)
 	}
-	return err
+	return nil
 }
 
 // state returns the rank's words as the steps that have ended left them.
@@ -80,7 +84,10 @@ func (d *Device) Stop(ctx context.Context) {
 	_ = d.Sync(ctx, d.Stream())
 	d.abort()
 	d.keeper.stop()
-	d.keeper = nil
+	if d.stopClock != nil {
+		d.stopClock()
+	}
+	d.keeper, d.stopClock = nil, nil
 }
 
 // Detach implements device.Device. Kernels look at mail and parcels before they

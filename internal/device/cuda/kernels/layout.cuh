@@ -290,7 +290,7 @@ struct Board {
   Gate gate;
   Stall stall;
   uint32_t counted;
-  uint32_t unused9;
+  uint32_t clock_ms;
   Summary summary;
   uint32_t gone[32];
   Report refusal;
@@ -307,7 +307,7 @@ static_assert(offsetof(Board, failed) == 44);
 static_assert(offsetof(Board, gate) == 48);
 static_assert(offsetof(Board, stall) == 72);
 static_assert(offsetof(Board, counted) == 216);
-static_assert(offsetof(Board, unused9) == 220);
+static_assert(offsetof(Board, clock_ms) == 220);
 static_assert(offsetof(Board, summary) == 224);
 static_assert(offsetof(Board, gone) == 248);
 static_assert(offsetof(Board, refusal) == 376);

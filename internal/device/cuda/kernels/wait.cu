@@ -3,6 +3,7 @@
 // package round.
 #include "clerk.cuh"
 #include "step.cuh"
+#include "stopwatch.cuh"
 #include "tally.cuh"
 
 namespace shunter {
@@ -151,13 +152,13 @@ struct Waiter {
   }
 
   // spin waits for a sender that has not arrived, and returns whether it did.
-  SHUNTER_INLINE bool spin(const Params& p, const Sender& sender, uint32_t round, uint64_t start, int64_t timeout_ns, bool charged) {
+  SHUNTER_INLINE bool spin(const Params& p, const Sender& sender, uint32_t round, Stopwatch& watch, int64_t timeout_ns, bool charged) {
     const uint32_t* word = sender.word(p, round);
     int64_t waited = 0, due = kStallNs;
     for (uint32_t spins = 1; ptx::load_acquire(word) != tag_of(round); spins++) {
       awaited = sender.rank;
       ptx::pause();
-      if (charged || spins % kSpinsPerCheck == 0) waited = ptx::now_ns() - start;
+      if (charged || spins % kSpinsPerCheck == 0) waited = watch.read();
       if (spins % kSpinsPerCheck) continue;
       if (waited >= due) show(p, round, sender.rank, true), due += kStallNs;
       if (p.group.shrinks && sender.excused(p.group.board->roster)) {
@@ -168,7 +169,7 @@ struct Waiter {
       // A rank is marked gone after its last letter, so look in that order.
       if (gone(p, sender.rank)) found = kVerdictGone | sender.rank << kRankShift;
       else if (gone(p, sender.via)) found = kVerdictGone | sender.via << kRankShift;
-      else if (waited >= timeout_ns) found = kVerdictTimeout;
+      else if (watch.expired(p, timeout_ns)) found = kVerdictTimeout;
       if (ptx::load_relaxed(&p.group.board->abort)) found = kVerdictAborted;
       if (ptx::load_acquire(word) == tag_of(round)) break;
       if (atomicCAS(&ending, kVerdictNone, found) != kVerdictNone || found != kVerdictNone) return false;
@@ -182,12 +183,12 @@ struct Waiter {
   SHUNTER_INLINE void await(const Params& p, const Progress& progress, const Glance& glance, int64_t timeout_ns) {
     const uint32_t round = progress.round;
     const int first = threadIdx.x / kSlots, stride = blockDim.x / kSlots;
-    uint64_t start = 0;
+    Stopwatch watch;
     for (int i = glance.word == tag_of(round) ? first + stride : first; i < glance.senders && threadIdx.x % kSlots == slot_of(round); i += stride) {
       const Sender sender = i == first ? glance.sender : sender_of(p, i);
       if (progress.shorthanded && sender.excused(roster_of(p))) continue;
-      if (!start) start = ptx::now_ns();
-      if (!spin(p, sender, round, start, timeout_ns, p.call.waited && i < p.group.ranks)) return;
+      watch.read();
+      if (!spin(p, sender, round, watch, timeout_ns, p.call.waited && i < p.group.ranks)) return;
     }
   }
 
@@ -267,9 +268,22 @@ struct Waiter {
     report.serial = p.call.serial;
   }
 
-  // judge finds the rank to blame for a round with an odd letter, and returns
-  // whether there is one. All letters agree if only this rank's plan has changed since.
-  SHUNTER_INLINE bool judge(const Params& p, uint32_t round) {
+  // overwritten tells whether a letter that had arrived has since been wiped or replaced.
+  // That happens to a rank that stands still while the others go on without it.
+  SHUNTER_INLINE static bool overwritten(const Params& p, uint32_t round) {
+    bool changed = false;
+    ptx::fence_system();
+    for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
+      changed |= !unheard(p, rank) && ptx::load_acquire(&p.group.peers[rank].mail[slot_of(round)].tag) != tag_of(round);
+    }
+    return __syncthreads_or(changed);
+  }
+
+  enum Outcome { kAgreed, kRefused, kOverwritten };
+
+  // judge finds the rank to blame for a round with an odd letter, if there is one.
+  // All letters agree if only this rank's plan has changed since.
+  SHUNTER_INLINE Outcome judge(const Params& p, uint32_t round) {
     const int lowest = lowest_heard(p);
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
       if (unheard(p, rank)) continue;
@@ -279,12 +293,16 @@ struct Waiter {
       else if (differ(header, letter_of(p, lowest, round).header)) atomicMin(&differing, rank);
     }
     __syncthreads();
-    const bool blames = min(refusing, min(differing, unready)) < kMaxRanks;
-    if (threadIdx.x != 0 || !blames) return blames;
+    if (overwritten(p, round)) {
+      if (threadIdx.x == 0) refusing = differing = unready = kMaxRanks;
+      return kOverwritten;
+    }
+    if (min(refusing, min(differing, unready)) == kMaxRanks) return kAgreed;
+    if (threadIdx.x != 0) return kRefused;
     const bool mismatch = refusing == kMaxRanks && differing < kMaxRanks && unready != lowest;
     ticket_of(p).stopped = 1;
     refuse(p, round, mismatch ? kVerdictMismatch : kVerdictRefused, mismatch ? differing : refusing < kMaxRanks ? refusing : unready, nullptr);
-    return true;
+    return kRefused;
   }
 
   // refuse is for one thread. It reports a refusal with the letter of a rank,
@@ -326,19 +344,26 @@ struct Waiter {
   }
 
   // run returns whether the call has gone well so far, on this rank.
-  SHUNTER_INLINE bool run(const Params& p, const Progress& progress, const Glance& glance, const Reader& reader, int64_t timeout_ns) {
-    await(p, progress, glance, timeout_ns);
-    __syncthreads();
-    const bool amends = p.group.shrinks && struck, shorthanded = amends || progress.shorthanded;
-    if (amends) amend(p);
-    ptx::release_successor();
-    if (threadIdx.x == blockDim.x - 2 * kLanes) stamp(p, progress.round, awaited);
-    if (ending != kVerdictNone) return fail(p, progress.round), false;
-    if (shown) hide(p);
-    if (!judges(p)) return progress.fault(p).code == kFaultNone;
-    const bool odd = reader.odd(p, progress, shorthanded);
-    note_sources(p, progress.round, shorthanded);
-    if (__syncthreads_or(odd) && judge(p, progress.round)) return false;
+  SHUNTER_INLINE bool run(const Params& p, const Progress& progress, Glance glance, const Reader& reader, int64_t timeout_ns) {
+    // Overwritten letters prove nothing, so this rank then lacks them as if it had come late.
+#pragma unroll 1
+    for (Outcome outcome = kOverwritten; outcome == kOverwritten; glance.word = 0) {
+      await(p, progress, glance, timeout_ns);
+      __syncthreads();
+      const bool amends = p.group.shrinks && struck, shorthanded = amends || progress.shorthanded;
+      if (amends) amend(p);
+      // In a group that shrinks, a second pass could still change the roster.
+      if (!p.group.shrinks || !judges(p)) ptx::release_successor();
+      if (threadIdx.x == blockDim.x - 2 * kLanes) stamp(p, progress.round, awaited);
+      if (ending != kVerdictNone) return fail(p, progress.round), false;
+      if (shown) hide(p);
+      if (!judges(p)) return progress.fault(p).code == kFaultNone;
+      const bool odd = reader.odd(p, progress, shorthanded);
+      note_sources(p, progress.round, shorthanded);
+      outcome = __syncthreads_or(odd) ? judge(p, progress.round) : kAgreed;
+      if (outcome == kRefused) return false;
+    }
+    if (p.group.shrinks) ptx::release_successor();
     return terms_of(p).kind == kKindCombine || read_counts(p, progress);
   }
 };
