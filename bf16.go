@@ -2,7 +2,8 @@ package shunter
 
 import "math"
 
-// BF16 is a bfloat16: the upper half of a float32. Combine sums rows of these.
+// BF16 is a bfloat16: the upper half of a float32. Combine sums rows of these, unless
+// it is given another Element.
 type BF16 uint16
 
 // ToBF16 rounds to the nearest BF16, with ties to even, as Combine does.

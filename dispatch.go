@@ -43,8 +43,8 @@ func (c *call) scales(name string, s *Scales) engine.Scales {
 	}
 }
 
-// DispatchArgs are the arguments of a dispatch. RowBytes, ScaleWords, Cast and
-// whether there are Weights must be the same on all ranks.
+// DispatchArgs are the arguments of a dispatch. RowBytes, ScaleWords, Element, Cast
+// and whether there are Weights must be the same on all ranks.
 type DispatchArgs struct {
 	// IDs or Mask, as in PlanArgs, routes a plan with a Cap anew, for that many
 	// Tokens. With neither, the plan keeps its routing.
@@ -56,6 +56,9 @@ type DispatchArgs struct {
 	In                   Buffer
 	InScales             Scales
 	RowBytes, ScaleWords int
+	// Element says what the rows hold, so that ranks which disagree are refused. Rows of
+	// any other content leave it out.
+	Element Element
 	// Cast needs BF16 without scales, and halves the size of a row.
 	Cast Cast
 	// Weights, if given, has a float32 per token and choice.
@@ -99,7 +102,7 @@ func (g *Group) dispatch(ctx context.Context, p *Plan, a *DispatchArgs, split bo
 		Weighted: a.Weights.given(), Weights: c.use("Weights", &a.Weights),
 		Out: c.use("Out", &a.Out), OutScales: c.scales("OutScales", &a.OutScales), Shared: a.Out.shared(),
 		OutIDs: c.use("OutIDs", &a.OutIDs), OutWeights: c.use("OutWeights", &a.OutWeights), Counts: c.use("Counts", &a.Counts),
-		Split: split,
+		Element: c.element(a.Element), Split: split,
 	}
 	switch {
 	case c.reason != nil:

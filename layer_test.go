@@ -22,9 +22,13 @@ type variant struct {
 	name          string
 	plan          shunter.PlanArgs
 	cast          shunter.Cast
+	element       shunter.Element
 	shared, split bool
 	perNode       int
 }
+
+// words returns the length of a row in 16-bit words.
+func (v variant) words() int { return hidden * reference.Element(v.element).Words() }
 
 // layer is one rank's part in a layer, with the reference for it.
 type layer struct {
@@ -33,6 +37,8 @@ type layer struct {
 	reference *reference.Layer
 	rows      *workload.Rows
 	weights   []float32
+	// kept has the ids that a combine with late weights is given.
+	kept      []int64
 	placement *reference.Placement
 
 	p        *shunter.Plan
@@ -42,7 +48,7 @@ type layer struct {
 
 // newLayer gives rank 1 no tokens. With a cap, it reuses a plan that it is given.
 func newLayer(ctx context.Context, g *shunter.Group, v variant, seed uint64, p *shunter.Plan) (_ *layer, err error) {
-	l := &layer{variant: v, g: g, p: p, rows: workload.NewRows(seed, hidden), reference: &reference.Layer{
+	l := &layer{variant: v, g: g, p: p, rows: workload.NewRows(seed, v.words()), reference: &reference.Layer{
 		Ranks: g.Size(), Lost: g.Lost(), Experts: experts, TopK: topK, ByExpert: v.plan.Layout == shunter.ByExpert,
 		Align: v.plan.Align, ExpertStride: v.plan.ExpertStride,
 		Tree: reference.Tree{Ranks: !v.plan.LateWeights, Nodes: !v.plan.LateWeights && v.perNode > 0},
@@ -76,19 +82,23 @@ func newLayer(ctx context.Context, g *shunter.Group, v variant, seed uint64, p *
 		}
 		return must(g.Alloc(bytes))
 	}
-	d.In, d.RowBytes, d.Cast, d.Out = upload(g, x), 2*hidden, v.cast, alloc(2*rows*hidden)
+	d.In, d.RowBytes, d.Cast, d.Out = upload(g, x), 2*v.words(), v.cast, alloc(2*rows*v.words())
+	d.Element, m.Element = v.element, v.element
 	d.Counts = must(g.Alloc(4 * len(l.placement.Counts)))
 	if v.cast != shunter.NoCast {
 		d.OutScales.Words = must(g.Alloc(8 * rows))
 	}
-	returned := make([]uint16, rows*hidden)
+	returned := make([]uint16, rows*v.words())
 	for _, row := range l.placement.Rows {
-		copy(returned[row.At*hidden:], l.rows.Output(row.Source, row.Token, rank, row.Choice))
+		copy(returned[row.At*v.words():], l.rows.Output(row.Source, row.Token, rank, row.Choice))
 	}
-	m.In, m.Hidden, m.Out, m.Biases[1] = alloc(2*rows*hidden), hidden, must(g.Alloc(2*tokens*hidden)), upload(g, bias)
+	m.In, m.Hidden, m.Out, m.Biases[1] = alloc(2*rows*v.words()), hidden, must(g.Alloc(2*tokens*v.words())), upload(g, bias)
 	switch weights := upload(g, l.weights); {
 	case v.plan.LateWeights:
-		m.Weights = weights
+		if l.kept = slices.Clone(l.reference.IDs[rank]); tokens > 0 {
+			l.kept[1], l.kept[topK] = -1, -1
+		}
+		m.Weights, m.IDs = weights, upload(g, l.kept)
 	case v.plan.Layout == shunter.ByExpert:
 		d.Weights, d.OutWeights = weights, must(g.Alloc(4*rows))
 		m.RowWeights = d.OutWeights
@@ -142,7 +152,7 @@ func (l *layer) check() error {
 		}
 	}
 	sum := reference.Combine{
-		Layer: l.reference, Rank: rank, Hidden: hidden,
+		Layer: l.reference, Rank: rank, Hidden: hidden, Element: reference.Element(l.element), IDs: l.kept,
 		Row:    func(token, owner, choice int) []uint16 { return l.rows.Output(rank, token, owner, choice) },
 		Biases: []func(int) []uint16{func(token int) []uint16 { return l.rows.Bias(0, rank, token) }},
 	}
@@ -163,6 +173,8 @@ func TestLayersMatchTheReference(t *testing.T) {
 			{name: "shared", shared: true},
 			{name: "aligned", plan: shunter.PlanArgs{Layout: shunter.ByExpert, Align: 4}, cast: shunter.CastFP8PowerOfTwo},
 			{name: "two nodes", plan: shunter.PlanArgs{Layout: shunter.ByExpert}, perNode: 2},
+			{name: "FP16", element: shunter.ElementFP16, shared: true},
+			{name: "FP32", element: shunter.ElementFP32, plan: shunter.PlanArgs{Layout: shunter.ByExpert}, perNode: 2},
 			{name: "by rank with a cap", plan: shunter.PlanArgs{Cap: 8}},
 			{name: "decode", plan: decode, cast: shunter.CastFP8, split: true},
 			{name: "late weights", plan: late, cast: shunter.CastFP8UE8M0, shared: true},

@@ -145,7 +145,7 @@ type call struct {
 	// buffers holds all that are checked, and early the inputs that are free once
 	// the send half has run.
 	buffers, early []*buffer
-	out            *buffer
+	out, idsAgain  *buffer
 	// succeed and spoil turn the buffers' images into what is expected of the call.
 	succeed, spoil func()
 }

@@ -67,6 +67,10 @@ var topics = []topic{
 	}),
 	fixed("every-value", everyValue),
 	fixed("trees", trees),
+	fixed("types", types),
+	random("dropped-choices", func(_ *rapid.T, x *exchange) {
+		x.Masked, x.ByExpert, x.Tree, x.IDsAgain = false, true, plan.Tree{}, true
+	}),
 	random("sides", func(_ *rapid.T, x *exchange) { x.Masked, x.Sided = false, true }),
 	random("unaligned", func(_ *rapid.T, x *exchange) { x.Unaligned = true }),
 	random("shared", func(t *rapid.T, x *exchange) {
@@ -142,7 +146,7 @@ func basics(s spec) []exchange {
 	// With the whole GPU, the kernel that packs also routes. The last of these has
 	// no rows in its slot.
 	ahead, late, pushed := decode(s), decode(s), bulk(s)
-	late.Tree = plan.Tree{}
+	late.Tree, late.IDsAgain = plan.Tree{}, true
 	pushed.Capacity, pushed.SharedOut, pushed.Tokens = true, true, max(200/s.ranks(), 1)
 	ahead.SMs, late.SMs, pushed.SMs = math.MaxInt32, math.MaxInt32, math.MaxInt32
 	return []exchange{simplest, bulk(s), byExpert, summed, decode(s), ahead, late, pushed}
@@ -175,7 +179,21 @@ func trees(s spec) (list []exchange) {
 		}
 		other := x
 		other.Weigh, other.Sided, other.Biases = true, true, 3
-		list = append(list, x, other)
+		typed := other
+		typed.Element, typed.Sided, typed.Hidden = layout.ElementFP16+layout.Element(bits/2%2^bits%2), false, 72+bits/4%2
+		list = append(list, x, other, typed)
+	}
+	return list
+}
+
+// types takes FP16 and FP32 through every fan-in: with bulk copies, in vectors and value by value.
+func types(s spec) (list []exchange) {
+	for i := range 12 {
+		x := bulk(s)
+		x.Element, x.Values = layout.ElementFP16+layout.Element(i%2), []values{special, cancelling, tiny}[i/4]
+		x.ByExpert, x.Weigh, x.Biases, x.Tree = true, true, i%4, plan.Tree{Ranks: i%4 < 2 || i < 4, Nodes: i%4 < 2}
+		x.Tokens, x.Hidden, x.SMs = 5, []int{1160, 520, 75}[i%3], []int{1, math.MaxInt32, 0}[i%3]
+		list = append(list, x)
 	}
 	return list
 }
@@ -228,6 +246,7 @@ func testWaves(t *testing.T, m *team, cases int) {
 		x := drawExchange(t, m.spec)
 		x.Tokens, x.Experts, x.TopK = by(m.Path, 50, 90, 300), 2*m.ranks(), pick(t, 1, 2, 3)
 		x.RowBytes, x.Hidden, x.Align, x.Strided = pick(t, 14336, 14001), pick(t, 7168, 7001), min(x.Align, 8), false
+		x.Hidden = x.Hidden * 2 / int(x.Element.Bytes())
 		x.SharedIn, x.SharedOut, x.Values, x.Tight = false, false, ordinary, true
 		j := job{Script: inWaves, Plans: []exchange{x.lawful()}}
 		if m.Heap == 1 {

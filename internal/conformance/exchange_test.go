@@ -41,8 +41,12 @@ type exchange struct {
 	Sparing bool `json:",omitzero"`
 
 	Hidden int
+	// Element is the type of the rows that are combined.
+	Element layout.Element `json:",omitzero"`
 	// Weigh has the combine apply weights, where the tree wants them.
 	Weigh, Sided, OwnSide bool `json:",omitzero"`
+	// IDsAgain gives the combine the ids again, of which some have become -1.
+	IDsAgain bool `json:",omitzero"`
 	// Biases has a bit for each of the two.
 	Biases int `json:",omitzero"`
 
@@ -56,6 +60,9 @@ type exchange struct {
 	// lost is filled in by a rank.
 	lost layout.RankSet
 }
+
+// sumBytes returns the size of a row that is combined.
+func (x exchange) sumBytes() int { return x.Hidden * int(x.Element.Bytes()) }
 
 type spread string
 
@@ -187,8 +194,26 @@ const (
 var (
 	pool = sync.OnceValue(func() *workload.Rows { return workload.NewRows(1, layout.MaxRowBytes/2) })
 	// specials has zeros, infinities, NaNs, and the least and largest magnitudes.
-	specials = []uint16{0, 0x8000, 0x7F80, 0xFF80, 0x7FC0, 0xFF81, 1, 0x8001, 0x7F7F, 0xFF7F, 0x0080}
+	specials     = []uint16{0, 0x8000, 0x7F80, 0xFF80, 0x7FC0, 0xFF81, 1, 0x8001, 0x7F7F, 0xFF7F, 0x0080}
+	fp16Specials = []uint16{0, 0x8000, 0x7C00, 0xFC00, 0x7E00, 0xFC01, 1, 0x8001, 0x7BFF, 0xFBFF, 0x0400}
 )
+
+// as is of for a row of any type. An ordinary row serves as it is: as FP16 its magnitudes
+// are from 1 up to 2, and as FP32 every other word extends the mantissa of the next.
+func (v values) as(e layout.Element, row []uint16) []uint16 {
+	if e != layout.ElementFP16 || v != cancelling && v != special {
+		return v.of(row, 0)
+	}
+	changed := slices.Clone(row)
+	for i, x := range row {
+		if v == cancelling {
+			changed[i] = [2]uint16{x&0x83FF | 4<<10, x&0x8000 | 29<<10}[x&1]
+		} else if x%64 == 0 {
+			changed[i] = fp16Specials[int(x/64)%len(fp16Specials)]
+		}
+	}
+	return changed
+}
 
 // of turns an ordinary row into one of this kind. The n-th rows of the kinds that
 // hold every value go on where the rows before them ended.

@@ -65,6 +65,7 @@ func drawExchange(t *rapid.T, s spec) exchange {
 		SharedOut: seldom(t), SharedIn: seldom(t), Unaligned: seldom(t),
 		Values: pick(t, ordinary, cancelling, cancelling, tiny, special),
 	}
+	x.IDsAgain, x.Element = !seldom(t), pick(t, layout.ElementBF16, layout.ElementBF16, layout.ElementFP16, layout.ElementFP32)
 	if s.Path.GPU {
 		x.SMs = pick(t, 0, 1, 3, by(s.Path, 0, 1, 5), by(s.Path, 0, 0, 24))
 	}
@@ -82,6 +83,7 @@ func (x exchange) lawful() exchange {
 	x.Weighted, x.Sided = x.Weighted && !x.Masked, x.Sided && !x.Masked
 	x.ZeroPadding = x.ZeroPadding && x.ByExpert && !x.Strided
 	x.Weigh = x.Weigh && x.ByExpert
+	x.IDsAgain = x.IDsAgain && x.ByExpert && !x.Tree.Ranks
 	x.OwnSide = x.OwnSide && x.Sided
 	if x.Cast != layout.CastNone {
 		x.RowBytes, x.ScaleWords = x.RowBytes+x.RowBytes%2, 0
@@ -103,7 +105,7 @@ func (x exchange) bytes(ranks int) int {
 	} else if x.ByExpert {
 		rows = rows*x.TopK + local*x.Align
 	}
-	return rows * (max(x.RowBytes+8*x.ScaleWords+x.RowBytes/16, 2*x.Hidden) + 8)
+	return rows * (max(x.RowBytes+8*x.ScaleWords+x.RowBytes/16, x.sumBytes()) + 8)
 }
 
 // fitted makes an exchange lawful, and small enough for a team and its heap.
@@ -111,7 +113,7 @@ func (x exchange) fitted(s spec) exchange {
 	x = x.lawful()
 	ranks, shrinkRows := s.ranks(), func() { x.RowBytes, x.ScaleWords, x.Hidden = x.RowBytes/4*2+2, x.ScaleWords/2, x.Hidden/2+1 }
 	// The least heap holds one token of the known models and no more.
-	for x.Hidden*x.TopK > 7168*8 || x.Masked && x.Hidden*ranks > 7168*8 {
+	for x.sumBytes() > 14336 || x.sumBytes()*x.TopK > 14336*8 || x.Masked && x.sumBytes()*ranks > 14336*8 {
 		x.Hidden /= 2
 	}
 	for turn := 0; x.bytes(ranks) > s.callBytes(); turn++ {

@@ -103,7 +103,16 @@ var replays = script("replays", func(r *rank, j job) {
 	r.expect(g.launch(), engine.ErrRefused, []int{culprit}, "token 0, slot 1 has the id 1048576")
 	r.verifySpoiled(g.calls[2:4]...)
 	r.verify(append(g.calls[:2:2], g.calls[4:]...)...)
+
+	// So does an id that changes between a dispatch and its combine.
 	g.prepare(j.Repeats + 1)
+	if r.Rank() == culprit {
+		view[int64](g.calls[5].idsAgain)[2] = 1 << 20
+	}
+	r.expect(g.launch(), engine.ErrRefused, []int{culprit}, "token 0, slot 2 has the id 1048576", "dispatched with")
+	r.verifySpoiled(g.calls[5])
+	r.verify(append(g.calls[:5:5], g.calls[6:]...)...)
+	g.prepare(j.Repeats + 2)
 	r.must(g.launch())
 	r.verify(g.calls...)
 	r.barrier()
@@ -131,7 +140,8 @@ func fourLayers(s spec) []exchange {
 		x.Strided, x.Tree = i%2 == 0, plan.Tree{Ranks: i != 2, Nodes: i != 2}
 		x.Cast = []layout.Cast{layout.CastPlain, layout.CastNone, layout.CastUE8M0, layout.CastNone}[i]
 	}
-	layers[3].Spread = lastEmpty
+	layers[1].Element, layers[3].Element = layout.ElementFP32, layout.ElementFP16
+	layers[2].IDsAgain, layers[3].Spread = true, lastEmpty
 	return layers
 }
 

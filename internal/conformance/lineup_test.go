@@ -19,7 +19,7 @@ const (
 	// all leaves out only the topic "large".
 	all = "all"
 	// moves are the topics in which the paths of one device differ.
-	moves = "basic by-rank by-expert capacity scales casts every-value trees sides unaligned shared mixed models limits waves"
+	moves = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices sides unaligned shared mixed models limits waves"
 	brief = "basic mixed masks split empty shared waves"
 	least = "mixed masks"
 )
@@ -54,7 +54,7 @@ func cpuLineups(p path) []lineup {
 	if !p.leads() {
 		return []lineup{
 			{"1x4", spec{Nodes: nodes(1, 4)}, 4, moves},
-			{"3x2-least-heap", threeByTwo, 4, "mixed trees"},
+			{"3x2-least-heap", threeByTwo, 4, "mixed trees types"},
 		}
 	}
 	list := []lineup{
@@ -102,8 +102,8 @@ func emulatorLineups(p path) []lineup {
 		{"1x3-least-heap", oneByThree, 2, "mixed waves split"},
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "masks"},
-		{"3,1-faulty", threeOne, 2, brief + " sides"},
-		{"3x2-least-heap", threeByTwo, 2, "basic mixed"},
+		{"3,1-faulty", threeOne, 2, brief + " sides refusals"},
+		{"3x2-least-heap", threeByTwo, 2, "basic mixed types"},
 	}
 }
 
@@ -112,7 +112,7 @@ func gpuLineups(p path) []lineup {
 	if !p.leads() {
 		return []lineup{
 			{"1x4", spec{Nodes: nodes(1, 4)}, 8, moves + " split" + big},
-			{"3x2-least-heap", threeByTwo, 4, brief + " trees sides"},
+			{"3x2-least-heap", threeByTwo, 4, brief + " trees types sides"},
 		}
 	}
 	return []lineup{

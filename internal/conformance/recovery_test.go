@@ -121,6 +121,7 @@ func lateWeights(s spec) []exchange {
 	layers := fourLayers(s)
 	for i := range layers {
 		layers[i].ByExpert, layers[i].Strided, layers[i].Weigh, layers[i].Weighted, layers[i].Tree = true, true, true, false, plan.Tree{}
+		layers[i].IDsAgain = i != 1
 	}
 	return layers
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/plan"
 )
 
 func (j job) blames(rank int) bool { return slices.Contains(j.Culprits, rank) }
@@ -70,6 +71,14 @@ var mistakes = []struct {
 	make           func(mistake)
 }{
 	{"bad id", true, true, badID},
+	{"changed id", false, true, changedID},
+	{"ids for a sum that is made elsewhere", false, true, func(m mistake) {
+		c := m.newCombine(m.dispatched())
+		if m.guilty {
+			c.combine.IDs = c.p.input.span()
+		}
+		m.refused(c, true, "can only be dropped with late weights")
+	}},
 	{"short output", true, true, func(m mistake) {
 		c := m.newCombine(m.dispatched())
 		if m.guilty {
@@ -117,6 +126,13 @@ var mistakes = []struct {
 			p.RowBytes += 32
 		}
 		m.refused(m.newDispatch(p, true), false, fmt.Sprint(m.x.RowBytes, " bytes"), fmt.Sprint(m.x.RowBytes+32, " bytes"))
+	}},
+	{"different types", true, true, func(m mistake) {
+		p := m.dispatched()
+		if p.Element = layout.ElementBF16; m.guilty {
+			p.Element = layout.ElementFP16
+		}
+		m.refused(m.newCombine(p), false, "BF16", "FP16")
 	}},
 	{"different calls", true, true, func(m mistake) {
 		p := m.dispatched()
@@ -182,6 +198,35 @@ func badID(m mistake) {
 		_, err := m.Dispatch(m.ctx, &p.plan, &engine.Dispatch{RowBytes: 1}, p.queue)
 		m.expect(cmp.Or(err, m.Sync(m.ctx, p.queue.Stream)), engine.ErrRefused, nil, "the count failed")
 		m.must(m.Sync(m.ctx, p.queue.Stream))
+	}
+}
+
+// changedID changes an id after the dispatch, in each way in which late weights' rows
+// return. The plan then serves a combine with the right ids.
+func changedID(m mistake) {
+	m.x.Tree, m.x.IDsAgain, m.x.Dropped, m.x.Tokens = plan.Tree{}, true, 0.3, 24
+	for i, change := range []func(id int64) int64{
+		func(id int64) int64 { return id ^ 1 },
+		func(id int64) int64 { return id + 1<<32 },
+		func(int64) int64 { return 0 },
+		func(int64) int64 { return layout.NoExpert },
+	} {
+		m.x.SharedIn, m.x.SMs = i%2 == 1, []int{0, 0, 1, 1}[i]
+		p := m.dispatched()
+		// The last two changes give an expert to a choice that had none.
+		ids := p.IDs[m.culprit]
+		at := 40 + slices.IndexFunc(ids[40:], func(id int64) bool { return id == -1 == (i >= 2) })
+		c := m.newCombine(p)
+		c.combine.Split = i == 0
+		if again := view[int64](c.idsAgain); m.guilty {
+			// Of several, the first is reported.
+			again[at+1], again[len(again)-1], again[at] = -7, -7, change(ids[at])
+		}
+		m.refused(c, false, fmt.Sprintf("token %d, slot %d has the id %d,", at/m.x.TopK, at%m.x.TopK, change(ids[at])), "dispatched with")
+		c = m.newCombine(p)
+		m.must(c.run())
+		m.verify(c)
+		m.forget()
 	}
 }
 

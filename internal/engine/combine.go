@@ -11,10 +11,10 @@ import (
 )
 
 // Combine holds the arguments of a combine. Hidden, Element, Shared, Sided and
-// Split must agree on all ranks. The zero Span leaves a weight or a bias out.
+// Split must agree on all ranks. The zero Span leaves the ids, a weight or a bias out.
 type Combine struct {
-	// In has a row of Hidden BF16 values where the dispatch put one, and Out
-	// gets one per token.
+	// In has a row of Hidden values where the dispatch put one, and Out gets one
+	// per token. Both are of type Element, which is BF16, FP16 or FP32.
 	In, Out mem.Span
 	Hidden  int
 	Element layout.Element
@@ -27,6 +27,10 @@ type Combine struct {
 	// Weights has a float32 per token and choice. The home applies them, so the
 	// plan's tree must return a row per choice.
 	Weights mem.Span
+	// IDs may give the ids of the dispatch again, if the tree returns a row per choice.
+	// A choice whose id has become -1 is left out of the sum, whatever its weight and
+	// its row. Any other change is refused. Both halves read them.
+	IDs mem.Span
 	// Biases are rows like Out, from which the sums start.
 	Biases [2]mem.Span
 
@@ -66,20 +70,22 @@ func (g *Group) Combine(ctx context.Context, p *Plan, m *Combine, q device.Queue
 }
 
 func (m *Combine) check(p *Plan, terms *layout.Terms) error {
-	none := mem.Span{}
+	none, most := mem.Span{}, layout.MaxRowBytes/int(m.Element.Bytes())
 	switch {
 	case !p.routed:
 		return errors.New("its plan has not been dispatched")
-	case m.Element != layout.ElementBF16:
-		return fmt.Errorf("it cannot sum rows of %s", elementName(m.Element))
-	case m.Hidden < 1 || m.Hidden > layout.MaxRowBytes/2:
-		return fmt.Errorf("the hidden size is %d, but must be from 1 to %d", m.Hidden, layout.MaxRowBytes/2)
+	case m.Element > layout.ElementFP32:
+		return fmt.Errorf("it cannot sum rows of %s, but only of BF16, FP16 or FP32", elementName(m.Element))
+	case m.Hidden < 1 || m.Hidden > most:
+		return fmt.Errorf("the hidden size is %d, but must be from 1 to %d", m.Hidden, most)
 	case !terms.Has(layout.ByExpert) && (m.Weights != none || m.RowWeights != none):
 		return errors.New("a row by rank stands for several choices, so it cannot be weighted; weight the rows before the combine")
 	case terms.Has(layout.SumRanks) && m.Weights != none:
 		return errors.New("its plan sums at the experts' ranks, which need the rows' weights; send those with the dispatch, or plan for late weights")
 	case !terms.Has(layout.SumRanks) && m.RowWeights != none:
 		return errors.New("its plan is for late weights, which are given per token and choice, not per row")
+	case terms.Has(layout.SumRanks) && m.IDs != none:
+		return errors.New("its plan sums at the experts' ranks, so it takes no ids; choices can only be dropped with late weights")
 	case terms.Has(layout.Masked) && m.Sided:
 		return errors.New("a plan that is made from a mask has no choices to sum values for")
 	}
@@ -87,18 +93,22 @@ func (m *Combine) check(p *Plan, terms *layout.Terms) error {
 }
 
 func (m *Combine) bind(g *Group, c *call, need *needs) {
-	terms, bytes := c.Terms(), 2*int64(m.Hidden)
+	terms, size := c.Terms(), m.Element.Bytes()
+	bytes := size * int64(m.Hidden)
 	inBytes, outBytes := c.Plan.MaxRows*bytes, int64(c.Plan.Tokens)*bytes
 	choices := int64(c.Plan.Tokens) * int64(terms.TopK)
 	c.Hidden, terms.RowBytes, terms.Element = int32(m.Hidden), int32(bytes), m.Element
-	c.In = need.span("the experts' rows", m.In, inBytes, 2)
-	c.Out = need.span("the output rows", m.Out, outBytes, 2)
+	c.In = need.span("the experts' rows", m.In, inBytes, size)
+	c.Out = need.span("the output rows", m.Out, outBytes, size)
 	need.apart(c.In, c.Out, inBytes, outBytes)
 	c.RowWeights = optional[float32](need, "the rows' weights", m.RowWeights, c.Plan.MaxRows)
 	c.Weights = optional[float32](need, "the weights", m.Weights, choices)
+	c.IDs = optional[int64](need, "the ids", m.IDs, choices)
 	c.Waited = optional[int64](need, "the waiting times", m.Waited, int64(g.Size()))
 	for i, bias := range m.Biases {
-		c.Biases[i] = mem.Addr(optional[uint16](need, "the bias", bias, outBytes/2))
+		if bias != (mem.Span{}) {
+			c.Biases[i] = need.span("the bias", bias, outBytes, size)
+		}
 	}
 	if m.Sided {
 		terms.Flags |= layout.Sided

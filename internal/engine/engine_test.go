@@ -155,6 +155,10 @@ func TestBadCombinesAreRefused(t *testing.T) {
 	}{
 		{"the hidden size is 0", summed, func(m *Combine) { m.Hidden = 0 }},
 		{"is not a multiple of 2", summed, func(m *Combine) { m.In.Addr++ }},
+		{"is not a multiple of 4", summed, func(m *Combine) { m.Element, m.Hidden, m.In.Addr = layout.ElementFP32, m.Hidden/2, m.In.Addr+2 }},
+		{"must be from 1 to 262144", summed, func(m *Combine) { m.Element, m.Hidden = layout.ElementFP32, 1<<18+1 }},
+		{"cannot sum rows of FP8", summed, func(m *Combine) { m.Element = layout.ElementFP8 }},
+		{"needed for the ids", plan.Shape{ByExpert: true}, func(m *Combine) { m.IDs = mem.Span{Addr: m.In.Addr, Bytes: 7} }},
 		{"its input and its output overlap", summed, func(m *Combine) { m.In = m.Out }},
 		{"32 bytes are needed for the bias, but 30", summed, func(m *Combine) { m.Biases[1] = mem.Span{Addr: m.In.Addr, Bytes: 30} }},
 		{"needed for the values to sum", summed, func(m *Combine) { m.Sided = true }},

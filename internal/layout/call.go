@@ -107,10 +107,11 @@ type Call struct {
 	Options Options
 	Ticket  int32
 	Waves   int32
-	// Hidden is the number of BF16 values in a row that is cast or summed.
+	// Hidden is the number of values in a row that is cast or summed.
 	Hidden int32
 
-	// A route reads IDs, or Mask with optional MaskCounts for the experts.
+	// A route reads IDs, or Mask with optional MaskCounts for the experts. A combine
+	// may have IDs too, and leaves out the choices that are -1 there.
 	IDs        mem.Ptr[int64]
 	Mask       mem.Ptr[uint8]
 	MaskCounts mem.Ptr[int32]

@@ -116,7 +116,8 @@ type Ticket struct {
 	Finished uint32
 	// Taken counts the items of a kernel that its warps have begun.
 	Taken uint32
-	_     uint32
+	// Changed has the complement of the first choice whose id a combine has found changed, or 0.
+	Changed uint32
 }
 
 // Slot returns the address of the part of a peer's slot that its node shares.

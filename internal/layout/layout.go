@@ -25,8 +25,8 @@ const Slots = 4
 // ScaleBlock is the number of channels that share one FP8 scale.
 const ScaleBlock = 128
 
-// NaN and NaN32 are the one NaN that a sum gives, in BF16 and in FP32. They also
-// fill the results of a failed combine.
+// NaN and NaN32 are the one NaN that a sum gives, in BF16 or FP16 and in FP32. They
+// also fill the results of a failed combine.
 const (
 	NaN   = 0x7FFF
 	NaN32 = 0x7FFFFFFF

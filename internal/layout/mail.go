@@ -19,9 +19,9 @@ const (
 	ByExpert Flags = 1 << iota
 	// Masked routes by a token-by-rank mask, whose columns act as choices.
 	Masked
-	// SumRanks returns one BF16 row per (token, rank), not per choice.
+	// SumRanks returns one row per (token, rank), not per choice.
 	SumRanks
-	// SumNodes rounds each node's sum to BF16. It needs SumRanks.
+	// SumNodes rounds each node's sum to the rows' type. It needs SumRanks.
 	SumNodes
 	// ByLastChoice orders partial sums by their last choice, not by rank.
 	ByLastChoice
@@ -108,6 +108,8 @@ const (
 	FaultStale
 	// FaultCramped: a graph has too few lanes for the relays that are left.
 	FaultCramped
+	// FaultChangedID: a combine gives choice Where the id Value, which is neither the plan's nor -1.
+	FaultChangedID
 )
 
 // Fault is a rank's reason to refuse a call.

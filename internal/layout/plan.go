@@ -45,7 +45,9 @@ type Choice struct {
 	// Returns counts the rows that the token gets back on the node.
 	Returns uint16
 	Marks   uint16
-	_       uint32
+	// ID is the id that the caller gave, even if its rank is lost, or NoExpert for -1.
+	ID uint16
+	_  uint16
 }
 
 // Named is set in the name of a plan, whose low half is its first round.

@@ -11,8 +11,8 @@ type Router struct {
 
 // chosen is a choice that goes somewhere, before it has its place in the sum.
 type chosen struct {
-	expert, rank, node, slot uint16
-	firstOfRank, lastOfRank  bool
+	id, expert, rank, node, slot uint16
+	firstOfRank, lastOfRank      bool
 	// key orders the sum: by node, then by rank, then by slot, in 10 bits each,
 	// as far as the tree has those levels.
 	key uint32
@@ -53,30 +53,46 @@ func (r *Router) Route(g *layout.Group, c *layout.Call, roster *layout.Roster) {
 	}
 }
 
+// ChangedID compares the ids that a combine is given with those of its plan, which
+// must be sound. The fault names the first that has changed to anything but -1.
+func ChangedID(c *layout.Call) (fault layout.Fault) {
+	topK := int(c.Terms().TopK)
+	for first := 0; first < int(c.Plan.Tokens)*topK && fault.Code == layout.FaultNone; first += topK {
+		for _, choice := range c.Plan.Choices.Add(first).Slice(topK) {
+			index := first + int(choice.Slot)
+			id := *c.IDs.At(index)
+			if id != -1 && id != int64(int16(choice.ID)) && (fault.Code == layout.FaultNone || index < int(fault.Where)) {
+				fault = layout.Fault{Code: layout.FaultChangedID, Where: int32(index), Value: id}
+			}
+		}
+	}
+	return fault
+}
+
 // choose collects a token's choices that go somewhere, and writes the others
 // to the end of choices, the first of them last.
 func (r *Router) choose(g *layout.Group, c *layout.Call, roster *layout.Roster, token int, choices []layout.Choice) {
 	terms := c.Terms()
 	r.chosen = r.chosen[:0]
 	for slot := range choices {
-		index, expert, rank := token*len(choices)+slot, -1, slot
+		index, expert, rank, given := token*len(choices)+slot, -1, slot, uint16(layout.NoExpert)
 		if terms.Has(layout.Masked) {
 			if *c.Mask.At(index) != 0 {
 				expert = slot
 			}
 		} else if id := *c.IDs.At(index); id >= 0 && id < int64(terms.Experts) {
-			expert = int(id)
+			expert, given = int(id), uint16(id)
 			rank = layout.OwnerOf(expert, int(g.Ranks), int(terms.Experts))
 		} else if fault := &c.Plan.Head.At(0).Fault; id != -1 && fault.Code == layout.FaultNone {
 			*fault = layout.Fault{Code: layout.FaultBadID, Where: int32(index), Value: id}
 		}
 		if expert < 0 || roster.Shorthanded != 0 && roster.Unreached.Has(rank) {
 			skipped := slot - len(r.chosen)
-			choices[len(choices)-1-skipped] = layout.Choice{Expert: layout.NoExpert, Slot: uint16(slot)}
+			choices[len(choices)-1-skipped] = layout.Choice{ID: given, Expert: layout.NoExpert, Slot: uint16(slot)}
 			continue
 		}
 		r.chosen = append(r.chosen, chosen{
-			expert: uint16(expert), rank: uint16(rank), node: uint16(g.Peers.At(rank).Node), slot: uint16(slot),
+			id: given, expert: uint16(expert), rank: uint16(rank), node: uint16(g.Peers.At(rank).Node), slot: uint16(slot),
 		})
 	}
 }
@@ -113,7 +129,7 @@ func (r *Router) order(terms *layout.Terms) {
 // does not depend on other tokens.
 func (r *Router) place(g *layout.Group, terms *layout.Terms, me *chosen) (int, layout.Choice) {
 	choice := layout.Choice{
-		Expert: me.expert, Rank: me.rank, Node: me.node, Slot: me.slot,
+		ID: me.id, Expert: me.expert, Rank: me.rank, Node: me.node, Slot: me.slot,
 		Marks: layout.MarkFirstOfNode | layout.MarkLastRank,
 	}
 	if me.firstOfRank {

@@ -12,14 +12,14 @@ import (
 )
 
 // Tree is the order and the rounding of a combine's sum. A token's sum starts
-// from zero and its biases, takes its terms in FP32, and is rounded to BF16.
+// from zero and its biases, takes its terms in FP32, and is rounded to the rows' type.
 //
 // The zero Tree adds the row of each choice in the order of the ids.
 type Tree struct {
-	// Ranks makes a term of each rank's own sum, rounded to BF16. The layout by
+	// Ranks makes a term of each rank's own sum, rounded likewise. The layout by
 	// rank has one row per rank anyway, and so implies it.
 	Ranks bool
-	// Nodes makes a term of each node's sum of those, rounded to BF16.
+	// Nodes makes a term of each node's sum of those, rounded again.
 	Nodes bool
 	// ByLastChoice takes ranks and nodes in the order of the token's last choice
 	// on each. Otherwise they ascend.

@@ -12,17 +12,24 @@ import (
 type Combine struct {
 	Layer        *Layer
 	Rank, Hidden int
+	// Element is the type of the rows, the biases, the bracketed sums and the result.
+	Element Element
 	// Row returns what an expert's rank gives back for one of this rank's tokens.
 	// By rank, choice is -1. The result is not used after the next call.
 	Row func(token, rank, choice int) []uint16
 	// Weights, if not nil, has a weight per token and choice. It needs the layout
 	// by expert. The tree says where they are applied.
 	Weights []float32
+	// IDs, if not nil, has the rank's ids again. The choices that are -1 here are
+	// left out of the sum. It needs a tree that has a term for each choice.
+	IDs []int64
 	// Biases return the rows that a token's sum starts from, in order.
 	Biases []func(token int) []uint16
 
 	// sums has a sum for each depth of brackets.
 	sums [3][]float32
+	// widened is scratch space for a row.
+	widened []float32
 }
 
 // term is a row, or a bracket around other terms.
@@ -36,7 +43,8 @@ func (c *Combine) terms(token int) []term {
 	l := c.Layer
 	var rows []term
 	for choice := range l.choices() {
-		if rank := l.target(c.Rank, token, choice); rank >= 0 {
+		dropped := c.IDs != nil && c.IDs[token*l.TopK+choice] == -1
+		if rank := l.target(c.Rank, token, choice); rank >= 0 && !dropped {
 			rows = append(rows, term{rank: rank, choice: choice})
 		}
 	}
@@ -78,12 +86,17 @@ func (c *Combine) bracket(terms []term, key func(rank int) int) []term {
 func (c *Combine) Token(dst []uint16, token int) {
 	sum := c.open(0)
 	for _, bias := range c.Biases {
-		addRow(sum, 1, bias(token))
+		c.addRow(sum, 1, bias(token))
 	}
 	c.add(0, token, c.terms(token))
 	for i, x := range sum {
-		dst[i] = Narrow(x)
+		c.Element.Set(dst, i, x)
 	}
+}
+
+func (c *Combine) addRow(sum []float32, weight float32, row []uint16) {
+	c.widened = c.Element.widen(c.widened[:0], row, len(sum))
+	addRow(sum, weight, c.widened)
 }
 
 // open starts a sum from +0.
@@ -101,14 +114,14 @@ func (c *Combine) add(depth, token int, terms []term) {
 			inner := c.open(depth + 1)
 			c.add(depth+1, token, t.inside)
 			for i, x := range inner {
-				sum[i] += Widen(Narrow(x))
+				sum[i] += c.Element.round(x)
 			}
 		case !c.Layer.ByExpert:
-			addRow(sum, 1, c.Row(token, t.rank, -1))
+			c.addRow(sum, 1, c.Row(token, t.rank, -1))
 		case c.Weights == nil:
-			addRow(sum, 1, c.Row(token, t.rank, t.choice))
+			c.addRow(sum, 1, c.Row(token, t.rank, t.choice))
 		default:
-			addRow(sum, c.Weights[token*c.Layer.TopK+t.choice], c.Row(token, t.rank, t.choice))
+			c.addRow(sum, c.Weights[token*c.Layer.TopK+t.choice], c.Row(token, t.rank, t.choice))
 		}
 	}
 }
@@ -116,16 +129,18 @@ func (c *Combine) add(depth, token int, terms []term) {
 // Check compares a combine's output with the right one, and describes the first
 // difference.
 func (c *Combine) Check(got []uint16) error {
-	tokens, want := c.Layer.Tokens(c.Rank), make([]uint16, c.Hidden)
-	if len(got) < tokens*c.Hidden {
-		return fmt.Errorf("rank %d has %d combined rows, but should have %d", c.Rank, len(got)/c.Hidden, tokens)
+	e := c.Element
+	tokens, want := c.Layer.Tokens(c.Rank), make([]uint16, c.Hidden*e.Words())
+	if len(got) < tokens*len(want) {
+		return fmt.Errorf("rank %d has %d combined rows, but should have %d", c.Rank, len(got)/len(want), tokens)
 	}
 	for token := range tokens {
 		c.Token(want, token)
-		have := got[token*c.Hidden:][:c.Hidden]
+		have := got[token*len(want):][:len(want)]
 		if at := firstDifference(want, have); at >= 0 {
+			value := at / e.Words()
 			return fmt.Errorf("rank %d, token %d, value %d: wanted %g (%#04x), got %g (%#04x)",
-				c.Rank, token, at, Widen(want[at]), want[at], Widen(have[at]), have[at])
+				c.Rank, token, value, e.Get(want, value), want[at], e.Get(have, value), have[at])
 		}
 	}
 	return nil

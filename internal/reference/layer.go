@@ -9,10 +9,10 @@ import "slices"
 
 // Tree is the order and the rounding of a combine's sum.
 type Tree struct {
-	// Ranks makes a term of each rank's own sum, rounded to BF16. The layout by
-	// rank implies it. Without it, each choice is a term, in the order of the ids.
+	// Ranks makes a term of each rank's own sum, rounded to the rows' type. The layout
+	// by rank implies it. Without it, each choice is a term, in the order of the ids.
 	Ranks bool
-	// Nodes makes a term of each node's sum of those, rounded to BF16.
+	// Nodes makes a term of each node's sum of those, rounded likewise.
 	Nodes bool
 	// ByLastChoice takes ranks and nodes in the order of the token's last choice
 	// on each. Otherwise they ascend.

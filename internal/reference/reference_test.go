@@ -1,6 +1,7 @@
 package reference
 
 import (
+	"fmt"
 	"math"
 	"math/big"
 	"reflect"
@@ -92,25 +93,45 @@ func TestTreesWorkedByHand(t *testing.T) {
 }
 
 func TestMultiplyAddRoundsOnce(t *testing.T) {
-	exact := func(weight float32, x uint16, addend float32) float32 {
-		sum := new(big.Float).SetPrec(1000).Mul(big.NewFloat(float64(weight)), big.NewFloat(float64(Widen(x))))
+	exact := func(weight, x, addend float32) float32 {
+		sum := new(big.Float).SetPrec(1000).Mul(big.NewFloat(float64(weight)), big.NewFloat(float64(x)))
 		rounded, _ := sum.Add(sum, big.NewFloat(float64(addend))).Float32()
 		return rounded
 	}
-	try := func(t interface{ Fatalf(string, ...any) }, weight float32, x uint16, addend float32) {
+	try := func(t interface{ Fatalf(string, ...any) }, weight, x, addend float32) {
 		sum := []float32{addend}
-		if addRow(sum, weight, []uint16{x}); sum[0] != exact(weight, x, addend) {
-			t.Fatalf("%x * %x + %x: wanted %x, got %x", weight, Widen(x), addend, exact(weight, x, addend), sum[0])
+		if addRow(sum, weight, []float32{x}); sum[0] != exact(weight, x, addend) {
+			t.Fatalf("%x * %x + %x: wanted %x, got %x", weight, x, addend, exact(weight, x, addend), sum[0])
 		}
 	}
 	// These products are ties in FP32, which an addend too small for float64 breaks.
 	for _, weight := range []float32{1 + 0x1p-23, 1 + 0x3p-23} {
-		try(t, weight, Narrow(1.5), 0x1p-100)
-		try(t, weight, Narrow(1.5), -0x1p-100)
+		try(t, weight, 1.5, 0x1p-100)
+		try(t, weight, 1.5, -0x1p-100)
 	}
 	rapid.Check(t, func(t *rapid.T) {
-		try(t, rapid.Float32().Draw(t, "weight"), rapid.Uint16Max(0x7F7F).Draw(t, "x"), rapid.Float32().Draw(t, "addend"))
+		try(t, rapid.Float32().Draw(t, "weight"), rapid.Float32().Draw(t, "x"), rapid.Float32().Draw(t, "addend"))
 	})
+}
+
+func TestTypesWorkedByHand(t *testing.T) {
+	for x, want := range map[float32]uint16{
+		1: 0x3C00, -2: 0xC000, 65504: 0x7BFF, 65519: 0x7BFF, 65520: 0x7C00, -1e30: 0xFC00,
+		1 + 0x1p-11: 0x3C00, 1 + 0x3p-11: 0x3C02, 0x1p-14: 0x0400, 0x1p-24: 1, 0x1p-25: 0, 0x3p-25: 2,
+	} {
+		equal(t, fmt.Sprint(x, " in FP16"), narrowFP16(float64(x)), want)
+	}
+	// A rank's sum of 2048 and 2 and 1 is 2048 in BF16, and 2052 in FP16.
+	l := &Layer{Ranks: 2, Experts: 2, TopK: 4, IDs: [][]int64{{0, 0, 0, 1}}, ByExpert: true, Tree: Tree{Ranks: true}}
+	for e, want := range map[Element]float32{BF16: 0, FP16: 4, FP32: 3} {
+		var row, got [2]uint16
+		sum := Combine{Layer: l, Hidden: 1, Element: e, Row: func(_, _, choice int) []uint16 {
+			e.Set(row[:], 0, []float32{2048, 2, 1, -2048}[choice])
+			return row[:]
+		}}
+		sum.Token(got[:], 0)
+		equal(t, fmt.Sprint("the sum in type ", e), e.Get(got[:], 0), want)
+	}
 }
 
 func TestFP8IsTheNearestCode(t *testing.T) {

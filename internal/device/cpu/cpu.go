@@ -128,6 +128,9 @@ func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, tic
 	if step.Signals&layout.SignalNode != 0 {
 		*r = d.state.Next
 		d.state.Next++
+		if c.IDs != 0 && c.Terms().Kind == layout.KindCombine && step.Wave == 0 && round.Sound(d.group, c, 0) {
+			c.Letter.Header.Fault = plan.ChangedID(c)
+		}
 	}
 	switch {
 	case step.Op == layout.OpRoute:

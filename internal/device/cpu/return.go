@@ -61,7 +61,7 @@ func (d *Device) giveBackToken(c *layout.Call, index int, block mem.Addr, withRo
 	if withRows && terms.Has(layout.ByExpert) {
 		d.terms = d.terms[:0]
 		d.appendExpertRows(c, rows)
-		d.simd.Sum(to, d.terms, int(c.Hidden), stream)
+		d.simd.Sum(to, terms.Element, d.terms, int(c.Hidden), stream)
 	} else if withRows {
 		d.copyRow(to, c.In.Add(int64(index)*bytes), bytes, stream)
 	}

@@ -39,7 +39,7 @@ func (d *Device) relay(c *layout.Call, wave int32, r layout.Round) {
 				d.terms = append(d.terms, simd.Term{Row: geometry.RingRow(block, uint32(token.ReturnAt+row), geometry.BlockRows), Weight: 1})
 			}
 			to := geometry.RingRow(box, uint32(i), terms.WaveTokens)
-			d.simd.Sum(to, d.terms, int(c.Hidden), stream)
+			d.simd.Sum(to, terms.Element, d.terms, int(c.Hidden), stream)
 			if terms.Has(layout.Sided) {
 				d.sumSides(c, mem.Ptr[float32](to.Add(int64(geometry.SideAt))))
 			}
@@ -92,7 +92,7 @@ func (d *Device) sumBatch(c *layout.Call, first, end int, r layout.Round) {
 		starts[token-first+1] = len(d.terms)
 	}
 	for i := range end - first {
-		d.simd.Sum(c.Out.Add(int64(first+i)*bytes), d.terms[starts[i]:starts[i+1]], int(c.Hidden), stream)
+		d.simd.Sum(c.Out.Add(int64(first+i)*bytes), c.Terms().Element, d.terms[starts[i]:starts[i+1]], int(c.Hidden), stream)
 	}
 }
 
@@ -105,6 +105,9 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 			return
 		}
 		if roster := &d.state.Roster; roster.Struck != 0 && roster.Unreached.Has(int(choice.Rank)) {
+			continue
+		}
+		if c.IDs != 0 && *c.IDs.At(token*int(terms.TopK) + int(choice.Slot)) == -1 {
 			continue
 		}
 		near, firstOfRank := int32(choice.Node) == g.Node, choice.Place&layout.PlaceFirst != 0
@@ -147,6 +150,16 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 		term.Open = count(grouped && firstOfRank) + count(nodes && choice.Marks&layout.MarkFirstOfNode != 0)
 		term.Close = count(grouped && endsRank) + count(nodes && endsRank && choice.Marks&layout.MarkLastRank != 0)
 		d.terms = append(d.terms, term)
+	}
+}
+
+// fillNaN makes NaN of a combine's results for the tokens from first up to end.
+func fillNaN(c *layout.Call, first, end int) {
+	at, values := c.Out.Add(int64(first)*int64(c.Terms().RowBytes)), (end-first)*int(c.Hidden)
+	if c.Terms().Element == layout.ElementFP32 {
+		fill(mem.Slice[uint32](at, values), layout.NaN32)
+	} else {
+		fill(mem.Slice[uint16](at, values), layout.NaN)
 	}
 }
 

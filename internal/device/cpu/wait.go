@@ -93,7 +93,7 @@ func (d *Device) spoil(c *layout.Call) {
 		plan.Retract(d.group, c)
 		blankIDs(c, 0)
 	case layout.KindCombine:
-		fill(mem.Slice[uint16](c.Out, int(c.Plan.Tokens)*int(c.Hidden)), layout.NaN)
+		fillNaN(c, 0, int(c.Plan.Tokens))
 		if c.OutSide != 0 {
 			fill(mem.Ptr[uint32](c.OutSide).Slice(int(c.Plan.Tokens)*int(terms.TopK)), layout.NaN32)
 		}

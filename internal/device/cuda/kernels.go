@@ -62,6 +62,9 @@ type kernel struct {
 // mover is a kernel that moves rows, with its twin that uses bulk copies.
 type mover struct{ plain, bulk kernel }
 
+// summers are the fan-ins for some types of row.
+type summers struct{ returnSums, relay, sumNested mover }
+
 // kernels is one code path, loaded on one GPU. All ranks of a process share it.
 type kernels struct {
 	key    string
@@ -71,7 +74,9 @@ type kernels struct {
 	routeBytes int
 
 	route, routeJoin, routeAndPack, packCast, signal, arm, wait, survey kernel
-	pack, deliver, returnCopies, returnSums, relay, sum, sumNested      mover
+	pack, deliver, returnCopies, sum                                    mover
+	// sum serves BF16 without brackets. The other fan-ins come for BF16, and for FP16 and FP32.
+	bf16, ieee summers
 
 	place kernel
 }
@@ -123,10 +128,13 @@ func (k *kernels) find(c *driver.Context) (err error) {
 		{&k.pack, "pack", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
 		{&k.deliver, "deliver", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
 		{&k.returnCopies, "return_copies", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
-		{&k.returnSums, "return_sums", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
-		{&k.relay, "relay", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
 		{&k.sum, "sum", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
-		{&k.sumNested, "sum_nested", layout.SumWarps, layout.SumWarps, sumSharedBytes},
+		{&k.bf16.returnSums, "return_sums", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
+		{&k.bf16.relay, "relay", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
+		{&k.bf16.sumNested, "sum_nested", layout.SumWarps, layout.SumWarps, sumSharedBytes},
+		{&k.ieee.returnSums, "return_sums_ieee", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
+		{&k.ieee.relay, "relay_ieee", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
+		{&k.ieee.sumNested, "sum_nested_ieee", layout.SumWarps, layout.SumWarps, sumSharedBytes},
 	} {
 		m.mover.plain = find(m.name, m.warps, 0, 0)
 		if k.bulk {

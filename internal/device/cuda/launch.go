@@ -34,7 +34,7 @@ func (l *launcher) launch(steps []layout.Step) (int, error) {
 		}
 		return 1, l.route()
 	case layout.OpNone:
-		return 1, l.queue(k.signal, 1, 0)
+		return 1, l.signal()
 	case layout.OpPack:
 		return 1, l.pack(0)
 	case layout.OpWait:
@@ -44,7 +44,7 @@ func (l *launcher) launch(steps []layout.Step) (int, error) {
 	case layout.OpReturn:
 		return 1, l.giveBack()
 	case layout.OpRelay:
-		return 1, l.sum(&k.relay, l.waveTokens()*int(p.Group.LaneCount), min(p.Call.Terms().TopK, p.Group.NodeSize), 0)
+		return 1, l.sum(&l.summers().relay, l.waveTokens()*int(p.Group.LaneCount), min(p.Call.Terms().TopK, p.Group.NodeSize), 0)
 	case layout.OpSum:
 		return 1, l.sumAtHome()
 	}
@@ -62,6 +62,16 @@ func (d *Device) start(k kernel, blocks, sharedBytes int, s driver.Stream, argum
 
 func (l *launcher) queue(k kernel, blocks, sharedBytes int) error {
 	return l.start(k, blocks, sharedBytes, l.stream, mem.BytesOf(&l.params))
+}
+
+// signal launches a step that moves no rows. If it has ids to compare with the
+// plan's, it takes a thread for each.
+func (l *launcher) signal() error {
+	c, blocks := &l.params.Call, 1
+	if c.IDs != 0 {
+		blocks = min(ceilDiv(int(c.Plan.Tokens*c.Terms().TopK), lanes), l.sms)
+	}
+	return l.queue(l.kernels.signal, max(blocks, 1), 0)
 }
 
 func (l *launcher) wait() error {
@@ -167,10 +177,18 @@ func (l *launcher) pack(routers int) error {
 	return l.queue(l.kernels.routeAndPack, routers+movers, mem.Align(4*int(c.Plan.Buckets), 16))
 }
 
+// summers returns the fan-ins for the call's type of row.
+func (l *launcher) summers() *summers {
+	if l.params.Call.Terms().Element == layout.ElementBF16 {
+		return &l.kernels.bf16
+	}
+	return &l.kernels.ieee
+}
+
 func (l *launcher) giveBack() error {
 	c := &l.params.Call
 	if terms := c.Terms(); terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks) {
-		return l.sum(&l.kernels.returnSums, l.waveRows(), terms.TopK, c.In)
+		return l.sum(&l.summers().returnSums, l.waveRows(), terms.TopK, c.In)
 	}
 	return l.copy(&l.kernels.returnCopies, l.waveRows(), c.In)
 }
@@ -178,8 +196,9 @@ func (l *launcher) giveBack() error {
 func (l *launcher) sumAtHome() error {
 	c, m := &l.params.Call, &l.kernels.sum
 	terms := c.Terms()
-	if terms.Has(layout.SumNodes) || terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks) && c.Options&layout.InPlace != 0 {
-		m = &l.kernels.sumNested
+	nested := terms.Has(layout.SumNodes) || terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks) && c.Options&layout.InPlace != 0
+	if nested || terms.Element != layout.ElementBF16 {
+		m = &l.summers().sumNested
 	}
 	return l.sum(m, l.ownTokens(), layout.Biases+terms.TopK, c.In|c.Out|c.Biases[0]|c.Biases[1])
 }
@@ -210,9 +229,9 @@ func (l *launcher) copy(m *mover, rows int, addresses mem.Addr) error {
 
 // sum launches a fan-in into at most that many rows, of that many terms each.
 func (l *launcher) sum(m *mover, rows int, terms int32, addresses mem.Addr) error {
-	bytes, returning := l.params.Call.Terms().RowBytes, m == &l.kernels.returnSums
+	bytes, returning := l.params.Call.Terms().RowBytes, m == &l.summers().returnSums
 	k, unit, align := m.plain, 16*lanes, width(addresses, bytes)
-	if returning || m == &l.kernels.sumNested {
+	if returning || m == &l.summers().sumNested {
 		unit *= 2
 	}
 	// Plain loads have all of a few tokens' terms in flight sooner.

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
@@ -124,7 +125,12 @@ func BenchmarkCopy(b *testing.B) {
 	})
 }
 
-func BenchmarkSum(b *testing.B) {
+func BenchmarkSum(b *testing.B)     { benchmarkSum(b, layout.ElementBF16) }
+func BenchmarkSumFP16(b *testing.B) { benchmarkSum(b, layout.ElementFP16) }
+func BenchmarkSumFP32(b *testing.B) { benchmarkSum(b, layout.ElementFP32) }
+
+// benchmarkSum sums rows of the same bytes, whatever their type.
+func benchmarkSum(b *testing.B, e layout.Element) {
 	eachLevel(b, func(b *testing.B, l level) {
 		eachShape(b, "terms", func(b *testing.B, s *Set, rows int) {
 			in, out := l.pools(rows, 1)
@@ -133,7 +139,7 @@ func BenchmarkSum(b *testing.B) {
 				for i := range terms {
 					terms[i] = Term{Row: in.next(), Weight: 0.3}
 				}
-				s.Sum(out.next(), terms, rowValues, l.stream)
+				s.Sum(out.next(), e, terms, rowBytes/int(e.Bytes()), l.stream)
 			}
 		})
 	})

@@ -3,6 +3,7 @@ package simd
 import (
 	"golang.org/x/sys/cpu"
 
+	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
@@ -53,13 +54,14 @@ func (i isa) copy(dsts []mem.Addr, src mem.Addr, bytes int64, stream bool) {
 	}
 }
 
-func (i isa) sum(dst mem.Addr, terms []Term, n int, stream bool) {
-	bytes := 2 * int64(n)
+func (i isa) sum(dst mem.Addr, e layout.Element, terms []Term, n int, stream bool) {
+	size := e.Bytes()
+	bytes := size * int64(n)
 	if i == portable || bytes < lineBytes {
-		sumPortable(dst, terms, n)
+		sumPortable(dst, e, terms, n)
 		return
 	}
-	head := toLine(dst) &^ 1
+	head := toLine(dst) &^ (size - 1)
 	tail := head + (bytes-head)&^(lineBytes-1)
 
 	// A ragged end is cut from a whole line's sum. Nothing is stored twice, so
@@ -67,23 +69,32 @@ func (i isa) sum(dst mem.Addr, terms []Term, n int, stream bool) {
 	var line [lineBytes]byte
 	out := mem.Slice[byte](dst, int(bytes))
 	if head > 0 {
-		i.sumLines(&line[0], terms, 0, lineBytes, false)
+		i.sumLines(&line[0], e, terms, 0, lineBytes, false)
 		copy(out[:head], line[:])
 	}
 	if head < tail {
-		i.sumLines(&out[head], terms, head, tail, stream && dst%2 == 0)
+		i.sumLines(&out[head], e, terms, head, tail, stream && head == toLine(dst))
 	}
 	if tail < bytes {
-		i.sumLines(&line[0], terms, bytes-lineBytes, bytes, false)
+		i.sumLines(&line[0], e, terms, bytes-lineBytes, bytes, false)
 		copy(out[tail:], line[lineBytes-(bytes-tail):])
 	}
 }
 
-func (i isa) sumLines(dst *byte, terms []Term, from, to int64, stream bool) {
-	if i == avx512 {
-		sumAVX512(dst, &mem.Bytes(terms)[0], len(terms), from, to, stream)
-	} else {
-		sumAVX2(dst, &mem.Bytes(terms)[0], len(terms), from, to, stream)
+func (i isa) sumLines(dst *byte, e layout.Element, terms []Term, from, to int64, stream bool) {
+	switch first, count := &mem.Bytes(terms)[0], len(terms); {
+	case e == layout.ElementBF16 && i == avx512:
+		sumBF16AVX512(dst, first, count, from, to, stream)
+	case e == layout.ElementBF16:
+		sumBF16AVX2(dst, first, count, from, to, stream)
+	case e == layout.ElementFP16 && i == avx512:
+		sumFP16AVX512(dst, first, count, from, to, stream)
+	case e == layout.ElementFP16:
+		sumFP16AVX2(dst, first, count, from, to, stream)
+	case i == avx512:
+		sumFP32AVX512(dst, first, count, from, to, stream)
+	default:
+		sumFP32AVX2(dst, first, count, from, to, stream)
 	}
 }
 

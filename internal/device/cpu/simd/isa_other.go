@@ -2,7 +2,10 @@
 
 package simd
 
-import "github.com/shunter-ep/shunter/internal/mem"
+import (
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
+)
 
 func (i isa) supported() bool { return i == portable }
 
@@ -10,6 +13,8 @@ func (isa) fence() {}
 
 func (isa) copy(dsts []mem.Addr, src mem.Addr, bytes int64, _ bool) { copyPortable(dsts, src, bytes) }
 
-func (isa) sum(dst mem.Addr, terms []Term, n int, _ bool) { sumPortable(dst, terms, n) }
+func (isa) sum(dst mem.Addr, e layout.Element, terms []Term, n int, _ bool) {
+	sumPortable(dst, e, terms, n)
+}
 
 func (isa) cast(dst, scales, src mem.Addr, n int, pow2 bool) { castPortable(dst, scales, src, n, pow2) }

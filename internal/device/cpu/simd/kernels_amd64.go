@@ -12,12 +12,26 @@ func storeFence()
 //go:noescape
 func copyAVX2(dsts *uint64, count int, src uint64, bytes int64, stream bool)
 
-// sumAVX2 sums the bytes [from, to) of the rows of count > 0 terms into dst,
+// sumBF16AVX2 sums the bytes [from, to) of the rows of count > 0 terms into dst,
 // which takes the first of them. The length is a multiple of the vector size,
 // and so is dst if stream is set.
 //
 //go:noescape
-func sumAVX2(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+func sumBF16AVX2(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+
+// sumFP16AVX2 sums the bytes [from, to) of the rows of count > 0 terms into dst,
+// which takes the first of them. The length is a multiple of the vector size,
+// and so is dst if stream is set.
+//
+//go:noescape
+func sumFP16AVX2(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+
+// sumFP32AVX2 sums the bytes [from, to) of the rows of count > 0 terms into dst,
+// which takes the first of them. The length is a multiple of the vector size,
+// and so is dst if stream is set.
+//
+//go:noescape
+func sumFP32AVX2(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
 
 // castAVX2 casts blocks > 0 whole blocks of 128 channels.
 //
@@ -31,12 +45,26 @@ func castAVX2(dst *byte, scales *byte, src *byte, blocks int, pow2 bool)
 //go:noescape
 func copyAVX512(dsts *uint64, count int, src uint64, bytes int64, stream bool)
 
-// sumAVX512 sums the bytes [from, to) of the rows of count > 0 terms into dst,
+// sumBF16AVX512 sums the bytes [from, to) of the rows of count > 0 terms into dst,
 // which takes the first of them. The length is a multiple of the vector size,
 // and so is dst if stream is set.
 //
 //go:noescape
-func sumAVX512(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+func sumBF16AVX512(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+
+// sumFP16AVX512 sums the bytes [from, to) of the rows of count > 0 terms into dst,
+// which takes the first of them. The length is a multiple of the vector size,
+// and so is dst if stream is set.
+//
+//go:noescape
+func sumFP16AVX512(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+
+// sumFP32AVX512 sums the bytes [from, to) of the rows of count > 0 terms into dst,
+// which takes the first of them. The length is a multiple of the vector size,
+// and so is dst if stream is set.
+//
+//go:noescape
+func sumFP32AVX512(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
 
 // castAVX512 casts blocks > 0 whole blocks of 128 channels.
 //

@@ -154,9 +154,9 @@ stream_one_done:
 	VZEROUPPER
 	RET
 
-// func sumAVX2(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+// func sumBF16AVX2(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·sumAVX2(SB), $576-41
+TEXT ·sumBF16AVX2(SB), $576-41
 	MOVQ         dst+0(FP), AX
 	MOVQ         terms+8(FP), CX
 	MOVQ         count+16(FP), DX
@@ -753,6 +753,774 @@ stream_one_done:
 	VZEROUPPER
 	RET
 
+// func sumFP16AVX2(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·sumFP16AVX2(SB), $576-41
+	MOVQ         dst+0(FP), AX
+	MOVQ         terms+8(FP), CX
+	MOVQ         count+16(FP), DX
+	MOVQ         from+24(FP), BX
+	MOVQ         to+32(FP), SI
+	IMUL3Q       $0x10, DX, DX
+	ADDQ         CX, DX
+	MOVL         $0x7fffffff, DI
+	VMOVD        DI, X12
+	VPBROADCASTD X12, Y12
+
+	// The accumulators of the enclosing groups wait in an aligned part of the frame.
+	LEAQ  63(SP), DI
+	ANDQ  $-64, DI
+	MOVB  stream+40(FP), R8
+	TESTB R8, R8
+	JNZ   stream
+
+cached_many:
+	LEAQ  128(BX), R8
+	CMPQ  R8, SI
+	JGT   cached_many_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+	VPXOR X2, X2, X2
+	VPXOR X3, X3, X3
+	VPXOR X4, X4, X4
+	VPXOR X5, X5, X5
+	VPXOR X6, X6, X6
+	VPXOR X7, X7, X7
+
+cached_many_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      cached_many_open_done
+
+cached_many_open:
+	VMOVAPS Y0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Y1, 32(R10)
+	VPXOR   X1, X1, X1
+	VMOVAPS Y2, 64(R10)
+	VPXOR   X2, X2, X2
+	VMOVAPS Y3, 96(R10)
+	VPXOR   X3, X3, X3
+	VMOVAPS Y4, 128(R10)
+	VPXOR   X4, X4, X4
+	VMOVAPS Y5, 160(R10)
+	VPXOR   X5, X5, X5
+	VMOVAPS Y6, 192(R10)
+	VPXOR   X6, X6, X6
+	VMOVAPS Y7, 224(R10)
+	VPXOR   X7, X7, X7
+	ADDQ    $0x00000100, R10
+	DECL    R11
+	JNZ     cached_many_open
+
+cached_many_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	VCVTPH2PS    (R11), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VCVTPH2PS    16(R11), Y9
+	VFMADD231PS  Y9, Y11, Y1
+	VCVTPH2PS    32(R11), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VCVTPH2PS    48(R11), Y9
+	VFMADD231PS  Y9, Y11, Y3
+	VCVTPH2PS    64(R11), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VCVTPH2PS    80(R11), Y9
+	VFMADD231PS  Y9, Y11, Y5
+	VCVTPH2PS    96(R11), Y8
+	VFMADD231PS  Y8, Y11, Y6
+	VCVTPH2PS    112(R11), Y9
+	VFMADD231PS  Y9, Y11, Y7
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           cached_many_close_done
+
+cached_many_close:
+	SUBQ      $0x00000100, R10
+	VCVTPS2PH $0x00, Y0, X0
+	VCVTPH2PS X0, Y0
+	VCVTPS2PH $0x00, Y1, X1
+	VCVTPH2PS X1, Y1
+	VCVTPS2PH $0x00, Y2, X2
+	VCVTPH2PS X2, Y2
+	VCVTPS2PH $0x00, Y3, X3
+	VCVTPH2PS X3, Y3
+	VCVTPS2PH $0x00, Y4, X4
+	VCVTPH2PS X4, Y4
+	VCVTPS2PH $0x00, Y5, X5
+	VCVTPH2PS X5, Y5
+	VCVTPS2PH $0x00, Y6, X6
+	VCVTPH2PS X6, Y6
+	VCVTPS2PH $0x00, Y7, X7
+	VCVTPH2PS X7, Y7
+	VADDPS    (R10), Y0, Y0
+	VADDPS    32(R10), Y1, Y1
+	VADDPS    64(R10), Y2, Y2
+	VADDPS    96(R10), Y3, Y3
+	VADDPS    128(R10), Y4, Y4
+	VADDPS    160(R10), Y5, Y5
+	VADDPS    192(R10), Y6, Y6
+	VADDPS    224(R10), Y7, Y7
+	DECL      R11
+	JNZ       cached_many_close
+
+cached_many_close_done:
+	ADDQ        $0x10, R9
+	CMPQ        R9, DX
+	JNE         cached_many_term
+	VCMPPS      $0x03, Y0, Y0, Y8
+	VBLENDVPS   Y8, Y12, Y0, Y0
+	VCVTPS2PH   $0x00, Y0, X0
+	VCMPPS      $0x03, Y1, Y1, Y9
+	VBLENDVPS   Y9, Y12, Y1, Y1
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTF128 $0x01, X1, Y0, Y0
+	VMOVUPS     Y0, (AX)
+	VCMPPS      $0x03, Y2, Y2, Y8
+	VBLENDVPS   Y8, Y12, Y2, Y2
+	VCVTPS2PH   $0x00, Y2, X2
+	VCMPPS      $0x03, Y3, Y3, Y9
+	VBLENDVPS   Y9, Y12, Y3, Y3
+	VCVTPS2PH   $0x00, Y3, X3
+	VINSERTF128 $0x01, X3, Y2, Y2
+	VMOVUPS     Y2, 32(AX)
+	VCMPPS      $0x03, Y4, Y4, Y8
+	VBLENDVPS   Y8, Y12, Y4, Y4
+	VCVTPS2PH   $0x00, Y4, X4
+	VCMPPS      $0x03, Y5, Y5, Y9
+	VBLENDVPS   Y9, Y12, Y5, Y5
+	VCVTPS2PH   $0x00, Y5, X5
+	VINSERTF128 $0x01, X5, Y4, Y4
+	VMOVUPS     Y4, 64(AX)
+	VCMPPS      $0x03, Y6, Y6, Y8
+	VBLENDVPS   Y8, Y12, Y6, Y6
+	VCVTPS2PH   $0x00, Y6, X6
+	VCMPPS      $0x03, Y7, Y7, Y9
+	VBLENDVPS   Y9, Y12, Y7, Y7
+	VCVTPS2PH   $0x00, Y7, X7
+	VINSERTF128 $0x01, X7, Y6, Y6
+	VMOVUPS     Y6, 96(AX)
+	ADDQ        $0x00000080, AX
+	MOVQ        R8, BX
+	JMP         cached_many
+
+cached_many_done:
+cached_one:
+	LEAQ  32(BX), R8
+	CMPQ  R8, SI
+	JGT   cached_one_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+
+cached_one_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      cached_one_open_done
+
+cached_one_open:
+	VMOVAPS Y0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Y1, 32(R10)
+	VPXOR   X1, X1, X1
+	ADDQ    $0x00000040, R10
+	DECL    R11
+	JNZ     cached_one_open
+
+cached_one_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	VCVTPH2PS    (R11), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VCVTPH2PS    16(R11), Y9
+	VFMADD231PS  Y9, Y11, Y1
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           cached_one_close_done
+
+cached_one_close:
+	SUBQ      $0x00000040, R10
+	VCVTPS2PH $0x00, Y0, X0
+	VCVTPH2PS X0, Y0
+	VCVTPS2PH $0x00, Y1, X1
+	VCVTPH2PS X1, Y1
+	VADDPS    (R10), Y0, Y0
+	VADDPS    32(R10), Y1, Y1
+	DECL      R11
+	JNZ       cached_one_close
+
+cached_one_close_done:
+	ADDQ        $0x10, R9
+	CMPQ        R9, DX
+	JNE         cached_one_term
+	VCMPPS      $0x03, Y0, Y0, Y8
+	VBLENDVPS   Y8, Y12, Y0, Y0
+	VCVTPS2PH   $0x00, Y0, X0
+	VCMPPS      $0x03, Y1, Y1, Y9
+	VBLENDVPS   Y9, Y12, Y1, Y1
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTF128 $0x01, X1, Y0, Y0
+	VMOVUPS     Y0, (AX)
+	ADDQ        $0x00000020, AX
+	MOVQ        R8, BX
+	JMP         cached_one
+
+cached_one_done:
+	VZEROUPPER
+	RET
+
+stream:
+stream_many:
+	LEAQ  128(BX), R8
+	CMPQ  R8, SI
+	JGT   stream_many_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+	VPXOR X2, X2, X2
+	VPXOR X3, X3, X3
+	VPXOR X4, X4, X4
+	VPXOR X5, X5, X5
+	VPXOR X6, X6, X6
+	VPXOR X7, X7, X7
+
+stream_many_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      stream_many_open_done
+
+stream_many_open:
+	VMOVAPS Y0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Y1, 32(R10)
+	VPXOR   X1, X1, X1
+	VMOVAPS Y2, 64(R10)
+	VPXOR   X2, X2, X2
+	VMOVAPS Y3, 96(R10)
+	VPXOR   X3, X3, X3
+	VMOVAPS Y4, 128(R10)
+	VPXOR   X4, X4, X4
+	VMOVAPS Y5, 160(R10)
+	VPXOR   X5, X5, X5
+	VMOVAPS Y6, 192(R10)
+	VPXOR   X6, X6, X6
+	VMOVAPS Y7, 224(R10)
+	VPXOR   X7, X7, X7
+	ADDQ    $0x00000100, R10
+	DECL    R11
+	JNZ     stream_many_open
+
+stream_many_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	VCVTPH2PS    (R11), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VCVTPH2PS    16(R11), Y9
+	VFMADD231PS  Y9, Y11, Y1
+	VCVTPH2PS    32(R11), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VCVTPH2PS    48(R11), Y9
+	VFMADD231PS  Y9, Y11, Y3
+	VCVTPH2PS    64(R11), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VCVTPH2PS    80(R11), Y9
+	VFMADD231PS  Y9, Y11, Y5
+	VCVTPH2PS    96(R11), Y8
+	VFMADD231PS  Y8, Y11, Y6
+	VCVTPH2PS    112(R11), Y9
+	VFMADD231PS  Y9, Y11, Y7
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           stream_many_close_done
+
+stream_many_close:
+	SUBQ      $0x00000100, R10
+	VCVTPS2PH $0x00, Y0, X0
+	VCVTPH2PS X0, Y0
+	VCVTPS2PH $0x00, Y1, X1
+	VCVTPH2PS X1, Y1
+	VCVTPS2PH $0x00, Y2, X2
+	VCVTPH2PS X2, Y2
+	VCVTPS2PH $0x00, Y3, X3
+	VCVTPH2PS X3, Y3
+	VCVTPS2PH $0x00, Y4, X4
+	VCVTPH2PS X4, Y4
+	VCVTPS2PH $0x00, Y5, X5
+	VCVTPH2PS X5, Y5
+	VCVTPS2PH $0x00, Y6, X6
+	VCVTPH2PS X6, Y6
+	VCVTPS2PH $0x00, Y7, X7
+	VCVTPH2PS X7, Y7
+	VADDPS    (R10), Y0, Y0
+	VADDPS    32(R10), Y1, Y1
+	VADDPS    64(R10), Y2, Y2
+	VADDPS    96(R10), Y3, Y3
+	VADDPS    128(R10), Y4, Y4
+	VADDPS    160(R10), Y5, Y5
+	VADDPS    192(R10), Y6, Y6
+	VADDPS    224(R10), Y7, Y7
+	DECL      R11
+	JNZ       stream_many_close
+
+stream_many_close_done:
+	ADDQ        $0x10, R9
+	CMPQ        R9, DX
+	JNE         stream_many_term
+	VCMPPS      $0x03, Y0, Y0, Y8
+	VBLENDVPS   Y8, Y12, Y0, Y0
+	VCVTPS2PH   $0x00, Y0, X0
+	VCMPPS      $0x03, Y1, Y1, Y9
+	VBLENDVPS   Y9, Y12, Y1, Y1
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTF128 $0x01, X1, Y0, Y0
+	VMOVNTPS    Y0, (AX)
+	VCMPPS      $0x03, Y2, Y2, Y8
+	VBLENDVPS   Y8, Y12, Y2, Y2
+	VCVTPS2PH   $0x00, Y2, X2
+	VCMPPS      $0x03, Y3, Y3, Y9
+	VBLENDVPS   Y9, Y12, Y3, Y3
+	VCVTPS2PH   $0x00, Y3, X3
+	VINSERTF128 $0x01, X3, Y2, Y2
+	VMOVNTPS    Y2, 32(AX)
+	VCMPPS      $0x03, Y4, Y4, Y8
+	VBLENDVPS   Y8, Y12, Y4, Y4
+	VCVTPS2PH   $0x00, Y4, X4
+	VCMPPS      $0x03, Y5, Y5, Y9
+	VBLENDVPS   Y9, Y12, Y5, Y5
+	VCVTPS2PH   $0x00, Y5, X5
+	VINSERTF128 $0x01, X5, Y4, Y4
+	VMOVNTPS    Y4, 64(AX)
+	VCMPPS      $0x03, Y6, Y6, Y8
+	VBLENDVPS   Y8, Y12, Y6, Y6
+	VCVTPS2PH   $0x00, Y6, X6
+	VCMPPS      $0x03, Y7, Y7, Y9
+	VBLENDVPS   Y9, Y12, Y7, Y7
+	VCVTPS2PH   $0x00, Y7, X7
+	VINSERTF128 $0x01, X7, Y6, Y6
+	VMOVNTPS    Y6, 96(AX)
+	ADDQ        $0x00000080, AX
+	MOVQ        R8, BX
+	JMP         stream_many
+
+stream_many_done:
+stream_one:
+	LEAQ  32(BX), R8
+	CMPQ  R8, SI
+	JGT   stream_one_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+
+stream_one_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      stream_one_open_done
+
+stream_one_open:
+	VMOVAPS Y0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Y1, 32(R10)
+	VPXOR   X1, X1, X1
+	ADDQ    $0x00000040, R10
+	DECL    R11
+	JNZ     stream_one_open
+
+stream_one_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	VCVTPH2PS    (R11), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VCVTPH2PS    16(R11), Y9
+	VFMADD231PS  Y9, Y11, Y1
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           stream_one_close_done
+
+stream_one_close:
+	SUBQ      $0x00000040, R10
+	VCVTPS2PH $0x00, Y0, X0
+	VCVTPH2PS X0, Y0
+	VCVTPS2PH $0x00, Y1, X1
+	VCVTPH2PS X1, Y1
+	VADDPS    (R10), Y0, Y0
+	VADDPS    32(R10), Y1, Y1
+	DECL      R11
+	JNZ       stream_one_close
+
+stream_one_close_done:
+	ADDQ        $0x10, R9
+	CMPQ        R9, DX
+	JNE         stream_one_term
+	VCMPPS      $0x03, Y0, Y0, Y8
+	VBLENDVPS   Y8, Y12, Y0, Y0
+	VCVTPS2PH   $0x00, Y0, X0
+	VCMPPS      $0x03, Y1, Y1, Y9
+	VBLENDVPS   Y9, Y12, Y1, Y1
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTF128 $0x01, X1, Y0, Y0
+	VMOVNTPS    Y0, (AX)
+	ADDQ        $0x00000020, AX
+	MOVQ        R8, BX
+	JMP         stream_one
+
+stream_one_done:
+	VZEROUPPER
+	RET
+
+// func sumFP32AVX2(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·sumFP32AVX2(SB), $576-41
+	MOVQ         dst+0(FP), AX
+	MOVQ         terms+8(FP), CX
+	MOVQ         count+16(FP), DX
+	MOVQ         from+24(FP), BX
+	MOVQ         to+32(FP), SI
+	IMUL3Q       $0x10, DX, DX
+	ADDQ         CX, DX
+	MOVL         $0x7fffffff, DI
+	VMOVD        DI, X12
+	VPBROADCASTD X12, Y12
+
+	// The accumulators of the enclosing groups wait in an aligned part of the frame.
+	LEAQ  63(SP), DI
+	ANDQ  $-64, DI
+	MOVB  stream+40(FP), R8
+	TESTB R8, R8
+	JNZ   stream
+
+cached_many:
+	LEAQ  256(BX), R8
+	CMPQ  R8, SI
+	JGT   cached_many_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+	VPXOR X2, X2, X2
+	VPXOR X3, X3, X3
+	VPXOR X4, X4, X4
+	VPXOR X5, X5, X5
+	VPXOR X6, X6, X6
+	VPXOR X7, X7, X7
+
+cached_many_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      cached_many_open_done
+
+cached_many_open:
+	VMOVAPS Y0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Y1, 32(R10)
+	VPXOR   X1, X1, X1
+	VMOVAPS Y2, 64(R10)
+	VPXOR   X2, X2, X2
+	VMOVAPS Y3, 96(R10)
+	VPXOR   X3, X3, X3
+	VMOVAPS Y4, 128(R10)
+	VPXOR   X4, X4, X4
+	VMOVAPS Y5, 160(R10)
+	VPXOR   X5, X5, X5
+	VMOVAPS Y6, 192(R10)
+	VPXOR   X6, X6, X6
+	VMOVAPS Y7, 224(R10)
+	VPXOR   X7, X7, X7
+	ADDQ    $0x00000100, R10
+	DECL    R11
+	JNZ     cached_many_open
+
+cached_many_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	PREFETCHT0   384(R11)
+	PREFETCHT0   448(R11)
+	VFMADD231PS  (R11), Y11, Y0
+	VFMADD231PS  32(R11), Y11, Y1
+	VFMADD231PS  64(R11), Y11, Y2
+	VFMADD231PS  96(R11), Y11, Y3
+	VFMADD231PS  128(R11), Y11, Y4
+	VFMADD231PS  160(R11), Y11, Y5
+	VFMADD231PS  192(R11), Y11, Y6
+	VFMADD231PS  224(R11), Y11, Y7
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           cached_many_close_done
+
+cached_many_close:
+	SUBQ   $0x00000100, R10
+	VADDPS (R10), Y0, Y0
+	VADDPS 32(R10), Y1, Y1
+	VADDPS 64(R10), Y2, Y2
+	VADDPS 96(R10), Y3, Y3
+	VADDPS 128(R10), Y4, Y4
+	VADDPS 160(R10), Y5, Y5
+	VADDPS 192(R10), Y6, Y6
+	VADDPS 224(R10), Y7, Y7
+	DECL   R11
+	JNZ    cached_many_close
+
+cached_many_close_done:
+	ADDQ      $0x10, R9
+	CMPQ      R9, DX
+	JNE       cached_many_term
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VBLENDVPS Y8, Y12, Y0, Y0
+	VMOVUPS   Y0, (AX)
+	VCMPPS    $0x03, Y1, Y1, Y8
+	VBLENDVPS Y8, Y12, Y1, Y1
+	VMOVUPS   Y1, 32(AX)
+	VCMPPS    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, Y12, Y2, Y2
+	VMOVUPS   Y2, 64(AX)
+	VCMPPS    $0x03, Y3, Y3, Y8
+	VBLENDVPS Y8, Y12, Y3, Y3
+	VMOVUPS   Y3, 96(AX)
+	VCMPPS    $0x03, Y4, Y4, Y8
+	VBLENDVPS Y8, Y12, Y4, Y4
+	VMOVUPS   Y4, 128(AX)
+	VCMPPS    $0x03, Y5, Y5, Y8
+	VBLENDVPS Y8, Y12, Y5, Y5
+	VMOVUPS   Y5, 160(AX)
+	VCMPPS    $0x03, Y6, Y6, Y8
+	VBLENDVPS Y8, Y12, Y6, Y6
+	VMOVUPS   Y6, 192(AX)
+	VCMPPS    $0x03, Y7, Y7, Y8
+	VBLENDVPS Y8, Y12, Y7, Y7
+	VMOVUPS   Y7, 224(AX)
+	ADDQ      $0x00000100, AX
+	MOVQ      R8, BX
+	JMP       cached_many
+
+cached_many_done:
+cached_one:
+	LEAQ  32(BX), R8
+	CMPQ  R8, SI
+	JGT   cached_one_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+
+cached_one_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      cached_one_open_done
+
+cached_one_open:
+	VMOVAPS Y0, (R10)
+	VPXOR   X0, X0, X0
+	ADDQ    $0x00000020, R10
+	DECL    R11
+	JNZ     cached_one_open
+
+cached_one_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	VFMADD231PS  (R11), Y11, Y0
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           cached_one_close_done
+
+cached_one_close:
+	SUBQ   $0x00000020, R10
+	VADDPS (R10), Y0, Y0
+	DECL   R11
+	JNZ    cached_one_close
+
+cached_one_close_done:
+	ADDQ      $0x10, R9
+	CMPQ      R9, DX
+	JNE       cached_one_term
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VBLENDVPS Y8, Y12, Y0, Y0
+	VMOVUPS   Y0, (AX)
+	ADDQ      $0x00000020, AX
+	MOVQ      R8, BX
+	JMP       cached_one
+
+cached_one_done:
+	VZEROUPPER
+	RET
+
+stream:
+stream_many:
+	LEAQ  256(BX), R8
+	CMPQ  R8, SI
+	JGT   stream_many_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+	VPXOR X2, X2, X2
+	VPXOR X3, X3, X3
+	VPXOR X4, X4, X4
+	VPXOR X5, X5, X5
+	VPXOR X6, X6, X6
+	VPXOR X7, X7, X7
+
+stream_many_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      stream_many_open_done
+
+stream_many_open:
+	VMOVAPS Y0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Y1, 32(R10)
+	VPXOR   X1, X1, X1
+	VMOVAPS Y2, 64(R10)
+	VPXOR   X2, X2, X2
+	VMOVAPS Y3, 96(R10)
+	VPXOR   X3, X3, X3
+	VMOVAPS Y4, 128(R10)
+	VPXOR   X4, X4, X4
+	VMOVAPS Y5, 160(R10)
+	VPXOR   X5, X5, X5
+	VMOVAPS Y6, 192(R10)
+	VPXOR   X6, X6, X6
+	VMOVAPS Y7, 224(R10)
+	VPXOR   X7, X7, X7
+	ADDQ    $0x00000100, R10
+	DECL    R11
+	JNZ     stream_many_open
+
+stream_many_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	PREFETCHT0   384(R11)
+	PREFETCHT0   448(R11)
+	VFMADD231PS  (R11), Y11, Y0
+	VFMADD231PS  32(R11), Y11, Y1
+	VFMADD231PS  64(R11), Y11, Y2
+	VFMADD231PS  96(R11), Y11, Y3
+	VFMADD231PS  128(R11), Y11, Y4
+	VFMADD231PS  160(R11), Y11, Y5
+	VFMADD231PS  192(R11), Y11, Y6
+	VFMADD231PS  224(R11), Y11, Y7
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           stream_many_close_done
+
+stream_many_close:
+	SUBQ   $0x00000100, R10
+	VADDPS (R10), Y0, Y0
+	VADDPS 32(R10), Y1, Y1
+	VADDPS 64(R10), Y2, Y2
+	VADDPS 96(R10), Y3, Y3
+	VADDPS 128(R10), Y4, Y4
+	VADDPS 160(R10), Y5, Y5
+	VADDPS 192(R10), Y6, Y6
+	VADDPS 224(R10), Y7, Y7
+	DECL   R11
+	JNZ    stream_many_close
+
+stream_many_close_done:
+	ADDQ      $0x10, R9
+	CMPQ      R9, DX
+	JNE       stream_many_term
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VBLENDVPS Y8, Y12, Y0, Y0
+	VMOVNTPS  Y0, (AX)
+	VCMPPS    $0x03, Y1, Y1, Y8
+	VBLENDVPS Y8, Y12, Y1, Y1
+	VMOVNTPS  Y1, 32(AX)
+	VCMPPS    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, Y12, Y2, Y2
+	VMOVNTPS  Y2, 64(AX)
+	VCMPPS    $0x03, Y3, Y3, Y8
+	VBLENDVPS Y8, Y12, Y3, Y3
+	VMOVNTPS  Y3, 96(AX)
+	VCMPPS    $0x03, Y4, Y4, Y8
+	VBLENDVPS Y8, Y12, Y4, Y4
+	VMOVNTPS  Y4, 128(AX)
+	VCMPPS    $0x03, Y5, Y5, Y8
+	VBLENDVPS Y8, Y12, Y5, Y5
+	VMOVNTPS  Y5, 160(AX)
+	VCMPPS    $0x03, Y6, Y6, Y8
+	VBLENDVPS Y8, Y12, Y6, Y6
+	VMOVNTPS  Y6, 192(AX)
+	VCMPPS    $0x03, Y7, Y7, Y8
+	VBLENDVPS Y8, Y12, Y7, Y7
+	VMOVNTPS  Y7, 224(AX)
+	ADDQ      $0x00000100, AX
+	MOVQ      R8, BX
+	JMP       stream_many
+
+stream_many_done:
+stream_one:
+	LEAQ  32(BX), R8
+	CMPQ  R8, SI
+	JGT   stream_one_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+
+stream_one_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      stream_one_open_done
+
+stream_one_open:
+	VMOVAPS Y0, (R10)
+	VPXOR   X0, X0, X0
+	ADDQ    $0x00000020, R10
+	DECL    R11
+	JNZ     stream_one_open
+
+stream_one_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Y11
+	PREFETCHT0   256(R11)
+	VFMADD231PS  (R11), Y11, Y0
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           stream_one_close_done
+
+stream_one_close:
+	SUBQ   $0x00000020, R10
+	VADDPS (R10), Y0, Y0
+	DECL   R11
+	JNZ    stream_one_close
+
+stream_one_close_done:
+	ADDQ      $0x10, R9
+	CMPQ      R9, DX
+	JNE       stream_one_term
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VBLENDVPS Y8, Y12, Y0, Y0
+	VMOVNTPS  Y0, (AX)
+	ADDQ      $0x00000020, AX
+	MOVQ      R8, BX
+	JMP       stream_one
+
+stream_one_done:
+	VZEROUPPER
+	RET
+
 DATA foldAVX2<>+0(SB)/8, $0x0001001000010010
 DATA foldAVX2<>+8(SB)/8, $0x0001001000010010
 DATA foldAVX2<>+16(SB)/8, $0x0001001000010010
@@ -1250,9 +2018,9 @@ stream_one_done:
 	VZEROUPPER
 	RET
 
-// func sumAVX512(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+// func sumBF16AVX512(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·sumAVX512(SB), $1088-41
+TEXT ·sumBF16AVX512(SB), $1088-41
 	MOVQ         dst+0(FP), AX
 	MOVQ         terms+8(FP), CX
 	MOVQ         count+16(FP), DX
@@ -1848,6 +2616,786 @@ stream_one_close_done:
 	ADDQ       $0x00000040, AX
 	MOVQ       R8, BX
 	JMP        stream_one
+
+stream_one_done:
+	VZEROUPPER
+	RET
+
+// func sumFP16AVX512(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·sumFP16AVX512(SB), $1088-41
+	MOVQ         dst+0(FP), AX
+	MOVQ         terms+8(FP), CX
+	MOVQ         count+16(FP), DX
+	MOVQ         from+24(FP), BX
+	MOVQ         to+32(FP), SI
+	IMUL3Q       $0x10, DX, DX
+	ADDQ         CX, DX
+	MOVL         $0x7fffffff, DI
+	VMOVD        DI, X12
+	VPBROADCASTD X12, Z12
+
+	// The accumulators of the enclosing groups wait in an aligned part of the frame.
+	LEAQ  63(SP), DI
+	ANDQ  $-64, DI
+	MOVB  stream+40(FP), R8
+	TESTB R8, R8
+	JNZ   stream
+
+cached_many:
+	LEAQ  256(BX), R8
+	CMPQ  R8, SI
+	JGT   cached_many_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+	VPXOR X2, X2, X2
+	VPXOR X3, X3, X3
+	VPXOR X4, X4, X4
+	VPXOR X5, X5, X5
+	VPXOR X6, X6, X6
+	VPXOR X7, X7, X7
+
+cached_many_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      cached_many_open_done
+
+cached_many_open:
+	VMOVAPS Z0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Z1, 64(R10)
+	VPXOR   X1, X1, X1
+	VMOVAPS Z2, 128(R10)
+	VPXOR   X2, X2, X2
+	VMOVAPS Z3, 192(R10)
+	VPXOR   X3, X3, X3
+	VMOVAPS Z4, 256(R10)
+	VPXOR   X4, X4, X4
+	VMOVAPS Z5, 320(R10)
+	VPXOR   X5, X5, X5
+	VMOVAPS Z6, 384(R10)
+	VPXOR   X6, X6, X6
+	VMOVAPS Z7, 448(R10)
+	VPXOR   X7, X7, X7
+	ADDQ    $0x00000200, R10
+	DECL    R11
+	JNZ     cached_many_open
+
+cached_many_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	PREFETCHT0   384(R11)
+	PREFETCHT0   448(R11)
+	VCVTPH2PS    (R11), Z8
+	VFMADD231PS  Z8, Z11, Z0
+	VCVTPH2PS    32(R11), Z9
+	VFMADD231PS  Z9, Z11, Z1
+	VCVTPH2PS    64(R11), Z8
+	VFMADD231PS  Z8, Z11, Z2
+	VCVTPH2PS    96(R11), Z9
+	VFMADD231PS  Z9, Z11, Z3
+	VCVTPH2PS    128(R11), Z8
+	VFMADD231PS  Z8, Z11, Z4
+	VCVTPH2PS    160(R11), Z9
+	VFMADD231PS  Z9, Z11, Z5
+	VCVTPH2PS    192(R11), Z8
+	VFMADD231PS  Z8, Z11, Z6
+	VCVTPH2PS    224(R11), Z9
+	VFMADD231PS  Z9, Z11, Z7
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           cached_many_close_done
+
+cached_many_close:
+	SUBQ      $0x00000200, R10
+	VCVTPS2PH $0x00, Z0, Y0
+	VCVTPH2PS Y0, Z0
+	VCVTPS2PH $0x00, Z1, Y1
+	VCVTPH2PS Y1, Z1
+	VCVTPS2PH $0x00, Z2, Y2
+	VCVTPH2PS Y2, Z2
+	VCVTPS2PH $0x00, Z3, Y3
+	VCVTPH2PS Y3, Z3
+	VCVTPS2PH $0x00, Z4, Y4
+	VCVTPH2PS Y4, Z4
+	VCVTPS2PH $0x00, Z5, Y5
+	VCVTPH2PS Y5, Z5
+	VCVTPS2PH $0x00, Z6, Y6
+	VCVTPH2PS Y6, Z6
+	VCVTPS2PH $0x00, Z7, Y7
+	VCVTPH2PS Y7, Z7
+	VADDPS    (R10), Z0, Z0
+	VADDPS    64(R10), Z1, Z1
+	VADDPS    128(R10), Z2, Z2
+	VADDPS    192(R10), Z3, Z3
+	VADDPS    256(R10), Z4, Z4
+	VADDPS    320(R10), Z5, Z5
+	VADDPS    384(R10), Z6, Z6
+	VADDPS    448(R10), Z7, Z7
+	DECL      R11
+	JNZ       cached_many_close
+
+cached_many_close_done:
+	ADDQ         $0x10, R9
+	CMPQ         R9, DX
+	JNE          cached_many_term
+	VCMPPS       $0x03, Z0, Z0, K1
+	VMOVAPS      Z12, K1, Z0
+	VCVTPS2PH    $0x00, Z0, Y0
+	VCMPPS       $0x03, Z1, Z1, K1
+	VMOVAPS      Z12, K1, Z1
+	VCVTPS2PH    $0x00, Z1, Y1
+	VINSERTF64X4 $0x01, Y1, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	VCMPPS       $0x03, Z2, Z2, K1
+	VMOVAPS      Z12, K1, Z2
+	VCVTPS2PH    $0x00, Z2, Y2
+	VCMPPS       $0x03, Z3, Z3, K1
+	VMOVAPS      Z12, K1, Z3
+	VCVTPS2PH    $0x00, Z3, Y3
+	VINSERTF64X4 $0x01, Y3, Z2, Z2
+	VMOVUPS      Z2, 64(AX)
+	VCMPPS       $0x03, Z4, Z4, K1
+	VMOVAPS      Z12, K1, Z4
+	VCVTPS2PH    $0x00, Z4, Y4
+	VCMPPS       $0x03, Z5, Z5, K1
+	VMOVAPS      Z12, K1, Z5
+	VCVTPS2PH    $0x00, Z5, Y5
+	VINSERTF64X4 $0x01, Y5, Z4, Z4
+	VMOVUPS      Z4, 128(AX)
+	VCMPPS       $0x03, Z6, Z6, K1
+	VMOVAPS      Z12, K1, Z6
+	VCVTPS2PH    $0x00, Z6, Y6
+	VCMPPS       $0x03, Z7, Z7, K1
+	VMOVAPS      Z12, K1, Z7
+	VCVTPS2PH    $0x00, Z7, Y7
+	VINSERTF64X4 $0x01, Y7, Z6, Z6
+	VMOVUPS      Z6, 192(AX)
+	ADDQ         $0x00000100, AX
+	MOVQ         R8, BX
+	JMP          cached_many
+
+cached_many_done:
+cached_one:
+	LEAQ  64(BX), R8
+	CMPQ  R8, SI
+	JGT   cached_one_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+
+cached_one_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      cached_one_open_done
+
+cached_one_open:
+	VMOVAPS Z0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Z1, 64(R10)
+	VPXOR   X1, X1, X1
+	ADDQ    $0x00000080, R10
+	DECL    R11
+	JNZ     cached_one_open
+
+cached_one_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	VCVTPH2PS    (R11), Z8
+	VFMADD231PS  Z8, Z11, Z0
+	VCVTPH2PS    32(R11), Z9
+	VFMADD231PS  Z9, Z11, Z1
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           cached_one_close_done
+
+cached_one_close:
+	SUBQ      $0x00000080, R10
+	VCVTPS2PH $0x00, Z0, Y0
+	VCVTPH2PS Y0, Z0
+	VCVTPS2PH $0x00, Z1, Y1
+	VCVTPH2PS Y1, Z1
+	VADDPS    (R10), Z0, Z0
+	VADDPS    64(R10), Z1, Z1
+	DECL      R11
+	JNZ       cached_one_close
+
+cached_one_close_done:
+	ADDQ         $0x10, R9
+	CMPQ         R9, DX
+	JNE          cached_one_term
+	VCMPPS       $0x03, Z0, Z0, K1
+	VMOVAPS      Z12, K1, Z0
+	VCVTPS2PH    $0x00, Z0, Y0
+	VCMPPS       $0x03, Z1, Z1, K1
+	VMOVAPS      Z12, K1, Z1
+	VCVTPS2PH    $0x00, Z1, Y1
+	VINSERTF64X4 $0x01, Y1, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	ADDQ         $0x00000040, AX
+	MOVQ         R8, BX
+	JMP          cached_one
+
+cached_one_done:
+	VZEROUPPER
+	RET
+
+stream:
+stream_many:
+	LEAQ  256(BX), R8
+	CMPQ  R8, SI
+	JGT   stream_many_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+	VPXOR X2, X2, X2
+	VPXOR X3, X3, X3
+	VPXOR X4, X4, X4
+	VPXOR X5, X5, X5
+	VPXOR X6, X6, X6
+	VPXOR X7, X7, X7
+
+stream_many_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      stream_many_open_done
+
+stream_many_open:
+	VMOVAPS Z0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Z1, 64(R10)
+	VPXOR   X1, X1, X1
+	VMOVAPS Z2, 128(R10)
+	VPXOR   X2, X2, X2
+	VMOVAPS Z3, 192(R10)
+	VPXOR   X3, X3, X3
+	VMOVAPS Z4, 256(R10)
+	VPXOR   X4, X4, X4
+	VMOVAPS Z5, 320(R10)
+	VPXOR   X5, X5, X5
+	VMOVAPS Z6, 384(R10)
+	VPXOR   X6, X6, X6
+	VMOVAPS Z7, 448(R10)
+	VPXOR   X7, X7, X7
+	ADDQ    $0x00000200, R10
+	DECL    R11
+	JNZ     stream_many_open
+
+stream_many_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	PREFETCHT0   384(R11)
+	PREFETCHT0   448(R11)
+	VCVTPH2PS    (R11), Z8
+	VFMADD231PS  Z8, Z11, Z0
+	VCVTPH2PS    32(R11), Z9
+	VFMADD231PS  Z9, Z11, Z1
+	VCVTPH2PS    64(R11), Z8
+	VFMADD231PS  Z8, Z11, Z2
+	VCVTPH2PS    96(R11), Z9
+	VFMADD231PS  Z9, Z11, Z3
+	VCVTPH2PS    128(R11), Z8
+	VFMADD231PS  Z8, Z11, Z4
+	VCVTPH2PS    160(R11), Z9
+	VFMADD231PS  Z9, Z11, Z5
+	VCVTPH2PS    192(R11), Z8
+	VFMADD231PS  Z8, Z11, Z6
+	VCVTPH2PS    224(R11), Z9
+	VFMADD231PS  Z9, Z11, Z7
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           stream_many_close_done
+
+stream_many_close:
+	SUBQ      $0x00000200, R10
+	VCVTPS2PH $0x00, Z0, Y0
+	VCVTPH2PS Y0, Z0
+	VCVTPS2PH $0x00, Z1, Y1
+	VCVTPH2PS Y1, Z1
+	VCVTPS2PH $0x00, Z2, Y2
+	VCVTPH2PS Y2, Z2
+	VCVTPS2PH $0x00, Z3, Y3
+	VCVTPH2PS Y3, Z3
+	VCVTPS2PH $0x00, Z4, Y4
+	VCVTPH2PS Y4, Z4
+	VCVTPS2PH $0x00, Z5, Y5
+	VCVTPH2PS Y5, Z5
+	VCVTPS2PH $0x00, Z6, Y6
+	VCVTPH2PS Y6, Z6
+	VCVTPS2PH $0x00, Z7, Y7
+	VCVTPH2PS Y7, Z7
+	VADDPS    (R10), Z0, Z0
+	VADDPS    64(R10), Z1, Z1
+	VADDPS    128(R10), Z2, Z2
+	VADDPS    192(R10), Z3, Z3
+	VADDPS    256(R10), Z4, Z4
+	VADDPS    320(R10), Z5, Z5
+	VADDPS    384(R10), Z6, Z6
+	VADDPS    448(R10), Z7, Z7
+	DECL      R11
+	JNZ       stream_many_close
+
+stream_many_close_done:
+	ADDQ         $0x10, R9
+	CMPQ         R9, DX
+	JNE          stream_many_term
+	VCMPPS       $0x03, Z0, Z0, K1
+	VMOVAPS      Z12, K1, Z0
+	VCVTPS2PH    $0x00, Z0, Y0
+	VCMPPS       $0x03, Z1, Z1, K1
+	VMOVAPS      Z12, K1, Z1
+	VCVTPS2PH    $0x00, Z1, Y1
+	VINSERTF64X4 $0x01, Y1, Z0, Z0
+	VMOVNTPS     Z0, (AX)
+	VCMPPS       $0x03, Z2, Z2, K1
+	VMOVAPS      Z12, K1, Z2
+	VCVTPS2PH    $0x00, Z2, Y2
+	VCMPPS       $0x03, Z3, Z3, K1
+	VMOVAPS      Z12, K1, Z3
+	VCVTPS2PH    $0x00, Z3, Y3
+	VINSERTF64X4 $0x01, Y3, Z2, Z2
+	VMOVNTPS     Z2, 64(AX)
+	VCMPPS       $0x03, Z4, Z4, K1
+	VMOVAPS      Z12, K1, Z4
+	VCVTPS2PH    $0x00, Z4, Y4
+	VCMPPS       $0x03, Z5, Z5, K1
+	VMOVAPS      Z12, K1, Z5
+	VCVTPS2PH    $0x00, Z5, Y5
+	VINSERTF64X4 $0x01, Y5, Z4, Z4
+	VMOVNTPS     Z4, 128(AX)
+	VCMPPS       $0x03, Z6, Z6, K1
+	VMOVAPS      Z12, K1, Z6
+	VCVTPS2PH    $0x00, Z6, Y6
+	VCMPPS       $0x03, Z7, Z7, K1
+	VMOVAPS      Z12, K1, Z7
+	VCVTPS2PH    $0x00, Z7, Y7
+	VINSERTF64X4 $0x01, Y7, Z6, Z6
+	VMOVNTPS     Z6, 192(AX)
+	ADDQ         $0x00000100, AX
+	MOVQ         R8, BX
+	JMP          stream_many
+
+stream_many_done:
+stream_one:
+	LEAQ  64(BX), R8
+	CMPQ  R8, SI
+	JGT   stream_one_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+
+stream_one_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      stream_one_open_done
+
+stream_one_open:
+	VMOVAPS Z0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Z1, 64(R10)
+	VPXOR   X1, X1, X1
+	ADDQ    $0x00000080, R10
+	DECL    R11
+	JNZ     stream_one_open
+
+stream_one_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	VCVTPH2PS    (R11), Z8
+	VFMADD231PS  Z8, Z11, Z0
+	VCVTPH2PS    32(R11), Z9
+	VFMADD231PS  Z9, Z11, Z1
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           stream_one_close_done
+
+stream_one_close:
+	SUBQ      $0x00000080, R10
+	VCVTPS2PH $0x00, Z0, Y0
+	VCVTPH2PS Y0, Z0
+	VCVTPS2PH $0x00, Z1, Y1
+	VCVTPH2PS Y1, Z1
+	VADDPS    (R10), Z0, Z0
+	VADDPS    64(R10), Z1, Z1
+	DECL      R11
+	JNZ       stream_one_close
+
+stream_one_close_done:
+	ADDQ         $0x10, R9
+	CMPQ         R9, DX
+	JNE          stream_one_term
+	VCMPPS       $0x03, Z0, Z0, K1
+	VMOVAPS      Z12, K1, Z0
+	VCVTPS2PH    $0x00, Z0, Y0
+	VCMPPS       $0x03, Z1, Z1, K1
+	VMOVAPS      Z12, K1, Z1
+	VCVTPS2PH    $0x00, Z1, Y1
+	VINSERTF64X4 $0x01, Y1, Z0, Z0
+	VMOVNTPS     Z0, (AX)
+	ADDQ         $0x00000040, AX
+	MOVQ         R8, BX
+	JMP          stream_one
+
+stream_one_done:
+	VZEROUPPER
+	RET
+
+// func sumFP32AVX512(dst *byte, terms *byte, count int, from int64, to int64, stream bool)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·sumFP32AVX512(SB), $1088-41
+	MOVQ         dst+0(FP), AX
+	MOVQ         terms+8(FP), CX
+	MOVQ         count+16(FP), DX
+	MOVQ         from+24(FP), BX
+	MOVQ         to+32(FP), SI
+	IMUL3Q       $0x10, DX, DX
+	ADDQ         CX, DX
+	MOVL         $0x7fffffff, DI
+	VMOVD        DI, X12
+	VPBROADCASTD X12, Z12
+
+	// The accumulators of the enclosing groups wait in an aligned part of the frame.
+	LEAQ  63(SP), DI
+	ANDQ  $-64, DI
+	MOVB  stream+40(FP), R8
+	TESTB R8, R8
+	JNZ   stream
+
+cached_many:
+	LEAQ  512(BX), R8
+	CMPQ  R8, SI
+	JGT   cached_many_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+	VPXOR X2, X2, X2
+	VPXOR X3, X3, X3
+	VPXOR X4, X4, X4
+	VPXOR X5, X5, X5
+	VPXOR X6, X6, X6
+	VPXOR X7, X7, X7
+
+cached_many_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      cached_many_open_done
+
+cached_many_open:
+	VMOVAPS Z0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Z1, 64(R10)
+	VPXOR   X1, X1, X1
+	VMOVAPS Z2, 128(R10)
+	VPXOR   X2, X2, X2
+	VMOVAPS Z3, 192(R10)
+	VPXOR   X3, X3, X3
+	VMOVAPS Z4, 256(R10)
+	VPXOR   X4, X4, X4
+	VMOVAPS Z5, 320(R10)
+	VPXOR   X5, X5, X5
+	VMOVAPS Z6, 384(R10)
+	VPXOR   X6, X6, X6
+	VMOVAPS Z7, 448(R10)
+	VPXOR   X7, X7, X7
+	ADDQ    $0x00000200, R10
+	DECL    R11
+	JNZ     cached_many_open
+
+cached_many_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	PREFETCHT0   384(R11)
+	PREFETCHT0   448(R11)
+	PREFETCHT0   512(R11)
+	PREFETCHT0   576(R11)
+	PREFETCHT0   640(R11)
+	PREFETCHT0   704(R11)
+	VFMADD231PS  (R11), Z11, Z0
+	VFMADD231PS  64(R11), Z11, Z1
+	VFMADD231PS  128(R11), Z11, Z2
+	VFMADD231PS  192(R11), Z11, Z3
+	VFMADD231PS  256(R11), Z11, Z4
+	VFMADD231PS  320(R11), Z11, Z5
+	VFMADD231PS  384(R11), Z11, Z6
+	VFMADD231PS  448(R11), Z11, Z7
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           cached_many_close_done
+
+cached_many_close:
+	SUBQ   $0x00000200, R10
+	VADDPS (R10), Z0, Z0
+	VADDPS 64(R10), Z1, Z1
+	VADDPS 128(R10), Z2, Z2
+	VADDPS 192(R10), Z3, Z3
+	VADDPS 256(R10), Z4, Z4
+	VADDPS 320(R10), Z5, Z5
+	VADDPS 384(R10), Z6, Z6
+	VADDPS 448(R10), Z7, Z7
+	DECL   R11
+	JNZ    cached_many_close
+
+cached_many_close_done:
+	ADDQ    $0x10, R9
+	CMPQ    R9, DX
+	JNE     cached_many_term
+	VCMPPS  $0x03, Z0, Z0, K1
+	VMOVAPS Z12, K1, Z0
+	VMOVUPS Z0, (AX)
+	VCMPPS  $0x03, Z1, Z1, K1
+	VMOVAPS Z12, K1, Z1
+	VMOVUPS Z1, 64(AX)
+	VCMPPS  $0x03, Z2, Z2, K1
+	VMOVAPS Z12, K1, Z2
+	VMOVUPS Z2, 128(AX)
+	VCMPPS  $0x03, Z3, Z3, K1
+	VMOVAPS Z12, K1, Z3
+	VMOVUPS Z3, 192(AX)
+	VCMPPS  $0x03, Z4, Z4, K1
+	VMOVAPS Z12, K1, Z4
+	VMOVUPS Z4, 256(AX)
+	VCMPPS  $0x03, Z5, Z5, K1
+	VMOVAPS Z12, K1, Z5
+	VMOVUPS Z5, 320(AX)
+	VCMPPS  $0x03, Z6, Z6, K1
+	VMOVAPS Z12, K1, Z6
+	VMOVUPS Z6, 384(AX)
+	VCMPPS  $0x03, Z7, Z7, K1
+	VMOVAPS Z12, K1, Z7
+	VMOVUPS Z7, 448(AX)
+	ADDQ    $0x00000200, AX
+	MOVQ    R8, BX
+	JMP     cached_many
+
+cached_many_done:
+cached_one:
+	LEAQ  64(BX), R8
+	CMPQ  R8, SI
+	JGT   cached_one_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+
+cached_one_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      cached_one_open_done
+
+cached_one_open:
+	VMOVAPS Z0, (R10)
+	VPXOR   X0, X0, X0
+	ADDQ    $0x00000040, R10
+	DECL    R11
+	JNZ     cached_one_open
+
+cached_one_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	VFMADD231PS  (R11), Z11, Z0
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           cached_one_close_done
+
+cached_one_close:
+	SUBQ   $0x00000040, R10
+	VADDPS (R10), Z0, Z0
+	DECL   R11
+	JNZ    cached_one_close
+
+cached_one_close_done:
+	ADDQ    $0x10, R9
+	CMPQ    R9, DX
+	JNE     cached_one_term
+	VCMPPS  $0x03, Z0, Z0, K1
+	VMOVAPS Z12, K1, Z0
+	VMOVUPS Z0, (AX)
+	ADDQ    $0x00000040, AX
+	MOVQ    R8, BX
+	JMP     cached_one
+
+cached_one_done:
+	VZEROUPPER
+	RET
+
+stream:
+stream_many:
+	LEAQ  512(BX), R8
+	CMPQ  R8, SI
+	JGT   stream_many_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+	VPXOR X1, X1, X1
+	VPXOR X2, X2, X2
+	VPXOR X3, X3, X3
+	VPXOR X4, X4, X4
+	VPXOR X5, X5, X5
+	VPXOR X6, X6, X6
+	VPXOR X7, X7, X7
+
+stream_many_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      stream_many_open_done
+
+stream_many_open:
+	VMOVAPS Z0, (R10)
+	VPXOR   X0, X0, X0
+	VMOVAPS Z1, 64(R10)
+	VPXOR   X1, X1, X1
+	VMOVAPS Z2, 128(R10)
+	VPXOR   X2, X2, X2
+	VMOVAPS Z3, 192(R10)
+	VPXOR   X3, X3, X3
+	VMOVAPS Z4, 256(R10)
+	VPXOR   X4, X4, X4
+	VMOVAPS Z5, 320(R10)
+	VPXOR   X5, X5, X5
+	VMOVAPS Z6, 384(R10)
+	VPXOR   X6, X6, X6
+	VMOVAPS Z7, 448(R10)
+	VPXOR   X7, X7, X7
+	ADDQ    $0x00000200, R10
+	DECL    R11
+	JNZ     stream_many_open
+
+stream_many_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	PREFETCHT0   320(R11)
+	PREFETCHT0   384(R11)
+	PREFETCHT0   448(R11)
+	PREFETCHT0   512(R11)
+	PREFETCHT0   576(R11)
+	PREFETCHT0   640(R11)
+	PREFETCHT0   704(R11)
+	VFMADD231PS  (R11), Z11, Z0
+	VFMADD231PS  64(R11), Z11, Z1
+	VFMADD231PS  128(R11), Z11, Z2
+	VFMADD231PS  192(R11), Z11, Z3
+	VFMADD231PS  256(R11), Z11, Z4
+	VFMADD231PS  320(R11), Z11, Z5
+	VFMADD231PS  384(R11), Z11, Z6
+	VFMADD231PS  448(R11), Z11, Z7
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           stream_many_close_done
+
+stream_many_close:
+	SUBQ   $0x00000200, R10
+	VADDPS (R10), Z0, Z0
+	VADDPS 64(R10), Z1, Z1
+	VADDPS 128(R10), Z2, Z2
+	VADDPS 192(R10), Z3, Z3
+	VADDPS 256(R10), Z4, Z4
+	VADDPS 320(R10), Z5, Z5
+	VADDPS 384(R10), Z6, Z6
+	VADDPS 448(R10), Z7, Z7
+	DECL   R11
+	JNZ    stream_many_close
+
+stream_many_close_done:
+	ADDQ     $0x10, R9
+	CMPQ     R9, DX
+	JNE      stream_many_term
+	VCMPPS   $0x03, Z0, Z0, K1
+	VMOVAPS  Z12, K1, Z0
+	VMOVNTPS Z0, (AX)
+	VCMPPS   $0x03, Z1, Z1, K1
+	VMOVAPS  Z12, K1, Z1
+	VMOVNTPS Z1, 64(AX)
+	VCMPPS   $0x03, Z2, Z2, K1
+	VMOVAPS  Z12, K1, Z2
+	VMOVNTPS Z2, 128(AX)
+	VCMPPS   $0x03, Z3, Z3, K1
+	VMOVAPS  Z12, K1, Z3
+	VMOVNTPS Z3, 192(AX)
+	VCMPPS   $0x03, Z4, Z4, K1
+	VMOVAPS  Z12, K1, Z4
+	VMOVNTPS Z4, 256(AX)
+	VCMPPS   $0x03, Z5, Z5, K1
+	VMOVAPS  Z12, K1, Z5
+	VMOVNTPS Z5, 320(AX)
+	VCMPPS   $0x03, Z6, Z6, K1
+	VMOVAPS  Z12, K1, Z6
+	VMOVNTPS Z6, 384(AX)
+	VCMPPS   $0x03, Z7, Z7, K1
+	VMOVAPS  Z12, K1, Z7
+	VMOVNTPS Z7, 448(AX)
+	ADDQ     $0x00000200, AX
+	MOVQ     R8, BX
+	JMP      stream_many
+
+stream_many_done:
+stream_one:
+	LEAQ  64(BX), R8
+	CMPQ  R8, SI
+	JGT   stream_one_done
+	MOVQ  CX, R9
+	MOVQ  DI, R10
+	VPXOR X0, X0, X0
+
+stream_one_term:
+	MOVBLZX 12(R9), R11
+	TESTL   R11, R11
+	JZ      stream_one_open_done
+
+stream_one_open:
+	VMOVAPS Z0, (R10)
+	VPXOR   X0, X0, X0
+	ADDQ    $0x00000040, R10
+	DECL    R11
+	JNZ     stream_one_open
+
+stream_one_open_done:
+	MOVQ         (R9), R11
+	ADDQ         BX, R11
+	VBROADCASTSS 8(R9), Z11
+	PREFETCHT0   256(R11)
+	VFMADD231PS  (R11), Z11, Z0
+	MOVBLZX      13(R9), R11
+	TESTL        R11, R11
+	JZ           stream_one_close_done
+
+stream_one_close:
+	SUBQ   $0x00000040, R10
+	VADDPS (R10), Z0, Z0
+	DECL   R11
+	JNZ    stream_one_close
+
+stream_one_close_done:
+	ADDQ     $0x10, R9
+	CMPQ     R9, DX
+	JNE      stream_one_term
+	VCMPPS   $0x03, Z0, Z0, K1
+	VMOVAPS  Z12, K1, Z0
+	VMOVNTPS Z0, (AX)
+	ADDQ     $0x00000040, AX
+	MOVQ     R8, BX
+	JMP      stream_one
 
 stream_one_done:
 	VZEROUPPER

@@ -4,6 +4,8 @@ import (
 	"math"
 	"math/big"
 	"sort"
+
+	"github.com/shunter-ep/shunter/internal/layout"
 )
 
 // The model shares no code with the routines. It holds FP32 values in float64s,
@@ -73,6 +75,50 @@ func modelBF16(v float64) uint16 {
 	return code
 }
 
+func decodeFP16(x uint16) float64 {
+	v := magnitude(int(x&0x7FFF), 10, 15)
+	if x&0x7FFF >= 0x7C00 {
+		v = map[bool]float64{true: math.Inf(1), false: math.NaN()}[x&0x3FF == 0]
+	}
+	return math.Copysign(v, -float64(x>>15)+0.5)
+}
+
+func modelFP16(v float64) uint16 {
+	if math.IsNaN(v) {
+		return 0x7FFF
+	}
+	code := uint16(nearest(math.Abs(v), 0x7C00, func(code int) float64 { return magnitude(code, 10, 15) }))
+	if math.Signbit(v) {
+		code |= 0x8000
+	}
+	return code
+}
+
+// decode returns value i of a row, in which an FP32 value takes two words.
+func decode(e layout.Element, row []uint16, i int) float64 {
+	switch e {
+	case layout.ElementBF16:
+		return decodeBF16(row[i])
+	case layout.ElementFP16:
+		return decodeFP16(row[i])
+	}
+	return float64(math.Float32frombits(uint32(row[2*i]) | uint32(row[2*i+1])<<16))
+}
+
+// encode rounds v to the words of one value.
+func encode(e layout.Element, v float64) []uint16 {
+	switch {
+	case e == layout.ElementBF16:
+		return []uint16{modelBF16(v)}
+	case e == layout.ElementFP16:
+		return []uint16{modelFP16(v)}
+	case math.IsNaN(v):
+		return []uint16{0xFFFF, 0x7FFF}
+	}
+	bits := math.Float32bits(float32(v))
+	return []uint16{uint16(bits), uint16(bits >> 16)}
+}
+
 func modelFP8(v float64) byte {
 	if math.IsNaN(v) {
 		return 0x7F
@@ -84,22 +130,21 @@ func modelFP8(v float64) byte {
 	return code
 }
 
-func modelSum(terms []Term, rows [][]uint16, n int) []uint16 {
-	out := make([]uint16, n)
-	for i := range out {
+func modelSum(e layout.Element, terms []Term, rows [][]uint16, n int) (out []uint16) {
+	for i := range n {
 		var acc float64
 		var stack []float64
 		for j, t := range terms {
 			for range t.Open {
 				stack, acc = append(stack, acc), 0
 			}
-			acc = modelFMA(float64(t.Weight), decodeBF16(rows[j][i]), acc)
+			acc = modelFMA(float64(t.Weight), decode(e, rows[j], i), acc)
 			for range t.Close {
-				acc = modelFMA(1, decodeBF16(modelBF16(acc)), stack[len(stack)-1])
+				acc = modelFMA(1, decode(e, encode(e, acc), 0), stack[len(stack)-1])
 				stack = stack[:len(stack)-1]
 			}
 		}
-		out[i] = modelBF16(acc)
+		out = append(out, encode(e, acc)...)
 	}
 	return out
 }

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
@@ -93,32 +94,32 @@ const maxDepth = 2
 
 // Term is one row of a sum, with the brackets around it.
 type Term struct {
-	// Row is the address of the BF16 values, which is a multiple of 2.
+	// Row is the address of the values, which is a multiple of their size.
 	Row mem.Addr
 	// Weight multiplies the row.
 	Weight float32
 	// Open is the number of groups that start before this term, and Close is
-	// the number that end after it. A group's sum is rounded to BF16.
+	// the number that end after it. A group's sum is rounded to the rows' type.
 	Open, Close uint8
 }
 
-// Sum writes n BF16 values to dst, which is a multiple of 2. Each is worked out
-// in FP32 as follows:
+// Sum writes n values to dst, which is a multiple of their size. They and the rows
+// are of type e, which is BF16, FP16 or FP32. Each is worked out in FP32 as follows:
 //
 //	acc = +0
 //	for each term:
 //		Open times:  push acc; acc = +0
 //		acc = fma(Weight, x, acc)
-//		Close times: acc = pop + bf16(acc)
-//	dst = bf16(acc)
+//		Close times: acc = pop + e(acc)
+//	dst = e(acc)
 //
-// Rounding is to nearest even, denormals are kept and every NaN becomes 0x7FFF,
-// which is how PTX defines fma.rn.f32 and cvt.rn.bf16.f32. Sum panics if groups
+// Rounding is to nearest even, denormals are kept and every NaN gets all bits but
+// the sign, which is how PTX defines fma.rn.f32 and cvt.rn. Sum panics if groups
 // nest more than two deep, or if a term closes a group that is not open.
 //
 // The destination may be one of the rows, but may not overlap one otherwise.
 // Stream is as for Copy.
-func (s *Set) Sum(dst mem.Addr, terms []Term, n int, stream bool) {
+func (s *Set) Sum(dst mem.Addr, e layout.Element, terms []Term, n int, stream bool) {
 	depth := 0
 	for i, t := range terms {
 		depth += int(t.Open)
@@ -129,10 +130,10 @@ func (s *Set) Sum(dst mem.Addr, terms []Term, n int, stream bool) {
 		depth -= int(t.Close)
 	}
 	if len(terms) == 0 {
-		clear(mem.Slice[uint16](dst, n))
+		clear(mem.Slice[byte](dst, n*int(e.Bytes())))
 		return
 	}
-	s.isa.sum(dst, terms, n, stream)
+	s.isa.sum(dst, e, terms, n, stream)
 }
 
 // castBlock is the number of channels that share a scale.

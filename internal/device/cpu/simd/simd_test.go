@@ -12,6 +12,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
@@ -96,6 +97,27 @@ func drawValues(t *rapid.T) func(n int) []uint16 {
 	}
 }
 
+var summed = []layout.Element{layout.ElementBF16, layout.ElementFP16, layout.ElementFP32}
+
+// drawRows is drawValues for any type. An FP32 value has a BF16 in its high half, and an
+// FP16 value has the same mantissa, with the exponent wrapped into its own range.
+func drawRows(t *rapid.T, e layout.Element) func(n int) []uint16 {
+	values, r := drawValues(t), drawRand(t)
+	return func(n int) (row []uint16) {
+		for _, x := range values(n) {
+			extra := uint16(r.Uint32() * r.Uint32N(2))
+			switch e {
+			case layout.ElementFP16:
+				x = x&0x8000 | (x>>7&0xFF+15*(x>>13&1^x>>14&1))%32<<10 | x&0x7F<<3 | extra&7
+			case layout.ElementFP32:
+				row = append(row, extra)
+			}
+			row = append(row, x)
+		}
+		return row
+	}
+}
+
 var weights = rapid.OneOf(
 	rapid.Just[float32](1),
 	rapid.Float32Range(-2, 2),
@@ -105,16 +127,16 @@ var weights = rapid.OneOf(
 )
 
 // checkSum compares every set with want, into dst and then in place.
-func checkSum(t failer, sets []*Set, terms []Term, rows [][]uint16, want []uint16, nextPlace func() place) {
+func checkSum(t failer, sets []*Set, e layout.Element, terms []Term, rows [][]uint16, want []uint16, nextPlace func() place) {
 	t.Helper()
 	for i, row := range rows {
 		terms[i].Row = guardedCopy(t, row, nextPlace()).addr
 	}
-	dst := newGuarded(t, 2*len(want), nextPlace())
+	dst, n := newGuarded(t, 2*len(want), nextPlace()), 2*len(want)/int(e.Bytes())
 	for _, s := range sets {
 		for _, stream := range []bool{false, true} {
 			dst.wipe()
-			s.Sum(dst.addr, terms, len(want), stream)
+			s.Sum(dst.addr, e, terms, n, stream)
 			s.Fence()
 			expect(t, fmt.Sprintf("%s, stream %t", s.Name(), stream), dst, want)
 		}
@@ -122,7 +144,7 @@ func checkSum(t failer, sets []*Set, terms []Term, rows [][]uint16, want []uint1
 			inPlace := slices.Clone(terms)
 			inPlace[0].Row = dst.addr
 			copy(dst.bytes(), mem.Bytes(rows[0]))
-			s.Sum(dst.addr, inPlace, len(want), false)
+			s.Sum(dst.addr, e, inPlace, n, false)
 			expect(t, s.Name()+" in place", dst, want)
 		}
 	}
@@ -131,10 +153,16 @@ func checkSum(t failer, sets []*Set, terms []Term, rows [][]uint16, want []uint1
 func atEnd() place { return place{atEnd: true} }
 
 func TestSum(t *testing.T) {
-	sets := allSets(t)
+	for _, e := range summed {
+		t.Run([]string{"BF16", "FP16", "FP32"}[e], func(t *testing.T) { testSum(t, e) })
+	}
+}
+
+func testSum(t *testing.T, e layout.Element) {
+	sets, size := allSets(t), int(e.Bytes())
 	rapid.Check(t, func(t *rapid.T) {
 		n := rapid.OneOf(rapid.IntRange(0, 70), rapid.IntRange(128, 600)).Draw(t, "n")
-		values := drawValues(t)
+		values := drawRows(t, e)
 		terms := make([]Term, rapid.IntRange(0, 10).Draw(t, "terms"))
 		var rows [][]uint16
 		var depth uint8
@@ -145,7 +173,7 @@ func TestSum(t *testing.T) {
 			terms[i] = Term{Weight: weights.Draw(t, "weight"), Open: opens, Close: closes}
 			rows = append(rows, values(n))
 		}
-		checkSum(t, sets, terms, rows, modelSum(terms, rows, n), func() place { return drawPlace(t, 2) })
+		checkSum(t, sets, e, terms, rows, modelSum(e, terms, rows, n), func() place { return drawPlace(t, size) })
 	})
 }
 
@@ -162,7 +190,7 @@ func TestSumOfManyTerms(t *testing.T) {
 	for i := 0; i < len(terms); i += 10 {
 		terms[i].Open, terms[i+4].Close, terms[i+5].Open, terms[i+9].Close = 2, 1, 1, 2
 	}
-	checkSum(t, allSets(t), terms, rows, modelSum(terms, rows, n), atEnd)
+	checkSum(t, allSets(t), layout.ElementBF16, terms, rows, modelSum(layout.ElementBF16, terms, rows, n), atEnd)
 }
 
 func everyBF16() []uint16 {
@@ -173,10 +201,12 @@ func everyBF16() []uint16 {
 	return all
 }
 
-func TestSumOfEveryBF16(t *testing.T) {
-	for _, weight := range []float32{1, 1.5} {
-		terms, rows := []Term{{Weight: weight}}, [][]uint16{everyBF16()}
-		checkSum(t, allSets(t), terms, rows, modelSum(terms, rows, 1<<16), atEnd)
+func TestSumOfEveryValue(t *testing.T) {
+	for _, e := range []layout.Element{layout.ElementBF16, layout.ElementFP16} {
+		for _, weight := range []float32{1, 1.5} {
+			terms, rows := []Term{{Weight: weight}}, [][]uint16{everyBF16()}
+			checkSum(t, allSets(t), e, terms, rows, modelSum(e, terms, rows, 1<<16), atEnd)
+		}
 	}
 }
 
@@ -211,10 +241,10 @@ func TestSumKnownValues(t *testing.T) {
 			for _, x := range c.xs {
 				rows = append(rows, slices.Repeat([]uint16{x}, n))
 			}
-			if got := modelSum(c.terms, rows, 1)[0]; got != c.want {
+			if got := modelSum(layout.ElementBF16, c.terms, rows, 1)[0]; got != c.want {
 				t.Errorf("the model gives %#04x, want %#04x", got, c.want)
 			}
-			checkSum(t, allSets(t), c.terms, rows, slices.Repeat([]uint16{c.want}, n), atEnd)
+			checkSum(t, allSets(t), layout.ElementBF16, c.terms, rows, slices.Repeat([]uint16{c.want}, n), atEnd)
 		})
 	}
 }
@@ -227,7 +257,7 @@ func TestSumPanicsOnBadBrackets(t *testing.T) {
 					t.Errorf("%v: panic is %q, want one about the depth", terms, got)
 				}
 			}()
-			allSets(t)[0].Sum(0, terms, 0, false)
+			allSets(t)[0].Sum(0, layout.ElementBF16, terms, 0, false)
 		}()
 	}
 }
@@ -301,7 +331,9 @@ func TestNothingAllocates(t *testing.T) {
 	for _, s := range allSets(t) {
 		allocs := testing.AllocsPerRun(10, func() {
 			s.Copy([]mem.Addr{b, c}, a, 1001, true)
-			s.Sum(a, []Term{{Row: b, Weight: 2, Open: 1}, {Row: c, Weight: 1, Close: 1}}, 1001, true)
+			for _, e := range summed {
+				s.Sum(a, e, []Term{{Row: b, Weight: 2, Open: 1}, {Row: c, Weight: 1, Close: 1}}, 2002/int(e.Bytes()), true)
+			}
 			s.Cast(b, c, a, 1001, true)
 			s.Fence()
 		})

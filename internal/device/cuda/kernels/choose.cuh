@@ -24,11 +24,11 @@ SHUNTER_INLINE Choice choose(const Params& p, int token, int slot, int* first_ba
   const int index = token * terms_of(p).top_k + slot;
   const bool shorthanded = roster_of(p).shorthanded;
   Choice choice = {};
-  choice.slot = slot, choice.expert = kNoExpert;
+  choice.slot = slot, choice.id = choice.expert = kNoExpert;
   if (has(p, kMasked)) {
     if (p.call.mask[index]) choice.expert = choice.rank = slot;
   } else if (const int64_t id = p.call.ids[index]; id >= 0 && id < terms_of(p).experts) {
-    choice.expert = id, choice.rank = owner_of(id, p.group.ranks, terms_of(p).experts);
+    choice.id = choice.expert = id, choice.rank = owner_of(id, p.group.ranks, terms_of(p).experts);
   } else if (id != -1) {
     atomicMin(first_bad, index);
   }
@@ -176,6 +176,7 @@ SHUNTER_INLINE void route_wide(const Params& p, int token, int32_t* counts, Chos
   for (int slot = lane_id(); slot < top_k; slot += kLanes) {
     Routed me = {choice_at(slot)};
     const bool goes = me.choice.expert != kNoExpert;
+    me.choice.id = choose(p, token, slot, first_bad).id;
     if (goes) me.choice.marks = kOnlyChoice, me.choice.place = all[slot].leads ? kPlaceFirst : 0, add_counts(p, me.choice, counts);
     for (int k = 0; k < top_k; k++) {
       const Chosen them = all[k];

@@ -1,10 +1,11 @@
 // Fan-in: a warp reads the same piece of several rows, sums them in FP32 and
-// writes one piece of BF16.
+// writes one piece of the same type.
 //
 // A summer is used by a whole warp. Its sum takes a function that gives the
 // term with each number below n, or a term without a row to leave it out.
 #pragma once
 
+#include "element.cuh"
 #include "work.cuh"
 
 namespace shunter {
@@ -13,7 +14,7 @@ struct Term {
   const char* row = nullptr;
   float weight = 1;
   // brackets counts the groups that open before the term, and from kClose those
-  // that close after it. A group's sum is rounded to BF16.
+  // that close after it. A group's sum is rounded to the rows' type.
   uint32_t brackets = 0;
 };
 
@@ -21,9 +22,11 @@ constexpr uint32_t kClose = 4;
 
 // Sums holds the running sums of that many pairs of values. Without kNested the
 // terms have no brackets, which saves two thirds of the registers.
-template <int kPairs, bool kNested>
+template <class Type, int kPairs, bool kNested>
 class Sums {
  public:
+  SHUNTER_INLINE explicit Sums(Type type) : type_(type) {}
+
   SHUNTER_INLINE void add(const uint32_t (&pairs)[kPairs], float weight, uint32_t brackets) {
     if constexpr (kNested) {
 #pragma unroll 1
@@ -31,8 +34,8 @@ class Sums {
     }
 #pragma unroll
     for (int i = 0; i < kPairs; i++) {
-      sum_[2 * i] = __fmaf_rn(weight, low(pairs[i]), sum_[2 * i]);
-      sum_[2 * i + 1] = __fmaf_rn(weight, high(pairs[i]), sum_[2 * i + 1]);
+      sum_[2 * i] = __fmaf_rn(weight, type_.low(pairs[i]), sum_[2 * i]);
+      sum_[2 * i + 1] = __fmaf_rn(weight, type_.high(pairs[i]), sum_[2 * i + 1]);
     }
     if constexpr (kNested) {
 #pragma unroll 1
@@ -40,13 +43,10 @@ class Sums {
     }
   }
 
-  SHUNTER_INLINE uint32_t pair(int i) const { return ptx::pack_bf16(sum_[2 * i], sum_[2 * i + 1]); }
+  SHUNTER_INLINE uint32_t pair(int i) const { return type_.pack(sum_[2 * i], sum_[2 * i + 1]); }
   SHUNTER_INLINE uint4 vector(int i) const { return make_uint4(pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)); }
 
  private:
-  SHUNTER_INLINE static float low(uint32_t pair) { return __uint_as_float(pair << 16); }
-  SHUNTER_INLINE static float high(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
-
   SHUNTER_INLINE void open() {
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; i++) {
@@ -60,13 +60,14 @@ class Sums {
 #pragma unroll
     for (int i = 0; i < kPairs; i++) {
       const uint32_t rounded = pair(i);
-      sum_[2 * i] = __fadd_rn(inner_[2 * i], low(rounded));
-      sum_[2 * i + 1] = __fadd_rn(inner_[2 * i + 1], high(rounded));
+      sum_[2 * i] = __fadd_rn(inner_[2 * i], type_.low(rounded));
+      sum_[2 * i + 1] = __fadd_rn(inner_[2 * i + 1], type_.high(rounded));
       inner_[2 * i] = outer_[2 * i];
       inner_[2 * i + 1] = outer_[2 * i + 1];
     }
   }
 
+  const Type type_;
   float sum_[2 * kPairs] = {}, inner_[2 * kPairs] = {}, outer_[2 * kPairs] = {};
 };
 
@@ -77,23 +78,23 @@ SHUNTER_INLINE void spread(uint4 vector, uint32_t* pairs) {
 // PlainSummer loads into registers, for any alignment and any number of terms.
 // A lane takes kVectors of 16 bytes from each row, and starts the loads of
 // several terms before it adds the first.
-template <int kVectors, bool kNested>
+template <class Type, int kVectors, bool kNested>
 class PlainSummer {
  public:
-  SHUNTER_INLINE explicit PlainSummer(const Params& p) : wide_(p.grain.width == 16) {}
+  SHUNTER_INLINE explicit PlainSummer(const Params& p) : type_(p), wide_(p.grain.width == 16) {}
 
   template <class TermOf>
   SHUNTER_INLINE void sum(char* to, Piece piece, int n, TermOf term_of) {
-    const int end = piece.offset + piece.bytes, step = wide_ ? kVectors * kLanes * 16 : kLanes * 2;
+    const int end = piece.offset + piece.bytes, step = wide_ ? kVectors * kLanes * 16 : kLanes * type_.bytes();
     Term mine;
     for (int base = piece.offset; base < end; base += step) {
-      Sums<4 * kVectors, kNested> sums;
-      const int offset = base + lane_id() * (wide_ ? 16 : 2);
+      Sums<Type, 4 * kVectors, kNested> sums(type_);
+      const int offset = base + lane_id() * (wide_ ? 16 : type_.bytes());
       for (int first = 0; first < n; first += kLanes) {
         if (base == piece.offset || n > kLanes) mine = first + lane_id() < n ? term_of(first + lane_id()) : Term{};
         for (uint32_t left = lanes_where(mine.row != nullptr); left;) left = add_batch(sums, mine, left, offset, end);
       }
-      if (!wide_ && offset < end) at<uint16_t>(to, offset) = uint16_t(sums.pair(0));
+      if (!wide_ && offset < end) store_one(to + offset, sums.pair(0));
 #pragma unroll
       for (int v = 0; v < kVectors; v++) {
         if (wide_ && offset + v * kLanes * 16 < end) at<uint4>(to, offset + v * kLanes * 16) = sums.vector(v);
@@ -104,14 +105,23 @@ class PlainSummer {
  private:
   static constexpr int kBatch = 8 / kVectors;
 
+  SHUNTER_INLINE uint32_t load_one(const char* from) const {
+    return type_.bytes() == 4 ? *reinterpret_cast<const uint32_t*>(from) : *reinterpret_cast<const uint16_t*>(from);
+  }
+
+  SHUNTER_INLINE void store_one(char* to, uint32_t word) const {
+    if (type_.bytes() == 4) at<uint32_t>(to, 0) = word;
+    else at<uint16_t>(to, 0) = uint16_t(word);
+  }
+
   // add_batch adds the terms of the first lanes in left, and returns the others.
-  SHUNTER_INLINE uint32_t add_batch(Sums<4 * kVectors, kNested>& sums, const Term& mine, uint32_t left, int offset, int end) {
+  SHUNTER_INLINE uint32_t add_batch(Sums<Type, 4 * kVectors, kNested>& sums, const Term& mine, uint32_t left, int offset, int end) {
     uint32_t pairs[kBatch][4 * kVectors] = {}, loading = left;
 #pragma unroll
     for (int i = 0; i < kBatch; i++, loading &= loading - 1) {
       if (!loading) break;
       const char* from = from_lane(mine.row, first_lane(loading)) + offset;
-      if (!wide_ && offset < end) pairs[i][0] = *reinterpret_cast<const uint16_t*>(from);
+      if (!wide_ && offset < end) pairs[i][0] = load_one(from);
 #pragma unroll
       for (int v = 0; v < kVectors; v++) {
         if (wide_ && offset + v * kLanes * 16 < end) spread(ptx::load16(from + v * kLanes * 16), &pairs[i][4 * v]);
@@ -125,6 +135,7 @@ class PlainSummer {
     return left;
   }
 
+  const Type type_;
   const bool wide_;
 };
 
@@ -132,10 +143,10 @@ class PlainSummer {
 
 // BulkSummer has the copy engine fill the warp's ring of stages in shared
 // memory, a chunk of one term in each. It takes at most a term per lane.
-template <bool kNested>
+template <class Type, bool kNested>
 class BulkSummer {
  public:
-  SHUNTER_INLINE explicit BulkSummer(const Params&) : ring_(ptx::dynamic_shared() + warp_id() * kSumStages * kSumChunkBytes) {
+  SHUNTER_INLINE explicit BulkSummer(const Params& p) : type_(p), ring_(ptx::dynamic_shared() + warp_id() * kSumStages * kSumChunkBytes) {
     __shared__ uint64_t barriers[kSumWarps][kSumStages];
     barriers_ = barriers[warp_id()];
     if (lane_id() < kSumStages) ptx::barrier_init(&barriers_[lane_id()], 1);
@@ -162,7 +173,7 @@ class BulkSummer {
     for (int ahead = 0; ahead < kSumStages; ahead++) load_into((stage_ + ahead) % kSumStages);
 
     for (int base = piece.offset; base < end; base += kSumChunkBytes) {
-      Sums<4 * kVectors, kNested> sums;
+      Sums<Type, 4 * kVectors, kNested> sums(type_);
       for (uint32_t left = terms; left; left &= left - 1) {
         const float weight = from_lane(mine.weight, first_lane(left));
         const uint32_t brackets = kNested ? from_lane(mine.brackets, first_lane(left)) : 0;
@@ -188,6 +199,7 @@ class BulkSummer {
  private:
   static constexpr int kVectors = kSumChunkBytes / (kLanes * 16);
 
+  const Type type_;
   unsigned char* const ring_;
   uint64_t* barriers_;
   int stage_ = 0;

@@ -90,6 +90,7 @@ constexpr int32_t kFaultOverflow = 4;
 constexpr int32_t kFaultUndispatched = 5;
 constexpr int32_t kFaultStale = 6;
 constexpr int32_t kFaultCramped = 7;
+constexpr int32_t kFaultChangedID = 8;
 constexpr int32_t kReasonBytes = 272;
 constexpr int32_t kPlaceWarps = 8;
 constexpr uint32_t kTokenStep = 2654435769;
@@ -425,7 +426,8 @@ struct Choice {
   uint16_t slot;
   uint16_t returns;
   uint16_t marks;
-  uint32_t unused10;
+  uint16_t id;
+  uint16_t unused11;
 };
 static_assert(offsetof(Choice, place) == 0);
 static_assert(offsetof(Choice, row) == 4);
@@ -437,7 +439,8 @@ static_assert(offsetof(Choice, node) == 20);
 static_assert(offsetof(Choice, slot) == 22);
 static_assert(offsetof(Choice, returns) == 24);
 static_assert(offsetof(Choice, marks) == 26);
-static_assert(offsetof(Choice, unused10) == 28);
+static_assert(offsetof(Choice, id) == 28);
+static_assert(offsetof(Choice, unused11) == 30);
 static_assert(sizeof(Choice) == 32);
 
 struct Relayed {
@@ -633,13 +636,13 @@ struct Ticket {
   uint32_t stopped;
   uint32_t finished;
   uint32_t taken;
-  uint32_t unused4;
+  uint32_t changed;
 };
 static_assert(offsetof(Ticket, rounds) == 0);
 static_assert(offsetof(Ticket, stopped) == 8);
 static_assert(offsetof(Ticket, finished) == 12);
 static_assert(offsetof(Ticket, taken) == 16);
-static_assert(offsetof(Ticket, unused4) == 20);
+static_assert(offsetof(Ticket, changed) == 20);
 static_assert(sizeof(Ticket) == 24);
 
 struct State {

@@ -52,11 +52,11 @@ __device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys
 
 __device__ __forceinline__ void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// count_in returns a counter's value and adds one, or clears it at last. It
-// releases this block's earlier stores, and acquires those of earlier callers.
-__device__ __forceinline__ uint32_t count_in(uint32_t* counter, uint32_t last) {
+// count_in returns a counter's value and adds one. It releases this block's earlier
+// stores, and acquires those of earlier callers.
+__device__ __forceinline__ uint32_t count_in(uint32_t* counter) {
   uint32_t before;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(last) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
   return before;
 }
 
@@ -93,6 +93,19 @@ __device__ __forceinline__ uint32_t pack_bf16(float lo, float hi) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(hi), "f"(lo));
   return pair;
+}
+
+// pack_fp16 does the same for FP16, whose denormals it keeps.
+__device__ __forceinline__ uint32_t pack_fp16(float lo, float hi) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(hi), "f"(lo));
+  return pair;
+}
+
+__device__ __forceinline__ float widen_fp16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
 }
 
 // dynamic_shared returns the launch's shared memory, aligned to 128 bytes.

@@ -31,10 +31,12 @@ SHUNTER_INLINE void relay(const Params& p) {
   end_move(p, progress.round, progress.live(), 0);
 }
 
-SHUNTER_KERNEL(relay, kPlainWarps* kLanes) { relay<PlainSummer<1, false>>(p); }
+SHUNTER_KERNEL(relay, kPlainWarps* kLanes) { relay<PlainSummer<BF16, 1, false>>(p); }
+SHUNTER_KERNEL(relay_ieee, kPlainWarps* kLanes) { relay<PlainSummer<IEEE, 1, false>>(p); }
 
 #if SHUNTER_HOPPER
-SHUNTER_KERNEL(relay_bulk, kSumWarps* kLanes) { relay<BulkSummer<false>>(p); }
+SHUNTER_KERNEL(relay_bulk, kSumWarps* kLanes) { relay<BulkSummer<BF16, false>>(p); }
+SHUNTER_KERNEL(relay_ieee_bulk, kSumWarps* kLanes) { relay<BulkSummer<IEEE, false>>(p); }
 #endif
 
 }  // namespace shunter

@@ -2,7 +2,7 @@
 // homes and relays, as they are or summed per token.
 #include "fan_in.cuh"
 #include "fan_out.cuh"
-#include "step.cuh"
+#include "recheck.cuh"
 
 namespace shunter {
 
@@ -56,14 +56,15 @@ SHUNTER_INLINE void return_briefly(const Params& p, const Progress& progress, ui
 }
 
 // give_back runs the step, with move(block, arrival, part) for each item. That
-// returns the bytes that it wrote.
-template <class Move, class Finish>
+// returns the bytes that it wrote. kRechecks is set if the call may have ids.
+template <bool kRechecks, class Move, class Finish>
 SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish finish) {
   __shared__ Work work;
   // A source that is struck off in the middle of a dispatch leaves gaps in the arrivals.
   const bool briefly = p.grain.brief && p.call.waves == 1 && !has(p, kSided) && !(p.group.shrinks && peek(roster_of(p).struck));
   if (threadIdx.x == 0) ptx::prefetch(p.call.plan.bases);
   if (briefly) prefetch_rows(p);
+  if (kRechecks) prefetch_ids(p);
   work.reset();
   work.gather(p.group.ranks, [&](int source) {
     const Peer peer = p.group.peers[source];
@@ -101,8 +102,9 @@ SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish fini
     work.each(p, {p.group.rank, p.group.ranks, p.group.ranks, parts},
               [&](Item item) { move_item(item.source, work.sources[item.source].first + item.index, item.part); });
   }
+  if (kRechecks) recheck_ids(p, progress);
   finish();
-  end_move(p, progress.round, progress.live(), moved);
+  end_move<kRechecks>(p, progress.round, progress.live(), moved);
 }
 
 template <class Mover>
@@ -129,7 +131,7 @@ SHUNTER_INLINE void return_copies(const Params& p) {
     }
     return bytes;
   };
-  give_back(p, p.grain.pieces * forks, move, [&] { rows.finish(); });
+  give_back<true>(p, p.grain.pieces * forks, move, [&] { rows.finish(); });
 }
 
 template <class Summer>
@@ -145,15 +147,17 @@ SHUNTER_INLINE void return_sums(const Params& p) {
     });
     return piece.bytes;
   };
-  give_back(p, p.grain.pieces, move, [] {});
+  give_back<false>(p, p.grain.pieces, move, [] {});
 }
 
 SHUNTER_KERNEL(return_copies, kPlainWarps* kLanes) { return_copies<PlainMover>(p); }
-SHUNTER_KERNEL(return_sums, kPlainWarps* kLanes) { return_sums<PlainSummer<2, false>>(p); }
+SHUNTER_KERNEL(return_sums, kPlainWarps* kLanes) { return_sums<PlainSummer<BF16, 2, false>>(p); }
+SHUNTER_KERNEL(return_sums_ieee, kPlainWarps* kLanes) { return_sums<PlainSummer<IEEE, 2, false>>(p); }
 
 #if SHUNTER_HOPPER
 SHUNTER_KERNEL(return_copies_bulk, kCopyWarps* kLanes) { return_copies<BulkMover>(p); }
-SHUNTER_KERNEL(return_sums_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<false>>(p); }
+SHUNTER_KERNEL(return_sums_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<BF16, false>>(p); }
+SHUNTER_KERNEL(return_sums_ieee_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<IEEE, false>>(p); }
 #endif
 
 }  // namespace shunter

@@ -1,12 +1,14 @@
 // The step that moves nothing and only signals.
-#include "step.cuh"
+#include "recheck.cuh"
 
 namespace shunter {
 
 SHUNTER_KERNEL(signal, kLanes) {
+  prefetch_ids(p);
   const Progress progress = begin_move(p);
   post_letters(p, progress);
-  end_move(p, progress.round, progress.live(), 0);
+  recheck_ids(p, progress);
+  end_move<true>(p, progress.round, progress.live(), 0);
 }
 
 }  // namespace shunter

@@ -129,10 +129,12 @@ SHUNTER_INLINE void return_runs(const Params& p, const Link& link, Run (&runs)[2
   runs[1] = {from, to, (rows - before) * stride};
 }
 
-// ring writes a waybill for every link and rings the proxy's bell.
-SHUNTER_INLINE void ring(const Params& p) {
+// ring writes a waybill for every link and rings the proxy's bell. It is given the
+// fault that the step itself has found, if any.
+SHUNTER_INLINE void ring(const Params& p, const Fault& found) {
   const Progress progress = progress_of(p);
-  const Header header = header_of(p, progress);
+  Header header = header_of(p, progress);
+  if (found.code != kFaultNone) header.fault = found;
   const uint32_t round = progress.round;
   const bool sends = p.step.wave > 0 || header.fault.code == kFaultNone, combine = header.terms.kind == kKindCombine;
   const int64_t slot = slot_of(round) * p.group.wire_bytes;
@@ -155,20 +157,40 @@ SHUNTER_INLINE void count_moved(const Params& p, unsigned long long bytes) {
   atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes[blockIdx.x % kCounters]), bytes);
 }
 
+// kIDChanged is set in a ticket's count of finished blocks by a block that has found a
+// changed id. The last block thus learns of it with no load of its own.
+constexpr uint32_t kIDChanged = 1u << 31;
+
+// refuse_changed_id is for the warp that signals. It takes the changed id off the
+// ticket, adds the fault to the letters that are about to be tagged, and returns it.
+SHUNTER_INLINE Fault refuse_changed_id(const Params& p, uint32_t round) {
+  const int index = ~from_lane(lane_id() == 0 ? atomicExch(&ticket_of(p).changed, 0) : 0, 0);
+  const Fault fault = {kFaultChangedID, index, p.call.ids[index]};
+#pragma unroll 1
+  for (int local = lane_id(); local < p.group.node_size; local += kLanes) post_to(p, local, round)->letter.header.fault = fault;
+  return fault;
+}
+
 // signal gives the step's signals if this block is the last to end. One warp
 // calls it, after the block's last store. Each block releases its stores to the
-// last one, which releases them all to the system.
+// last one, which releases them all to the system. kRechecks is set for a kernel
+// that calls recheck_ids.
+template <bool kRechecks>
 SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
   const uint32_t signals = p.step.signals;
   Mail* mail = post_to(p, lane_id(), round);
-  const bool last = lane_id() == 0 && (gridDim.x == 1 || ptx::count_in(&ticket_of(p).finished, gridDim.x - 1) == gridDim.x - 1);
+  const bool counts = gridDim.x > 1 || (kRechecks && p.call.ids);
+  const uint32_t before = lane_id() == 0 && counts ? ptx::count_in(&ticket_of(p).finished) : 0;
+  const bool last = lane_id() == 0 && (kRechecks ? before & ~kIDChanged : before) == gridDim.x - 1;
   __syncwarp();
   if (!lanes_where(last)) return;
+  const Fault found = kRechecks && lanes_where(before & kIDChanged) ? refuse_changed_id(p, round) : Fault{};
   for (int local = lane_id(); mail && signals & (kSignalNode | kSignalSettled); mail = post_to(p, local += kLanes, round)) {
     ptx::store_release(signals & kSignalNode ? &mail->tag : &mail->settled, tag_of(round));
   }
   __syncwarp();
-  if (signals & kSignalLinks) ring(p);
+  if (signals & kSignalLinks) ring(p, found);
+  if (last) ticket_of(p).finished = 0;
   if (!(signals & kSignalNode) || lane_id() != 0) return;
   p.group.state->next = round + 1;
   ticket_of(p).rounds[p.step.wave & 1] = round;
@@ -178,6 +200,7 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
 
 // end_move ends a kernel whose stores, bulk ones too, have all completed. Each
 // thread says how many bytes it moved to or from other ranks.
+template <bool kRechecks = false>
 SHUNTER_INLINE void end_move(const Params& p, uint32_t round, bool live, uint32_t moved) {
   moved = __reduce_add_sync(kAllLanes, moved);
   if (lane_id() == 0 && moved) count_moved(p, moved);
@@ -188,7 +211,7 @@ SHUNTER_INLINE void end_move(const Params& p, uint32_t round, bool live, uint32_
   ptx::release_successor();
   // The stamp costs nothing while another warp waits for its fences.
   if (live && blockIdx.x == 0 && threadIdx.x == blockDim.x - kLanes) stamp(p, round);
-  if (warp_id() == 0 && live) signal(p, round);
+  if (warp_id() == 0 && live) signal<kRechecks>(p, round);
 }
 
 }  // namespace shunter

@@ -10,6 +10,7 @@ SHUNTER_INLINE Term term_for(const Params& p, char* slot, char* wire, int token,
   const Call& c = p.call;
   const Choice choice = load_choice(p, token, turn);
   if (choice.expert == kNoExpert || (p.group.shrinks && roster_of(p).struck && unreached(p, choice.rank))) return {};
+  if (c.ids && c.ids[token * terms_of(p).top_k + choice.slot] == -1) return {};
   const bool near = choice.node == p.group.node, own = choice.rank == p.group.rank;
   const bool first_of_rank = choice.place & kPlaceFirst, first_of_node = choice.marks & kMarkFirstOfNode;
   char* block = near ? slot : wire + other(choice.node, p.group.node) * c.geometry.box_bytes;
@@ -43,9 +44,12 @@ SHUNTER_INLINE void sum(const Params& p) {
   const Peer self = self_of(p);
   const int top_k = terms_of(p).top_k;
   const Progress progress = begin_move(p);
-  // The warp's first choices come into the L1 cache while the round is being read.
+  // The warp's first choices and ids come into the L1 cache while the round is being read.
   const int first = wave_range(p).first + (warp_id() * gridDim.x + blockIdx.x) / p.grain.pieces;
-  if (first < wave_range(p).end && lane_id() < top_k) ptx::prefetch_near(&p.call.plan.choices[first * top_k + lane_id()]);
+  if (first < wave_range(p).end && lane_id() < top_k) {
+    ptx::prefetch_near(&p.call.plan.choices[first * top_k + lane_id()]);
+    if (p.call.ids) ptx::prefetch_near(&p.call.ids[first * top_k + lane_id()]);
+  }
   uint32_t moved = 0;
   if (progress.live()) {
     char *slot = slot_in(p, self, progress.round), *wire = wire_in(p, self, progress.round);
@@ -71,12 +75,14 @@ SHUNTER_INLINE void sum(const Params& p) {
   end_move(p, progress.round, progress.live(), moved);
 }
 
-SHUNTER_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<1, false>>(p); }
-SHUNTER_KERNEL(sum_nested, kSumWarps* kLanes) { sum<PlainSummer<2, true>>(p); }
+SHUNTER_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<BF16, 1, false>>(p); }
+SHUNTER_KERNEL(sum_nested, kSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>>(p); }
+SHUNTER_KERNEL(sum_nested_ieee, kSumWarps* kLanes) { sum<PlainSummer<IEEE, 2, true>>(p); }
 
 #if SHUNTER_HOPPER
-SHUNTER_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<false>>(p); }
-SHUNTER_KERNEL(sum_nested_bulk, kSumWarps* kLanes) { sum<BulkSummer<true>>(p); }
+SHUNTER_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, false>>(p); }
+SHUNTER_KERNEL(sum_nested_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, true>>(p); }
+SHUNTER_KERNEL(sum_nested_ieee_bulk, kSumWarps* kLanes) { sum<BulkSummer<IEEE, true>>(p); }
 #endif
 
 }  // namespace shunter

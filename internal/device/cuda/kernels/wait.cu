@@ -376,7 +376,9 @@ SHUNTER_INLINE void spoil(const Params& p) {
     blank_ids(p, 0, threadIdx.x, blockDim.x);
   }
   if (terms_of(p).kind != kKindCombine) return;
-  for (int64_t i = threadIdx.x; i < int64_t(c.plan.tokens) * c.hidden; i += blockDim.x) at<uint16_t>(c.out, 2 * i) = kNaN;
+  // In halves, a NaN of FP32 is one of all ones and then the NaN of the other types.
+  const uint16_t half = terms_of(p).element == kElementFP32 && threadIdx.x % 2 == 0 ? uint16_t(kNaN32) : kNaN;
+  for (int64_t i = threadIdx.x; i < int64_t(c.plan.tokens) * terms_of(p).row_bytes / 2; i += blockDim.x) at<uint16_t>(c.out, 2 * i) = half;
   for (int i = threadIdx.x; i < c.plan.tokens * terms_of(p).top_k && c.out_side; i += blockDim.x) c.out_side[i] = __uint_as_float(kNaN32);
 }
 

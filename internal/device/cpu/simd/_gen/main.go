@@ -15,7 +15,9 @@ func main() {
 
 	for _, set := range []isa{{name: "AVX2", bytes: 32}, {name: "AVX512", bytes: 64}} {
 		genCopy(set)
-		genSum(set)
+		genSum(set, bf16)
+		genSum(set, fp16)
+		genSum(set, fp32)
 		genCast(set)
 	}
 	Generate()

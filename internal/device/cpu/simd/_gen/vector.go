@@ -94,6 +94,35 @@ func (s *isa) replaceAbove(key, limit, with, dst Op) {
 	}
 }
 
+// replaceNaNs sets the FP32 lanes of v that are NaN to those of with. It may overwrite tmp.
+func (s *isa) replaceNaNs(v, with, tmp Op) {
+	const unordered = U8(3)
+	if s.wide() {
+		VCMPPS(unordered, v, v, reg.K1)
+		VMOVAPS(with, reg.K1, v)
+	} else {
+		VCMPPS(unordered, v, v, tmp)
+		VBLENDVPS(tmp, with, v, v)
+	}
+}
+
+// half returns the low half of v.
+func (s *isa) half(v reg.VecPhysical) reg.Register {
+	if s.wide() {
+		return v.AsY()
+	}
+	return v.AsX()
+}
+
+// joinHalves puts the low half of high into the high half of low.
+func (s *isa) joinHalves(high, low reg.VecPhysical) {
+	if s.wide() {
+		VINSERTF64X4(U8(1), s.half(high), low, low)
+	} else {
+		VINSERTF128(U8(1), s.half(high), low, low)
+	}
+}
+
 // store writes v to dst, which must be aligned to a vector if stream is set.
 func store(v Op, dst Mem, stream bool) {
 	if stream {

@@ -23,7 +23,7 @@ inline uint32_t load_relaxed(const uint32_t* word, Site site = {}) { return load
 inline void store_relaxed(uint32_t* word, uint32_t value, Site site = {}) { store_release(word, value, site); }
 inline void fence_system() { __threadfence(); }
 inline void fence_device() { __threadfence(); }
-inline uint32_t count_in(uint32_t* counter, uint32_t last) { return atomicInc(counter, last); }
+inline uint32_t count_in(uint32_t* counter) { return atomicAdd(counter, 1); }
 inline void prefetch(const void*) {}
 inline void prefetch_near(const void*) {}
 inline void bulk_prefetch(const void* gmem, uint32_t bytes, Site site = {}) { emulator::check_global(gmem, bytes, 16, site); }
@@ -42,6 +42,21 @@ inline uint32_t pack_bf16(float lo, float hi) {
     return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   };
   return narrow(lo) | narrow(hi) << 16;
+}
+
+inline uint32_t pack_fp16(float lo, float hi) {
+  const auto narrow = [](float value) -> uint32_t {
+    if (value != value) return 0x7FFF;
+    const float magnitude = fminf(fabsf(value), 65536);
+    const int exponent = magnitude < 0x1p-14f ? -14 : ilogbf(magnitude);
+    return (signbit(value) ? 0x8000 : 0) | ((exponent + 14) * 1024 + int(rintf(ldexpf(magnitude, 10 - exponent))));
+  };
+  return narrow(lo) | narrow(hi) << 16;
+}
+
+inline float widen_fp16(uint16_t bits) {
+  const uint32_t moved = uint32_t(bits & 0x8000) << 16 | uint32_t(bits & 0x7FFF) << 13;
+  return (bits & 0x7C00) == 0x7C00 ? __uint_as_float(moved | 0x7F800000) : __uint_as_float(moved) * 0x1p112f;
 }
 
 #if SHUNTER_HOPPER
