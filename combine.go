@@ -8,8 +8,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
-// CombineArgs are the arguments of a combine. Hidden and Element must be the same on
-// all ranks.
+// CombineArgs are the arguments of a combine. Hidden, Element and whether there are
+// weights must be the same on all ranks.
 type CombineArgs struct {
 	// In has a row of Hidden values wherever the dispatch put one, and Out gets a row
 	// per token.
@@ -60,6 +60,7 @@ func (g *Group) combine(ctx context.Context, p *Plan, a *CombineArgs, split bool
 		RowWeights: c.use("RowWeights", &a.RowWeights), Weights: c.use("Weights", &a.Weights),
 		Biases: [2]mem.Span{c.use("a bias", &a.Biases[0]), c.use("a bias", &a.Biases[1])},
 		IDs:    c.use("IDs", &a.IDs), Element: c.element(a.Element), Split: split,
+		Weighted: a.RowWeights.given() || a.Weights.given(),
 	}
 	if c.reason != nil {
 		return Pending{}, c.refused(ctx, layout.KindCombine, a.Stream)

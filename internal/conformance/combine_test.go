@@ -36,7 +36,7 @@ func (c *call) side(source, token, rank, choice int) float32 {
 // newCombine prepares a combine. The rows that no token has stay poisoned.
 func (r *rank) newCombine(p *livePlan) *call {
 	c := r.newCall(p, "combine")
-	c.combine = &engine.Combine{Hidden: p.Hidden, Element: p.Element, Sided: p.Sided, OwnSide: p.OwnSide}
+	c.combine = &engine.Combine{Hidden: p.Hidden, Element: p.Element, Weighted: p.Weigh, Sided: p.Sided, OwnSide: p.OwnSide}
 	self := r.Rank()
 	sum := &reference.Combine{Layer: &c.Layer, Rank: self, Hidden: p.Hidden, Element: reference.Element(p.Element)}
 	sum.Row = func(token, rank, choice int) []uint16 { return c.output(self, token, rank, choice) }

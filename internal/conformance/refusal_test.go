@@ -134,6 +134,11 @@ var mistakes = []struct {
 		}
 		m.refused(m.newCombine(p), false, "BF16", "FP16")
 	}},
+	{"weights on some ranks", false, true, func(m mistake) {
+		p := m.dispatched()
+		p.Weigh = !m.guilty
+		m.refused(m.newCombine(p), false, "a combine with weights", "a combine with no weights")
+	}},
 	{"different calls", true, true, func(m mistake) {
 		p := m.dispatched()
 		c, other := m.newCombine(p), m.newDispatch(p, false)

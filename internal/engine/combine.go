@@ -10,8 +10,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
-// Combine holds the arguments of a combine. Hidden, Element, Shared, Sided and
-// Split must agree on all ranks. The zero Span leaves the ids, a weight or a bias out.
+// Combine holds the arguments of a combine. Hidden, Element, Shared, Weighted, Sided
+// and Split must agree on all ranks. The zero Span leaves the ids, a weight or a bias out.
 type Combine struct {
 	// In has a row of Hidden values where the dispatch put one, and Out gets one
 	// per token. Both are of type Element, which is BF16, FP16 or FP32.
@@ -27,6 +27,9 @@ type Combine struct {
 	// Weights has a float32 per token and choice. The home applies them, so the
 	// plan's tree must return a row per choice.
 	Weights mem.Span
+	// Weighted says that the caller gives either kind of weights, which the spans of a rank
+	// without rows or tokens cannot show. The ranks only compare it.
+	Weighted bool
 	// IDs may give the ids of the dispatch again, if the tree returns a row per choice.
 	// A choice whose id has become -1 is left out of the sum, whatever its weight and
 	// its row. Any other change is refused. Both halves read them.
@@ -98,6 +101,7 @@ func (m *Combine) bind(g *Group, c *call, need *needs) {
 	inBytes, outBytes := c.Plan.MaxRows*bytes, int64(c.Plan.Tokens)*bytes
 	choices := int64(c.Plan.Tokens) * int64(terms.TopK)
 	c.Hidden, terms.RowBytes, terms.Element = int32(m.Hidden), int32(bytes), m.Element
+	terms.Flags |= layout.Weighted.If(m.Weighted)
 	c.In = need.span("the experts' rows", m.In, inBytes, size)
 	c.Out = need.span("the output rows", m.Out, outBytes, size)
 	need.apart(c.In, c.Out, inBytes, outBytes)

@@ -25,7 +25,7 @@ const (
 	SumNodes
 	// ByLastChoice orders partial sums by their last choice, not by rank.
 	ByLastChoice
-	// Weighted sends the router's weights with a dispatch.
+	// Weighted sends the router's weights with a dispatch, and applies them in a combine.
 	Weighted
 	// Direct moves rows within a node straight to or from a shared buffer.
 	Direct
