@@ -98,6 +98,9 @@ var topics = []topic{
 		randomBursts("", true, func(_ *rapid.T, x *exchange) { x.SecondStream = x.Seed%2 == 1 }).test(t, m, cases)
 	}},
 	{"refusals", testRefusals},
+	{"changed-ids", func(t *testing.T, m *team, _ int) {
+		m.mustPlay(t, job{Script: changedIDs, Plans: []exchange{decode(m.spec)}, Culprits: []int{m.ranks() - 1}})
+	}},
 	{"allocations", func(t *testing.T, m *team, _ int) {
 		for _, x := range []exchange{bulk(m.spec), decode(m.spec)} {
 			m.mustPlay(t, job{Script: allocations, Plans: []exchange{x}, Repeats: by(m.Path, 30, 5, 30)})

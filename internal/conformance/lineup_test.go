@@ -66,7 +66,7 @@ func cpuLineups(p path) []lineup {
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 3, least + " surveys"},
 		{"1x168", spec{Nodes: nodes(1, 168), Heap: 1}, 1, least},
 		{"3,1", spec{Nodes: []int{3, 1}}, 4, all},
-		{"3,1-faulty", threeOne, 4, brief + " refusals"},
+		{"3,1-faulty", threeOne, 4, brief + " refusals changed-ids"},
 		{"3x2-least-heap", threeByTwo, 4, all},
 		{"3x2-faulty", spec{Nodes: nodes(3, 2), Faulty: true}, 2, brief},
 		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, brief},
@@ -102,7 +102,7 @@ func emulatorLineups(p path) []lineup {
 		{"1x3-least-heap", oneByThree, 2, "mixed waves split"},
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "masks"},
-		{"3,1-faulty", threeOne, 2, brief + " sides refusals"},
+		{"3,1-faulty", threeOne, 2, brief + " sides changed-ids"},
 		{"3x2-least-heap", threeByTwo, 2, "basic mixed types"},
 	}
 }
@@ -122,7 +122,7 @@ func gpuLineups(p path) []lineup {
 		{"1x8", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, 4, brief + " trees models streams" + big},
 		{"1x16", spec{Nodes: nodes(1, 16)}, 4, least + " split"},
 		{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, 2, all},
-		{"3,1-faulty", threeOne, 2, brief + " refusals"},
+		{"3,1-faulty", threeOne, 2, brief + " refusals changed-ids"},
 		{"3x2-least-heap", threeByTwo, 3, all},
 		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, brief + " trees sides streams allocations" + big},
 		{"2x8-processes", spec{Nodes: nodes(2, 8), Processes: true}, 2, brief + " models"},

@@ -71,7 +71,6 @@ var mistakes = []struct {
 	make           func(mistake)
 }{
 	{"bad id", true, true, badID},
-	{"changed id", false, true, changedID},
 	{"ids for a sum that is made elsewhere", false, true, func(m mistake) {
 		c := m.newCombine(m.dispatched())
 		if m.guilty {
@@ -206,9 +205,10 @@ func badID(m mistake) {
 	}
 }
 
-// changedID changes an id after the dispatch, in each way in which late weights' rows
+// changedIDs changes an id after the dispatch, in each way in which late weights' rows
 // return. The plan then serves a combine with the right ids.
-func changedID(m mistake) {
+var changedIDs = script("changed ids", func(r *rank, j job) {
+	m := mistake{r, j.Plans[0], j.Culprits[0], j.blames(r.Rank())}
 	m.x.Tree, m.x.IDsAgain, m.x.Dropped, m.x.Tokens = plan.Tree{}, true, 0.3, 24
 	for i, change := range []func(id int64) int64{
 		func(id int64) int64 { return id ^ 1 },
@@ -233,7 +233,7 @@ func changedID(m mistake) {
 		m.verify(c)
 		m.forget()
 	}
-}
+})
 
 // tooFewRows fails the dispatch of the one rank that can know, and every combine.
 func tooFewRows(m mistake) {
@@ -258,7 +258,8 @@ func tooFewRows(m mistake) {
 }
 
 // refusalInFlight has a bad call before a good one, with no wait between them.
-// The error comes once, and the good call is made all the same.
+// The good call is made all the same. It may report the error only on a GPU, and then
+// says that it is another's. Asking for the bad call gives the error every time.
 func refusalInFlight(m mistake) {
 	bad, good := m.newPlan(m.x), m.newPlan(bulk(m.spec))
 	if m.guilty {
@@ -267,13 +268,19 @@ func refusalInFlight(m mistake) {
 	c := m.newDispatch(bad, true)
 	c.dispatch.Split = m.Rank()%2 == 0
 	m.flush()
-	failures := slices.DeleteFunc([]error{
-		c.start(), c.receive(), m.Count(m.ctx, &good.plan, good.routingArgument(), good.queue), m.Sync(m.ctx, good.queue.Stream),
-	}, func(err error) bool { return err == nil })
-	if len(failures) != 1 {
-		m.failf("wanted one error, got %v", failures)
+	own := cmp.Or(c.start(), c.receive())
+	later := cmp.Or(m.Count(m.ctx, &good.plan, good.routingArgument(), good.queue), m.Sync(m.ctx, good.queue.Stream))
+	switch {
+	case own == nil && m.spec.Path.GPU:
+		m.expect(later, engine.ErrRefused, []int{m.culprit}, "the id -5", "not this call, but the one made 1 call before it")
+	case later != nil:
+		m.failf("a sound call returned the refusal again: %v", later)
+	default:
+		m.expect(own, engine.ErrRefused, []int{m.culprit}, "the id -5")
 	}
-	m.expect(failures[0], engine.ErrRefused, []int{m.culprit}, "the id -5")
+	for range 2 {
+		m.expect(c.receive(), engine.ErrRefused, []int{m.culprit}, "the id -5")
+	}
 	m.verifySpoiled(c)
 	m.allocAway(good)
 	m.roundTrip(good)

@@ -167,6 +167,9 @@ func reason(letter *layout.Letter) string {
 		topK := max(terms.TopK, 1)
 		return fmt.Sprintf("token %d, slot %d has the id %d, but ids must be from 0 to %d, or -1 for none",
 			fault.Where/topK, fault.Where%topK, fault.Value, terms.Experts-1)
+	case layout.FaultChangedID:
+		return fmt.Sprintf("token %d, slot %d has the id %d, which is not the one that it was dispatched with; after the dispatch, an id may only change to -1",
+			fault.Where/terms.TopK, fault.Where%terms.TopK, fault.Value)
 	case layout.FaultCrowded:
 		return fmt.Sprintf("it chose expert %d %d times, but a fixed stride has room for only the cap of %d from one rank; drop repeated ids or raise the cap",
 			fault.Where, fault.Value, terms.Cap)
