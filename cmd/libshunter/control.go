@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/round"
 )
 
 // request is a verb with its arguments.
@@ -30,6 +31,7 @@ type request struct {
 	Beside   int64
 	Gathered [][]byte
 
+	Demand    round.Demand
 	Table     tableRequest
 	Placer    engine.Placer
 	Directory []byte
@@ -97,6 +99,19 @@ func (r *request) answer() (response, error) {
 	case "facts":
 		if g := findGroup(r.Number); g != nil {
 			return response{Facts: factsOf(g)}, nil
+		}
+		return response{}, engine.ErrClosed
+	case "hint":
+		s, err := r.settings()
+		if err != nil {
+			return response{}, err
+		}
+		bytes, err := s.HeapHint(r.Demand)
+		return response{Number: bytes}, err
+	case "wave":
+		if g := findGroup(r.Number); g != nil {
+			tokens, err := g.WaveTokens(r.Demand)
+			return response{Number: tokens}, err
 		}
 		return response{}, engine.ErrClosed
 	case "table":

@@ -64,15 +64,7 @@ type Budget struct {
 func (b Budget) least() Room {
 	var room Room
 	for _, m := range model.All {
-		for _, terms := range []layout.Terms{
-			{Kind: layout.KindDispatch, Flags: layout.ByExpert | layout.Weighted, ScaleWords: int32(m.Hidden / 32)},
-			{Kind: layout.KindCombine, Flags: layout.ByExpert | layout.Sided | layout.Forward},
-			{Kind: layout.KindCombine, Flags: layout.SumRanks | layout.Sided},
-		} {
-			terms.TopK, terms.Experts, terms.RowBytes = int32(m.TopK), int32(m.Experts), int32(2*m.Hidden)
-			_, need := b.arrange(&terms, 1, lanes{b.SpareLanes, true})
-			room = Room{max(room.Slot, need.Slot), max(room.Wire, need.Wire)}
-		}
+		room = room.atLeast(b.Need(Demand{Tokens: 1, Hidden: m.Hidden, TopK: m.TopK, Experts: m.Experts}))
 	}
 	return room
 }
