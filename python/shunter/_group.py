@@ -298,6 +298,12 @@ def join(rank: int, size: int, all_gather: AllGather, heap: int, shrink: bool = 
     return _join(where, terms, all_gather)
 
 
+def refuse_to_join(all_gather: AllGather, error: Exception) -> None:
+    """Takes the place of join on a rank whose arguments are unusable, so that no rank waits for it."""
+    if not invited():
+        all_gather((reason_of(error), 0, (socket.gethostname(), os.getpid())))
+
+
 def _default_device() -> torch.device:
     kind = _library.control("settings", Environment=dict(os.environ))["Device"]
     if kind != "cpu" and torch.cuda.is_available():

@@ -1,6 +1,9 @@
 """A bad argument on one rank fails that call on all ranks, with the reason, and nothing else."""
 
+import contextlib
+import functools
 import logging
+import os
 import pickle
 import re
 from unittest import mock
@@ -8,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 from ranks import local_buffers, variables
-from reference import BF16, Batch, dispatch, low_latency_round_trip, round_trip
+from reference import BF16, Batch, dispatch, low_latency_round_trip, round_trip, same
 
 import deep_ep
 import shunter
@@ -34,6 +37,7 @@ CASES = [
     ("dispatch", "x", lambda x: x.T.contiguous().T, "x must be contiguous"),
     ("dispatch", "x", lambda x: (x, x), "scales of x must be"),
     ("dispatch", "x", lambda x: x[:, :8].contiguous(), "rows of 16 bytes"),
+    ("dispatch", "x", lambda x: x.half(), "rows of FP16"),
     ("dispatch", "topk_idx", lambda ids: ids.int(), "topk_idx must be torch.int64"),
     ("dispatch", "topk_weights", lambda weights: weights[1:], r"shape \[8, 4\], not \[7, 4\]"),
     ("dispatch", "num_tokens_per_expert", lambda _: None, "needs a handle"),
@@ -163,3 +167,107 @@ def test_a_destroyed_buffer_says_so():
         buffer.low_latency_dispatch(x, ids, 4, 16)
     with pytest.raises(RuntimeError, match="closed"):
         hook()
+
+
+def bad_id_on_rank_1(rank, batch):
+    x, ids, weights = batch.inputs(rank.number, rank.device)
+    return x, bad_id(ids) if rank.number == 1 else ids, weights
+
+
+def start_three(rank, api):
+    """Starts three dispatches, of which the first is refused, and returns the functions that wait for their counts."""
+    batch = Batch(TOKENS)
+    sound = batch.inputs(rank.number, rank.device)
+    for x, ids, weights in (bad_id_on_rank_1(rank, batch), sound, sound):
+        if api == "hook":
+            _, counts, *_, hook = rank.buffer().low_latency_dispatch(x, ids, 8, 16, return_recv_hook=True)
+            yield lambda hook=hook, counts=counts: hook() or counts
+        else:
+            options = {"do_cpu_sync": False, "async_with_compute_stream": True, "defer_epilogue": True}
+            event = rank.unified(1, deep_ep.EPBuffer).dispatch(x, ids, weights, None, 16, **options)
+            yield lambda event=event: event.wait()[3].num_unaligned_recv_tokens_per_expert
+
+
+@pytest.mark.parametrize("api", ["hook", "event"])
+def test_a_refused_call_raises_at_each_wait_and_no_other_call_does(rank, api):
+    if rank.device.type == "cpu":
+        refused, *sound = start_three(rank, api)
+    else:
+        # A GPU's refusal goes to whichever call finds it, which the first call's own wait is here.
+        waits = start_three(rank, api)
+        refused = next(waits)
+        with contextlib.suppress(shunter.RefusedError):
+            refused()
+            rank.check()
+        rank.settle()
+        sound = list(waits)
+    for wait in reversed(sound):
+        same(wait(), Batch(TOKENS).counts(rank.number))
+        if rank.device.type == "cpu" or api == "hook":
+            with pytest.raises(shunter.RefusedError, match=r"rank 1 .* has the id 16"):
+                refused()
+
+
+def test_a_wait_that_raises_for_another_call_keeps_its_results():
+    event = deep_ep.Buffer.capture()
+    event.register_hook_after_wait(mock.Mock(side_effect=[shunter.RefusedError("an earlier call"), "results"]))
+    with pytest.raises(shunter.RefusedError):
+        event.current_stream_wait()
+    assert event.current_stream_wait() == "results"
+
+
+@pytest.mark.parametrize("api", ["normal", "low latency"])
+def test_handles_of_different_buffers_from_the_same_round(rank, api):
+    buffers, me = [deep_ep.Buffer(rank.group, 4 << 20) for _ in range(2)], rank.number
+    inputs = [Batch(TOKENS, seed=seed).inputs(me, rank.device) for seed in range(2)]
+    if api == "normal":
+        sent = [dispatch(b, *given, 16, num_worst_tokens=32) for b, given in zip(buffers, inputs, strict=True)]
+        combine = functools.partial(buffers[0].combine, sent[me == 2][0], sent[me == 2][4])
+    else:
+        sent = [
+            b.low_latency_dispatch(x, ids, 8, 16, use_fp8=False) for b, (x, ids, _) in zip(buffers, inputs, strict=True)
+        ]
+        combine = functools.partial(
+            buffers[0].low_latency_combine, sent[me == 2][0], *inputs[me == 2][1:], sent[me == 2][2]
+        )
+    with pytest.raises(shunter.RefusedError, match="handle that group"):
+        combine()
+        rank.settle()
+        buffers[0].runtime.check()
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [
+        ({}, 300),
+        ({"gpu": 100}, 100),
+        ({"gpu": 7.5}, 7.5),
+        ({"cpu": 20}, 20),
+        ({"cpu": 20, "gpu": 9}, 20),
+        ({"gpu": 900}, 900),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", [deep_ep.ElasticBuffer, deep_ep.EPBuffer])
+def test_the_second_apis_timeout_is_the_one_that_was_given(kind, given, seconds):
+    with mock.patch("shunter._group.join", side_effect=InterruptedError) as join, pytest.raises(InterruptedError):
+        kind(mock.Mock(), 1 << 20, **{f"num_{name}_timeout_secs": value for name, value in given.items()})
+    assert float(join.call_args.kwargs["SHUNTER_TIMEOUT"]) == seconds
+
+
+def test_vllms_timeout_ends_a_wait_of_the_second_api(rank):
+    with variables(SHUNTER_DEVICE="cpu"):
+        del os.environ["SHUNTER_TIMEOUT"]
+        buffer = deep_ep.ElasticBuffer(rank.group, 4 << 20, num_gpu_timeout_secs=4)
+    if rank.number != 3:
+        with pytest.raises(shunter.BrokenError, match=r"rank 3 .* did not arrive"):
+            buffer.barrier()
+    torch.distributed.barrier()
+
+
+def test_a_bad_argument_of_one_ranks_constructor_reaches_all(rank):
+    size = -1 if rank.number == 1 else 1 << 20
+    for kind in (deep_ep.Buffer, deep_ep.EPBuffer):
+        with pytest.raises(shunter.ShunterError, match="bytes is -1") as caught:
+            kind(rank.group, size)
+        assert rank.number == 1 or caught.value.ranks == (1,)

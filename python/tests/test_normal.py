@@ -166,6 +166,17 @@ def test_handles_coexist_move_and_outlive_their_buffer(rank):
             tensor.untyped_storage().resize_(0)
 
 
+def test_the_arguments_of_a_dispatch_may_be_reused_before_its_combine(rank):
+    batch, me, buffer = Batch(TOKENS), rank.number, rank.buffer()
+    x, ids, weights = batch.inputs(me, rank.device)
+    per_rank, _, per_expert, mask, _ = buffer.get_dispatch_layout(ids, 16)
+    rows, *_, handle, _ = buffer.dispatch(x, None, per_rank, None, mask, per_expert, ids, weights)
+    for argument in (x, ids, weights, per_rank, per_expert, mask):
+        argument.zero_().resize_(1, 1)
+    same(buffer.combine(rows, handle)[0], batch.combined(me, lambda other: batch.x[me]))
+    same(buffer.dispatch(batch.x[me].to(rank.device), handle)[0], batch.dispatched(me)[0])
+
+
 def test_a_subgroup_of_three(rank):
     group = dist.new_group([1, 2, 3])
     if rank.number > 0:

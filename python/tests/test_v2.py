@@ -45,9 +45,10 @@ def test_the_reference_tells_the_trees_apart():
 def test_uneven_nodes_are_one_domain(rank):
     with variables(SHUNTER_RANKS_PER_NODE=3):
         buffer = ElasticBuffer(rank.group, num_max_tokens_per_rank=32, hidden=64, allow_multiple_reduction=False)
+        hint = ElasticBuffer.get_buffer_size_hint(rank.group, 32, 64, allow_multiple_reduction=False)
     assert (buffer.get_physical_domain_size(), buffer.get_logical_domain_size()) == ((2, 3), (1, 4))
     round_trip(buffer, Batch(TOKENS, hidden=64, experts=10), rank.device, expand=True)
-    assert buffer._groups.first.heap_bytes <= buffer.num_bytes == ElasticBuffer.get_buffer_size_hint(rank.group, 32, 64)
+    assert buffer._groups.first.heap_bytes <= buffer.num_bytes == hint
 
 
 @pytest.mark.parametrize("sync", [False, True])
@@ -56,7 +57,8 @@ def test_a_cached_dispatch_with_scales_padding_and_statistics(rank, sync):
     x, ids, weights = batch.inputs(me, rank.device)
     running = torch.ones(4, dtype=torch.int32, device=rank.device)
     *_, handle, _ = buffer.dispatch(x, ids, None, running, 16, 32, 5, do_expand=True, do_cpu_sync=sync)
-    ids.fill_(-1)
+    for argument in (x, ids):
+        argument.fill_(-1).resize_(1, 1)
     data, scales = zip(*(cast(part, False) for part in batch.x), strict=True)
     sent = data[me].to(rank.device), scales[me].to(rank.device).T.contiguous().T
     options = {"do_expand": True, "do_zero_padding": True, "use_tma_aligned_col_major_sf": True}
@@ -80,6 +82,7 @@ def test_a_handle_that_is_rebuilt_from_its_tensors(rank, sync):
     values = [getattr(handle, field.name) for field in dataclasses.fields(EPHandle)]
     moved = [value.cpu().clone().to(rank.device) if torch.is_tensor(value) else None for value in values]
     copied = copy.deepcopy(handle)
+    copied.token_metadata_at_forward = torch.empty(handle.token_metadata_at_forward.shape)
     handle.dst_buffer_slot_idx.fill_(-1)
     for other in (EPHandle(*moved), copied):
         same(buffer.combine(want.run_experts(rows), other)[0], want.combined(node=2))

@@ -1,9 +1,14 @@
-"""Tuning settings and size hints. The hints give DeepEP's numbers, which frameworks plan their memory by."""
+"""Tuning settings and size hints. No hint is below DeepEP's, which frameworks plan their memory by."""
 
 from dataclasses import dataclass
 
+from deep_ep import _heap
+from shunter import _checks
+
 # To DeepEP's first API, a node is this many consecutive ranks.
 NODE_RANKS = 8
+# The low-latency hint is not told the top-k, so it allows for the largest that DeepEP takes.
+_LOW_LATENCY_TOPK = 11
 
 
 def round_up(number: int, unit: int) -> int:
@@ -50,11 +55,15 @@ def default_config(num_sms: int, num_ranks: int) -> Config:
 def get_low_latency_rdma_size_hint(
     num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
 ) -> int:
-    """Returns a budget for the low-latency calls."""
-    blocks, rows = hidden // 128, num_experts * num_max_dispatch_tokens_per_rank
+    """Returns DeepEP's budget for the low-latency calls, or the engine's if they need more to take one wave."""
+    cap = _checks.count("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, 0)
+    hidden, experts = _checks.count("hidden", hidden, 1), _checks.count("num_experts", num_experts, 1)
+    blocks, rows = hidden // 128, experts * cap
     outward, back = 16 + 2 * hidden, 4 * blocks + 2 * hidden
-    staging = max(num_max_dispatch_tokens_per_rank * outward, rows * back) + rows * max(outward, back)
-    return (2 * staging + 2 * round_up(4 * num_experts, 128)) // 128 * 128 + 128
+    staging = max(cap * outward, rows * back) + rows * max(outward, back)
+    theirs = (2 * staging + 2 * round_up(4 * experts, 128)) // 128 * 128 + 128
+    demand = _heap.Demand(cap, hidden, min(_LOW_LATENCY_TOPK, experts), experts, False)
+    return max(theirs, _heap.hint(_checks.count("num_ranks", num_ranks, 1), demand))
 
 
 def is_sm90_compiled() -> bool:

@@ -4,22 +4,23 @@ A call that asks nothing of streams runs on the caller's own, which takes no eve
 """
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, bfloat16, float32, int32, int64
 
+from deep_ep._cache import BoundedCache
 from deep_ep._config import round_up
 from deep_ep._ep_handle import EPHandle, new_handle
 from deep_ep._ep_recipe import Recipe, Style
-from deep_ep._handle import MARKS
 from deep_ep.utils.event import EventOverlap, event_within, handle_for
 from shunter import _checks
 from shunter._checks import fits
 from shunter._device import Allocator
 from shunter._errors import ShunterError
-from shunter._group import Group, Kind
+from shunter._group import Group, Kind, element_of
 from shunter._streams import Detour
 
 # A call's block, its results, and what PyTorch has to do once the engine has filled those.
@@ -27,18 +28,25 @@ Prepared = tuple[bytes, tuple[Any, ...], Callable[[], None] | None]
 # The rows, the arrivals, the relayed tokens and the most tokens of any rank.
 Size = tuple[int, int, int, int]
 
-_FLAT = (0,) * 5
-_NO_SCALES: tuple[int, ...] = (0,) * 9
+_FLAT = (0,) * 8
+_NO_SCALES: tuple[int, ...] = (0,) * 10
+# A handle has its buffer's mark and its number of tokens in one number. The tokens take this many bits.
+_TOKEN_BITS = 21
 
 
 class Calls:
     """The calls of one group."""
 
     def __init__(self, group: Group, style: Style) -> None:
-        self.group, self._style, self._mark = group, style, group.mark % MARKS
-        # A handle names its recipe by its place in this list.
-        self._recipes: list[Recipe] = []
-        self._places: dict[tuple[Any, ...], int] = {}
+        self.group, self._style = group, style
+        self._mark = zlib.crc32(str(group.number).encode(), group.mark) << _TOKEN_BITS
+        self._recipes = BoundedCache[Recipe]()
+
+    def _recipe_for(self, topk: int, experts: Any, cap: Any, align: Any, expand: Any, exact: Any) -> Recipe:
+        # Only plain values may be keys: a tensor's can change.
+        experts, cap = _checks.count("num_experts", experts, 1), _checks.count("num_max_tokens_per_rank", cap, 1)
+        key = topk, experts, cap, _checks.count("expert_alignment", align, 1), bool(expand), bool(exact)
+        return self._recipes.get(key) or self._recipes.keep(key, Recipe(self.group, self._style, *key))
 
     def make(
         self,
@@ -97,18 +105,16 @@ class Calls:
         """Returns a handle's recipe, tables, number of tokens and size."""
         group = self.group
         try:
-            mark, _, owner, place, tokens = handle.token_metadata_at_forward.shape
-            if owner != group.number or mark != self._mark:
-                raise ShunterError(
-                    f"the handle belongs to another buffer, rank or device: it is marked {owner}/{mark}, "
-                    f"but this call needs {group.number}/{self._mark}"
-                )
-            recipe, tables = self._recipes[place], handle.dst_buffer_slot_idx
+            numbers, tables = handle.token_metadata_at_forward.shape, handle.dst_buffer_slot_idx
+            tokens, key = numbers[0] ^ self._mark, numbers[2:]
+            if tokens >> _TOKEN_BITS:
+                raise ShunterError("the handle belongs to another buffer, rank or device")
+            recipe = self._recipes.get(key) or self._recipe_for(*key)
             size = recipe.worst
             if recipe.exact:
                 rows, _, arrivals, relayed, most = handle.channel_linked_list.shape
                 size = rows, arrivals, relayed, most
-        except (AttributeError, IndexError, ValueError):
+        except (AttributeError, IndexError, TypeError, ValueError):
             raise ShunterError("the handle is not an EPHandle with all the tensors that its dispatch gave it") from None
         if not fits(tables, group.where, int32, recipe.words):
             _checks.tensor("the handle's dst_buffer_slot_idx", tables, group.where, int32, *recipe.words)
@@ -145,11 +151,7 @@ class Calls:
         if handle is None:
             routed, topk = _matrix("topk_idx", ids, where, int64)
             key = topk, experts, cap, 1 if align is None else align, expand, sync is None or sync
-            place = self._places.get(key, -1)
-            if place < 0:
-                self._recipes.append(Recipe(group, self._style, *key))
-                place = self._places[key] = len(self._recipes) - 1
-            recipe = self._recipes[place]
+            recipe = self._recipes.get(key) or self._recipe_for(*key)
         else:
             recipe, tables, routed, size = self._plan_of(handle)
             _check_repeat(recipe, ids, experts, cap, align, sync, expand)
@@ -169,7 +171,7 @@ class Calls:
                 statistics = _checks.statistics(name, running, where, int32, recipe.local)
             if detour is not None:
                 detour.uses(ids, running)
-            handle, tables, size = self._new_plan(detour, stream, empty, place, ids, copy_ids, sms)
+            handle, tables, size = self._new_plan(detour, stream, empty, recipe, ids, copy_ids, sms)
             pack, home = recipe.pack_first, tables.data_ptr()
             tallies = home + recipe.counts_at, home + recipe.expert_ends_at, home + recipe.source_ends_at
             routing: tuple[int, ...] = ids.data_ptr(), *tallies, *statistics
@@ -197,7 +199,7 @@ class Calls:
         block = pack(
             *(stream, sms, tokens, home, home + recipe.away_at, *size),
             *(x.data_ptr(), tokens * row_bytes, out.data_ptr(), rows * row_bytes),
-            *(row_bytes, 1 if zero_padding and expand else 0, 1 if split else 0),
+            *(row_bytes, element_of(x.dtype), 1 if zero_padding and expand else 0, 1 if split else 0),
             *with_ids,
             *with_weights,
             *with_scales,
@@ -206,10 +208,17 @@ class Calls:
         return block, (received, out_ids, out_weights, handle), then
 
     def _new_plan(
-        self, detour: Detour | None, stream: int, empty: Allocator, place: int, ids: Tensor, copy_ids: bool, sms: int
+        self,
+        detour: Detour | None,
+        stream: int,
+        empty: Allocator,
+        recipe: Recipe,
+        ids: Tensor,
+        copy_ids: bool,
+        sms: int,
     ) -> tuple[EPHandle, Tensor, Size]:
         """Allocates a plan's tables, and counts its rows if they are to be exact."""
-        group, recipe, tokens = self.group, self._recipes[place], ids.shape[0]
+        group, tokens = self.group, ids.shape[0]
         if tokens > recipe.cap:
             raise ShunterError(
                 f"x has {tokens} tokens, but num_max_tokens_per_rank is {recipe.cap}; raise it on all ranks"
@@ -229,7 +238,7 @@ class Calls:
             )
             size, views = (found.rows, found.arrivals, found.relayed, found.most_tokens), recipe.views(found.arrivals)
             counts = [round_up(count, recipe.align) for count in found.expert_counts]
-            expanded, sizes = sum(counts), blank((size[0], 0, *size[1:]), _FLAT, int32)
+            expanded, sizes = sum(counts), blank((size[0], 0, *size[1:]), _FLAT[:5], int32)
         attributes = {
             "do_expand": recipe.expand,
             "num_experts": recipe.experts,
@@ -240,7 +249,7 @@ class Calls:
             "num_recv_tokens": size[1],
             "num_expanded_tokens": expanded,
             "num_recv_tokens_per_expert_list": counts,
-            "token_metadata_at_forward": blank((self._mark, 0, group.number, place, tokens), _FLAT, int32),
+            "token_metadata_at_forward": blank((self._mark | tokens, 0, *recipe.key), _FLAT, int32),
             "channel_linked_list": sizes,
         }
         return new_handle(tables, views, attributes), tables, size
@@ -339,4 +348,4 @@ def _carry_scales(empty: Allocator, scales: Tensor, rows: int, column_major: boo
     out = empty((rows, words), strides, scales.dtype)
     # PyTorch has made sure that each storage reaches the last element.
     sent = scales.data_ptr(), 4 * max((tokens - 1) * across + (words - 1) * along + 1, 0), across, along
-    return out, (words, *sent, out.data_ptr(), 4 * words * max(rows, strides[1]), *strides)
+    return out, (words, element_of(scales.dtype), *sent, out.data_ptr(), 4 * words * max(rows, strides[1]), *strides)

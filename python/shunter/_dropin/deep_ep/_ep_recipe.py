@@ -1,11 +1,10 @@
 """All that follows from the shape of a dispatch in the second API. It is worked out once, to spare the host's time."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from deep_ep._config import round_up
 from deep_ep._ep_handle import Views
-from shunter import _checks
 from shunter._group import Fields, Group
 
 _PLAN_FIELDS = (
@@ -21,10 +20,10 @@ def _spans(call: str, *names: str) -> tuple[str, ...]:
 _DISPATCH_FIELDS = (
     *_PLAN_FIELDS,
     *_spans("Dispatch", "In", "Out"),
-    *("Dispatch.RowBytes", "Dispatch.ZeroPadding", "Dispatch.Split"),
+    *("Dispatch.RowBytes", "Dispatch.Element", "Dispatch.ZeroPadding", "Dispatch.Split"),
     *_spans("Dispatch", "OutIDs"),
     *("Dispatch.Weighted", *_spans("Dispatch", "Weights", "OutWeights")),
-    "Dispatch.ScaleWords",
+    *("Dispatch.ScaleWords", "Dispatch.ScaleElement"),
     *(
         f"Dispatch.{side}Scales.{part}"
         for side in ("In", "Out")
@@ -58,12 +57,17 @@ class Recipe:
     """
 
     def __init__(
-        self, group: Group, style: Style, topk: int, experts: Any, cap: Any, align: Any, expand: bool, exact: bool
+        self, group: Group, style: Style, topk: int, experts: int, cap: int, align: int, expand: bool, exact: bool
     ) -> None:
-        self.experts = experts = _checks.count("num_experts", experts, 1)
-        self.cap = cap = _checks.count("num_max_tokens_per_rank", cap, 1)
-        self.align = align = _checks.count("expert_alignment", align, 1)
-        self.topk, self.expand, self.exact = topk, bool(expand), bool(exact)
+        self.key = topk, experts, cap, align, int(expand), int(exact)
+        self.topk, self.experts, self.cap, self.align, self.expand, self.exact = (
+            topk,
+            experts,
+            cap,
+            align,
+            expand,
+            exact,
+        )
         self.local = local = group.local_experts(experts)
         # This is DeepEP's worst case, by which callers size their own tensors.
         self.most_expanded = round_up(group.size * cap * min(topk, local) + (align - 1) * local, align)

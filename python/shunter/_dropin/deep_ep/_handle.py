@@ -2,6 +2,7 @@
 
 Frameworks copy, offload and record handles as they would any tensors, and may use one with a later Buffer. So the
 plan's tables are two of the tensors, and the few numbers that the host needs are the shapes of two that are empty.
+The mask is the caller's own tensor, as in DeepEP, so no call reads it.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from shunter import _checks
 from shunter._errors import ShunterError
 from shunter._group import Fields, Group
 
-# With this many marks, the product of an empty tensor's other sizes still fits in 63 bits.
+# With this many marks, the strides of an empty tensor still fit in 63 bits.
 MARKS = 1 << 17
 
 
@@ -73,7 +74,8 @@ def ends_fields(group: Group, ends: torch.Tensor) -> Fields:
 def pack(group: Group, plan: Plan, ends: torch.Tensor, mask: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
     route, home, away = plan.route, plan.home, plan.away
     sizes = home.new_empty((plan.rows, plan.relayed, 0))
-    terms = home.new_empty((plan.most_tokens, route.topk, route.experts, int(route.cap > 0), group.mark % MARKS, 0))
+    numbers = plan.most_tokens, route.topk, route.experts, int(route.cap > 0), group.mark % MARKS
+    terms = home.new_empty((route.tokens, 0, *numbers))
     if mask is None:
         mask = home.new_empty((route.tokens, 0))
     if group.size <= NODE_RANKS:
@@ -84,12 +86,11 @@ def pack(group: Group, plan: Plan, ends: torch.Tensor, mask: torch.Tensor | None
 def unpack(group: Group, handle: Any) -> Plan:
     try:
         if group.size <= NODE_RANKS:
-            _, home, away, sizes, mask, terms = handle
+            _, home, away, sizes, _, terms = handle
         else:
-            mask, home, away, _, _, _, _, sizes, _, terms = handle
+            _, home, away, _, _, _, _, sizes, _, terms = handle
         rows, relayed, _ = sizes.shape
-        most_tokens, topk, experts, capacity, mark, _ = terms.shape
-        tokens, _ = mask.shape
+        tokens, _, most_tokens, topk, experts, capacity, mark = terms.shape
     except (TypeError, ValueError, AttributeError):
         raise ShunterError("the handle is not one that a normal dispatch of this group returned") from None
     if mark != group.mark % MARKS:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import bfloat16, float32, int32, int64
 
+from deep_ep._cache import BoundedCache
 from deep_ep._config import round_up
 from deep_ep._runtime import reject_keywords, warn_once
+from deep_ep._scratch import CombineInput
 from deep_ep.utils.event import EventOverlap, handle_for
 from shunter import _checks
 from shunter._checks import fits, statistics
@@ -47,9 +49,8 @@ class _Cap(int):
 class _Recipe:
     """All that follows from the shape of a dispatch."""
 
-    def __init__(self, group: Group, hidden: int, topk: int, cap: Any, experts: Any, cast: Cast) -> None:
-        self.cap = cap = _checks.count("num_max_dispatch_tokens_per_rank", cap, 1)
-        self.experts = experts = _checks.count("num_experts", experts, 1)
+    def __init__(self, group: Group, hidden: int, topk: int, cap: int, experts: int, cast: Cast) -> None:
+        self.cap, self.experts = cap, experts
         self.hidden, self.topk, self.mark = hidden, topk, group.mark
         local, stride = group.local_experts(experts), group.size * cap
         shape = {"TopK": topk, "Experts": experts, "ByExpert": True, "ExpertStride": stride, "Capacity": True}
@@ -110,10 +111,19 @@ class LowLatency:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._recipes: dict[tuple[Any, ...], _Recipe] = {}
-        # Experts write to these for a zero-copy combine. They are kept by shape and by turn.
-        self._staging: dict[tuple[tuple[int, ...], int], torch.Tensor] = {}
-        self._staging_turn = 0
+        self._recipes = BoundedCache[_Recipe]()
+        # The caller may fill the next while the side stream reads the other.
+        self._next_input, self._other_input = CombineInput(group), CombineInput(group)
+
+    def _recipe_for(
+        self, hidden: int, topk: int, cap: Any, experts: Any, use_fp8: bool, round_scale: bool, use_ue8m0: bool
+    ) -> _Recipe:
+        # Only plain values may be keys: a tensor's can change.
+        cap = _checks.count("num_max_dispatch_tokens_per_rank", cap, 1)
+        shape = hidden, topk, cap, _checks.count("num_experts", experts, 1)
+        key = *shape, bool(use_fp8), bool(round_scale), bool(use_ue8m0)
+        cast = _cast(use_fp8, round_scale, use_ue8m0)
+        return self._recipes.get(key) or self._recipes.keep(key, _Recipe(self.group, *shape, cast))
 
     def dispatch(
         self,
@@ -151,10 +161,7 @@ class LowLatency:
             if keywords or (asynchronous and split):
                 _check_options(asynchronous, split, keywords, "use_nvfp4", "x_global_scale")
             key = hidden, topk, cap, experts, use_fp8, round_scale, use_ue8m0
-            recipe = self._recipes.get(key)
-            if recipe is None:
-                cast = _cast(use_fp8, round_scale, use_ue8m0)
-                recipe = self._recipes[key] = _Recipe(group, hidden, topk, cap, experts, cast)
+            recipe = self._recipes.get(key) or self._recipe_for(*key)
             where, running_at, running_bytes, waited_at, waited_bytes = group.where, 0, 0, 0, 0
             if running is not None:
                 name = "cumulative_local_expert_recv_stats"
@@ -222,7 +229,7 @@ class LowLatency:
                 waited_at, waited_bytes = statistics("combine_wait_recv_cost_stats", waited, where, int64, group.size)
             hidden, choices = recipe.hidden, (tokens, recipe.topk)
             if zero_copy:
-                x = self._staged(recipe, asynchronous)
+                x = self._next_input.take(recipe.rows_shape)
             elif not fits(x, where, bfloat16, recipe.rows_shape):
                 _, _, hidden = _checks.tensor("x", x, where, bfloat16, *recipe.rows_shape[:2], None)
             if not fits(weights, where, float32, choices):
@@ -255,6 +262,8 @@ class LowLatency:
             )
         except Exception as error:
             group.refuse(Kind.COMBINE, error)
+        if zero_copy and asynchronous:
+            self._next_input, self._other_input = self._other_input, self._next_input
         event, hook = self._launch(block, stream, (x, weights, out, waited, tables), asynchronous, split)
         return out, event, hook
 
@@ -286,22 +295,7 @@ class LowLatency:
 
     def staging(self, handle: Any) -> torch.Tensor:
         """Returns the tensor that the next zero-copy combine reads."""
-        shape = _plan_of(handle)[0].rows_shape
-        key = shape, self._staging_turn
-        if key not in self._staging:
-            # It outlives the mode of this call.
-            with torch.inference_mode(False):
-                self._staging[key] = torch.empty(shape, dtype=bfloat16, device=self.group.where)
-        return self._staging[key]
-
-    def _staged(self, recipe: _Recipe, asynchronous: bool) -> torch.Tensor:
-        staged = self._staging.get((recipe.rows_shape, self._staging_turn))
-        if staged is None:
-            raise ShunterError("zero_copy reads the tensor of get_next_low_latency_combine_buffer; call that first")
-        if asynchronous:
-            # The caller may fill the next while the side stream reads this one.
-            self._staging_turn ^= 1
-        return staged
+        return self._next_input.give(_plan_of(handle)[0].rows_shape)
 
 
 def _check_options(asynchronous: bool, split: bool, keywords: dict[str, Any], *harmless: str) -> None:

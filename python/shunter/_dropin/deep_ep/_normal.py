@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from deep_ep import _handle, _layout
+from deep_ep import _handle, _heap, _layout
 from deep_ep._config import round_up
 from deep_ep._handle import Plan, Route
 from shunter import _checks
 from shunter._errors import MixedRoutingError, ShunterError
-from shunter._group import Fields, Group, strided_scales
+from shunter._group import Fields, Group, element_of, strided_scales
 from shunter._streams import Detour
 
 _MOST_TOKENS = 1 << 20  # layout.MaxTokens
@@ -88,6 +88,8 @@ class Call:
         extras = _handle.ends_fields(group, ends)
         counts: list[int] = []
         if room > 0:
+            if sent.ids is None:
+                raise ShunterError("num_worst_tokens needs topk_idx, which marks the rows that are not in use")
             route.cap, route.room = self._cap(route, sent.rows.shape[1], room), room
             plan, routing = self._reserve(route, sent.ids, mask, per_expert)
             extras = {**extras, "Route": True, "Routing": routing}
@@ -104,19 +106,15 @@ class Call:
         is at least what one wave of the combine holds.
         """
         group = self._group
-        slot = group.heap_bytes // (4 if group.nodes == 1 else 12 * group.nodes)
-        returned = min(route.topk or group.size, group.size) * (2 * hidden + 4 * route.topk + 128)
-        cap = max(room, slot // returned)
+        cap = max(room, _heap.wave_tokens(group.number, _heap.Demand(0, hidden, route.topk, route.experts, True)))
         if route.tokens > cap:
             cap = max(group.size * room, 1 << (route.tokens - 1).bit_length())
         return min(cap, _MOST_TOKENS)
 
     def _reserve(
-        self, route: Route, ids: torch.Tensor | None, mask: torch.Tensor | None, per_expert: torch.Tensor
+        self, route: Route, ids: torch.Tensor, mask: torch.Tensor | None, per_expert: torch.Tensor
     ) -> tuple[Plan, Fields]:
         """Returns a plan for the worst case, and the routing for its dispatch."""
-        if ids is None:
-            raise ShunterError("num_worst_tokens needs topk_idx, which marks the rows that are not in use")
         sizes = self._group.measure(route.shape(self._group), self._queue)
         if mask is not None and not _layout.is_surveyed(ids, mask, per_expert):
             with self._detour.aside():
@@ -157,6 +155,8 @@ class Call:
         dispatch = {
             "In": sent.rows,
             "RowBytes": sent.rows.shape[1] * sent.rows.element_size(),
+            "Element": element_of(sent.rows.dtype),
+            "ScaleElement": None if sent.scales is None else element_of(sent.scales.dtype),
             "InScales": None if sent.scales is None else strided_scales(sent.scales),
             "ScaleWords": 0 if sent.scales is None else sent.scales.shape[1],
             "Weighted": sent.weights is not None,

@@ -1,9 +1,10 @@
 """The engine's groups behind one Buffer."""
 
+import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ import torch
 from deep_ep._config import NODE_RANKS, nominal_nodes
 from shunter import _checks
 from shunter._errors import ShunterError
-from shunter._group import Group
+from shunter._group import AllGather, Group, refuse_to_join
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def warn_once(message: str) -> None:
     logging.getLogger("shunter").warning("shunter: %s", message)
 
@@ -24,6 +25,24 @@ def reject_keywords(keywords: Mapping[str, Any], switch: str = "", *dependents: 
     for name, value in sorted(keywords.items(), key=lambda item: item[0] != switch):
         if name not in dependents and (name != switch or value):
             raise ShunterError(f"the keyword {name} is not implemented; turn off the option that passes it")
+
+
+def byte_count(name: str, value: Any) -> int:
+    """Checks the size of a buffer. Callers write such sizes as floats too."""
+    if not 0 <= value < 2**61:
+        raise ShunterError(f"{name} is {value}; give a real size")
+    return int(value)
+
+
+@contextlib.contextmanager
+def before_joining(all_gather: AllGather | None) -> Iterator[None]:
+    """Surrounds the checks of a constructor, and tells the other ranks if one fails."""
+    try:
+        yield
+    except Exception as error:
+        if all_gather is not None:
+            refuse_to_join(all_gather, error)
+        raise
 
 
 class Groups:

@@ -4,24 +4,37 @@ from typing import Any, NoReturn
 
 import torch
 
-from deep_ep._config import nominal_nodes, round_up
+from deep_ep import _heap
 from deep_ep._ep_calls import Calls
 from deep_ep._ep_recipe import Style
-from deep_ep._runtime import Groups, Runtime
+from deep_ep._runtime import Groups, Runtime, before_joining, byte_count
 from deep_ep.utils.event import EventHandle
 from shunter import _checks, _group
 from shunter._errors import MisuseError, ShunterError
 from shunter._group import Kind
 from shunter._meeting import gather_through
 
-_MIB = 1 << 20
-# A hint stops here. Larger calls run in waves, which at that size cost little.
-_MOST_HINTED = 1 << 30
 _USUAL_TOPK = 8
 _OVERLAPPING_SMS = 16  # engine.defaultSMs
 
 ENGRAM, PP, AGRS, BALANCING = "Engram", "pipeline parallelism", "all-gather and reduce-scatter", "load balancing"
 _ABSENT_CLASSES = {"EngramBuffer": ENGRAM, "PPBuffer": PP, "BucketBuffer": AGRS, "BufferAllocator": BALANCING}
+
+
+class Default(int):
+    """The default of an argument, which a caller who passes the same number is told from."""
+
+
+CPU_TIMEOUT, GPU_TIMEOUT = Default(300), Default(100)
+
+
+def _timeout(*timeouts: float | None) -> str:
+    """Returns the larger of the timeouts that the caller has given, as SHUNTER_TIMEOUT has it."""
+    given = [seconds for seconds in timeouts if seconds is not None and not isinstance(seconds, Default)]
+    seconds = max(given, default=CPU_TIMEOUT)
+    if not 0.001 <= seconds < 2**31:
+        raise ShunterError(f"the timeout is {seconds} seconds; give a real time")
+    return f"{seconds:f}"
 
 
 class AbsentError(ShunterError, AttributeError):
@@ -70,21 +83,25 @@ class UnifiedBuffer:
         multiple_reduction: bool,
         prefer_overlap: bool,
         queue_pairs: int,
-        timeout: float,
+        timeouts: tuple[float | None, ...],
+        extra: tuple[Any, str, str],
         explicitly_destroy: bool,
     ) -> None:
-        if num_bytes is None:
-            num_bytes = self.get_buffer_size_hint(group, cap, hidden, topk, allow_multiple_reduction=multiple_reduction)
-        if not 0 <= num_bytes < 2**62:
-            raise ShunterError(f"num_bytes is {num_bytes}; give a real size")
+        """extra has the value and the name of the argument that asks for a missing feature, and that feature."""
+        all_gather = gather_through(group)
+        with before_joining(None if group is None else all_gather):
+            if extra[0]:
+                absent(*extra[1:])
+            if num_bytes is None:
+                num_bytes = self.get_buffer_size_hint(group, cap, hidden, topk, False, hybrid, multiple_reduction)
+            heap, timeout = byte_count("num_bytes", num_bytes), _timeout(*timeouts)
         self.group, self.num_bytes, self.num_max_tokens_per_rank = group, num_bytes, cap
         self.rank_idx: int = group.rank()
         self.num_ranks: int = group.size()
         self.deterministic, self.explicitly_destroy = deterministic, explicitly_destroy
         self.allow_hybrid_mode, self.allow_multiple_reduction = hybrid, multiple_reduction
         self.prefer_overlap_with_compute, self.num_allocated_qps = prefer_overlap, queue_pairs or 1
-        all_gather = gather_through(group)
-        first = _group.join(self.rank_idx, self.num_ranks, all_gather, int(num_bytes), SHUNTER_TIMEOUT=str(timeout))
+        first = _group.join(self.rank_idx, self.num_ranks, all_gather, heap, SHUNTER_TIMEOUT=timeout)
         self._groups = Groups(first)
         self.runtime: Runtime | None = Runtime(self._groups)
 
@@ -131,19 +148,14 @@ class UnifiedBuffer:
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """Returns a budget with which calls take one wave on nodes of eight, unless that needs more than 1 GiB.
+        """Returns a budget with which calls take one wave, up to the engine's limits.
 
         The combine decides it, whose rows are BF16 whatever the dispatch sends. This is not collective.
         """
         cap = _checks.count("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
         topk = _checks.count("num_topk", num_topk, 0) or _USUAL_TOPK
-        ranks: int = group.size()
-        returned = min(topk, ranks) if allow_multiple_reduction else topk
-        block = cap * returned * (2 * _checks.count("hidden", hidden, 1) + 16 * topk + 128)
-        # There are two slots. Across nodes each holds a block per node, in the third of the heap that is not the wire.
-        blocks = 2 if nominal_nodes(ranks) == 1 else 6 * nominal_nodes(ranks)
-        # The rest covers the smallest heap, however the ranks are spread over nodes.
-        return round_up(min(blocks * block, _MOST_HINTED) + (8 + ranks) * _MIB, 2 * _MIB)
+        demand = _heap.Demand(cap, _checks.count("hidden", hidden, 1), topk, 0, bool(allow_multiple_reduction))
+        return _heap.hint(group.size(), demand)
 
     @staticmethod
     def capture() -> EventHandle:

@@ -11,7 +11,8 @@ from deep_ep import _config, _layout, _shrink
 from deep_ep._config import Config
 from deep_ep._low_latency import Handle, Hook, LowLatency
 from deep_ep._normal import Call
-from deep_ep._runtime import Groups, Runtime, reject_keywords, warn_once
+from deep_ep._runtime import Groups, Runtime, before_joining, byte_count, reject_keywords, warn_once
+from deep_ep._scratch import LocalBuffer
 from deep_ep.utils.event import EventHandle, EventOverlap, event_within, handle_for
 from shunter import _checks, _group
 from shunter._errors import MisuseError, ShunterError
@@ -48,29 +49,27 @@ class Buffer:
         use_fabric: bool = False,
         **others: Any,
     ) -> None:
-        reject_keywords(others)
-        for name, wanted in (("allow_mnnvl", allow_mnnvl), ("use_fabric", use_fabric)):
-            if wanted:
-                warn_once(f"{name} is ignored: rows between hosts go over the network, not over NVLink")
-        if min(num_nvl_bytes, num_rdma_bytes) < 0 or num_nvl_bytes + num_rdma_bytes >= 2**62:
-            raise ShunterError(f"num_nvl_bytes is {num_nvl_bytes} and num_rdma_bytes {num_rdma_bytes}; give real sizes")
-        if group is not None:
-            rank, size, all_gather = group.rank(), group.size(), gather_through(group)
-        elif comm is not None:
-            rank, size, all_gather = comm.Get_rank(), comm.Get_size(), comm.allgather
-        else:
+        all_gather = gather_through(group) if group is not None else getattr(comm, "allgather", None)
+        with before_joining(all_gather):
+            reject_keywords(others)
+            for name, wanted in (("allow_mnnvl", allow_mnnvl), ("use_fabric", use_fabric)):
+                if wanted:
+                    warn_once(f"{name} is ignored: rows between hosts go over the network, not over NVLink")
+            sizes = byte_count("num_nvl_bytes", num_nvl_bytes), byte_count("num_rdma_bytes", num_rdma_bytes)
+        if all_gather is None:
             raise ValueError("shunter: a Buffer needs a process group, or an MPI communicator as comm")
+        rank, size = (comm.Get_rank(), comm.Get_size()) if group is None else (group.rank(), group.size())
         self.rank: int = rank
         self.group_size: int = size
         self.group = comm if group is None else group
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy, self.enable_shrink = explicitly_destroy, enable_shrink
-        first = _group.join(rank, size, all_gather, int(num_nvl_bytes + num_rdma_bytes), bool(enable_shrink))
+        first = _group.join(rank, size, all_gather, sum(sizes), bool(enable_shrink))
         self._groups = Groups(first)
         self.runtime: Runtime | None = Runtime(self._groups)
         self._low_latency: dict[torch.device, LowLatency] = {}
-        self._scratch: dict[bool, Tensor] = {}
+        self._local_buffers = [LocalBuffer(size, first.where) for size in sizes]
 
     def destroy(self) -> None:
         """Waits for queued calls and frees the heap. Tensors that calls have returned stay valid."""
@@ -80,7 +79,7 @@ class Buffer:
         if runtime is not None:
             runtime.destroy()
         self._low_latency.clear()
-        self._scratch.clear()
+        self._local_buffers.clear()
 
     def _alive(self) -> Groups:
         if self.runtime is None:
@@ -119,16 +118,17 @@ class Buffer:
 
         It is allocated on first use, and calls do not touch it. The heap is not on offer: peers may be reading it.
         """
-        total = int(self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes)
-        room = (total - offset) // dtype.itemsize
+        self._alive()
+        local = self._local_buffers[bool(use_rdma_buffer)]
+        room = (local.size - offset) // dtype.itemsize
         wanted = room if size is None else math.prod(size)
         if offset < 0 or offset % dtype.itemsize != 0 or not 0 <= wanted <= room:
-            raise MisuseError(f"a buffer of {total} bytes does not have {wanted} aligned {dtype} at offset {offset}")
-        if use_rdma_buffer not in self._scratch:
-            with torch.inference_mode(False):
-                self._scratch[use_rdma_buffer] = torch.empty(total, dtype=torch.uint8, device=self._alive().first.where)
-        view = self._scratch[use_rdma_buffer][offset : offset + wanted * dtype.itemsize].view(dtype)
-        return view if size is None else view.view(tuple(size))
+            raise MisuseError(
+                f"a buffer of {local.size} bytes does not have {wanted} aligned {dtype} at offset {offset}"
+            )
+        if size is None:
+            return local.lazy_view(dtype, offset, wanted)
+        return local.view(dtype, offset, wanted).view(tuple(size))
 
     def get_dispatch_layout(
         self,
@@ -340,7 +340,7 @@ class Buffer:
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """Returns each token's weighted sum of its experts' rows, an event and a hook.
 
-        topk_idx must be that of the handle's dispatch.
+        topk_idx must be that of the handle's dispatch, but for choices that are dropped by setting them to -1.
         """
         try:
             calls = self._low_latency[x.device]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from deep_ep._ep_handle import EPHandle
-from deep_ep._unified import BALANCING, UnifiedBuffer, absent, mark_absent
+from deep_ep._unified import BALANCING, CPU_TIMEOUT, GPU_TIMEOUT, UnifiedBuffer, mark_absent
 from deep_ep.utils.event import EventHandle
 from shunter._group import Kind
 
@@ -30,12 +30,10 @@ class EPBuffer(UnifiedBuffer):
         prefer_overlap_with_compute: bool = True,
         sl_idx: int | None = None,
         num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: int = 300,
-        num_gpu_timeout_secs: int = 100,
+        num_cpu_timeout_secs: int = CPU_TIMEOUT,
+        num_gpu_timeout_secs: int = GPU_TIMEOUT,
         explicitly_destroy: bool = False,
     ) -> None:
-        if lb_allocation_plan_or_num_bytes:
-            absent("lb_allocation_plan_or_num_bytes", BALANCING)
         super().__init__(
             group,
             num_bytes,
@@ -47,7 +45,8 @@ class EPBuffer(UnifiedBuffer):
             multiple_reduction=allow_multiple_reduction,
             prefer_overlap=prefer_overlap_with_compute,
             queue_pairs=num_allocated_qps,
-            timeout=max(num_cpu_timeout_secs, num_gpu_timeout_secs),
+            timeouts=(num_cpu_timeout_secs, num_gpu_timeout_secs),
+            extra=(lb_allocation_plan_or_num_bytes, "lb_allocation_plan_or_num_bytes", BALANCING),
             explicitly_destroy=explicitly_destroy,
         )
 

@@ -43,7 +43,12 @@ class EventOverlap:
             raise MisuseError("there is no event to wait for: only an asynchronous call has one")
         self.event.current_stream_wait()
         hook, self.hook_after_wait = self.hook_after_wait, None
-        result = None if hook is None else hook()
+        try:
+            result = None if hook is None else hook()
+        except BaseException:
+            # A failed call fails at every wait, and one whose wait raised another's failure still has its results.
+            self.hook_after_wait = hook
+            raise
         if release_handle:
             self.event = None
         return result
