@@ -1,7 +1,6 @@
 package main
 
 // #include <stdint.h>
-// #include <stdlib.h>
 import "C"
 
 import (
@@ -10,32 +9,31 @@ import (
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
+// Callers reach these through fork.c, as shunterCall, shunterBegin and so on.
+
 func wordsAt(block *C.int64_t) mem.Ptr[int64] { return mem.Ptr[int64](uintptr(unsafe.Pointer(block))) }
 
-// shunterCall makes a call on the calling thread, and returns its status.
+// goCall makes a call on the calling thread, and returns its status.
 //
-//export shunterCall
-func shunterCall(block *C.int64_t) C.int64_t { return C.int64_t(callHere(wordsAt(block))) }
+//export goCall
+func goCall(block *C.int64_t) C.int64_t { return C.int64_t(callHere(wordsAt(block))) }
 
-// shunterBegin is shunterCall for the one thread that handles signals. It may
-// return statusPending, and must then be followed by shunterResume until that
-// returns another status, or by shunterAbandon.
+// goBegin is goCall for the one thread that handles signals. It may
+// return statusPending, and must then be followed by goResume until that
+// returns another status, or by goAbandon.
 //
-//export shunterBegin
-func shunterBegin(block *C.int64_t) C.int64_t { return C.int64_t(errands().begin(wordsAt(block))) }
+//export goBegin
+func goBegin(block *C.int64_t) C.int64_t { return C.int64_t(errands().begin(wordsAt(block))) }
 
-//export shunterResume
-func shunterResume() C.int64_t { return C.int64_t(errands().resume()) }
+//export goResume
+func goResume() C.int64_t { return C.int64_t(errands().resume()) }
 
-//export shunterAbandon
-func shunterAbandon() { errands().abandon() }
+//export goAbandon
+func goAbandon() { errands().abandon() }
 
-// shunterControl answers a request with text that must go to shunterFree.
+// goControl answers a request with text that must go to shunterFree.
 //
-//export shunterControl
-func shunterControl(request *C.char) *C.char {
+//export goControl
+func goControl(request *C.char) *C.char {
 	return C.CString(string(control([]byte(C.GoString(request)))))
 }
-
-//export shunterFree
-func shunterFree(text *C.char) { C.free(unsafe.Pointer(text)) }

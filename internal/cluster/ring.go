@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/clock"
+	"github.com/shunter-ep/shunter/internal/limits"
 )
 
 const (
@@ -84,6 +85,9 @@ func (m *mesh) watch(peer int, linked chan<- bool) {
 		if err == nil {
 			linked <- true
 			return
+		}
+		if limits.Exhausted(err) {
+			m.expectBeat(peer) // Without a link, its heartbeats cannot come.
 		}
 		if turnedAway(err) || !m.board.isPresent(peer) || !sleep(m.life, patience) {
 			break

@@ -5,6 +5,7 @@ import (
 	"context"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -205,11 +206,38 @@ func (g *Group) sync(ctx context.Context, stream device.Stream) error {
 // Check returns the failure of a round that has ended. It waits for no round,
 // only for the diagnosis of one that has failed. It returns a GPU's refusal once,
 // and any other failure for good. On the CPU a refusal goes to its own call alone.
+//
+// Nor does it wait for another goroutine's call. It leaves a refusal to that call,
+// and returns what is known of any other failure.
 func (g *Group) Check() error {
-	g.mu.Lock()
+	for start := time.Now(); !g.mu.TryLock(); time.Sleep(time.Millisecond) {
+		var verdict *Error
+		g.swap(func() { verdict = g.monitor.verdict.Load() })
+		switch {
+		case verdict != nil:
+			return verdict
+		case !g.Troubled():
+			return nil
+		case time.Since(start) > checkGrace:
+			return g.undiagnosed()
+		}
+	}
 	defer g.mu.Unlock()
 	if g.closed {
 		return ErrClosed
 	}
 	return g.check(context.Background())
+}
+
+// checkGrace is how long Check, once it has something to report, waits for another call to end.
+const checkGrace = 100 * time.Millisecond
+
+// undiagnosed returns an error if a round has failed, without its cause.
+func (g *Group) undiagnosed() (err error) {
+	g.onBoard(func(b *layout.Board) {
+		if atomic.LoadUint32(&b.Failed) != 0 {
+			err = &Error{causes: []error{ErrBroken}, message: "a round has failed; the call that another thread is making returns the cause, or recovers the group"}
+		}
+	})
+	return err
 }

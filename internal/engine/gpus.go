@@ -12,6 +12,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cpu"
 	"github.com/shunter-ep/shunter/internal/device/cuda"
+	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/round"
 )
 
@@ -33,7 +34,8 @@ func (g *Group) openDevice() error {
 			g.device = gpu
 			return nil
 		}
-		if s.Device == device.CUDA || !errors.Is(err, cuda.ErrNoGPU) {
+		// A driver that could not be opened looks like none at all.
+		if err = cmp.Or(limits.Probe(), err); s.Device == device.CUDA || !errors.Is(err, cuda.ErrNoGPU) {
 			return err
 		}
 	}

@@ -10,6 +10,8 @@ import threading
 
 import torch
 
+from shunter import _library
+
 # Below this size, glibc keeps freed blocks itself.
 _LEAST_BYTES = 32 << 20
 _MOST_KEPT = 6
@@ -43,7 +45,7 @@ class Recycler:
 
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
-        self._lock = threading.Lock()
+        self._lock = _library.fork_safe(threading.Lock())
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize

@@ -9,7 +9,9 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
+	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
 // settle waits for the device's own stream. Every wait on it has a deadline.
@@ -107,9 +109,15 @@ func (d *Device) create(c *driver.Context, m *mapped, bytes int64) (driver.Handl
 	if err != nil {
 		return 0, d.explain(c, bytes, err)
 	}
-	fd, err := c.MemExport(handle)
+	var fd int
+	nofork.Do(func() {
+		if fd, err = c.MemExport(handle); err == nil {
+			nofork.Mark(fd, nil)
+		}
+	})
 	if err != nil {
-		return 0, errors.Join(err, c.MemRelease(handle))
+		// The driver does not say when it has run out of descriptors.
+		return 0, errors.Join(err, limits.Probe(), c.MemRelease(handle))
 	}
 	m.file = os.NewFile(uintptr(fd), "GPU memory")
 	return handle, nil

@@ -4,11 +4,13 @@
 package choose
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
 	"os"
 
+	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/transport"
 	"github.com/shunter-ep/shunter/internal/transport/fabric"
 	"github.com/shunter-ep/shunter/internal/transport/link"
@@ -70,7 +72,8 @@ func (m machine) choose(ctx context.Context, job transport.Job, want string, tri
 		return nil, fmt.Errorf("the timeout %v is not positive", job.Timeout)
 	}
 	own, err := m.propose(job, want)
-	all, err := link.Exchange(ctx, job, own.offer, err)
+	// A file of sysfs that could not be opened looks like a port that is missing.
+	all, err := link.Exchange(ctx, job, own.offer, cmp.Or(limits.Probe(), err))
 	if err != nil {
 		return nil, err
 	}

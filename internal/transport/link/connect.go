@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/shunter-ep/shunter/internal/clock"
+	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/transport"
 )
@@ -67,7 +68,7 @@ func (e *endpoint) open(job transport.Job, driver Driver, own outline, outlines 
 	}
 	size := len(e.layout.Links)*probeStride + probeBytes // The end is for flushes.
 	if e.probeMemory, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON); err != nil {
-		return c, fmt.Errorf("mapping %d bytes to test the links: %w", size, err)
+		return c, fmt.Errorf("mapping %d bytes to test the links: %w", size, limits.Explain(err))
 	}
 	e.regions = slices.Clone(regions)
 	e.layout.Regions = append(slices.Clone(regions), transport.Region{Addr: mem.Of(e.probeMemory), Bytes: int64(size)})

@@ -65,7 +65,8 @@ type ibvContext struct {
 	postSRQRecv uintptr `c:"ops.post_srq_recv"`
 	_           [32]byte
 	postSend    uintptr `c:"ops.post_send"`
-	_           [52]byte
+	_           [48]byte
+	commandFD   int32 `c:"cmd_fd"`
 	asyncFD     int32 `c:"async_fd"`
 }
 

@@ -1,11 +1,14 @@
 package verbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 	"unsafe"
 
+	"github.com/shunter-ep/shunter/internal/limits"
+	"github.com/shunter-ep/shunter/internal/nofork"
 	"github.com/shunter-ep/shunter/internal/transport"
 )
 
@@ -23,12 +26,19 @@ func (d *domain) open(lib *library, name string) error {
 	d.lib = lib
 	list, err := lib.create(lib.getDeviceList, 0)
 	if err != nil {
-		return fmt.Errorf("listing the devices: %w; load the kernel module ib_uverbs", err)
+		return fmt.Errorf("listing the devices: %w", cmp.Or(limits.Probe(), fmt.Errorf("%w; load the kernel module ib_uverbs", err)))
 	}
 	defer call(lib.freeDeviceList, list)
 	for entry := list; *at[uintptr](entry) != 0; entry += unsafe.Sizeof(entry) {
 		if device := *at[uintptr](entry); text(call(lib.getDeviceName, device)) == name {
-			if d.context, err = d.make("opening the device", lib.openDevice, lib.closeDevice, device); err == nil {
+			// A child that kept this descriptor would keep a dead rank's queue pairs and pinned memory.
+			nofork.Do(func() {
+				if d.context, err = d.make("opening the device", lib.openDevice, lib.closeDevice, device); err == nil {
+					nofork.Mark(int(at[ibvContext](d.context).commandFD), nil)
+					nofork.Mark(int(at[ibvContext](d.context).asyncFD), nil)
+				}
+			})
+			if err == nil {
 				d.pd, err = d.make("making a protection domain", lib.allocPD, lib.deallocPD, d.context)
 			}
 			return err

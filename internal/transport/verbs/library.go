@@ -11,6 +11,7 @@ import (
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
+	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
@@ -120,6 +121,8 @@ func adviseWithLimit(err error, limited bool, limitBytes uint64) error {
 		return fmt.Errorf("%w; the locked-memory limit is %d bytes, and each port counts the heap once: raise it with `ulimit -l unlimited`, or in a container with --ulimit memlock=-1 or the capability IPC_LOCK", err, limitBytes)
 	case errors.Is(err, unix.EACCES) || errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOENT):
 		return fmt.Errorf("%w; this user must be able to read and write /dev/infiniband/uverbs*, and a container needs --device /dev/infiniband", err)
+	case errors.Is(err, unix.ENOMEM):
+		return err // It may be the NIC that has run out.
 	}
-	return err
+	return limits.Explain(err)
 }
