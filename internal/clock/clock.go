@@ -17,9 +17,9 @@ import (
 const (
 	// MaxStep is the most that one pause adds to the clock.
 	MaxStep = 300 * time.Millisecond
-	// period is the time between checks. It divides a second, so that timers which
+	// Period is the time between checks. It divides a second, so that timers which
 	// use UntilTick share their wake-ups with the clock's.
-	period = 200 * time.Millisecond
+	Period = 200 * time.Millisecond
 )
 
 // Time is a reading of the clock. It means nothing in another process.
@@ -32,7 +32,7 @@ func (t Time) Add(d time.Duration) Time { return t + Time(d) }
 func (t Time) Sub(u Time) time.Duration { return time.Duration(t - u) }
 
 // Now reads the clock, which never goes back. It takes no lock and allocates nothing.
-func Now() Time { return process.read(elapsed) }
+func Now() Time { return process.Now() }
 
 // Since returns the running time that has passed since t.
 func Since(t Time) time.Duration { return Now().Sub(t) }
@@ -42,7 +42,7 @@ func Until(t Time) time.Duration { return t.Sub(Now()) }
 
 // Resumed returns when the latest pause ended, or 0 if there has been none. Just
 // after a pause, news from other ranks may still be waiting to be read.
-func Resumed() Time { return process.resumedAt(elapsed) }
+func Resumed() Time { return process.Resumed() }
 
 // UntilTick returns the time to the next multiple of a period on the host's clock.
 // Waking costs an idle process more than all that it then does, so timers that
@@ -53,61 +53,64 @@ func UntilTick(period time.Duration) time.Duration {
 
 var (
 	origin  = time.Now()
-	process = newState()
+	process = New(func() time.Duration { return time.Since(origin) })
 )
-
-func elapsed() time.Duration { return time.Since(origin) }
 
 // The checks reuse one timer, so they allocate nothing and leave no goroutine behind.
 func init() {
 	var timer *time.Timer
 	timer = time.AfterFunc(time.Hour, func() {
-		process.check(elapsed())
-		timer.Reset(UntilTick(period))
+		process.Check()
+		timer.Reset(UntilTick(Period))
 	})
 	timer.Reset(0)
 }
 
-// state turns real time into running time. Only check writes it.
-type state struct {
-	// paused is the real time that has been left out, and limit is the highest
-	// reading before the next check.
+// Clock turns real time into running time. The functions of this package use one for
+// the process, and a simulation gives each of its ranks another.
+type Clock struct {
+	real func() time.Duration
+	// paused is the real time that has been left out, and limit is the highest reading
+	// before the next check.
 	paused, limit, resumed atomic.Int64
 }
 
-func newState() *state {
-	s := new(state)
-	s.limit.Store(int64(MaxStep))
-	return s
+// New returns a clock on a source of real time that starts near zero.
+func New(real func() time.Duration) *Clock {
+	c := &Clock{real: real}
+	c.limit.Store(int64(MaxStep))
+	return c
 }
 
-// check notes that the process is running at a real time.
-func (s *state) check(real time.Duration) {
-	now, limit := int64(real)-s.paused.Load(), s.limit.Load()
+// Check notes that the process is running. One goroutine must call it every Period.
+func (c *Clock) Check() {
+	now, limit := c.load()
 	if now > limit {
-		s.resumed.Store(limit)
-		s.paused.Add(now - limit)
+		c.resumed.Store(int64(limit))
+		c.paused.Add(int64(now - limit))
 		now = limit
 	}
-	s.limit.Store(now + int64(MaxStep))
+	c.limit.Store(int64(now.Add(MaxStep)))
 }
 
-// load reads in the opposite order to check's writes, so that a raised limit never
+// load reads in the opposite order to Check's writes, so that a raised limit never
 // meets a pause that has not been subtracted.
-func (s *state) load(real func() time.Duration) (now, limit Time) {
-	limit = Time(s.limit.Load())
-	paused := Time(s.paused.Load())
-	return Time(real()) - paused, limit
+func (c *Clock) load() (now, limit Time) {
+	limit = Time(c.limit.Load())
+	paused := Time(c.paused.Load())
+	return Time(c.real()) - paused, limit
 }
 
-func (s *state) read(real func() time.Duration) Time {
-	now, limit := s.load(real)
+// Now is as the function of that name.
+func (c *Clock) Now() Time {
+	now, limit := c.load()
 	return min(now, limit)
 }
 
-func (s *state) resumedAt(real func() time.Duration) Time {
-	if now, limit := s.load(real); now > limit {
+// Resumed is as the function of that name.
+func (c *Clock) Resumed() Time {
+	if now, limit := c.load(); now > limit {
 		return limit
 	}
-	return Time(s.resumed.Load())
+	return Time(c.resumed.Load())
 }

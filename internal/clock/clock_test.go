@@ -15,11 +15,10 @@ import (
 )
 
 func TestOnlyPausesAreLeftOut(t *testing.T) {
-	random, s := rand.New(rand.NewPCG(1, 0)), newState()
 	var real time.Duration
-	source := func() time.Duration { return real }
+	random, c := rand.New(rand.NewPCG(1, 0)), New(func() time.Duration { return real })
 	for range 10_000 {
-		before, resumed, gap := s.read(source), s.resumedAt(source), time.Duration(random.Int64N(int64(MaxStep)))
+		before, resumed, gap := c.Now(), c.Resumed(), time.Duration(random.Int64N(int64(MaxStep)))
 		if random.IntN(4) == 0 {
 			gap += time.Duration(random.Int64N(int64(time.Hour)))
 		}
@@ -30,10 +29,10 @@ func TestOnlyPausesAreLeftOut(t *testing.T) {
 		}
 		// After a pause, a reader may run before the check does.
 		for range 2 {
-			if got, at := s.read(source), s.resumedAt(source); got != want || at != resumed {
+			if got, at := c.Now(), c.Resumed(); got != want || at != resumed {
 				t.Fatalf("%v after %d the clock reads %d, resumed at %d; want %d and %d", gap, before, got, at, want, resumed)
 			}
-			s.check(real)
+			c.Check()
 		}
 	}
 }

@@ -35,7 +35,7 @@ type Group struct {
 	epochMu sync.Mutex
 	member  *cluster.Member
 	network *network
-	monitor *monitor
+	monitor *monitorDriver
 
 	control, mail, slots, wire mapping
 	// tables points into the three slices.
@@ -159,7 +159,7 @@ const closeGrace = 2 * time.Second
 func (g *Group) Close() error {
 	var err error
 	if g.end(); !g.mu.TryLock() {
-		var monitor *monitor
+		var monitor *monitorDriver
 		g.swap(func() { monitor = g.monitor })
 		g.abort()
 		monitor.stop()

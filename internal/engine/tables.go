@@ -5,6 +5,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/monitor"
 )
 
 // fixTables fills in the part of the tables that no recovery changes.
@@ -17,7 +18,7 @@ func (g *Group) fixTables() {
 	t.PlanPrefix = uint64(crc32.ChecksumIEEE([]byte(g.nonce))) << 33
 	if g.settings.Shrink {
 		// A wait must outlast the finding of whom to strike off at its deadline.
-		t.Shrinks, t.TimeoutNs = 1, t.TimeoutNs+int64(verdictTime)
+		t.Shrinks, t.TimeoutNs = 1, t.TimeoutNs+int64(monitor.VerdictTime)
 	}
 }
 

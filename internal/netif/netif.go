@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/nofork"
 )
@@ -195,7 +196,7 @@ func destination(toward string) netip.Addr {
 	if toward == "" {
 		return netip.Addr{}
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
+	ctx, cancel := clock.WithTimeout(context.Background(), lookupTimeout)
 	defer cancel()
 	addrs, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", toward)
 	for n := range addrs {

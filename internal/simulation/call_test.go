@@ -157,6 +157,8 @@ func (r *rank) finished(c *call) {
 			violate("a combine of rank %d has failed, but its rows look like results", self)
 		}
 		return
+	case r.g.shrunk:
+		return
 	case c.refused:
 		r.g.seen["refusals"]++
 		return

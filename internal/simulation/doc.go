@@ -1,9 +1,9 @@
 // Package simulation plays whole groups on one goroutine, with a seeded scheduler
 // and clock. It holds only tests.
 //
-// The steps, signals and waits, the CPU device, the proxy's machine, the ranks'
-// testimony and the diagnosis are the real ones. The simulation supplies what lies
-// around them: memory, the order of calls, the network and the roll calls.
+// The steps, signals and waits, the CPU device, the proxy's machine, the monitor, the
+// diagnosis and the clock that leaves out pauses are the real ones. The simulation
+// supplies what lies around them: memory, the order of calls, the network and the gossip.
 //
 // One seed gives one history. To see it event by event:
 //

@@ -8,7 +8,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/transport"
 )
 
-// faults are what befalls a group: up to three that it must survive, and at most
+// faults are what befalls a group: up to four that it must survive, and at most
 // one that may break it. Each strikes after some number of the devices' steps.
 type faults struct {
 	steps   int
@@ -18,10 +18,16 @@ type faults struct {
 	// culprits are the ranks that it has struck, or the ends of the link.
 	cause    diagnosis.Cause
 	culprits []int
+	// firstVictims counts those that it struck at once.
+	firstVictims int
 	// losses is how many more pieces the link from the first culprit loses.
 	losses int
-	// bereaved says that a rank has died, and parted that the group has two sides.
-	bereaved, parted bool
+	// bereaved says that a rank has died, parted that the group has had two sides since
+	// partedAt, and severed that the connections between those have broken.
+	bereaved, parted, severed bool
+	partedAt                  time.Duration
+	// slowed is set once a fault that must be survived may have made some rank late.
+	slowed bool
 }
 
 func (g *group) drawFaults(fatal bool) {
@@ -33,6 +39,10 @@ func (g *group) drawFaults(fatal bool) {
 	if g.oneIn(4) {
 		add(g.pause)
 	}
+	if g.oneIn(4) {
+		// The later moments fall into a wait for the culprit of another fault.
+		add(func() { g.after(pick(g.world, 0, g.upTo(timeout)), g.pauseJob) })
+	}
 	if linked := g.linked(); len(linked) > 0 {
 		// Half of the time, two rails of one link fail. One is always left.
 		a, b := g.drawLink()
@@ -41,7 +51,10 @@ func (g *group) drawFaults(fatal bool) {
 				a, b = g.drawLink()
 			}
 			from, to := a, b
-			add(func() { g.breakRail(from, to, rail) })
+			add(func() {
+				g.slowed = true
+				g.breakRail(from, to, rail)
+			})
 		}
 		if fatal {
 			add(pick(g.world, g.kill, g.kill, g.freeze, g.stayAway, g.part, g.losePiece, g.loseLink))
@@ -53,8 +66,9 @@ func (g *group) drawFaults(fatal bool) {
 
 // stepped lets the faults of a step strike, unless a wait has failed. A failover
 // could then bring the missing piece after all, and leave no trace of the cause.
+// Nor do they after a mask, when the ranks have less time to catch up than a fault may take.
 func (g *group) stepped() {
-	if g.inTrouble() {
+	if g.inTrouble() || g.shrunk {
 		return
 	}
 	g.steps++
@@ -70,14 +84,6 @@ func (g *group) linked() []*rank {
 func (g *group) drawLink() (from, to *rank) {
 	from = pick(g.world, g.linked()...)
 	return from, g.ranks[pick(g.world, from.links...).Rank]
-}
-
-// pause freezes a rank for less than the deadline.
-func (g *group) pause() {
-	r := pick(g.world, g.live...)
-	r.thaw = g.now + g.upTo(3*time.Second)
-	g.note(r.number, "is paused for %d ms", (r.thaw - g.now).Milliseconds())
-	g.seen["pauses"]++
 }
 
 // breakRail makes a rail slow or lose its writes, in one direction or both, with
@@ -107,36 +113,62 @@ func (g *group) victims(cause diagnosis.Cause) []*rank {
 		g.culprits = append(g.culprits, r.number)
 		g.note(r.number, "is "+string(cause))
 	}
-	g.cause = cause
+	g.cause, g.firstVictims = cause, len(victims)
 	return victims
 }
 
 func (r *rank) stop() {
-	r.halted, r.stopped = true, true
+	r.stopped, r.stoppedAt = true, r.g.now
 	r.end()
 }
 
 func (g *group) kill() {
 	g.bereaved = true
 	for _, victim := range g.victims(diagnosis.CauseDead) {
-		victim.stop()
-		for _, r := range g.live {
-			// The last messages of a rank on another node get time to arrive.
-			grace := 500 * time.Millisecond
-			if g.Node[r.number] == g.Node[victim.number] {
-				grace = 0
+		victim.die()
+	}
+}
+
+func (r *rank) die() {
+	g := r.g
+	r.stop()
+	r.spread(func(other *rank) { other.disconnect(r) })
+	for _, other := range g.live {
+		for rail := range other.ends[r.number] {
+			if r.ends[other.number][rail].lag = pick(g.world, 0, never); g.buffered {
+				other.failRail(r.number, rail, transport.ErrPeerClosed)
 			}
-			g.after(grace+g.upTo(time.Millisecond), func() {
-				r.board.Gone.Add(victim.number)
-				r.poke()
-			})
-			for rail := range r.ends[victim.number] {
-				if victim.ends[r.number][rail].lag = pick(g.world, 0, never); g.buffered {
-					r.failRail(victim.number, rail, transport.ErrPeerClosed)
-				}
-				r.ends[victim.number][rail].doomed = true
-			}
+			other.ends[r.number][rail].doomed = true
 		}
+	}
+}
+
+// disconnect tells a rank that its control connection to another has broken.
+func (r *rank) disconnect(from *rank) {
+	r.monitor.PeerGone(from.number, false)
+	r.wakeMonitor()
+}
+
+// disturbDiagnosis follows the first failure of a wait. The job may be paused during the
+// poll, or its coordinator may go the way of the culprits.
+func (g *group) disturbDiagnosis() {
+	soon := g.upTo(pick(g.world, 10*time.Millisecond, time.Second))
+	switch running := slices.DeleteFunc(slices.Clone(g.live), func(r *rank) bool { return r.stopped }); {
+	case !g.oneIn(3):
+	case g.oneIn(2):
+		g.after(soon, g.pauseJob)
+	case len(running) > 1 && len(running) < len(g.live):
+		g.after(soon, func() {
+			r := running[0]
+			g.culprits = append(g.culprits, r.number)
+			g.note(r.number, "is "+string(g.cause)+" too")
+			g.seen["lost coordinators"]++
+			if g.bereaved {
+				r.die()
+			} else {
+				r.stop()
+			}
+		})
 	}
 }
 
@@ -163,8 +195,24 @@ func (g *group) part() {
 			}
 		}
 	}
-	g.cause, g.parted = diagnosis.CauseFrozen, true
+	g.cause, g.parted, g.partedAt = diagnosis.CauseFrozen, true, g.now
 	g.note(a.number, "is parted from rank %d", int64(b.number))
+	if g.oneIn(2) {
+		g.after(g.upTo(timeout), g.sever)
+	}
+}
+
+// sever has TCP give up on a partition, so that each side takes the other for dead.
+func (g *group) sever() {
+	g.severed = true
+	for _, r := range g.live {
+		g.note(r.number, "loses its connections to the other side")
+		for _, other := range g.live {
+			if other.side != r.side {
+				r.disconnect(other)
+			}
+		}
+	}
 }
 
 // losePiece drops one piece without a trace, which no transport should.

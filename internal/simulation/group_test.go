@@ -6,6 +6,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/monitor"
 	"github.com/shunter-ep/shunter/internal/proxy"
 	"github.com/shunter-ep/shunter/internal/round"
 )
@@ -29,14 +30,25 @@ type group struct {
 
 	network
 	faults
-	// hearings has one for each side of a partition, or else only the first.
-	hearings [2]hearing
+	gossip
+	// troubled is set for each side of a partition, or else only the first, on which a wait
+	// has failed or a verdict has been given. shrunk is set once a rank has been masked.
+	troubled [2]bool
+	shrunk   bool
+}
+
+// waitTime returns when a wait fails, which in a group that shrinks is after the time for a mask.
+func (g *group) waitTime() time.Duration {
+	if g.Shrinks {
+		return timeout + monitor.VerdictTime
+	}
+	return timeout
 }
 
 // newGroup sets the ranks up in fresh memory.
-func newGroup(w *world, m *memory, t *round.Topology, recoveries int, first layout.Round, layers int) *group {
-	g := &group{world: w, memory: m, first: first, script: drawScript(w, t, layers), ranks: make([]*rank, t.Ranks()), nodes: make([][]*rank, t.Nodes())}
-	g.Scheduler, g.network = drawScheduler(w, t, g.script), drawNetwork(w)
+func newGroup(w *world, m *memory, t *round.Topology, recoveries int, first layout.Round, layers int, shrinks bool) *group {
+	g := &group{world: w, memory: m, first: first, script: drawScript(w, t, layers, shrinks), ranks: make([]*rank, t.Ranks()), nodes: make([][]*rank, t.Nodes())}
+	g.Scheduler, g.network, g.gossip = drawScheduler(w, t, g.script, shrinks), drawNetwork(w), newGossip(t.Ranks())
 	stride := g.Room
 	if w.oneIn(3) {
 		stride = round.Room{Slot: planeBytes, Wire: planeBytes}
@@ -62,6 +74,8 @@ func newGroup(w *world, m *memory, t *round.Topology, recoveries int, first layo
 		r.fillTables(stride)
 		r.connect()
 		must(r.device.Start(&r.tables, first, r.wakeProxy))
+		r.startClock()
+		r.startMonitor()
 		r.resume()
 	}
 	g.running = len(g.live)
@@ -73,8 +87,11 @@ func (r *rank) fillTables(stride round.Room) {
 	g, node := r.g, r.g.Node[r.number]
 	r.tables = layout.Group{
 		Rank: int32(r.number), Ranks: int32(g.Ranks()), Node: int32(node), Nodes: int32(g.Nodes()), NodeSize: int32(len(g.Members[node])),
-		LinkCount: int32(len(r.links)), LinkRoom: int32(g.LinkRoom), TimeoutNs: int64(timeout), SlotBytes: stride.Slot, WireBytes: stride.Wire,
+		LinkCount: int32(len(r.links)), LinkRoom: int32(g.LinkRoom), TimeoutNs: int64(g.waitTime()), SlotBytes: stride.Slot, WireBytes: stride.Wire,
 		Board: r.control.Board, LinkMail: r.control.LinkMail, Waybills: r.control.Waybills, Counts: r.control.Counts,
+	}
+	if g.Shrinks {
+		r.tables.Shrinks = 1
 	}
 	for other, lane := range g.Lanes(node) {
 		bin := mem.PtrTo(r.board.Bin[:])
@@ -108,5 +125,5 @@ func (r *rank) linkMail(from int) mem.Ptr[layout.Mail] {
 // over reports whether every rank that can has ended its calls, with a verdict if
 // one has failed.
 func (g *group) over() bool {
-	return g.running == 0 && g.hearings[0].settled() && g.hearings[1].settled()
+	return g.running == 0 && g.settled()
 }

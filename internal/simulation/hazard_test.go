@@ -53,13 +53,16 @@ func (r *rank) beginReads(t task) {
 
 // checkReads comes before a step, which may be the one that does the reading.
 func (r *rank) checkReads(t task) {
-	if s := &t.reads[t.Wave&1]; (t.Op == layout.OpDeliver || t.Op == layout.OpRelay || t.Op == layout.OpSum) && s.sum != s.fingerprint() {
+	if s := &t.reads[t.Wave&1]; (t.Op == layout.OpDeliver || t.Op == layout.OpRelay || t.Op == layout.OpSum) && !r.g.shrunk && s.sum != s.fingerprint() {
 		violate("a slot was written while rank %d read it, in round %d", r.number, t.rounds[t.Wave&1])
 	}
 }
 
 // checkLanding comes before a piece lands.
 func (f *flight) checkLanding() {
+	if f.g.shrunk {
+		return
+	}
 	if !f.g.buffered && fingerprint(f.data) != f.sum {
 		violate("a slot was written while the network read it, in round %d of rank %d", f.round, f.from.number)
 	}

@@ -35,10 +35,15 @@ func (h history) play(m *memory, seen map[string]int) (digest uint64, err error)
 		h.nodes, layers = drawNodes(w), 2+w.IntN(3)
 	}
 	whole, first, fates := round.NewTopology(h.nodes), drawFirstRound(w), make(fates, len(h.nodes))
+	shrinks := w.oneIn(5)
 	for t, recoveries := whole, 0; ; recoveries++ {
-		g := newGroup(w, m, t, recoveries, first, layers)
-		g.drawFaults(w.oneIn(2 + 2*recoveries))
+		g := newGroup(w, m, t, recoveries, first, layers, shrinks)
+		g.drawFaults(shrinks || w.oneIn(2+2*recoveries))
 		w.runUntil(g.over, 100*timeout)
+		if shrinks {
+			g.checkSafePoint()
+			return w.digest, nil
+		}
 		g.checkWarnings()
 		if !g.inTrouble() {
 			if recoveries > 0 && len(g.live) < len(fates) {

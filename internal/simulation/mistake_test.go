@@ -52,6 +52,22 @@ var mistakes = []mistake{
 		"resending pieces that have arrived", "proxy/failover.go",
 		" && lack.has(book.round)", "",
 	},
+	{
+		"counting the time for which the process was paused", "clock/clock.go",
+		"c.paused.Add(int64(now - limit))\n\t\tnow = limit", "",
+	},
+	{
+		"ending a poll before the ranks of a paused job have resumed", "monitor/poll.go",
+		"m.now-max(m.heard, m.resumed) >= quietTime", "m.now-m.heard >= resumeTime",
+	},
+	{
+		"masking a rank whose connection broke, without a quorum", "monitor/mask.go",
+		"case ok:", "case ok || v.Cause == diagnosis.CauseDead:",
+	},
+	{
+		"recovering at a safe point that a rank has passed", "monitor/safepoint.go",
+		"a.Vetoed || p.Readiness > readiness", "false",
+	},
 }
 
 // caught matches the finding of a check, which a mere crash is not.
@@ -93,7 +109,7 @@ func playWith(t *testing.T, file, source string) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	cmd := exec.CommandContext(t.Context(), "go", "test", "-count=1", "-vet=off", "-timeout=5m", "-run=^TestHistories$", "-overlay="+write("overlay.json", overlay), ".")
+	cmd := exec.CommandContext(t.Context(), "go", "test", "-count=1", "-vet=off", "-timeout=5m", "-run=Histories$", "-overlay="+write("overlay.json", overlay), ".")
 	cmd.Env = append(os.Environ(), "SHUNTER_TEST_LONG=0")
 	output, _ := cmd.CombinedOutput() // It is meant to fail, and the output says how.
 	return string(output)

@@ -214,7 +214,7 @@ func (r *rank) wakeProxy() {
 // runProxy is one turn of the proxy, which takes some of its events in any order.
 func (r *rank) runProxy() {
 	g, m := r.g, r.machine
-	if r.due = false; r.stopped || g.now < r.thaw {
+	if r.due = false; r.stopped || r.paused() {
 		r.wakeProxy()
 		return
 	}

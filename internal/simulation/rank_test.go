@@ -32,19 +32,22 @@ type rank struct {
 
 	caller
 	port
+	process
+	watch
+	masking
 	// next is the round of the next send.
 	next layout.Round
-	// wait is the one that the rank is in, since the time waitStart. blocked says
-	// that nothing is scheduled to end it but its deadline.
+	// wait is the one that the rank is in, since the running time waitStart. blocked
+	// says that nothing is scheduled to end it but its deadline.
 	wait      *round.Wait
 	waitStart time.Duration
 	blocked   bool
 
-	// thaw is when a pause ends. halted stops the device for good, and stopped the
-	// proxy too. ended is set once the rank makes no more steps.
-	thaw                   time.Duration
-	halted, stopped, ended bool
-	side                   int
+	// stopped is set once its process has died or frozen for good, at the time stoppedAt.
+	// ended is set once the rank makes no more steps.
+	stopped, ended bool
+	stoppedAt      time.Duration
+	side           int
 }
 
 // task is a step of a call.
@@ -70,13 +73,17 @@ func (r *rank) end() {
 func (r *rank) advance() {
 	g := r.g
 	switch {
-	case r.halted:
+	case r.stopped:
 		return
-	case g.now < r.thaw:
+	case r.paused():
 		g.after(r.thaw-g.now, r.advance)
 		return
 	case len(r.tasks) == 0 && !r.plan():
-		r.end()
+		if g.Shrinks && !r.away {
+			r.reachSafePoint()
+		} else {
+			r.end()
+		}
 		return
 	}
 	t := r.tasks[0]
@@ -113,7 +120,7 @@ func (r *rank) run(t task) {
 	must(r.device.Run(context.Background(), &t.Call, []layout.Step{t.Step}, device.Queue{}))
 	switch {
 	case sound && r.failed():
-		r.g.alarm(r)
+		r.waitFailed()
 	case sound && t.Op == layout.OpWait:
 		if t.Wave == 0 && t.Scope == layout.ScopeAll {
 			r.collectRefusal(t.call)
@@ -126,14 +133,10 @@ func (r *rank) run(t task) {
 
 // await reports whether a wait is over, in whatever way.
 func (r *rank) await(t task) bool {
-	g, fresh := r.g, r.wait == nil
-	if fresh {
-		r.wait, r.waitStart = &round.Wait{Group: &r.tables, Kind: t.kind, Scope: t.Scope, Round: t.rounds[t.Wave&1]}, g.now
+	if r.wait == nil {
+		r.wait, r.waitStart = &round.Wait{Group: &r.tables, Kind: t.kind, Scope: t.Scope, Round: t.rounds[t.Wave&1]}, r.runningTime()
 	}
 	if r.blocked = !r.waitIsOver(); r.blocked {
-		if fresh {
-			g.after(timeout, r.poke)
-		}
 		return false
 	}
 	if mail, _ := r.wait.Pending(); mail != nil {
@@ -149,12 +152,12 @@ func (r *rank) waitIsOver() bool {
 	if mail, _ := r.wait.Pending(); mail == nil {
 		return true
 	}
-	waited := r.g.now - r.waitStart
+	waited := r.runningTime() - r.waitStart
 	r.wait.Show(int64(waited))
-	if waited >= timeout || r.board.Abort != 0 {
+	if waited >= r.g.waitTime() || r.board.Abort != 0 {
 		return true
 	}
-	if !r.g.bereaved {
+	if !r.g.bereaved && !r.g.severed {
 		return false
 	}
 	verdict, _ := r.wait.Hopeless()
@@ -163,7 +166,7 @@ func (r *rank) waitIsOver() bool {
 
 // poke has a blocked rank look at its mail.
 func (r *rank) poke() {
-	if r.blocked && !r.halted && r.waitIsOver() {
+	if r.blocked && !r.stopped && !r.paused() && r.waitIsOver() {
 		r.blocked = false
 		r.resume()
 	}

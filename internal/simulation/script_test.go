@@ -58,12 +58,16 @@ func drawFirstRound(w *world) layout.Round {
 	return pick[layout.Round](w, 100, 1<<13, 1<<31, 1<<31, 0, 0) - layout.Round(1+w.IntN(8))
 }
 
-func drawLayer(w *world, t *round.Topology, number int) *layer {
+func drawLayer(w *world, t *round.Topology, number int, shrinks bool) *layer {
 	ranks, most := t.Ranks(), 1+w.IntN(5)
 	l := &layer{number: number, hidden: pick(w, 8, 8, 24), split: w.oneIn(2), refuser: -1}
 	s := plan.Shape{TopK: 1 + w.IntN(3), Experts: min(ranks+w.IntN(2*ranks), 64), ByExpert: w.oneIn(2), Capacity: w.oneIn(2)}
 	s.Tree = plan.Tree{Ranks: w.oneIn(2), ByLastChoice: w.oneIn(2)}
 	s.Tree.Nodes = (s.Tree.Ranks || !s.ByExpert) && w.oneIn(2)
+	if shrinks {
+		// Only a call without partial sums can do without a rank.
+		s.ByExpert, s.Capacity, s.Tree.Ranks, s.Tree.Nodes = true, true, false, false
+	}
 	switch {
 	case ranks > 64:
 		most = 2
@@ -72,7 +76,7 @@ func drawLayer(w *world, t *round.Topology, number int) *layer {
 	}
 	if s.Capacity {
 		s.Cap = most
-		if rank := w.IntN(ranks); w.oneIn(8) && !t.Lost(rank) {
+		if rank := w.IntN(ranks); w.oneIn(8) && !t.Lost(rank) && !shrinks {
 			l.refuser = rank
 		}
 	}
@@ -96,12 +100,12 @@ func drawLayer(w *world, t *round.Topology, number int) *layer {
 }
 
 // drawScript returns the calls of that many layers, of which two at a time take turns.
-func drawScript(w *world, t *round.Topology, layers int) (script []action) {
+func drawScript(w *world, t *round.Topology, layers int, shrinks bool) (script []action) {
 	var batches [2][]action
 	for number := 0; number < layers || len(batches[0])+len(batches[1]) > 0; {
 		batch := &batches[w.IntN(2)]
 		if len(*batch) == 0 && number < layers {
-			l := drawLayer(w, t, number)
+			l := drawLayer(w, t, number, shrinks)
 			*batch = []action{{l, layout.KindCount}, {l, layout.KindDispatch}, {l, layout.KindCombine}}
 			if number++; l.refuser >= 0 {
 				*batch = (*batch)[1:2]
@@ -126,10 +130,10 @@ func (a action) terms() layout.Terms {
 }
 
 // drawScheduler returns one whose slots are so small that many calls take waves.
-func drawScheduler(w *world, t *round.Topology, script []action) *round.Scheduler {
+func drawScheduler(w *world, t *round.Topology, script []action, shrinks bool) *round.Scheduler {
 	s := &round.Scheduler{
 		Budget: round.Budget{Topology: t, Granule: 1024, HostMail: true}, Room: round.Room{Slot: 256 << w.IntN(5), Wire: 512 << w.IntN(6)},
-		Staged: w.oneIn(4), Lockstep: w.oneIn(4), WaveBytes: pick[int64](w, 0, 0, 32),
+		Staged: w.oneIn(4), Lockstep: w.oneIn(4), WaveBytes: pick[int64](w, 0, 0, 32), Shrinks: shrinks,
 	}
 	tight := func() bool { return slices.ContainsFunc(script, func(a action) bool { return !fits(s, a) }) }
 	// Each part grows until it is enough, the first beside a second that is ample.

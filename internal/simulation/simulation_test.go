@@ -20,9 +20,11 @@ var (
 // milestones must each be met by some history, or the checks prove too little.
 var milestones = []string{
 	"exact calls", "refusals", "waves", "two calls in flight", "round 2^31", "round 2^32", "offsets beyond 2^32",
-	"pauses", "failovers", "writes to a shut rail",
+	"pauses", "pauses of the job past the deadline", "pauses of the job in a diagnosis", "failovers", "writes to a shut rail",
 	"verdicts: dead", "verdicts: frozen", "verdicts: absent", "verdicts: link", "verdicts on a partition",
-	"recoveries", "endings without some ranks", "endings without a quorum",
+	"warnings", "lost coordinators",
+	"masks: dead", "masks: frozen", "masks: absent", "masks: link", "masks after connections broke", "sides that may not mask",
+	"recoveries at a safe point", "recoveries", "endings without some ranks", "endings without a quorum",
 }
 
 func TestHistories(t *testing.T) {

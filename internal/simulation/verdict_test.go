@@ -2,89 +2,87 @@ package simulation
 
 import (
 	"slices"
-	"time"
 
 	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/engine"
 )
 
-// hearing stands in for the roll calls of the ranks that can reach each other.
-type hearing struct {
-	open             bool
-	suspect, verdict *diagnosis.Verdict
+func anyHost(int) string { return "host" }
+
+// inTrouble reports whether a wait has failed or a verdict has been given.
+func (g *group) inTrouble() bool { return g.troubled[0] || g.troubled[1] }
+
+// settled reports whether every running rank of a side in trouble has its verdict.
+func (g *group) settled() bool {
+	return !g.inTrouble() || !slices.ContainsFunc(g.live, func(r *rank) bool { return g.troubled[r.side] && !r.stopped && r.verdict == nil })
 }
 
-func (h *hearing) settled() bool { return !h.open || h.verdict != nil }
-
-func (g *group) inTrouble() bool { return g.hearings[0].open || g.hearings[1].open }
-
-// alarm follows the failure of a rank's wait.
-func (g *group) alarm(r *rank) {
+// waitFailed follows the failure of a rank's wait.
+func (r *rank) waitFailed() {
+	g := r.g
 	if g.cause == "" {
 		violate("the wait of rank %d for round %d has failed without a cause: %v", r.number, r.board.Failure.Round, r.machine.Failure())
 	}
-	if h := &g.hearings[r.side]; !h.open {
-		h.open = true
-		g.after(g.upTo(300*time.Millisecond), func() { g.callRoll(r.side) })
+	g.note(r.number, "fails in round %d", int64(r.board.Failure.Round))
+	if !g.inTrouble() {
+		g.disturbDiagnosis()
 	}
+	g.troubled[r.side], r.failedAt = true, r.runningTime()
+	r.wakeMonitor()
 }
 
-// callRoll has each rank testify at a time of its own.
-func (g *group) callRoll(side int) {
-	const span = 5 * time.Millisecond
-	e := diagnosis.Evidence{Topology: g.Topology, Witnesses: make([]diagnosis.Witness, g.Ranks())}
-	for number, r := range g.ranks {
-		switch w := &e.Witnesses[number]; {
-		case r == nil:
-			w.Presence = diagnosis.Lost
-		case r.stopped && g.bereaved:
-			w.Presence = diagnosis.Dead
-		case r.stopped || r.side != side:
-			w.Presence = diagnosis.Silent
-		default:
-			g.after(g.upTo(span), func() {
-				r.poke()
-				w.Testimony = engine.Testify(&r.tables, g.Topology, g.first, timeout)
-			})
-		}
+// mayBlame reports whether another rank is at fault, from this one's side.
+func (r *rank) mayBlame(number int) bool {
+	if other := r.g.ranks[number]; r.g.parted {
+		return other != nil && other.side != r.side
 	}
-	g.after(span, func() {
-		h, v := &g.hearings[side], diagnosis.Judge(e)
-		if v.Cause == diagnosis.CauseLink && (h.suspect == nil || h.suspect.Round != v.Round || !slices.Equal(h.suspect.Ranks, v.Ranks)) {
-			h.suspect = &v
-			g.after(250*time.Millisecond, func() { g.callRoll(side) })
-			return
-		}
-		g.checkVerdict(&v, side)
-		h.verdict = &v
-		for _, r := range g.live {
-			if r.side == side {
-				r.board.Abort = 1
-				r.poke()
-			}
-		}
-	})
+	return slices.Contains(r.g.culprits, number)
+}
+
+// fits reports whether a cause is that of the fault.
+func (g *group) fits(cause diagnosis.Cause) bool {
+	return cause == g.cause || g.severed && cause == diagnosis.CauseDead
 }
 
 // checkVerdict requires the cause of the fault, and none but its culprits.
-func (g *group) checkVerdict(v *diagnosis.Verdict, side int) {
-	innocent := func(rank int) bool { return !slices.Contains(g.culprits, rank) }
-	if g.parted {
-		innocent = func(rank int) bool { return g.ranks[rank] == nil || g.ranks[rank].side == side }
-	}
-	wrong := v.Cause != g.cause || len(v.Ranks) == 0 || slices.ContainsFunc(v.Ranks, innocent)
+func (r *rank) checkVerdict(v *diagnosis.Verdict) {
+	g, innocent := r.g, func(number int) bool { return !r.mayBlame(number) }
+	wrong := !g.fits(v.Cause) || len(v.Ranks) == 0 || slices.ContainsFunc(v.Ranks, innocent)
 	for _, l := range v.Links {
 		// The way back is stuck too, if it has lost a rail and cannot learn what was lost.
 		stuck := slices.ContainsFunc(g.ranks[l.From].ends[l.To], func(e end) bool { return e.doomed })
 		wrong = wrong || innocent(l.From) || innocent(l.To) || l.From != g.culprits[0] && !stuck
 	}
-	if wrong || v.Cause == diagnosis.CauseDead && len(v.Ranks) != len(g.culprits) {
-		violate("wrong verdict: the fault was %q of the ranks %v, but %s", g.cause, g.culprits, v.Failure(func(int) string { return "host" }))
+	if wrong || g.bereaved && len(v.Ranks) < g.firstVictims {
+		violate("wrong verdict: the fault was %q of the ranks %v, but %s", g.cause, g.culprits, v.Failure(anyHost))
 	}
-	g.note(v.Ranks[0], "is blamed, with %d in all, for round %d", int64(len(v.Ranks)), int64(v.Round))
-	if g.parted {
+	if g.Shrinks && r.mayGoOn() {
+		violate("a side that may go on is broken instead: %s", v.Failure(anyHost))
+	}
+	g.troubled[r.side] = true
+	g.note(v.Ranks[0], "is blamed by rank %d, with %d in all, for round %d", int64(r.number), int64(len(v.Ranks)), int64(v.Round))
+	switch {
+	case g.Shrinks:
+		g.seen["sides that may not mask"]++
+	case g.parted:
 		g.seen["verdicts on a partition"]++
-	} else {
+	default:
 		g.seen["verdicts: "+string(v.Cause)]++
 	}
+}
+
+// checkAgreement requires that the ranks of a side all return the same error.
+func (r *rank) checkAgreement(v *diagnosis.Verdict) {
+	i := slices.IndexFunc(r.g.live, func(other *rank) bool { return other.verdict != nil && other.side == r.side && !other.stopped })
+	if i >= 0 && r.g.live[i].verdict != v && r.g.live[i].verdict.Failure(anyHost) != v.Failure(anyHost) {
+		violate("rank %d says %q, but rank %d %q", r.number, v.Failure(anyHost), r.g.live[i].number, r.g.live[i].verdict.Failure(anyHost))
+	}
+}
+
+// checkWarning requires that only culprits are named, unless others have been slowed.
+func (r *rank) checkWarning(v *diagnosis.Verdict) {
+	if !r.g.slowed && slices.ContainsFunc(v.Ranks, func(number int) bool { return !r.mayBlame(number) }) {
+		violate("wrong warning: the fault was %q of the ranks %v, but %s", r.g.cause, r.g.culprits, v.Warning(anyHost))
+	}
+	r.g.note(v.Ranks[0], "is named in a warning by rank %d", int64(r.number))
+	r.g.seen["warnings"]++
 }

@@ -257,3 +257,45 @@ func TestAPauseWithinTheDeadlineFailsNothing(t *testing.T) {
 		})
 	}
 }
+
+// The ranks resume at different moments. They must then go on, which the final kill shows.
+func TestAPauseOfTheWholeJobPastTheDeadlineFailsNothing(t *testing.T) {
+	t.Parallel()
+	all := together{T: t}
+	defer all.running.Wait()
+	for name, s := range map[string]spec{
+		"on one node":   {Nodes: []int{3}},
+		"across nodes":  {Nodes: []int{2, 1}, Split: true},
+		"and shrinking": {Nodes: []int{2, 1}, Shrink: true, Traces: t.TempDir()},
+	} {
+		all.run(name, func(t *testing.T) {
+			var log logbook
+			s.Device, s.Timeout = device.CPU, 6*time.Second
+			children := launch(t, s, &log)
+			// The others are in a wait when they are stopped.
+			for _, rank := range random.Perm(3) {
+				signal(t, children, syscall.SIGSTOP, rank)
+				time.Sleep(50 * time.Millisecond)
+			}
+			// A wait in a group that shrinks has time for the diagnosis on top of the timeout.
+			if time.Sleep(s.Timeout + time.Second); s.Shrink && long {
+				time.Sleep(8 * time.Second)
+			}
+			for _, rank := range random.Perm(3) {
+				signal(t, children, syscall.SIGCONT, rank)
+				time.Sleep(100 * time.Millisecond)
+			}
+			time.Sleep(time.Second)
+			// On a loaded machine a rank may really be late, but none is lost.
+			if warnings := lossWarnings(&log); len(warnings) > 0 {
+				t.Errorf("the log has %q", warnings)
+			}
+			if signal(t, children, syscall.SIGKILL, 1); s.Shrink {
+				awaitMask(t, without(children, 1), 1, 1)
+			} else {
+				outcomes, _ := ends(without(children, 1), time.Now())
+				wantSame(t, outcomes, diagnosis.CauseDead, 1)
+			}
+		})
+	}
+}

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/nofork"
 	"github.com/shunter-ep/shunter/internal/transport/link"
@@ -102,7 +103,7 @@ func (d *door) accept(ctx context.Context) {
 }
 
 func (d *door) admit(ctx context.Context, conn *net.TCPConn) error {
-	ctx, cancel := context.WithTimeout(ctx, link.Patience(d.layout.Job))
+	ctx, cancel := clock.WithTimeout(ctx, link.Patience(d.layout.Job))
 	defer cancel()
 	defer interrupt(ctx, conn)()
 	if err := auth.Accept(conn, d.layout.Job.Secret, d.card.purpose()); err != nil {

@@ -41,3 +41,7 @@ func TestAQuorumWaitsForTheAnswerOfAStruckRank(t *testing.T) {
 		succeed(t, g.Close())
 	}
 }
+
+func (g *Group) lateness(ranks ...int) *diagnosis.Verdict {
+	return &diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: ranks, Timeout: g.settings.Timeout}
+}

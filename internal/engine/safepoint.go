@@ -1,0 +1,89 @@
+package engine
+
+import (
+	"context"
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/clock"
+	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/diagnosis"
+	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/monitor"
+)
+
+// mend recovers a group that has masked ranks, if all ranks stop at this call for it.
+// A call is a safe point for that if no earlier dispatch is waiting for its combine. A
+// failure is kept in the group.
+func (g *Group) mend(ctx context.Context, q device.Queue) {
+	s := &g.shrink
+	if !g.settings.Shrink || g.closed || g.failure != nil || s.uncombined > 0 {
+		return
+	}
+	alone := s.struck.Has(g.rank)
+	if (s.pardoned || g.amended() && !alone) && s.vetoes < mostVetoes && !g.device.Capturing(q.Stream) {
+		if skip, ok := g.stopAtSafePoint(ctx, q.Stream); ok {
+			_ = g.recoverAndWarn(ctx, cluster.Wish{Skip: skip, Readmit: s.pardoned})
+		}
+	}
+	s.passed.Add(1)
+}
+
+// stopAtSafePoint reports whether a recovery is to follow, and for which ranks that is
+// not to wait.
+func (g *Group) stopAtSafePoint(ctx context.Context, stream device.Stream) (skip []int, ok bool) {
+	if g.device.Sync(ctx, stream) != nil || ctx.Err() != nil || g.Troubled() {
+		return nil, false
+	}
+	start, agreed := clock.Now(), make(chan monitor.Agreement, 1)
+	g.monitor.tell(func(m *monitor.Machine) { m.EnterSafePoint(func(a monitor.Agreement) { agreed <- a }) })
+	select {
+	case a := <-agreed:
+		if a.Vetoed && clock.Since(start) >= layout.StallNs {
+			g.shrink.vetoes++
+		}
+		// A masked rank goes on alone, unless its caller has asked for it back.
+		return a.Skip, !a.Vetoed && (!a.Alone || g.shrink.pardoned)
+	case <-ctx.Done():
+	case <-g.life.Done():
+	}
+	g.monitor.tell((*monitor.Machine).LeaveSafePoint)
+	return nil, false
+}
+
+// lossWarning returns what is logged of a verdict that masks ranks.
+func (g *Group) lossWarning(v *diagnosis.Verdict) string {
+	return "shunter: " + v.Loss(g.member.Host) + "; the others go on, and the mask says so"
+}
+
+// recoverAndWarn is for a recovery that the caller has not asked to lose ranks. The
+// lowest rank that was there before names those of which no mask has told.
+func (g *Group) recoverAndWarn(ctx context.Context, wish cluster.Wish) error {
+	past, masked := g.member, g.Lost()
+	if err := g.recover(ctx, wish); err != nil {
+		return err
+	}
+	lowest := true
+	for rank := range g.size {
+		if slices.Contains(masked, rank) || past.Struck(rank) != nil || g.member.Lost(rank) {
+			continue
+		}
+		lowest = lowest && rank >= g.rank
+	}
+	for _, rank := range g.member.LostRanks() {
+		if !lowest || slices.Contains(masked, rank) || past.Struck(rank) != nil {
+			continue
+		}
+		v := diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: []int{rank}, Timeout: g.settings.Timeout}
+		switch presence := past.Attendance(rank).Presence; {
+		case presence == cluster.Closed:
+			v.Cause = diagnosis.CauseClosed
+		case presence == cluster.Dead || g.member.Void(rank):
+			v.Cause = diagnosis.CauseDead
+		case presence == cluster.Silent:
+			v.Cause = diagnosis.CauseFrozen
+		}
+		g.settings.Log.Warn(g.lossWarning(&v))
+	}
+	return nil
+}
