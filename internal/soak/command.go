@@ -53,8 +53,9 @@ func command(tamper func(*rank, *trip)) *cobra.Command {
 		Short: "Run many changing rounds on one group, and check each",
 		Long: `Soak is the burn-in for a new cluster. A round is one dispatch and its combine.
 Rounds change mode, shape and routing, from the seed alone, and every byte of
-their outputs is checked. Soak also watches for hangs, and for growth in memory,
-descriptors and goroutines. A failure prints the command that repeats it.
+their outputs is checked. Soak also watches for hangs, and for growth in the
+host's and the GPU's memory, descriptors and goroutines. A failure prints the
+command that repeats it.
 
 Alone, it starts all ranks on this host. Under torchrun, mpirun or srun it is
 one rank, and rank 0 prints.`,

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/cli"
+	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/transport"
@@ -36,6 +37,8 @@ type crew struct {
 	pool     *workload.Rows
 	ranks    []*rank
 	meter    cli.Meter
+	// gpus has the numbers of those that the ranks use.
+	gpus []int
 	// baseline is the process's usage at the first meeting.
 	baseline *usage
 	// begun is the latest round that the first rank has begun, and beats counts
@@ -74,6 +77,9 @@ func (c *crew) run(ctx context.Context, j *job, groups []*engine.Group) error {
 		r := &rank{Group: g, crew: c}
 		r.findTap()
 		c.ranks = append(c.ranks, r)
+		if info := g.Device().Info(); info.Kind == device.CUDA && !slices.Contains(c.gpus, info.Ordinal) {
+			c.gpus = append(c.gpus, info.Ordinal)
+		}
 	}
 	c.meter.Begin("setting up")
 	leads, stop, start := groups[0].Rank() == 0, func() {}, time.Now()

@@ -145,7 +145,12 @@ func (r *rank) meet(ctx context.Context, usable bool) (sound bool, err error) {
 
 // weigh takes the process's baseline, or compares its usage with that.
 func (r *rank) weigh() {
-	c, now := r.crew, measure()
+	c := r.crew
+	now, err := measure(c.gpus)
+	if err != nil {
+		r.found.Failures = append(r.found.Failures, failure{callError, r.found.Rounds, fmt.Sprintf("rank %d %v", r.Rank(), err)})
+		return
+	}
 	if c.baseline == nil {
 		c.baseline = &now
 		return

@@ -3,6 +3,7 @@ package soak
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -59,6 +60,12 @@ func plant(r *rank, t *trip) {
 		select {}
 	case "death":
 		_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
+	case "gpu leak":
+		_, pooled := r.Alloc(1 << 20)
+		_, mapped := r.Device().Create("leak", r.Device().Info().Granule, 0)
+		if err := errors.Join(pooled, mapped); err != nil {
+			panic(err)
+		}
 	case "leak":
 		for range 20 {
 			file, _ := os.Open(os.DevNull)

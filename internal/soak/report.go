@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/cli"
+	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/launch"
 )
 
@@ -172,6 +173,10 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 	}
 	line("growth", "Go's heap %s, memory %s, descriptors %d, goroutines %d",
 		cli.Size(float64(r.Growth.GoBytes)), cli.Size(float64(r.Growth.PrivateBytes)), r.Growth.Descriptors, r.Growth.Goroutines)
+	if g := r.Growth; r.Device == device.CUDA {
+		line("", "on the GPU: pool %s, mapped %s, all processes together %s",
+			cli.Size(float64(g.GPUPoolBytes)), cli.Size(float64(g.GPUMappedBytes)), cli.Size(float64(g.GPUTotalBytes)))
+	}
 	verdict := "passed"
 	if !r.Passed {
 		verdict = "FAILED"

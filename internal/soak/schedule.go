@@ -64,6 +64,9 @@ type recipe struct {
 	weighted, keepWeights, zeroPadding bool
 	weigh, bias, sided                 bool
 	full, reused, shared, split        bool
+	// element is the type of the combine's rows. drops gives it the ids again, some as -1.
+	element layout.Element
+	drops   bool
 	// sms is 0 for the group's default.
 	sms int
 }
@@ -137,6 +140,10 @@ func (j *job) draw(number int, earlier *recipe) *recipe {
 	if !x.full {
 		x.sms = pick(random, 0, 0, 1, 3, 8)
 	}
+	if !x.full && x.hidden > 1 {
+		x.element = pick(random, layout.ElementBF16, layout.ElementBF16, layout.ElementFP16, layout.ElementFP32)
+	}
+	x.drops = !oneIn(random, 3) && x.ByExpert && !x.Tree.Ranks
 	return x
 }
 
@@ -248,7 +255,7 @@ func (r *routing) bytes(hidden int) int {
 	const buffers = 24
 	scales := 4 * scaleWords(hidden)
 	perRow := 4*hidden + scales + 16*r.rowValues() + 8
-	perToken := 6*hidden + scales + 20*r.TopK + r.Ranks
+	perToken := 6*hidden + scales + 28*r.TopK + r.Ranks
 	return r.rows*perRow + r.shape.Tokens*perToken + 12*r.Experts + 4*r.Ranks + buffers*2*guardBytes
 }
 
@@ -263,6 +270,7 @@ func (x *recipe) traits() (names []string) {
 		{"bulk", !x.shape.Capacity}, {"decode", x.shape.Capacity},
 		{"by rank", !x.ByExpert}, {"by expert", x.ByExpert}, {"fixed stride", x.ExpertStride != 0},
 		{"bf16", !x.fp8 && x.cast == layout.CastNone}, {"fp8", x.fp8}, {"cast", x.cast != layout.CastNone},
+		{"fp16 sums", x.element == layout.ElementFP16}, {"fp32 sums", x.element == layout.ElementFP32}, {"dropped choices", x.drops},
 		{"mask", x.shape.Masked}, {"rank sums", x.Tree.Ranks}, {"node sums", x.Tree.Nodes},
 		{"shared", x.shared}, {"split", x.split}, {"reused plan", x.reused}, {"full shape", x.full},
 	} {

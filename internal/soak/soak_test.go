@@ -25,7 +25,7 @@ func says(t *testing.T, flags string, patterns ...string) {
 func TestRoundsCoverEveryMode(t *testing.T) {
 	t.Parallel()
 	want := []string{"nodes of 2 1", `full shape 2\b`, "passed +80 rounds"}
-	for mode := range strings.SplitSeq("bf16,bulk,by expert,by rank,cast,decode,fixed stride,fp8,mask,node sums,rank sums,reused plan,shared,split", ",") {
+	for mode := range strings.SplitSeq("bf16,bulk,by expert,by rank,cast,decode,dropped choices,fixed stride,fp16 sums,fp32 sums,fp8,mask,node sums,rank sums,reused plan,shared,split", ",") {
 		want = append(want, mode+" [1-9]")
 	}
 	says(t, "--device cpu --nodes 2,1 --tokens 12 --hidden 200 --heap 16MiB --rounds 80 --full-every 40", want...)
@@ -62,7 +62,7 @@ func TestOnTheGPU(t *testing.T) {
 	t.Parallel()
 	needGPU(t)
 	r, _ := soak(t, true, small+"--device cuda --heap 32MiB --ranks-per-node 1 --processes --sms 1 --rounds 8 --full-every 8")
-	if r.Device != device.CUDA || r.Rounds != 8 {
+	if r.Device != device.CUDA || r.Rounds != 8 || r.Growth.GPUPoolBytes != 0 || r.Growth.GPUMappedBytes != 0 {
 		t.Errorf("got %+v", r)
 	}
 }
@@ -107,6 +107,20 @@ func TestALeakFails(t *testing.T) {
 		if r.Errors != 1 || !strings.Contains(r.Failure, want) {
 			t.Errorf("%d errors, and no word of %s in %q", r.Errors, want, r.Failure)
 		}
+	}
+}
+
+func TestALeakOnTheGPUFails(t *testing.T) {
+	t.Parallel()
+	needGPU(t)
+	r, _ := soak(t, false, small+"--device cuda --heap 32MiB --nodes 1 --ranks-per-node 1 --sms 1 --rounds 4", plantVariable+"=gpu leak")
+	for _, want := range []string{"of the GPU's pool", "of mapped GPU memory"} {
+		if r.Errors != 1 || r.Growth.GPUPoolBytes < 1<<20 || !strings.Contains(r.Failure, want) {
+			t.Errorf("no word of %s in %+v", want, r)
+		}
+	}
+	if grown := (usage{GPUTotalBytes: 1 << 40}).beyond(usage{}); grown != "" {
+		t.Errorf("the memory of other processes counts as a leak of %s", grown)
 	}
 }
 

@@ -1,6 +1,8 @@
 package soak
 
 import (
+	"slices"
+
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
@@ -24,6 +26,8 @@ type trip struct {
 	dispatch engine.Dispatch
 	combine  engine.Combine
 	sum      reference.Combine
+	// sumWords is the length of the combine's rows, in 16-bit words.
+	sumWords int
 
 	out, outScales, ids, weights, origins buffer
 	counts, expertEnds, sourceEnds        buffer
@@ -81,12 +85,14 @@ func (t *trip) sent(source, token int) (row, scales []byte) {
 }
 
 func (t *trip) combineInputs(a *arena) {
-	m := &t.combine
-	*m = engine.Combine{Hidden: t.hidden, Sided: t.sided, Split: t.split}
-	t.sum = reference.Combine{Layer: &t.Layer, Rank: t.self, Hidden: t.hidden}
+	// Rows of FP32 have half the values, so that no type needs more memory than BF16.
+	m, element := &t.combine, reference.Element(t.element)
+	*m = engine.Combine{Hidden: t.hidden / element.Words(), Element: t.element, Weighted: t.weigh, Sided: t.sided, Split: t.split}
+	t.sum = reference.Combine{Layer: &t.Layer, Rank: t.self, Hidden: m.Hidden, Element: element}
+	t.sumWords = m.Hidden * element.Words()
 	t.sum.Row = func(token, rank, choice int) []uint16 { return t.values.Output(t.self, token, rank, choice) }
 
-	in, weights, sides := a.input(t.rows, 2*t.hidden), buffer{}, buffer{}
+	in, weights, sides := a.input(t.rows, 2*t.sumWords), buffer{}, buffer{}
 	if t.weigh && t.Tree.Ranks {
 		weights = a.input(t.rows, 4)
 	}
@@ -94,7 +100,7 @@ func (t *trip) combineInputs(a *arena) {
 		sides = a.input(t.rows, 4*t.rowValues())
 	}
 	for _, row := range t.place.Rows {
-		copy(view[uint16](in)[row.At*t.hidden:], t.values.Output(row.Source, row.Token, t.self, row.Choice))
+		copy(view[uint16](in)[row.At*t.sumWords:][:t.sumWords], t.values.Output(row.Source, row.Token, t.self, row.Choice))
 		if weights.Bytes > 0 {
 			view[float32](weights)[row.At] = workload.Weight(t.seed, row.Source, row.Token, row.Choice)
 		}
@@ -110,11 +116,20 @@ func (t *trip) combineInputs(a *arena) {
 	if t.weigh && !t.Tree.Ranks {
 		m.Weights = constant(a, t.sum.Weights)
 	}
+	if t.drops {
+		t.sum.IDs = slices.Clone(t.IDs[t.self])
+		for i, chance := range workload.Weights(^t.seed, t.self, t.tokens, t.TopK) {
+			if chance < 0.25 {
+				t.sum.IDs[i] = -1
+			}
+		}
+		m.IDs = constant(a, t.sum.IDs)
+	}
 	if t.bias {
 		row := func(token int) []uint16 { return t.values.Bias(0, t.self, token) }
-		bias := a.input(t.tokens, 2*t.hidden)
+		bias := a.input(t.tokens, 2*t.sumWords)
 		for token := range t.tokens {
-			copy(view[uint16](bias)[token*t.hidden:], row(token))
+			copy(view[uint16](bias)[token*t.sumWords:][:t.sumWords], row(token))
 		}
 		m.Biases[0], t.sum.Biases = bias.Span, append(t.sum.Biases, row)
 	}
@@ -140,7 +155,7 @@ func (t *trip) outputs(a *arena) {
 	d.Counts, d.ExpertEnds, d.SourceEnds, d.Origins = t.counts.Span, t.expertEnds.Span, t.sourceEnds.Span, t.origins.Span
 	d.Out, d.OutScales.Span, d.OutIDs, d.OutWeights = t.out.Span, t.outScales.Span, t.ids.Span, t.weights.Span
 
-	if t.sums = a.output("the combine's rows", t.tokens, 2*t.hidden); t.sided {
+	if t.sums = a.output("the combine's rows", t.tokens, 2*t.sumWords); t.sided {
 		t.sides = a.output("the combine's side values", t.tokens, 4*t.TopK)
 	}
 	t.combine.Out, t.combine.OutSide = t.sums.Span, t.sides.Span
@@ -192,7 +207,7 @@ func (t *trip) expectDispatch() {
 // expectCombine puts the combine's right results in the image.
 func (t *trip) expectCombine() {
 	for token := range t.tokens {
-		t.sum.Token(view[uint16](t.sums)[token*t.hidden:], token)
+		t.sum.Token(view[uint16](t.sums)[token*t.sumWords:], token)
 		for choice := range t.sides.rowBytes / 4 {
 			view[float32](t.sides)[token*t.TopK+choice] = t.sum.Side(token, choice, false,
 				func(rank int) float32 { return workload.Side(t.seed, t.self, token, rank, choice) })

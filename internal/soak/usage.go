@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"runtime"
@@ -8,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/shunter-ep/shunter/internal/cli"
+	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
 )
 
 // usage is what a process holds. A figure that the system does not give is 0.
@@ -17,10 +19,16 @@ type usage struct {
 	PrivateBytes int64 `json:"private_bytes"`
 	Descriptors  int64 `json:"descriptors"`
 	Goroutines   int64 `json:"goroutines"`
+	// GPUPoolBytes are in use in the process's pools, from which all of a rank's own memory
+	// comes. GPUMappedBytes are the heaps and shared buffers that it maps, its peers' too.
+	GPUPoolBytes   int64 `json:"gpu_pool_bytes"`
+	GPUMappedBytes int64 `json:"gpu_mapped_bytes"`
+	// GPUTotalBytes are in use on its GPUs, by any process. So they prove no leak.
+	GPUTotalBytes int64 `json:"gpu_total_bytes"`
 }
 
-// measure must run while the ranks of the process are between rounds.
-func measure() usage {
+// measure must run while the ranks of the process, which use those GPUs, are between rounds.
+func measure(gpus []int) (usage, error) {
 	debug.FreeOSMemory()
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
@@ -34,20 +42,54 @@ func measure() usage {
 		_, _ = fmt.Sscan(string(text), &size, &resident, &shared)
 		u.PrivateBytes = (resident - shared) * int64(os.Getpagesize())
 	}
-	return u
+	u.GPUMappedBytes = driver.MappedBytes()
+	for _, ordinal := range gpus {
+		if err := u.addGPU(ordinal); err != nil {
+			return u, fmt.Errorf("cannot measure the memory of GPU %d: %w", ordinal, err)
+		}
+	}
+	return u, nil
+}
+
+func (u *usage) addGPU(ordinal int) (err error) {
+	gpu, err := driver.GetDevice(ordinal)
+	if err != nil {
+		return err
+	}
+	c, err := driver.Open(gpu)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, c.Close()) }()
+	if err := c.Enter(); err != nil {
+		return err
+	}
+	defer c.Leave()
+	pool, poolErr := c.PoolBytes()
+	free, total, err := c.MemGetInfo()
+	u.GPUPoolBytes, u.GPUTotalBytes = u.GPUPoolBytes+pool, u.GPUTotalBytes+total-free
+	return errors.Join(poolErr, err)
+}
+
+// with applies f to each figure of u and the same one of v.
+func (u usage) with(v usage, f func(a, b int64) int64) usage {
+	return usage{
+		f(u.GoBytes, v.GoBytes), f(u.PrivateBytes, v.PrivateBytes), f(u.Descriptors, v.Descriptors), f(u.Goroutines, v.Goroutines),
+		f(u.GPUPoolBytes, v.GPUPoolBytes), f(u.GPUMappedBytes, v.GPUMappedBytes), f(u.GPUTotalBytes, v.GPUTotalBytes),
+	}
 }
 
 func (u usage) minus(v usage) usage {
-	return usage{u.GoBytes - v.GoBytes, u.PrivateBytes - v.PrivateBytes, u.Descriptors - v.Descriptors, u.Goroutines - v.Goroutines}
+	return u.with(v, func(a, b int64) int64 { return a - b })
 }
 
 func (u usage) atLeast(v usage) usage {
-	return usage{max(u.GoBytes, v.GoBytes), max(u.PrivateBytes, v.PrivateBytes), max(u.Descriptors, v.Descriptors), max(u.Goroutines, v.Goroutines)}
+	return u.with(v, func(a, b int64) int64 { return max(a, b) })
 }
 
 // slack returns the growth that is not a leak, in a process with that many ranks.
 // The live plans differ in size, queues find their length, and a goroutine may be
-// about to end.
+// about to end. A recovery may size the tables on a GPU anew.
 func (j *job) slack(ranks int) usage {
 	n := int64(ranks)
 	plans := 2 * livePlans * 12 * int64(len(j.Nodes)) * int64(j.Tokens*mostTopK)
@@ -55,7 +97,7 @@ func (j *job) slack(ranks int) usage {
 		plans += 2 * livePlans * 12 * int64(len(j.Nodes)) * int64(fullShape.tokens*fullTopK)
 	}
 	goBytes := 4<<20 + n<<18 + plans
-	return usage{GoBytes: goBytes, PrivateBytes: 128<<20 + n<<22 + goBytes, Descriptors: 2, Goroutines: 4 + n}
+	return usage{GoBytes: goBytes, PrivateBytes: 128<<20 + n<<22 + goBytes, Descriptors: 2, Goroutines: 4 + n, GPUPoolBytes: n << 18}
 }
 
 // beyond describes the growth that exceeds the slack, or returns "".
@@ -72,6 +114,12 @@ func (u usage) beyond(slack usage) string {
 	}
 	if u.Goroutines > slack.Goroutines {
 		parts = append(parts, fmt.Sprint(u.Goroutines, " goroutines"))
+	}
+	if u.GPUPoolBytes > slack.GPUPoolBytes {
+		parts = append(parts, cli.Size(float64(u.GPUPoolBytes))+" of the GPU's pool")
+	}
+	if u.GPUMappedBytes > slack.GPUMappedBytes {
+		parts = append(parts, cli.Size(float64(u.GPUMappedBytes))+" of mapped GPU memory")
 	}
 	return strings.Join(parts, ", ")
 }

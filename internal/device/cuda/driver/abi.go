@@ -76,6 +76,7 @@ var (
 	cuMemFree                 = required("cuMemFree_v2", 1)
 	cuMemAllocAsync           = required("cuMemAllocAsync", 3)
 	cuMemFreeAsync            = required("cuMemFreeAsync", 2)
+	cuMemPoolGetAttribute     = required("cuMemPoolGetAttribute", 3)
 	cuMemPoolTrimTo           = required("cuMemPoolTrimTo", 2)
 	cuMemcpyAsync             = required("cuMemcpyAsync", 4)
 	cuMemsetD8Async           = required("cuMemsetD8Async", 4)
@@ -105,6 +106,9 @@ const (
 	codeNotReady          Code = 600 // CUDA_ERROR_NOT_READY
 	CodeAlreadyRegistered Code = 712 // CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
 )
+
+// The attribute of a pool that PoolBytes reads.
+const poolUsedBytes = 7 // CU_MEMPOOL_ATTR_USED_MEM_CURRENT
 
 // The comparisons of StreamWaitValue32.
 const (

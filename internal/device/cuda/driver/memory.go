@@ -38,6 +38,16 @@ func (c *Context) TrimPool() error {
 	return c.call(cuMemPoolTrimTo, uintptr(c.out[0]), 0)
 }
 
+// PoolBytes returns how much of the GPU's pool is in use. Each process has a pool of
+// its own, so unlike MemGetInfo this does not depend on other processes.
+func (c *Context) PoolBytes() (int64, error) {
+	if err := c.call(cuDeviceGetMemPool, c.result(0), uintptr(c.device)); err != nil {
+		return 0, err
+	}
+	err := c.call(cuMemPoolGetAttribute, uintptr(c.out[0]), poolUsedBytes, c.result(1))
+	return int64(c.out[1]), err
+}
+
 // MemcpyAsync queues a copy in any direction. With host memory that is not
 // registered it may block until the stream gets there, and must not be captured.
 func (c *Context) MemcpyAsync(dst, src mem.Addr, bytes int64, s Stream) error {

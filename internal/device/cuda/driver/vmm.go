@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -66,7 +67,7 @@ func (c *Context) MemAddressFree(a mem.Addr, bytes int64) error {
 
 // MemMap maps all of h at reserved addresses. MemSetAccess must follow.
 func (c *Context) MemMap(a mem.Addr, bytes int64, h Handle) error {
-	return c.call(cuMemMap, uintptr(a), uintptr(bytes), 0, uintptr(h), 0)
+	return countMapped(bytes, c.call(cuMemMap, uintptr(a), uintptr(bytes), 0, uintptr(h), 0))
 }
 
 // MemSetAccess lets a GPU read and write whole mappings.
@@ -78,7 +79,20 @@ func (c *Context) MemSetAccess(a mem.Addr, bytes int64, d Device) error {
 // MemUnmap removes whole mappings and keeps their addresses reserved. The
 // caller must first wait for the work that uses them.
 func (c *Context) MemUnmap(a mem.Addr, bytes int64) error {
-	return c.call(cuMemUnmap, uintptr(a), uintptr(bytes))
+	return countMapped(-bytes, c.call(cuMemUnmap, uintptr(a), uintptr(bytes)))
+}
+
+var mappedBytes atomic.Int64
+
+// MappedBytes returns how much this process has mapped with MemMap, on all GPUs. The
+// driver has no figure of its own for that.
+func MappedBytes() int64 { return mappedBytes.Load() }
+
+func countMapped(bytes int64, err error) error {
+	if err == nil {
+		mappedBytes.Add(bytes)
+	}
+	return err
 }
 
 // DMABuf returns a dma-buf descriptor, which the caller closes, for device

@@ -25,6 +25,7 @@ struct Region {
   Device* device;
   int owner;        // This is the GPU that holds the memory.
   uint32_t access;  // This has a bit per GPU.
+  bool pooled = false;
 };
 
 // A Physical is memory from cuMemCreate: a memfd whose name gives its owner.
@@ -103,7 +104,7 @@ int charge(size_t bytes) {
 }
 
 // An allocation ends as close to a guard page as its alignment allows.
-int allocate(uintptr_t* address, size_t bytes) {
+int allocate(uintptr_t* address, size_t bytes, bool pooled = false) {
   if (bytes == 0) return refuse(kInvalidValue, "an allocation cannot be empty");
   TRY(charge(bytes));
   const size_t padded = round_up(bytes, kAlignment), pages = round_up(bytes, kGuardBytes);
@@ -113,7 +114,7 @@ int allocate(uintptr_t* address, size_t bytes) {
   memset(begin, kPoison, std::min(bytes, kPoisonedBytes));
   memset(begin + bytes, kPoison, padded - bytes);
   *address = reinterpret_cast<uintptr_t>(begin);
-  put({*address, *address + bytes, Kind::kAllocated, current, current->ordinal, 1u << current->ordinal});
+  put({*address, *address + bytes, Kind::kAllocated, current, current->ordinal, 1u << current->ordinal, pooled});
   return kSuccess;
 }
 
@@ -181,7 +182,7 @@ API cuMemFree_v2(uintptr_t address) {
 API cuMemAllocAsync(uintptr_t* address, size_t bytes, void* stream) {
   ENTER;
   TRY(outside_graph(stream));
-  return allocate(address, bytes);
+  return allocate(address, bytes, true);
 }
 
 API cuMemFreeAsync(uintptr_t address, void* stream) {
@@ -195,6 +196,18 @@ API cuMemFreeAsync(uintptr_t address, void* stream) {
 API cuDeviceGetMemPool(void** pool, int device) {
   *pool = &regions;
   return check_device(device);
+}
+
+// The pool is that of the current GPU.
+API cuMemPoolGetAttribute(void* pool, int attribute, uint64_t* value) {
+  ENTER;
+  if (pool != &regions || attribute != 7) return refuse(kInvalidValue, "only USED_MEM_CURRENT of the default pool is emulated");
+  std::lock_guard guard(regions_mutex);
+  *value = 0;
+  for (const auto& [begin, region] : regions) {
+    if (region.pooled && region.device == current) *value += region.end - begin;
+  }
+  return kSuccess;
 }
 
 API cuMemPoolTrimTo(void* pool, size_t) {
