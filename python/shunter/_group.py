@@ -115,7 +115,7 @@ class Group:
         self.device = _device.open_device(where)
         self.streams = Streams(self.device)
         # Whoever makes a collective call holds this, so that no other thread's comes between its rounds.
-        self.turn = threading.RLock()
+        self.turn = _library.fork_safe(threading.RLock())
         # Makes a call from a block. On a GPU that only queues work, and a lone rank has nobody to wait for.
         self.run = _library.call if where.type == "cuda" or self.size == 1 else _library.call_and_wait
         self._terms = terms

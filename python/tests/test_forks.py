@@ -130,6 +130,7 @@ def tables_and_hints_may_come_before_a_fork():
     [
         a_child_keeps_nothing_whenever_it_is_forked,
         a_child_of_c_code_keeps_nothing_and_may_exit_through_python,
+        a_child_gets_an_error_while_another_thread_is_in_a_call,
         tables_and_hints_may_come_before_a_fork,
     ],
 )
