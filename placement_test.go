@@ -45,7 +45,7 @@ func reachSeats(ctx context.Context, g *shunter.Group, placer *shunter.Placer, t
 	if err != nil {
 		return 0, err
 	}
-	plan, err := g.Plan(ctx, shunter.PlanArgs{Tokens: len(ids) / 3, TopK: 3, Experts: placer.Seats(), IDs: seats, Layout: shunter.ByExpert})
+	plan, err := g.Plan(ctx, shunter.PlanArgs{Tokens: len(ids) / 3, TopK: 3, Placer: placer, IDs: seats, Layout: shunter.ByExpert})
 	if err != nil {
 		return 0, err
 	}
@@ -86,6 +86,25 @@ func TestRowsReachACopyOfTheirExpert(t *testing.T) {
 		if total := arrived[0] + arrived[1] + arrived[2] + arrived[3]; total != 2*4*tokens*3 {
 			t.Errorf("%d rows arrived", total)
 		}
+	})
+}
+
+func TestRanksMustPlanWithTheSamePlacer(t *testing.T) {
+	onBothDevices(t, func(t *testing.T, device string) {
+		onAll(t, join(t, shunter.Config{Size: 4, Device: device}), func(ctx context.Context, g *shunter.Group) error {
+			usual, other := must(g.NewPlacer(ctx, hotFirst, 4)), must(g.NewPlacer(ctx, hotLast, 4))
+			for _, odd := range []*shunter.Placer{other, nil} {
+				args := shunter.PlanArgs{Tokens: 1, TopK: 1, Experts: usual.Seats(), Placer: usual, IDs: upload(g, []int64{0})}
+				if g.Rank() == 2 {
+					args.Placer = odd
+				}
+				_, err := g.Plan(ctx, args)
+				if refusal, ok := errors.AsType[*shunter.Error](err); !ok || !errors.Is(err, shunter.ErrRefused) || !slices.Equal(refusal.Ranks, []int{2}) {
+					return fmt.Errorf("wanted rank 2 blamed for its placer, got: %w", err)
+				}
+			}
+			return nil
+		})
 	})
 }
 

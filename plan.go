@@ -34,6 +34,9 @@ type PlanArgs struct {
 	// Mask routes a plan whose TopK and Experts are 0. It has a byte per token and
 	// rank, which is not 0 if the token goes there. The layout must be ByRank.
 	Mask Buffer
+	// Placer is the one whose Place has turned the ids into seats, if any has. The ranks
+	// compare it, and Experts may then be left 0.
+	Placer *Placer
 
 	Layout Layout
 	// Align, by expert, starts each expert's rows at a multiple of it.
@@ -67,6 +70,12 @@ func (a *PlanArgs) shape(c *call) plan.Shape {
 	s := plan.Shape{
 		Tokens: a.Tokens, TopK: a.TopK, Experts: a.Experts, Masked: a.TopK == 0 && a.Experts == 0,
 		ByExpert: a.Layout == ByExpert, Align: a.Align, ExpertStride: a.ExpertStride, Capacity: a.Cap != 0, Cap: a.Cap,
+	}
+	if p := a.Placer; p != nil {
+		if p.group != c.group || a.Experts != 0 && a.Experts != p.seats {
+			c.refuse(fmt.Errorf("its Placer must be the group's, and Experts 0 or the placer's %d seats", p.seats))
+		}
+		s.Experts, s.Masked, s.Placer = p.seats, false, int64(p.number)
 	}
 	if !a.LateWeights {
 		s.Tree = plan.Tree{Ranks: true, Nodes: c.group.engine.Topology().Nodes() > 1}

@@ -25,8 +25,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from shunter._native import ExpertGroup, Pending, Routed
+    from shunter._native import ExpertGroup
+    from shunter._overlap import Pending
     from shunter._placement import Placement
+    from shunter._routed import Routed
     from shunter._seating import Seating
 else:
 

@@ -1,16 +1,18 @@
 """The engine calls behind the native API, on plain tensors. Nothing here knows of autograd or of the compiler."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, bfloat16, float32, int32, int64
+from torch import Tensor, bfloat16, float16, float32, int32, int64
 
 from shunter import _checks
 from shunter._errors import ShunterError
-from shunter._group import Fields, Group, Kind
+from shunter._group import Cast, Fields, Group, Kind, element_of
 from shunter._placement import Placer
+from shunter._routed import SCALE_BLOCK
 from shunter._shared import SharedBuffers
 from shunter._streams import Detour
 
@@ -28,9 +30,26 @@ _PLAN_FIELDS = (
     *("Queue.Stream", "Shape.Tokens", "Size.Rows", "Size.Arrivals", "Size.Relayed", "Size.MostTokens"),
     *_spans("Home", "Away"),
 )
-_DISPATCH_FIELDS = (*_PLAN_FIELDS, "Dispatch.Split", "Dispatch.RowBytes", *_spans("Dispatch.In", "Dispatch.Out"))
-_ROUTING_FIELDS = _spans("Dispatch.Routing.IDs", "Dispatch.Weights", "Dispatch.OutWeights", "Dispatch.ExpertEnds")
-_COMBINE_FIELDS = (*_PLAN_FIELDS, "Combine.Split", "Combine.Hidden", *_spans("Combine.In", "Combine.Out"))
+_DISPATCH_FIELDS = (
+    *(*_PLAN_FIELDS, "Dispatch.Split", "Dispatch.RowBytes", "Dispatch.Element"),
+    *_spans("Dispatch.In", "Dispatch.Out"),
+)
+_ROUTING_FIELDS = (
+    *_spans("Dispatch.Routing.IDs", "Dispatch.Weights", "Dispatch.OutWeights", "Dispatch.ExpertEnds"),
+    "Shape.Placer",
+)
+_SCALE_FIELDS = (
+    *("Dispatch.Cast", "Dispatch.ScaleWords", "Dispatch.ScaleElement"),
+    *_spans("Dispatch.InScales.Span", "Dispatch.OutScales.Span"),
+)
+_COMBINE_FIELDS = (
+    *(*_PLAN_FIELDS, "Combine.Split", "Combine.Hidden", "Combine.Element"),
+    *_spans("Combine.In", "Combine.Out"),
+)
+_SUMMED = (bfloat16, float16, float32)
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+# A caller may change max_tokens in every call, so only the latest recipes are kept.
+_RECIPES = 64
 # Plans for similar numbers of tokens get the same room, so that few need to be measured.
 _TOKEN_UNIT = 256
 
@@ -50,7 +69,7 @@ class Style(NamedTuple):
 class Plan(NamedTuple):
     """All that a later call needs of a dispatch."""
 
-    # These have a value for each token and choice, and for each row that arrived.
+    # This is [tokens, top-k, 1] if the token's own rank applies the weights, and otherwise an empty [tokens, top-k, 0].
     weights: Tensor
     row_weights: Tensor
     home: Tensor
@@ -81,10 +100,12 @@ class Recipe:
         plan = {"Shape": self.shape, "Dense": style.cap == 0}
         again = {"ZeroPadding": style.align > 1}
         first = {**again, "Route": style.cap > 0, "Weighted": True}
-        self.pack_dispatch = group.prepare("dispatch", {**plan, "Dispatch": first}, *_DISPATCH_FIELDS, *_ROUTING_FIELDS)
+        fields = *_DISPATCH_FIELDS, *_ROUTING_FIELDS, *_SCALE_FIELDS
+        self.pack_dispatch = group.prepare("dispatch", {**plan, "Dispatch": first}, *fields)
         self.pack_repeat = group.prepare("dispatch", {**plan, "Dispatch": again}, *_DISPATCH_FIELDS)
         weights = _spans("Combine.Weights" if style.late else "Combine.RowWeights")
-        self.pack_combine = group.prepare("combine", plan, *_COMBINE_FIELDS, *weights, "Shared.Addr")
+        rest = "Combine.Weighted", "Shared.Addr"
+        self.pack_combine = group.prepare("combine", plan, *_COMBINE_FIELDS, *weights, *rest)
         sides = _spans("Combine.InSide", "Combine.OutSide")
         self.pack_add = group.prepare("combine", {**plan, "Combine": {"Sided": True}}, *_COMBINE_FIELDS, *sides)
 
@@ -117,7 +138,7 @@ class Flight:
             return self._group.device.empty(shape, dtype)
         return self._detour.empty(*shape, dtype=dtype)
 
-    def run(self, block: bytes, *inputs: Tensor) -> None:
+    def run(self, block: bytes, *inputs: Tensor | None) -> None:
         if self._detour is not None:
             self._detour.uses(*inputs)
         serial = self._group.run(block)
@@ -140,12 +161,7 @@ class Calls:
         self.group = group
         self.placers: list[Placer] = []
         self.shared = SharedBuffers(group)
-        self._recipes: dict[tuple[int, Style], Recipe] = {}
-
-    def recipe(self, topk: int, style: Style) -> Recipe:
-        if (topk, style) not in self._recipes:
-            self._recipes[topk, style] = Recipe(self.group, topk, style)
-        return self._recipes[topk, style]
+        self.recipe: Callable[[int, Style], Recipe] = functools.lru_cache(_RECIPES)(functools.partial(Recipe, group))
 
     @contextlib.contextmanager
     def turn(self, kind: Kind) -> Iterator[None]:
@@ -161,77 +177,139 @@ class Calls:
         with self.group.streams.detour(None, True, False) if asynchronous else contextlib.nullcontext() as detour:
             yield Flight(self.group, detour)
 
-    def _dense(self, name: str, value: Tensor, dtype: torch.dtype, *shape: int | None) -> Tensor:
+    def _dense(self, name: str, value: Tensor, dtype: torch.dtype | None, *shape: int | None) -> Tensor:
         _checks.strided(name, value, self.group.where, dtype, *shape)
         return value.contiguous()
 
-    def dispatch(
-        self, x: Tensor, ids: Tensor, weights: Tensor, placer: Tensor | None, style: Style, asynchronous: bool = False
-    ) -> tuple[Tensor, Tensor, Plan, Flight]:
-        """Makes a plan. Returns the rows, and the row after each expert's last, which is yet to be aligned.
+    def _rows(self, name: str, value: Tensor, count: int | None, dtypes: tuple[torch.dtype, ...] = _SUMMED) -> Tensor:
+        value = self._dense(name, value, None, count, None)
+        if value.dtype not in dtypes:
+            raise ShunterError(f"{name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}")
+        return value
 
-        `placer` holds an index into `placers`. Were it a number, each layer would be compiled apart.
+    def _tokens(self, x: Tensor, scales: Tensor | None, cast: int) -> tuple[Tensor, Tensor | None]:
+        if scales is None:
+            return self._rows("x, for a cast,", x, None, (bfloat16,)) if cast else self._rows("x", x, None), None
+        if cast:
+            raise ShunterError("x comes with scales, so it cannot be cast; give one or the other")
+        x = self._rows("x, which has scales,", x, None, _FP8)
+        return x, self._rows("scales", scales, x.shape[0], (float32, int32))
+
+    def dispatch(
+        self,
+        x: Tensor,
+        scales: Tensor | None,
+        ids: Tensor,
+        weights: Tensor,
+        placer: Tensor | None,
+        cast: int,
+        style: Style,
+        asynchronous: bool = False,
+    ) -> tuple[tuple[Tensor, ...], Flight]:
+        """Makes a plan. Returns the rows, the row after each expert's last, which is yet to be aligned, and the plan.
+
+        With FP8 a placeholder comes first, and the rows and their scales last. `placer` holds a key of `placers`. Were
+        it a number, each layer would be compiled apart.
         """
         with self.turn(Kind.DISPATCH):
-            x = self._dense("x", x, bfloat16, None, None)
+            x, scales = self._tokens(x, scales, cast)
             tokens, hidden = x.shape
             ids = self._dense("ids", ids, int64, tokens, None)
             weights = self._dense("weights", weights, float32, *ids.shape)
             if 0 < style.cap < tokens:
                 raise ShunterError(f"x has {tokens} tokens, but max_tokens is {style.cap}; raise it on all ranks")
-            recipe = self.recipe(ids.shape[1], style)
+            recipe, table = self.recipe(ids.shape[1], style), 0
             if placer is not None:
-                ids = self.placers[int(placer)].place(ids)
+                seats = self.placers[int(placer)]
+                ids, table = seats.place(ids), seats._number
+            # The caller may reuse its weights before the combine.
+            kept = weights.unsqueeze(2).clone() if style.late else weights.new_empty(*ids.shape, 0)
             with self._flight(asynchronous) as flight:
                 home = flight.empty(recipe.home_bytes(tokens), dtype=torch.uint8)
                 if style.cap:
                     size, counted = recipe.worst, flight.empty(0, dtype=int64)
                 else:
-                    shape = {**recipe.shape, "Tokens": tokens}
+                    shape = {**recipe.shape, "Tokens": tokens, "Placer": table}
                     size = self.group.count(shape, home, {"IDs": ids}, {"Stream": flight.stream})
                     counted = torch.tensor((size.rows, size.arrivals, size.relayed, size.most_tokens), device="cpu")
                 away = flight.empty(size.away_bytes, dtype=torch.uint8)
-                plan = Plan(weights, flight.empty(size.rows, dtype=float32), home, away, counted)
-                rows = flight.empty(size.rows, hidden, dtype=bfloat16)
+                plan = Plan(kept, flight.empty(size.rows, dtype=float32), home, away, counted)
                 ends = flight.empty(self.group.local_experts(style.experts), dtype=int32)
-                words = _words(x, rows, ids, weights, plan.row_weights, ends)
-                block = recipe.pack_dispatch(flight.stream, *recipe.describe(plan), flight.split, 2 * hidden, *words)
-                flight.run(block, x, ids, weights)
-            return rows, ends, plan, flight
+                if scales is None and not cast:
+                    rows = flight.empty(size.rows, hidden, dtype=x.dtype)
+                    outputs, scaling = (rows, ends, *plan), [0] * len(_SCALE_FIELDS)
+                else:
+                    placeholder, rows, arrived = quantized_outputs(flight.empty, size.rows, x, scales, cast)
+                    outputs = placeholder, ends, *plan, rows, arrived
+                    given = (0, 0) if scales is None else (scales.shape[1], element_of(scales.dtype))
+                    scaling = [cast, *given, *_words(scales, arrived)]
+                words = *_row_words(x, rows), *_words(ids, weights, plan.row_weights, ends), table, *scaling
+                block = recipe.pack_dispatch(flight.stream, *recipe.describe(plan), flight.split, *words)
+                flight.run(block, x, scales, ids, weights)
+            return outputs, flight
 
-    def repeat(self, x: Tensor, plan: Plan, style: Style) -> Tensor:
+    def repeat(self, x: Tensor, plan: Plan, style: Style, asynchronous: bool = False) -> tuple[Tensor, Flight]:
         """Sends other rows the way that a plan's first went."""
-        with self.turn(Kind.DISPATCH), self._flight(False) as flight:
+        with self.turn(Kind.DISPATCH):
             recipe = self.recipe(plan.weights.shape[1], style)
-            x = self._dense("the gradient", x, bfloat16, plan.weights.shape[0], None)
-            rows = flight.empty(plan.row_weights.shape[0], x.shape[1], dtype=bfloat16)
-            words = _words(x, rows)
-            flight.run(recipe.pack_repeat(flight.stream, *recipe.describe(plan), False, 2 * x.shape[1], *words))
-            return rows
+            x = self._rows("the gradient", x, plan.weights.shape[0])
+            with self._flight(asynchronous) as flight:
+                rows = flight.empty(plan.row_weights.shape[0], x.shape[1], dtype=x.dtype)
+                block = recipe.pack_repeat(flight.stream, *recipe.describe(plan), flight.split, *_row_words(x, rows))
+                flight.run(block, x, plan.home, plan.away)
+            return rows, flight
 
-    def combine(self, rows: Tensor, plan: Plan, style: Style, asynchronous: bool = False) -> tuple[Tensor, Flight]:
-        """Returns each token's weighted sum."""
+    def combine(
+        self, rows: Tensor, plan: Plan, weighted: bool, style: Style, asynchronous: bool = False
+    ) -> tuple[Tensor, Flight]:
+        """Returns each token's sum."""
         with self.turn(Kind.COMBINE):
-            tokens, topk = plan.weights.shape
+            tokens, topk, _ = plan.weights.shape
             recipe = self.recipe(topk, style)
-            rows = self._dense("the experts' rows", rows, bfloat16, plan.row_weights.shape[0], None)
-            weights = plan.weights.contiguous() if style.late else plan.row_weights
+            rows = self._rows("the experts' rows", rows, plan.row_weights.shape[0])
+            weights = (plan.weights if style.late else plan.row_weights).contiguous() if weighted else None
             shared = self.shared.holding(rows) if style.late else 0
             with self._flight(asynchronous) as flight:
-                y = flight.empty(tokens, rows.shape[1], dtype=bfloat16)
-                words = *_words(rows, y, weights), shared
-                block = recipe.pack_combine(flight.stream, *recipe.describe(plan), flight.split, y.shape[1], *words)
+                y = flight.empty(tokens, rows.shape[1], dtype=rows.dtype)
+                words = y.shape[1], element_of(y.dtype), *_words(rows, y, weights), weighted, shared
+                block = recipe.pack_combine(flight.stream, *recipe.describe(plan), flight.split, *words)
                 flight.run(block, rows, weights, plan.home, plan.away)
             return y, flight
 
-    def add(self, rows: Tensor, values: Tensor, plan: Plan, style: Style) -> tuple[Tensor, Tensor]:
+    def add(
+        self, rows: Tensor, values: Tensor, plan: Plan, style: Style, asynchronous: bool = False
+    ) -> tuple[tuple[Tensor, Tensor], Flight]:
         """Returns each token's plain sum, and for each of its choices the value that came with that row."""
-        with self.turn(Kind.COMBINE), self._flight(False) as flight:
-            tokens, topk = plan.weights.shape
+        with self.turn(Kind.COMBINE):
+            tokens, topk, _ = plan.weights.shape
             recipe = self.recipe(topk, style)
-            rows = self._dense("the rows' gradient", rows, bfloat16, plan.row_weights.shape[0], None)
+            rows = self._rows("the rows' gradient", rows, plan.row_weights.shape[0])
             values = self._dense("the weights' gradient", values, float32, rows.shape[0])
-            y, sides = flight.empty(tokens, rows.shape[1], dtype=bfloat16), flight.empty(tokens, topk, dtype=float32)
-            words = _words(rows, y, values, sides)
-            flight.run(recipe.pack_add(flight.stream, *recipe.describe(plan), False, y.shape[1], *words))
-            return y, sides
+            with self._flight(asynchronous) as flight:
+                y = flight.empty(tokens, rows.shape[1], dtype=rows.dtype)
+                sides = flight.empty(tokens, topk, dtype=float32)
+                words = y.shape[1], element_of(y.dtype), *_words(rows, y, values, sides)
+                block = recipe.pack_add(flight.stream, *recipe.describe(plan), flight.split, *words)
+                flight.run(block, rows, values, plan.home, plan.away)
+            return (y, sides), flight
+
+
+def _row_words(x: Tensor, rows: Tensor) -> tuple[int, ...]:
+    """Returns the values of a dispatch's fields after Split."""
+    return x.shape[1] * x.element_size(), element_of(x.dtype), *_words(x, rows)
+
+
+def quantized_outputs(
+    empty: Callable[..., Tensor], rows: int, x: Tensor, scales: Tensor | None, cast: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns a placeholder, and room for that many rows of FP8 and for their scales.
+
+    Rows that came as FP8 have no gradient. Their placeholder is narrow, as it only takes the weights' gradient home.
+    """
+    hidden = x.shape[1]
+    placeholder = x.new_zeros(1, 1, dtype=bfloat16).expand(rows, hidden if cast else 1)
+    if scales is not None:
+        return placeholder, empty(rows, hidden, dtype=x.dtype), empty(rows, scales.shape[1], dtype=scales.dtype)
+    blocks = -(-hidden // SCALE_BLOCK)
+    words, dtype = (-(-blocks // 4), int32) if cast == Cast.UE8M0 else (blocks, float32)
+    return placeholder, empty(rows, hidden, dtype=torch.float8_e4m3fn), empty(rows, words, dtype=dtype)

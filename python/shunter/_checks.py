@@ -7,6 +7,8 @@ import torch
 
 from shunter._errors import ShunterError
 
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
+
 
 def tensor(name: str, value: Any, where: torch.device, dtype: torch.dtype | None, *shape: int | None) -> torch.Size:
     """Returns the shape of a contiguous tensor, which must be as given. None stands for any dtype or size."""
@@ -89,8 +91,10 @@ def integers(name: str, values: Any) -> tuple[int, ...]:
 
 
 def expert_ids(ids: object) -> torch.Tensor:
-    """Checks ids that do not reach the engine, and returns them as int64."""
-    if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or ids.dtype not in (torch.int64, torch.int32, torch.int16):
+    """Returns ids of any integer type as int64."""
+    if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or ids.dtype not in _INTEGERS:
         found = f"{ids.dtype} {list(ids.shape)}" if isinstance(ids, torch.Tensor) else type(ids).__name__
         raise ShunterError(f"the ids must be a tensor of integers [tokens, top-k], not {found}")
-    return ids.long()
+    wide = ids.long()
+    # The largest uint64 would pass for -1, which is no expert.
+    return wide.where(wide >= 0, 2**63 - 1) if ids.dtype == torch.uint64 else wide

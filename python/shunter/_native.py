@@ -1,54 +1,24 @@
 """The native API. The compiler traces what is here, down to the operators."""
 
-import functools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shunter import _checks, _group, _ops
+from shunter import _checks, _group, _ops, _overlap
 from shunter._calls import Calls, Plan, Style
 from shunter._errors import RefusedError, ShunterError, reason_of
-from shunter._group import Kind
+from shunter._group import Cast, Kind
 from shunter._meeting import gather_through, process_group
+from shunter._overlap import Pending
 from shunter._placement import Placement
+from shunter._routed import Routed, Terms, routed_from
 from shunter._seating import Seating
 
-T = TypeVar("T")
-
-# These are the name of a group, and the fields of a Style.
-_Terms = tuple[str, int, int, int, bool]
 _HEAP = 1 << 30
-
-
-@dataclass(frozen=True, eq=False)
-class Routed:
-    """What a dispatch brought to this rank. It serves any number of combines.
-
-    `rows` is BF16 [rows, hidden], ordered by local expert, source rank and token. `ends` is int32 [local experts], and
-    has the row after each expert's last, as `offs` of `torch.nn.functional.grouped_mm` wants it.
-    """
-
-    rows: Tensor
-    ends: Tensor
-    _plan: tuple[Tensor, ...] = field(repr=False)
-    _terms: _Terms = field(repr=False)
-
-
-class Pending(Generic[T]):
-    """A call that has been started."""
-
-    def __init__(self, finish: Callable[[], T]) -> None:
-        self._finish: Callable[[], T] | None = finish
-
-    def wait(self) -> T:
-        """Returns the call's result. On a GPU it is the current stream that waits, not the host."""
-        if self._finish is not None:
-            self._result, self._finish = self._finish(), None
-        return self._result
+_CASTS = {"fp8": int(Cast.PLAIN), "fp8_pow2": int(Cast.POWER_OF_TWO), "fp8_ue8m0": int(Cast.UE8M0)}
 
 
 class ExpertGroup:
@@ -95,26 +65,35 @@ class ExpertGroup:
         max_tokens: int | None = None,
         align: int = 1,
         shared: bool = False,
+        scales: Tensor | None = None,
+        cast: str | None = None,
     ) -> Routed:
         """Sends each token to its experts. It is differentiable in `x` and `weights`.
 
-        `x` is BF16 [tokens, hidden]. `ids` and `weights` are [tokens, top-k], and the id -1 is no expert. With a
-        `seating`, this rank's seats take the place of its experts.
+        `x` is [tokens, hidden] of BF16, FP16 or FP32, and travels in that type. `ids` and `weights` are
+        [tokens, top-k], and the id -1 is no expert. With a `seating`, this rank's seats take the place of its experts.
 
         `max_tokens` bounds the tokens of every rank. The host then waits for nothing and shapes are fixed, as a CUDA
         graph needs: `rows` has room for the worst case, and is undefined from `ends[-1]` on. `align` pads each expert's
         rows with zeros to a multiple of it. `shared` says that the experts will write into a `shared_buffer`.
+
+        `x` may be FP8 if it comes with `scales`, which are float32 or int32 [tokens, any]. Or else `cast` turns BF16
+        into FP8 on the way, with a scale for every 128 values: "fp8", "fp8_pow2" or "fp8_ue8m0".
         """
         ids, weights, placer, terms = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
-        return _routed(_ops.dispatch(x, ids, weights, placer, *terms), weights, terms)
+        if scales is None and cast is None:
+            return routed_from(_ops.dispatch(x, ids, weights, placer, *terms), terms, 0)
+        number = self._cast(x, scales, cast)
+        return routed_from(_ops.dispatch_fp8(x, scales, ids, weights, placer, number, *terms), terms, number)
 
-    def combine(self, rows: Tensor, routed: Routed) -> Tensor:
-        """Returns the weighted sum of each token's rows, as BF16 [tokens, width]. It is differentiable.
+    def combine(self, rows: Tensor, routed: Routed, *, weighted: bool = True) -> Tensor:
+        """Returns the weighted sum of each token's rows, as [tokens, width] in their type. It is differentiable.
 
-        `rows` has the experts' outputs: BF16, with a row of any width for each of `routed.rows`.
+        `rows` has the experts' outputs: BF16, FP16 or FP32, with a row of any width for each of `routed.rows`. Experts
+        that have applied `routed.weights` themselves ask for the plain sum, with `weighted=False`.
         """
         self._admit(rows, routed)
-        y: Tensor = _ops.combine(rows, *routed._plan, *routed._terms)
+        y: Tensor = _ops.combine(rows, *routed._plan, bool(weighted), *routed._terms)
         return y
 
     def start_dispatch(
@@ -127,52 +106,43 @@ class ExpertGroup:
         max_tokens: int | None = None,
         align: int = 1,
         shared: bool = False,
+        scales: Tensor | None = None,
+        cast: str | None = None,
     ) -> Pending[Routed]:
-        """Is `dispatch`, but lets other work overlap with it. The arguments must stay unchanged until the wait."""
+        """Is `dispatch`, but the work before the wait overlaps with it, as their backward passes do.
+
+        The arguments must stay unchanged until the wait.
+        """
         if torch.compiler.is_compiling():
-            routed = self.dispatch(x, ids, weights, seating=seating, max_tokens=max_tokens, align=align, shared=shared)
+            options: dict[str, Any] = {"max_tokens": max_tokens, "align": align, "shared": shared}
+            routed = self.dispatch(x, ids, weights, seating=seating, scales=scales, cast=cast, **options)
             return Pending(lambda: routed)
         ids, weights, placer, terms = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
-        with torch.no_grad():
-            rows, ends, plan, flight = self._calls.dispatch(
-                x, ids, weights, placer, Style(*terms[1:]), asynchronous=True
-            )
+        number, style = self._cast(x, scales, cast), Style(*terms[1:])
+        wait = _overlap.start_dispatch(self._calls, self._name, style, x, scales, ids, weights, placer, number)
+        return Pending(lambda: routed_from(wait(), terms, number))
 
-        def finish(differentiable: bool) -> Routed:
-            flight.finish()
-            with torch.set_grad_enabled(differentiable):
-                return _routed(
-                    _ops.dispatched(x, ids, weights, placer, *terms, (rows, ends, *plan[1:])), weights, terms
-                )
-
-        return Pending(functools.partial(finish, torch.is_grad_enabled()))
-
-    def start_combine(self, rows: Tensor, routed: Routed) -> Pending[Tensor]:
+    def start_combine(self, rows: Tensor, routed: Routed, *, weighted: bool = True) -> Pending[Tensor]:
         """Is to `combine` what `start_dispatch` is to `dispatch`."""
         if torch.compiler.is_compiling():
-            y = self.combine(rows, routed)
+            y = self.combine(rows, routed, weighted=weighted)
             return Pending(lambda: y)
         self._admit(rows, routed)
-        with torch.no_grad():
-            y, flight = self._calls.combine(rows, Plan(*routed._plan), Style(*routed._terms[1:]), asynchronous=True)
+        style, plan = Style(*routed._terms[1:]), Plan(*routed._plan)
+        return Pending(_overlap.start_combine(self._calls, self._name, style, rows, plan, bool(weighted)))
 
-        def finish(differentiable: bool) -> Tensor:
-            flight.finish()
-            with torch.set_grad_enabled(differentiable):
-                return _ops.combined(rows, *routed._plan, *routed._terms, (y,))
-
-        return Pending(functools.partial(finish, torch.is_grad_enabled()))
-
-    def shared_buffer(self, rows: int, width: int) -> Tensor:
-        """Is collective, and returns BF16 [rows, width] for the experts' outputs. It lasts as long as the group.
+    def shared_buffer(self, rows: int, width: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """Is collective, and returns [rows, width] for the experts' outputs. It lasts as long as the group.
 
         After a dispatch with `shared`, a combine of its leading rows reads them where they lie.
         """
         try:
-            size = 2 * _checks.count("rows", rows, 1) * _checks.count("width", width, 1)
+            if not isinstance(dtype, torch.dtype):
+                raise ShunterError(f"dtype must be a torch.dtype, not {dtype!r}")
+            size = dtype.itemsize * _checks.count("rows", rows, 1) * _checks.count("width", width, 1)
         except ShunterError as error:
             self._calls.shared.refuse(error)
-        return self._calls.shared.make(size).view(torch.bfloat16).view(rows, width)
+        return self._calls.shared.make(size).view(dtype).view(rows, width)
 
     def seat(self, placement: Placement, seats: int | None = None) -> Seating:
         """Is collective, and puts a placement table on the device, for the dispatches of one layer or of several.
@@ -217,21 +187,40 @@ class ExpertGroup:
             raise ShunterError("a tensor still lies in a shared buffer, which closing would free; delete it first")
         self._group.close()
 
+    def __enter__(self) -> "ExpertGroup":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Closes the group. If a tensor still lies in a shared buffer, that happens once both are collected."""
+        if not self._calls.shared.in_use():
+            self._group.close()
+
     def _prepare(
         self, x: Any, ids: Any, weights: Any, seating: Any, max_tokens: Any, align: Any, shared: Any
-    ) -> tuple[Tensor, Tensor, Tensor | None, _Terms]:
+    ) -> tuple[Tensor, Tensor, Tensor | None, Terms]:
         """Checks what the operator's schema would reject on this rank alone, and converts the routing's types."""
         if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
             found = ", ".join(type(value).__name__ for value in (x, ids, weights))
             self._group.refuse(Kind.DISPATCH, ShunterError(f"x, ids and weights must be tensors, not {found}"))
         try:
-            placer, experts = self._placer(seating)
+            ids, (placer, experts) = _checks.expert_ids(ids), self._placer(seating)
             cap = 0 if max_tokens is None else _checks.count("max_tokens", max_tokens, 1)
             terms = self._name, experts, cap, _checks.count("align", align, 1), bool(shared) and self._one_node
         except ShunterError as error:
             self._group.refuse(Kind.DISPATCH, error)
-        ids = ids.long() if ids.dtype in (torch.int32, torch.int16) else ids
         return ids, weights.float() if weights.is_floating_point() else weights, placer, terms
+
+    def _cast(self, x: Tensor, scales: Any, cast: Any) -> int:
+        """Checks the arguments for FP8 as _prepare does the others, and returns the engine's number for the cast."""
+        if not (cast is None or (isinstance(cast, str) and cast in _CASTS)):
+            problem = f"cast must be one of {', '.join(map(repr, _CASTS))}, not {cast!r}"
+        elif not (scales is None or isinstance(scales, Tensor)):
+            problem = f"scales must be a tensor, not {type(scales).__name__}"
+        elif scales is not None and torch.is_grad_enabled() and (x.requires_grad or scales.requires_grad):
+            problem = 'rows that come with scales have no gradient; detach them, or give BF16 with cast="fp8"'
+        else:
+            return _CASTS.get(cast, 0)
+        self._group.refuse(Kind.DISPATCH, ShunterError(problem))
 
     def _placer(self, seating: Any) -> tuple[Tensor | None, int]:
         """Returns the index of a seating's placer, and the number of experts that the engine sees."""
@@ -247,14 +236,6 @@ class ExpertGroup:
             self._group.refuse(Kind.COMBINE, ShunterError(f"it takes a tensor and a dispatch's result, not {found}"))
         if routed._terms[0] != self._name:
             self._group.refuse(Kind.COMBINE, ShunterError("its rows were dispatched by another group"))
-
-
-def _routed(outputs: tuple[Tensor, ...], weights: Tensor, terms: _Terms) -> Routed:
-    rows, ends, *tables = outputs
-    align = terms[3]
-    return Routed(
-        rows, ends if align == 1 else (ends + (align - 1)) // align * align, (weights.detach(), *tables), terms
-    )
 
 
 def _agree(experts: Any, all_gather: _group.AllGather) -> int:

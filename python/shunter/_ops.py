@@ -1,18 +1,18 @@
 """The native API's calls as PyTorch operators, with their shapes for the compiler and their gradients.
 
-An operator names its group by a string. A plan travels as the fields of a Plan and then those of a Style.
+An operator names its group by a string. A plan travels as the fields of a Plan, and a Style follows the group's name.
 """
 
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, float32, int32, int64, uint8
 
 import shunter
-from shunter._calls import Calls, Plan, Style
+from shunter._calls import Calls, Plan, Style, quantized_outputs
 from shunter._errors import ShunterError
 
 _groups: weakref.WeakValueDictionary[str, Calls] = weakref.WeakValueDictionary()
@@ -29,7 +29,7 @@ def register(calls: Calls) -> str:
     return name
 
 
-def _find(name: str) -> Calls:
+def find(name: str) -> Calls:
     try:
         return _groups[name]
     except KeyError:
@@ -38,25 +38,25 @@ def _find(name: str) -> Calls:
         ) from None
 
 
-def _unpack(arguments: tuple[Any, ...]) -> tuple[Calls, Plan, Style]:
-    return _find(arguments[5]), Plan(*arguments[:5]), Style(*arguments[6:])
-
-
-def _operator(name: str, schema: str) -> Any:
+def _operator(name: str, arguments: str, results: int) -> Any:
+    schema = f"({arguments}, {_TERMS}) -> {'Tensor' if results == 1 else '(' + ', '.join(results * ['Tensor']) + ')'}"
     return torch.library.custom_op(f"shunter::{name}", mutates_args=(), schema=schema)
 
 
-def _dispatch(
-    x: Tensor, ids: Tensor, weights: Tensor, placer: Tensor | None, group: str, *style: Any
+def _dispatch_fp8(
+    x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor, placer: Tensor | None, cast: int, *terms: Any
 ) -> tuple[Tensor, ...]:
-    rows, ends, plan, _ = _find(group).dispatch(x, ids, weights, placer, Style(*style))
-    return rows, ends, *plan[1:]
+    return find(terms[0]).dispatch(x, scales, ids, weights, placer, cast, Style(*terms[1:]))[0]
+
+
+def _dispatch(x: Tensor, ids: Tensor, weights: Tensor, placer: Tensor | None, *terms: Any) -> tuple[Tensor, ...]:
+    return _dispatch_fp8(x, None, ids, weights, placer, 0, *terms)
 
 
 def _dispatch_shapes(
-    x: Tensor, ids: Tensor, weights: Tensor, placer: Tensor | None, group: str, *terms: Any
+    x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor, placer: Tensor | None, cast: int, *terms: Any
 ) -> tuple[Tensor, ...]:
-    calls, style = _find(group), Style(*terms)
+    calls, style = find(terms[0]), Style(*terms[1:])
     if x.dim() != 2 or ids.dim() != 2:
         raise ShunterError(f"x and ids must be matrices, but have {x.dim()} and {ids.dim()} dimensions")
     if style.cap:
@@ -67,93 +67,106 @@ def _dispatch_shapes(
         sizes = [torch.library.get_ctx().new_dynamic_size() for _ in range(3)]
         counted = torch.empty(4, dtype=int64, device="cpu")
     rows, home, away = sizes
-    plan = x.new_empty(rows, dtype=float32), x.new_empty(home, dtype=uint8), x.new_empty(away, dtype=uint8), counted
-    return x.new_empty(rows, x.shape[1]), x.new_empty(calls.group.local_experts(style.experts), dtype=int32), *plan
-
-
-def _repeat(x: Tensor, *arguments: Any) -> Tensor:
-    calls, plan, style = _unpack(arguments)
-    return calls.repeat(x, plan, style)
+    rest = (
+        x.new_empty(calls.group.local_experts(style.experts), dtype=int32),
+        x.new_empty(*ids.shape, int(style.late), dtype=float32),
+        *(x.new_empty(rows, dtype=float32), x.new_empty(home, dtype=uint8), x.new_empty(away, dtype=uint8), counted),
+    )
+    if scales is None and not cast:
+        return x.new_empty(rows, x.shape[1]), *rest
+    placeholder, *quantized = quantized_outputs(x.new_empty, rows, x, scales, cast)
+    return placeholder, *rest, *quantized
 
 
 def _combine(rows: Tensor, *arguments: Any) -> Tensor:
-    calls, plan, style = _unpack(arguments)
-    return calls.combine(rows, plan, style)[0]
+    *plan, weighted, name = arguments[:7]
+    return find(name).combine(rows, Plan(*plan), weighted, Style(*arguments[7:]))[0]
+
+
+def _repeat(x: Tensor, *arguments: Any) -> Tensor:
+    return find(arguments[5]).repeat(x, Plan(*arguments[:5]), Style(*arguments[6:]))[0]
 
 
 def _add(rows: Tensor, values: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    calls, plan, style = _unpack(arguments)
-    return calls.add(rows, values, plan, style)
+    return find(arguments[5]).add(rows, values, Plan(*arguments[:5]), Style(*arguments[6:]))[0]
 
 
-dispatch = _operator("dispatch", f"(Tensor x, {_ROUTING}, {_TERMS}) -> ({', '.join(6 * ['Tensor'])})")(_dispatch)
-combine = _operator("combine", f"(Tensor rows, {_PLAN}, {_TERMS}) -> Tensor")(_combine)
-repeat = _operator("combine_backward", f"(Tensor x, {_PLAN}, {_TERMS}) -> Tensor")(_repeat)
-add = _operator("dispatch_backward", f"(Tensor rows, Tensor values, {_PLAN}, {_TERMS}) -> (Tensor, Tensor)")(_add)
+dispatch = _operator("dispatch", f"Tensor x, {_ROUTING}", 7)(_dispatch)
+dispatch_fp8 = _operator("dispatch_fp8", f"Tensor x, Tensor? scales, {_ROUTING}, int cast", 9)(_dispatch_fp8)
+combine = _operator("combine", f"Tensor rows, {_PLAN}, bool weighted", 1)(_combine)
+repeat = _operator("combine_backward", f"Tensor x, {_PLAN}", 1)(_repeat)
+add = _operator("dispatch_backward", f"Tensor rows, Tensor values, {_PLAN}", 2)(_add)
 
-dispatch.register_fake(_dispatch_shapes)
+dispatch.register_fake(
+    lambda x, ids, weights, placer, *terms: _dispatch_shapes(x, None, ids, weights, placer, 0, *terms)
+)
+dispatch_fp8.register_fake(_dispatch_shapes)
 combine.register_fake(lambda rows, weights, *_: rows.new_empty(weights.shape[0], rows.shape[1]))
 repeat.register_fake(lambda x, weights, row_weights, *_: x.new_empty(row_weights.shape[0], x.shape[1]))
 add.register_fake(
-    lambda rows, values, weights, *_: (rows.new_empty(weights.shape[0], rows.shape[1]), values.new_empty(weights.shape))
+    lambda rows, values, weights, *_: (
+        rows.new_empty(weights.shape[0], rows.shape[1]),
+        values.new_empty(weights.shape[:2]),
+    )
 )
 
 
+def remember_outputs(ctx: Any, outputs: Sequence[Tensor]) -> None:
+    """Keeps what the backward pass of a dispatch needs. None of it is an argument, so the caller may reuse those."""
+    ctx.save_for_backward(*outputs[2:7])
+    ctx.set_materialize_grads(False)
+    ctx.width, ctx.dtype = outputs[0].shape[1], outputs[0].dtype
+
+
+def rows_gradients(ctx: Any, plan: Plan, gradients: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of a dispatch's rows and of their weights. A rank that has used neither sends zeros."""
+    rows, values = gradients[0], gradients[3]
+    if rows is None:
+        rows = plan.row_weights.new_zeros(plan.row_weights.shape[0], ctx.width, dtype=ctx.dtype)
+    return rows, torch.zeros_like(plan.row_weights) if values is None else values
+
+
+def weigh_gradient(spread: Tensor, rows: Tensor | None, row_weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Turns the gradient of each row's token into that of the row and, given the rows, that of its weight.
+
+    The weights' gradient is by row, whichever rank applied them. The dispatch's backward pass takes it home.
+    """
+    if row_weights is None:
+        return spread, None
+    # A product of two FP16 values could overflow, as under a GradScaler.
+    wide = spread.float() if rows is not None and spread.dtype == torch.float16 else spread
+    values = None if rows is None else (wide * rows).sum(dim=1, dtype=float32)
+    return spread.mul_(row_weights.unsqueeze(1)), values
+
+
 def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(inputs[2], *output[2:])
-    ctx.terms = inputs[4:9]
+    remember_outputs(ctx, output)
+    ctx.terms = inputs[-5:]
 
 
-def _dispatch_gradients(ctx: Any, rows: Tensor, _: Any, row_weights: Tensor, *__: Any) -> tuple[Tensor | None, ...]:
-    x, weights = add(rows, row_weights, *ctx.saved_tensors, *ctx.terms)
-    return x, None, weights, *(None,) * 6
+def _dispatch_gradients(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    plan = Plan(*ctx.saved_tensors)
+    x, weights = add(*rows_gradients(ctx, plan, gradients), *plan, *ctx.terms)
+    return x if ctx.needs_input_grad[0] else None, None, weights, *(None,) * 6
+
+
+def _dispatch_fp8_gradients(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    x, *others = _dispatch_gradients(ctx, *gradients)
+    return x, None, *others, None
 
 
 def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.weighted, ctx.terms = inputs[6], inputs[7:]
     # Only the weights' gradient needs the experts' rows, which are by far the largest part.
-    ctx.save_for_backward(inputs[0] if inputs[2].requires_grad else None, *inputs[1:6])
-    ctx.terms = inputs[6:11]
+    ctx.save_for_backward(inputs[0] if ctx.weighted and inputs[2].requires_grad else None, *inputs[1:6])
 
 
 def _combine_gradients(ctx: Any, y: Tensor) -> tuple[Tensor | None, ...]:
-    """Gives the weights' gradient by row, whichever rank applied them. The dispatch's backward pass takes it home."""
     rows, *plan = ctx.saved_tensors
-    spread = repeat(y, *plan, *ctx.terms)
-    row_weights = None if rows is None else (spread * rows).sum(dim=1, dtype=float32)
-    return spread.mul_(plan[1].unsqueeze(1)), None, row_weights, *(None,) * 8
+    rows, row_weights = weigh_gradient(repeat(y, *plan, *ctx.terms), rows, plan[1] if ctx.weighted else None)
+    return rows, None, row_weights, *(None,) * 9
 
 
 dispatch.register_autograd(_dispatch_gradients, setup_context=_remember_dispatch)
+dispatch_fp8.register_autograd(_dispatch_fp8_gradients, setup_context=_remember_dispatch)
 combine.register_autograd(_combine_gradients, setup_context=_remember_combine)
-
-
-class _Dispatched(torch.autograd.Function):
-    """Takes the operator's arguments and then the outputs of an asynchronous call, and gives those its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = inputs[-1]
-        _remember_dispatch(ctx, inputs, outputs)
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return *_dispatch_gradients(ctx, *gradients), None
-
-
-class _Combined(torch.autograd.Function):
-    """Is like _Dispatched."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        y: Tensor = inputs[-1][0]
-        _remember_combine(ctx, inputs, y)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return *_combine_gradients(ctx, *gradients), None
-
-
-dispatched: Callable[..., tuple[Tensor, ...]] = _Dispatched.apply
-combined: Callable[..., Tensor] = _Combined.apply

@@ -29,6 +29,11 @@ def layer(group, x, ids, weights, mine, **options):
     return group.combine(experts(routed, mine), routed)
 
 
+def started(group, x, ids, weights, mine, **options):
+    routed = group.start_dispatch(x, ids, weights, **options).wait()
+    return group.start_combine(experts(routed, mine), routed).wait()
+
+
 def slope(y):
     """Returns the gradient with which a backward pass starts."""
     return torch.arange(y.numel(), device=y.device).view(y.shape).cos().to(BF16)

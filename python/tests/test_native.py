@@ -17,6 +17,7 @@ from reference import BF16, Batch, same
 from torch.utils import checkpoint
 
 import shunter
+from shunter import _calls
 
 TOKENS = (19, 0, 32, 7)
 SIZINGS = {"exact": {}, "capacity": {"max_tokens": 32}}
@@ -85,10 +86,10 @@ def test_a_frozen_router_keeps_no_rows_for_the_backward_pass(rank):
 
 
 @sizing
-@pytest.mark.parametrize("way", ["reentrant", "plain", "selective", "offloaded"])
+@pytest.mark.parametrize("way", ["reentrant", "plain", "started", "selective", "offloaded"])
 def test_checkpointing_changes_no_bit(rank, sizing, way):
     group, batch = rank.native(2), Batch(TOKENS)
-    layer = functools.partial(layers.layer, group, **SIZINGS[sizing])
+    layer = functools.partial(layers.started if way == "started" else layers.layer, group, **SIZINGS[sizing])
     options = {"use_reentrant": way == "reentrant"}
     if way == "selective":
         kept = [torch.ops.shunter.dispatch.default]
@@ -104,9 +105,8 @@ def test_checkpointing_changes_no_bit(rank, sizing, way):
 
 
 def check_compiled(group, sizing, recompute, backend):
-    def layer(x, ids, weights, mine):
-        routed = group.start_dispatch(x, ids, weights, **SIZINGS[sizing]).wait()
-        return group.start_combine(layers.experts(routed, mine), routed).wait()
+    def layer(*arguments):
+        return layers.started(group, *arguments, **SIZINGS[sizing])
 
     whole = functools.partial(checkpoint.checkpoint, layer, use_reentrant=False) if recompute else layer
     torch.compiler.reset()
@@ -159,6 +159,38 @@ def test_micro_batches_overlap(rank, nodes, sizing):
         all_same(
             (y, x.grad, weights.grad, mine.grad), layers.train(functools.partial(layers.layer, group), batch, group)
         )
+
+
+@sizing
+def test_the_backward_pass_of_the_work_in_between_overlaps_too(rank, sizing):
+    group, batch, events = rank.native(), Batch(TOKENS), []
+    run, finish = _calls.Flight.run, _calls.Flight.finish
+
+    def layer(x, ids, weights, mine):
+        pending = group.start_dispatch(x, ids, weights, **SIZINGS[sizing])
+        first = x * 0
+        routed = pending.wait()
+        pending = group.start_combine(layers.experts(routed, mine), routed)
+        second = x * 0
+        y = pending.wait()
+        for work in first, second:
+            work.grad_fn.register_hook(lambda *_: events.append("work"))
+        events.clear()
+        return y + (first + second)[:, :1]
+
+    with (
+        mock.patch.object(_calls.Flight, "run", lambda *arguments: events.append("start") or run(*arguments)),
+        mock.patch.object(_calls.Flight, "finish", lambda flight: events.append("wait") or finish(flight)),
+    ):
+        layers.check(layer, batch, group)
+    assert events == 2 * ["start", "work", "wait"]
+
+
+def test_a_changing_cap_keeps_a_bounded_number_of_recipes(rank):
+    group, arguments = rank.native(), Batch((1,) * 4, hidden=8).inputs(rank.number, rank.device)
+    for cap in range(1, 80):
+        group.dispatch(*arguments, max_tokens=cap)
+    assert group._calls.recipe.cache_info().currsize == 64
 
 
 def test_starting_waits_for_no_other_rank(rank):
@@ -236,9 +268,9 @@ def test_a_graph_replays_with_new_routing(rank, nodes, asynchronous):
 
 MISTAKES = {
     "must be tensors, not list": lambda x, ids, weights: ([1], ids, weights, {}),
-    "x must be torch.bfloat16": lambda x, ids, weights: (x.float(), ids, weights, {}),
+    "x must be torch.bfloat16 or": lambda x, ids, weights: (x.double(), ids, weights, {}),
     "x must have the shape": lambda x, ids, weights: (x[None], ids, weights, {}),
-    "ids must be torch.int64": lambda x, ids, weights: (x, weights, ids, {}),
+    "ids must be a tensor of integers": lambda x, ids, weights: (x, weights, ids, {}),
     "ids must have the shape": lambda x, ids, weights: (x, ids[1:], weights, {}),
     "weights must have the shape": lambda x, ids, weights: (x, ids, weights[:, 1:], {}),
     "but max_tokens is 4": lambda x, ids, weights: (x, ids, weights, {"max_tokens": 4}),

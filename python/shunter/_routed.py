@@ -1,0 +1,69 @@
+"""The result of a native dispatch."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from shunter._errors import ShunterError
+
+# These are the name of a group, and the fields of a Style.
+Terms = tuple[str, int, int, int, bool]
+# This many values share a scale after a cast.
+SCALE_BLOCK = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Routed:
+    """What a dispatch brought to this rank. It serves any number of combines.
+
+    `rows` is [rows, hidden], ordered by local expert, source rank and token. `ends` is int32 [local experts], and has
+    the row after each expert's last, as `offs` of `torch.nn.functional.grouped_mm` wants it.
+
+    Rows of FP8 come with `scales`, and have no gradient themselves. After a cast, `placeholder` stands for them in
+    autograd: it is BF16 [rows, hidden], holds zeros and takes no memory, and its gradient goes back to `x`.
+    """
+
+    rows: Tensor
+    ends: Tensor
+    _plan: tuple[Tensor, ...] = field(repr=False)
+    _terms: Terms = field(repr=False)
+    scales: Tensor | None = None
+    placeholder: Tensor | None = field(default=None, repr=False)
+
+    @property
+    def weights(self) -> Tensor:
+        """Is float32 [rows], the weight of each row's choice. It is differentiable, and 0 for padding."""
+        return self._plan[1]
+
+    @property
+    def experts(self) -> Tensor:
+        """Is int32 [rows], each row's index into `ends`. From `ends[-1]` on it is the length of `ends`."""
+        rows = torch.arange(self.rows.shape[0], dtype=torch.int32, device=self.rows.device)
+        return torch.searchsorted(self.ends, rows, right=True, out_int32=True)
+
+    def dequantize(self) -> Tensor:
+        """Returns rows of FP8 times their scales, as BF16. After a cast, their gradient goes back to `x` unchanged."""
+        if self.scales is None:
+            raise ShunterError("these rows have no scales; dispatch with cast or scales to get FP8")
+        hidden, scales = self.rows.shape[1], self.scales
+        blocks = -(-hidden // SCALE_BLOCK)
+        if scales.dtype == torch.int32 and scales.shape[1] == -(-blocks // 4):
+            scales = (scales.view(torch.uint8)[:, :blocks].float() - 127).exp2()
+        if scales.dtype != torch.float32 or (scales.shape[1] != blocks and hidden % scales.shape[1]):
+            raise ShunterError(
+                f"{scales.shape[1]} scales of {scales.dtype} do not cut {hidden} values into equal blocks"
+            )
+        block = SCALE_BLOCK if scales.shape[1] == blocks else hidden // scales.shape[1]
+        values = (self.rows.float() * scales.repeat_interleave(block, dim=1)[:, :hidden]).to(torch.bfloat16)
+        return values if self.placeholder is None else values + self.placeholder
+
+
+def routed_from(outputs: tuple[Tensor, ...], terms: Terms, cast: int) -> Routed:
+    """Takes the outputs of either of the operators that dispatch."""
+    rows, ends, plan, quantized, align = outputs[0], outputs[1], outputs[2:7], outputs[7:], terms[3]
+    if align > 1:
+        ends = (ends + (align - 1)) // align * align
+    if not quantized:
+        return Routed(rows, ends, plan, terms)
+    return Routed(quantized[0].detach(), ends, plan, terms, quantized[1].detach(), rows if cast else None)
