@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/mem"
@@ -41,6 +42,16 @@ type block struct {
 	shared *engine.Shared
 	// freed is set under both of the group's locks, so either will do to read it.
 	freed bool
+	// queued is the number of the latest call on a caller's stream that used the block.
+	queued atomic.Uint64
+}
+
+// follow puts the group's own stream behind the calls that may still be using the block.
+func (b *block) follow() error {
+	if g := b.group; b.queued.Load() > g.synced.Load() && !g.closed.Load() {
+		return g.engine.Follow()
+	}
+	return nil
 }
 
 // Number is an element of a slice that can be used as memory.
@@ -138,7 +149,7 @@ func (b *Buffer) shared() *engine.Shared {
 var errFreed = errors.New("has been freed")
 
 // Free releases the whole allocation that b is part of. For a shared buffer it is
-// collective. Calls on a Stream of the caller's must have ended. Free does nothing
+// collective. Like Read, it follows the calls that use the memory. Free does nothing
 // the second time, after Close, or for memory that no group allocated.
 func (b Buffer) Free(ctx context.Context) error {
 	if b.block == nil {
@@ -154,6 +165,9 @@ func (g *Group) free(ctx context.Context, b *block) error {
 	if g.inFlight(b) && !g.closed.Load() {
 		return errors.New("shunter: a split call still uses the memory; Finish that call first")
 	}
+	if err := b.follow(); err != nil {
+		return public(err)
+	}
 	g.memoryMu.Lock()
 	freed := b.freed
 	b.freed = true
@@ -167,8 +181,9 @@ func (g *Group) free(ctx context.Context, b *block) error {
 	return public(g.engine.Free(b.span))
 }
 
-// Read fills dst from the start of src. On a GPU it follows the work on the group's
-// own stream, and returns when it is done.
+// Read fills dst from the start of src. On a GPU it follows the calls that have been
+// given the buffer, on any Stream, and returns when it is done. It cannot see the
+// caller's own kernels or the replays of a graph.
 func Read[T Number](dst []T, src Buffer) error {
 	bytes := mem.Bytes(dst)
 	return src.access(len(bytes),
@@ -223,6 +238,9 @@ func (b *Buffer) access(bytes int, allocated func(*engine.Group) error, slice fu
 		return ErrClosed
 	case b.block.freed:
 		return fmt.Errorf("shunter: the buffer %w", errFreed)
+	}
+	if err := b.block.follow(); err != nil {
+		return public(err)
 	}
 	return public(allocated(g.engine))
 }

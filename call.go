@@ -72,6 +72,15 @@ func (c *call) use(name string, b *Buffer) mem.Span {
 	return b.span
 }
 
+// mark notes in the call's memory that the queued call with that number uses it.
+func (c *call) mark(number uint64) {
+	for _, b := range c.buffers[:c.count] {
+		if b.block != nil {
+			b.block.queued.Store(number)
+		}
+	}
+}
+
 // plan returns the engine's plan, or nil if the call cannot use it.
 func (c *call) plan(p *Plan) *engine.Plan {
 	switch {
@@ -142,6 +151,7 @@ func (p Pending) Finish(ctx context.Context) error {
 	err := g.ended(ctx, p.stream, g.engine.Receive(ctx, p.serial, g.queue(p.stream).Stream))
 	for i := range g.flights {
 		if g.flights[i].serial == p.serial {
+			g.flights[i].mark(g.queued.Load())
 			g.flights[i] = call{}
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/shunter-ep/shunter"
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
@@ -223,6 +224,25 @@ func TestTheSteadyStateAllocatesNothing(t *testing.T) {
 				return err
 			})
 		}
+	})
+}
+
+func TestReadAndFreeFollowCallsOnTheCallersStream(t *testing.T) {
+	needGPU(t)
+	onAll(t, join(t, shunter.Config{Size: 2, Device: shunter.CUDA, GPU: new(0)}), func(ctx context.Context, g *shunter.Group) error {
+		l := must(newLayer(ctx, g, variant{plan: decode}, 1, nil))
+		cuda := must(driver.Open(must(driver.GetDevice(0))))
+		check(cuda.Enter())
+		stream := must(cuda.NewStream(0))
+		defer func() {
+			check(cuda.DestroyStream(stream))
+			cuda.Leave()
+			check(cuda.Close())
+		}()
+		l.dispatch.Stream, l.combine.Stream = shunter.Stream(stream), shunter.Stream(stream)
+		// Rank 0's calls are still waiting when it frees an input and reads the outputs.
+		time.Sleep(time.Duration(g.Rank()) * 100 * time.Millisecond)
+		return errors.Join(l.run(ctx), l.combine.Biases[1].Free(ctx), l.check(), g.Sync(ctx, l.combine.Stream))
 	})
 }
 

@@ -105,6 +105,10 @@ type Group struct {
 	current call
 	flights [2]call
 
+	// queued counts the calls on the caller's streams, and latest is the stream of the
+	// last. Those up to synced are known to have ended.
+	queued, synced, latest atomic.Uint64
+
 	// memoryMu keeps memory from being freed while it is copied; it follows mu.
 	memoryMu sync.RWMutex
 }
@@ -178,12 +182,21 @@ func (g *Group) queue(s Stream) device.Queue {
 // Sync waits for the work on a stream, and returns any failure of the calls that
 // have ended. If ctx ends first, the calls that still wait break the group.
 func (g *Group) Sync(ctx context.Context, s Stream) error {
-	return public(g.engine.Sync(ctx, g.queue(s).Stream))
+	queued, latest := g.queued.Load(), Stream(g.latest.Load())
+	err := g.engine.Sync(ctx, g.queue(s).Stream)
+	// A group's calls run in order, so the end of the latest is the end of all.
+	if err == nil && s == latest {
+		g.synced.Store(queued)
+	}
+	return public(err)
 }
 
 // ended returns the result of a call, after waiting for it if it has no stream.
 func (g *Group) ended(ctx context.Context, s Stream, err error) error {
-	if s == 0 && g.onGPU {
+	if s != 0 && g.onGPU {
+		g.latest.Store(uint64(s))
+		g.current.mark(g.queued.Add(1))
+	} else if g.onGPU {
 		// Waiting after a refusal keeps its report from reaching the next call.
 		if late := g.engine.Sync(ctx, g.queue(s).Stream); err == nil || errors.Is(late, ErrBroken) {
 			err = late

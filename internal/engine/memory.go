@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/shunter-ep/shunter/internal/device/cuda"
 	"github.com/shunter-ep/shunter/internal/mem"
 )
 
@@ -51,6 +52,15 @@ func (g *Group) Free(s mem.Span) error {
 		return nil
 	}
 	return g.device.Free(s)
+}
+
+// Follow makes later copies and releases of memory wait for the calls that have been
+// queued on the caller's streams.
+func (g *Group) Follow() error {
+	if gpu, ok := g.device.(*cuda.Device); ok {
+		return g.withMemory(gpu.Follow)
+	}
+	return nil
 }
 
 // Write copies data to the device, after the work on the rank's own stream.

@@ -103,3 +103,9 @@ func (o *order) ticket(ch *chain) int32 {
 	}
 	return ch.tickets
 }
+
+// Follow makes the device's own stream wait for the steps that have been queued on
+// streams that are not Lasting. Any goroutine may call it.
+func (d *Device) Follow() error {
+	return d.withMemory(func(c *driver.Context) error { return c.StreamWaitEvent(d.stream, d.order.eager.event) })
+}

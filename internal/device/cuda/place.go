@@ -13,6 +13,15 @@ func (d *Device) Place(p *layout.Placing, q device.Queue) error {
 		return err
 	}
 	defer d.steps.Leave()
-	k := d.kernels.place
-	return d.start(k, ceilDiv(int(p.Tokens)*int(p.TopK), k.warps*lanes), 0, driver.Stream(q.Stream), mem.BytesOf(p))
+	k, stream := d.kernels.place, driver.Stream(q.Stream)
+	err := d.start(k, ceilDiv(int(p.Tokens)*int(p.TopK), k.warps*lanes), 0, stream, mem.BytesOf(p))
+	if err != nil || q.Lasting || stream == d.stream {
+		return err
+	}
+	// Follow must cover this kernel too.
+	chain, err := d.order.join(d.steps, stream)
+	if err != nil {
+		return err
+	}
+	return d.order.extend(d.steps, chain, stream, false)
 }
