@@ -37,10 +37,24 @@ func PlanPlacement(a PlacementArgs) (*Placement, error) {
 	return (*Placement)(t), public(err)
 }
 
-// ReadPlacement loads a file that Write or the command "shunter place" made.
+// ReadPlacement loads a file with one table, which Write or the command "shunter place" made.
 func ReadPlacement(path string) (*Placement, error) {
 	t, err := placement.Read(path)
 	return (*Placement)(t), public(err)
+}
+
+// ReadPlacements loads a table for each of a model's layers, under the layer's number. The
+// file is Shunter's, SGLang's or vllm-ascend's. Only SGLang's needs the number of ranks.
+func ReadPlacements(path string, ranks int) (map[int]*Placement, error) {
+	m, err := placement.ReadModel(path, ranks)
+	if err != nil {
+		return nil, public(err)
+	}
+	tables := map[int]*Placement{}
+	for _, layer := range m.Layers {
+		tables[layer.ID] = (*Placement)(layer.Merged())
+	}
+	return tables, nil
 }
 
 // Write checks the table, and saves it whole or not at all.

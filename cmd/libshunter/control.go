@@ -33,6 +33,7 @@ type request struct {
 
 	Demand    round.Demand
 	Table     tableRequest
+	Balance   balanceRequest
 	Placer    engine.Placer
 	Directory []byte
 }
@@ -116,6 +117,8 @@ func (r *request) answer() (response, error) {
 		return response{}, engine.ErrClosed
 	case "table":
 		return r.Table.answer()
+	case "balance":
+		return r.Balance.answer()
 	case "placer":
 		if g := findGroup(r.Number); g != nil {
 			text, _ := g.Table(r.Placer)

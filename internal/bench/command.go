@@ -13,6 +13,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/model"
+	"github.com/shunter-ep/shunter/internal/routing"
 )
 
 // mostIters bounds the samples that ranks exchange.
@@ -22,6 +23,9 @@ const mostIters = 100_000
 type options struct {
 	launch.Flags
 	tokens, hidden, topK, experts, topKGroups, iters int
+	// layer is -1 if it was not given.
+	layer int
+	loads []string
 	// hasTokens tells --tokens 0 from no flag.
 	hasTokens                                      bool
 	model, routing, placement, mode, layout, dtype string
@@ -33,7 +37,7 @@ func Command() *cobra.Command { return command(nil) }
 
 // command lets a test tamper with each output before it is checked.
 func command(tamper func(*rank, *table)) *cobra.Command {
-	var o options
+	o := options{layer: -1}
 	cmd := &cobra.Command{
 		Use:   "bench",
 		Short: "Time dispatch and combine, and check every row",
@@ -65,6 +69,9 @@ one rank, and rank 0 prints.`,
 	set.Var(cli.Choice(&o.model, modelNames()...), "model", "take the shape of "+strings.Join(modelNames(), ", "))
 	set.Var(cli.Number(&o.topKGroups, 1, cli.NoLimit), "topk-groups", "keep each token's experts on at most N nodes")
 	set.Var(cli.Path(&o.routing), "routing", "a .npy or .csv `file` with a row of expert ids per token, dealt out to the ranks")
+	set.Var(cli.Paths(&o.loads), "loads", "draw the routing from the counts by layer and expert in this `file`; repeat it to add files up")
+	set.Var(cli.Number(&o.layer, 0, routing.MaxLayers-1), "layer", "the layer of --loads and --placement (default the first with a load)")
+	set.Lookup("layer").DefValue = "0" // This hides -1 from the help.
 	set.Var(cli.Path(&o.placement), "placement", "place the experts by the table in this `file`, and compare with the default placement")
 	set.Var(cli.Choice(&o.mode, "bulk", "decode"), "mode", "bulk or decode (default bulk)")
 	set.Var(cli.Choice(&o.layout, "rank", "expert"), "layout", "a received row per rank or per expert (default rank; decode is by expert)")
@@ -87,7 +94,7 @@ func modelNames() (names []string) {
 
 // prepare turns the flags into the job for a site.
 func (o *options) prepare(site *launch.Site) (*job, error) {
-	j, err := o.job()
+	j, err := o.job(len(site.Nodes))
 	if err == nil && o.routing != "" {
 		err = j.read(o.routing)
 	}

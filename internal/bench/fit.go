@@ -1,12 +1,14 @@
 package bench
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/cli"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/placement"
 )
 
 const (
@@ -68,7 +70,7 @@ func (j *job) enough(what string, need, heaps float64, free int64, ranks int) er
 }
 
 // received returns the rows that each rank gets from a routing file, or can
-// expect from uniform routing.
+// expect from drawn routing.
 func (j *job) received() []float64 {
 	ranks := len(j.Nodes)
 	rows, lastToken := make([]float64, ranks), make([]int, ranks)
@@ -84,6 +86,16 @@ func (j *job) received() []float64 {
 			}
 		}
 		before += len(ids) / j.TopK
+	}
+	if j.Odds != nil {
+		// A token's choices on one rank may share a row, so this errs on the large side.
+		table := cmp.Or(j.Table, placement.Default(j.Experts, ranks))
+		for rank, share := range table.RankShares(placement.Counts(j.Odds)) {
+			if rows[rank] = share * float64(j.TopK*ranks*j.Tokens); !j.ByExpert {
+				rows[rank] = min(rows[rank], float64(ranks*j.Tokens))
+			}
+		}
+		return rows
 	}
 	for rank := 0; j.File == nil && rank < ranks; rank++ {
 		local, missed := j.localSeats(rank), 1.0

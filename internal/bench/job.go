@@ -35,6 +35,10 @@ type job struct {
 	Iters int
 	// File holds the ids of a routing file.
 	File []int64
+	// Odds, if not nil, has each expert's chance of being among a token's, from the loads
+	// of a Layer. That is -1 if none is chosen.
+	Odds  []float64
+	Layer int
 	// Table is nil for the default placement.
 	Table *placement.Table
 	// MostHeap is the largest heap that a Sweep may try.
@@ -43,7 +47,7 @@ type job struct {
 }
 
 // job checks the flags that do not depend on the machine.
-func (o *options) job() (j *job, err error) {
+func (o *options) job(ranks int) (j *job, err error) {
 	switch {
 	case o.layout == "rank" && o.mode == "decode":
 		return nil, errors.New("decode is always by expert; leave out --layout rank")
@@ -53,9 +57,13 @@ func (o *options) job() (j *job, err error) {
 		return nil, errors.New("a sweep makes many groups, so it has no one trace; leave out --trace or --sweep")
 	case o.routing != "" && (o.hasTokens || o.topKGroups != 0):
 		return nil, errors.New("--routing sets the tokens and their experts; leave out --tokens and --topk-groups")
+	case o.loads != nil && (o.routing != "" || o.topKGroups != 0):
+		return nil, errors.New("--loads sets the tokens' experts; leave out --routing and --topk-groups")
+	case o.layer >= 0 && o.loads == nil && o.placement == "":
+		return nil, errors.New("--layer chooses a layer of --loads or --placement; give one of them")
 	}
 	j = &job{
-		Tokens: -1, Hidden: o.hidden, TopK: o.topK, Experts: o.experts, TopKGroups: o.topKGroups, Iters: o.iters,
+		Tokens: -1, Hidden: o.hidden, TopK: o.topK, Experts: o.experts, TopKGroups: o.topKGroups, Iters: o.iters, Layer: o.layer,
 		Decode: o.mode == "decode", ByExpert: o.layout == "expert" || o.mode == "decode" || o.lateWeights,
 		FP8: o.dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared, Sweep: o.sweep,
 	}
@@ -68,8 +76,13 @@ func (o *options) job() (j *job, err error) {
 		j.Experts = cmp.Or(j.Experts, shape.Experts)
 	}
 	j.Hidden = cmp.Or(j.Hidden, shape.Hidden)
+	if o.loads != nil {
+		if err := j.drawFromLoads(o, shape.TopK); err != nil {
+			return nil, err
+		}
+	}
 	if o.placement != "" {
-		if j.Table, err = placement.Read(o.placement); err != nil {
+		if err := j.readTable(o.placement, ranks); err != nil {
 			return nil, err
 		}
 		shape.Experts = j.Table.Experts

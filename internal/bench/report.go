@@ -95,6 +95,8 @@ func (j *job) describe() string {
 	tokens := fmt.Sprintf("%d tokens per rank", j.Tokens)
 	if j.File != nil {
 		tokens = fmt.Sprintf("%d tokens from a file", len(j.File)/j.TopK)
+	} else if j.Odds != nil {
+		tokens += fmt.Sprint(" by the loads of layer ", j.Layer)
 	}
 	return fmt.Sprintf("%s, hidden %d, top-%d of %d%s; %s by %s, %s, %s%s%s",
 		tokens, j.Hidden, j.TopK, j.Experts, either(j.grouped(), fmt.Sprintf(" on %d of the nodes", j.TopKGroups), ""),

@@ -18,13 +18,13 @@ func (j *job) read(path string) error {
 	}
 	switch {
 	case table.TopK > layout.MaxTopK:
-		return fmt.Errorf("%s has %d ids per token, but the limit is %d", path, table.TopK, layout.MaxTopK)
+		return fmt.Errorf("%s has %d ids per token, but the limit is %d; if it holds counts by layer and expert, give it to --loads", path, table.TopK, layout.MaxTopK)
 	case j.TopK != 0 && j.TopK != table.TopK:
 		return fmt.Errorf("%s has %d ids per token, but --topk is %d; leave it out", path, table.TopK, j.TopK)
 	}
 	j.File, j.TopK = table.IDs, table.TopK
 	given := j.Experts
-	if j.Experts, err = table.Experts(path, given); given == 0 && j.Table != nil {
+	if j.Experts, err = table.Experts(path, given, false); given == 0 && j.Table != nil {
 		j.Experts = max(j.Experts, j.Table.Experts)
 	}
 	return err
@@ -54,6 +54,9 @@ func (j *job) nodeExperts() (experts [][]int64, fewest int) {
 func (j *job) ids(rank int) []int64 {
 	if j.File != nil {
 		return j.fileIDs(rank)
+	}
+	if j.Odds != nil {
+		return workload.DrawIDs(seed, j.Odds, j.TopK, rank, j.Tokens)
 	}
 	if !j.grouped() {
 		return workload.Routing{Seed: seed, Experts: j.Experts, TopK: j.TopK}.IDs(rank, j.Tokens)

@@ -1,4 +1,4 @@
-// Package place is the command that plans a placement table from routing files.
+// Package place is the command that plans placement tables from loads or routing files.
 package place
 
 import (
@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -17,65 +19,86 @@ import (
 )
 
 type options struct {
-	files                                  []string
-	ranks, replicas, experts, ranksPerNode int
-	output                                 string
-	json                                   bool
+	loads, routing                                 []string
+	ranks, replicas, experts, ranksPerNode, groups int
+	format, previous, output, picture              string
+	json                                           bool
 }
 
 // Command returns the place command.
 func Command() *cobra.Command {
-	var o options
+	o := options{format: string(placement.Shunter)}
 	cmd := &cobra.Command{
-		Use:   "place --routing FILE --ranks N -o TABLE",
+		Use:   "place --loads FILE... --ranks N -o TABLE",
 		Short: "Plan which ranks hold each expert",
-		Long: `Place counts how often the tokens of routing files choose each expert, copies the
-busiest experts, and deals all of them out so that the ranks get even loads.
-A table is for one layer, so all files should come from the same layer.`,
-		Example: `  shunter place --routing layer13.npy --ranks 8 --replicas 8 -o layer13.json
-  shunter bench --routing layer13.npy --ranks-per-node 8 --placement layer13.json`,
+		Long: `Place takes how often each expert of each layer was chosen, copies the busiest
+experts, and deals all of them out so that the ranks get even loads. It writes
+the tables of all layers into one file, for Shunter, SGLang or vllm-ascend.
+
+With --routing it counts one layer's loads from the ids that its tokens chose.`,
+		Example: `  shunter place --loads counts.npy --ranks 32 --replicas 32 -o model.json --picture balance.svg
+  shunter place --loads rank*.csv --ranks 32 --replicas 32 --format sglang -o location.json
+  shunter place --routing layer13.npy --ranks 8 --replicas 8 -o layer13.json`,
 		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) > 0 {
-				return fmt.Errorf("%q follows no flag; give --routing before each routing file", args[0])
+			if len(args) > 0 && len(o.loads) == 0 {
+				return fmt.Errorf("%q follows no flag; give --loads before files of counts, or --routing before each routing file", args[0])
 			}
 			return nil
 		},
-		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd.OutOrStdout()) },
+		RunE: func(cmd *cobra.Command, args []string) error {
+			o.loads = append(o.loads, args...)
+			return o.run(cmd.OutOrStdout())
+		},
 	}
 	set := cmd.Flags()
 	set.SortFlags = false
-	set.Var(cli.Paths(&o.files), "routing", "a .npy or .csv `file` with a row of expert ids per token; repeat it to add files up")
+	set.Var(cli.Paths(&o.loads), "loads", "a .npy, .json or .csv `file` of counts by layer and expert; several add up")
+	set.Var(cli.Paths(&o.routing), "routing", "a .npy or .csv `file` with a row of expert ids per token; repeat it to add files up")
 	set.Var(cli.Number(&o.ranks, 1, layout.MaxRanks), "ranks", "ranks in all")
-	set.Var(cli.Number(&o.replicas, 0, cli.NoLimit), "replicas", "extra copies of experts in all")
-	set.Var(cli.Number(&o.experts, 1, layout.MaxExperts), "experts", "experts in all (default the largest id plus one)")
+	set.Var(cli.Number(&o.replicas, 0, cli.NoLimit), "replicas", "extra copies of experts in each layer")
+	set.Var(cli.Number(&o.experts, 1, layout.MaxExperts), "experts", "experts in each layer (default the largest id plus one)")
 	set.Var(cli.Number(&o.ranksPerNode, 1, layout.MaxRanks), "ranks-per-node", "spread an expert's copies over nodes of this many ranks (default one node)")
-	set.VarP(cli.Path(&o.output), "output", "o", "the `file` that gets the table")
+	set.Var(cli.Number(&o.groups, 1, layout.MaxExperts), "groups", "keep each of the router's N groups of experts on one node")
+	set.Var(cli.Path(&o.previous), "previous", "move few experts from the placement in this `file`, of any format")
+	set.Var(cli.Choice(&o.format, placement.Formats...), "format", "shunter, sglang or vllm-ascend")
+	set.VarP(cli.Path(&o.output), "output", "o", "the `file` that gets the tables")
+	set.Var(cli.Path(&o.picture), "picture", "draw each layer's balance in this SVG `file`")
 	set.BoolVar(&o.json, "json", false, "print one JSON object")
 	return cmd
 }
 
 func (o *options) check() error {
-	if len(o.files) == 0 || o.ranks == 0 || o.output == "" {
-		return errors.New("--routing, --ranks and -o are all needed; see shunter place --help")
+	switch {
+	case len(o.loads)+len(o.routing) == 0 || o.ranks == 0 || o.output == "":
+		return errors.New("--loads or --routing, --ranks and -o are all needed; see shunter place --help")
+	case len(o.loads) > 0 && len(o.routing) > 0:
+		return errors.New("give --loads or --routing, but not both")
+	case o.picture != "" && filepath.Ext(o.picture) != ".svg":
+		return fmt.Errorf("the picture is SVG, so its name must end in .svg, unlike %s", o.picture)
+	case o.picture != "" && filepath.Clean(o.picture) == filepath.Clean(o.output):
+		return errors.New("--picture and -o name the same file")
 	}
 	output, _ := os.Stat(o.output)
-	for _, path := range o.files {
+	for _, path := range slices.Concat(o.loads, o.routing) {
 		if input, err := os.Stat(path); err == nil && os.SameFile(input, output) {
-			return fmt.Errorf("-o would overwrite the routing file %s; name another file", path)
+			return fmt.Errorf("-o would overwrite the input %s; name another file", path)
 		}
 	}
 	return nil
 }
 
-// count returns how often the files choose each expert.
-func (o *options) count() ([]int64, error) {
-	counts, experts, pairs := make([]int64, layout.MaxExperts), 0, 0
-	for _, path := range o.files {
+// count returns how often the routing files choose each expert, as layer 0.
+func (o *options) count() (*routing.Loads, error) {
+	counts, experts := make([]float64, layout.MaxExperts), 0
+	for _, path := range o.routing {
 		table, err := routing.Read(path)
 		if err != nil {
 			return nil, err
 		}
-		needed, err := table.Experts(path, o.experts)
+		if slices.Max(table.IDs) < 0 {
+			continue
+		}
+		needed, err := table.Experts(path, o.experts, true)
 		if err != nil {
 			return nil, err
 		}
@@ -83,53 +106,58 @@ func (o *options) count() ([]int64, error) {
 		for _, id := range table.IDs {
 			if id >= 0 {
 				counts[id]++
-				pairs++
 			}
 		}
 	}
-	if pairs == 0 {
+	if experts == 0 {
 		return nil, errors.New("every id is -1, so there is no load to plan for")
 	}
-	return counts[:experts], nil
+	return &routing.Loads{Experts: experts, Layers: map[int][]float64{0: counts[:experts]}}, nil
 }
 
-type report struct {
-	Experts              int     `json:"experts"`
-	Ranks                int     `json:"ranks"`
-	Replicas             int     `json:"replicas"`
-	SeatsPerRank         int     `json:"seats_per_rank"`
-	RankImbalance        float64 `json:"rank_imbalance"`
-	DefaultRankImbalance float64 `json:"default_rank_imbalance"`
+func (o *options) request() (r placement.ModelRequest, err error) {
+	r = placement.ModelRequest{Ranks: o.ranks, Replicas: o.replicas, RanksPerNode: o.ranksPerNode, Groups: o.groups, Format: placement.Format(o.format)}
+	var loads *routing.Loads
+	if len(o.routing) > 0 {
+		loads, err = o.count()
+	} else {
+		loads, err = routing.ReadLoads(o.loads, o.experts)
+	}
+	if err != nil {
+		return r, err
+	}
+	if r.Loads = loads.Layers; o.previous != "" {
+		r.Previous, err = placement.ReadModel(o.previous, o.ranks)
+	}
+	return r, err
 }
 
 func (o *options) run(out io.Writer) error {
 	if err := o.check(); err != nil {
 		return err
 	}
-	counts, err := o.count()
+	request, err := o.request()
 	if err != nil {
 		return err
 	}
-	request := placement.Request{Counts: counts, Ranks: o.ranks, Replicas: o.replicas}
-	for rank := 0; o.ranksPerNode > 0 && rank < o.ranks; rank++ {
-		request.Nodes = append(request.Nodes, rank/o.ranksPerNode)
-	}
-	table, err := placement.Plan(request)
+	model, err := placement.PlanModel(request)
 	if err != nil {
 		return err
 	}
-	if err := table.Write(o.output); err != nil {
-		return err
+	model.Unnumbered = len(o.routing) > 0
+	r := newReport(&request, model)
+	// The picture goes first, so that a failure leaves the old tables.
+	if o.picture != "" {
+		if err := os.WriteFile(o.picture, r.picture(), 0o666); err != nil {
+			return fmt.Errorf("cannot write the picture: %w", err)
+		}
 	}
-	r := report{
-		Experts: table.Experts, Ranks: o.ranks, Replicas: o.replicas, SeatsPerRank: table.SeatsPerRank(),
-		RankImbalance: table.Imbalance(counts), DefaultRankImbalance: placement.Default(table.Experts, o.ranks).Imbalance(counts),
+	if err := model.Write(o.output, request.Format); err != nil {
+		return err
 	}
 	if o.json {
 		return json.NewEncoder(out).Encode(r)
 	}
-	_, err = fmt.Fprintf(out, "Wrote %s: %d experts and %d replicas on %d ranks, at most %d on each.\n"+
-		"With these counts the busiest rank has %.3f times the mean load; by default it has %.3f.\n",
-		o.output, r.Experts, r.Replicas, r.Ranks, r.SeatsPerRank, r.RankImbalance, r.DefaultRankImbalance)
+	_, err = io.WriteString(out, r.text(o))
 	return err
 }

@@ -2,6 +2,7 @@ package placement
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -14,19 +15,36 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/dustin/go-humanize/english"
 	"github.com/google/renameio/v2"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
 
-// version is that of the format which Encode writes.
-const version = 1
+// A file of version 1 has one table, and one of version 2 has a table for each layer.
+const (
+	tableVersion = 1
+	modelVersion = 2
+)
 
-// maxFileBytes is far more than the largest table takes.
-const maxFileBytes = 16 << 20
+// maxFileBytes is far more than the largest tables take.
+const maxFileBytes = 128 << 20
 
-// Read loads a table from a file, and checks it.
+// Read loads the table of a file that has only one, and checks it.
 func Read(path string) (*Table, error) {
+	m, err := ReadModel(path, 0)
+	if err != nil {
+		return nil, err
+	}
+	if len(m.Layers) > 1 {
+		return nil, fmt.Errorf("placement table %s: it has %d layers; read it with ReadPlacements in Go, or shunter.eplb.load_placements in Python", path, len(m.Layers))
+	}
+	return m.Layers[0].Merged(), nil
+}
+
+// ReadModel loads a file of any format, and checks it. Only SGLang's needs the number of
+// ranks, which is otherwise ignored.
+func ReadModel(path string, ranks int) (*Model, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, fmt.Errorf("placement table: %w", err)
@@ -36,49 +54,117 @@ func Read(path string) (*Table, error) {
 	if err != nil {
 		return nil, fmt.Errorf("placement table: %w", err)
 	}
-	t, err := Decode(text)
+	m, err := decodeModel(text, ranks)
 	if err != nil {
 		return nil, fmt.Errorf("placement table %s: %w", path, err)
 	}
-	return t, nil
+	return m, nil
 }
 
-// Decode reads the text of a table, and checks it.
+// Decode reads the text that Encode returns, and checks it.
 func Decode(text []byte) (*Table, error) {
+	m, err := decodeModel(text, 0)
+	if err != nil {
+		return nil, err
+	}
+	if !m.Unnumbered {
+		return nil, errors.New("it has layers, where one table is needed")
+	}
+	return m.Layers[0].Table, nil
+}
+
+func decodeModel(text []byte, ranks int) (*Model, error) {
 	if len(text) > maxFileBytes || !bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) {
 		return nil, errors.New("it is not a table, which is a JSON object such as `shunter place` writes")
 	}
 	fields, err := object(text)
+	var m *Model
+	switch {
+	case err != nil:
+	case fields[sglangField] != nil:
+		m, err = decodeSGLang(fields[sglangField], ranks)
+	case fields[ascendField] != nil:
+		m, err = decodeAscend(fields)
+	default:
+		m, err = decodeVersioned(fields)
+	}
 	if err != nil {
 		return nil, err
 	}
-	switch found, err := whole(fields["version"], `"version"`); {
+	return m, m.check()
+}
+
+func decodeVersioned(fields map[string]any) (*Model, error) {
+	version, err := whole(fields["version"], `"version"`)
+	switch {
 	case err != nil:
-		return nil, err
-	case found != version:
-		return nil, fmt.Errorf("it has version %d, but this Shunter reads version %d; upgrade, or plan the table again", found, version)
+	case version == tableVersion:
+		err = only(fields, "version", "experts", "ranks", "shares")
+	case version == modelVersion:
+		err = only(fields, "version", "experts", "layers")
+	default:
+		err = fmt.Errorf("it has version %d, but this Shunter reads versions %d and %d; upgrade, or plan the table again", version, tableVersion, modelVersion)
 	}
+	if err != nil {
+		return nil, err
+	}
+	experts, err := whole(fields["experts"], `"experts"`)
+	if err != nil {
+		return nil, err
+	}
+	if version == tableVersion {
+		t, err := decodeTable(fields, experts)
+		return &Model{Layers: []Layer{{Table: t}}, Unnumbered: true}, err
+	}
+	layers, err := objects(fields["layers"], "layers", func(fields map[string]any) (l Layer, err error) {
+		if l.ID, err = whole(fields["layer"], `"layer"`); err == nil {
+			l.Table, err = decodeTable(fields, experts)
+		}
+		return l, cmp.Or(only(fields, "layer", "ranks", "shares"), err)
+	})
+	slices.SortStableFunc(layers, func(a, b Layer) int { return cmp.Compare(a.ID, b.ID) })
+	return &Model{Layers: layers}, err
+}
+
+func decodeTable(fields map[string]any, experts int) (t *Table, err error) {
+	t = &Table{Experts: experts}
+	if t.Ranks, err = lists(fields["ranks"], "ranks", "rank"); err == nil && fields["shares"] != nil {
+		t.Shares, err = lists(fields["shares"], "shares", "rank")
+	}
+	if err != nil {
+		return nil, err
+	}
+	return t, t.Check()
+}
+
+// only refuses any other fields than those named.
+func only(fields map[string]any, names ...string) error {
 	for name := range fields {
-		if !slices.Contains([]string{"version", "experts", "ranks", "shares"}, name) {
-			return nil, fmt.Errorf(`it has the field %q, but the only ones are "version", "experts", "ranks" and "shares"`, name)
+		if !slices.Contains(names, name) {
+			return fmt.Errorf("it has the field %q, but the only ones are %s", name, english.WordSeries(each(names, strconv.Quote), "and"))
 		}
 	}
-	t := &Table{}
-	if t.Experts, err = whole(fields["experts"], `"experts"`); err != nil {
-		return nil, err
+	return nil
+}
+
+// objects decodes a list of JSON objects.
+func objects[T any](value any, name string, decode func(map[string]any) (T, error)) ([]T, error) {
+	list, ok := value.([]any)
+	if !ok {
+		return nil, fmt.Errorf("%q must be a list of objects", name)
 	}
-	if t.Ranks, err = lists(fields["ranks"], "ranks"); err != nil {
-		return nil, err
-	}
-	if fields["shares"] != nil {
-		if t.Shares, err = lists(fields["shares"], "shares"); err != nil {
-			return nil, err
+	all := make([]T, len(list))
+	for i := range list {
+		fields, ok := list[i].(map[string]any)
+		if !ok {
+			return nil, fmt.Errorf("%s[%d] must be an object", name, i)
+		}
+		var err error
+		if all[i], err = decode(fields); err != nil {
+			return nil, fmt.Errorf("%s[%d]: %w", name, i, err)
 		}
 	}
-	if err := t.Check(); err != nil {
-		return nil, err
-	}
-	return t, nil
+	return all, nil
 }
 
 // object returns the fields of a JSON object, of which none may come twice.
@@ -114,67 +200,99 @@ func whole(value any, what string) (int, error) {
 	return int(number), nil
 }
 
-func lists(value any, name string) ([][]int, error) {
+func lists(value any, name, unit string) (all [][]int, err error) {
 	outer, ok := value.([]any)
 	if !ok {
-		return nil, fmt.Errorf("%q must be a list with a list of numbers for each rank", name)
+		return nil, fmt.Errorf("%q must be a list with a list of numbers for each %s", name, unit)
 	}
-	all := make([][]int, len(outer))
-	for rank := range outer {
-		inner, ok := outer[rank].([]any)
-		if !ok {
-			return nil, fmt.Errorf("%s[%d] must be a list of numbers", name, rank)
-		}
-		for seat := range inner {
-			number, err := whole(inner[seat], fmt.Sprintf("%s[%d][%d]", name, rank, seat))
-			if err != nil {
-				return nil, err
-			}
-			all[rank] = append(all[rank], number)
+	all = make([][]int, len(outer))
+	for i := range outer {
+		if all[i], err = list(outer[i], fmt.Sprintf("%s[%d]", name, i)); err != nil {
+			return nil, err
 		}
 	}
 	return all, nil
 }
 
-// Encode returns the text of the table, with a line per rank.
-func (t *Table) Encode() []byte {
-	text := fmt.Appendf(nil, "{\n  \"version\": %d,\n  \"experts\": %d", version, t.Experts)
-	text = appendLists(text, "ranks", t.Ranks)
-	if t.Shares != nil {
-		text = appendLists(text, "shares", t.Shares)
+func list(value any, name string) (numbers []int, err error) {
+	items, ok := value.([]any)
+	if !ok {
+		return nil, fmt.Errorf("%s must be a list of numbers", name)
 	}
-	return append(text, "\n}\n"...)
+	for i := range items {
+		number, err := whole(items[i], fmt.Sprintf("%s[%d]", name, i))
+		if err != nil {
+			return nil, err
+		}
+		numbers = append(numbers, number)
+	}
+	return numbers, nil
 }
 
-func appendLists(text []byte, name string, lists [][]int) []byte {
-	lines := make([]string, len(lists))
-	for rank, list := range lists {
-		numbers := make([]string, len(list))
-		for i, number := range list {
-			numbers[i] = strconv.Itoa(number)
-		}
-		lines[rank] = "    [" + strings.Join(numbers, ", ") + "]"
+// Encode returns the text of the table, with a line per rank.
+func (t *Table) Encode() []byte {
+	return fmt.Appendf(nil, "{\n  \"version\": %d,\n  \"experts\": %d,\n%s\n}\n", tableVersion, t.Experts, t.fields("  "))
+}
+
+func (t *Table) fields(indent string) string {
+	text := listField(indent, "ranks", each(t.Ranks, numbers))
+	if t.Shares != nil {
+		text += ",\n" + listField(indent, "shares", each(t.Shares, numbers))
 	}
-	return fmt.Appendf(text, ",\n  %q: [\n%s\n  ]", name, strings.Join(lines, ",\n"))
+	return text
+}
+
+// listField returns a JSON field whose list has each item on a new line.
+func listField(indent, name string, items []string) string {
+	return fmt.Sprintf("%s%q: [\n%[1]s  %[3]s\n%[1]s]", indent, name, strings.Join(items, ",\n  "+indent))
+}
+
+func numbers(list []int) string { return "[" + strings.Join(each(list, strconv.Itoa), ", ") + "]" }
+
+// Encode returns the text of a file of Shunter's own format.
+func (m *Model) Encode() []byte {
+	if m.Unnumbered {
+		return m.Layers[0].Merged().Encode()
+	}
+	layers := each(m.Layers, func(l Layer) string {
+		return fmt.Sprintf("{\n      \"layer\": %d,\n%s\n    }", l.ID, l.Merged().fields("      "))
+	})
+	return fmt.Appendf(nil, "{\n  \"version\": %d,\n  \"experts\": %d,\n%s\n}\n", modelVersion, m.Layers[0].Experts, listField("  ", "layers", layers))
 }
 
 // Write checks the table and saves it. A reader sees the old file or the new one,
 // and never a part, whenever this process ends.
 func (t *Table) Write(path string) error {
-	if err := t.write(path); err != nil {
-		// The temporary file's name would only mislead.
-		if failed, ok := errors.AsType[*fs.PathError](err); ok {
-			err = failed.Err
-		}
-		return fmt.Errorf("cannot write the placement table %s: %w", path, err)
+	if err := t.Check(); err != nil {
+		return cannotWrite(path, err)
 	}
-	return nil
+	return cannotWrite(path, replace(path, t.Encode()))
 }
 
-func (t *Table) write(path string) error {
-	if err := t.Check(); err != nil {
-		return err
+// Write saves tables that PlanModel made for a format, whole or not at all.
+func (m *Model) Write(path string, format Format) error {
+	encode := m.Encode
+	switch format {
+	case SGLang:
+		encode = m.encodeSGLang
+	case Ascend:
+		encode = m.encodeAscend
 	}
+	return cannotWrite(path, replace(path, encode()))
+}
+
+func cannotWrite(path string, err error) error {
+	if err == nil {
+		return nil
+	}
+	// The temporary file's name would only mislead.
+	if failed, ok := errors.AsType[*fs.PathError](err); ok {
+		err = failed.Err
+	}
+	return fmt.Errorf("cannot write the placement table %s: %w", path, err)
+}
+
+func replace(path string, text []byte) error {
 	if info, err := os.Stat(path); err == nil {
 		if !info.Mode().IsRegular() {
 			return errors.New("it is not a regular file")
@@ -184,5 +302,5 @@ func (t *Table) write(path string) error {
 			return err
 		}
 	}
-	return renameio.WriteFile(path, t.Encode(), 0o666, renameio.WithTempDir(filepath.Dir(path)))
+	return renameio.WriteFile(path, text, 0o666, renameio.WithTempDir(filepath.Dir(path)))
 }

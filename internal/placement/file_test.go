@@ -55,7 +55,7 @@ func TestMalformedTablesAreNamed(t *testing.T) {
 		"":                                "it is not a table",
 		"0,1\n2,3":                        "it is not a table",
 		"{}":                              `"version" is missing`,
-		`{"version": 2, "layers": []}`:    "it has version 2, but this Shunter reads version 1",
+		`{"version": 3, "layers": []}`:    "it has version 3, but this Shunter reads versions 1 and 2",
 		`{"version": "1"}`:                `"version" is "1", but must be a whole number`,
 		`{"version": 1, "ranks": [[0]]}`:  `"experts" is missing`,
 		`{"version": 1, "experts": 1}`:    `"ranks" must be a list`,
@@ -117,5 +117,50 @@ func TestAReaderNeverSeesPartOfATable(t *testing.T) {
 	}
 	if got, files := must(Read(path)), must(os.ReadDir(folder)); got.Experts != 1020 || len(files) != 2 {
 		t.Errorf("the table has %d experts, and the folder has %v", got.Experts, files)
+	}
+}
+
+func TestVersion2HasATableForEachLayer(t *testing.T) {
+	const path = "testdata/version2.json"
+	want := &Model{Layers: []Layer{
+		{3, &Table{Experts: 3, Ranks: [][]int{{0, 1}, {2, 0}}, Shares: [][]int{{3, 1}, {1, 1}}}},
+		{4, &Table{Experts: 3, Ranks: [][]int{{2}, {0, 1}}}},
+	}}
+	if got := must(ReadModel(path, 0)); !reflect.DeepEqual(got, want) || string(want.Encode()) != string(must(os.ReadFile(path))) {
+		t.Errorf("got %v, and wrote %s", got, want.Encode())
+	}
+	if _, err := Read(path); err == nil || !strings.Contains(err.Error(), "it has 2 layers") {
+		t.Errorf("reading it as one table gave %v", err)
+	}
+	if layer, found := must(ReadModel(sample, 0)).Find(7); !found || !reflect.DeepEqual(layer.Table, sampleTable) {
+		t.Errorf("version 1 has %v for a layer", layer)
+	}
+}
+
+func TestAServersSecondCopyOnARankBecomesAShare(t *testing.T) {
+	got := must(decodeModel([]byte(`{"physical_to_logical_map": [[0, 1, 0, 2, 0, 3]]}`), 2)).Layers[0].Merged()
+	if want := (&Table{Experts: 4, Ranks: [][]int{{0, 1}, {2, 0, 3}}, Shares: [][]int{{2, 1}, {1, 1, 1}}}); !reflect.DeepEqual(got, want) {
+		t.Errorf("got %v", got)
+	}
+}
+
+func TestMalformedModelsAreNamed(t *testing.T) {
+	const head, one = `{"version": 2, "experts": 1, "layers": [`, `{"layer": 0, "ranks": [[0]]}`
+	for text, want := range map[string]string{
+		head + `]}`:                   "it has no layers",
+		head + `3]}`:                  "layers[0] must be an object",
+		head + `{"ranks": [[0]]}]}`:   `layers[0]: "layer" is missing`,
+		head + one + `,` + one + `]}`: "layer 0 twice",
+		head + one + `, {"layer": 1, "ranks": [[0], []]}]}`:             "layer 1 has 2 ranks, but layer 0 has 1",
+		head + `{"layer": 0, "ranks": [[0, 0]]}]}`:                      "holds expert 0 twice",
+		`{"physical_to_logical_map": [[0, 1, 2]]}`:                      "do not divide evenly among 2 ranks",
+		`{"physical_to_logical_map": [[0, 1], [1, 1]]}`:                 "layer 1: expert 0 is on no rank",
+		`{"physical_to_logical_map": [[0, -1]]}`:                        "holds expert -1",
+		`{"moe_layer_count": 2, "layer_list": [{"device_list": []}]}`:   `"moe_layer_count" is 2`,
+		`{"moe_layer_count": 1, "layer_list": [{"device_list": [{}]}]}`: "device_list[0]: device_expert must be a list",
+	} {
+		if _, err := decodeModel([]byte(text), 2); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: wanted %q, got %v", text, want, err)
+		}
 	}
 }

@@ -155,7 +155,7 @@ func (s *seating) vacate(rank int) {
 }
 
 // ascending returns the numbers below n in the order of their keys.
-func ascending(n int, key func(int) int64) []int {
+func ascending[K cmp.Ordered](n int, key func(int) K) []int {
 	order := make([]int, n)
 	for i := range order {
 		order[i] = i

@@ -44,6 +44,14 @@ func (t *Table) SeatsPerRank() (seats int) {
 	return seats
 }
 
+// Padded returns the experts in all ranks' seats, with -1 for an empty one.
+func (t *Table) Padded(seatsPerRank int) (seats []int) {
+	for _, experts := range t.Ranks {
+		seats = append(append(seats, experts...), slices.Repeat([]int{nobody}, seatsPerRank-len(experts))...)
+	}
+	return seats
+}
+
 func (t *Table) share(rank, seat int) int {
 	if t.Shares == nil {
 		return 1
@@ -124,18 +132,20 @@ func (t *Table) checkShares() error {
 // Imbalance returns the busiest rank's load over the mean, if each expert's count
 // is split by the shares. It is 1 without any load.
 func (t *Table) Imbalance(counts []int64) float64 {
-	loads, total := make([]float64, len(t.Ranks)), 0.0
+	return max(slices.Max(t.RankShares(counts))*float64(len(t.Ranks)), 1)
+}
+
+// RankShares returns each rank's part of all the load, or zeros if there is none.
+func (t *Table) RankShares(counts []int64) []float64 {
+	loads := make([]float64, len(t.Ranks))
 	for expert, copies := range t.copies() {
 		shares := float64(sumShares(copies))
 		for _, c := range copies {
 			loads[c.rank] += float64(counts[expert]) * float64(c.share) / shares
 		}
-		total += float64(counts[expert])
 	}
-	if total == 0 {
-		return 1
-	}
-	return slices.Max(loads) * float64(len(loads)) / total
+	total := max(sum(loads), 1)
+	return each(loads, func(load float64) float64 { return load / total })
 }
 
 // held is a copy of an expert.

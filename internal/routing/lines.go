@@ -1,7 +1,6 @@
 package routing
 
 import (
-	"bytes"
 	"fmt"
 	"math"
 	"regexp"
@@ -9,9 +8,8 @@ import (
 	"strings"
 	"unicode"
 
-	"golang.org/x/text/encoding"
 	textunicode "golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/encoding/unicode/utf32"
+	"golang.org/x/text/transform"
 )
 
 // line is a line of text that is neither empty nor a comment.
@@ -27,19 +25,7 @@ func (l line) errorf(format string, args ...any) error {
 // decode returns data as UTF-8. Other 8-bit encodings pass through, since they
 // differ from it only in titles and names.
 func decode(data []byte) (string, error) {
-	starts := func(s string) bool { return bytes.HasPrefix(data, []byte(s)) }
-	var from encoding.Encoding
-	switch {
-	case starts("\xFF\xFE\x00\x00") || starts("\x00\x00\xFE\xFF"):
-		from = utf32.UTF32(utf32.LittleEndian, utf32.UseBOM)
-	case starts("\xFF\xFE") || starts("\xFE\xFF") || len(data) > 1 && data[0] != 0 && data[1] == 0:
-		from = textunicode.UTF16(textunicode.LittleEndian, textunicode.UseBOM)
-	case len(data) > 1 && data[0] == 0 && data[1] != 0:
-		from = textunicode.UTF16(textunicode.BigEndian, textunicode.UseBOM)
-	default:
-		return string(data), nil
-	}
-	text, err := from.NewDecoder().Bytes(data)
+	text, _, err := transform.Bytes(textunicode.BOMOverride(transform.Nop), data)
 	return string(text), err
 }
 

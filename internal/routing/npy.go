@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -21,7 +22,17 @@ var (
 	digits   = regexp.MustCompile(`\d+`)
 )
 
-func parseNPY(data []byte) (*Table, error) {
+// array is the content of a .npy file, whose data is known to fill its shape.
+type array struct {
+	dtype   string
+	fortran bool
+	// shape is dims as the header has it.
+	shape string
+	dims  []int
+	body  []byte
+}
+
+func parseArray(data []byte) (*array, error) {
 	header, body, err := splitNPY(data[len(npyMagic):])
 	if err != nil {
 		return nil, err
@@ -30,26 +41,61 @@ func parseNPY(data []byte) (*Table, error) {
 	if descr == nil || order == nil || shape == nil {
 		return nil, fmt.Errorf("the .npy header %.100q lacks a valid descr, fortran_order or shape; save the file again", strings.TrimSpace(header))
 	}
-	dtype := descr[1]
-	if dtype == "" {
-		return nil, errors.New("the array has named fields; save a plain array of ids")
+	a := &array{dtype: descr[1], fortran: order[1] == "True", shape: strings.Join(strings.Fields(shape[1]), " "), body: body}
+	if a.dtype == "" {
+		return nil, errors.New("the array has named fields; save a plain array of numbers")
 	}
-	if !npyType.MatchString(dtype) {
-		return nil, fmt.Errorf("the array's type is %.20q, not an integer or a float of up to 64 bits; save the ids with astype('int64')", dtype)
+	if !npyType.MatchString(a.dtype) {
+		return nil, fmt.Errorf("the array's type is %.20q, not an integer or a float of up to 64 bits; save it with astype('int64')", a.dtype)
 	}
-	size := int(dtype[2] - '0')
-	t, err := npyTable(strings.Join(strings.Fields(shape[1]), " "), size, len(body))
+	// Floats cannot overflow here, and are exact at any size that a file can have.
+	need := float64(a.size())
+	for _, dim := range digits.FindAllString(a.shape, -1) {
+		n, _ := strconv.ParseFloat(dim, 64)
+		if n == 0 {
+			return nil, fmt.Errorf("the array's shape is (%.60s), so it is empty; save at least one row", a.shape)
+		}
+		need, a.dims = need*n, append(a.dims, int(min(n, maxFileBytes)))
+	}
+	switch {
+	case need > float64(len(body)):
+		return nil, fmt.Errorf("the shape (%.60s) needs %.12g bytes of data, but the file has %d; it is cut short, so copy or save it again",
+			a.shape, need, len(body))
+	case need < float64(len(body)):
+		return nil, fmt.Errorf("the shape (%.60s) needs %.12g bytes of data, but the file has %d; save one array to a new file",
+			a.shape, need, len(body))
+	}
+	return a, nil
+}
+
+func (a *array) size() int { return int(a.dtype[2] - '0') }
+
+func (a *array) elements() int { return len(a.body) / a.size() }
+
+// at returns an element by its place in C order.
+func (a *array) at(i int) float64 {
+	if a.fortran {
+		rest := i
+		i = 0
+		for _, dim := range slices.Backward(a.dims) {
+			i, rest = i*dim+rest%dim, rest/dim
+		}
+	}
+	return npyValue(a.dtype, a.body[i*a.size():][:a.size()])
+}
+
+func parseNPY(data []byte) (*Table, error) {
+	a, err := parseArray(data)
 	if err != nil {
 		return nil, err
 	}
+	if len(a.dims) != 1 && len(a.dims) != 2 {
+		return nil, fmt.Errorf("the array's shape is (%.60s); save one layer's ids with the shape (tokens, top-k)", a.shape)
+	}
+	t := &Table{Tokens: a.dims[0], TopK: a.elements() / a.dims[0], IDs: make([]int64, a.elements())}
 	for i := range t.IDs {
-		row, column, at := i/t.TopK, i%t.TopK, i
-		if order[1] == "True" {
-			at = column*t.Tokens + row
-		}
-		v := npyValue(dtype, body[at*size:][:size])
-		if t.IDs[i], err = toID(v); err != nil {
-			return nil, fmt.Errorf("element [%d, %d]: %.12g %w", row, column, v, err)
+		if t.IDs[i], err = toID(a.at(i)); err != nil {
+			return nil, fmt.Errorf("element [%d, %d]: %.12g %w", i/t.TopK, i%t.TopK, a.at(i), err)
 		}
 	}
 	return t, nil
@@ -73,31 +119,6 @@ func splitNPY(data []byte) (header string, body []byte, err error) {
 		return "", nil, fmt.Errorf("the .npy header claims %d bytes, but only %d follow; copy or save the file again", length, len(data))
 	}
 	return string(data[:length]), data[length:], nil
-}
-
-// npyTable allocates a table of the given shape, once the data is known to fill it.
-func npyTable(shape string, size, bodyBytes int) (*Table, error) {
-	dims := digits.FindAllString(shape, 3)
-	if len(dims) == 1 {
-		dims = append(dims, "1")
-	}
-	if len(dims) != 2 {
-		return nil, fmt.Errorf("the array's shape is (%.60s); save one layer's ids with the shape (tokens, top-k)", shape)
-	}
-	// Floats cannot overflow here, and are exact at any size that a file can have.
-	tokens, _ := strconv.ParseFloat(dims[0], 64)
-	topK, _ := strconv.ParseFloat(dims[1], 64)
-	switch need := tokens * topK * float64(size); {
-	case tokens == 0 || topK == 0:
-		return nil, fmt.Errorf("the array's shape is (%.60s), so it holds no ids; save at least one token", shape)
-	case need > float64(bodyBytes):
-		return nil, fmt.Errorf("the shape (%.60s) needs %.12g bytes of data, but the file has %d; it is cut short, so copy or save it again",
-			shape, need, bodyBytes)
-	case need < float64(bodyBytes):
-		return nil, fmt.Errorf("the shape (%.60s) needs %.12g bytes of data, but the file has %d; save one array to a new file",
-			shape, need, bodyBytes)
-	}
-	return &Table{Tokens: int(tokens), TopK: int(topK), IDs: make([]int64, bodyBytes/size)}, nil
 }
 
 // npyValue decodes one element of a type that matches npyType.

@@ -64,7 +64,7 @@ func TestNPYRefusals(t *testing.T) {
 		file("'|i1'", "2, 2", 1, 2, 3):             "needs 4 bytes of data, but the file has 3; it is cut short",
 		file("'|i1'", "1, 2", 1, 2, 3):             "save one array",
 		file("'<i8'", "4294967296, 4294967296", 1): "cut short",
-		file("'|i1'", "0, 6"):                      "holds no ids",
+		file("'|i1'", "0, 6"):                      "is empty",
 		file("'|i1'", "", 1):                       "shape is ()",
 		file("'|i1'", "1, 1, 2", 1, 2):             "one layer's ids",
 		file("'|b1'", "1,", 1):                     `type is "|b1"`,

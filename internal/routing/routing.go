@@ -1,6 +1,6 @@
-// Package routing reads the experts that a router chose from a .npy or text
-// file. It takes files as people and their tools save them, and refuses those
-// that could be read in two ways. See docs/routing-files.md.
+// Package routing reads the experts that a router chose, or how often it chose
+// each, from files as people and their tools save them. It refuses those that
+// could be read in two ways. See docs/routing-files.md.
 package routing
 
 import (
@@ -30,6 +30,9 @@ func Read(path string) (*Table, error) {
 	}
 	table, err := parse(data)
 	if err != nil {
+		if _, other := parseLoads(data); other == nil {
+			err = fmt.Errorf("%w. If it holds counts by layer and expert, give it to --loads", err)
+		}
 		return nil, fmt.Errorf("routing file %s: %w", path, err)
 	}
 	return table, nil
@@ -42,7 +45,7 @@ func readFile(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer f.Close()
-	tooLarge := fmt.Errorf("%s is larger than %d GiB; save fewer tokens", path, maxFileBytes>>30)
+	tooLarge := fmt.Errorf("%s is larger than %d GiB; save fewer rows", path, maxFileBytes>>30)
 	if info, err := f.Stat(); err == nil && info.Size() > maxFileBytes {
 		return nil, tooLarge
 	}
@@ -63,13 +66,20 @@ var otherFormats = []struct{ magic, name string }{
 	{"version https://git-lfs", "a Git LFS pointer"},
 }
 
-const saveAgain = "save the ids with numpy.save or as CSV"
+const saveAgain = "save it with numpy.save, or as CSV in UTF-8"
 
-func parse(data []byte) (*Table, error) {
+func checkFormat(data []byte) error {
 	for _, f := range otherFormats {
 		if bytes.HasPrefix(data, []byte(f.magic)) {
-			return nil, fmt.Errorf("it is %s; %s", f.name, saveAgain)
+			return fmt.Errorf("it is %s; %s", f.name, saveAgain)
 		}
+	}
+	return nil
+}
+
+func parse(data []byte) (*Table, error) {
+	if err := checkFormat(data); err != nil {
+		return nil, err
 	}
 	read := parseText
 	if bytes.HasPrefix(data, []byte(npyMagic)) {

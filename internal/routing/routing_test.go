@@ -69,18 +69,23 @@ func FuzzParse(f *testing.F) {
 	f.Fuzz(checkAnyInput)
 }
 
-func TestDamagedFiles(t *testing.T) {
+// damaged returns one of some texts with a few bytes changed.
+func damaged(r *rand.Rand, texts []string) []byte {
 	const alphabet = "0129,,;|\t \n\n\r\"'#-.ex()\x00\xFF"
+	data := []byte(texts[r.IntN(len(texts))])
+	for range 1 + r.IntN(4) {
+		at := r.IntN(len(data) + 1)
+		data = slices.Delete(data, at, min(len(data), at+r.IntN(3)))
+		if r.IntN(3) > 0 {
+			data = slices.Insert(data, at, alphabet[r.IntN(len(alphabet))])
+		}
+	}
+	return data
+}
+
+func TestDamagedFiles(t *testing.T) {
 	r := rand.New(rand.NewPCG(3, 0))
 	for range 20000 {
-		data := []byte(seeds[r.IntN(len(seeds))])
-		for range 1 + r.IntN(4) {
-			at := r.IntN(len(data) + 1)
-			data = slices.Delete(data, at, min(len(data), at+r.IntN(3)))
-			if r.IntN(3) > 0 {
-				data = slices.Insert(data, at, alphabet[r.IntN(len(alphabet))])
-			}
-		}
-		checkAnyInput(t, data)
+		checkAnyInput(t, damaged(r, seeds))
 	}
 }
