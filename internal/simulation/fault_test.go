@@ -57,10 +57,10 @@ func (g *group) drawFaults(fatal bool) {
 			})
 		}
 		if fatal {
-			add(pick(g.world, g.kill, g.kill, g.freeze, g.stayAway, g.part, g.losePiece, g.loseLink))
+			add(pick(g.world, g.kill, g.kill, g.freeze, g.stayAway, g.cancel, g.part, g.losePiece, g.loseLink))
 		}
 	} else if fatal && len(g.live) > 1 {
-		add(pick(g.world, g.kill, g.freeze, g.stayAway))
+		add(pick(g.world, g.kill, g.freeze, g.stayAway, g.cancel))
 	}
 }
 
@@ -182,6 +182,14 @@ func (g *group) freeze() {
 func (g *group) stayAway() {
 	for _, r := range g.victims(diagnosis.CauseAbsent) {
 		r.away = true
+	}
+}
+
+// cancel has the callers of ranks give up, in the first wait that lacks mail.
+func (g *group) cancel() {
+	for _, r := range g.victims(diagnosis.CauseCancelled) {
+		r.cancelled, r.board.Abort = true, 1
+		r.poke()
 	}
 }
 

@@ -31,10 +31,11 @@ type group struct {
 	network
 	faults
 	gossip
-	// troubled is set for each side of a partition, or else only the first, on which a wait
-	// has failed or a verdict has been given. shrunk is set once a rank has been masked.
-	troubled [2]bool
-	shrunk   bool
+	// troubled is set once a wait has failed or a verdict has been given, and shrunk once a
+	// rank has been masked.
+	troubled, shrunk bool
+	// judged is set for each side of a partition, or else only the first, that has a verdict.
+	judged [2]bool
 }
 
 // waitTime returns when a wait fails, which in a group that shrinks is after the time for a mask.
@@ -74,6 +75,8 @@ func newGroup(w *world, m *memory, t *round.Topology, recoveries int, first layo
 		r.fillTables(stride)
 		r.connect()
 		must(r.device.Start(&r.tables, first, r.wakeProxy))
+		// The device is given only waits that end at once, so the real clock plays no part.
+		r.tables.TimeoutNs = 0
 		r.startClock()
 		r.startMonitor()
 		r.resume()

@@ -47,7 +47,9 @@ type rank struct {
 	// ended is set once the rank makes no more steps.
 	stopped, ended bool
 	stoppedAt      time.Duration
-	side           int
+	// cancelled is set once its caller has given up.
+	cancelled bool
+	side      int
 }
 
 // task is a step of a call.
@@ -139,9 +141,7 @@ func (r *rank) await(t task) bool {
 	if r.blocked = !r.waitIsOver(); r.blocked {
 		return false
 	}
-	if mail, _ := r.wait.Pending(); mail != nil {
-		r.tables.TimeoutNs = 0 // The device finds the cause for itself.
-	} else {
+	if mail, _ := r.wait.Pending(); mail == nil {
 		r.wait.Hide()
 	}
 	r.wait = nil

@@ -21,9 +21,9 @@ var (
 var milestones = []string{
 	"exact calls", "refusals", "waves", "two calls in flight", "round 2^31", "round 2^32", "offsets beyond 2^32",
 	"pauses", "pauses of the job past the deadline", "pauses of the job in a diagnosis", "failovers", "writes to a shut rail",
-	"verdicts: dead", "verdicts: frozen", "verdicts: absent", "verdicts: link", "verdicts on a partition",
+	"verdicts: dead", "verdicts: frozen", "verdicts: absent", "verdicts: cancelled", "verdicts: link", "verdicts on a partition",
 	"warnings", "lost coordinators",
-	"masks: dead", "masks: frozen", "masks: absent", "masks: link", "masks after connections broke", "sides that may not mask",
+	"masks: dead", "masks: frozen", "masks: absent", "masks: cancelled", "masks: link", "masks after connections broke", "sides that may not mask",
 	"recoveries at a safe point", "recoveries", "endings without some ranks", "endings without a quorum",
 }
 

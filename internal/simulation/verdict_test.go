@@ -9,11 +9,13 @@ import (
 func anyHost(int) string { return "host" }
 
 // inTrouble reports whether a wait has failed or a verdict has been given.
-func (g *group) inTrouble() bool { return g.troubled[0] || g.troubled[1] }
+func (g *group) inTrouble() bool { return g.troubled }
 
-// settled reports whether every running rank of a side in trouble has its verdict.
+// settled reports whether every running rank has its verdict, if it needs one or its side has one.
 func (g *group) settled() bool {
-	return !g.inTrouble() || !slices.ContainsFunc(g.live, func(r *rank) bool { return g.troubled[r.side] && !r.stopped && r.verdict == nil })
+	return !g.troubled || !slices.ContainsFunc(g.live, func(r *rank) bool {
+		return (r.failedAt != 0 || g.judged[r.side]) && !r.stopped && r.verdict == nil
+	})
 }
 
 // waitFailed follows the failure of a rank's wait.
@@ -26,7 +28,10 @@ func (r *rank) waitFailed() {
 	if !g.inTrouble() {
 		g.disturbDiagnosis()
 	}
-	g.troubled[r.side], r.failedAt = true, r.runningTime()
+	// A rank whose own caller gave up needs no verdict.
+	if g.troubled = true; !r.cancelled {
+		r.failedAt = r.runningTime()
+	}
 	r.wakeMonitor()
 }
 
@@ -55,10 +60,10 @@ func (r *rank) checkVerdict(v *diagnosis.Verdict) {
 	if wrong || g.bereaved && len(v.Ranks) < g.firstVictims {
 		violate("wrong verdict: the fault was %q of the ranks %v, but %s", g.cause, g.culprits, v.Failure(anyHost))
 	}
-	if g.Shrinks && r.mayGoOn() {
+	if g.Shrinks && !g.shrunk && r.mayGoOn() {
 		violate("a side that may go on is broken instead: %s", v.Failure(anyHost))
 	}
-	g.troubled[r.side] = true
+	g.troubled, g.judged[r.side] = true, true
 	g.note(v.Ranks[0], "is blamed by rank %d, with %d in all, for round %d", int64(r.number), int64(len(v.Ranks)), int64(v.Round))
 	switch {
 	case g.Shrinks:
