@@ -121,7 +121,8 @@ func (p *Placer) Placement() *Placement {
 // Swap is collective, and replaces the table for later calls and replays of graphs.
 // Calls of Place on a Stream of the caller's must have ended. If any rank's table is
 // unsound or does not fit, or the ranks' tables differ, all get ErrRefused and keep
-// the old one.
+// the old one. After ErrBroken, the recovery leaves all ranks with the old table or all
+// with the new, and it is safe to repeat the call.
 func (p *Placer) Swap(ctx context.Context, next *Placement) error {
 	_, err := p.group.install(ctx, engine.Installation{Placer: p.number}, next)
 	return err

@@ -49,7 +49,8 @@ type response struct {
 	Table      string  `json:",omitempty"`
 	Invitation string  `json:",omitempty"`
 
-	Files []string `json:",omitempty"`
+	Progress *engine.Progress `json:",omitempty"`
+	Files    []string         `json:",omitempty"`
 }
 
 // facts describe a group.
@@ -121,8 +122,8 @@ func (r *request) answer() (response, error) {
 		return r.Balance.answer()
 	case "placer":
 		if g := findGroup(r.Number); g != nil {
-			text, _ := g.Table(r.Placer)
-			return response{Table: string(text)}, nil
+			progress, text := g.Progress(r.Placer)
+			return response{Table: string(text), Progress: &progress}, nil
 		}
 		return response{}, engine.ErrClosed
 	case "trace":

@@ -45,9 +45,14 @@ type installation struct {
 	Placer       engine.Placer
 	Table        mem.Span
 	SeatsPerRank int
+	// Step asks for engine.Group.Step instead.
+	Step bool
 }
 
 func install(ctx context.Context, g *group, a *arguments) (uint64, error) {
+	if a.Install.Step {
+		return 0, g.Step(ctx, a.Install.Placer)
+	}
 	in := engine.Installation{
 		Placer: a.Install.Placer, SeatsPerRank: a.Install.SeatsPerRank,
 		Table: mem.Slice[byte](a.Install.Table.Addr, int(a.Install.Table.Bytes)),

@@ -18,6 +18,7 @@ type board struct {
 	bulletins  map[key]frame
 	call       uint64        // The latest roll call.
 	stirred    chan struct{} // It is closed and replaced as Member.Roll says.
+	offered    chan struct{} // It is closed as Member.Participants says, and nil if nobody has asked.
 }
 
 // A round collects one message from every rank that is not lost.
@@ -89,6 +90,7 @@ func (b *board) learn(news ...status) (fresh []status) {
 			close(b.departed)
 			b.departed = make(chan struct{})
 			b.stir()
+			b.wakeCommits()
 		}
 	}
 	return fresh

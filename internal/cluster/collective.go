@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/shunter-ep/shunter/internal/clock"
 )
 
 // A call is the first byte of a rank's part in a round. It lets ranks that are in
@@ -115,9 +117,9 @@ func (m *Member) exchange(ctx context.Context, c call, mine []byte) ([][]byte, e
 
 // await waits until the round is complete or cannot complete.
 func (m *Member) await(ctx context.Context, number uint64, r *round) error {
-	deadline := time.NewTimer(m.cfg.Timeout)
+	deadline := clock.NewTimer(m.cfg.Timeout)
 	defer deadline.Stop()
-	late := time.NewTimer(min(m.cfg.Timeout/4, time.Second))
+	late := clock.NewTimer(min(m.cfg.Timeout/4, time.Second))
 	defer late.Stop()
 	for {
 		gone, more := m.board.gone()
@@ -125,7 +127,7 @@ func (m *Member) await(ctx context.Context, number uint64, r *round) error {
 			return ErrClosed
 		}
 		if err := m.blame(gone, number, r); err != nil {
-			return goneError{err}
+			return err
 		}
 		select {
 		case <-r.complete:
@@ -139,8 +141,9 @@ func (m *Member) await(ctx context.Context, number uint64, r *round) error {
 		case <-ctx.Done():
 			return fmt.Errorf("still waiting for %s: %w", m.hosts.many(m.board.missing(number, r)), context.Cause(ctx))
 		case <-deadline.C:
-			return fmt.Errorf("%s did not arrive within %v; look at the output there, or raise SHUNTER_TIMEOUT: %w",
-				m.hosts.many(m.board.missing(number, r)), m.cfg.Timeout, context.DeadlineExceeded)
+			missing := m.board.missing(number, r)
+			return &CallError{missing, fmt.Errorf("%s did not arrive within %v; look at the output there, or raise SHUNTER_TIMEOUT: %w",
+				m.hosts.many(missing), m.cfg.Timeout, context.DeadlineExceeded)}
 		}
 	}
 }
@@ -148,6 +151,20 @@ func (m *Member) await(ctx context.Context, number uint64, r *round) error {
 // ErrGone is wrapped by the error of a collective call that a rank's death or
 // departure has ended.
 var ErrGone = errors.New("a rank has gone")
+
+// A CallError is the error of a collective call that names the ranks at fault. They have
+// gone if it wraps ErrGone, and are late if it wraps context.DeadlineExceeded. Otherwise
+// they have passed an error, of which all ranks have learned.
+type CallError struct {
+	Ranks []int
+	err   error
+}
+
+// Error returns the message.
+func (e *CallError) Error() string { return e.err.Error() }
+
+// Unwrap returns the cause.
+func (e *CallError) Unwrap() error { return e.err }
 
 type goneError struct{ error }
 
@@ -191,14 +208,14 @@ func (m *Member) blame(gone []status, number uint64, r *round) error {
 		}
 	}
 	if len(died) > 0 {
-		return fmt.Errorf("%s died or lost its connection; look at the output there", m.hosts.many(died))
+		return &CallError{died, goneError{fmt.Errorf("%s died or lost its connection; look at the output there", m.hosts.many(died))}}
 	}
 	if len(left) == 0 {
 		return nil
 	}
 	// The ranks that left may only have given up on a missing one.
 	if missing := m.board.missing(number, r); len(missing) > 0 {
-		return fmt.Errorf("%s closed the group, and %s had not yet arrived", m.hosts.many(left), m.hosts.many(missing))
+		return &CallError{left, goneError{fmt.Errorf("%s closed the group, and %s had not yet arrived", m.hosts.many(left), m.hosts.many(missing))}}
 	}
-	return fmt.Errorf("%s closed the group", m.hosts.many(left))
+	return &CallError{left, goneError{fmt.Errorf("%s closed the group", m.hosts.many(left))}}
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/nofork"
 )
@@ -32,8 +33,8 @@ type server struct {
 }
 
 // serve calls handle for each connection to listener. The connection has a
-// deadline of greetingTimeout, and is closed when handle returns or the server
-// closes, which also ends the context.
+// deadline of greetingTimeout until handle calls greeted. It is closed when handle
+// returns or the server closes, which also ends the context.
 func serve(listener net.Listener, handle func(context.Context, net.Conn)) *server {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &server{listener: listener, cancel: cancel, shortage: make(chan error, 1)}
@@ -53,12 +54,22 @@ func serve(listener net.Listener, handle func(context.Context, net.Conn)) *serve
 			s.running.Go(func() {
 				defer conn.Close()
 				defer context.AfterFunc(ctx, func() { conn.Close() })()
-				_ = conn.SetDeadline(time.Now().Add(greetingTimeout))
-				handle(ctx, conn)
+				lift := clock.SetDeadline(conn.SetDeadline, greetingTimeout)
+				defer lift()
+				handle(context.WithValue(ctx, liftKey{}, lift), conn)
 			})
 		}
 	})
 	return s
+}
+
+type liftKey struct{}
+
+// greeted lifts the deadline of a connection, given the context that serve gave with it.
+func greeted(ctx context.Context) {
+	if lift, ok := ctx.Value(liftKey{}).(func()); ok {
+		lift()
+	}
 }
 
 func (s *server) close() {

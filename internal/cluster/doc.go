@@ -31,5 +31,6 @@
 // [Member.Regroup] then begins the group's next epoch, with fresh members for the
 // ranks that go on. They keep their numbers, and collective calls skip the lost
 // ones. For that each rank has a door, a second port that stays open through all
-// epochs: a closed door proves a death, and a silent one does not.
+// epochs: a closed door proves a death, and a silent one does not. Package
+// membership has the protocol that is spoken there.
 package cluster

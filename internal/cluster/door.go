@@ -7,37 +7,28 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"strings"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/clock"
+	"github.com/shunter-ep/shunter/internal/membership"
 	"github.com/shunter-ep/shunter/internal/nofork"
 )
 
-// A view is one epoch of a group: the time from its joining, or from a muster, to
-// the next muster. It does not change once it has been handed on.
-type view struct {
-	Epoch uint64
-	// Lost has the ranks that the epoch goes without, and Void those of them that
-	// can never be going on with another side.
-	Lost, Void []int
-	// Doors and Hosts are those of each place's latest holder.
-	Doors []string
-	Hosts hostNames
-}
-
-func (v *view) has(rank int) bool { return !slices.Contains(v.Lost, rank) }
-
-// A door is where a rank can be found for as long as it has not closed the group,
-// whatever has become of its member. It says that the rank is alive, and chairs the
-// muster of those who come to it.
+// A door is the port at which a rank can be found for as long as it has not closed the
+// group, whatever has become of its member. It runs the rank's membership.Node, and gives
+// that its connections and its clock.
 type door struct {
 	rank    int
 	key     groupKey
 	secret  auth.Secret
+	knock   knocker
 	address string
+	// origin is when the node's time began.
+	origin clock.Time
 	// server is nil for a group from Local, whose doors are in localDoors.
 	server *server
 
@@ -45,17 +36,17 @@ type door struct {
 	end     context.CancelFunc
 	running sync.WaitGroup
 
-	mu   sync.Mutex
-	view view
-	// member is this rank's in that epoch.
-	member *Member
-	// applying is set while this rank is in a muster. resigned takes away its vote
-	// until one admits it.
-	applying, resigned bool
-	// queue has those who wait for this door to admit them. A chair runs for as long
-	// as it is not nil, and looks at it again when it is poked.
-	queue []*applicant
-	poked chan struct{}
+	// mu guards the rest, and the queues of the node's connections.
+	mu    sync.Mutex
+	node  *membership.Node
+	timer *clock.Timer
+	// changed is closed and replaced whenever the node has been used.
+	changed chan struct{}
+	// unwritten counts the messages that open connections have yet to write.
+	unwritten int
+	// encoded is the frame of the message sent last, which may go to many ranks.
+	last    *membership.Message
+	encoded []byte
 	// offspring are the members of the next epoch of a group from Local.
 	offspring []*Member
 }
@@ -78,24 +69,69 @@ const localPrefix = "local "
 
 var localDoors sync.Map // of *door, by address
 
-// openDoor listens at an address, or within this process if that is not valid.
-func openDoor(at netip.Addr, rank int, key groupKey, secret auth.Secret) (*door, error) {
-	d := &door{rank: rank, key: key, secret: secret, poked: make(chan struct{}, 1)}
-	var listener net.Listener
-	if at.IsValid() {
-		var err error
-		if listener, err = nofork.Listen("tcp", netip.AddrPortFrom(at, 0).String()); err != nil {
-			return nil, err
-		}
-	}
+// newDoor returns a door that can dial others, and does not listen yet.
+func newDoor(cfg Config, key groupKey) *door {
+	d := &door{rank: cfg.Rank, key: key, secret: key.secret(cfg.Secret), knock: knock, origin: clock.Now(), changed: make(chan struct{})}
 	d.life, d.end = context.WithCancel(context.Background())
-	if listener == nil {
+	d.node = membership.NewNode(cfg.Rank, cfg.Size, d.dial)
+	return d
+}
+
+// listen opens the door at an address, or within this process if that is not valid. It
+// does nothing for a door that is open.
+func (d *door) listen(at netip.Addr) error {
+	switch {
+	case d.address != "":
+	case !at.IsValid():
 		d.address = localPrefix + rand.Text()
 		localDoors.Store(d.address, d)
-	} else {
+	default:
+		listener, err := nofork.Listen("tcp", netip.AddrPortFrom(at, 0).String())
+		if err != nil {
+			return err
+		}
 		d.address, d.server = listener.Addr().String(), serve(listener, d.answer)
 	}
-	return d, nil
+	return nil
+}
+
+// use calls f, which may use the node, and sets the timer by what the node then wants.
+func (d *door) use(f func(now time.Duration)) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	now := clock.Since(d.origin)
+	f(now)
+	close(d.changed)
+	d.changed = make(chan struct{})
+	switch wake := d.node.Wake(); {
+	case wake == membership.Never || d.life.Err() != nil:
+		if d.timer != nil {
+			d.timer.Stop()
+		}
+	case d.timer == nil:
+		d.timer = clock.AfterFunc(wake-now, func() { d.use(d.node.Tick) })
+	default:
+		d.timer.Reset(wake - now)
+	}
+}
+
+// await waits until done, which may read the node's state, reports true.
+func (d *door) await(ctx context.Context, done func() bool) error {
+	for {
+		d.mu.Lock()
+		ok, changed := done(), d.changed
+		d.mu.Unlock()
+		if ok {
+			return nil
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-d.life.Done():
+			return ErrClosed
+		}
+	}
 }
 
 // spawn runs f in the background, unless the door is closing.
@@ -109,43 +145,40 @@ func (d *door) spawn(f func()) bool {
 	return true
 }
 
+// flushTime is how long a door that closes waits for its last messages to leave.
+const flushTime = 200 * time.Millisecond
+
 func (d *door) close() {
-	d.mu.Lock()
-	d.end()
-	d.mu.Unlock()
+	flushing, cancel := clock.WithTimeout(context.Background(), flushTime)
+	defer cancel()
+	_ = d.await(flushing, func() bool { return d.unwritten == 0 }) // Those who miss a message ask again.
+	d.use(func(time.Duration) { d.end() })
 	if localDoors.Delete(d.address); d.server != nil {
 		d.server.close()
 	}
 	d.running.Wait()
 }
 
-func (d *door) current() view {
+func (d *door) current() membership.View {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.view
+	return d.node.View()
 }
 
 // adopt begins an epoch that has this rank.
-func (d *door) adopt(v view, m *Member) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.view, d.member, d.resigned = v, m, false
+func (d *door) adopt(v membership.View, m *Member) {
+	d.use(func(time.Duration) { d.node.Install(v, func(rank int) bool { return m.Struck(rank) != nil }) })
 }
 
 // doorPurpose names the rank, since a port that one gave up may have passed to another.
 func doorPurpose(rank int) string { return fmt.Sprintf("the door of rank %d", rank) }
 
 // A knocker is a way to the doors.
-type knocker func(ctx context.Context, secret auth.Secret, rank int, address string, first frame) (net.Conn, error)
+type knocker func(ctx context.Context, secret auth.Secret, rank int, address string) (net.Conn, error)
 
-// knock connects to a rank's door, and sends the first frame.
-func knock(ctx context.Context, secret auth.Secret, rank int, address string, first frame) (net.Conn, error) {
-	greet := func(conn net.Conn) error {
-		if err := auth.Dial(conn, secret, doorPurpose(rank)); err != nil {
-			return err
-		}
-		return writeFrame(conn, first)
-	}
+// knock connects to a rank's door.
+func knock(ctx context.Context, secret auth.Secret, rank int, address string) (net.Conn, error) {
+	greet := func(conn net.Conn) error { return auth.Dial(conn, secret, doorPurpose(rank)) }
 	if !strings.HasPrefix(address, localPrefix) {
 		return dial(ctx, "tcp", address, greet)
 	}
@@ -167,42 +200,11 @@ func knock(ctx context.Context, secret auth.Secret, rank int, address string, fi
 	return ours, nil
 }
 
-// answer serves one connection.
-func (d *door) answer(_ context.Context, conn net.Conn) {
-	if auth.Accept(conn, d.secret, doorPurpose(d.rank)) != nil {
-		return
+// answer serves a connection that another rank has made.
+func (d *door) answer(ctx context.Context, conn net.Conn) {
+	if auth.Accept(conn, d.secret, doorPurpose(d.rank)) == nil {
+		d.newConn().serve(ctx, conn)
 	}
-	var claimants []int
-	switch f, err := readFrame(conn, maxSize); {
-	case err != nil:
-	case f.kind == frameAsk || f.kind == frameResign && json.Unmarshal(f.body, &claimants) == nil:
-		_ = writeFrame(conn, jsonFrame(frameReply, d.reply(f.number, claimants)))
-	case f.kind == frameApply:
-		d.receive(conn, f)
-	}
-}
-
-// A reply is what a door says of its rank.
-type reply struct {
-	Resigned bool
-	// View is there if its epoch is later than the one that was asked about.
-	View *view `json:",omitempty"`
-}
-
-// reply answers a rank that is counting the votes of an epoch. A rank that has no
-// later one, and is not itself applying, gives up its vote if it has been struck off,
-// or to a claimant that its own epoch needs: that epoch is then over. Numbers alone
-// would not show this, since the two sides of a partition count theirs apart.
-func (d *door) reply(epoch uint64, claimants []int) reply {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if v := d.view; v.Epoch > epoch {
-		return reply{View: &v}
-	}
-	needed := func(rank int) bool { return d.view.has(rank) && d.member != nil && d.member.Struck(rank) == nil }
-	struck := d.member != nil && d.member.Struck(d.rank) != nil
-	d.resigned = d.resigned || !d.applying && (struck || slices.ContainsFunc(claimants, needed))
-	return reply{Resigned: d.resigned}
 }
 
 // jsonFrame is for types that cannot fail to be encoded.

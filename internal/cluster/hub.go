@@ -108,7 +108,7 @@ func (h *hub) attend(ctx context.Context, conn net.Conn) {
 		if step, err = readFrame(conn, maxSize); err == nil && step.kind != frameStep {
 			err = step.unexpected()
 		}
-		_ = conn.SetReadDeadline(time.Time{})
+		greeted(ctx)
 		select {
 		case h.events <- event{v, step, err}:
 		case <-ctx.Done():

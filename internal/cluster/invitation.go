@@ -8,13 +8,16 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/membership"
 )
 
 // An invitation lets a new process find a running group.
 type invitation struct {
 	Size  int
 	Key   groupKey
-	Doors []contact
+	Doors []membership.Contact
 }
 
 const (
@@ -27,9 +30,9 @@ const (
 // place, as Config.Invitation. It must be kept as secret as the job's secret.
 func (m *Member) Invitation() string {
 	v := m.door.current()
-	doors := slices.DeleteFunc(v.contacts(), func(c contact) bool { return !v.has(c.Rank) })
+	doors := slices.DeleteFunc(v.Contacts(), func(c membership.Contact) bool { return !v.Has(c.Rank) })
 	// Doors from all over the group outlast the loss of a node.
-	var some []contact
+	var some []membership.Contact
 	for i := range min(len(doors), invitedDoors) {
 		some = append(some, doors[i*len(doors)/min(len(doors), invitedDoors)])
 	}
@@ -60,5 +63,11 @@ func accept(ctx context.Context, cfg Config) (*Member, error) {
 	if i.Size != cfg.Size {
 		return nil, fmt.Errorf("the invitation is for a group of %d ranks, not of %d", i.Size, cfg.Size)
 	}
-	return (&candidacy{cfg: cfg, invitation: &i, knock: knock}).run(ctx)
+	c := &candidacy{cfg: cfg, door: newDoor(cfg, i.Key)}
+	c.door.use(func(now time.Duration) { c.Candidate = c.door.node.Join(now, cfg.Timeout, i.Doors) })
+	m, err := c.run(ctx)
+	if err != nil {
+		c.door.close()
+	}
+	return m, err
 }

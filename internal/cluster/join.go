@@ -13,11 +13,13 @@ import (
 	"sync"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/clock"
+	"github.com/shunter-ep/shunter/internal/membership"
 	"github.com/shunter-ep/shunter/internal/netif"
 )
 
 // protocolVersion changes with any message that follows the introductions.
-const protocolVersion = "4"
+const protocolVersion = "5"
 
 // processID tells this process from all others, whatever their PID namespaces.
 var processID = sync.OnceValue(rand.Text)
@@ -88,7 +90,7 @@ func join(ctx context.Context, cfg Config) (*Member, error) {
 type joining struct {
 	cfg     Config
 	meeting meeting
-	view    view
+	view    membership.View
 	key     groupKey
 	// These are for later epochs. past is nil in a new process, and local is set in
 	// a group from Local.
@@ -103,9 +105,6 @@ type joining struct {
 }
 
 func (j *joining) run(ctx context.Context) (*Member, error) {
-	if j.past != nil {
-		j.door = j.past.door
-	}
 	err := j.introduce(ctx)
 	if err == nil && j.local {
 		err = j.rejoinSiblings(ctx)
@@ -124,7 +123,7 @@ func (j *joining) run(ctx context.Context) (*Member, error) {
 	if j.member != nil {
 		j.member.Leave()
 	}
-	if j.past == nil && j.door != nil {
+	if j.view.Epoch == 0 && j.door != nil {
 		j.door.close()
 	}
 	return nil, err
@@ -132,7 +131,7 @@ func (j *joining) run(ctx context.Context) (*Member, error) {
 
 // first returns the epoch's lowest rank.
 func (j *joining) first() (rank int) {
-	for !j.view.has(rank) {
+	for !j.view.Has(rank) {
 		rank++
 	}
 	return rank
@@ -142,9 +141,9 @@ func (j *joining) first() (rank int) {
 func (j *joining) adopt(endpoints []endpoint) {
 	doors := column(endpoints, func(e endpoint) string { return e.Door })
 	for _, rank := range j.view.Lost {
-		doors[rank] = j.view.Doors[rank]
+		doors[rank] = j.view.Addresses[rank]
 	}
-	j.view.Doors = doors
+	j.view.Addresses = doors
 	j.door.adopt(j.view, j.member)
 }
 
@@ -208,7 +207,7 @@ func (j *joining) introduce(ctx context.Context) (err error) {
 }
 
 func (j *joining) checkIntroductions() error {
-	hosts := j.view.Hosts
+	hosts := hostNames(j.view.Hosts)
 	show := func(settings map[string]string, key string) string {
 		if value, ok := settings[key]; ok {
 			return strconv.Quote(value)
@@ -217,7 +216,7 @@ func (j *joining) checkIntroductions() error {
 	}
 	first := j.ranks[j.first()].Settings
 	for rank, r := range j.ranks {
-		if !j.view.has(rank) {
+		if !j.view.Has(rank) {
 			continue
 		}
 		if r.Rank != rank {
@@ -257,7 +256,7 @@ func (j *joining) listen(ctx context.Context) error {
 	m.mesh.peers = column(all, func(e endpoint) netip.AddrPort { return e.Control })
 	m.counter.peers = column(all, func(e endpoint) string { return e.Counter })
 	for rank := range all {
-		if j.view.has(rank) {
+		if j.view.Has(rank) {
 			m.mesh.order = append(m.mesh.order, rank)
 		}
 	}
@@ -273,9 +272,10 @@ func (j *joining) open() (_ endpoint, err error) {
 		return endpoint{}, err
 	}
 	if j.door == nil {
-		if j.door, err = openDoor(control, m.rank, j.key, j.key.secret(j.cfg.Secret)); err != nil {
-			return endpoint{}, err
-		}
+		j.door = newDoor(j.cfg, j.key)
+	}
+	if err := j.door.listen(control); err != nil {
+		return endpoint{}, err
 	}
 	if m.mesh, err = openMesh(control, m.rank, m.Size(), m.secret, m.board, j.cfg.beatTime); err != nil {
 		return endpoint{}, err
@@ -330,9 +330,9 @@ func (j *joining) connect(ctx context.Context) error {
 	// The other half of the time is for telling the group what failed.
 	patience := j.cfg.Timeout / 2
 	if j.view.Epoch > 0 {
-		patience = greetingTimeout / 2
+		patience = membership.StepTime / 2
 	}
-	trying, cancel := context.WithTimeout(ctx, patience)
+	trying, cancel := clock.WithTimeout(ctx, patience)
 	defer cancel()
 	var mine report
 	own := m.mesh.connect(trying, m.hosts)
@@ -348,7 +348,7 @@ func (j *joining) connect(ctx context.Context) error {
 	}
 	if err := firstFailure(m.hosts, column(all, func(r report) string { return r.Failure }), m.rank, own); err != nil {
 		if j.view.Epoch > 0 && slices.ContainsFunc(all, func(r report) bool { return r.Gone }) {
-			return fmt.Errorf("%w: %w", errUnfinished, err)
+			return fmt.Errorf("%w: %w", membership.ErrUnfinished, err)
 		}
 		return err
 	}

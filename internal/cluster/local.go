@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+
+	"github.com/shunter-ep/shunter/internal/membership"
 )
 
 // Local returns all the members of a group whose ranks are goroutines of this
@@ -17,25 +19,26 @@ func Local(ctx context.Context, cfg Config) ([]*Member, error) {
 		return nil, fmt.Errorf("make a group: %w", err)
 	}
 	key := groupKey{Nonce: rand.Text()}
-	v := view{Doors: make([]string, cfg.Size), Hosts: slices.Repeat(hostNames{hostName()}, cfg.Size)}
+	v := membership.View{Addresses: make([]string, cfg.Size), Hosts: slices.Repeat(membership.Hosts{hostName()}, cfg.Size)}
 	nodes := assignNodes(cfg, make([]int, cfg.Size), make([]string, cfg.Size))
 	members := newSiblings(cfg, v)
 	for rank, m := range members {
 		m.secret = key.secret("")
 		m.nodes.Store(&nodes)
-		m.door, _ = openDoor(netip.Addr{}, rank, key, m.secret) // Only listening can fail.
-		v.Doors[rank] = m.door.address
+		m.door = newDoor(m.cfg, key)
+		_ = m.door.listen(netip.Addr{}) // Only a socket can fail.
+		v.Addresses[rank] = m.door.address
 		m.door.adopt(v, m)
 	}
 	return slices.Clone(members), nil
 }
 
 // newSiblings returns members that share a board, for the ranks of a view.
-func newSiblings(cfg Config, v view) []*Member {
+func newSiblings(cfg Config, v membership.View) []*Member {
 	processes, shared := make([]string, cfg.Size), newBoard(cfg.Size, cfg.Size-len(v.Lost), v.Lost)
 	members := make([]*Member, cfg.Size)
 	for rank := range members {
-		if cfg.Rank = rank; v.has(rank) {
+		if cfg.Rank = rank; v.Has(rank) {
 			members[rank] = newMember(cfg, v, processes, shared)
 			members[rank].siblings = members
 		}
@@ -46,9 +49,7 @@ func newSiblings(cfg Config, v view) []*Member {
 // rejoinSiblings takes the place of listen and connect in a later epoch of a group
 // from Local. The lowest rank makes all members, and leaves them at its door.
 func (j *joining) rejoinSiblings(ctx context.Context) error {
-	if j.door == nil {
-		j.door, _ = openDoor(netip.Addr{}, j.cfg.Rank, j.key, j.key.secret("")) // Only listening can fail.
-	}
+	_ = j.door.listen(netip.Addr{}) // Only a socket can fail.
 	if j.cfg.Rank == j.first() {
 		j.door.mu.Lock()
 		j.door.offspring = newSiblings(j.cfg, j.view)
@@ -61,14 +62,14 @@ func (j *joining) rejoinSiblings(ctx context.Context) error {
 	found, _ := localDoors.Load(all[j.first()].Door)
 	maker, open := found.(*door)
 	if !open {
-		return errUnfinished
+		return membership.ErrUnfinished
 	}
 	maker.mu.Lock()
 	m := maker.offspring[j.cfg.Rank]
 	maker.mu.Unlock()
 	// The maker may have given up, and begun another epoch.
 	if m == nil || m.epoch != j.view.Epoch {
-		return errUnfinished
+		return membership.ErrUnfinished
 	}
 	j.member = m
 	j.adopt(all)

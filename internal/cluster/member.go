@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/membership"
 )
 
 // ErrClosed is returned by a collective call on a member that has been closed.
@@ -28,6 +29,8 @@ type Member struct {
 	address    netip.Addr
 	board      *board
 	door       *door
+	// candidacy is how the rank came into an epoch after the first.
+	candidacy *candidacy
 
 	// A member from Join has mesh and counter. One from Local has siblings.
 	mesh     *mesh
@@ -48,8 +51,8 @@ type Member struct {
 	leaveErr  error
 }
 
-func newMember(cfg Config, v view, processes []string, b *board) *Member {
-	m := &Member{rank: cfg.Rank, cfg: cfg, epoch: v.Epoch, lost: v.Lost, void: v.Void, hosts: v.Hosts, processes: processes, board: b, address: loopback}
+func newMember(cfg Config, v membership.View, processes []string, b *board) *Member {
+	m := &Member{rank: cfg.Rank, cfg: cfg, epoch: v.Epoch, lost: v.Lost, void: v.Void, hosts: hostNames(v.Hosts), processes: processes, board: b, address: loopback}
 	m.life, m.end = context.WithCancel(context.Background())
 	return m
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/limits"
 	"github.com/shunter-ep/shunter/internal/nofork"
 )
@@ -118,7 +119,7 @@ func (m *mesh) dial(ctx context.Context, peer int, role linkRole) (*link, error)
 	return l, nil
 }
 
-func (m *mesh) accept(_ context.Context, conn net.Conn) {
+func (m *mesh) accept(ctx context.Context, conn net.Conn) {
 	if auth.Accept(conn, m.secret, linkPurpose(m.rank)) != nil {
 		return
 	}
@@ -126,7 +127,7 @@ func (m *mesh) accept(_ context.Context, conn net.Conn) {
 	if err != nil || f.kind != frameLink || f.rank == m.rank || linkRole(f.number) > treeLink {
 		return
 	}
-	_ = conn.SetDeadline(time.Time{})
+	greeted(ctx)
 	l := newLink(conn, f.rank, linkRole(f.number))
 	l.watcher = l.role == ringLink
 	m.add(l)
@@ -143,7 +144,7 @@ func (m *mesh) add(l *link) {
 	l.send(m.board.appendBulletins(newsFrame(gone).appendTo(nil)))
 	if m.closing {
 		l.finish()
-		_ = l.conn.SetDeadline(time.Now().Add(lingerTimeout))
+		clock.SetDeadline(l.conn.SetDeadline, lingerTimeout)
 	}
 }
 
@@ -175,7 +176,7 @@ func (m *mesh) run(l *link, heard bool) {
 	m.mu.Unlock()
 
 	l.finish()
-	_ = l.conn.SetWriteDeadline(time.Now().Add(lingerTimeout))
+	defer clock.SetDeadline(l.conn.SetWriteDeadline, lingerTimeout)()
 	writing.Wait()
 	l.conn.Close()
 	m.mu.Lock()
@@ -195,7 +196,7 @@ func (m *mesh) receive(from *link, f frame) error {
 		m.relay(f, from)
 		m.board.post(f.number, f.rank, f.body)
 		return nil
-	case f.kind == framePulse || f.kind == frameAnswer || f.kind == frameMark || (f.kind == frameNotice || f.kind == frameStrike) && len(f.body) > 0:
+	case f.kind == framePulse || f.kind == frameAnswer || f.kind == frameMark || (f.kind == frameNotice || f.kind == frameStrike || f.kind == frameOffer) && len(f.body) > 0:
 		m.flood(from, f)
 		return nil
 	default:

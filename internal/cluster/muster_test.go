@@ -1,17 +1,20 @@
 package cluster
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
 	"net"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/auth"
+	"github.com/shunter-ep/shunter/internal/membership"
 )
 
 // withoutClock runs a test on a local group, whose waits take no real time.
@@ -26,8 +29,13 @@ func withoutClock(t *testing.T, size int, test func(t *testing.T, members []*Mem
 
 // regroupThrough is Regroup for a rank that has its own way to the doors.
 func regroupThrough(ctx context.Context, m *Member, way knocker) error {
-	m.Leave()
-	_, err := (&candidacy{cfg: m.cfg, past: m, knock: way}).run(ctx)
+	m.door.knock = func(dialing context.Context, s auth.Secret, rank int, address string) (net.Conn, error) {
+		if ctx.Err() != nil {
+			return knock(dialing, s, rank, address)
+		}
+		return way(dialing, s, rank, address)
+	}
+	_, err := m.Regroup(ctx, Wish{})
 	return err
 }
 
@@ -36,14 +44,14 @@ func TestARankThatCannotReachTheChairIsTurnedAway(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), members[2].cfg.Timeout)
 		defer cancel()
 		// Rank 1 reaches rank 0, and so keeps sending rank 2 there.
-		err := regroupThrough(ctx, members[2], func(ctx context.Context, s auth.Secret, rank int, address string, first frame) (net.Conn, error) {
+		err := regroupThrough(ctx, members[2], func(ctx context.Context, s auth.Secret, rank int, address string) (net.Conn, error) {
 			if rank == 0 {
 				sleep(ctx, time.Second)
 				return nil, syscall.EHOSTUNREACH
 			}
-			return knock(ctx, s, rank, address, first)
+			return knock(ctx, s, rank, address)
 		})
-		if wantError(t, err, "cannot reach rank 0 ("); !errors.Is(err, ErrNoQuorum) {
+		if wantError(t, err, "cannot reach rank 0 ("); !errors.Is(err, membership.ErrNoQuorum) {
 			t.Errorf("got %v", err)
 		}
 	})
@@ -58,9 +66,12 @@ type deafened struct {
 
 func (d *deafened) Write(b []byte) (int, error) {
 	n, err := d.Conn.Write(b)
+	if !bytes.Contains(b, []byte(`"Steps"`)) {
+		return n, err
+	}
 	if d.steps++; d.steps == 2 {
-		d.Close()
 		d.broke()
+		d.Close()
 	}
 	return n, err
 }
@@ -71,12 +82,16 @@ func TestRanksThatHaveGoneOnDoNotResign(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		together(members, func(m *Member) error {
-			return regroupThrough(ctx, m, func(ctx context.Context, s auth.Secret, rank int, address string, first frame) (net.Conn, error) {
-				conn, err := knock(ctx, s, rank, address, first)
+			var broken atomic.Bool
+			return regroupThrough(ctx, m, func(ctx context.Context, s auth.Secret, rank int, address string) (net.Conn, error) {
+				if broken.Load() {
+					return nil, syscall.EHOSTUNREACH
+				}
+				conn, err := knock(ctx, s, rank, address)
 				if err != nil || m.rank == 0 {
 					return conn, err
 				}
-				return &deafened{Conn: conn, broke: func() { time.Sleep(time.Second); cancel() }}, nil
+				return &deafened{Conn: conn, broke: func() { broken.Store(true); time.AfterFunc(time.Second, cancel) }}, nil
 			})
 		})
 		if first, second := members[0].door.current(), members[1].door.current(); first.Epoch != 1 || second.Epoch != 0 {
@@ -85,7 +100,7 @@ func TestRanksThatHaveGoneOnDoNotResign(t *testing.T) {
 		localDoors.Delete(members[0].door.address)
 		must(t, regroup(t.Context(), members, Wish{}, 1, 2)...)
 		localDoors.Store(members[0].door.address, members[0].door)
-		if err := regroup(t.Context(), members, Wish{}, 0)[0]; !errors.Is(err, ErrNoQuorum) {
+		if err := regroup(t.Context(), members, Wish{}, 0)[0]; !errors.Is(err, membership.ErrNoQuorum) {
 			t.Fatalf("the others have gone on, and rank 0 got %v", err)
 		}
 		must(t, regroup(t.Context(), members, Wish{}, 1, 2)...)
@@ -98,7 +113,7 @@ func TestRanksThatNeverComeResign(t *testing.T) {
 		must(t, regroup(t.Context(), members, Wish{}, 2)...)
 		wantEpoch(t, members, 1, 2)
 		for _, err := range regroup(t.Context(), members, Wish{}, 0, 1) {
-			if !errors.Is(err, ErrExcluded) {
+			if !errors.Is(err, membership.ErrExcluded) {
 				t.Errorf("a rank that came too late got %v", err)
 			}
 		}
@@ -122,33 +137,38 @@ func TestADoorIgnoresStrangersAndNonsense(t *testing.T) {
 	must(t, together(cfgs, func(cfg Config) (err error) { members[cfg.Rank], err = Join(t.Context(), cfg); return err })...)
 	defer func() { must(t, together(members, (*Member).Close)...) }()
 	d, own := members[0].door, members[1].door
-	resign := frame{kind: frameResign}
+	resign := jsonFrame(frameMembership, membership.Message{Kind: membership.KindProbe, Ranks: []int{1}})
 	for _, text := range []string{"", "GET / HTTP/1.1\r\n\r\n", string(resign.appendTo(nil)), "shunter1" + strings.Repeat("x", 999)} {
 		conn, err := net.Dial("tcp", d.address)
 		must(t, err)
 		defer conn.Close()
 		_, _ = io.WriteString(conn, text) // The door may have hung up already.
 	}
-	if _, err := knock(t.Context(), auth.ParseSecret("another job's"), 0, d.address, resign); !errors.Is(err, auth.ErrSecret) {
+	if _, err := knock(t.Context(), auth.ParseSecret("another job's"), 0, d.address); !errors.Is(err, auth.ErrSecret) {
 		t.Errorf("another secret gave %v", err)
 	}
-	for name, spoil := range map[string]func(*application){
-		"a lost rank that does not exist": func(a *application) { a.View.Epoch, a.View.Lost = 9, []int{2} },
-		"a void rank that does not exist": func(a *application) { a.View.Epoch, a.View.Void = 9, []int{-1} },
-		"a wish without its own rank":     func(a *application) { a.Ranks = []int{0} },
-		"too few nodes":                   func(a *application) { a.Nodes = nil },
+	for name, spoil := range map[string]func(*membership.Request){
+		"a lost rank that does not exist": func(a *membership.Request) { a.View.Epoch, a.View.Lost = 9, []int{2} },
+		"a void rank that does not exist": func(a *membership.Request) { a.View.Epoch, a.View.Void = 9, []int{-1} },
+		"a wish without its own rank":     func(a *membership.Request) { a.Ranks = []int{0} },
+		"too few nodes":                   func(a *membership.Request) { a.Nodes = nil },
 	} {
-		a := application{Rank: 1, Door: own.address, View: own.current(), Nodes: members[1].Nodes()}
+		a := membership.Request{Rank: 1, Address: own.address, View: own.current(), Nodes: members[1].Nodes()}
 		spoil(&a)
-		conn, err := knock(t.Context(), d.secret, 0, d.address, jsonFrame(frameApply, a))
+		conn, err := knock(t.Context(), d.secret, 0, d.address)
 		must(t, err)
+		must(t, writeFrame(conn, jsonFrame(frameMembership, membership.Message{Kind: membership.KindRequest, Request: &a})))
 		if f, err := readFrame(conn, 2); err == nil {
-			t.Errorf("an application with %s got the answer %+v", name, f)
+			t.Errorf("a request with %s got the answer %+v", name, f)
 		}
 		conn.Close()
 	}
-	if d.reply(0, nil).Resigned {
-		t.Error("a stranger has made rank 0 resign")
+	conn, err := knock(t.Context(), d.secret, 0, d.address)
+	must(t, err)
+	defer conn.Close()
+	must(t, writeFrame(conn, jsonFrame(frameMembership, membership.Message{Kind: membership.KindProbe})))
+	if f, err := readFrame(conn, 2); err != nil || bytes.Contains(f.body, []byte("Resigned")) {
+		t.Errorf("a stranger has made rank 0 resign: %s, %v", f.body, err)
 	}
 	must(t, regroup(t.Context(), members, Wish{}, 0, 1)...)
 	wantEpoch(t, members, 1, 0, 1)

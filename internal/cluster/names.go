@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"os"
 	"strings"
+
+	"github.com/shunter-ep/shunter/internal/membership"
 )
 
 // hostNames holds the host of each rank, or nothing where it is not yet known.
@@ -17,26 +19,9 @@ func hostName() string {
 	return name
 }
 
-// one names a rank and its host.
-func (h hostNames) one(rank int) string {
-	if h[rank] == "" {
-		return fmt.Sprintf("rank %d", rank)
-	}
-	return fmt.Sprintf("rank %d on %s", rank, h[rank])
-}
+func (h hostNames) one(rank int) string { return membership.Hosts(h).One(rank) }
 
-// many names ranks, cutting a long list short.
-func (h hostNames) many(ranks []int) string {
-	const most = 16
-	var names []string
-	for _, rank := range ranks[:min(len(ranks), most)] {
-		names = append(names, h.one(rank))
-	}
-	if len(ranks) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(names, ", "), len(ranks)-most)
-	}
-	return strings.Join(names, ", ")
-}
+func (h hostNames) many(ranks []int) string { return membership.Hosts(h).Many(ranks) }
 
 // errorText returns the message of err in a form fit to send: bounded, and empty
 // only if err is nil.
@@ -62,9 +47,9 @@ func firstFailure[T string | []byte](hosts hostNames, texts []T, self int, own e
 		switch {
 		case len(text) == 0:
 		case rank == self && own != nil:
-			return fmt.Errorf("%s: %w", hosts.one(rank), own)
+			return &CallError{[]int{rank}, fmt.Errorf("%s: %w", hosts.one(rank), own)}
 		default:
-			return fmt.Errorf("%s: %s", hosts.one(rank), text)
+			return &CallError{[]int{rank}, fmt.Errorf("%s: %s", hosts.one(rank), text)}
 		}
 	}
 	return nil

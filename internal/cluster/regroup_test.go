@@ -5,110 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
-	"pgregory.net/rapid"
+	"github.com/shunter-ep/shunter/internal/membership"
 )
-
-func TestTwoSidesNeverBothHaveAQuorum(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		// A rank is on one of the two sides, on neither, or dead, which each side may know.
-		var first, second []Vote
-		for _, fate := range rapid.SliceOfN(rapid.SampledFrom([][2]Vote{
-			{For, Against}, {Against, For}, {Against, Against}, {Void, Void}, {Void, Against}, {Against, Void},
-		}), 1, 8).Draw(t, "fates") {
-			first, second = append(first, fate[0]), append(second, fate[1])
-		}
-		if Quorum(first) && Quorum(second) {
-			t.Fatalf("both %v and %v go on", first, second)
-		}
-	})
-	for want, sides := range map[bool][][]Vote{
-		true:  {{For}, {For, Against}, {Void, For, Against}, {Against, For, For}, {Void, Void, For}},
-		false: {{Void}, {Against, For}, {For, Against, Against}, {Void, Against, For}},
-	} {
-		for _, votes := range sides {
-			if Quorum(votes) != want {
-				t.Errorf("%v should give %t", votes, want)
-			}
-		}
-	}
-}
-
-// musterOf reads a letter for each rank: a has applied, n is a new process whose
-// place's holder has ended, and the others are the standings unknown, silent,
-// ended, running and resigned. A capital has been lost before.
-func musterOf(text string, wish Wish, overdue bool) *muster {
-	m := &muster{view: view{Doors: strings.Split(text, ""), Hosts: make(hostNames, len(text))}, chair: strings.IndexAny(text, "aArx")}
-	for rank, letter := range strings.ToLower(text) {
-		if text[rank] != byte(letter) {
-			m.view.Lost = append(m.view.Lost, rank)
-		}
-		m.standings = append(m.standings, map[rune]standing{'s': silent, 'e': ended, 'n': ended, 'r': running, 'x': resigned}[letter])
-		switch letter {
-		case 'a':
-			m.applications = append(m.applications, &application{Rank: rank, Door: m.view.Doors[rank], Wish: wish, overdue: overdue})
-		case 'n':
-			m.applications = append(m.applications, &application{Rank: rank})
-		}
-	}
-	return m
-}
-
-func (r ruling) String() string {
-	for _, err := range r.refused {
-		for _, kind := range refusals {
-			if errors.Is(err, kind) && r.admitted == nil {
-				return kind.Error()
-			}
-		}
-	}
-	switch {
-	case r.admitted != nil:
-		return fmt.Sprint("without ", r.next.Lost, ", void ", r.next.Void)
-	case len(r.refused) > 0:
-		return "refused"
-	case r.resign != nil:
-		return fmt.Sprint("resign ", r.resign)
-	}
-	return "wait"
-}
-
-func TestRulings(t *testing.T) {
-	for _, c := range []struct {
-		ranks   string
-		wish    Wish
-		overdue bool
-		want    string
-	}{
-		{"aaaa", Wish{}, false, "without [], void []"},
-		{"eaea", Wish{}, false, "without [0 2], void [0 2]"},
-		{"aaau", Wish{}, true, "wait"},
-		{"aaaU", Wish{}, false, "without [3], void []"},
-		{"aass", Wish{}, false, "without [2 3], void []"},
-		{"ssaa", Wish{}, false, ErrNoQuorum.Error()},
-		{"aSSs", Wish{}, false, ErrNoQuorum.Error()},
-		{"sann", Wish{}, false, ErrNoQuorum.Error()},
-		{"aaan", Wish{}, false, "without [], void []"},
-		{"aaar", Wish{}, false, "wait"},
-		{"aaar", Wish{}, true, "without [3], void []"},
-		{"aaar", Wish{Skip: []int{3}}, false, "without [3], void []"},
-		{"aaaR", Wish{Readmit: true}, false, "wait"},
-		{"arrr", Wish{}, true, "resign [1 2 3]"},
-		{"axxx", Wish{}, true, "without [1 2 3], void []"},
-		{"Arrr", Wish{}, false, ErrExcluded.Error()},
-		{"Arrr", Wish{Readmit: true}, false, "wait"},
-		{"ssau", Wish{Ranks: []int{2}}, false, "without [0 1 3], void [0 1 3]"},
-		{"aaae", Wish{Ranks: []int{0, 1, 2, 3}}, false, "wait"},
-		{"aaae", Wish{Ranks: []int{0, 1, 2, 3}}, true, "refused"},
-	} {
-		if got := musterOf(c.ranks, c.wish, c.overdue).rule().String(); got != c.want {
-			t.Errorf("%+v: got %q", c, got)
-		}
-	}
-}
 
 // regroup replaces the members of the given ranks, and returns their errors.
 func regroup(ctx context.Context, members []*Member, wish Wish, ranks ...int) []error {
@@ -154,7 +55,7 @@ func TestEpochs(t *testing.T) {
 
 			must(t, regroup(ctx, members, Wish{Ranks: []int{6, 5}}, 5, 6)...)
 			wantEpoch(t, members, 2, 5, 6)
-			if err := regroup(ctx, members, Wish{}, 1)[0]; !errors.Is(err, ErrExcluded) {
+			if err := regroup(ctx, members, Wish{}, 1)[0]; !errors.Is(err, membership.ErrExcluded) {
 				t.Errorf("a rank that was left out got %v", err)
 			}
 

@@ -89,11 +89,11 @@ func (m *Member) publish(f frame) bool {
 }
 
 // A key names a place on the board that holds one bulletin: an answer, a notice,
-// a pulse, a strike or a mark. A bulletin gives way only to one with a higher number, so they may
-// arrive twice or out of order.
+// a pulse, a strike, a mark or an offer. A bulletin gives way only to one with a higher
+// number, so they may arrive twice or out of order.
 type key struct {
 	kind frameKind
-	// index is the topic of a notice, and otherwise a rank.
+	// index is the topic of a notice, what offerKey says, or else a rank.
 	index int
 }
 
@@ -102,6 +102,8 @@ func (b *board) pin(f frame) bool {
 	k := key{f.kind, f.rank}
 	if f.kind == frameNotice {
 		k.index = int(f.body[0])
+	} else if f.kind == frameOffer {
+		k = offerKey(f.rank, f.number>>1)
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -109,7 +111,9 @@ func (b *board) pin(f frame) bool {
 		return false
 	}
 	b.bulletins[k] = f
-	if f.kind != frameAnswer {
+	if f.kind == frameOffer {
+		b.wakeCommits()
+	} else if f.kind != frameAnswer {
 		b.stir()
 	} else if call := f.number >> revisionBits; call > b.call {
 		b.call = call
@@ -140,7 +144,7 @@ func (b *board) bulletin(k key) frame {
 func (b *board) appendBulletins(encoded []byte) []byte {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for _, kind := range []frameKind{frameNotice, frameStrike, frameMark, framePulse, frameAnswer} {
+	for _, kind := range []frameKind{frameNotice, frameOffer, frameStrike, frameMark, framePulse, frameAnswer} {
 		for k, f := range b.bulletins {
 			if k.kind == kind {
 				encoded = f.appendTo(encoded)

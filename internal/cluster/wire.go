@@ -49,18 +49,11 @@ const (
 	frameStrike
 	// frameMark has a mark of rank as its number.
 	frameMark
-
-	// The rest are spoken at a door. frameAsk and frameResign are a chair's
-	// questions about the epoch in number, the second with its claimants as the body.
-	// frameReply has a reply.
-	frameAsk
-	frameResign
-	frameReply
-	// frameApply has an application. A chair answers it with heartbeats, and then
-	// with frameRefusal, with frameRedirect to the door of rank, or with an admission.
-	frameApply
-	frameRedirect
-	frameAdmission
+	// frameOffer has rank's offer as its body. number is twice that of the commit, and one
+	// more if the rank is ready.
+	frameOffer
+	// frameMembership has a membership.Message, and is all that is spoken at a door.
+	frameMembership
 )
 
 const (

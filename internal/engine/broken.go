@@ -100,31 +100,3 @@ func (g *Group) deviceFailure(cause error) error {
 	err.causes = append(err.causes, cause)
 	return g.recordFailure(err)
 }
-
-// The collective calls that are not rounds, as messages name them.
-const (
-	callAllocShared = "the allocation of a shared buffer"
-	callFreeShared  = "the release of a shared buffer"
-)
-
-// agreeIn is the agreement with which a collective call that is not a round
-// begins. If the other ranks are in a round instead, all get the same error.
-func (g *Group) agreeIn(ctx context.Context, call string, own error) error {
-	if g.retired {
-		return g.failure
-	}
-	m := g.monitor
-	m.call.Store(&call)
-	defer m.call.Store(nil)
-	waiting, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(m.ruled, cancel)()
-	err := g.member.Agree(waiting, own)
-	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
-		m.hear(diagnosis.CauseMismatch)
-	}
-	if verdict := m.verdict.Load(); verdict != nil {
-		return verdict
-	}
-	return err
-}

@@ -71,6 +71,7 @@ type Group struct {
 	survey layout.Survey
 
 	placers placers
+	changes changes
 
 	// memoryMu keeps Close from freeing what others copy; it follows mu.
 	memoryMu sync.RWMutex

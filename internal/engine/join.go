@@ -96,7 +96,7 @@ func start(ctx context.Context, member *cluster.Member, s Settings) (*Group, err
 	g.life, g.end = context.WithCancel(context.Background())
 	setUp := g.setUp
 	if member.Epoch() > 0 {
-		setUp = g.resume
+		setUp = func(ctx context.Context) error { return member.SetUp(ctx, g.resume) }
 	}
 	if err := setUp(ctx); err != nil {
 		return nil, errors.Join(err, g.Close())

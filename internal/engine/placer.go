@@ -1,16 +1,17 @@
 package engine
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/membership"
 	"github.com/shunter-ep/shunter/internal/placement"
 	"github.com/shunter-ep/shunter/internal/plan"
 )
@@ -24,6 +25,8 @@ type placers struct {
 	all  map[Placer]*placer
 	last Placer
 	lost []bool
+	// unclaimed is a placer that a recovery has made for a call which had failed.
+	unclaimed Placer
 	// placing is kept so that Place allocates nothing.
 	placing layout.Placing
 }
@@ -39,11 +42,38 @@ type placer struct {
 	table        *placement.Table
 	seatsPerRank int
 	forks        mem.Span
+	Progress
+	// latest is the latest change of it that this rank has prepared.
+	latest membership.ID
+}
+
+// Progress tells a caller that has staged tensors for a change what has become of it.
+type Progress struct {
+	// Steps counts the group's calls of Step, and Applied the steps and the replacements of
+	// the table that this rank has taken part in.
+	Steps, Applied uint64
+	// Completed is set if some ranks' latest call failed, and a recovery applied it there.
+	Completed bool
+	// InDoubt is set while the next recovery may still apply a call that has failed.
+	InDoubt bool
+}
+
+// begin notes that a change has been prepared, which may be one of a placer.
+func (ps *placers) begin(number Placer, id membership.ID) {
+	if ps.unclaimed = 0; ps.all[number] != nil {
+		ps.all[number].latest = id
+	}
+}
+
+func (ps *placers) noteCompleted(id membership.ID, completed bool) {
+	for _, p := range ps.all {
+		if p.latest == id && id != (membership.ID{}) {
+			p.Completed = completed
+		}
+	}
 }
 
 var errNoPlacer = errors.New("its placer was freed, or belongs to another group")
-
-const callInstall = "the installation of a placement table"
 
 // Installation holds the arguments of Install.
 type Installation struct {
@@ -60,32 +90,90 @@ type Installation struct {
 
 // Install is collective, and puts a table in force on all ranks or on none. Every
 // Place with the old table must have run.
+//
+// If it fails the group, the recovery leaves all ranks with the old table or all with
+// the new. In that case the same call again returns at once, on the ranks that make it.
 func (g *Group) Install(ctx context.Context, in Installation) (Placer, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.closed {
-		return 0, ErrClosed
+	if err := g.unusable(); err != nil {
+		return 0, err
 	}
-	if g.failure != nil {
-		return 0, g.failure
+	if number := g.installed(&in); number != 0 {
+		g.placers.unclaimed = 0
+		return number, nil
 	}
 	p, reason := g.preparePlacer(&in)
-	err := g.agreeOnTable(ctx, in.Placer, p, reason)
-	if err == nil {
-		// A device that cannot copy has failed for good, so there is nothing to undo.
-		err = g.agreeIn(ctx, callInstall, g.writeForks(p))
+	c, number := &change{offer: newOffer(callInstall, reason), subject: in.Placer}, cmp.Or(in.Placer, g.placers.last+1)
+	if reason == nil {
+		c.Terms = []term{
+			{"gives its table to another placer", fmt.Sprint(number)},
+			{"holds another placement table", fmt.Sprintf("%x", sha256.Sum256(p.table.Encode()))},
+			{"asks for another number of seats", fmt.Sprint(p.seatsPerRank)},
+		}
+		c.apply = func(late bool) error { return g.putInForce(number, p, late) }
+		if in.Placer == 0 {
+			c.drop = func() error { return g.Free(p.forks) }
+		}
 	}
-	switch {
-	case err != nil && in.Placer == 0 && p != nil:
-		return 0, errors.Join(err, g.Free(p.forks))
-	case err != nil:
+	if err := g.commit(ctx, c); err != nil {
 		return 0, err
-	case in.Placer == 0:
-		g.placers.last++
-		in.Placer = g.placers.last
 	}
-	g.placers.put(in.Placer, p)
-	return in.Placer, nil
+	return number, nil
+}
+
+// installed returns the placer for which a recovery has completed this very call, or 0.
+func (g *Group) installed(in *Installation) Placer {
+	number := cmp.Or(in.Placer, g.placers.unclaimed)
+	p := g.placers.all[number]
+	if p == nil || in.Reason != nil || in.Placer != 0 && !p.Completed {
+		return 0
+	}
+	t, err := placement.Decode(in.Table)
+	if err != nil || !bytes.Equal(t.Encode(), p.table.Encode()) || in.Placer == 0 && cmp.Or(in.SeatsPerRank, t.SeatsPerRank()) != p.seatsPerRank {
+		return 0
+	}
+	return number
+}
+
+// putInForce applies an installation. If it is late, the device gets the table from replan.
+func (g *Group) putInForce(number Placer, p *placer, late bool) error {
+	switch ps := &g.placers; {
+	case number > ps.last:
+		if ps.last = number; late {
+			ps.unclaimed = number
+		}
+	case ps.all[number] == nil:
+		return nil // It was freed while the change was in doubt.
+	default:
+		p.Applied, p.Completed, p.latest = p.Applied+1, false, ps.all[number].latest
+	}
+	if g.placers.put(number, p); late {
+		return nil
+	}
+	if err := g.writeForks(p); err != nil {
+		g.failure = g.deviceFailure(err)
+	}
+	return g.failure
+}
+
+// Step is collective, and counts a step of training with a placer on all ranks or on
+// none. A caller that has staged the sums of its replicas' gradients applies them if the
+// placer's Progress shows the step.
+func (g *Group) Step(ctx context.Context, number Placer) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	p, reason := g.placers.all[number], error(nil)
+	if p == nil {
+		reason = errNoPlacer
+	}
+	return g.commit(ctx, &change{
+		offer: newOffer(callStep, reason, term{"sums them for another placer", fmt.Sprint(number)}), subject: number,
+		apply: func(bool) error {
+			p.Steps, p.Applied, p.Completed = p.Steps+1, p.Applied+1, false
+			return nil
+		},
+	})
 }
 
 // preparePlacer returns what the placer is to become, and changes nothing that is in force.
@@ -107,7 +195,7 @@ func (g *Group) preparePlacer(in *Installation) (*placer, error) {
 	case old.table.Experts != t.Experts:
 		return nil, fmt.Errorf("it has %d experts, but the table that it would replace has %d", t.Experts, old.table.Experts)
 	default:
-		p.seatsPerRank, p.forks = old.seatsPerRank, old.forks
+		p.seatsPerRank, p.forks, p.Progress, p.latest = old.seatsPerRank, old.forks, old.Progress, old.latest
 	}
 	switch {
 	case len(t.Ranks) != g.Size():
@@ -119,77 +207,6 @@ func (g *Group) preparePlacer(in *Installation) (*placer, error) {
 		p.forks, err = g.Alloc(int64(placement.MostForks(t.Experts, g.Size()*p.seatsPerRank)) * mem.SizeOf[layout.Fork]())
 	}
 	return p, err
-}
-
-// tableOffer is what a rank means to install.
-type tableOffer struct {
-	Reason       string
-	Placer       Placer
-	SeatsPerRank int
-	Digest       string
-}
-
-// agreeOnTable gives all ranks the same error, unless all offer the same.
-func (g *Group) agreeOnTable(ctx context.Context, number Placer, p *placer, reason error) error {
-	mine := tableOffer{Placer: number}
-	if reason != nil {
-		mine.Reason = reason.Error()
-	} else {
-		mine.SeatsPerRank, mine.Digest = p.seatsPerRank, fmt.Sprintf("%x", sha256.Sum256(p.table.Encode()))
-	}
-	if err := g.agreeIn(ctx, callInstall, nil); err != nil {
-		return err
-	}
-	message, _ := json.Marshal(mine) // Nothing in an offer can fail to encode.
-	messages, err := g.member.AllGather(ctx, message)
-	if err != nil {
-		return err
-	}
-	var ranks []int
-	offers := make([]tableOffer, len(messages))
-	for rank, message := range messages {
-		if message == nil {
-			continue // The rank was lost.
-		}
-		if json.Unmarshal(message, &offers[rank]) != nil || offers[rank] == (tableOffer{}) {
-			offers[rank].Reason = "it is in another call"
-		}
-		if why := offers[rank].Reason; why != "" {
-			return tableError(CauseRefused, []int{rank}, fmt.Sprintf("%s refused the placement table: %s", g.name(rank), why))
-		}
-		ranks = append(ranks, rank)
-	}
-	return g.compareOffers(offers, ranks)
-}
-
-// compareOffers blames those of the ranks whose offer is not the most common one.
-func (g *Group) compareOffers(offers []tableOffer, ranks []int) error {
-	votes, usual := map[tableOffer]int{}, ranks[0]
-	for _, rank := range ranks {
-		if votes[offers[rank]]++; votes[offers[rank]] > votes[offers[usual]] {
-			usual = rank
-		}
-	}
-	var odd []int
-	for _, rank := range ranks {
-		if offers[rank] != offers[usual] {
-			odd = append(odd, rank)
-		}
-	}
-	if odd == nil {
-		return nil
-	}
-	what := "holds another placement table"
-	if first := offers[odd[0]]; first.Placer != offers[usual].Placer {
-		what = "gives its table to another placer"
-	} else if first.Digest == offers[usual].Digest {
-		what = "asks for another number of seats"
-	}
-	return tableError(diagnosis.CauseMismatch, odd, fmt.Sprintf("%s %s than %s; give all ranks the same", g.name(odd[0]), what, g.name(usual)))
-}
-
-func tableError(cause diagnosis.Cause, ranks []int, message string) error {
-	return &Error{Cause: cause, Ranks: ranks, message: message + " (no table has changed)", causes: []error{ErrRefused}}
 }
 
 func (g *Group) writeForks(p *placer) error {

@@ -41,7 +41,3 @@ func TestAQuorumWaitsForTheAnswerOfAStruckRank(t *testing.T) {
 		succeed(t, g.Close())
 	}
 }
-
-func (g *Group) lateness(ranks ...int) *diagnosis.Verdict {
-	return &diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: ranks, Timeout: g.settings.Timeout}
-}

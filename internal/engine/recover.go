@@ -8,9 +8,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/membership"
 )
 
 // A recovery ends one epoch of the group and opens the next. Each rank lets its
@@ -18,8 +20,9 @@ import (
 // brings together make their slots, mail and links anew, so that nothing which was
 // under way, and no rank that was left out, can reach a later round.
 
-// mostMusters bounds how often a recovery starts over because another rank has gone or frozen.
-const mostMusters = 4
+// mostAttempts bounds how often a recovery starts over because another rank has left or
+// frozen. An attempt with fewer ranks than any before it starts the count anew.
+const mostAttempts = 4
 
 // Recover is collective among the ranks that go on, and makes the group work again
 // with those. It also serves on a group that is not broken, to let ranks in or out.
@@ -42,13 +45,16 @@ func (g *Group) recover(ctx context.Context, wish cluster.Wish) (err error) {
 	defer cancel(nil)
 	defer context.AfterFunc(g.life, func() { cancel(ErrClosed) })()
 	g.settle(ctx)
-	for range mostMusters {
+	for attempts, lost := 0, 0; attempts < mostAttempts; attempts++ {
 		if err = g.regroup(ctx, wish); err == nil && g.life.Err() == nil {
 			g.failure = nil
 			return nil
 		}
 		if !errors.Is(err, cluster.ErrGone) {
 			break
+		}
+		if now := len(g.member.LostRanks()); now > lost {
+			attempts, lost = 0, now
 		}
 	}
 	if g.life.Err() != nil {
@@ -71,17 +77,7 @@ func (g *Group) regroup(ctx context.Context, wish cluster.Wish) error {
 		return err
 	}
 	g.swap(func() { g.member = member })
-	// A rank that gives up leaves first, so that the others start over and do not share its error.
-	resuming, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	defer cancel()
-	stop := context.AfterFunc(ctx, func() {
-		member.Leave()
-		cancel()
-	})
-	if err = g.resume(resuming); !stop() {
-		return context.Cause(ctx)
-	}
-	return err
+	return member.SetUp(ctx, g.resume)
 }
 
 // settle lets the calls that have been made come to their end, good or bad.
@@ -113,7 +109,7 @@ func (g *Group) retire(ctx context.Context) (err error) {
 		if g.failure != nil {
 			grace = time.Millisecond
 		}
-		flushing, cancel := context.WithTimeout(ctx, grace)
+		flushing, cancel := clock.WithTimeout(ctx, grace)
 		defer cancel()
 		_ = g.network.close(flushing) // A link that fails now is about to be replaced.
 		g.monitor.stop()
@@ -129,9 +125,9 @@ func (g *Group) retire(ctx context.Context) (err error) {
 func (g *Group) unrecovered(cause error) error {
 	e := broken("", nil, diagnosis.Step{}, fmt.Sprintf("%s could not recover: %v", g.name(g.rank), cause), cause)
 	switch {
-	case errors.Is(cause, cluster.ErrExcluded):
+	case errors.Is(cause, membership.ErrExcluded):
 		e.Cause, e.Ranks = CauseExcluded, []int{g.rank}
-	case errors.Is(cause, cluster.ErrNoQuorum):
+	case errors.Is(cause, membership.ErrNoQuorum):
 		e.Cause = CausePartition
 	}
 	return e

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -20,6 +21,8 @@ type history struct {
 	UUID  string
 	// Tables is the digest of the rank's placers.
 	Tables string
+	// Shared has the numbers of its shared buffers.
+	Shared []int
 	// The next epoch counts on from the highest of each of these.
 	Next            layout.Round
 	Mappings, Lanes int
@@ -45,7 +48,7 @@ func (g *Group) resume(ctx context.Context) error {
 	if err == nil || errors.Is(err, cluster.ErrGone) {
 		return err
 	}
-	confirming, cancel := context.WithTimeout(ctx, confirmTime)
+	confirming, cancel := clock.WithTimeout(ctx, confirmTime)
 	defer cancel()
 	if g.member.Agree(confirming, nil) != nil && ctx.Err() == nil {
 		return fmt.Errorf("%w: %w", cluster.ErrGone, err)
@@ -54,8 +57,7 @@ func (g *Group) resume(ctx context.Context) error {
 }
 
 func (g *Group) reopen(ctx context.Context) (err error) {
-	bequests := g.bequests()
-	mine := history{Epoch: g.epoch, Tables: digest(bequests), Next: g.next, Mappings: g.mappings, Placers: g.placers.last}
+	mine := history{Epoch: g.epoch, Next: g.next, Mappings: g.mappings}
 	if g.device == nil {
 		err = g.openDevice()
 	} else {
@@ -64,7 +66,14 @@ func (g *Group) reopen(ctx context.Context) (err error) {
 	if err := g.member.Agree(ctx, err); err != nil {
 		return err
 	}
-	mine.UUID = g.device.Info().UUID
+	if err := g.settleChange(ctx); err != nil {
+		return err
+	}
+	bequests := g.bequests()
+	mine.UUID, mine.Tables, mine.Placers = g.device.Info().UUID, digest(bequests), g.placers.last
+	for _, d := range g.deeds() {
+		mine.Shared = append(mine.Shared, d.Number)
+	}
 	histories, err := cluster.Gather(ctx, g.member, mine)
 	if err != nil {
 		return err
@@ -72,7 +81,10 @@ func (g *Group) reopen(ctx context.Context) (err error) {
 	elder, pooled := pool(histories)
 	var own legacy
 	if elder == g.rank {
-		own = legacy{Charter: g.charter, Shared: g.deeds()}
+		// A buffer that any rank has freed is freed for all.
+		own = legacy{Charter: g.charter, Shared: slices.DeleteFunc(g.deeds(), func(d deed) bool {
+			return slices.ContainsFunc(histories, func(h history) bool { return h.Epoch == mine.Epoch && !slices.Contains(h.Shared, d.Number) })
+		})}
 		if slices.ContainsFunc(histories, func(h history) bool { return h.Tables != "" && h.Tables != mine.Tables }) {
 			own.Placers = bequests
 		}

@@ -18,7 +18,7 @@ type Shared struct {
 	deed
 	segments mapping
 	bases    mem.Span
-	// stale is set if the other ranks have freed theirs while this one was lost.
+	// stale is set if the other ranks have freed theirs, and the group has recovered since.
 	stale bool
 }
 
@@ -31,7 +31,8 @@ type deed struct {
 
 // AllocShared is collective, and gives each rank a buffer of the size that it
 // asks for. The buffer is not cleared. A rank that has come into a running group
-// first gets the buffers that the others have already, in order and by itself.
+// first gets the buffers that the others have already, in order and by itself. So does
+// a rank whose call failed, if the recovery has kept the buffer.
 func (g *Group) AllocShared(ctx context.Context, bytes int64) (*Shared, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -41,20 +42,31 @@ func (g *Group) AllocShared(ctx context.Context, bytes int64) (*Shared, error) {
 	if len(g.inherited) > 0 {
 		return g.claim(bytes)
 	}
-	if err := g.agreeIn(ctx, callAllocShared, checkBytes(bytes)); err != nil {
+	if err := g.commit(ctx, &change{offer: newOffer(callAllocShared, checkBytes(bytes))}); err != nil {
 		return nil, err
 	}
-	sizes, err := cluster.Gather(ctx, g.member, mem.Align(max(bytes, 1), g.scheduler.Granule))
-	if err != nil {
-		return nil, err
-	}
-	for _, rank := range g.member.LostRanks() {
-		sizes[rank] = slices.Max(sizes)
-	}
+	s := g.newShared(deed{Number: g.mappings + 1})
 	g.mappings++
-	s := g.newShared(deed{g.mappings, sizes})
-	if err := g.mapShared(ctx, s); err != nil {
+	err := g.collective(ctx, callAllocShared, func(ctx context.Context) (err error) {
+		if s.Sizes, err = cluster.Gather(ctx, g.member, mem.Align(max(bytes, 1), g.scheduler.Granule)); err != nil {
+			return err
+		}
+		for _, rank := range g.member.LostRanks() {
+			s.Sizes[rank] = slices.Max(s.Sizes)
+		}
+		return g.mapShared(ctx, s)
+	})
+	if err != nil {
 		return nil, errors.Join(err, g.release(s))
+	}
+	keep := func(late bool) error {
+		if late {
+			g.inherited = append(g.inherited, s)
+		}
+		return nil
+	}
+	if err := g.commit(ctx, &change{offer: newOffer(callAllocShared, nil), apply: keep, drop: func() error { return g.release(s) }}); err != nil {
+		return nil, err
 	}
 	s.Span.Bytes = bytes
 	return s, nil
@@ -117,8 +129,10 @@ func (g *Group) FreeShared(ctx context.Context, s *Shared) error {
 	err := g.release(s)
 	// Unmapping may wait for the whole GPU, so no rank that shares it may start
 	// to wait for this one meanwhile.
-	if !s.stale {
-		_ = g.agreeIn(ctx, callFreeShared, nil)
+	if !s.stale && g.unusable() == nil {
+		waiting, leave := g.enter(ctx, callFreeShared)
+		defer leave()
+		_ = g.member.Agree(waiting, nil)
 	}
 	return err
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/membership"
 	"github.com/shunter-ep/shunter/internal/plan"
 )
 
@@ -76,7 +77,7 @@ func pageMessages(t *testing.T) (messages []string) {
 		messages = append(messages, g.brokenBy(&v).Error())
 	}
 	v.Cause = diagnosis.CauseDead
-	messages = append(messages, g.lossWarning(&v), g.lossWarning(g.lateness(3)))
+	messages = append(messages, g.lossWarning(&v), g.lossWarning(&diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: []int{3}, Timeout: defaultTimeout}))
 	messages = append(messages, recoveryMessages(t)...)
 	v.Cause, v.Ranks, v.Awaited = diagnosis.CauseCancelled, []int{1}, []int{3}
 	messages = append(messages, g.brokenBy(&v).Error())
@@ -102,7 +103,7 @@ func recoveryMessages(t *testing.T) []string {
 	recovering.Wait()
 	stale := layout.Report{Verdict: layout.VerdictRefused, Round: 42}
 	stale.Letter.Header = layout.Header{Terms: layout.Terms{Kind: layout.KindCombine}, Fault: layout.Fault{Code: layout.FaultStale}}
-	outvoted := cluster.NoQuorum([]cluster.Vote{3: cluster.For}, slices.Repeat([]string{groups[0].member.Host(0)}, 4))
+	outvoted := membership.NoQuorum([]membership.Vote{3: membership.For}, slices.Repeat([]string{groups[0].member.Host(0)}, 4))
 	return []string{
 		groups[0].refused(&stale).Error(), groups[3].Recover(t.Context(), cluster.Wish{}).Error(), groups[3].unrecovered(outvoted).Error(),
 	}

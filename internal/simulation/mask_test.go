@@ -3,9 +3,9 @@ package simulation
 import (
 	"slices"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/membership"
 	"github.com/shunter-ep/shunter/internal/monitor"
 )
 
@@ -53,15 +53,15 @@ func (h host) CheckQuorum(side, leaving []int, done func(bool)) {
 }
 
 func (g *group) hasQuorum(onSide func(*rank) bool, leaving []int) bool {
-	votes := make([]cluster.Vote, len(g.ranks))
+	votes := make([]membership.Vote, len(g.ranks))
 	for number, r := range g.ranks {
 		if onSide(r) {
-			votes[number] = cluster.For
+			votes[number] = membership.For
 		} else if r.stopped && g.bereaved || slices.Contains(leaving, number) {
-			votes[number] = cluster.Void
+			votes[number] = membership.Void
 		}
 	}
-	return cluster.Quorum(votes)
+	return membership.Quorum(votes)
 }
 
 // mayGoOn reports whether the ranks that are in touch with this one have a quorum.

@@ -3,8 +3,8 @@ package simulation
 import (
 	"slices"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/membership"
 )
 
 // fate is what has become of a rank over all the recoveries of a history.
@@ -36,16 +36,16 @@ func (all fates) update(g *group, side fate) {
 // returns the one that may, if any. A side need not know of all the dead.
 func (all fates) vote(w *world) (winner fate, ok bool) {
 	for _, side := range slices.Compact(slices.Sorted(slices.Values(all))) {
-		votes := make([]cluster.Vote, len(all))
+		votes := make([]membership.Vote, len(all))
 		for rank, f := range all {
 			if f == side {
-				votes[rank] = cluster.For
+				votes[rank] = membership.For
 			} else if f == dead && (side == member || w.oneIn(2)) {
-				votes[rank] = cluster.Void
+				votes[rank] = membership.Void
 			}
 		}
 		switch {
-		case side == dead || !cluster.Quorum(votes):
+		case side == dead || !membership.Quorum(votes):
 		case ok:
 			violate("two sides go on, of ranks with the fates %v", all)
 		default:

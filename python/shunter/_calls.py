@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -159,7 +160,7 @@ class Calls:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.placers: list[Placer] = []
+        self.placers: weakref.WeakValueDictionary[int, Placer] = weakref.WeakValueDictionary()
         self.shared = SharedBuffers(group)
         self.recipe: Callable[[int, Style], Recipe] = functools.lru_cache(_RECIPES)(functools.partial(Recipe, group))
 
@@ -221,7 +222,7 @@ class Calls:
             recipe, table = self.recipe(ids.shape[1], style), 0
             if placer is not None:
                 seats = self.placers[int(placer)]
-                ids, table = seats.place(ids), seats._number
+                ids, table = seats.place(ids), seats.number
             # The caller may reuse its weights before the combine.
             kept = weights.unsqueeze(2).clone() if style.late else weights.new_empty(*ids.shape, 0)
             with self._flight(asynchronous) as flight:

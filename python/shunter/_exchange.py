@@ -65,11 +65,15 @@ def gather(calls: Calls, mine: Tensor) -> Tensor:
     return exchange(calls, mine[None], [range(calls.group.size)])
 
 
-def agree(calls: Calls, what: str, description: object) -> None:
-    """Is collective, and refuses on all ranks unless they give the same description."""
-    mine = torch.tensor([calls.group.rank, zlib.crc32(repr(description).encode())], device="cpu")
-    (first, usual), *others = gather(calls, mine).tolist()
-    if odd := [rank for rank, digest in others if digest != usual]:
+def agree(calls: Calls, what: str, description: object, notes: Sequence[int] = ()) -> dict[int, list[int]]:
+    """Is collective, and refuses on all ranks unless they give the same description.
+
+    Returns the notes of each rank that is not lost. All give equally many, and they may differ.
+    """
+    mine = torch.tensor([calls.group.rank, zlib.crc32(repr(description).encode()), *notes], device="cpu")
+    (first, usual, *_), *others = everyone = gather(calls, mine).tolist()
+    if odd := [rank for rank, digest, *_ in others if digest != usual]:
         raise RefusedError(
             f"rank {odd[0]} and rank {first} differ in {what}; nothing has changed", odd, cause="mismatch"
         )
+    return {rank: theirs for rank, _, *theirs in everyone}

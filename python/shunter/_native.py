@@ -1,5 +1,6 @@
 """The native API. The compiler traces what is here, down to the operators."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -160,10 +161,13 @@ class ExpertGroup:
 
         It is collective among those that go on. Earlier results of a dispatch can no longer be combined.
         """
-        lost = self._group.recover(survivors)
-        for placer in self._calls.placers:
-            placer.catch_up()
-        return lost
+        try:
+            return self._group.recover(survivors)
+        finally:
+            # A recovery may finish a swap or a sum of gradients even if it then fails.
+            for placer in list(self._calls.placers.values()):
+                with contextlib.suppress(ShunterError):
+                    placer.catch_up()
 
     def lost(self) -> list[int]:
         """Returns the ranks that the group goes on without."""

@@ -6,10 +6,12 @@ seats for its experts: it gets `Placer.place(ids)` as its ids, and `Placer.seats
 
 import array
 import base64
+import contextlib
 import json
 import operator
 import os
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,9 @@ from shunter._errors import ShunterError, reason_of
 from shunter._group import Group, _host_span
 
 _VERSION = 1
+# These are the numbers of each group's placers that have been collected. Freeing memory may wait for the whole GPU,
+# which a collector must not, so that is left to the group's next change of a table.
+_dropped: weakref.WeakKeyDictionary[Group, list[int]] = weakref.WeakKeyDictionary()
 
 
 def _lists(name: str, lists: Any) -> tuple[tuple[int, ...], ...]:
@@ -105,39 +110,92 @@ class Placement:
 class Placer:
     """A table at a fixed address on the group's device. A group can have many, such as one per layer.
 
-    Making one is collective. `seats_per_rank` leaves room for later tables; 0 is just enough for this one. It lasts
-    until `close`, or as long as the group.
+    Making one is collective. `seats_per_rank` leaves room for later tables; 0 is just enough for this one. The table
+    lasts as long as the Placer, or as the group if a graph has captured it.
+
+    `swap` and `step` are commits of the engine, which take effect on all survivors or on none. What the caller has
+    staged is applied with them, at once or by the `catch_up` that follows a recovery.
     """
 
     def __init__(self, group: Group, placement: Placement, seats_per_rank: int = 0) -> None:
         self._group = group
-        self._number = self._install(0, placement, seats_per_rank)
+        # It is the same on all ranks.
+        self.number = self._install(0, placement, seats_per_rank)
         self.placement, self._outdated = placement, False
         self.seats_per_rank = operator.index(seats_per_rank) or placement.seats_per_rank
         self.seats = self.seats_per_rank * group.size
+        # These follow the engine's Progress.
+        self.steps, self._applied, self.completed = 0, 0, False
+        self._staged: Callable[[], None] | None = None
+        # This is the table of the commit in progress or in doubt, or None for a step.
+        self._next: Placement | None = None
         varying = ("Tokens", "TopK", "IDs.Addr", "IDs.Bytes", "Out.Addr", "Out.Bytes")
         fields = (*(f"Placing.{name}" for name in varying), "Queue.Stream")
-        self._place = group.prepare("place", {"Placing": {"Placer": self._number}}, *fields)
+        self._place = group.prepare("place", {"Placing": {"Placer": self.number}}, *fields)
+        self._finalizer = weakref.finalize(self, _dropped.setdefault(group, []).append, self.number)
+
+    @staticmethod
+    def unclaimed(group: Group) -> Placement | None:
+        """Returns the table of a placer that a recovery has made for a call which failed. Repeating it claims that."""
+        text = _library.control("placer", Number=group.number).get("Table")
+        return Placement._parse(text) if text else None
+
+    def stage(self, apply: Callable[[], None]) -> None:
+        """Has the next commit call a function, which must not fail, and may be called again if it is interrupted."""
+        self._staged = apply
 
     def swap(self, placement: Placement) -> None:
         """Is collective, waits for the device, and replaces the table for later calls and replays of graphs.
 
         If any rank's table does not fit, or the ranks' tables differ, all raise RefusedError and keep the old one.
         """
-        self._install(self._number, placement, 0)
-        self.placement = placement
+        self._commit(placement, lambda: self._install(self.number, placement, 0))
+
+    def step(self) -> None:
+        """Is collective, and counts a step of training."""
+        step = {"Install": {"Placer": self.number, "Step": True}}
+        self._commit(None, lambda: self._group.call_and_wait("install", step))
+
+    def _commit(self, placement: Placement | None, call: Callable[[], object]) -> None:
+        with self._group.turn:
+            self._next = placement
+            try:
+                call()
+                self._apply()
+            except BaseException:
+                # An interrupt may have come after the engine's commit. A closed group has nothing to tell.
+                with contextlib.suppress(ShunterError):
+                    self.catch_up()
+                raise
+
+    def _apply(self) -> None:
+        if self._staged is not None:
+            self._staged()
+        placement, steps = self._next or self.placement, self.steps + (self._next is None)
+        self.placement, self.steps, self._applied, self.completed = placement, steps, self._applied + 1, False
+        self._staged = None
 
     def catch_up(self) -> None:
-        """Takes note of the table that a recovery has left in force, which may be one that this rank missed."""
-        table = Placement._parse(_library.control("placer", Number=self._group.number, Placer=self._number)["Table"])
-        held, wanted = (placement.ranks[self._group.rank] for placement in (self.placement, table))
-        self.placement, self._outdated = table, self._outdated or held[: len(wanted)] != wanted
+        """Applies or drops what is staged, as the engine has, and takes note of the commits that this rank missed."""
+        with self._group.turn:
+            state = _library.control("placer", Number=self._group.number, Placer=self.number)
+            table, progress = Placement._parse(state["Table"]), state["Progress"]
+            if progress["Applied"] > self._applied:
+                self._apply()
+            elif not progress["InDoubt"]:
+                self._staged = None
+            rank = self._group.rank
+            held, wanted = self.placement.ranks[rank], table.ranks[rank]
+            others = {expert for other, experts in enumerate(table.ranks) if other != rank for expert in experts}
+            untrained = progress["Steps"] != self.steps and not others.isdisjoint(wanted)
+            self._outdated = self._outdated or held[: len(wanted)] != wanted or untrained
+            self.placement, self.steps, self.completed = table, progress["Steps"], progress["Completed"]
 
     def check(self) -> None:
-        """Raises an error if the table in force expects other experts in this rank's seats than it has put there."""
+        """Raises an error if this rank's seats do not hold what the other ranks take them to."""
         if self._outdated:
             raise ShunterError(
-                "it missed a swap that changed its experts; make the seating anew on all ranks, and load them there"
+                "it missed a swap or a step that changed its experts; make the seating anew on all ranks, and load them"
             )
 
     def place(self, ids: torch.Tensor) -> torch.Tensor:
@@ -149,14 +207,11 @@ class Placer:
         group = self._group
         tokens, top_k = _checks.tensor("ids", ids, group.where, torch.int64, None, None)
         seats, size = torch.empty_like(ids), ids.nbytes
+        if group.device.is_capturing():
+            self._finalizer.detach()  # Nothing tells when the graph has gone.
         stream = group.device.raw_stream()
         _library.call(self._place(tokens, top_k, ids.data_ptr(), size, seats.data_ptr(), size, stream))
         return seats
-
-    def close(self) -> None:
-        """Waits for the device, and releases the table. No graph that uses it may be replayed afterwards."""
-        self._group.device.synchronize()
-        self._group.call("unplace", {"Placing": {"Placer": self._number}})
 
     def _install(self, number: int, placement: Placement, seats_per_rank: int) -> int:
         group, text, reason = self._group, "", ""
@@ -168,6 +223,9 @@ class Placer:
                 raise ShunterError("a graph cannot capture a change of table")
             seats_per_rank, text = _checks.count("seats_per_rank", seats_per_rank, 0), placement._text()
             group.device.synchronize()
+            dropped = _dropped.get(group, [])
+            while dropped:
+                group.call("unplace", {"Placing": {"Placer": dropped.pop()}})
         except ShunterError as error:
             seats_per_rank, reason = 0, reason_of(error)
         table, why = array.array("B", text.encode()), array.array("B", reason.encode(errors="replace"))

@@ -1,5 +1,6 @@
 """A placement table in force, and the care of the experts' tensors that goes with it."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from shunter import _checks, _exchange
 from shunter._calls import Calls
-from shunter._errors import ShunterError
+from shunter._errors import RefusedError, ShunterError
 from shunter._group import Kind
 from shunter._placement import Placement, Placer
 
@@ -15,19 +16,27 @@ from shunter._placement import Placement, Placer
 class Seating:
     """Gives every rank the same number of seats, each with a copy of an expert or nothing. ExpertGroup.seat makes one.
 
-    A rank keeps its experts in tensors whose first dimension is its seats. The methods are collective.
+    A rank keeps its experts in tensors whose first dimension is its seats. The methods are collective. If one raises
+    BrokenError, the recovery leaves all survivors with the old tensors and table or all with the new, and it is safe to
+    repeat the call after that.
     """
 
     def __init__(self, calls: Calls, name: str, experts: int, placement: Placement, seats: int | None) -> None:
         self._calls, self._group, self._name, self._experts = calls, calls.group, name, experts
         with calls.turn(Kind.DISPATCH):
             self._check_table(placement)
-        _exchange.agree(calls, "their placement tables", placement)
+        if Placer.unclaimed(calls.group) != placement:
+            _exchange.agree(calls, "their placement tables", placement)
         self._placer = Placer(calls.group, placement, 0 if seats is None else seats)
         self._all_seats = self._placer.seats
         with torch.inference_mode(False):
-            self._index = torch.tensor(len(calls.placers), device="cpu")
-        calls.placers.append(self._placer)
+            self._index = torch.tensor(self._placer.number, device="cpu")
+        calls.placers[self._placer.number] = self._placer
+        # A checkpoint that has saved the index routes by the table again in its backward pass.
+        self._index.untyped_storage().placer = self._placer  # type: ignore[attr-defined]
+        # What is staged writes to these, and must not refer to the Seating, which it would keep alive.
+        self._unfilled: list[int] = []
+        self._latest_sum = _LatestSum()
 
     @property
     def placement(self) -> Placement:
@@ -42,6 +51,11 @@ class Seating:
     def local_experts(self) -> tuple[int, ...]:
         """Has the ids of the experts in this rank's first seats. Any further seats are empty."""
         return self.placement.ranks[self._group.rank]
+
+    @property
+    def steps(self) -> int:
+        """Counts the sums of gradients that have taken effect. After a recovery it is the same on all ranks."""
+        return self._placer.steps
 
     def plan(self, counts: Tensor, replicas: int | None = None) -> Placement:
         """Returns a table that evens out the load, from how often this rank's tokens chose each expert.
@@ -73,8 +87,8 @@ class Seating:
     ) -> list[int]:
         """Puts another table in force, and moves the tensors, and the optimizer's state for them, to match.
 
-        All stay at their addresses, so graphs need no new capture. After an error nothing has changed. Returns those of
-        this rank's experts whose every copy was lost: their seats are zero, for the caller to fill.
+        All stay at their addresses, so graphs need no new capture. Returns those of this rank's experts whose every
+        copy was lost: their seats are zero, for the caller to fill.
         """
         with self._calls.turn(Kind.DISPATCH):
             self._check_table(placement)
@@ -83,57 +97,119 @@ class Seating:
                     f"the table gives a rank {placement.seats_per_rank} experts, but it has {self.seats} seats"
                 )
             moving = self._with_state(self._check_tensors(tensors), optimizer)
-        _exchange.agree(self._calls, "their placement tables or their tensors", (placement, _describe(moving)))
+        if self._placer.completed and placement == self.placement:
+            # A recovery has finished this swap, and the ranks on which it returned may not repeat it.
+            return self._take_unfilled()
+        # Seats that such a swap has left zero, without the caller's knowledge, hold no copy.
+        blank = [expert in self._unfilled for expert in self.local_experts]
+        blank += [False] * (self.seats - len(blank))
+        description = "swap", self._placer.number, placement, _describe(moving)
+        notes = _exchange.agree(self._calls, "their placement tables or their tensors", description, blank)
 
-        me, old, holders = self._group.rank, self.placement.ranks, self._holders()
+        me, holders = self._group.rank, self._holders(notes)
         targets: list[list[int]] = [[] for _ in range(self.seats)]
         coming, missing = [], []
         for rank in self._living():
             for seat, expert in enumerate(placement.ranks[rank]):
                 if expert not in holders:
                     missing += [expert] if rank == me else []
-                elif old[rank][seat : seat + 1] != (expert,):
+                elif (rank, seat) not in holders[expert]:
                     source, its_seat = self._nearest(holders[expert], rank)
                     targets[its_seat] += [rank] if source == me else []
                     coming += [(source, its_seat, seat)] if rank == me else []
         # All arrives before anything changes, since a rank may die meanwhile.
         arrivals = [_exchange.exchange(self._calls, tensor, targets) for tensor in moving]
-        self._placer.swap(placement)
+        mine, unfilled, inference = placement.ranks[me], self._unfilled, torch.is_inference_mode_enabled()
         filled = [seat for _, _, seat in sorted(coming)]
-        empty = [*map(self.local_experts.index, missing), *range(len(self.local_experts), self.seats)]
-        with torch.no_grad():
-            for tensor, arrived in zip(moving, arrivals, strict=True):
-                tensor[filled], tensor[empty] = arrived, 0
-        return missing
+        empty = [*map(mine.index, missing), *range(len(mine), self.seats)]
+
+        def apply() -> None:
+            with torch.inference_mode(inference), torch.no_grad():
+                for tensor, arrived in zip(moving, arrivals, strict=True):
+                    tensor[filled], tensor[empty] = arrived, 0
+            unfilled[:] = missing
+
+        self._placer.stage(apply)
+        self._placer.swap(placement)
+        return self._take_unfilled()
 
     def sum_gradients(self, parameters: Iterable[Tensor]) -> None:
-        """Gives every copy of an expert the sum of their gradients, to the same bits. Call it once before each step."""
-        holders = self._holders()
-        if all(len(copies) == 1 for copies in holders.values()):
-            return
+        """Gives every copy of an expert the sum of their gradients, to the same bits. Call it before each step.
+
+        It does nothing to gradients that it has summed already.
+        """
         with self._calls.turn(Kind.DISPATCH):
-            gradients = [tensor.grad for tensor in self._check_tensors(parameters) if tensor.grad is not None]
-        _exchange.agree(self._calls, "their gradients' shapes", _describe(gradients))
+            trained = [tensor for tensor in self._check_tensors(parameters) if tensor.grad is not None]
+            gradients = [tensor.grad for tensor in trained if tensor.grad is not None]
+        if self._summed_already(trained, gradients):
+            return
+        holders, latest = self._holders(), self._latest_sum
         shared = {seat: holders[expert] for seat, expert in enumerate(self.local_experts) if len(holders[expert]) > 1}
         targets = [[rank for rank, _ in shared.get(seat, ())] for seat in range(self.seats)]
         order = [seat for _, seat in sorted((copy, seat) for seat, copies in shared.items() for copy in copies)]
-        for gradient in gradients:
+        totals = []
+        for gradient in gradients if any(len(copies) > 1 for copies in holders.values()) else ():
             arrived = _exchange.exchange(self._calls, gradient, targets)
             for seat in shared:
                 total = torch.zeros_like(gradient[seat], dtype=torch.promote_types(gradient.dtype, torch.float32))
                 for index in (index for index, owner in enumerate(order) if owner == seat):
                     total += arrived[index]
-                gradient[seat] = total
+                totals.append((gradient, seat, total.to(gradient.dtype)))
+        staged, writing = _Versions(gradients), False
+
+        def apply() -> None:
+            nonlocal writing
+            # The caller may have cleared the gradients between the error and the recovery.
+            if writing := writing or staged.match(gradients):
+                with torch.no_grad():
+                    for gradient, seat, total in totals:
+                        gradient[seat] = total
+                latest.note(gradients)
+            latest.parameters = _Versions(trained)
+
+        self._placer.stage(apply)
+        self._placer.step()
+
+    def _summed_already(self, parameters: list[Tensor], gradients: list[Tensor]) -> bool:
+        """Reports whether a call of sum_gradients repeats the last one, and refuses one that would set copies apart."""
+        summed, completed = self._latest_sum.has(gradients), self._placer.completed
+        if completed and summed is not False:
+            # A recovery has finished this sum, and the ranks on which it returned may not repeat it.
+            return True
+        stepped = completed and not self._latest_sum.parameters.match(parameters)
+        description = "sum", self._placer.number, _describe(gradients)
+        notes = _exchange.agree(
+            self._calls,
+            "their seatings or their gradients' shapes",
+            description,
+            [-1 if summed is None else summed, stepped],
+        )
+        sharing = sorted({rank for copies in self._holders().values() if len(copies) > 1 for rank, _ in copies})
+        for column, what, advice in (
+            (0, "has summed these gradients already", "start the step anew on all ranks"),
+            (1, "has stepped since the sum that a recovery finished", "their copies differ, so load the experts again"),
+        ):
+            did, did_not = ([rank for rank in sharing if notes[rank][column] == value] for value in (1, 0))
+            if did and did_not:
+                raise RefusedError(
+                    f"rank {did[0]} {what}, but rank {did_not[0]} has not; {advice}", did_not, cause="mismatch"
+                )
+        return {notes[rank][0] for rank in sharing or notes} - {-1} == {1}
+
+    def _take_unfilled(self) -> list[int]:
+        missing, self._unfilled[:] = self._unfilled[:], []
+        return missing
 
     def _living(self) -> list[int]:
         return sorted(set(range(self._group.size)).difference(self._group.lost()))
 
-    def _holders(self) -> dict[int, list[tuple[int, int]]]:
-        """Returns the rank and the seat of each expert's living copies, by ascending rank."""
+    def _holders(self, blank: dict[int, list[int]] | None = None) -> dict[int, list[tuple[int, int]]]:
+        """Returns the rank and the seat of each expert's living copies, by ascending rank, without the blank seats."""
         holders: dict[int, list[tuple[int, int]]] = {}
         for rank in self._living():
             for seat, expert in enumerate(self.placement.ranks[rank]):
-                holders.setdefault(expert, []).append((rank, seat))
+                if blank is None or not blank[rank][seat]:
+                    holders.setdefault(expert, []).append((rank, seat))
         return holders
 
     def _nearest(self, copies: list[tuple[int, int]], rank: int) -> tuple[int, int]:
@@ -170,6 +246,46 @@ class Seating:
         # What has no dimensions, such as a count of steps, is the same for all experts.
         followers = [value for state in states for value in state.values() if isinstance(value, Tensor) and value.dim()]
         return self._check_tensors([*tensors, *followers])
+
+
+class _Versions:
+    """Tells whether tensors are the same as before, and have not been written to through PyTorch."""
+
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+        self._marks = [(weakref.ref(tensor), tensor._version) for tensor in tensors]
+
+    def match(self, tensors: Sequence[Tensor]) -> bool:
+        return len(tensors) == len(self._marks) and all(
+            earlier() is tensor and version == tensor._version
+            for (earlier, version), tensor in zip(self._marks, tensors, strict=True)
+        )
+
+
+class _LatestSum:
+    """What the latest sum of gradients has left behind."""
+
+    def __init__(self) -> None:
+        self.parameters, self._gradients = _Versions(), _Versions()
+        # The replay of a graph changes these, but no version.
+        self._norms: list[Tensor] = []
+
+    def note(self, gradients: list[Tensor]) -> None:
+        self._gradients, self._norms = _Versions(gradients), list(map(_norm, gradients))
+
+    def has(self, gradients: list[Tensor]) -> bool | None:
+        """Reports whether the gradients are as it left them. For zeros that cannot be told, and it returns None."""
+        if not (gradients and self._gradients.match(gradients)):
+            return False
+        if not all(map(torch.equal, map(_norm, gradients), self._norms)):
+            return False
+        return any(norm.any() for norm in self._norms) or None
+
+
+def _norm(gradient: Tensor) -> Tensor:
+    """Returns the bits of each seat's norm, so that a NaN equals itself."""
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    norms: Tensor = torch.linalg.vector_norm(gradient.detach().reshape(len(gradient), -1), dim=1, dtype=wide)
+    return norms.view(torch.uint8)
 
 
 def _describe(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:

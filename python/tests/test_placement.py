@@ -1,10 +1,12 @@
 """Placement tables, and the step that turns ids into seats."""
 
+import gc
+
 import pytest
 import torch
 from ranks import variables
 
-from shunter import RefusedError, ShunterError, _group
+from shunter import RefusedError, ShunterError, _group, _library
 from shunter._placement import Placement, Placer
 
 
@@ -47,21 +49,24 @@ def test_seats_follow_the_table_in_force(rank):
     placer = Placer(group, first, seats_per_rank=4)
     ids = (torch.arange(210, device=group.where) % 7 - 1).view(70, 3)
 
-    def check(table, seats):
+    def check(table, placer):
+        seats = placer.place(ids)
         experts = [e for held in table.ranks for e in (*held, *[-2] * (4 - len(held)))]
         assert torch.equal(torch.tensor([*experts, -1])[seats.cpu()], ids.cpu())
         assert len(seats.unique()) == 1 + sum(map(len, table.ranks)) and placer.placement == table
 
     assert placer.seats == 16 and placer.place(ids[:0]).shape == (0, 3)
-    check(first, placer.place(ids))
+    check(first, placer)
     for phrase, odd in (("holds another placement table", first), ("must be a Placement, not str", "table.json")):
         with pytest.raises(RefusedError, match=phrase) as caught:
             placer.swap(odd if rank.number == 2 else second)
         assert caught.value.ranks == (2,)
-        check(first, placer.place(ids))
+        check(first, placer)
     placer.swap(second)
-    check(second, placer.place(ids))
-    placer.close()
-    with pytest.raises(ShunterError, match="was freed"):
-        placer.place(ids)
+    check(second, placer)
+    number = placer.number
+    del placer, caught
+    gc.collect()
+    assert Placer(group, first).number == number + 1
+    assert "Table" not in _library.control("placer", Number=group.number, Placer=number)
     group.close()
