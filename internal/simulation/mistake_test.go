@@ -17,6 +17,26 @@ type mistake struct {
 
 var mistakes = []mistake{
 	{
+		"leaving a change half done", "membership/commit.go",
+		"s.Apply = s.Ended != ID{} && l.log.latestWith(rank) == s.Ended", "s.Apply = false",
+	},
+	{
+		"applying a change before a quorum is ready", "membership/commit.go",
+		"awaited == nil || c.quorumIsReady(ranks)", "true",
+	},
+	{
+		"not watching the ranks of a recovery", "membership/coordinator.go",
+		"case len(frozen) > 0, parts > 0 &&", "case parts > 0 &&",
+	},
+	{
+		"waiting twice for a frozen rank", "membership/probe.go",
+		"patience = glance", "patience = Silence",
+	},
+	{
+		"going on without a quorum", "membership/decide.go",
+		"case quorum:", "case true:",
+	},
+	{
 		"trusting write order", "proxy/receive.go",
 		"return s.total > 0 && s.count == s.total", "return s.total > 0",
 	},

@@ -5,10 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"runtime"
 	"slices"
-	"sync"
-	"sync/atomic"
 	"testing"
 )
 
@@ -34,35 +31,13 @@ func TestHistories(t *testing.T) {
 		}
 		return
 	}
-	seeds := uint64(2000)
-	if long {
-		seeds = 100_000
-	}
-	var next, failures atomic.Uint64
-	var workers sync.WaitGroup
-	tallies := make([]map[string]int, runtime.GOMAXPROCS(0))
-	for i := range tallies {
-		memory, seen := newMemory(t), map[string]int{}
-		tallies[i] = seen
-		workers.Go(func() {
-			for seed := next.Add(1); seed <= seeds && failures.Load() < 10; seed = next.Add(1) {
-				if _, err := (history{seed: seed}).play(memory, seen); err != nil {
-					t.Error(err)
-					failures.Add(1)
-				}
-			}
-		})
-	}
-	workers.Wait()
-	for _, milestone := range milestones {
-		total := 0
-		for _, seen := range tallies {
-			total += seen[milestone]
+	playSeeds(t, milestones, func(seen map[string]int) func(uint64) error {
+		memory := newMemory(t)
+		return func(seed uint64) error {
+			_, err := history{seed: seed}.play(memory, seen)
+			return err
 		}
-		if t.Logf("%9d  %s", total, milestone); total == 0 && !t.Failed() {
-			t.Errorf("no history has met %q", milestone)
-		}
-	}
+	})
 }
 
 func TestOneSeedGivesOneHistory(t *testing.T) {

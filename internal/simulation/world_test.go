@@ -55,11 +55,16 @@ func (w *world) runUntil(over func() bool, limit time.Duration) {
 		if len(w.agenda) == 0 || w.now > end {
 			violate("the group hangs")
 		}
-		e := heap.Pop(&w.agenda).(*event)
-		w.now = e.at
-		e.do()
+		w.step()
 	}
 	w.agenda = nil
+}
+
+// step does the next event.
+func (w *world) step() {
+	e := heap.Pop(&w.agenda).(*event)
+	w.now = e.at
+	e.do()
 }
 
 // note adds something that a rank has done or met to the history.

@@ -1,0 +1,42 @@
+package simulation
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+)
+
+// playSeeds plays histories on all cores, and requires that each milestone is met by some.
+// newPlayer is called once for each core, with the tally in which its histories count.
+func playSeeds(t *testing.T, milestones []string, newPlayer func(seen map[string]int) func(seed uint64) error) {
+	seeds := uint64(2000)
+	if long {
+		seeds = 100_000
+	}
+	var next, failures atomic.Uint64
+	var workers sync.WaitGroup
+	tallies := make([]map[string]int, runtime.GOMAXPROCS(0))
+	for i := range tallies {
+		tallies[i] = map[string]int{}
+		play := newPlayer(tallies[i])
+		workers.Go(func() {
+			for seed := next.Add(1); seed <= seeds && failures.Load() < 10; seed = next.Add(1) {
+				if err := play(seed); err != nil {
+					t.Error(err)
+					failures.Add(1)
+				}
+			}
+		})
+	}
+	workers.Wait()
+	for _, milestone := range milestones {
+		total := 0
+		for _, seen := range tallies {
+			total += seen[milestone]
+		}
+		if t.Logf("%9d  %s", total, milestone); total == 0 && !t.Failed() {
+			t.Errorf("no history has met %q", milestone)
+		}
+	}
+}
