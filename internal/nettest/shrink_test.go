@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/mem"
 	"github.com/shunter-ep/shunter/internal/plan"
@@ -51,14 +52,28 @@ func remain(ctx context.Context, tell func(event)) error {
 
 func TestAtMostOneSideMasksTheOtherAfterARecovery(t *testing.T) {
 	t.Parallel()
-	for name, c := range map[string]struct{ hosts, masking []int }{
+	for name, c := range map[string]struct {
+		hosts, masking []int
+		// broken has TCP give up within 2 s, long before the deadline.
+		broken bool
+	}{
 		"rank 0 resigns to the side that wins the tie": {hosts: []int{0, 0, 1}, masking: []int{1}},
 		"rank 0 resigns to the other side":             {hosts: []int{1, 0, 1}},
+		"the connections break":                        {hosts: []int{0, 0, 1}, masking: []int{1}, broken: true},
+		"a broken connection proves no death":          {hosts: []int{1, 0, 1}, broken: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			network := testenv.Network(t, 2)
 			j := &job{t: t, env: "SHUNTER_TIMEOUT=4s", wanted: "nothing", ranks: make([]survivor, len(c.hosts))}
+			if c.broken {
+				j.env = "SHUNTER_TIMEOUT=8s"
+				for _, host := range network {
+					if out, err := host.Command(t.Context(), "sh", "-c", "echo 2 >/proc/sys/net/ipv4/tcp_retries2").CombinedOutput(); err != nil {
+						testenv.Need(t, false, "cannot shorten TCP's retries in a network namespace: "+string(out))
+					}
+				}
+			}
 			for _, host := range c.hosts {
 				j.hosts = append(j.hosts, network[host])
 			}
@@ -70,6 +85,8 @@ func TestAtMostOneSideMasksTheOtherAfterARecovery(t *testing.T) {
 			for rank := 1; rank < len(j.ranks); rank++ {
 				if e := j.next(rank); (e.Refused == "") != slices.Contains(c.masking, rank) {
 					t.Errorf("only the ranks %v were to go on, but rank %d reports %+v", c.masking, rank, e)
+				} else if c.broken && e.Refused != "" && e.Refused != diagnosis.CauseDead {
+					t.Errorf("the connections of rank %d have not broken: %+v", rank, e)
 				}
 			}
 		})

@@ -65,7 +65,7 @@ func (g *group) pause() {
 func (g *group) pauseJob() {
 	length := g.upTo(5 * timeout)
 	for _, r := range g.live {
-		g.after(g.delay(r.tempo), func() { r.pauseFor(length + g.upTo(500*time.Millisecond)) })
+		g.after(g.delay(r.tempo), func() { r.pauseFor(length + g.upTo(800*time.Millisecond)) })
 	}
 	switch {
 	case length < 2*timeout:
