@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/cli"
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
@@ -77,7 +78,7 @@ func (e *exam) timeout() time.Duration { return cmp.Or(e.settings.Timeout, time.
 // whose versions or settings differ still meet.
 func (e *exam) join(ctx context.Context) (err error) {
 	e.progress("waiting for %s", cli.Count(e.launcher.Size, "rank"))
-	ctx, cancel := context.WithTimeout(ctx, e.timeout())
+	ctx, cancel := clock.WithTimeout(ctx, e.timeout())
 	defer cancel()
 	e.member, err = cluster.Join(ctx, cluster.Config{
 		Rank: e.launcher.Rank, Size: e.launcher.Size, Addr: e.launcher.Addr, Secret: e.getenv("SHUNTER_SECRET"), Getenv: e.getenv,

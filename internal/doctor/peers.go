@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
@@ -78,7 +79,7 @@ func (e *exam) checkPeers(ctx context.Context, g *engine.Group) error {
 		}
 		if from := node[(topology.Local[self]+step)%len(node)]; step < len(node) && segments[from] != nil {
 			l := link{Kind: peerKind, From: from, To: self, FromPort: "GPU " + infos[from].BusID, ToPort: "GPU " + infos[self].BusID}
-			limited, cancel := context.WithTimeout(ctx, e.timeout())
+			limited, cancel := clock.WithTimeout(ctx, e.timeout())
 			rate, err := copyRate(limited, gpu, own.Addr().Add(e.peerBytes), segments[from].Addr(), e.peerBytes)
 			cancel()
 			l.GBps, l.Error = rate, e.describe(err)

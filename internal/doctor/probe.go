@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/transport"
 )
 
@@ -80,7 +81,7 @@ func (p *prober) burst(ctx context.Context, peer, rail int, bytes int64) error {
 	p.bursts++
 	tag := p.bursts % answerBit
 	w := transport.Write{Peer: peer, Rail: rail, Dst: transport.Place{Offset: pieceBytes}, Bytes: min(bytes, pieceBytes), Tag: tag}
-	pieces, heard := bytes/w.Bytes, time.Now()
+	pieces, heard := bytes/w.Bytes, clock.Now()
 	for posted, answered := int64(0), int64(0); answered < pieces; {
 		for ; posted < pieces; posted++ {
 			if err := p.Write(w); errors.Is(err, transport.ErrFull) {
@@ -94,13 +95,13 @@ func (p *prober) burst(ctx context.Context, peer, rail int, bytes int64) error {
 			case event.Kind == transport.Failed && event.Rail == rail:
 				return event.Err
 			case event.Kind == transport.Arrived && event.Tag == tag|answerBit:
-				answered, heard = answered+1, time.Now()
+				answered, heard = answered+1, clock.Now()
 			}
 		}
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if time.Since(heard) > p.patience {
+		if clock.Since(heard) > p.patience {
 			return fmt.Errorf("a write of %d bytes got no answer in %v", w.Bytes, p.patience)
 		}
 	}

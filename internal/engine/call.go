@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/round"
@@ -210,7 +211,7 @@ func (g *Group) sync(ctx context.Context, stream device.Stream) error {
 // Nor does it wait for another goroutine's call. It leaves a refusal to that call,
 // and returns what is known of any other failure.
 func (g *Group) Check() error {
-	for start := time.Now(); !g.mu.TryLock(); time.Sleep(time.Millisecond) {
+	for start := clock.Now(); !g.mu.TryLock(); time.Sleep(time.Millisecond) {
 		var verdict *Error
 		g.swap(func() { verdict = g.monitor.verdict.Load() })
 		switch {
@@ -218,7 +219,7 @@ func (g *Group) Check() error {
 			return verdict
 		case !g.Troubled():
 			return nil
-		case time.Since(start) > checkGrace:
+		case clock.Since(start) > checkGrace:
 			return g.undiagnosed()
 		}
 	}

@@ -15,6 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -127,7 +128,7 @@ func (r *recorder) stop() {
 
 // readRecorder returns a copy of the flight recorder, or of a type that leads it.
 func readRecorder[T layout.Recorder | layout.Totals](g *Group) (*T, error) {
-	r, late := &g.recorder, time.After(readTime)
+	r, late := &g.recorder, clock.After(readTime)
 	busy := fmt.Errorf("the rank's own stream was busy for %v", readTime)
 	select {
 	case r.reading <- struct{}{}:

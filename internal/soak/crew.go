@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/cli"
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/launch"
@@ -97,7 +98,7 @@ func (c *crew) run(ctx context.Context, j *job, groups []*engine.Group) error {
 	}
 	if ended {
 		// A launcher may end all ranks as soon as one fails, so rank 0 prints first.
-		last, cancel := context.WithTimeout(ctx, grace)
+		last, cancel := clock.WithTimeout(ctx, grace)
 		defer cancel()
 		_ = launch.Each(len(groups), func(i int) error { return groups[i].Member().Agree(last, nil) })
 	}
@@ -120,15 +121,15 @@ func (c *crew) watch(ctx context.Context) (ended bool, err error) {
 	patience := 2*max(c.settings.Timeout, c.settings.SetUpTimeout) + grace
 	ticker := time.NewTicker(patience / 16)
 	defer ticker.Stop()
-	for beats, since := int64(0), time.Now(); ; {
+	for beats, since := int64(0), clock.Now(); ; {
 		select {
 		case err := <-done:
 			return true, err
 		case <-ticker.C:
 		}
 		if now := c.beats.Load(); now != beats {
-			beats, since = now, time.Now()
-		} else if time.Since(since) > patience {
+			beats, since = now, clock.Now()
+		} else if clock.Since(since) > patience {
 			break
 		}
 	}

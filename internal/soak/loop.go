@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/shm"
 )
@@ -78,7 +78,7 @@ func (r *rank) setUp(ctx context.Context) error {
 
 // round plays a round and notes its result. It reports whether the rank can go on.
 func (r *rank) round(ctx context.Context, x *recipe) bool {
-	c, start := r.crew, time.Now()
+	c, start := r.crew, clock.Now()
 	if r == c.ranks[0] {
 		c.begun.Store(int64(x.number))
 		defer c.meter.Step()
@@ -93,7 +93,7 @@ func (r *rank) round(ctx context.Context, x *recipe) bool {
 	switch {
 	case wrong != "":
 		note(wrongResult, wrong)
-	case err != nil && time.Since(start) >= c.settings.Timeout:
+	case err != nil && clock.Since(start) >= c.settings.Timeout:
 		note(hang, err)
 	case err != nil:
 		note(callError, err)
@@ -118,10 +118,10 @@ func (r *rank) meet(ctx context.Context, usable bool) (sound bool, err error) {
 	c := r.crew
 	if !usable {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, grace)
+		ctx, cancel = clock.WithTimeout(ctx, grace)
 		defer cancel()
 	}
-	start := time.Now()
+	start := clock.Now()
 	all, err := cluster.Gather(ctx, r.Member(), r.found)
 	c.beats.Add(1)
 	c.mu.Lock()
@@ -129,7 +129,7 @@ func (r *rank) meet(ctx context.Context, usable bool) (sound bool, err error) {
 	if err != nil {
 		if usable {
 			f := failure{callError, r.found.Rounds, fmt.Sprintf("after round %d, rank %d could not meet the others: %v", r.found.Rounds, r.Rank(), err)}
-			if time.Since(start) >= c.settings.Timeout {
+			if clock.Since(start) >= c.settings.Timeout {
 				f.Kind = hang
 			}
 			r.found.Failures = append(r.found.Failures, f)
