@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/diagnosis"
@@ -169,14 +170,14 @@ func (g *Group) Close() error {
 	}
 	defer g.mu.Unlock()
 	// A copy holds memoryMu for as long as the waits that are queued before it.
-	defer time.AfterFunc(closeGrace, g.abort).Stop()
+	defer clock.AfterFunc(closeGrace, g.abort).Stop()
 	g.memoryMu.Lock()
 	defer g.memoryMu.Unlock()
 	if g.closed {
 		return nil
 	}
 	g.closed = true
-	ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
+	ctx, cancel := clock.WithTimeout(context.Background(), closeGrace)
 	defer cancel()
 	if g.device != nil && !g.retired {
 		g.device.Stop(ctx)

@@ -39,6 +39,12 @@ func (h host) SafePointsPassed() uint64 {
 // CheckQuorum can prove the death of a rank that was killed, and of no other.
 func (h host) CheckQuorum(side, leaving []int, done func(bool)) {
 	r, g := h.r, h.r.g
+	for _, other := range g.live {
+		// A masked rank that has not answered the poll says so when it is asked.
+		if other.masked.Has(other.number) && !other.stopped && other.side == r.side {
+			leaving = append(leaving, other.number)
+		}
+	}
 	ok := g.hasQuorum(func(other *rank) bool { return slices.Contains(side, other.number) }, leaving)
 	var answer func()
 	answer = func() {
