@@ -56,6 +56,7 @@ var operations = map[string]operation{
 	"count":    count,
 	"dispatch": dispatch,
 	"combine":  combine,
+	"sum":      sumInstead,
 	"receive":  receive,
 	"refuse":   refuse,
 	"sync":     syncStream,
@@ -179,6 +180,14 @@ func (a *arguments) conclude(ctx context.Context, g *group, sent engine.Sent, er
 		_ = g.Receive(ctx, sent.Serial, a.Queue.Stream)
 	}
 	return sent.Serial, err
+}
+
+// sumInstead returns 1 if the combine will sum its addends itself.
+func sumInstead(_ context.Context, g *group, a *arguments) (uint64, error) {
+	if summing, err := g.SumInstead(a.Serial, a.Combine.Out, a.Combine.Biases); !summing {
+		return 0, err
+	}
+	return 1, nil
 }
 
 func receive(ctx context.Context, g *group, a *arguments) (uint64, error) {

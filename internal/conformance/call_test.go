@@ -26,7 +26,9 @@ type livePlan struct {
 	route
 	// input has the ids or the mask, and counts what a mask cannot say.
 	input, counts *buffer
-	home, away    *buffer
+	// mask is the one beside the ids.
+	mask       *buffer
+	home, away *buffer
 	// calls counts those that have been prepared, each with other rows.
 	calls int
 }
@@ -88,6 +90,9 @@ func (r *rank) routeInputs(p *livePlan) {
 	if !p.Masked {
 		p.input = c.buffer("IDs", p.tokens, p.TopK, 8)
 		copy(view[int64](p.input), p.IDs[r.Rank()])
+		if p.MaskBeside {
+			c.maskBesideIDs()
+		}
 		return
 	}
 	p.input = c.buffer("Mask", p.tokens, r.Size(), 1)
@@ -102,7 +107,7 @@ func (p *livePlan) routingArgument() engine.Routing {
 	if p.Masked {
 		return engine.Routing{Mask: p.input.span(), ExpertCounts: p.counts.span()}
 	}
-	return engine.Routing{IDs: p.input.span()}
+	return engine.Routing{IDs: p.input.span(), Mask: p.mask.span(), ExpertCounts: p.counts.span()}
 }
 
 // count counts a plan with exact sizing, and checks the sizes.
@@ -155,7 +160,7 @@ func (r *rank) newCall(p *livePlan, kind string) *call {
 	c := &call{r: r, p: p, route: p.route, name: fmt.Sprintf("%s of the plan with seed %d", kind, p.Seed), seed: p.Seed<<16 + uint64(p.calls)}
 	// Choices that move buffers stay the same when only the seed changes.
 	c.random = rand.New(rand.NewPCG(uint64(p.calls+p.Tokens+p.Hidden), uint64(r.Rank())))
-	c.buffers = []*buffer{p.input, p.counts, p.home, p.away}
+	c.buffers = []*buffer{p.input, p.counts, p.mask, p.home, p.away}
 	return c
 }
 

@@ -61,6 +61,9 @@ var topics = []topic{
 	random("by-expert", func(_ *rapid.T, x *exchange) { plainly(x); x.ByExpert = true }),
 	random("capacity", func(t *rapid.T, x *exchange) { plainly(x); x.Capacity, x.ByExpert = true, !seldom(t) }),
 	random("masks", func(t *rapid.T, x *exchange) { x.Masked, x.TopK = true, pick(t, 2, 8, 64) }),
+	random("masks-beside-ids", func(_ *rapid.T, x *exchange) { x.Masked, x.ByExpert, x.MaskBeside = false, false, true }),
+	{"stray-tokens", testStrayTokens},
+	{"addends", testAddends},
 	random("scales", func(t *rapid.T, x *exchange) { x.Cast, x.ScaleWords = layout.CastNone, pick(t, 1, 2, 23, 56, 224) }),
 	random("casts", func(t *rapid.T, x *exchange) {
 		x.Cast = pick(t, layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0)

@@ -26,6 +26,8 @@ type exchange struct {
 	Masked, MaskCounts, ByExpert bool      `json:",omitzero"`
 	Align                        int       `json:",omitzero"`
 	Tree                         plan.Tree `json:",omitzero"`
+	// MaskBeside gives the ids a mask and counts, and in place of -1 choices that the mask leaves out.
+	MaskBeside bool `json:",omitzero"`
 	// Capped states a cap under exact sizing too. Strided fixes the stride between
 	// experts, and Tight gives each output only the rows that it needs.
 	Capacity, Capped, Strided, Tight bool `json:",omitzero"`

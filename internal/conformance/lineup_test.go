@@ -103,7 +103,7 @@ func emulatorLineups(p path) []lineup {
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "masks"},
 		{"3,1-faulty", threeOne, 2, brief + " sides changed-ids"},
-		{"3x2-least-heap", threeByTwo, 2, "basic mixed types"},
+		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends"},
 	}
 }
 

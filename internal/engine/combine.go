@@ -36,6 +36,11 @@ type Combine struct {
 	IDs mem.Span
 	// Biases are rows like Out, from which the sums start.
 	Biases [2]mem.Span
+	// Addends, if not 0, leaves the last sum of a split call to the caller, whose biases
+	// may not be ready when the receive half runs. Out then gets that many times its
+	// rows: each token's first addend, then each one's second, with zeros where it has
+	// no more. SumInstead takes that back.
+	Addends int
 
 	// Sided also sums InSide, which is shaped as a dispatch's OutWeights, into
 	// OutSide, with a float32 per token and choice. By rank, OwnSide takes each
@@ -91,29 +96,72 @@ func (m *Combine) check(p *Plan, terms *layout.Terms) error {
 		return errors.New("its plan sums at the experts' ranks, so it takes no ids; choices can only be dropped with late weights")
 	case terms.Has(layout.Masked) && m.Sided:
 		return errors.New("a plan that is made from a mask has no choices to sum values for")
+	case m.Addends != 0 && (!m.Split || m.Weights != none || m.Biases != [2]mem.Span{} || m.Element != layout.ElementBF16):
+		return errors.New("only a split call on BF16 without late weights and biases can keep its addends")
+	case m.Addends != 0 && (m.Addends < mostAddends(p.group, terms) || m.Addends > layout.MaxTopK):
+		return fmt.Errorf("it has room for %d addends, but needs from %d to %d", m.Addends, mostAddends(p.group, terms), layout.MaxTopK)
 	}
 	return nil
+}
+
+// mostAddends returns the number of terms that the last sum of a token can have.
+func mostAddends(g *Group, terms *layout.Terms) int {
+	switch topK := int(terms.TopK); {
+	case terms.Has(layout.SumNodes):
+		return min(topK, int(g.tables.Nodes))
+	case terms.Has(layout.SumRanks):
+		return min(topK, g.Size())
+	default:
+		return topK
+	}
+}
+
+// SumInstead has a combine that would keep its addends add them to the biases, into
+// out. It reports false, and changes nothing, if the receive half has been started.
+func (g *Group) SumInstead(serial uint64, out mem.Span, biases [2]mem.Span) (bool, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	c := &g.calls[serial%2]
+	if c.Serial != serial || !c.pending || c.Addends == 0 {
+		return false, nil
+	}
+	var need needs
+	summing := c.Call
+	summing.Addends = 0
+	if bindSum(&summing, out, biases, &need); need.err == nil {
+		c.Call = summing
+	}
+	return need.err == nil, need.err
+}
+
+// bindSum puts the output and the biases in a call, and returns the output's size.
+func bindSum(c *layout.Call, out mem.Span, biases [2]mem.Span, need *needs) int64 {
+	size := c.Terms().Element.Bytes()
+	bytes := int64(c.Plan.Tokens) * int64(c.Terms().RowBytes) * int64(max(c.Addends, 1))
+	c.Out = need.span("the output rows", out, bytes, size)
+	for i, bias := range biases {
+		if bias != (mem.Span{}) {
+			c.Biases[i] = need.span("the bias", bias, bytes, size)
+		}
+	}
+	return bytes
 }
 
 func (m *Combine) bind(g *Group, c *call, need *needs) {
 	terms, size := c.Terms(), m.Element.Bytes()
 	bytes := size * int64(m.Hidden)
-	inBytes, outBytes := c.Plan.MaxRows*bytes, int64(c.Plan.Tokens)*bytes
+	inBytes := c.Plan.MaxRows * bytes
 	choices := int64(c.Plan.Tokens) * int64(terms.TopK)
 	c.Hidden, terms.RowBytes, terms.Element = int32(m.Hidden), int32(bytes), m.Element
 	terms.Flags |= layout.Weighted.If(m.Weighted)
 	c.In = need.span("the experts' rows", m.In, inBytes, size)
-	c.Out = need.span("the output rows", m.Out, outBytes, size)
+	c.Addends = int32(m.Addends)
+	outBytes := bindSum(&c.Call, m.Out, m.Biases, need)
 	need.apart(c.In, c.Out, inBytes, outBytes)
 	c.RowWeights = optional[float32](need, "the rows' weights", m.RowWeights, c.Plan.MaxRows)
 	c.Weights = optional[float32](need, "the weights", m.Weights, choices)
 	c.IDs = optional[int64](need, "the ids", m.IDs, choices)
 	c.Waited = optional[int64](need, "the waiting times", m.Waited, int64(g.Size()))
-	for i, bias := range m.Biases {
-		if bias != (mem.Span{}) {
-			c.Biases[i] = need.span("the bias", bias, outBytes, size)
-		}
-	}
 	if m.Sided {
 		terms.Flags |= layout.Sided
 		c.Options = layout.OwnSide.If(m.OwnSide)

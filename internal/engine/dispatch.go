@@ -100,7 +100,7 @@ func (d *Dispatch) bindRouting(p *Plan, c *call, need *needs) {
 	case d.Route && !p.shape.Capacity:
 		need.fail(errors.New("only a plan with capacity sizing can be routed by its dispatch"))
 	case d.Route:
-		d.Routing.bind(c, need)
+		d.Routing.bind(c, p.group.Size(), need)
 	case !p.routed:
 		need.fail(errors.New("its plan has no routing yet"))
 	}

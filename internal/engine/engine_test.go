@@ -96,7 +96,10 @@ func alone(t *testing.T, shape plan.Shape) (*Group, *Plan, Dispatch, Combine) {
 	p, err := g.NewPlan(shape)
 	must(err)
 	p.Home, p.Away = alloc(p.HomeBytes()), alloc(p.AwayBytes())
-	d := Dispatch{Route: true, Routing: Routing{IDs: alloc(16), Mask: alloc(2)}, In: alloc(64), Out: alloc(64), RowBytes: 16}
+	d := Dispatch{Route: true, Routing: Routing{IDs: alloc(16)}, In: alloc(64), Out: alloc(64), RowBytes: 16}
+	if shape.Masked {
+		d.Routing = Routing{Mask: alloc(2)}
+	}
 	m := Combine{In: d.Out, Out: d.In, Hidden: 8}
 	_, err = g.Dispatch(t.Context(), &p, &d, g.Queue())
 	must(err)
@@ -164,6 +167,9 @@ func TestBadCombinesAreRefused(t *testing.T) {
 		{"needed for the values to sum", summed, func(m *Combine) { m.Sided = true }},
 		{"or plan for late weights", summed, func(m *Combine) { m.Weights = m.In }},
 		{"its plan is for late weights", plan.Shape{ByExpert: true}, func(m *Combine) { m.RowWeights = m.In }},
+		{"can keep its addends", summed, func(m *Combine) { m.Addends = 1 }},
+		{"room for -1 addends", summed, func(m *Combine) { m.Addends, m.Split = -1, true }},
+		{"96 bytes are needed for the output rows", summed, func(m *Combine) { m.Addends, m.Split = 3, true }},
 		{"cannot be weighted", plan.Shape{}, func(m *Combine) { m.Weights = m.In }},
 		{"has no choices to sum values for", plan.Shape{Masked: true}, func(m *Combine) { m.Sided = true }},
 	} {

@@ -20,7 +20,7 @@ var (
 	// ErrBroken marks a round that did not complete. Every later call fails too, until Recover.
 	ErrBroken = errors.New("the group is broken")
 	// ErrMixedRouting comes with ErrRefused, on all ranks alike, if some count a
-	// plan from ids and others from a mask.
+	// plan from ids and others from a mask, or if a mask leads where its ids do not.
 	ErrMixedRouting = errors.New("the ranks mix ids and masks")
 	// ErrClosed is returned by a call on a group that has been closed.
 	ErrClosed = errors.New("shunter: the group is closed")
@@ -147,6 +147,9 @@ func (g *Group) refused(r *layout.Report) *Error {
 		err := g.refusedBy(rank, header.Terms.Kind, reason(&r.Letter))
 		err.Round = uint32(r.Round)
 		err.message += fmt.Sprintf(" (round %d)", r.Round)
+		if header.Fault.Code == layout.FaultStray && header.Terms.Kind == layout.KindCount {
+			err.causes = append(err.causes, ErrMixedRouting)
+		}
 		return err
 	}
 	causes, first, other := []error{ErrRefused}, &r.First.Terms, &header.Terms
@@ -170,6 +173,8 @@ func reason(letter *layout.Letter) string {
 	case layout.FaultChangedID:
 		return fmt.Sprintf("token %d, slot %d has the id %d, which is not the one that it was dispatched with; after the dispatch, an id may only change to -1",
 			fault.Where/terms.TopK, fault.Where%terms.TopK, fault.Value)
+	case layout.FaultStray:
+		return fmt.Sprintf("its mask sends token %d to a rank that has none of the token's experts; correct the mask, or dispatch without a bound on rows", fault.Where)
 	case layout.FaultCrowded:
 		return fmt.Sprintf("it chose expert %d %d times, but a fixed stride has room for only the cap of %d from one rank; drop repeated ids or raise the cap",
 			fault.Where, fault.Value, terms.Cap)
@@ -238,6 +243,8 @@ func facts(h *layout.Header) []string {
 		"rows of " + elementName(t.Element),
 		fmt.Sprintf("%d scales per row", t.ScaleWords),
 		"scales of " + elementName(t.ScaleElement),
+		fmt.Sprintf("%d ids or weights per token that travel apart%s", t.Extras&^layout.ExtrasWeighted,
+			map[bool]string{true: " with a weight each"}[t.Extras&layout.ExtrasWeighted != 0]),
 		fmt.Sprintf("top-k %d", t.TopK),
 		fmt.Sprintf("%d experts", t.Experts),
 		fmt.Sprintf("a cap of %d tokens", t.Cap),

@@ -38,6 +38,10 @@ type Routing struct {
 	IDs mem.Span
 	// Mask has a byte per token and rank. ExpertCounts may give the int32 count
 	// of each expert that a mask cannot.
+	//
+	// A plan by rank takes both beside its ids too. It then drops the choices on ranks
+	// that the mask leaves out, and reports the given counts. A mask that sends a token
+	// to a rank with none of its experts is refused, in a count with ErrMixedRouting.
 	Mask, ExpertCounts mem.Span
 }
 
@@ -133,14 +137,18 @@ func (p *Plan) bind(g *Group, c *call, kind layout.Kind, need *needs) round.Requ
 }
 
 // bind makes a call route the plan.
-func (r *Routing) bind(c *call, need *needs) {
+func (r *Routing) bind(c *call, ranks int, need *needs) {
 	terms := c.Terms()
 	choices := int64(c.Plan.Tokens) * int64(terms.TopK)
 	if terms.Has(layout.Masked) {
 		c.Mask = array[uint8](need, "the mask", r.Mask, choices)
-		c.MaskCounts = optional[int32](need, "the experts' counts", r.ExpertCounts, int64(terms.Experts))
 	} else {
 		c.IDs = array[int64](need, "the ids", r.IDs, choices)
+		c.Mask = optional[uint8](need, "the mask", r.Mask, int64(c.Plan.Tokens)*int64(ranks))
+	}
+	c.MaskCounts = optional[int32](need, "the experts' counts", r.ExpertCounts, int64(terms.Experts))
+	if terms.Has(layout.ByExpert) && (c.Mask != 0 || c.MaskCounts != 0) {
+		need.fail(errors.New("rows that are grouped by expert follow from the ids alone, and take neither a mask nor counts"))
 	}
 }
 
@@ -164,7 +172,7 @@ func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Qu
 			need.fail(errors.New("a plan with capacity sizing is routed by its dispatch, not counted"))
 		}
 		p.sized, request.Route = p.shape.Capacity, true
-		routing.bind(c, &need)
+		routing.bind(c, g.Size(), &need)
 	}
 	// On a GPU, an earlier call's refusal may also be reported from here on. Only
 	// the board's word, which a sound count alone sets, tells the two apart.

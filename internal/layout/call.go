@@ -110,7 +110,7 @@ type Call struct {
 	// Hidden is the number of values in a row that is cast or summed.
 	Hidden int32
 
-	// A route reads IDs, or Mask with optional MaskCounts for the experts. A combine
+	// A route reads IDs, Mask or both, and optional MaskCounts for the experts. A combine
 	// may have IDs too, and leaves out the choices that are -1 there.
 	IDs        mem.Ptr[int64]
 	Mask       mem.Ptr[uint8]
@@ -133,6 +133,10 @@ type Call struct {
 	Waited mem.Ptr[int64]
 	// SharedBases has the address of the shared buffer of each rank of the node.
 	SharedBases mem.Ptr[mem.Addr]
+	// Addends, if not 0, has a sum write each of its outermost terms to a row of its own:
+	// that many times the tokens' rows, with zeros where a token has fewer.
+	Addends int32
+	_       int32
 }
 
 // Terms returns the part of the call that all ranks share.

@@ -70,12 +70,17 @@ type Terms struct {
 	Cast                 Cast
 	// Element and ScaleElement are the types of the caller's rows and scales.
 	Element, ScaleElement Element
-	_                     uint8
+	// Extras counts the values per token that the caller carries by its own means, such as
+	// among the scales or in a further call. It may have ExtrasWeighted.
+	Extras uint8
 	// Shared numbers the shared buffer of a direct call, and Placer the placement table
 	// whose seats the ids name. Both come from Short.
 	Shared, Placer uint16
 	WaveTokens     int32
 }
+
+// ExtrasWeighted says that each of the Extras is an id with a weight.
+const ExtrasWeighted = 1 << 7
 
 // Short fits a number that counts from 1 into the terms. Only 0 gives 0.
 func Short(number int64) uint16 {
@@ -110,6 +115,8 @@ const (
 	FaultCramped
 	// FaultChangedID: a combine gives choice Where the id Value, which is neither the plan's nor -1.
 	FaultChangedID
+	// FaultStray: the mask sends token Where to a rank that has none of its experts.
+	FaultStray
 )
 
 // Fault is a rank's reason to refuse a call.

@@ -1,6 +1,8 @@
 package plan
 
 import (
+	"slices"
+
 	"github.com/shunter-ep/shunter/internal/layout"
 )
 
@@ -22,16 +24,14 @@ const keyBits = 10
 
 // Route fills the head, choices, counts and packed lists of the call's plan
 // from its ids or mask. A bad id goes nowhere, and the first becomes the
-// plan's fault. Nor does a choice on a rank that the roster cannot reach.
+// plan's fault. Nor does a choice on a rank that the roster cannot reach, or that a
+// mask beside the ids leaves out.
 func (r *Router) Route(g *layout.Group, c *layout.Call, roster *layout.Roster) {
 	terms, p := c.Terms(), &c.Plan
 	head := p.Head.At(0)
 	*head = layout.Head{Roster: roster.Number}
 	counts := p.Counts.Slice(int(p.Buckets))
 	clear(counts)
-	if terms.Has(layout.Masked) && c.MaskCounts != 0 {
-		copy(counts, c.MaskCounts.Slice(int(terms.Experts)))
-	}
 	for token := range int(p.Tokens) {
 		choices := p.Choices.Add(token * int(terms.TopK)).Slice(int(terms.TopK))
 		r.choose(g, c, roster, token, choices)
@@ -42,6 +42,12 @@ func (r *Router) Route(g *layout.Group, c *layout.Call, roster *layout.Roster) {
 		}
 		number(g, c, token, choices[:len(r.chosen)], counts)
 	}
+	if c.MaskCounts != 0 {
+		copy(counts, c.MaskCounts.Slice(int(terms.Experts)))
+	}
+	if c.Mask != 0 && !terms.Has(layout.Masked) && head.Fault.Code == layout.FaultNone {
+		head.Fault = strayToken(g, c)
+	}
 	if terms.ExpertStride == 0 || head.Fault.Code != layout.FaultNone {
 		return
 	}
@@ -51,6 +57,24 @@ func (r *Router) Route(g *layout.Group, c *layout.Call, roster *layout.Roster) {
 			return
 		}
 	}
+}
+
+// strayToken finds the first token that its mask sends to a rank with none of its experts.
+func strayToken(g *layout.Group, c *layout.Call) layout.Fault {
+	ranks, topK, experts := int(g.Ranks), int(c.Terms().TopK), int(c.Terms().Experts)
+	for token := range int(c.Plan.Tokens) {
+		ids := c.IDs.Add(token * topK).Slice(topK)
+		for rank, sent := range c.Mask.Add(token * ranks).Slice(ranks) {
+			if sent == 0 {
+				continue
+			}
+			first, end := int64(layout.FirstOf(rank, ranks, experts)), int64(layout.FirstOf(rank+1, ranks, experts))
+			if !slices.ContainsFunc(ids, func(id int64) bool { return first <= id && id < end }) {
+				return layout.Fault{Code: layout.FaultStray, Where: int32(token)}
+			}
+		}
+	}
+	return layout.Fault{}
 }
 
 // ChangedID compares the ids that a combine is given with those of its plan, which
@@ -83,6 +107,9 @@ func (r *Router) choose(g *layout.Group, c *layout.Call, roster *layout.Roster, 
 		} else if id := *c.IDs.At(index); id >= 0 && id < int64(terms.Experts) {
 			expert, given = int(id), uint16(id)
 			rank = layout.OwnerOf(expert, int(g.Ranks), int(terms.Experts))
+			if c.Mask != 0 && *c.Mask.At(token*int(g.Ranks) + rank) == 0 {
+				expert = -1
+			}
 		} else if fault := &c.Plan.Head.At(0).Fault; id != -1 && fault.Code == layout.FaultNone {
 			*fault = layout.Fault{Code: layout.FaultBadID, Where: int32(index), Value: id}
 		}

@@ -50,6 +50,8 @@ type Shape struct {
 	MaxRows int
 	// Placer numbers the placement table whose seats stand for the experts, or is 0.
 	Placer int64
+	// Extras is only compared between ranks, and may change from call to call. See layout.Terms.
+	Extras uint8
 }
 
 // Check returns why a group of that many ranks cannot use the shape, or nil.
@@ -98,7 +100,7 @@ func (s *Shape) Check(ranks int) error {
 func (s *Shape) Terms(ranks int) layout.Terms {
 	t := layout.Terms{
 		TopK: int32(s.TopK), Experts: int32(s.Experts), Cap: int32(s.Cap),
-		Align: int32(max(s.Align, 1)), ExpertStride: int32(s.ExpertStride), Placer: layout.Short(s.Placer),
+		Align: int32(max(s.Align, 1)), ExpertStride: int32(s.ExpertStride), Placer: layout.Short(s.Placer), Extras: s.Extras,
 	}
 	sumRanks := s.Tree.Ranks || !s.ByExpert
 	t.Flags = layout.ByExpert.If(s.ByExpert) | layout.Masked.If(s.Masked) | layout.SumRanks.If(sumRanks) |

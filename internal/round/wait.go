@@ -167,26 +167,29 @@ func (w *Wait) lowest() (rank int) {
 
 // Judge reads the letters of all ranks, and so finds the same on every rank: the
 // lowest rank with a reason of its own to refuse, or else the lowest in another
-// call than the lowest of all, or else the lowest whose plan is not ready.
+// call than the lowest of all, or else the lowest whose plan is not ready or has a
+// stray token.
 func (w *Wait) Judge() (layout.Verdict, int) {
 	lowest := w.lowest()
 	first := &w.Letter(lowest).Header
 	differing, unready := -1, -1
 	for rank := range int(w.Group.Ranks) {
-		switch header := &w.Letter(rank).Header; {
+		header := &w.Letter(rank).Header
+		same := header.Terms == first.Terms && header.Plan == first.Plan
+		switch {
 		case !w.Heard(rank):
-		case header.Fault.Code == layout.FaultUndispatched:
+		case header.Fault.Code == layout.FaultUndispatched || header.Fault.Code == layout.FaultStray && same:
 			if unready < 0 {
 				unready = rank
 			}
-		case header.Fault.Code != layout.FaultNone:
+		case header.Fault.Code != layout.FaultNone && header.Fault.Code != layout.FaultStray:
 			return layout.VerdictRefused, rank
-		case differing < 0 && (header.Terms != first.Terms || header.Plan != first.Plan):
+		case differing < 0 && !same:
 			differing = rank
 		}
 	}
 	switch {
-	case differing >= 0 && unready != lowest:
+	case differing >= 0 && first.Fault.Code != layout.FaultUndispatched:
 		return layout.VerdictMismatch, differing
 	case unready >= 0:
 		return layout.VerdictRefused, unready

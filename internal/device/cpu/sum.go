@@ -67,8 +67,11 @@ func (d *Device) appendOwn(c *layout.Call, index int, position int32) bool {
 // sum adds up what came back for each of this rank's tokens in a wave.
 func (d *Device) sum(c *layout.Call, wave int32, r layout.Round) {
 	first, end := c.WaveRange(wave)
-	for token := first; token < end; token += batchTokens {
+	for token := first; token < end && c.Addends == 0; token += batchTokens {
 		d.sumBatch(c, token, min(token+batchTokens, end), r)
+	}
+	for token := first; token < end && c.Addends != 0; token++ {
+		d.keepAddends(c, token, r)
 	}
 	for token := first; token < end && c.Terms().Has(layout.Sided); token++ {
 		// Side values always go through the slot, this rank's own too.
@@ -93,6 +96,22 @@ func (d *Device) sumBatch(c *layout.Call, first, end int, r layout.Round) {
 	}
 	for i := range end - first {
 		d.simd.Sum(c.Out.Add(int64(first+i)*bytes), c.Terms().Element, d.terms[starts[i]:starts[i+1]], int(c.Hidden), stream)
+	}
+}
+
+// keepAddends writes each outermost term of a token's sum to a row of its own.
+func (d *Device) keepAddends(c *layout.Call, token int, r layout.Round) {
+	d.terms = d.terms[:0]
+	d.collect(c, token, r, c.Options&layout.InPlace != 0)
+	left, tokens := d.terms, int64(c.Plan.Tokens)
+	for addend := range int64(c.Addends) {
+		n := 0
+		for depth := 0; n < len(left) && (n == 0 || depth > 0); n++ {
+			depth += int(left[n].Open) - int(left[n].Close)
+		}
+		to := c.Out.Add((addend*tokens + int64(token)) * int64(c.Terms().RowBytes))
+		d.simd.Sum(to, c.Terms().Element, left[:n], int(c.Hidden), streams(c, tokens))
+		left = left[n:]
 	}
 }
 

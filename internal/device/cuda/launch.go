@@ -117,12 +117,13 @@ func (l *launcher) routeWith(blocks, warps int) {
 }
 
 // routesInPack reports whether some blocks of the pack should route while the
-// others copy rows, which they can if all rows go to this rank's own slot.
+// others copy rows, which they can if all rows go to this rank's own slot. Only the
+// route's own kernel compares ids with a mask.
 func (l *launcher) routesInPack() bool {
 	p := &l.params
 	terms := p.Call.Terms()
 	return l.whole && l.routeBatches() <= 2*layout.RouteWarps && terms.TopK <= lanes && 4*p.Call.Plan.Buckets <= packSharedBytes &&
-		p.Group.Nodes == 1 && p.Call.Waves == 1 && terms.Kind == layout.KindDispatch
+		p.Group.Nodes == 1 && p.Call.Waves == 1 && terms.Kind == layout.KindDispatch && (p.Call.Mask == 0 || terms.Has(layout.Masked))
 }
 
 func (l *launcher) route() error {
@@ -196,6 +197,11 @@ func (l *launcher) giveBack() error {
 func (l *launcher) sumAtHome() error {
 	c, m := &l.params.Call, &l.kernels.sum
 	terms := c.Terms()
+	if c.Addends != 0 {
+		const unit = 2 * 16 * lanes
+		l.cut(4*unit, unit, width(c.In|c.Out, terms.RowBytes))
+		return l.queue(l.kernels.sumAddends, l.blocks(l.ownTokens()), 0)
+	}
 	nested := terms.Has(layout.SumNodes) || terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks) && c.Options&layout.InPlace != 0
 	if nested || terms.Element != layout.ElementBF16 {
 		m = &l.summers().sumNested

@@ -29,6 +29,7 @@ SHUNTER_INLINE Choice choose(const Params& p, int token, int slot, int* first_ba
     if (p.call.mask[index]) choice.expert = choice.rank = slot;
   } else if (const int64_t id = p.call.ids[index]; id >= 0 && id < terms_of(p).experts) {
     choice.id = choice.expert = id, choice.rank = owner_of(id, p.group.ranks, terms_of(p).experts);
+    if (p.call.mask && !p.call.mask[token * p.group.ranks + choice.rank]) choice.expert = kNoExpert, choice.rank = 0;
   } else if (id != -1) {
     atomicMin(first_bad, index);
   }

@@ -82,6 +82,7 @@ constexpr uint8_t kCastNone = 0;
 constexpr uint8_t kCastPlain = 1;
 constexpr uint8_t kCastPowerOfTwo = 2;
 constexpr uint8_t kCastUE8M0 = 3;
+constexpr int32_t kExtrasWeighted = 128;
 constexpr int32_t kFaultNone = 0;
 constexpr int32_t kFaultReason = 1;
 constexpr int32_t kFaultBadID = 2;
@@ -91,6 +92,7 @@ constexpr int32_t kFaultUndispatched = 5;
 constexpr int32_t kFaultStale = 6;
 constexpr int32_t kFaultCramped = 7;
 constexpr int32_t kFaultChangedID = 8;
+constexpr int32_t kFaultStray = 9;
 constexpr int32_t kReasonBytes = 272;
 constexpr int32_t kPlaceWarps = 8;
 constexpr uint32_t kTokenStep = 2654435769;
@@ -170,7 +172,7 @@ struct Terms {
   uint8_t cast;
   uint8_t element;
   uint8_t scale_element;
-  uint8_t unused12;
+  uint8_t extras;
   uint16_t shared;
   uint16_t placer;
   int32_t wave_tokens;
@@ -187,7 +189,7 @@ static_assert(offsetof(Terms, scale_words) == 32);
 static_assert(offsetof(Terms, cast) == 36);
 static_assert(offsetof(Terms, element) == 37);
 static_assert(offsetof(Terms, scale_element) == 38);
-static_assert(offsetof(Terms, unused12) == 39);
+static_assert(offsetof(Terms, extras) == 39);
 static_assert(offsetof(Terms, shared) == 40);
 static_assert(offsetof(Terms, placer) == 42);
 static_assert(offsetof(Terms, wave_tokens) == 44);
@@ -525,6 +527,8 @@ struct Call {
   float* out_side;
   int64_t* waited;
   char** shared_bases;
+  int32_t addends;
+  int32_t unused26;
 };
 static_assert(offsetof(Call, letter) == 0);
 static_assert(offsetof(Call, geometry) == 368);
@@ -551,7 +555,9 @@ static_assert(offsetof(Call, in_side) == 856);
 static_assert(offsetof(Call, out_side) == 864);
 static_assert(offsetof(Call, waited) == 872);
 static_assert(offsetof(Call, shared_bases) == 880);
-static_assert(sizeof(Call) == 888);
+static_assert(offsetof(Call, addends) == 888);
+static_assert(offsetof(Call, unused26) == 892);
+static_assert(sizeof(Call) == 896);
 
 struct Step {
   int32_t op;
@@ -809,7 +815,7 @@ static_assert(offsetof(Params, group) == 0);
 static_assert(offsetof(Params, step) == 152);
 static_assert(offsetof(Params, grain) == 172);
 static_assert(offsetof(Params, call) == 208);
-static_assert(sizeof(Params) == 1096);
+static_assert(sizeof(Params) == 1104);
 
 struct Fork {
   uint32_t span;

@@ -6,10 +6,27 @@ namespace shunter {
 
 SHUNTER_INLINE int32_t* scratch_of(const Params& p, int block) { return p.call.plan.scratch + block * (p.call.plan.buckets + 1); }
 
+// note_strays notes the block's tokens that their mask sends to a rank with none of their experts.
+SHUNTER_INLINE void note_strays(const Params& p, Faults& faults) {
+  const Range tokens = tokens_of(p, blockIdx.x * p.grain.route_warps, p.grain.route_warps);
+  const int ranks = p.group.ranks, top_k = terms_of(p).top_k, experts = terms_of(p).experts;
+  for (int i = tokens.first * ranks + threadIdx.x; i < tokens.end * ranks; i += blockDim.x) {
+    if (!p.call.mask[i]) continue;
+    const int token = i / ranks, first = first_of(i % ranks, ranks, experts), end = first_of(i % ranks + 1, ranks, experts);
+    bool found = false;
+    for (int slot = 0; slot < top_k; slot++) {
+      const int64_t id = p.call.ids[token * top_k + slot];
+      found |= first <= id && id < end;
+    }
+    if (!found) atomicMin(&faults.bad_id, kStray + token);
+  }
+}
+
 SHUNTER_KERNEL(route, kRouteWarps* kLanes) {
   __shared__ Faults faults;
   prepare_route(p, faults, p.grain.route_warps);
   begin_move(p);
+  if (p.call.mask && !has(p, kMasked)) note_strays(p, faults);
   const bool alone = gridDim.x == 1;
   int32_t* scratch = scratch_of(p, blockIdx.x);
   route_block(

@@ -7,6 +7,8 @@
 namespace shunter {
 
 constexpr int kNoIndex = 0x7FFFFFFF;
+// A stray token counts as a bad id with this much added, which puts it behind all real ones.
+constexpr int kStray = 1 << 30;
 
 // tokens_per_batch returns the number of tokens that a warp routes at once.
 SHUNTER_INLINE int tokens_per_batch(const Params& p) { return max(kLanes / terms_of(p).top_k, 1); }
@@ -54,7 +56,7 @@ struct Faults {
 
   // first is for after all totals are stored.
   SHUNTER_INLINE Fault first(const Params& p) const {
-    if (bad_id != kNoIndex) return {kFaultBadID, bad_id, p.call.ids[bad_id]};
+    if (bad_id != kNoIndex) return bad_id < kStray ? Fault{kFaultBadID, bad_id, p.call.ids[bad_id]} : Fault{kFaultStray, bad_id - kStray, 0};
     if (crowded != kNoIndex) return {kFaultCrowded, crowded, p.call.plan.counts[crowded]};
     return {};
   }

@@ -38,7 +38,21 @@ SHUNTER_INLINE Term term_for(const Params& p, char* slot, char* wire, int token,
   return term;
 }
 
-template <class Summer>
+// keep_addends writes a piece of each outermost term of a token's sum to a row of its own.
+template <class Summer, class TermOf>
+SHUNTER_INLINE void keep_addends(const Params& p, Summer& summer, int token, Piece piece, TermOf term_of) {
+  for (int addend = 0, turn = 0; addend < p.call.addends; addend++) {
+    const int first = turn;
+    for (int found = 0, depth = 0; turn < terms_of(p).top_k && (!found || depth > 0); turn++) {
+      const Term term = term_of(turn);
+      found |= term.row != nullptr;
+      depth += int(term.brackets % kClose) - int(term.brackets / kClose);
+    }
+    summer.sum(row_at(p, p.call.out, addend * p.call.plan.tokens + token), piece, turn - first, [&](int i) { return term_of(first + i); });
+  }
+}
+
+template <class Summer, bool kAddends = false>
 SHUNTER_INLINE void sum(const Params& p) {
   Summer summer(p);
   const Peer self = self_of(p);
@@ -55,15 +69,22 @@ SHUNTER_INLINE void sum(const Params& p) {
     char *slot = slot_in(p, self, progress.round), *wire = wire_in(p, self, progress.round);
     each_piece(p, wave_range(p), blockIdx.x, gridDim.x, [&](int token, int number) {
       const Piece piece = piece_of(p, number);
-      int counted = -1;
-      summer.sum(row_at(p, p.call.out, token), piece, kBiases + top_k, [&](int i) {
-        if (i < kBiases) return Term{p.call.biases[i] ? row_at(p, p.call.biases[i], token) : nullptr, 1, 0};
-        bool remote = false;
-        const Term term = term_for(p, slot, wire, token, i - kBiases, opts(p, kInPlace), remote);
-        // A summer may ask for a term again.
-        if (remote && i > counted) moved += piece.bytes, counted = i;
-        return term;
-      });
+      if constexpr (kAddends) {
+        keep_addends(p, summer, token, piece, [&](int turn) {
+          bool remote;
+          return term_for(p, slot, wire, token, turn, opts(p, kInPlace), remote);
+        });
+      } else {
+        int counted = -1;
+        summer.sum(row_at(p, p.call.out, token), piece, kBiases + top_k, [&](int i) {
+          if (i < kBiases) return Term{p.call.biases[i] ? row_at(p, p.call.biases[i], token) : nullptr, 1, 0};
+          bool remote = false;
+          const Term term = term_for(p, slot, wire, token, i - kBiases, opts(p, kInPlace), remote);
+          // A summer may ask for a term again.
+          if (remote && i > counted) moved += piece.bytes, counted = i;
+          return term;
+        });
+      }
       if (!has(p, kSided) || number != 0) return;
       // Side values always go through the slot, this rank's own too.
       sum_sides(p, p.call.out_side + token * top_k, top_k, [&](int turn) {
@@ -78,6 +99,7 @@ SHUNTER_INLINE void sum(const Params& p) {
 SHUNTER_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<BF16, 1, false>>(p); }
 SHUNTER_KERNEL(sum_nested, kSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>>(p); }
 SHUNTER_KERNEL(sum_nested_ieee, kSumWarps* kLanes) { sum<PlainSummer<IEEE, 2, true>>(p); }
+SHUNTER_KERNEL(sum_addends, kSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>, true>(p); }
 
 #if SHUNTER_HOPPER
 SHUNTER_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, false>>(p); }

@@ -289,8 +289,9 @@ struct Waiter {
       if (unheard(p, rank)) continue;
       const Header& header = letter_of(p, rank, round).header;
       if (header.fault.code == kFaultUndispatched) atomicMin(&unready, rank);
-      else if (header.fault.code != kFaultNone) atomicMin(&refusing, rank);
+      else if (header.fault.code != kFaultNone && header.fault.code != kFaultStray) atomicMin(&refusing, rank);
       else if (differ(header, letter_of(p, lowest, round).header)) atomicMin(&differing, rank);
+      else if (header.fault.code == kFaultStray) atomicMin(&unready, rank);
     }
     __syncthreads();
     if (overwritten(p, round)) {
@@ -299,7 +300,7 @@ struct Waiter {
     }
     if (min(refusing, min(differing, unready)) == kMaxRanks) return kAgreed;
     if (threadIdx.x != 0) return kRefused;
-    const bool mismatch = refusing == kMaxRanks && differing < kMaxRanks && unready != lowest;
+    const bool mismatch = refusing == kMaxRanks && differing < kMaxRanks && letter_of(p, lowest, round).header.fault.code != kFaultUndispatched;
     ticket_of(p).stopped = 1;
     refuse(p, round, mismatch ? kVerdictMismatch : kVerdictRefused, mismatch ? differing : refusing < kMaxRanks ? refusing : unready, nullptr);
     return kRefused;
