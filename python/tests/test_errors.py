@@ -55,6 +55,7 @@ CASES = [
     ("low_latency_dispatch", "num_experts", lambda _: 1 << 20, "number of experts"),
     ("low_latency_dispatch", "use_ue8m0", lambda _: True, "use_ue8m0 needs round_scale"),
     ("low_latency_dispatch", "use_nvfp4", lambda _: True, "keyword use_nvfp4"),
+    ("low_latency_combine", "topk_idx", lambda ids: ids.flip(1), "may only change to -1"),
     ("low_latency_combine", "overlap", lambda _: True, "keyword overlap"),
     ("low_latency_combine", "handle", lambda _: (), "the handle is not one"),
     ("low_latency_combine", "topk_weights", lambda weights: weights.half(), "topk_weights must be torch.float32"),

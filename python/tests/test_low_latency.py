@@ -110,6 +110,18 @@ def test_zero_copy_and_out(rank, mode):
         same(out, batch.weighted(me))
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_combine_drops_the_choices_that_have_become_minus_one(rank, mode, nodes):
+    batch, me, buffer = Batch(TOKENS), rank.number, rank.buffer(nodes)
+    x, ids, weights = batch.inputs(me, rank.device)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAP, 16, use_fp8=False)
+    ids[:, 1], batch.ids[me][:, 1], weights[:, 1] = -1, -1, torch.nan
+    out, *ending = buffer.low_latency_combine(batch.run_experts(me, rows), ids, weights, handle, **MODES[mode])
+    finish(mode, *ending)
+    same(out, batch.weighted(me))
+
+
 def test_two_calls_in_flight_and_a_dropped_hook(rank):
     me, buffer, batches = rank.number, rank.buffer(), [Batch(TOKENS, seed=seed) for seed in range(2)]
     inputs = [batch.inputs(me, rank.device) for batch in batches]

@@ -11,6 +11,7 @@ from ranks import local_buffers, on_threads
 from reference import BF16, Batch, cast, dispatch, low_latency_round_trip, round_trip, same
 
 import deep_ep
+from shunter import RefusedError
 
 TOKENS = (37, 0, 64, 5)
 
@@ -102,21 +103,53 @@ def test_the_mask_decides_where_it_differs_from_the_ids(rank, odd_ranks):
     same(summed, batch.combined(me, lambda other: torch.where(batch.is_on(batch.ids[me], other), batch.weights[me], 0)))
 
 
-def test_a_layout_that_was_edited_in_place_is_noticed(rank):
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("edited", ["mask", "ids", "counts"])
+def test_an_edit_in_place_after_the_layout_is_noticed(rank, edited, inference):
     batch, me, buffer = Batch(TOKENS), rank.number, rank.buffer()
-    x, ids, weights = batch.inputs(me, rank.device)
-    per_rank, _, per_expert, mask, _ = buffer.get_dispatch_layout(ids, 16)
-    for edited in (mask, *batch.masks):
-        edited[:, 1] = False
-    for room in (0, 128):
-        rows = buffer.dispatch(x, None, per_rank, None, mask, per_expert, ids, weights, num_worst_tokens=room)[0]
-        want = batch.dispatched(me)[0]
-        same(rows[: len(want)] if room else rows, want)
+    with torch.inference_mode(inference):
+        x, ids, weights = batch.inputs(me, rank.device)
+        per_rank, _, per_expert, mask, _ = buffer.get_dispatch_layout(ids, 16)
+        counts = batch.counts(me) + 4 * (edited == "counts")
+        # PyTorch tracks no edit through .data, as it tracks none by another library's kernel.
+        if edited == "mask":
+            for tensor in (mask.data, *batch.masks):
+                tensor[:, 1] = False
+        elif edited == "ids":
+            for tensor in (ids.data, *batch.ids):
+                tensor[::2] = -1
+        else:
+            per_expert.data.add_(1)
+        want, given = batch.dispatched(me), (x, None, per_rank, None, mask, per_expert, ids, weights)
+        *received, got_counts, _, _ = buffer.dispatch(*given)
+        assert got_counts == counts.tolist()
+        for got, part in zip(received, want, strict=True):
+            same(got, part)
+        if edited == "ids":
+            with pytest.raises(RefusedError, match="its mask sends token 0 to a rank that has none"):
+                buffer.dispatch(*given, num_worst_tokens=128)
+                rank.check()
+            rank.settle()
+        else:
+            for got, part in zip(buffer.dispatch(*given, num_worst_tokens=128), want, strict=False):
+                same(got[: len(part)], part)
 
 
-def test_our_own_layout_is_not_checked_again(rank):
-    with mock.patch("deep_ep._layout.is_implied", side_effect=AssertionError), torch.inference_mode():
-        round_trip(rank.buffer(), Batch(TOKENS), rank.device)
+def test_a_layout_that_follows_from_the_ids_is_counted_once(rank):
+    count = deep_ep._normal.Call._count
+    with mock.patch("deep_ep._normal.Call._count", autospec=True, side_effect=count) as spy:
+        by_own_layout(rank, Batch(TOKENS))
+    assert spy.call_count == 1
+
+
+def test_ranks_that_pack_different_things_into_equally_many_scales(rank):
+    batch = Batch(TOKENS)
+    batch.masks[0][:] = True
+    x, ids, weights = batch.inputs(rank.number, rank.device)
+    given = {"x": (x, weights)} if rank.number == 2 else {"topk_weights": weights}
+    with pytest.raises(RefusedError, match="4 ids or weights per token that travel apart with a weight each"):
+        by_own_layout(rank, batch, with_ids=False, topk_idx=ids, **given)
+        rank.check()
 
 
 @pytest.mark.parametrize("nodes", [1, 2])

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import itertools
+from unittest import mock
 
 import pytest
 import reference
@@ -109,6 +110,35 @@ def test_deferred_epilogues_with_other_calls_in_between(rank, nodes, sync):
         out, weights = event.wait()
         same(out, want.combined(node=2 if nodes > 1 else None))
         same(weights, want.returned_weights())
+
+
+@pytest.mark.parametrize("between", ["nothing", "later calls", "waves"])
+@pytest.mark.parametrize(
+    ("nodes", "expand", "several"), [(1, False, True), (1, True, True), (2, True, True), (2, True, False)]
+)
+def test_a_deferred_combine_reads_its_bias_at_the_wait(rank, between, nodes, expand, several):
+    waves = between == "waves"
+    buffer = rank.unified(nodes, EPBuffer, num_bytes=1 if waves else 8 << 20, allow_multiple_reduction=several)
+    me, batch = rank.number, Batch(TOKENS, hidden=7168 if waves else 64, topk=6, repeats=True)
+    want, terms = Arrivals(batch, me, 32, expand), [batch.x[me].roll(1, 1), batch.x[me] * 77]
+    # One rank has no bias, and another has only the second.
+    terms = {2: [], 3: terms[1:]}.get(me, terms)
+    with torch.inference_mode():
+        inputs = batch.inputs(me, rank.device)
+        rows, _, weights, handle, _ = buffer.dispatch(*inputs, None, 16, do_expand=expand, do_cpu_sync=False)
+        bias = [torch.full_like(inputs[0], torch.nan) for _ in terms]
+        options = {"async_with_compute_stream": True, "defer_epilogue": True}
+        event = buffer.combine(want.run_experts(rows), handle, weights, (None, None, *bias)[-2:], **options)
+        if between == "later calls":
+            buffer.dispatch(*inputs, None, 16)
+        rank.settle()
+        for tensor, term in zip(bias, terms, strict=True):
+            tensor.copy_(term)
+    with mock.patch("torch.zeros_like", side_effect=torch.zeros_like) as summed_by_pytorch:
+        out, weights = event.wait()
+    assert summed_by_pytorch.called == (between != "nothing" and me != 2)
+    same(out, want.combined(terms, several, 2 if several and nodes == 2 else None))
+    same(weights, want.returned_weights())
 
 
 def test_both_apis_take_turns(rank):

@@ -15,6 +15,7 @@ from deep_ep._cache import BoundedCache
 from deep_ep._config import round_up
 from deep_ep._ep_handle import EPHandle, new_handle
 from deep_ep._ep_recipe import Recipe, Style
+from deep_ep._late_bias import LateBias
 from deep_ep.utils.event import EventOverlap, event_within, handle_for
 from shunter import _checks
 from shunter._checks import fits
@@ -89,12 +90,14 @@ class Calls:
             if not deferred:
                 return *results, event
             receive = group.defer(serial, streams.raw_side, detour.tensors)
-            event.register_hook_after_wait(functools.partial(self._finish, receive, then, results))
+            event.register_hook_after_wait(functools.partial(self._finish, serial, receive, then, results))
             return event
 
-    def _finish(self, receive: Callable[[], None], then: Callable[[], None] | None, results: Any) -> Any:
+    def _finish(self, serial: int, receive: Callable[[], None], then: Callable[[], None] | None, results: Any) -> Any:
         # A later call may have started the receive half already, so it always belongs to the side stream.
         with self.group.turn, self.group.streams.detour(None, False, False) as detour:
+            if isinstance(then, LateBias):
+                then.offer(self.group, serial)
             receive()
             if then is not None:
                 with detour.aside():
@@ -294,23 +297,29 @@ class Calls:
             out_weights = empty((tokens, recipe.topk), (recipe.topk, 1), float32)
             with_weights = 1, weights.data_ptr(), weights.nbytes, out_weights.data_ptr(), out_weights.nbytes
         biases = () if bias is None else _checks.biases(bias, where, tokens, hidden)
-        for index, term in enumerate(biases):
-            if term is not None:
-                with_biases[2 * index : 2 * index + 2] = term.data_ptr(), term.nbytes
         if recipe.exact:
             out = self._rows(detour, tokens, hidden, bfloat16)
         else:
             out = empty((tokens, hidden), (hidden, 1), bfloat16)
+        written, addends, then = out, 0, None
+        if split and any(term is not None for term in biases):
+            addends = recipe.addends
+            written = empty((addends, tokens, hidden), (tokens * hidden, hidden, 1), bfloat16)
+            then = LateBias(out, biases, written)
+        else:
+            for index, term in enumerate(biases):
+                if term is not None:
+                    with_biases[2 * index : 2 * index + 2] = term.data_ptr(), term.nbytes
         if detour is not None:
             detour.uses(x, weights, tables, *biases)
         home = tables.data_ptr()
         block = recipe.pack_combine(
             *(stream, sms, tokens, home, home + recipe.away_at, *size),
-            *(x.data_ptr(), 2 * rows * hidden, out.data_ptr(), 2 * tokens * hidden, hidden, 1 if split else 0),
+            *(x.data_ptr(), 2 * rows * hidden, written.data_ptr(), written.nbytes, hidden, 1 if split else 0, addends),
             *with_weights,
             *with_biases,
         )
-        return block, (out, out_weights), None
+        return block, (out, out_weights), then
 
 
 def _matrix(name: str, value: Tensor, where: torch.device, dtype: torch.dtype | None) -> torch.Size:

@@ -33,7 +33,7 @@ _DISPATCH_FIELDS = (
 _COMBINE_FIELDS = (
     *_PLAN_FIELDS,
     *_spans("Combine", "In", "Out"),
-    *("Combine.Hidden", "Combine.Split"),
+    *("Combine.Hidden", "Combine.Split", "Combine.Addends"),
     *("Combine.Sided", *_spans("Combine", "InSide", "OutSide")),
     *_spans("Combine", "Biases.0", "Biases.1"),
 )
@@ -67,6 +67,10 @@ class Recipe:
             align,
             expand,
             exact,
+        )
+        # The last sum of a token has at most this many terms, beside its biases.
+        self.addends = min(
+            topk, group.nodes if style.sum_nodes else group.size if style.sum_ranks or not expand else topk
         )
         self.local = local = group.local_experts(experts)
         # This is DeepEP's worst case, by which callers size their own tensors.

@@ -54,9 +54,10 @@ class Plan:
     home: torch.Tensor
     away: torch.Tensor
 
-    def fields(self, group: Group) -> Fields:
+    def fields(self, group: Group, extras: int) -> Fields:
         size = {"Rows": self.rows, "Arrivals": self.rows, "Relayed": self.relayed, "MostTokens": self.most_tokens}
-        return {"Shape": self.route.shape(group), "Size": size, "Home": self.home, "Away": self.away}
+        shape = {**self.route.shape(group), "Extras": extras}
+        return {"Shape": shape, "Size": size, "Home": self.home, "Away": self.away}
 
 
 def ends_shape(group: Group) -> tuple[int, ...]:

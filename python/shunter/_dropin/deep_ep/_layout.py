@@ -1,10 +1,8 @@
-"""The layout of a dispatch, and whether a caller's layout is the one that its ids imply."""
+"""The layout of a dispatch."""
 
-import weakref
 from typing import NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from deep_ep._config import NODE_RANKS, nominal_nodes
 from shunter._group import Fields, Group
@@ -16,27 +14,6 @@ class Layout(NamedTuple):
     per_node: torch.Tensor | None
     per_expert: torch.Tensor
     mask: torch.Tensor
-
-
-class _Origin:
-    """Remembers tensors as they are now, without keeping them alive."""
-
-    def __init__(self, *tensors: torch.Tensor) -> None:
-        self._seen = [(weakref.ref(tensor), _version(tensor)) for tensor in tensors]
-
-    def matches(self, *tensors: torch.Tensor) -> bool:
-        return all(
-            reference() is tensor and version == _version(tensor)
-            for (reference, version), tensor in zip(self._seen, tensors, strict=True)
-        )
-
-
-# Has the origin of each mask that survey has made.
-_origins = WeakIdKeyDictionary()
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def survey(group: Group, detour: Detour, ids: torch.Tensor, experts: int, queue: Fields) -> Layout:
@@ -59,26 +36,4 @@ def survey(group: Group, detour: Detour, ids: torch.Tensor, experts: int, queue:
         "ExpertCounts": layout.per_expert,
     }
     group.call("survey", {"Survey": fields, "Queue": queue})
-    _origins[layout.mask] = _Origin(ids, layout.mask, layout.per_expert)
     return layout
-
-
-def is_surveyed(ids: torch.Tensor, mask: torch.Tensor, per_expert: torch.Tensor) -> bool:
-    """Reports whether get_dispatch_layout gave this layout for these ids, and none of it has changed since."""
-    origin = _origins.get(mask)
-    return origin is not None and origin.matches(ids, mask, per_expert)
-
-
-def is_implied(
-    group: Group, detour: Detour, ids: torch.Tensor, mask: torch.Tensor, per_expert: torch.Tensor, queue: Fields
-) -> bool:
-    """Compares a layout of the caller's own making with that of its ids. The host waits for the answer."""
-    with detour.aside():
-        implied = survey(group, detour, ids, len(per_expert), queue)
-        return torch.equal(implied.mask, mask) and torch.equal(implied.per_expert, per_expert)
-
-
-def without_masked(group: Group, ids: torch.Tensor, mask: torch.Tensor, experts: int) -> torch.Tensor:
-    """Returns the ids with -1 for the choices on ranks that the mask leaves out."""
-    owners = ((ids + 1) * group.size - 1) // experts
-    return torch.where(mask.gather(1, owners.clamp(0, group.size - 1)), ids, -1)

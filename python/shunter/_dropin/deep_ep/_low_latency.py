@@ -102,8 +102,10 @@ class _Recipe:
         self.pack_combine = self.prepare_combine(group)
 
     def prepare_combine(self, group: Group) -> Callable[..., bytes]:
-        spans = (f"Combine.{name}.{part}" for name in ("In", "Weights", "Out", "Waited") for part in ("Addr", "Bytes"))
-        return group.prepare("combine", self.plan, *_PLAN_FIELDS, *spans, "Combine.Hidden", "Combine.Split")
+        names = "In", "IDs", "Weights", "Out", "Waited"
+        spans = (f"Combine.{name}.{part}" for name in names for part in ("Addr", "Bytes"))
+        fixed = {**self.plan, "Combine": {"Weighted": True}}
+        return group.prepare("combine", fixed, *_PLAN_FIELDS, *spans, "Combine.Hidden", "Combine.Split")
 
 
 class LowLatency:
@@ -234,8 +236,8 @@ class LowLatency:
                 _, _, hidden = _checks.tensor("x", x, where, bfloat16, *recipe.rows_shape[:2], None)
             if not fits(weights, where, float32, choices):
                 _checks.tensor("topk_weights", weights, where, float32, *choices)
-            if getattr(ids, "shape", None) != choices:
-                _checks.strided("topk_idx", ids, where, None, *choices)
+            if not fits(ids, where, int64, choices):
+                _checks.tensor("topk_idx", ids, where, int64, *choices)
             if out is None:
                 out = group.device.allocator()((tokens, hidden), (hidden, 1), bfloat16)
             elif not fits(out, where, bfloat16, (tokens, hidden)):
@@ -251,6 +253,8 @@ class LowLatency:
                 home + recipe.away_at,
                 x.data_ptr(),
                 x.nbytes,
+                ids.data_ptr(),
+                8 * tokens * recipe.topk,
                 weights.data_ptr(),
                 weights.nbytes,
                 out.data_ptr(),
@@ -264,7 +268,7 @@ class LowLatency:
             group.refuse(Kind.COMBINE, error)
         if zero_copy and asynchronous:
             self._next_input, self._other_input = self._other_input, self._next_input
-        event, hook = self._launch(block, stream, (x, weights, out, waited, tables), asynchronous, split)
+        event, hook = self._launch(block, stream, (x, ids, weights, out, waited, tables), asynchronous, split)
         return out, event, hook
 
     def _launch(

@@ -1,7 +1,8 @@
 """The normal calls, which move a row per token and rank on the group's side stream.
 
-A plan is made from ids or from a mask. Where the caller's mask is not what its ids imply, the mask decides, as in
-DeepEP: the ids and weights then travel as extra scales, and a few PyTorch operators pack and unpack them.
+A plan is made from ids or from a mask. Where both are given the mask decides, as in DeepEP, and the engine compares
+them on the device, so it does not matter how either was edited. If a mask sends a token where none of its ids lead,
+the ids and weights travel as extra scales, and a few PyTorch operators pack and unpack them.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from deep_ep import _handle, _heap, _layout
+from deep_ep import _handle, _heap
 from deep_ep._config import round_up
 from deep_ep._handle import Plan, Route
 from shunter import _checks
@@ -19,6 +20,7 @@ from shunter._group import Fields, Group, element_of, strided_scales
 from shunter._streams import Detour
 
 _MOST_TOKENS = 1 << 20  # layout.MaxTokens
+_EXTRAS_WEIGHTED = 1 << 7  # layout.ExtrasWeighted
 
 
 @dataclass
@@ -85,18 +87,18 @@ class Call:
         self._detour.uses(mask, per_expert)
         route = Route(tokens, 0 if sent.ids is None else sent.ids.shape[1], experts)
         ends = self._detour.empty(*_handle.ends_shape(group), dtype=torch.int32)
-        extras = _handle.ends_fields(group, ends)
+        options = _handle.ends_fields(group, ends)
         counts: list[int] = []
         if room > 0:
             if sent.ids is None:
                 raise ShunterError("num_worst_tokens needs topk_idx, which marks the rows that are not in use")
             route.cap, route.room = self._cap(route, sent.rows.shape[1], room), room
-            plan, routing = self._reserve(route, sent.ids, mask, per_expert)
-            extras = {**extras, "Route": True, "Routing": routing}
+            plan = self._reserve(route)
+            options = {**options, "Route": True, "Routing": {"IDs": sent.ids, "Mask": mask}}
         else:
             plan, counts = self._count_either_way(route, sent.ids, mask, per_expert)
         move = self._move if sent.ids is None or plan.route.topk > 0 else self._move_with_ids_as_scales
-        received = move(sent, plan, extras)
+        received = move(sent, plan, options)
         return received, [round_up(count, alignment) for count in counts], _handle.pack(group, plan, ends, mask)
 
     def _cap(self, route: Route, hidden: int, room: int) -> int:
@@ -111,30 +113,20 @@ class Call:
             cap = max(group.size * room, 1 << (route.tokens - 1).bit_length())
         return min(cap, _MOST_TOKENS)
 
-    def _reserve(
-        self, route: Route, ids: torch.Tensor, mask: torch.Tensor | None, per_expert: torch.Tensor
-    ) -> tuple[Plan, Fields]:
-        """Returns a plan for the worst case, and the routing for its dispatch."""
+    def _reserve(self, route: Route) -> Plan:
+        """Returns a plan for the worst case."""
         sizes = self._group.measure(route.shape(self._group), self._queue)
-        if mask is not None and not _layout.is_surveyed(ids, mask, per_expert):
-            with self._detour.aside():
-                ids = _layout.without_masked(self._group, ids, mask, route.experts)
         home, away = self._table(sizes.home_bytes), self._table(sizes.away_bytes)
-        return Plan(route, sizes.rows, sizes.relayed, sizes.most_tokens, home, away), {"IDs": ids}
+        return Plan(route, sizes.rows, sizes.relayed, sizes.most_tokens, home, away)
 
     def _count_either_way(
         self, route: Route, ids: torch.Tensor | None, mask: torch.Tensor | None, per_expert: torch.Tensor
     ) -> tuple[Plan, list[int]]:
-        """Counts by ids if they agree with the layout on every rank, and otherwise by the mask."""
-        by_ids = ids is not None and (
-            mask is None
-            or _layout.is_surveyed(ids, mask, per_expert)
-            or _layout.is_implied(self._group, self._detour, ids, mask, per_expert, self._queue)
-        )
-        by_mask = replace(route, topk=0), {"Mask": mask, "ExpertCounts": per_expert}
+        """Counts by ids if they lead wherever the mask does on every rank, and otherwise by the mask."""
+        routing = {"IDs": ids, "Mask": mask, "ExpertCounts": per_expert}
         with contextlib.suppress(MixedRoutingError):
-            return self._count(route, {"IDs": ids}) if by_ids else self._count(*by_mask)
-        return self._count(*by_mask)
+            return self._count(route, routing)
+        return self._count(replace(route, topk=0), routing)
 
     def _count(self, route: Route, routing: Fields) -> tuple[Plan, list[int]]:
         shape = route.shape(self._group)
@@ -149,7 +141,7 @@ class Call:
     def _like(self, tensor: torch.Tensor | None, rows: int) -> torch.Tensor | None:
         return None if tensor is None else self._detour.empty(rows, tensor.shape[1], dtype=tensor.dtype)
 
-    def _move(self, sent: Tokens, plan: Plan, extras: Fields) -> Tokens:
+    def _move(self, sent: Tokens, plan: Plan, options: Fields, extras: int = 0) -> Tokens:
         rows = self._detour.empty(plan.rows, sent.rows.shape[1], dtype=sent.rows.dtype)
         received = Tokens(rows, *(self._like(part, plan.rows) for part in (sent.scales, sent.ids, sent.weights)))
         dispatch = {
@@ -165,13 +157,13 @@ class Call:
             "OutScales": {"Span": received.scales},
             "OutIDs": received.ids,
             "OutWeights": received.weights,
-            **extras,
+            **options,
         }
-        fields = {**plan.fields(self._group), "Dispatch": dispatch, "Dense": plan.route.cap == 0, "Queue": self._queue}
-        self._group.call("dispatch", fields)
+        fields = {**plan.fields(self._group, extras), "Dense": plan.route.cap == 0, "Queue": self._queue}
+        self._group.call("dispatch", {**fields, "Dispatch": dispatch})
         return received
 
-    def _move_with_ids_as_scales(self, sent: Tokens, plan: Plan, extras: Fields) -> Tokens:
+    def _move_with_ids_as_scales(self, sent: Tokens, plan: Plan, options: Fields) -> Tokens:
         assert sent.ids is not None
         group, experts = self._group, plan.route.experts
         scales, ids, weights = (self._like(part, plan.rows) for part in (sent.scales, sent.ids, sent.weights))
@@ -180,10 +172,13 @@ class Call:
             parts = [sent.ids.clamp(-1, experts).int(), sent.weights, sent.scales]
             words = [part.detach().view(torch.int32) for part in parts if part is not None]
             packed = torch.cat(words, dim=1)
-        arrived = self._move(Tokens(sent.rows, packed), plan, extras)
+        if sent.scales is not None:
+            packed = packed.view(sent.scales.dtype)
+        extras = _extras(sent.ids.shape[1]) | (0 if weights is None else _EXTRAS_WEIGHTED)
+        arrived = self._move(Tokens(sent.rows, packed), plan, options, extras)
         assert arrived.scales is not None
         with self._detour.aside():
-            columns = arrived.scales.split([part.shape[1] for part in words], dim=1)
+            columns = arrived.scales.view(torch.int32).split([part.shape[1] for part in words], dim=1)
             local = columns[0] - group.rank * experts // group.size
             here = (local >= 0) & (local < group.local_experts(experts))
             ids.copy_(torch.where(here, local, -1))
@@ -205,19 +200,19 @@ class Call:
             _checks.tensor("topk_weights", weights, where, torch.float32, rows, None)
         self._detour.uses(x, weights, *biases)
         out, summed = self._detour.empty(tokens, hidden, dtype=torch.bfloat16), self._like(weights, tokens)
-        extras: Fields = {"Biases": {str(index): term for index, term in enumerate(biases)}}
+        options: Fields = {"Biases": {str(index): term for index, term in enumerate(biases)}}
         if weights is None or summed is None:
-            self._sum(x, out, plan, extras)
+            self._sum(x, out, plan, options)
         elif weights.shape[1] == plan.route.topk > 0:
-            self._sum(x, out, plan, {**extras, "Sided": True, "InSide": weights, "OutSide": summed})
+            self._sum(x, out, plan, {**options, "Sided": True, "InSide": weights, "OutSide": summed})
         else:
-            self._sum(x, out, plan, extras)
+            self._sum(x, out, plan, options, _extras(weights.shape[1]))
             self._sum_as_digits(weights, summed, plan)
         return out, summed
 
-    def _sum(self, x: torch.Tensor, out: torch.Tensor, plan: Plan, extras: Fields) -> None:
-        combine = {"In": x, "Out": out, "Hidden": x.shape[1], **extras}
-        fields = {**plan.fields(self._group), "Combine": combine, "Dense": True, "Queue": self._queue}
+    def _sum(self, x: torch.Tensor, out: torch.Tensor, plan: Plan, options: Fields, extras: int = 0) -> None:
+        combine = {"In": x, "Out": out, "Hidden": x.shape[1], **options}
+        fields = {**plan.fields(self._group, extras), "Combine": combine, "Dense": True, "Queue": self._queue}
         self._group.call("combine", fields)
 
     def _sum_as_digits(self, values: torch.Tensor, out: torch.Tensor, plan: Plan) -> None:
@@ -238,3 +233,8 @@ class Call:
             out.zero_()
             for term in terms.unbind(1):
                 out += term
+
+
+def _extras(values: int) -> int:
+    """Returns the number by which ranks compare the ids or weights that the engine does not know of."""
+    return min(values, _EXTRAS_WEIGHTED - 1)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from deep_ep._config import NODE_RANKS, nominal_nodes
-from shunter import _checks
+from shunter import _checks, _library
 from shunter._errors import ShunterError
 from shunter._group import AllGather, Group, refuse_to_join
 
@@ -51,7 +51,7 @@ class Groups:
     def __init__(self, first: Group) -> None:
         self.first = first
         self.by_device = {first.where: first}
-        self._joining = threading.Lock()
+        self._joining = _library.fork_safe(threading.Lock())
 
     def group_for(self, tensor: object) -> Group:
         """Returns the group for a collective call's leading tensor, or else the one that is to refuse the call."""

@@ -110,7 +110,7 @@ class EPBuffer(UnifiedBuffer):
         allocate_on_comm_stream: bool = False,
         defer_epilogue: bool = False,
     ) -> Any:
-        """Is ElasticBuffer.combine, but for defer_epilogue, which acts as in dispatch."""
+        """Is ElasticBuffer.combine, but for defer_epilogue, which acts as in dispatch. The wait reads bias."""
         arguments = x, handle, topk_weights, bias, num_sms
         return self._calls_for(x).make(
             Kind.COMBINE,
