@@ -23,8 +23,9 @@ func Command() *cobra.Command {
 		Use:   "report DIR",
 		Short: "Say what held a group up, from its ranks' traces",
 		Long: `Report reads the traces that the ranks of a group have left in a directory. It
-prints whether a slow rank, a slow link or a hot expert held the group up, and
-writes one page with the evidence, which needs no network.
+prints how much of the time went to waiting, and whether a slow rank, a slow link
+or a hot expert is the cause. It writes one page with the evidence, which needs
+no network.
 
 Ranks write traces when their group breaks, on request, and for --trace.`,
 		Example: `  shunter bench --trace traces && shunter report traces -o report.html
@@ -85,10 +86,13 @@ func writeFile(path string, write func(io.Writer) error) error {
 func (v *verdict) text() string {
 	var text strings.Builder
 	if len(v.Findings) == 0 {
-		fmt.Fprintf(&text, "Nothing to blame\n  %s\n", v.Calm)
+		fmt.Fprintf(&text, "%s\n  %s\n", v.Outcome.Title, v.Outcome.Why)
 	}
 	for _, f := range v.Findings {
 		fmt.Fprintf(&text, "%s: %s\n  %s\n  %s\n", capital(string(f.Cause)), cli.Printable(f.Title), cli.Printable(f.Evidence), cli.Printable(f.Advice))
+	}
+	if v.Waits != "" {
+		fmt.Fprintln(&text, cli.Printable(v.Waits))
 	}
 	for _, note := range v.Notes {
 		fmt.Fprintln(&text, cli.Printable(note))

@@ -22,6 +22,8 @@ const (
 	slack = 1.5
 )
 
+const placeAdvice = "Spread the load: shunter place plans where experts lie, and which to copy."
+
 // experts has the mean rows per dispatch, over the dispatches with the commonest
 // number of experts.
 type experts struct {
@@ -76,27 +78,9 @@ func (e *experts) add(r *rank) {
 	}
 }
 
-// imbalance returns the busiest rank's rows over the mean rank's, in the median
-// dispatch. Unlike the means, it shows layers that each have another hot expert.
-func (g *group) imbalance() float64 {
-	rounds := map[uint32][]float64{}
-	for _, r := range g.traced() {
-		for _, round := range r.Rounds {
-			if round.Load != nil {
-				rounds[round.Number] = append(rounds[round.Number], float64(rowsOf(round.Load)))
-			}
-		}
-	}
-	var ratios []float64
-	for _, rows := range rounds {
-		ratios = append(ratios, slices.Max(rows)/max(mean(rows), 1))
-	}
-	return median(ratios)
-}
-
 func rowsOf(l *trace.Load) (rows int64) {
-	for _, n := range l.Rows {
-		rows += int64(n)
+	for i := 0; l != nil && i < len(l.Rows); i++ {
+		rows += int64(l.Rows[i])
 	}
 	return rows
 }
@@ -110,13 +94,23 @@ func (e *experts) ratio(rank int) float64 { return max(e.byRank[rank], 0) / max(
 
 // explain reports whether a rank's rows account for its lateness.
 func (e *experts) explain(rank int, l *lateness) bool {
-	return e != nil && e.ratio(rank) >= heavyShare && float64(l.ownNs) <= slack*e.ratio(rank)*float64(l.usualNs)
+	return e != nil && l.steady && accounts(e.ratio(rank), l.ownNs, l.usualNs)
+}
+
+// accounts reports whether that many times the usual rank's rows account for a rank's time.
+func accounts(ratio float64, ownNs, usualNs int64) bool {
+	return ratio >= heavyShare && float64(ownNs) <= slack*ratio*float64(usualNs)
+}
+
+// standsOut reports whether an expert's rows in one dispatch make it hot.
+func standsOut(rows, mean float64) bool {
+	return rows >= max(hotShare*mean, mean+sigmas*math.Sqrt(mean+1))
 }
 
 // hot reports whether an expert stands out persistently. A benchmark repeats
 // one routing, so chance is reckoned for a single dispatch.
 func (e *experts) hot(expert int) bool {
-	return e.dispatches >= leastDispatches && e.usual[expert] >= max(hotShare*e.mean, e.mean+sigmas*math.Sqrt(e.mean+1))
+	return e.dispatches >= leastDispatches && standsOut(e.usual[expert], e.mean)
 }
 
 // of returns a rank's experts, the busiest first.
@@ -133,14 +127,14 @@ func (g *group) hotExperts(e *experts, late []*lateness) []finding {
 	if e == nil {
 		return nil
 	}
-	f := finding{Cause: hotExpert, Advice: "Spread the load: shunter place plans where experts lie, and which to copy."}
+	f := finding{Cause: hotExpert, Advice: placeAdvice}
 	owner := map[int]int{}
 	for rank, rows := range e.byRank {
 		own := e.of(rank)
 		hot := slices.DeleteFunc(slices.Clone(own), func(expert int) bool { return !e.hot(expert) })
 		switch held := late[rank] != nil && e.explain(rank, late[rank]); {
 		case held && len(own) > 0:
-			f.costNs, hot = max(f.costNs, late[rank].costNs()), own[:max(len(hot), 1)]
+			f.costNs, hot = max(f.costNs, late[rank].costNs), own[:max(len(hot), 1)]
 		case rows < heavyShare*e.meanRank || len(hot) == 0:
 			continue
 		}
@@ -161,7 +155,7 @@ func (g *group) hotExperts(e *experts, late []*lateness) []finding {
 	f.Evidence = fmt.Sprintf("Expert %d gets %.0f rows per dispatch, %.1f times the mean, and its rank has %.2f times the mean rank's rows.",
 		top, e.rows[top], e.rows[top]/e.mean, e.byRank[rank]/e.meanRank)
 	if l := late[rank]; l != nil && e.explain(rank, l) {
-		f.Evidence += fmt.Sprintf(" That rank keeps the others waiting for %s in the median of %d %s rounds, which its rows account for.", duration(l.ns), l.rounds, l.kind)
+		f.Evidence += fmt.Sprintf(" That rank keeps the others waiting for %s in %s, which its rows account for.", duration(l.ns), l.when)
 	}
 	if len(f.Experts) > 1 {
 		f.Evidence += " Next by load: " + few(f.Experts[1:]) + "."

@@ -23,6 +23,11 @@ type model struct {
 	railNs func(sender, peer, rail int) int64
 	linkNs func(sender, peer int) int64
 	rows   func(expert int) int32
+	// hot, if not nil, gives the expert that has 7 times its rows in a layer.
+	hot func(layer int) int
+	// named, if not 0, is the number of layers in a step, by which dispatches name theirs.
+	named int
+	seed  uint64
 }
 
 const (
@@ -59,7 +64,7 @@ func (m model) filled() model {
 
 func (m model) traces() []*trace.Trace {
 	m = m.filled()
-	random := rand.New(rand.NewPCG(1, 2))
+	random := rand.New(rand.NewPCG(1+m.seed, 2))
 	header := trace.Header{Group: "model", Device: "cuda", Transport: "verbs", Sharing: 1, Written: time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)}
 	for rank := range m.ranks() {
 		header.Nodes, header.Hosts = append(header.Nodes, rank/m.nodeSize), append(header.Hosts, fmt.Sprint("node", rank/m.nodeSize))
@@ -101,7 +106,13 @@ func (m model) round(random *rand.Rand, traces []*trace.Trace, now []int64, n in
 		workNs := m.rankNs(rank, n/2)
 		for local := range modelExperts {
 			load.Rows = append(load.Rows, m.rows(load.First+local))
+			if m.hot != nil && m.hot(n/2) == load.First+local {
+				load.Rows[local] *= 7
+			}
 			workNs += us * int64(load.Rows[local])
+		}
+		if m.named > 0 {
+			load.Layer = new(n / 2 % m.named)
 		}
 		if kind == "dispatch" {
 			round.Load, workNs = load, 300*us

@@ -157,13 +157,7 @@ func (p *page) addWaits(g *group) {
 
 // largest returns the bars of the largest values above 0.
 func largest(values []float64, describe func(i int) bar) (bars []bar) {
-	var order []int
-	for i, v := range values {
-		if v > 0 {
-			order = append(order, i)
-		}
-	}
-	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(values[b], values[a]) })
+	order := largestFirst(values)
 	for _, i := range order[:min(len(order), mostRows)] {
 		b := describe(i)
 		b.Percent = 100 * values[i] / values[order[0]]

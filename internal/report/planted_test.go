@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -43,6 +44,8 @@ type planted struct {
 	// buffered makes the slow link one whose writes end at once, as on TCP.
 	buffered bool
 	delay    time.Duration
+	// layers are run, and the slow rank is late in one of each period.
+	layers, period uint64
 }
 
 func plant(c cause, seed uint64) *planted {
@@ -52,7 +55,7 @@ func plant(c cause, seed uint64) *planted {
 		topologies = topologies[:3]
 	}
 	p := &planted{
-		cause: c, seed: seed, nodes: topologies[int(seed)%len(topologies)], exact: random.IntN(2) == 0,
+		cause: c, seed: seed, layers: layers, period: 1, nodes: topologies[int(seed)%len(topologies)], exact: random.IntN(2) == 0,
 		rail: random.IntN(2), early: random.IntN(2) == 0, delay: time.Duration(50+random.IntN(20)) * time.Millisecond,
 	}
 	p.rank = random.IntN(p.ranks())
@@ -113,12 +116,12 @@ func (p *planted) runRank(ctx context.Context, g *engine.Group) (err error) {
 	}
 	routing := engine.Routing{IDs: alloc(8 * tokens * topK)}
 	in, rows, counts := alloc(tokens*rowBytes), alloc(int64(g.Size())*tokens*topK*rowBytes), alloc(4*expertsPerRank)
-	dawdle := func(now bool) {
-		if now && p.cause == slowRank && g.Rank() == p.rank {
+	dawdle := func(layer uint64, now bool) {
+		if now && layer%p.period == p.period-1 && p.cause == slowRank && g.Rank() == p.rank {
 			time.Sleep(p.delay)
 		}
 	}
-	for layer := range uint64(layers) {
+	for layer := range p.layers {
 		ids := workload.Routing{Seed: p.seed<<8 + layer, Experts: shape.Experts, TopK: topK}.IDs(g.Rank(), tokens)
 		for token := range slices.Chunk(ids, topK) {
 			if p.cause == hotExpert && !slices.Contains(token, int64(p.expert)) {
@@ -129,7 +132,7 @@ func (p *planted) runRank(ctx context.Context, g *engine.Group) (err error) {
 		if err = errors.Join(err, failure, g.Write(routing.IDs.Addr, mem.Bytes(ids))); err != nil {
 			return err
 		}
-		dawdle(p.early)
+		dawdle(layer, p.early)
 		if layerPlan.Home = alloc(layerPlan.HomeBytes()); p.exact {
 			err = errors.Join(err, g.Count(ctx, &layerPlan, routing, g.Queue()))
 		}
@@ -143,7 +146,7 @@ func (p *planted) runRank(ctx context.Context, g *engine.Group) (err error) {
 			work += time.Duration(n) * rowTime
 		}
 		time.Sleep(work)
-		dawdle(!p.early)
+		dawdle(layer, !p.early)
 		_, err = g.Combine(ctx, &layerPlan, &engine.Combine{In: rows, Out: in, Hidden: hidden}, g.Queue())
 	}
 	return err
@@ -176,6 +179,8 @@ func (d *distant) Sleep(timeout time.Duration) { d.Endpoint.Sleep(min(timeout, t
 
 // named reports whether the findings are the planted cause and nothing else.
 func (p *planted) named(findings []finding) bool {
+	// A busy machine does delay ranks at random, and the report may say so.
+	findings = slices.DeleteFunc(findings, func(f finding) bool { return f.Ranks == nil })
 	if p.cause == "" || len(findings) != 1 {
 		return p.cause == "" && len(findings) == 0
 	}
@@ -198,19 +203,39 @@ func TestThePlantedCauseIsNamed(t *testing.T) {
 	if os.Getenv("SHUNTER_TEST_LONG") == "1" {
 		seeds = 20
 	}
-	for name, c := range map[string]cause{"healthy": "", "rank": slowRank, "rail": slowLink, "link": slowLink, "expert": hotExpert} {
+	for name, c := range map[string]cause{"healthy": "", "rank": slowRank, "step": slowRank, "rail": slowLink, "link": slowLink, "expert": hotExpert} {
 		for seed := range seeds {
 			t.Run(fmt.Sprint(name, "/", seed), func(t *testing.T) {
 				t.Parallel()
 				p, dir := plant(c, seed), t.TempDir()
 				p.buffered = name == "link"
+				if name == "step" {
+					p.layers, p.period, p.delay = 40, 5, 4*p.delay
+				}
 				p.run(t, dir)
 				g, err := open(dir, "")
 				must(t, err)
-				if v := g.judge(); !p.named(v.Findings) || !persistent(g.delays()) {
+				if v := g.judge(); !p.named(slices.Clone(v.Findings)) || !enoughRounds(g.delays()) {
 					t.Errorf("planted %+v, but the verdict is:\n%s", *p, v.text())
 				}
 			})
+		}
+	}
+}
+
+func TestAHundredSoundRunsBlameNobody(t *testing.T) {
+	if os.Getenv("SHUNTER_TEST_LONG") != "1" {
+		t.Skip("set SHUNTER_TEST_LONG=1")
+	}
+	for seed := range uint64(100) {
+		p, dir := plant("", seed), t.TempDir()
+		p.layers = 60
+		p.run(t, dir)
+		g, err := open(dir, "")
+		must(t, err)
+		v := g.judge()
+		if t.Log(seed, strings.SplitN(v.text(), "\n", 2)[0]); !p.named(slices.Clone(v.Findings)) {
+			t.Errorf("seed %d: %s", seed, v.text())
 		}
 	}
 }

@@ -1,6 +1,13 @@
 package report
 
-import "github.com/shunter-ep/shunter/internal/trace"
+import (
+	"cmp"
+
+	"github.com/shunter-ep/shunter/internal/trace"
+)
+
+// Two kinds of round.
+const planning, combine = "plan", "combine"
 
 // rank is a trace with what follows from it alone.
 type rank struct {
@@ -23,12 +30,20 @@ type turn struct {
 	// wait, and outsideNs the part of that between steps. Both need timed.
 	ownNs, outsideNs int64
 	timed            bool
+	// load is that of the dispatch which the round belongs to, or nil. A combine
+	// belongs to the latest before it, and a plan to the next.
+	load *trace.Load
 }
 
 func newRank(t *trace.Trace) *rank {
 	r := &rank{Trace: t, turns: map[uint32]turn{}}
+	var load *trace.Load
 	for i := range t.Rounds {
-		now, sent := turn{Round: &t.Rounds[i]}, false
+		load = cmp.Or(t.Rounds[i].Load, load)
+		now, sent := turn{Round: &t.Rounds[i], load: load}, false
+		if now.Kind == planning {
+			now.load = t.Rounds[min(i+1, len(t.Rounds)-1)].Load
+		}
 		for _, step := range now.Steps {
 			switch {
 			case step.Sends():

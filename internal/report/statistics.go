@@ -24,9 +24,22 @@ func each[T, U any](items []T, f func(T) U) []U {
 	return results
 }
 
-func mean(values []float64) (sum float64) {
+func sum[T int64 | float64](values []T) (total T) {
 	for _, v := range values {
-		sum += v
+		total += v
 	}
-	return sum / float64(max(len(values), 1))
+	return total
+}
+
+func mean(values []float64) float64 { return sum(values) / float64(max(len(values), 1)) }
+
+// largestFirst returns the indices of the values above 0, by descending value.
+func largestFirst[T int64 | float64](values []T) (order []int) {
+	for i, v := range values {
+		if v > 0 {
+			order = append(order, i)
+		}
+	}
+	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(values[b], values[a]) })
+	return order
 }

@@ -17,6 +17,8 @@ const (
 	slowRank  cause = "slow rank"
 	slowLink  cause = "slow link"
 	hotExpert cause = "hot expert"
+	// movingDelay blames no rank.
+	movingDelay cause = "moving delay"
 )
 
 // finding is one thing that held the group up.
@@ -33,13 +35,22 @@ type finding struct {
 
 // verdict is all that the report concludes.
 type verdict struct {
-	// Findings has failures first, and then the costliest. Without any, Calm says why.
+	// Findings has failures first, and then the costliest. Without any, Outcome
+	// stands in their place.
 	Findings []finding
-	Calm     string
-	Notes    []string
+	Outcome  outcome
+	// Waits says what share of the time went to waiting, and for whom.
+	Waits string
+	Notes []string
 
 	rails   []rail
 	experts *experts
+}
+
+// outcome is the verdict on a run without a finding. Calm is set if it has waited little.
+type outcome struct {
+	Title, Why string
+	Calm       bool
 }
 
 // leastSamples is how often a thing must have been seen to be called persistent.
@@ -64,29 +75,52 @@ func (g *group) dedicated() bool { return g.Device == device.CUDA && g.Sharing <
 
 func (g *group) judge() *verdict {
 	v := &verdict{Notes: slices.Clone(g.notes), rails: g.rails(), experts: g.experts()}
-	delays := g.delays()
-	late := g.lateRanks(delays)
-	findings := slices.Concat(g.hotExperts(v.experts, late), g.slowRanks(late, v.experts), g.slowLinks(v.rails, late))
-	if longest := longest(delays); longest.ns >= stallNs && late[longest.rank] == nil {
+	rounds, dispatches := g.delays(), g.dispatches()
+	t := g.times(rounds)
+	late := g.lateRanks(rounds, t)
+	hot := g.hotExperts(v.experts, late)
+	findings := slices.Concat(hot, g.hotLayers(dispatches, rounds, hot, t), g.slowRanks(late, v.experts, t), g.slowLinks(v.rails, late))
+	longest := longest(rounds)
+	if g.stalls(longest, t) && late[longest.rank] == nil {
 		findings = append(findings, g.stall(longest))
 	} else if longest.ns > 0 {
 		v.Notes = append(v.Notes, fmt.Sprintf("The longest single delay was %s, in round %d.", duration(longest.ns), longest.Number))
 	}
-	if ratio := g.imbalance(); ratio >= heavyShare {
+	findings = append(findings, g.movingDelays(rounds, findings, t)...)
+	if ratio := median(each(dispatches, func(d dispatch) float64 { return d.imbalance })); ratio >= heavyShare {
 		v.Notes = append(v.Notes, fmt.Sprintf("In the median dispatch, the busiest rank has %.2f times the mean rank's rows.", ratio))
+	}
+	if t.pausedNs > 0 {
+		v.Notes = append(v.Notes, fmt.Sprintf("The shares of time leave out %s in which all ranks paused.", duration(t.pausedNs)))
 	}
 	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.costNs, a.costNs) })
 	v.Findings = slices.Concat(g.losses(g.deaths(g.failures())), g.deadRails(v.rails), findings)
-
-	switch {
-	case len(g.ranks) == 1:
-		v.Calm = "A group of one rank waits for nobody."
-	case !persistent(delays):
-		v.Calm = "The ranks' traces have too few rounds in common to compare their times."
-	default:
-		v.Calm = "No rank, link or expert held the group up in the recorded rounds."
-	}
+	v.Outcome, v.Waits = g.outcome(rounds, t), g.describeWaits(t, len(findings) > 0)
 	return v
+}
+
+func (g *group) outcome(rounds [][]delay, t *times) outcome {
+	const tooFew = "The ranks' traces have too few rounds in common to compare their times."
+	switch enough := enoughRounds(rounds); {
+	case len(g.ranks) == 1:
+		return outcome{"Nothing to blame", "A group of one rank waits for nobody.", true}
+	case !enough:
+		return outcome{Title: "Too little to judge", Why: tooFew}
+	case t.share(t.waitNs) < muchShare:
+		return outcome{"Nothing to blame", "No rank, link or expert held the group up in the recorded rounds.", true}
+	}
+	o := outcome{Title: fmt.Sprintf("Waits take %s of the time, but no rank, link or expert stands out", t.percent(t.waitNs))}
+	switch {
+	case 2*t.transitNs >= t.waitNs && slices.Max(g.Nodes) > slices.Min(g.Nodes):
+		o.Why = fmt.Sprintf("Even the last rank to arrive waits for %s of the time, so that goes to the network as a whole. shunter doctor measures it.", t.percent(t.transitNs))
+	case g.Sharing > 1:
+		o.Why = fmt.Sprintf("%.3g ranks share each core or GPU, so they wait for each other's turns.", g.Sharing)
+	case 2*t.transitNs >= t.waitNs:
+		o.Why = fmt.Sprintf("Even the last rank to arrive waits for %s of the time, so that goes to signalling, or to other work on the device.", t.percent(t.transitNs))
+	default:
+		o.Why = "The ranks arrive at different times, and none is late beyond chance. Look for uneven batches, and for other work on their hosts."
+	}
+	return o
 }
 
 // failures has a finding for each cause that the ranks give, the commonest first.

@@ -27,7 +27,7 @@ func TestCausesAreToldApart(t *testing.T) {
 		{"slow rank: Rank 5 (node1) is slow", model{rankNs: slow(5)}},
 		{"slow rank: Ranks 4, 5, 6 and 7 (node1) are slow", model{rankNs: slow(4, 5, 6, 7)}},
 		{"slow rank: Rank 2 (node0) stalled the group for 3.2 s", model{rankNs: func(rank, layer int) int64 { return only(rank == 2 && layer == 7, 3e9) }}},
-		{"", model{rankNs: func(rank, layer int) int64 { return only(rank == layer%12, 900*us) }}},
+		{"moving delay: Lateness moves between the ranks", model{rankNs: func(rank, layer int) int64 { return only(rank == layer%12, 900*us) }}},
 		{"hot expert: Expert 22 on rank 5 (node1) is hot", model{rows: hot}},
 		{"hot expert: The experts of rank 5 (node1) have too many rows", model{rows: func(expert int) int32 { return modelRows + int32(only(expert/4 == 5, 70)) }}},
 		{"slow rank: Rank 5 (node1) is slow; hot expert: Expert 22 on rank 5 (node1) is hot", model{rows: hot, rankNs: func(rank, _ int) int64 { return only(rank == 5, 5000*us) }}},
@@ -72,7 +72,7 @@ func TestFailuresComeFirst(t *testing.T) {
 
 func TestTooFewRoundsAreNotCalledHealthy(t *testing.T) {
 	v := groupOf(model{nodes: 1, nodeSize: 4, layers: 3, rankNs: func(rank, _ int) int64 { return only(rank == 0, 900*us) }}.traces()).judge()
-	if len(v.Findings) > 0 || !strings.Contains(v.Calm, "too few rounds") {
+	if len(v.Findings) > 0 || !strings.Contains(v.Outcome.Why, "too few rounds") {
 		t.Errorf("got:\n%s", v.text())
 	}
 }
@@ -103,16 +103,5 @@ func TestAWaitForARelayCountsAgainstTheRankThatHeldItUp(t *testing.T) {
 		if got := groupOf(traces).behind(0, round.Number, trace.Step{Name: trace.Wait, Ns: ns, Last: new(2)}); got != want {
 			t.Errorf("a wait of %d ns counts against rank %d", ns, got)
 		}
-	}
-}
-
-func TestALoadThatMovesIsNotedButBlamesNoExpert(t *testing.T) {
-	traces := model{nodes: 1, nodeSize: 4, layers: 12, rows: func(int) int32 { return modelRows }}.traces()
-	for layer := range 12 {
-		traces[layer%3].Rounds[2*layer].Load.Rows[0] += 8 * modelRows
-	}
-	v := groupOf(traces).judge()
-	if wantAll(t, v.text(), "the busiest rank has 2.00 times"); len(v.Findings) > 0 {
-		t.Errorf("got:\n%s", v.text())
 	}
 }

@@ -122,6 +122,8 @@ type Load struct {
 	Experts int     `json:"experts"`
 	First   int     `json:"first"`
 	Rows    []int32 `json:"rows"`
+	// Layer is nil unless the caller has named it.
+	Layer *int `json:"layer,omitempty"`
 }
 
 // Lag is how long after the rank began its message to a peer it had all of the
