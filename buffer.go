@@ -149,7 +149,9 @@ func (b *Buffer) shared() *engine.Shared {
 var errFreed = errors.New("has been freed")
 
 // Free releases the whole allocation that b is part of. For a shared buffer it is
-// collective. Like Read, it follows the calls that use the memory. Free does nothing
+// collective, and refused unless all ranks name the same one.
+//
+// Like Read, it follows the calls that use the memory. Free does nothing
 // the second time, after Close, or for memory that no group allocated.
 func (b Buffer) Free(ctx context.Context) error {
 	if b.block == nil {
@@ -176,7 +178,13 @@ func (g *Group) free(ctx context.Context, b *block) error {
 	case freed:
 		return nil
 	case b.shared != nil:
-		return public(g.engine.FreeShared(ctx, b.shared))
+		err := g.engine.FreeShared(ctx, b.shared)
+		if errors.Is(err, engine.ErrRefused) {
+			g.memoryMu.Lock()
+			b.freed = false
+			g.memoryMu.Unlock()
+		}
+		return public(err)
 	}
 	return public(g.engine.Free(b.span))
 }

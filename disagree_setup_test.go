@@ -150,6 +150,10 @@ func TestOneRankChangesAnArgumentOfAnotherCollective(t *testing.T) {
 		"Shares":  func(p *shunter.Placement) { p.Shares = [][]int{{3, 1}, {1, 1}, {1, 1}} },
 	}
 	refused := map[string]call{
+		"AllocShared bytes": func(ctx context.Context, p *player, odd bool) error {
+			return errOf(p.AllocShared(ctx, either(odd, 64, -1)))
+		},
+		"Free buffer": func(ctx context.Context, p *player, odd bool) error { return p.shared[either(odd, 0, 1)].Free(ctx) },
 		"NewPlacer seats": func(ctx context.Context, p *player, odd bool) error {
 			return errOf(p.NewPlacer(ctx, table(nil, false), either(odd, 2, 3)))
 		},

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/layout"
@@ -22,6 +23,9 @@ type Placer int64
 
 // placers are a group's tables. The group's mu guards them.
 type placers struct {
+	// mu lets Place do without the group's. It is held as well to change all or a table
+	// on the device, and alone for placing. It follows memoryMu.
+	mu   sync.Mutex
 	all  map[Placer]*placer
 	last Placer
 	lost []bool
@@ -32,6 +36,8 @@ type placers struct {
 }
 
 func (ps *placers) put(number Placer, p *placer) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
 	if ps.all == nil {
 		ps.all = map[Placer]*placer{}
 	}
@@ -212,6 +218,8 @@ func (g *Group) preparePlacer(in *Installation) (*placer, error) {
 func (g *Group) writeForks(p *placer) error {
 	view := placement.View{Rank: g.Rank(), SeatsPerRank: p.seatsPerRank, Nodes: g.Topology().Node, Lost: g.placers.lost}
 	forks := mem.Bytes(p.table.Forks(view))
+	g.placers.mu.Lock()
+	defer g.placers.mu.Unlock()
 	return mem.Pinned(forks, func(host mem.Addr) error { return g.device.Copy(p.forks.Addr, host, int64(len(forks))) })
 }
 
@@ -237,7 +245,9 @@ func (g *Group) FreePlacer(number Placer) error {
 	if p == nil {
 		return nil
 	}
+	g.placers.mu.Lock()
 	delete(g.placers.all, number)
+	g.placers.mu.Unlock()
 	return g.Free(p.forks)
 }
 
@@ -250,13 +260,19 @@ type Placing struct {
 }
 
 // Place turns experts' ids into seats, for a plan whose experts are the seats of all
-// ranks. It is not collective, and a graph can capture it.
+// ranks. It is not collective, and a graph can capture it. On a Lasting queue it does not
+// wait for another goroutine's call; on any other it takes its place among the steps.
 func (g *Group) Place(a *Placing, q device.Queue) error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.closed {
-		return ErrClosed
+	if !q.Lasting {
+		g.mu.Lock()
+		defer g.mu.Unlock()
 	}
+	return g.withMemory(func() error { return g.place(a, q) })
+}
+
+func (g *Group) place(a *Placing, q device.Queue) error {
+	g.placers.mu.Lock()
+	defer g.placers.mu.Unlock()
 	p := g.placers.all[a.Placer]
 	if p == nil {
 		return fmt.Errorf("shunter: cannot place the ids: %w", errNoPlacer)

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/cluster"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/membership"
 )
 
 // Shared is a buffer that the ranks of a node can reach on each other.
@@ -118,22 +120,39 @@ func (g *Group) release(s *Shared) error {
 	return errors.Join(g.Free(s.bases), s.segments.close())
 }
 
-// FreeShared is collective, and releases a buffer that no queued call uses. It
-// succeeds after other ranks have gone, and a second time does nothing.
+// FreeShared is collective, and releases a buffer that no queued call uses. If ranks
+// name different buffers, all keep theirs and get ErrRefused. It succeeds after other
+// ranks have gone, and a second time does nothing.
 func (g *Group) FreeShared(ctx context.Context, s *Shared) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if _, live := g.shared[s]; !live {
 		return nil
 	}
-	err := g.release(s)
+	if s.stale || g.unusable() != nil {
+		return g.release(s)
+	}
+	waiting, leave := g.enter(ctx, callFreeShared)
+	defer leave()
+	numbers, err := cluster.Gather(waiting, g.member, s.Number)
+	if err != nil {
+		return g.release(s)
+	}
+	offers := make([]membership.Participant, g.size)
+	for rank, number := range numbers {
+		if !g.member.Lost(rank) {
+			offers[rank].Offer = encode(newOffer(callFreeShared, nil, term{"frees another shared buffer", fmt.Sprint(number)}))
+		}
+	}
+	if slices.ContainsFunc(offers, func(p membership.Participant) bool {
+		return p.Offer != nil && !bytes.Equal(p.Offer, offers[g.rank].Offer)
+	}) {
+		return g.compareOffers(offers)
+	}
+	err = g.release(s)
 	// Unmapping may wait for the whole GPU, so no rank that shares it may start
 	// to wait for this one meanwhile.
-	if !s.stale && g.unusable() == nil {
-		waiting, leave := g.enter(ctx, callFreeShared)
-		defer leave()
-		_ = g.member.Agree(waiting, nil)
-	}
+	_ = g.member.Agree(waiting, nil)
 	return err
 }
 

@@ -186,6 +186,12 @@ class Group:
         for stream in (self.device.raw_stream(), self.streams.raw_side):
             self.call_and_wait("sync", {"Queue": {"Stream": stream}})
 
+    def busy(self) -> bool:
+        """Reports whether another thread is in a collective call."""
+        if free := self.turn.acquire(blocking=False):
+            self.turn.release()
+        return not free
+
     def facts(self) -> Fields:
         facts: Fields = _library.control("facts", Number=self.number)["Facts"]
         return facts
@@ -231,7 +237,12 @@ class Group:
         return _join(where, self._terms, self.number)
 
     def close(self) -> None:
-        """Lets queued calls end, and releases the group. It is not collective, and does nothing the second time."""
+        """Lets queued calls end, and releases the group. It is not collective, and does nothing the second time.
+
+        A call that another thread is making is cut short.
+        """
+        if self.busy() and self._finalizer.detach():
+            _release(self.number, None)
         self._finalizer()
         self.device.recycler.clear()
 

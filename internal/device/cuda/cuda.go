@@ -39,8 +39,10 @@ type Device struct {
 	// sharers counts the ranks of this process on the GPU.
 	sharers int
 
-	// steps serves the calls that the caller serializes, and memory the others.
+	// steps serves the calls that the caller serializes, placing serves Place, which it
+	// serializes apart from those, and memory the others.
 	steps    *driver.Context
+	placing  *driver.Context
 	memory   *driver.Context
 	memoryMu sync.Mutex
 	// streamMu is held while steps or a copy are queued on the device's own stream.
@@ -145,6 +147,9 @@ func (d *Device) open(ordinal int, path string) error {
 	if d.steps, err = driver.Open(gpu); err != nil {
 		return err
 	}
+	if d.placing, err = driver.Open(gpu); err != nil {
+		return err
+	}
 	if d.memory, err = driver.Open(gpu); err != nil {
 		return err
 	}
@@ -207,8 +212,10 @@ func (d *Device) Close() error {
 			return errors.Join(d.settle(c), d.order.close(c), c.DestroyStream(d.stream), d.kernels.release(c))
 		}), d.memory.Close())
 	}
-	if d.steps != nil {
-		err = errors.Join(err, d.steps.Close())
+	for _, c := range []*driver.Context{d.placing, d.steps} {
+		if c != nil {
+			err = errors.Join(err, c.Close())
+		}
 	}
 	return err
 }
