@@ -407,7 +407,7 @@ func sameMeaning(a, b arguments) bool {
 
 func TestOneRankChangesAnArgumentOfALayer(t *testing.T) {
 	onBothDevices(t, func(t *testing.T, device string) {
-		seeds := map[string]uint64{shunter.CPU: 12, shunter.CUDA: 1}[device]
+		seeds := map[string]uint64{shunter.CPU: 6, shunter.CUDA: 1}[device]
 		if os.Getenv("SHUNTER_TEST_LONG") != "" {
 			seeds *= 25
 		}

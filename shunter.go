@@ -36,7 +36,8 @@ type Config struct {
 	// launcher, the group then has one rank.
 	Rank, Size int
 	// Addr is the host:port at which rank 0 meets the others (SHUNTER_ADDR).
-	// Secret admits them, and is required off loopback (SHUNTER_SECRET).
+	// Secret admits them, and is required off loopback (SHUNTER_SECRET). Without it,
+	// only processes of the same user and job are admitted.
 	Addr, Secret string
 	// AllGather, if set, takes the place of Addr and Secret. It returns every
 	// rank's message in rank order; their lengths differ. Only Join calls it.

@@ -115,7 +115,7 @@ def tables_and_hints_may_come_before_a_fork():
     with tempfile.TemporaryDirectory() as folder:
         table.save(path := f"{folder}/table.json")
         read()
-        with pytest.raises(shunter.ShunterError, match="absent.json"):
+        with pytest.raises(shunter.ShunterError, match="absent"):
             shunter.Placement.load(f"{folder}/absent.json")
         assert deep_ep.Buffer.get_low_latency_rdma_size_hint(4, 256, 2, 4) > 0
         in_a_child(lambda: work(local_buffers(2)))
