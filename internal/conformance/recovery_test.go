@@ -129,7 +129,6 @@ func lateWeights(s spec) []exchange {
 // shrinks loses one culprit before a combine and the next before a replay. No call
 // fails, and the first eager dispatch after each loss recovers the group.
 var shrinks = script("shrinks", func(r *rank, j job) {
-	oneNode := len(r.spec.Nodes) == 1
 	g := r.model(j.Plans)
 	g.replay(0, false)
 	r.forget()
@@ -143,10 +142,8 @@ var shrinks = script("shrinks", func(r *rank, j job) {
 	r.expectLoss(j.Culprits[:1])
 	p.routing = r.routeOf(p.exchange).routing
 	combine := r.newCombine(p)
-	// Until the recovery, the rows that went through a lost relay are missing too.
-	if r.must(combine.run()); oneNode {
-		r.verify(combine)
-	}
+	r.must(combine.run())
+	r.verifyOrNaN(r.behind(j.Culprits[0]), combine)
 	r.verifyLoss(j.Culprits[:1], 0)
 	g.replay(1, true)
 	r.verifyLoss(j.Culprits[:1], 1)
@@ -155,18 +152,13 @@ var shrinks = script("shrinks", func(r *rank, j job) {
 		return
 	}
 	r.expectLoss(j.Culprits)
-	for replay := 2; replay < 4 && (oneNode || g.exec != 0); replay++ {
-		if g.prepare(replay); oneNode {
-			g.replay(replay, false)
-		} else {
-			r.must(g.launch())
-		}
+	// Where the first layer's rows lie depends on whose relay has been lost.
+	if g.pass(2); len(r.spec.Nodes) == 1 {
+		r.verify(g.calls...)
+	} else {
+		r.verify(g.calls[2:]...)
 	}
-	if !oneNode && g.exec == 0 {
-		g.prepare(2)
-		r.flush()
-		r.must(g.issue())
-	}
+	g.replay(3, false)
 	g.replay(4, true)
 	g.replay(5, false)
 	r.verifyLoss(slices.Sorted(slices.Values(j.Culprits)), 2)

@@ -34,6 +34,7 @@ type waitMemory struct {
 	posted  [waitRanks][layout.Slots]layout.Mail
 	peers   [waitRanks]layout.Peer
 	members [waitRanks - 1]int32
+	routes  [waitRanks + 2]layout.Route
 	out     [8]uint16
 }
 
@@ -53,6 +54,9 @@ type waitOutcome struct {
 	Rank             int32
 	Missing          []int
 	Spoiled          bool
+	// Revoked has the ranks that were told of their mask. Cut is set if the other node's rows are given up.
+	Revoked []int
+	Cut     bool
 }
 
 func failed(verdict layout.Verdict, rank int32, missing ...int) waitOutcome {
@@ -61,6 +65,11 @@ func failed(verdict layout.Verdict, rank int32, missing ...int) waitOutcome {
 
 func refused(verdict layout.Verdict, rank int32) waitOutcome {
 	return waitOutcome{Refusal: verdict, Rank: rank, Spoiled: true}
+}
+
+func (o waitOutcome) revoking(ranks ...int) waitOutcome {
+	o.Revoked = ranks
+	return o
 }
 
 type waitCase struct {
@@ -126,6 +135,17 @@ func waitCases() []waitCase {
 		return func(w *waiter) { w.header(rank).Fault.Code = code }
 	}
 	otherKind := func(w *waiter) { w.header(2).Terms.Kind = layout.KindDispatch }
+	mask := func(rank int) func(*waiter) { return func(w *waiter) { w.strike(rank) } }
+	// writing has rank 2 masked in the middle of its rows for a round.
+	writing := func(r layout.Round) func(*waiter) {
+		return func(w *waiter) {
+			w.mail[2][r.Slot()] = layout.Mail{Tag: (r - layout.Slots).Tag(), Intent: r.Tag()}
+			w.strike(2)
+		}
+	}
+	absence := func(w *waiter) { w.header(3).Absence = 1 }
+	alone := func(w *waiter) { w.board.Roster.Alone = 1; w.strike(1, 2, 3) }
+	var passed waitOutcome
 	both := func(a, b func(*waiter)) func(*waiter) { return func(w *waiter) { a(w); b(w) } }
 	return []waitCase{
 		{name: "all agree"},
@@ -148,14 +168,30 @@ func waitCases() []waitCase {
 		{name: "a rank has gone", before: both(withheld(1), leave), want: failed(layout.VerdictGone, 1, 1)},
 		{name: "a relay has gone", before: both(withheld(3), leave), want: failed(layout.VerdictGone, 1, 3)},
 
-		{name: "a rank is masked", shrinks: true, before: withheld(2), during: func(w *waiter) { w.stalledOn(2); w.strike(2) }},
-		{name: "a masked rank's letter is not read", shrinks: true, before: both(otherKind, func(w *waiter) { w.strike(2) })},
-		{name: "a mask excuses no other", shrinks: true, before: both(withheld(1, 2), func(w *waiter) { w.strike(2) }), timeout: short, want: failed(layout.VerdictTimeout, 0, 1)},
-		{name: "a sum by rank needs all", shrinks: true, sumsRanks: true, before: both(withheld(2), func(w *waiter) { w.strike(2) }), want: failed(layout.VerdictGone, 0)},
+		{name: "a rank is masked", shrinks: true, before: withheld(2), during: func(w *waiter) { w.stalledOn(2); w.strike(2) }, want: passed.revoking(2)},
+		{name: "a masked rank's letter is not read", shrinks: true, before: both(otherKind, mask(2)), want: passed.revoking(2)},
+		{name: "a mask excuses no other", shrinks: true, before: both(withheld(1, 2), mask(2)), timeout: short, want: failed(layout.VerdictTimeout, 0, 1)},
+		{name: "a sum by rank needs all", shrinks: true, sumsRanks: true, before: both(withheld(2), mask(2)), want: failed(layout.VerdictGone, 0).revoking(2)},
+		{name: "a masked rank is writing this round", shrinks: true, before: writing(waitRound), want: passed.revoking(2)},
+		{name: "it is writing a later round", shrinks: true, before: writing(waitRound + 2), want: passed.revoking(2)},
+		{name: "its slot is due for reuse", shrinks: true, before: writing(waitRound - 2), want: failed(layout.VerdictGone, 2).revoking(2)},
+		{name: "it has died meanwhile", shrinks: true, before: both(writing(waitRound-2), func(w *waiter) { w.board.Dead.Add(2) }), want: passed.revoking(2)},
+		{name: "it has ended its rows", shrinks: true, want: passed.revoking(2), before: both(writing(waitRound-2), func(w *waiter) {
+			w.mail[2][(waitRound - 2).Slot()].Tag = (waitRound - 2).Tag()
+		})},
+		{name: "a masked rank waits until its node knows", shrinks: true, before: both(withheld(1, 2), alone), want: waitOutcome{Cut: true}, during: func(w *waiter) {
+			w.stalledOn(1)
+			w.board.Out.Add(1)
+			w.stalledOn(2)
+			atomic.StoreUint32(&w.mail[2][0].Intent, layout.Revoked)
+		}},
+		{name: "this rank's relay is masked", shrinks: true, before: mask(3), want: waitOutcome{Cut: true}},
+		{name: "it has masked a rank that this one has not", shrinks: true, before: absence, want: waitOutcome{Cut: true}},
+		{name: "and sums by rank", shrinks: true, sumsRanks: true, before: absence, want: waitOutcome{Failure: layout.VerdictGone, Spoiled: true, Cut: true}},
 
 		{name: "a wiped letter", before: withheld(2), during: overwriting(0, 0, leave), want: failed(layout.VerdictGone, 1, 1)},
 		{name: "a later round's letter", before: withheld(2), during: overwriting((waitRound + layout.Slots).Tag(), layout.KindDispatch, leave), want: failed(layout.VerdictGone, 1, 1)},
-		{name: "a wiped letter of a masked rank", shrinks: true, before: withheld(2), during: overwriting(0, 0, func(w *waiter) { w.strike(1) })},
+		{name: "a wiped letter of a masked rank", shrinks: true, before: withheld(2), during: overwriting(0, 0, mask(1)), want: passed.revoking(1)},
 		{name: "a change within the round", before: withheld(2), during: overwriting(waitRound.Tag(), layout.KindDispatch, nil), want: refused(layout.VerdictMismatch, 1)},
 	}
 }
@@ -196,7 +232,8 @@ func (w *waiter) prepare(c waitCase) {
 		Peers: mem.PtrTo(w.peers[:]), Members: mem.PtrTo(w.members[:]), Board: mem.Ptr[layout.Board](mem.AddrOf(&w.board)),
 	}
 	if c.shrinks {
-		g.Shrinks = 1
+		g.Shrinks, w.call.Geometry.Lanes, w.call.Plan.Routes = 1, 1, mem.PtrTo(w.routes[:])
+		*g.OwnRoute(&w.call, 1) = layout.NewRoute(3, 0)
 	}
 	if c.timeout != 0 {
 		g.TimeoutNs = int64(c.timeout)
@@ -232,6 +269,13 @@ func (w *waiter) run(during func(*waiter)) (got waitOutcome) {
 	if report := &w.board.Refusal; w.board.Refusals != 0 {
 		got.Refusal, got.Rank = report.Verdict, report.Rank
 	}
+	for rank := range waitRanks {
+		// A rank that has timed out reads no slot again, so it need tell nobody.
+		if w.posted[rank][0].Intent == layout.Revoked && got.Failure != layout.VerdictTimeout {
+			got.Revoked = append(got.Revoked, rank)
+		}
+	}
+	got.Cut = w.call.Plan.Routes != 0 && w.routes[waitRanks+1] == 0
 	if w.board.Stall.Waiting != 0 {
 		w.t.Error("the board still shows the wait")
 	}

@@ -108,7 +108,8 @@ func (g *Group) connect(ctx context.Context) error {
 	bells, alone := g.bells()
 	config := proxy.Config{
 		Group: &g.tables, Topology: g.scheduler.Topology, Control: g.control[local].Addr(), First: g.first, Alone: alone,
-		Warn: func(peer int, cause error) { g.settings.Log.Warn(g.railWarning(peer, cause)) },
+		SharedPorts: n.choice.Name == choose.Fabric,
+		Warn:        func(peer int, cause error) { g.settings.Log.Warn(g.railWarning(peer, cause)) },
 	}
 	started, err := proxy.Start(config, endpoint, bells)
 	if err != nil {

@@ -60,7 +60,7 @@ func (g *Group) setUp(ctx context.Context) error {
 			return err
 		}
 	}
-	budget.Topology = round.NewTopology(g.member.Nodes())
+	budget.Topology = g.wholeTopology()
 	budget.HostMail = budget.HostMail || budget.Nodes() > 1
 	err = g.abide(charter{
 		Nonce: g.nonce, Kind: info.Kind, Heap: g.budgetBytes(budget), Granule: budget.Granule,
@@ -76,6 +76,15 @@ func (g *Group) setUp(ctx context.Context) error {
 	return g.open(ctx, g.settings.FirstRound)
 }
 
+// wholeTopology returns the group's topology while no rank is lost.
+func (g *Group) wholeTopology() *round.Topology {
+	t := round.NewTopology(g.member.Nodes())
+	if g.settings.Shrink {
+		return t.WithStandbys()
+	}
+	return t
+}
+
 // A charter holds what the first set-up has settled for the life of the group.
 type charter struct {
 	Nonce, Kind              string
@@ -85,7 +94,7 @@ type charter struct {
 
 // abide divides the heap by a charter, and fills in the tables' fixed part.
 func (g *Group) abide(c charter) (err error) {
-	budget := round.Budget{Topology: round.NewTopology(g.member.Nodes()), Granule: c.Granule, HostMail: c.HostMail}
+	budget := round.Budget{Topology: g.wholeTopology(), Granule: c.Granule, HostMail: c.HostMail}
 	if g.heap, err = budget.Divide(c.Heap); err != nil {
 		return err
 	}

@@ -3,7 +3,6 @@ package engine
 import (
 	"context"
 	"fmt"
-	"sync"
 	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/cluster"
@@ -15,9 +14,10 @@ import (
 
 // In a group that shrinks, a rank that would break a round is struck off instead,
 // and the round ends without its rows. That needs no host call, so it works in a
-// graph, but it neither replaces the rank's relaying nor shuts it out of the slots.
-// A recovery therefore follows at the first occasion that all ranks can take: a
-// call that routes, while no dispatch awaits its combine.
+// graph. Package round says how its relaying passes on, and how it is kept from the
+// slots. Only a recovery evens out the relaying and takes those out of its reach, so one
+// follows at the first occasion that all ranks can take: a call that routes, while no
+// dispatch awaits its combine.
 
 // shrink is a rank's state in such a group.
 type shrink struct {
@@ -35,11 +35,8 @@ type shrink struct {
 	pardoned   bool
 	vetoes     int
 
-	// passed counts the occasions that are over. A rank marks 2n+1 if it is ready for
-	// a recovery at occasion n, and a higher number once it cannot be. marking is held
-	// for either.
-	passed  atomic.Uint64
-	marking sync.Mutex
+	// passed counts the occasions that are over.
+	passed atomic.Uint64
 }
 
 // mostVetoes is how often a rank holds up others that replay graphs, before it
@@ -90,11 +87,18 @@ func (g *Group) Mirror(to mem.Span) error {
 
 // strike takes a rank out of this rank's waits and sums.
 func (g *Group) strike(rank int, byOthers bool) {
+	dead := g.member.Attendance(rank).Presence == cluster.Dead
 	g.onBoard(func(b *layout.Board) {
 		g.shrink.ousted = g.shrink.ousted || byOthers && rank == g.rank
 		g.shrink.struck.Add(rank)
+		if dead {
+			b.Dead.Add(rank)
+		}
+		masked := func(rank int) bool { return g.shrink.ousted || g.shrink.struck.Has(rank) }
+		// A dispatch that follows a look at the mask must not go to a relay that it shows.
+		g.scheduler.ChooseRelays(b, g.rank, masked)
 		g.showLost()
-		roster := g.scheduler.Roster(g.rank, g.shrink.struck.Has)
+		roster := g.scheduler.Roster(g.rank, masked)
 		b.Roster.Amend(&roster)
 	})
 }

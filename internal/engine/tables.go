@@ -29,25 +29,19 @@ func (g *Group) fillTables() {
 	control, _ := budget.Control(g.control[budget.Local[self]].Addr())
 	t.Board, t.LinkMail, t.Waybills, t.Counts = control.Board, control.LinkMail, control.Waybills, control.Counts
 
-	g.peers, g.members, g.links, t.LaneCount = make([]layout.Peer, budget.Ranks()), nil, budget.Links(self), 0
+	g.peers, g.members, g.links = make([]layout.Peer, budget.Ranks()), nil, budget.Links(self)
 	for rank, lane := range budget.Lanes(node) {
-		if g.peers[rank] = g.peer(rank, lane); lane >= 0 && g.peers[rank].Via == int32(self) {
-			t.LaneCount++
-		}
+		g.peers[rank] = g.peer(rank, lane)
 	}
-	for index, member := range budget.Members[node] {
+	for _, member := range budget.Members[node] {
 		g.members = append(g.members, int32(member))
-		// The letter of another node's rank is read where its relay received it.
-		for link, rank := range budget.Linked(member) {
-			if g.peers[rank].Via == int32(member) {
-				theirs, _ := budget.Control(g.control[index].Addr())
-				g.peers[rank].Mail = theirs.LinkMail.Add(link * layout.Slots)
-			}
-		}
 	}
-
 	t.LinkCount = int32(len(g.links))
 	t.Peers, t.Members, t.Links = mem.PtrTo(g.peers), mem.PtrTo(g.members), mem.PtrTo(g.links)
+	budget.FindLinkMail(t, func(member int) mem.Ptr[layout.Mail] {
+		theirs, _ := budget.Control(g.control[budget.Local[member]].Addr())
+		return theirs.LinkMail
+	})
 	g.board.Store(control.Board.At(0))
 }
 
@@ -55,10 +49,12 @@ func (g *Group) fillTables() {
 // refusal that has yet to be collected is kept.
 func (g *Group) resetControl() {
 	clear(g.tables.LinkMail.Slice(g.scheduler.LinkRoom * layout.Slots))
-	roster := g.scheduler.Roster(g.rank, func(int) bool { return false })
+	none := func(int) bool { return false }
+	roster := g.scheduler.Roster(g.rank, none)
 	roster.Number = uint32(g.member.Epoch())
 	g.onBoard(func(b *layout.Board) {
 		*b = layout.Board{Refusals: b.Refusals, Collected: b.Collected, Refusal: b.Refusal, Roster: roster}
+		g.scheduler.ChooseRelays(b, g.rank, none)
 		g.aborted, g.shrink.struck, g.shrink.ousted = false, layout.RankSet{}, false
 		g.showLost()
 	})

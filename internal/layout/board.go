@@ -29,6 +29,11 @@ type Board struct {
 	Roster           Roster
 	// Bin stands in for the mail to and from a lost rank.
 	Bin [Slots]Mail
+	// The rest is for a group that shrinks. Dead has the masked ranks that are known to have
+	// died. Out has, once this rank is masked, those of its node that are masked or gone too.
+	Dead, Out RankSet
+	// Routes has, by node, the route for a plan that is sent now.
+	Routes [MaxRanks]Route
 }
 
 // Scope says whom a wait waits for.

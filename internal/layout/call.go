@@ -178,6 +178,9 @@ const (
 	OpSum
 	// OpWait is the only step that depends on another rank.
 	OpWait
+	// OpClaim precedes a return in a group that shrinks, and keeps a masked rank
+	// from writing. It leaves no stamp.
+	OpClaim
 )
 
 // Signals say whom a step tells that it is complete.

@@ -49,7 +49,9 @@ type Peer struct {
 	// Mail is where the peer's letters appear, by slot. Post is where this
 	// rank puts its own for a peer of its node.
 	Mail, Post mem.Ptr[Mail]
-	Node       int32
+	// LinkMail is as in the Group of a peer of this node.
+	LinkMail mem.Ptr[Mail]
+	Node     int32
 	// Local is the peer's index in its node.
 	Local int32
 	// Via is the rank of this node that holds the peer's tokens: the peer
@@ -60,12 +62,12 @@ type Peer struct {
 }
 
 // Link is a rank of another node with which this rank exchanges one message in
-// every round, whatever the call, because one of the two relays for the other.
+// every round, whatever the call, because one of the two relays for the other, or may.
 type Link struct {
 	Rank, Node int32
-	// Lane is the other rank's lane here, or -1 if this rank is not its relay.
+	// Lane is the other rank's lane here, or -1 if this rank cannot be its relay.
 	Lane int32
-	// MyLane is this rank's lane there, or -1 if the other is not its relay.
+	// MyLane is this rank's lane there, or -1 if the other cannot be its relay.
 	MyLane int32
 }
 
@@ -95,6 +97,8 @@ type State struct {
 	// of other ranks of its node. Blocks add to different counters, so as not to queue.
 	PeerBytes [Counters]uint64
 	Tickets   [Tickets]Ticket
+	// Writers are by the slot that each was writing to.
+	Writers [Slots]Writer
 }
 
 // Moved returns the sum of PeerBytes.

@@ -35,6 +35,10 @@ const (
 	Sided
 )
 
+// NeedsAll has the options with which a call cannot do without a masked rank, whose
+// part cannot be taken out of a sum that another has made.
+const NeedsAll = SumRanks | Sided
+
 // If returns f if on is true, and otherwise no flag.
 func (f Flags) If(on bool) Flags {
 	if on {
@@ -135,10 +139,15 @@ type Header struct {
 	// RowsAt and ScalesAt are offsets in the sender's shared buffer.
 	RowsAt, ScalesAt int64
 	Tokens           int64
+	// These two are for letters to another node in a group with standbys. Route says where
+	// on that node the sender's parcel goes. Absence, which the proxy adds, is the digest of
+	// the ranks of the sender's node whose rows it has not waited for.
+	Route   Route
+	Absence uint32
 }
 
 // ReasonBytes is the room for the text of a refusal.
-const ReasonBytes = 272
+const ReasonBytes = 264
 
 // Letter is a header and, if that has FaultReason, a text padded with zeros.
 type Letter struct {
@@ -155,8 +164,10 @@ type Mail struct {
 	Settled uint32
 	// Sleepers counts the host threads that wait to be woken on either word.
 	Sleepers uint32
-	_        uint32
-	Letter   Letter
+	// Intent, in a group that shrinks, has the tag of the latest round for which the
+	// sender has begun to write to its node's slots, or Revoked.
+	Intent uint32
+	Letter Letter
 }
 
 // Run is a range of bytes to copy from this rank's wire slots to those of a

@@ -114,6 +114,10 @@ type Plan struct {
 	// which this rank's tokens begin.
 	Mine mem.Ptr[int32]
 
+	// Routes is null unless the group has standbys. It has the route of each rank of another
+	// node into this one, by rank, and then this rank's into each node.
+	Routes mem.Ptr[Route]
+
 	// A dispatch writes these, ordered by source and then by token.
 	Arrivals mem.Ptr[int32]
 	Relayed  mem.Ptr[Relayed]

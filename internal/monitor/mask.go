@@ -2,6 +2,7 @@ package monitor
 
 import (
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/diagnosis"
@@ -25,6 +26,10 @@ func (m *Machine) masked(rank int) bool { return m.Shrink && m.host.Masked(rank)
 
 // followMasks applies those of all ranks, and reports whether more is likely to happen soon.
 func (m *Machine) followMasks() (unsettled bool) {
+	// The device may be the first to learn that a rank of the node has masked this one.
+	if atomic.LoadUint32(&m.board().Roster.Alone) != 0 && !m.masked(m.rank) {
+		m.host.Mask(m.rank)
+	}
 	var highest Readiness
 	for rank := range m.size {
 		p := m.gossip.Peer(rank)
@@ -177,6 +182,11 @@ func (m *Machine) maskSelf(wait diagnosis.Wait) {
 // watchAlone is all that the monitor of a masked rank does. What fails on that rank now
 // is no concern of the others.
 func (m *Machine) watchAlone() {
+	for _, rank := range m.Tables.Members.Slice(int(m.Tables.NodeSize)) {
+		if p := m.gossip.Peer(int(rank)); p.Masked || p.gone() || m.masked(int(rank)) {
+			m.board().Out.Add(int(rank))
+		}
+	}
 	wait, ok := LatestWait(m.Tables)
 	failed := ok && wait.State >= diagnosis.Expired
 	if !failed && len(m.requests) == 0 {

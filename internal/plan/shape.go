@@ -145,6 +145,9 @@ func (s *Shape) Tables(g *layout.Group, at mem.Addr) (layout.Plan, int64) {
 	p.Starts = mem.Take[int32](&a, local)
 	p.Totals = mem.Take[int32](&a, s.Experts)
 	p.Mine = mem.Take[int32](&a, s.Experts+ranks)
+	if g.HasStandbys() {
+		p.Routes = mem.Take[layout.Route](&a, ranks+nodes)
+	}
 	return p, a.Used
 }
 

@@ -27,20 +27,20 @@ func Tally(g *layout.Group, c *layout.Call, r layout.Round, roster *layout.Roste
 	totals, mine := p.Totals.Slice(experts), p.Mine.Slice(experts+ranks)
 	clear(totals)
 	clear(mine)
+	laneBases := p.LaneBases.Slice(int(g.LaneCount) + 1)
+	clear(laneBases)
 	var sum layout.Summary
 	for source := range ranks {
-		peer := g.Peers.At(source)
 		counts := nothing[:]
-		if !roster.Unheard.Has(source) {
-			box, _ := g.ParcelOf(c, peer, r)
+		if peer, ok := g.Source(c, roster, source); ok {
+			box, _ := g.ParcelOf(c, &peer, r)
 			counts = mem.Slice[int32](box, int(p.Buckets))
+			if peer.Via == g.Rank && peer.Lane >= 0 {
+				laneBases[peer.Lane] = counts[terms.NodeBucket(g, int(g.Node))]
+			}
 		}
 		bases[source] = sum.Arrivals
 		sum.Arrivals += counts[terms.RankBucket(int(g.Rank))]
-		if peer.Via == g.Rank && peer.Lane >= 0 {
-			*p.LaneBases.At(int(peer.Lane)) = sum.Relayed
-			sum.Relayed += counts[terms.NodeBucket(g, int(g.Node))]
-		}
 		local := int(p.LocalExperts)
 		copy(p.ExpertBases.Add(source*local).Slice(local), totals[p.FirstExpert:])
 		if source == int(g.Rank) {
@@ -57,7 +57,9 @@ func Tally(g *layout.Group, c *layout.Call, r layout.Round, roster *layout.Roste
 		}
 	}
 	bases[ranks] = sum.Arrivals
-	*p.LaneBases.At(int(g.LaneCount)) = sum.Relayed
+	for lane, tokens := range laneBases {
+		laneBases[lane], sum.Relayed = sum.Relayed, sum.Relayed+tokens
+	}
 
 	sum.Rows = int64(sum.Arrivals)
 	for _, member := range members {

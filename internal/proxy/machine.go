@@ -17,7 +17,6 @@ package proxy
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -43,6 +42,8 @@ type Config struct {
 	First   layout.Round
 	// Alone says that no other rank needs a processor of this process.
 	Alone bool
+	// SharedPorts says that the transport cannot shut one link without the others.
+	SharedPorts bool
 	// Warn, if not nil, hears of each rail that a link goes on without. Of the two
 	// ends, only the one that knows more of the cause calls it.
 	Warn func(peer int, cause error)
@@ -64,6 +65,8 @@ type Machine struct {
 	network Network
 	wake    func(*uint32)
 	warn    func(peer int, cause error)
+	// sharedPorts is as in the Config.
+	sharedPorts bool
 
 	links  []link
 	byRank []*link
@@ -92,6 +95,8 @@ type link struct {
 	index, remoteIndex int
 	// down is set once nothing more can be sent.
 	down bool
+	// outdated is set once the slot of the first message that a masked peer owes may be in use again.
+	outdated bool
 	outbox
 	inbox
 	failover
@@ -107,7 +112,7 @@ func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error)
 		return nil, err
 	}
 	m := &Machine{
-		group: *g, control: c.Control, codec: codec, network: network, wake: wake, warn: c.Warn, next: c.First,
+		group: *g, control: c.Control, codec: codec, network: network, wake: wake, warn: c.Warn, next: c.First, sharedPorts: c.SharedPorts,
 		links: make([]link, g.LinkCount), byRank: make([]*link, g.Ranks), turn: int(g.Node),
 	}
 	m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
@@ -118,7 +123,7 @@ func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error)
 			return nil, fmt.Errorf("rank %d has no connection to rank %d", g.Rank, rank)
 		}
 		m.links[i] = link{
-			rank: rank, index: i, remoteIndex: indexOfLink(c.Topology, rank, int(g.Rank)),
+			rank: rank, index: i, remoteIndex: c.Topology.LinkIndex(rank, int(g.Rank)),
 			outbox: newOutbox(c.First, rails, i), inbox: newInbox(c.First, codec.pieces()),
 		}
 		m.byRank[rank] = &m.links[i]
@@ -130,12 +135,6 @@ func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error)
 		}
 	}
 	return m, nil
-}
-
-// indexOfLink returns the position of the link to a peer among a rank's links.
-func indexOfLink(t *round.Topology, rank, peer int) int {
-	index, _ := slices.BinarySearch(t.Linked(rank), peer)
-	return index
 }
 
 // Rung reports whether the bell of a round that is not yet cleared has rung.
@@ -171,15 +170,14 @@ func (m *Machine) Send() bool {
 		}
 	}
 	for m.Rung() && m.awaited() == nil {
+		m.noteAbsence(m.next)
 		m.next++
 		m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
 		busy = true
 	}
 	// The device leaves out the rows of a rank that has been struck off, so this
 	// must come after the look at its bell.
-	for i, roster := 0, &m.group.Board.At(0).Roster; atomic.LoadUint32(&roster.Struck) != 0 && i < len(m.links); i++ {
-		m.links[i].down = m.links[i].down || roster.Lost(m.links[i].rank)
-	}
+	m.dropMasked()
 	// Each link gets one piece in a pass, so that a long message holds up no other.
 	for more := true; more; {
 		more = false
@@ -205,6 +203,8 @@ func (m *Machine) Handle(e transport.Event) {
 	case transport.Arrived:
 		if isNotice(e.Tag) {
 			m.hear(l, decodeNotice(e.Tag))
+		} else if !l.shut.has(e.Rail) && l.outdated {
+			m.landedLate()
 		} else if !l.shut.has(e.Rail) {
 			m.receive(l, e.Rail, e.Tag)
 		}

@@ -78,14 +78,22 @@ func Announce(mail *layout.Mail, word *uint32, r layout.Round, wake func(*uint32
 func Ring(g *layout.Group, c *layout.Call, wave int32, r layout.Round) {
 	terms, sound := c.Terms(), Sound(g, c, wave)
 	slot := int64(r.Slot()) * g.WireBytes
+	outward := sound && terms.Kind != layout.KindCombine
+	routed := outward && c.Plan.Routes != 0
+	if routed && c.Plan.Head.At(0).Name == 0 {
+		takeRoutes(g, c)
+	}
 	for i, link := range g.Links.Slice(int(g.LinkCount)) {
 		bill := g.Waybills.At(i*layout.Slots + r.Slot())
 		write(&bill.Letter, g, c)
 		bill.Runs = [2]layout.Run{}
+		if routed {
+			bill.Letter.Header.Route = *g.OwnRoute(c, link.Node)
+		}
 		switch {
-		case sound && terms.Kind != layout.KindCombine && link.MyLane >= 0:
+		case outward && link.MyLane >= 0 && (!routed || bill.Letter.Header.Route.Relay() == int(link.Rank)):
 			bill.Runs[0] = parcelRun(g, c, link, wave)
-		case sound && terms.Kind == layout.KindCombine && link.Lane >= 0:
+		case sound && !outward && link.Lane >= 0 && link.Lane < c.Geometry.Lanes:
 			bill.Runs = returnRuns(g, c, link, wave)
 		}
 		for j := range bill.Runs {

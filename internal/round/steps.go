@@ -92,14 +92,14 @@ func (s *Scheduler) Refusal(c *layout.Call, out *Schedule) {
 //
 // A graph may keep a call with a cap past the loss of a relay. Such a call gets
 // all the lanes that fit beside its waves, and in any case the spare ones, unless
-// those would cut its only wave in two. While that is enough, it is laid out the
+// those would cut its only wave in two and the group has no standbys. While that is enough, it is laid out the
 // same before and after, so that ranks can still mix graphs and eager calls.
 func (s *Scheduler) divide(c *layout.Call, r Request) error {
 	if r.Exact || s.Nodes() == 1 {
 		return s.divideFor(c, r, s.MostLanes)
 	}
 	err := s.divideFor(c, r, s.SpareLanes)
-	if err != nil || c.Waves > 1 {
+	if err != nil || c.Waves > 1 && !s.Standbys {
 		if s.divideFor(c, r, s.WholeLanes) == nil && c.Waves == 1 {
 			err = nil
 		} else if err == nil {
@@ -157,6 +157,9 @@ func (s *Scheduler) send(c *layout.Call, wave int32, out *Schedule) {
 	if terms.Kind != layout.KindCombine {
 		out.Steps = append(out.Steps, step)
 		return
+	}
+	if s.Shrinks {
+		out.Steps = append(out.Steps, layout.Step{Op: layout.OpClaim, Wave: wave})
 	}
 	step.Op = layout.OpReturn
 	if s.Nodes() == 1 && terms.Has(layout.Direct) {

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/mem"
 )
 
 // Topology says which ranks share a node, and so who relays for whom. Every
@@ -22,6 +23,8 @@ type Topology struct {
 	MostMembers, MostLanes, WholeLanes, SpareLanes int
 	// LinkRoom is the most links that a rank can be given.
 	LinkRoom int
+	// Standbys is set if every rank has a lane at all ranks of other nodes.
+	Standbys bool
 
 	// lost is nil while the group is whole. heirs then has the relays that stand
 	// in for lost ones.
@@ -102,20 +105,21 @@ func (t *Topology) Without(lost []int) *Topology {
 // Lost reports whether the group goes on without a rank.
 func (t *Topology) Lost(rank int) bool { return t.lost != nil && t.lost[rank] }
 
-// Roster returns a rank's roster, with further ranks struck off whose relaying
-// nobody has taken over. A rank that is struck off itself is left alone.
+// Roster returns a rank's roster, with further ranks struck off. A rank that is struck
+// off itself is left alone.
 func (t *Topology) Roster(self int, struck func(rank int) bool) (r layout.Roster) {
 	r.Lanes = int32(t.MostLanes)
-	for rank, node := range t.Node {
-		gone := rank != self && (t.Lost(rank) || struck(rank) || struck(self))
-		far := node != t.Node[self]
-		if gone || far && struck(t.Via(rank, t.Node[self])) {
-			r.Unheard.Add(rank)
-			r.Shorthanded = 1
+	if struck(self) {
+		r.Alone = 1
+	}
+	for rank := range t.Node {
+		masked := t.Lost(rank) || struck(rank)
+		if rank == self || !masked && r.Alone == 0 {
+			continue
 		}
-		if gone || far && struck(t.Via(self, node)) {
+		r.Shorthanded = 1
+		if r.Unheard.Add(rank); masked {
 			r.Unreached.Add(rank)
-			r.Shorthanded = 1
 		}
 	}
 	return r
@@ -159,14 +163,14 @@ func (t *Topology) Lanes(node int) []int {
 func (t *Topology) Linked(rank int) []int {
 	var linked []int
 	for other, node := range t.Node {
-		if node != t.Node[rank] && !t.Lost(other) && !t.Lost(rank) && (t.Via(other, t.Node[rank]) == rank || t.Via(rank, node) == other) {
+		if node != t.Node[rank] && !t.Lost(other) && !t.Lost(rank) && (t.Standbys || t.Via(other, t.Node[rank]) == rank || t.Via(rank, node) == other) {
 			linked = append(linked, other)
 		}
 	}
 	return linked
 }
 
-// Links describes a rank's links, in the order of Linked.
+// Links describes a rank's links. Their lanes ascend, and so do their ranks unless there are standbys.
 func (t *Topology) Links(rank int) []layout.Link {
 	var links []layout.Link
 	for _, other := range t.Linked(rank) {
@@ -175,18 +179,58 @@ func (t *Topology) Links(rank int) []layout.Link {
 			Lane: t.lane(other, rank), MyLane: t.lane(rank, other),
 		})
 	}
+	if t.Standbys {
+		slices.SortFunc(links, func(a, b layout.Link) int { return int(a.Lane - b.Lane) })
+	}
 	return links
 }
 
-// lane returns a source's lane at a rank, or -1 if that is not its relay.
+// FindLinkMail completes a rank's tables with its lanes and with where the letters of other
+// nodes arrive, given the LinkMail of each rank of its node. A letter is read where the
+// sender's relay received it, unless there are standbys and so all come directly.
+func (t *Topology) FindLinkMail(g *layout.Group, of func(member int) mem.Ptr[layout.Mail]) {
+	for _, member := range t.Members[g.Node] {
+		if t.Lost(member) {
+			continue
+		}
+		mail := of(member)
+		g.Peers.At(member).LinkMail = mail
+		for link, rank := range t.Linked(member) {
+			if peer := g.Peers.At(rank); !t.Standbys && int(peer.Via) == member {
+				peer.Mail = mail.Add(link * layout.Slots)
+			}
+		}
+	}
+	g.LaneCount = 0
+	for i, link := range g.Links.Slice(int(g.LinkCount)) {
+		if g.LaneCount = max(g.LaneCount, link.Lane+1); t.Standbys {
+			g.Peers.At(int(link.Rank)).Mail = g.LinkMail.Add(i * layout.Slots)
+		}
+	}
+}
+
+// LinkIndex returns the position of the link to a peer among a rank's links.
+func (t *Topology) LinkIndex(rank, peer int) int {
+	if t.Standbys {
+		return int(t.lane(peer, rank))
+	}
+	index, _ := slices.BinarySearch(t.Linked(rank), peer)
+	return index
+}
+
+// lane returns a source's lane at a rank, or -1 if it has none. The sources for which
+// the rank is the relay come first, and then those for which it would soonest stand in.
 func (t *Topology) lane(source, at int) int32 {
-	node := t.Node[at]
-	if t.Via(source, node) != at {
+	turn := t.turn(source, at)
+	if turn > 0 && !t.Standbys {
 		return -1
 	}
 	var lane int32
-	for earlier := range source {
-		if t.Node[earlier] != node && !t.Lost(earlier) && t.Via(earlier, node) == at {
+	for other, node := range t.Node {
+		if node == t.Node[at] || t.Lost(other) {
+			continue
+		}
+		if theirs := t.turn(other, at); theirs < turn || theirs == turn && other < source {
 			lane++
 		}
 	}

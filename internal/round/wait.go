@@ -38,8 +38,11 @@ func (w *Wait) senders() int {
 func (w *Wait) sender(i int) (int, *layout.Mail, *uint32) {
 	g := w.Group
 	if link := i - int(g.Ranks); link >= 0 {
-		mail := g.LinkMail.At(link*layout.Slots + w.Round.Slot())
-		return int(g.Links.At(link).Rank), mail, &mail.Tag
+		rank, mail := int(g.Links.At(link).Rank), g.LinkMail.At(link*layout.Slots+w.Round.Slot())
+		if g.HasStandbys() && w.arrived(&mail.Tag) {
+			rank, mail = w.parcelOf(rank, mail)
+		}
+		return rank, mail, &mail.Tag
 	}
 	if w.Scope != layout.ScopeAll {
 		i = int(*g.Members.At(i))
@@ -53,21 +56,16 @@ func (w *Wait) sender(i int) (int, *layout.Mail, *uint32) {
 
 func (w *Wait) arrived(word *uint32) bool { return atomic.LoadUint32(word) == w.Round.Tag() }
 
-// lacks reports whether the wait still needs a word of sender i.
-func (w *Wait) lacks(i, rank int, word *uint32) bool {
-	if w.arrived(word) {
-		return false
-	}
-	// A link brings this rank's own rows back, even if its tokens do not come.
-	roster := &w.Group.Board.At(0).Roster
-	return !roster.Unheard.Has(rank) || i >= int(w.Group.Ranks) && !roster.Lost(rank)
+// lacks reports whether the wait still needs a word that a rank is to give.
+func (w *Wait) lacks(rank int, word *uint32) bool {
+	return !w.arrived(word) && !excused(w.Group, rank)
 }
 
 // Pending returns a word that does not yet show the round, with its mail, or
 // nil once all do.
 func (w *Wait) Pending() (*layout.Mail, *uint32) {
 	for ; w.seen < w.senders(); w.seen++ {
-		if rank, mail, word := w.sender(w.seen); w.lacks(w.seen, rank, word) {
+		if rank, mail, word := w.sender(w.seen); w.lacks(rank, word) {
 			w.awaited = rank + 1
 			return mail, word
 		}
@@ -81,7 +79,7 @@ func (w *Wait) Awaited() int { return w.awaited - 1 }
 // Charge adds time that has been spent waiting to every rank that is missing.
 func (w *Wait) Charge(ns int64) {
 	for i := w.seen; w.Waited != 0 && i < min(w.senders(), int(w.Group.Ranks)); i++ {
-		if rank, _, word := w.sender(i); w.lacks(i, rank, word) {
+		if rank, _, word := w.sender(i); w.lacks(rank, word) {
 			*w.Waited.At(rank) += ns
 		}
 	}
@@ -103,7 +101,7 @@ func (w *Wait) Hopeless() (layout.Verdict, int) {
 			relay = int(w.Group.Peers.At(rank).Via)
 		}
 		for _, needed := range [...]int{rank, relay} {
-			if board.Gone.Has(needed) && w.lacks(i, rank, word) {
+			if board.Gone.Has(needed) && w.lacks(rank, word) {
 				return layout.VerdictGone, needed
 			}
 		}
@@ -114,7 +112,7 @@ func (w *Wait) Hopeless() (layout.Verdict, int) {
 // missing returns a bit for each rank that has not arrived.
 func (w *Wait) missing() (ranks layout.RankSet) {
 	for i := w.seen; i < w.senders(); i++ {
-		if rank, _, word := w.sender(i); w.lacks(i, rank, word) {
+		if rank, _, word := w.sender(i); w.lacks(rank, word) {
 			ranks.Add(rank)
 		}
 	}

@@ -29,6 +29,8 @@ type call struct {
 	receive []layout.Step
 	// refused is set once the letters have shown a refusal. Later steps do nothing.
 	refused bool
+	// masks counts the ranks that its rank had masked when it was made.
+	masks int
 	// rounds and reads are kept by the parity of the wave.
 	rounds [2]layout.Round
 	reads  [2]reads
@@ -39,6 +41,9 @@ type routed struct {
 	shape               plan.Shape
 	size                layout.Summary
 	home, away, experts mem.Addr
+	// masks and lanes are those of its dispatch.
+	masks int
+	lanes int32
 }
 
 // plan adds the next tasks, or reports that the rank has none left.
@@ -113,7 +118,7 @@ func (r *rank) bind(a action) *call {
 		tables, bytes := p.shape.Tables(&r.tables, 0)
 		p.home, p.size, r.plans[a.layer] = memory.take(bytes), p.shape.Worst(&r.tables, &tables), p
 	}
-	c := &call{action: a, Call: layout.Call{Ticket: int32(r.made % layout.Tickets), IDs: mem.PtrTo(ids)}}
+	c := &call{action: a, masks: len(r.maskOrder), Call: layout.Call{Ticket: int32(r.made % layout.Tickets), IDs: mem.PtrTo(ids)}}
 	c.Letter.Header.Terms, c.Letter.Header.Tokens = a.terms(), int64(tokens)
 	c.Plan, _ = p.shape.Tables(&r.tables, p.home)
 	switch a.kind {
@@ -150,6 +155,9 @@ func (r *rank) collectRefusal(c *call) {
 // finished checks a call's results, and plays the experts after a dispatch.
 func (r *rank) finished(c *call) {
 	p, self := r.plans[c.layer], r.number
+	if c.kind == layout.KindDispatch {
+		p.masks, p.lanes = c.masks, c.Geometry.Lanes
+	}
 	var err error
 	switch sums := func() []uint16 { return mem.Slice[uint16](c.Out, p.shape.Tokens*c.hidden) }; {
 	case r.failed():
@@ -157,7 +165,11 @@ func (r *rank) finished(c *call) {
 			violate("a combine of rank %d has failed, but its rows look like results", self)
 		}
 		return
+	case r.g.shrunk && c.kind == layout.KindDispatch:
+		r.playExperts(c)
+		return
 	case r.g.shrunk:
+		r.checkSums(c, sums())
 		return
 	case c.refused:
 		r.g.seen["refusals"]++

@@ -36,6 +36,10 @@ func (g *group) drawFaults(fatal bool) {
 		at := 1 + g.IntN(3*len(g.live)*len(g.script))
 		g.strikes[at] = append(g.strikes[at], fault)
 	}
+	if g.Shrinks && len(g.live) > 1 && g.oneIn(3) {
+		add(g.oversleep)
+		return
+	}
 	if g.oneIn(4) {
 		add(g.pause)
 	}
@@ -68,6 +72,9 @@ func (g *group) drawFaults(fatal bool) {
 // could then bring the missing piece after all, and leave no trace of the cause.
 // Nor do they after a mask, when the ranks have less time to catch up than a fault may take.
 func (g *group) stepped() {
+	if g.shrunk {
+		g.rouse()
+	}
 	if g.inTrouble() || g.shrunk {
 		return
 	}

@@ -36,6 +36,8 @@ type group struct {
 	troubled, shrunk bool
 	// judged is set for each side of a partition, or else only the first, that has a verdict.
 	judged [2]bool
+	// sleeping is the rank that has overslept, if one has.
+	sleeping *rank
 }
 
 // waitTime returns when a wait fails, which in a group that shrinks is after the time for a mask.
@@ -68,6 +70,7 @@ func newGroup(w *world, m *memory, t *round.Topology, recoveries int, first layo
 		r.control, _ = g.Control(r.regions[proxy.ControlRegion])
 		r.links, r.board = t.Links(number), r.control.Board.At(0)
 		r.board.Roster = t.Roster(number, func(int) bool { return false })
+		t.ChooseRelays(r.board, number, func(int) bool { return false })
 		r.board.Roster.Number = uint32(recoveries)
 		g.ranks[number], g.live, g.nodes[node] = r, append(g.live, r), append(g.nodes[node], r)
 	}
@@ -105,10 +108,7 @@ func (r *rank) fillTables(stride round.Room) {
 			if lane < 0 {
 				p.Mail, p.Post = r.mail.Add(g.Local[other]*layout.Slots), via.mail.Add(g.Local[r.number]*layout.Slots)
 			} else {
-				p.Mail, p.Post = via.linkMail(other), 0
-			}
-			if lane >= 0 && via == r {
-				r.tables.LaneCount++
+				p.Post = 0
 			}
 		}
 		r.peers = append(r.peers, p)
@@ -117,11 +117,12 @@ func (r *rank) fillTables(stride round.Room) {
 		r.members = append(r.members, int32(member))
 	}
 	r.tables.Peers, r.tables.Members, r.tables.Links = mem.PtrTo(r.peers), mem.PtrTo(r.members), mem.PtrTo(r.links)
+	g.FindLinkMail(&r.tables, func(member int) mem.Ptr[layout.Mail] { return g.ranks[member].control.LinkMail })
 }
 
 // linkMail returns where the letters of a linked rank arrive, by slot.
 func (r *rank) linkMail(from int) mem.Ptr[layout.Mail] {
-	index, _ := slices.BinarySearchFunc(r.links, from, func(l layout.Link, rank int) int { return int(l.Rank) - rank })
+	index := slices.IndexFunc(r.links, func(l layout.Link) bool { return int(l.Rank) == from })
 	return r.control.LinkMail.Add(index * layout.Slots)
 }
 

@@ -35,7 +35,7 @@ func (r *rank) beginReads(t task) {
 	s.spans = s.spans[:0]
 	for rank := range r.peers {
 		switch p := &r.peers[rank]; {
-		case r.g.Lost(rank):
+		case r.g.Lost(rank) || r.g.shrunk:
 		case t.kind == layout.KindDispatch:
 			box, entry := g.ParcelOf(c, p, n)
 			parcel := box.Add(int64(geometry.ParcelAt))

@@ -36,6 +36,9 @@ func (h history) play(m *memory, seen map[string]int) (digest uint64, err error)
 	}
 	whole, first, fates := round.NewTopology(h.nodes), drawFirstRound(w), make(fates, len(h.nodes))
 	shrinks := w.oneIn(5)
+	if shrinks {
+		whole, layers = whole.WithStandbys(), 2*layers
+	}
 	for t, recoveries := whole, 0; ; recoveries++ {
 		g := newGroup(w, m, t, recoveries, first, layers, shrinks)
 		g.drawFaults(shrinks || w.oneIn(2+2*recoveries))

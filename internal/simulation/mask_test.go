@@ -12,7 +12,8 @@ import (
 // masking is a rank's state in a group that shrinks. Such a group has one epoch, and its
 // script ends with a safe point.
 type masking struct {
-	masked layout.RankSet
+	masked    layout.RankSet
+	maskOrder []int
 	// passed is set once the rank has left the safe point for a further call, and
 	// agreement once it would recover there instead.
 	passed    bool
@@ -22,7 +23,13 @@ type masking struct {
 func (h host) Mask(number int) {
 	r := h.r
 	r.masked.Add(number)
-	roster := r.g.Roster(r.number, r.masked.Has)
+	r.maskOrder = append(r.maskOrder, number)
+	if r.g.ranks[number].stopped && r.g.bereaved {
+		r.board.Dead.Add(number)
+	}
+	masked := func(other int) bool { return r.masked.Has(other) || r.masked.Has(r.number) }
+	r.g.ChooseRelays(r.board, r.number, masked)
+	roster := r.g.Roster(r.number, masked)
 	r.board.Roster.Amend(&roster)
 	r.wakeProxy()
 }

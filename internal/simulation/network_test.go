@@ -117,7 +117,7 @@ func (r *rank) Rails(int) []transport.Rail { return r.g.rails }
 // Shut implements proxy.Network.
 func (r *rank) Shut(peer, rail int, cause error) error {
 	e := &r.ends[peer][rail]
-	if e.shut = true; !e.doomed {
+	if e.shut = true; !e.doomed && !r.masked.Has(peer) {
 		violate("rank %d shuts rail %d to rank %d, which is sound", r.number, rail, peer)
 	}
 	r.failRail(peer, rail, cause)
@@ -179,6 +179,10 @@ func (f *flight) travel() {
 
 func (f *flight) land() {
 	g := f.g
+	if f.from.asleep {
+		f.from.writes = append(f.from.writes, f)
+		return
+	}
 	if f.to.ends[f.from.number][f.Rail].shut {
 		g.seen["writes to a shut rail"]++
 		return

@@ -35,6 +35,7 @@ type rank struct {
 	process
 	watch
 	masking
+	sleeper
 	// next is the round of the next send.
 	next layout.Round
 	// wait is the one that the rank is in, since the running time waitStart. blocked
@@ -77,6 +78,9 @@ func (r *rank) advance() {
 	switch {
 	case r.stopped:
 		return
+	case r.asleep:
+		r.dozed = true
+		return
 	case r.paused():
 		g.after(r.thaw-g.now, r.advance)
 		return
@@ -94,6 +98,7 @@ func (r *rank) advance() {
 	}
 	r.tasks = r.tasks[1:]
 	r.run(t)
+	r.claimed = t.Op == layout.OpClaim || r.claimed && g.shrunk
 	if t.last {
 		r.finished(t.call)
 	}

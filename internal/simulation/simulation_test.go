@@ -21,6 +21,7 @@ var milestones = []string{
 	"verdicts: dead", "verdicts: frozen", "verdicts: absent", "verdicts: cancelled", "verdicts: link", "verdicts on a partition",
 	"warnings", "lost coordinators",
 	"masks: dead", "masks: frozen", "masks: absent", "masks: cancelled", "masks: link", "masks after connections broke", "sides that may not mask",
+	"masked ranks that wake", "tokens that a loss has made NaN", "exact calls through a standby",
 	"recoveries at a safe point", "recoveries", "endings without some ranks", "endings without a quorum",
 }
 

@@ -45,22 +45,25 @@ func (r *rank) mayBlame(number int) bool {
 
 // fits reports whether a cause is that of the fault.
 func (g *group) fits(cause diagnosis.Cause) bool {
-	return cause == g.cause || g.severed && cause == diagnosis.CauseDead
+	return cause == g.cause || g.sleeping != nil && cause == diagnosis.CauseLink || g.severed && cause == diagnosis.CauseDead
 }
 
 // checkVerdict requires the cause of the fault, and none but its culprits.
 func (r *rank) checkVerdict(v *diagnosis.Verdict) {
 	g, innocent := r.g, func(number int) bool { return !r.mayBlame(number) }
 	wrong := !g.fits(v.Cause) || len(v.Ranks) == 0 || slices.ContainsFunc(v.Ranks, innocent)
+	if g.sleeping != nil && v.Cause == diagnosis.CauseLink {
+		wrong = innocent(v.Ranks[0])
+	}
 	for _, l := range v.Links {
 		// The way back is stuck too, if it has lost a rail and cannot learn what was lost.
 		stuck := slices.ContainsFunc(g.ranks[l.From].ends[l.To], func(e end) bool { return e.doomed })
-		wrong = wrong || innocent(l.From) || innocent(l.To) || l.From != g.culprits[0] && !stuck
+		wrong = wrong || innocent(l.From) || innocent(l.To) && g.sleeping == nil || l.From != g.culprits[0] && !stuck
 	}
 	if wrong || g.bereaved && len(v.Ranks) < g.firstVictims {
 		violate("wrong verdict: the fault was %q of the ranks %v, but %s", g.cause, g.culprits, v.Failure(anyHost))
 	}
-	if g.Shrinks && !g.shrunk && r.mayGoOn() {
+	if g.Shrinks && r.mayGoOn() && !r.masked.Has(r.number) && !g.exposed() {
 		violate("a side that may go on is broken instead: %s", v.Failure(anyHost))
 	}
 	g.troubled, g.judged[r.side] = true, true

@@ -140,12 +140,59 @@ def test_the_recovery_of_vllm_brings_a_late_rank_back(ranks_per_node):
 
     on_threads(recover, buffers)
     assert on_threads(step, without(buffers, 2)) == [[2]] * 3
-    # On two nodes, rank 2 was the relay through which rank 0 reached rank 3.
     lacking = buffers[0].runtime.lacking(torch.arange(0, 16, 4)[:, None], 16)
-    assert lacking.tolist() == [False, False, True, ranks_per_node == 2]
+    assert lacking.tolist() == [False, False, True, False]
     on_threads(lambda buffer: low_latency_round_trip(buffer, batch_without(2), "cpu", CAP), without(buffers, 2))
     assert step(buffers[2]) == [0, 1, 3]
     on_threads(recover, buffers)
+
+
+def test_a_lost_relay_makes_its_tokens_nan_once():
+    """Rank 2 is the relay through which rank 0 reaches rank 3. A dispatch that is never combined puts recovery off."""
+    buffers = local_buffers(4, shrink=True, SHUNTER_RANKS_PER_NODE=2)
+    batch = batch_without(2)
+
+    def dispatch(buffer):
+        x, ids, weights = batch.inputs(buffer.rank, "cpu")
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAP, 16, use_fp8=False)
+        return batch.run_experts(buffer.rank, rows), ids, weights, handle
+
+    def calls(buffer):
+        me = buffer.rank
+        out = buffer.low_latency_combine(*dispatch(buffer))[0]
+        cut = batch.is_on(batch.ids[me], 3).any(1) & (me == 0)
+        assert mask_of(buffer) == [2]
+        assert cut.any() == (me == 0)
+        assert out[cut].isnan().all()
+        same(out[~cut], batch.weighted(me)[~cut])
+        for _ in range(3):
+            low_latency_round_trip(buffer, batch, "cpu", CAP)
+
+    on_threads(dispatch, buffers)
+    buffers[2].destroy()
+    on_threads(calls, without(buffers, 2))
+
+
+def test_a_masked_rank_gives_nan_for_what_it_had_dispatched():
+    buffers = local_buffers(4, shrink=True)
+    batch = batch_without()
+
+    def dispatch(buffer):
+        x, ids, weights = batch.inputs(buffer.rank, "cpu")
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAP, 16, use_fp8=False)
+        return batch.run_experts(buffer.rank, rows), ids, weights, handle
+
+    def go_on(buffer):
+        buffer.low_latency_update_mask_buffer(1, True)
+        same(buffer.low_latency_combine(*arguments[buffer.rank])[0], batch_without(1).weighted(buffer.rank))
+
+    arguments = on_threads(dispatch, buffers)
+    on_threads(go_on, without(buffers, 1))
+    out, ids = buffers[1].low_latency_combine(*arguments[1])[0], batch.ids[1]
+    away = ((ids >= 0) & ~batch.is_on(ids, 1)).any(1)
+    assert away.any()
+    assert out[away].isnan().all()
+    same(out[~away], batch.weighted(1)[~away])
 
 
 def test_callers_mask_a_rank_and_unmask_it():

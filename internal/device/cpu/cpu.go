@@ -94,6 +94,7 @@ func (d *Device) Pin(host device.Segment, _ int64) (device.Segment, error) { ret
 func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
 	d.group, d.rung = g, rung
 	d.state.Next, d.state.Broken, d.state.Roster = first, 0, g.Board.At(0).Roster
+	clear(d.state.Writers[:])
 	d.windows = make([]layout.Window, g.NodeSize)
 	d.packed = make([]int, g.Nodes)
 	return nil
@@ -110,7 +111,7 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _
 	ticket := &d.state.Tickets[c.Ticket]
 	d.recorder.tick()
 	for _, step := range steps {
-		if step.Wave == 0 && (step.Op == layout.OpRoute || step.Signals&layout.SignalNode != 0) {
+		if step.Wave == 0 && (step.Op == layout.OpRoute || step.Op == layout.OpClaim || step.Signals&layout.SignalNode != 0) {
 			ticket.Stopped = 0
 		}
 		if d.state.Broken == 0 && ticket.Stopped == 0 {
@@ -124,6 +125,10 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _
 }
 
 func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, ticket *layout.Ticket) {
+	if step.Op == layout.OpClaim {
+		round.Claim(d.group, &d.state)
+		return
+	}
 	r := &ticket.Rounds[step.Wave&1]
 	if step.Signals&layout.SignalNode != 0 {
 		*r = d.state.Next

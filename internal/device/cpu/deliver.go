@@ -7,6 +7,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/round"
 )
 
 // arrival is one entry of a parcel, as the rank that reads it sees it.
@@ -26,13 +27,14 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 	stream := streams(c, max(rows, int64(c.Plan.Tokens)))
 	for turn := range int(g.Ranks) {
 		source := (turn + int(g.Rank)) % int(g.Ranks)
-		if d.state.Roster.Unheard.Has(source) {
+		peer, ok := g.Source(c, &d.state.Roster, source)
+		if !ok {
 			continue
 		}
-		peer := g.Peers.At(source)
-		box, parts := g.ParcelOf(c, peer, r)
+		box, parts := g.ParcelOf(c, &peer, r)
 		parcel := *mem.At[layout.Parcel](box.Add(int64(c.Geometry.ParcelAt)))
-		for i := range int(parcel.Entries) {
+		// What a rank has in its slots after it has masked this one may be anything.
+		for i := 0; i < int(parcel.Entries) && !round.HasRevoked(g, peer.Via); i++ {
 			a, index := arrival{c.Geometry.EntryAt(box, parts, i), parts, source}, int(parcel.First)+i
 			if peer.Via == g.Rank && peer.Lane >= 0 {
 				*c.Plan.Relayed.At(int(*c.Plan.LaneBases.At(int(peer.Lane))) + index) = *mem.At[layout.Record](a.at(parts.RecordAt))
@@ -55,6 +57,11 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 		if c.Options&layout.ZeroPadding != 0 {
 			zeroPadding(c)
 		}
+	}
+	// A rank that was masked while it stood still in this step may have read later rounds' rows.
+	if g.Shrinks != 0 && round.Heed(g, &d.state) {
+		round.Amend(g, &d.state)
+		d.spoil(c)
 	}
 }
 

@@ -14,15 +14,15 @@ func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round, stream boo
 	g, terms := d.group, c.Terms()
 	for turn := range int(g.Ranks) {
 		source := (turn + int(g.Rank)) % int(g.Ranks)
-		if d.state.Roster.Unheard.Has(source) {
+		peer, ok := g.Source(c, &d.state.Roster, source)
+		if !ok {
 			continue
 		}
-		peer := g.Peers.At(source)
 		withRows := (turn != 0 || c.Options&layout.InPlace == 0) && (peer.Lane >= 0 || !terms.Has(layout.Direct))
 		if !withRows && !terms.Has(layout.Sided) || peer.Lane >= 0 && peer.Via == g.Rank && relaysInPlace(terms) {
 			continue
 		}
-		block := g.BlockOf(c, peer, r)
+		block := g.BlockOf(c, &peer, r)
 		first, end := round.ArrivalWindow(c, source, wave)
 		for index := first; index < end; index++ {
 			rows := d.giveBackToken(c, index, block, withRows, stream)

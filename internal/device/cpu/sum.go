@@ -17,11 +17,11 @@ func (d *Device) relay(c *layout.Call, wave int32, r layout.Round) {
 	g, geometry, terms := d.group, &c.Geometry, c.Terms()
 	stream := streams(c, int64(terms.WaveTokens))
 	for _, link := range g.Links.Slice(int(g.LinkCount)) {
-		if link.Lane < 0 {
+		source, ok := g.Source(c, &d.state.Roster, int(link.Rank))
+		if !ok || source.Via != g.Rank {
 			continue
 		}
-		source := g.Peers.At(int(link.Rank))
-		block, box := g.BlockOf(c, source, r), g.Wire(source, r).Add(geometry.OutAt+int64(link.Lane)*geometry.BoxBytes)
+		block, box := g.BlockOf(c, &source, r), g.Wire(&source, r).Add(geometry.OutAt+int64(link.Lane)*geometry.BoxBytes)
 		relayed, first, end := round.RelayedWindow(c, int(link.Lane), wave)
 		// This rank's arrivals from the source are in the order of their positions.
 		own, ownEnd := round.ArrivalWindow(c, int(link.Rank), wave)
@@ -123,14 +123,22 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 		if choice.Expert == layout.NoExpert {
 			return
 		}
-		if roster := &d.state.Roster; roster.Struck != 0 && roster.Unreached.Has(int(choice.Rank)) {
-			continue
-		}
 		if c.IDs != 0 && *c.IDs.At(token*int(terms.TopK) + int(choice.Slot)) == -1 {
 			continue
 		}
 		near, firstOfRank := int32(choice.Node) == g.Node, choice.Place&layout.PlaceFirst != 0
 		block := g.Slot(self, r)
+		if roster := &d.state.Roster; g.Shrinks != 0 {
+			masked := roster.Struck != 0 && roster.Unheard.Has(int(choice.Rank))
+			if masked && roster.Alone == 0 {
+				continue
+			}
+			// The row is missing, though the mask does not show its rank. Any row will do for a NaN.
+			if masked || !near && *g.OwnRoute(c, int32(choice.Node)) == 0 {
+				d.terms = append(d.terms, simd.Term{Row: block, Weight: math.Float32frombits(layout.NaN32)})
+				continue
+			}
+		}
 		if !near {
 			block = g.Wire(self, r).Add(layout.Other(int32(choice.Node), g.Node) * geometry.BoxBytes)
 		}

@@ -19,43 +19,71 @@ func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, tic
 	w := round.Wait{Group: g, Kind: c.Terms().Kind, Scope: step.Scope, Round: ticket.Rounds[step.Wave&1], Serial: c.Serial, Waited: c.Waited}
 	verdict, rank := device.Await(ctx, &w, time.Duration(g.TimeoutNs), d.courier)
 	if d.recorder.awaited = w.Awaited(); verdict != layout.VerdictNone {
-		d.state.Broken = 1
-		w.Fail(verdict, rank)
+		d.fail(&w, verdict, rank)
 		return
 	}
-	roster := &d.state.Roster
-	if told := &g.Board.At(0).Roster; g.Shrinks != 0 && atomic.LoadUint32(&told.Struck) != 0 {
-		// A rank's part cannot be taken out of a sum that another has made.
-		if c.Terms().Has(layout.SumRanks) {
-			d.state.Broken = 1
-			w.Fail(layout.VerdictGone, 0)
+	w.Unheard = &d.state.Roster.Unheard
+	if g.Shrinks != 0 && !d.followMask(c, &w) || step.Scope != layout.ScopeAll {
+		return
+	}
+	if step.Wave == 0 {
+		if verdict, rank := w.Judge(); verdict != layout.VerdictNone {
+			if w.Overwritten() {
+				// Those letters prove nothing, so this rank lacks them as if it had come late.
+				d.wait(ctx, c, step, ticket)
+				return
+			}
+			ticket.Stopped = 1
+			w.Refuse(c, verdict, rank, w.Letter(rank))
 			return
 		}
-		roster.Amend(told)
+		d.readLetters(c, &w)
 	}
-	w.Unheard = &roster.Unheard
-	if step.Wave > 0 || step.Scope != layout.ScopeAll {
-		return
+	if c.Plan.Routes != 0 && w.Kind == layout.KindCombine && !w.CheckReturns(c, &d.state.Roster) && c.Terms().Has(layout.NeedsAll) {
+		d.fail(&w, layout.VerdictGone, 0)
 	}
-	if verdict, rank := w.Judge(); verdict != layout.VerdictNone {
-		if w.Overwritten() {
-			// Those letters prove nothing, so this rank lacks them as if it had come late.
-			d.wait(ctx, c, step, ticket)
-			return
-		}
-		ticket.Stopped = 1
-		w.Refuse(c, verdict, rank, w.Letter(rank))
-		return
+}
+
+func (d *Device) fail(w *round.Wait, verdict layout.Verdict, rank int) {
+	d.state.Broken = 1
+	w.Fail(verdict, rank)
+}
+
+// followMask takes masked ranks out of the later steps, and reports whether the call can go on.
+func (d *Device) followMask(c *layout.Call, w *round.Wait) bool {
+	g := d.group
+	// A combine reads only this rank's own slots, which others stop writing to once they mask it.
+	if w.Kind != layout.KindCombine {
+		round.Heed(g, &d.state)
 	}
+	if atomic.LoadUint32(&g.Board.At(0).Roster.Struck) == 0 {
+		return true
+	}
+	round.Amend(g, &d.state)
+	if rank, exposed := round.Exposed(&d.state, w.Round); exposed {
+		d.fail(w, layout.VerdictGone, rank)
+	} else if c.Terms().Has(layout.NeedsAll) {
+		d.fail(w, layout.VerdictGone, 0)
+	}
+	return d.state.Broken == 0
+}
+
+// readLetters takes in the letters of a call's first wave, once they are known to agree.
+func (d *Device) readLetters(c *layout.Call, w *round.Wait) {
+	g := d.group
 	if c.Terms().Has(layout.Direct) {
 		for local, member := range g.Members.Slice(int(g.NodeSize)) {
 			base, header := *c.SharedBases.At(local), &w.Letter(int(member)).Header
 			d.windows[local] = layout.Window{Rows: base.Add(header.RowsAt), Scales: base.Add(header.ScalesAt)}
 		}
 	}
-	if c.Terms().Kind != layout.KindCombine {
-		d.tally(c, &w)
+	if w.Kind == layout.KindCombine {
+		return
 	}
+	if c.Plan.Routes != 0 {
+		w.NoteRoutes(c)
+	}
+	d.tally(c, w)
 }
 
 func (d *Device) tally(c *layout.Call, w *round.Wait) {

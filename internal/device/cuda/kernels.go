@@ -78,7 +78,7 @@ type kernels struct {
 	// sum serves BF16 without brackets. The other fan-ins come for BF16, and for FP16 and FP32.
 	bf16, ieee summers
 
-	place, sumAddends kernel
+	place, claim, sumAddends kernel
 }
 
 var modules registry[*kernels]
@@ -119,7 +119,7 @@ func (k *kernels) find(c *driver.Context) (err error) {
 	k.routeAndPack, k.packCast = find("route_and_pack", layout.RouteWarps, 0, 0), find("pack_cast", layout.RouteWarps, 0, 0)
 	k.survey = find("survey", layout.RouteWarps, 0, k.routeBytes)
 	k.sumAddends = find("sum_addends", layout.SumWarps, 0, 0)
-	k.place = find("place", layout.PlaceWarps, 0, 0)
+	k.place, k.claim = find("place", layout.PlaceWarps, 0, 0), find("claim", 1, 0, 0)
 	k.signal, k.arm, k.wait = find("signal", 1, 0, 0), find("arm", 1, 0, 0), find("wait", layout.WaitWarps, 0, 0)
 	for _, m := range []struct {
 		mover                       *mover

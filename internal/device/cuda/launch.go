@@ -37,6 +37,8 @@ func (l *launcher) launch(steps []layout.Step) (int, error) {
 		return 1, l.signal()
 	case layout.OpPack:
 		return 1, l.pack(0)
+	case layout.OpClaim:
+		return 1, l.queue(k.claim, 1, 0)
 	case layout.OpWait:
 		return 1, l.wait()
 	case layout.OpDeliver:

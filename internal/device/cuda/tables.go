@@ -39,6 +39,7 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 	}
 	state.Next, state.Broken, state.Roster = first, 0, g.Board.At(0).Roster
 	state.LinkCount, state.LaneCount = g.LinkCount, g.LaneCount
+	clear(state.Writers[:])
 	err = cmp.Or(
 		upload(d, view.Peers, g.Peers.Slice(int(g.Ranks))),
 		upload(d, view.Members, g.Members.Slice(int(g.NodeSize))),

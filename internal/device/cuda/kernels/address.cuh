@@ -38,6 +38,39 @@ SHUNTER_INLINE Word peek(const Word& word) {
   return ptx::load_relaxed(reinterpret_cast<const uint32_t*>(&word));
 }
 
+SHUNTER_INLINE bool peek_unheard(const Params& p, int rank) { return peek(roster_of(p).unheard[rank / 32]) >> rank % 32 & 1; }
+
+SHUNTER_INLINE bool has_revoked(const Params& p, int rank) { return ptx::load_acquire(&p.group.peers[rank].mail->intent) == kRevoked; }
+
+SHUNTER_INLINE int relay_of(uint32_t route) { return int(route % (1 << kRouteLaneShift)) - 1; }
+SHUNTER_INLINE int lane_of(uint32_t route) { return route >> kRouteLaneShift; }
+SHUNTER_INLINE uint32_t& own_route(const Params& p, int node) { return p.call.plan.routes[p.group.ranks + node]; }
+
+// serves tells whether a route has a relay that is heard, and a lane that the call has
+// room for. The plan of a call that has failed may hold anything.
+SHUNTER_INLINE bool serves(const Params& p, uint32_t route) {
+  return uint32_t(relay_of(route)) < uint32_t(p.group.ranks) && !peek_unheard(p, relay_of(route)) && lane_of(route) < p.call.geometry.lanes;
+}
+
+// source_of turns a rank's Peer into where this node has its tokens of the call. That
+// has no slots if there are none. It may come before await_predecessor.
+SHUNTER_INLINE Peer source_of(const Params& p, int rank, Peer peer) {
+  if (!p.group.shrinks) return peer;
+  const bool routed = p.call.plan.routes && peer.lane >= 0;
+  const uint32_t route = routed ? peek(p.call.plan.routes[rank]) : 0;
+  if (peek_unheard(p, rank) || (routed && !serves(p, route))) {
+    peer.slots = nullptr, peer.lane = -1;
+  } else if (routed) {
+    peer.via = relay_of(route), peer.lane = lane_of(route);
+    peer.slots = p.group.peers[peer.via].slots, peer.wire = p.group.peers[peer.via].wire;
+  }
+  return peer;
+}
+
+SHUNTER_INLINE const Letter& letter_of(const Params& p, int rank, uint32_t round) {
+  return p.group.peers[rank].mail[slot_of(round)].letter;
+}
+
 SHUNTER_INLINE int rank_bucket(const Params& p, int rank) { return terms_of(p).experts + rank; }
 SHUNTER_INLINE int node_bucket(const Params& p, int node) { return rank_bucket(p, p.group.ranks) + node; }
 SHUNTER_INLINE int return_bucket(const Params& p, int node) { return node_bucket(p, p.group.nodes) + node; }

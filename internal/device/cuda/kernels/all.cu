@@ -1,4 +1,5 @@
 // The one translation unit, which is compiled to PTX for each code path.
+#include "claim.cu"
 #include "deliver.cu"
 #include "pack.cu"
 #include "place.cu"

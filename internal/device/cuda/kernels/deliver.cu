@@ -102,9 +102,10 @@ SHUNTER_INLINE void deliver(const Params& p) {
   work.reset();
   prefetch_scales(p);
   work.gather(p.group.ranks, [&](int source) {
-    const Peer peer = source == threadIdx.x ? first : p.group.peers[source];
+    const Peer peer = source_of(p, source, source == threadIdx.x ? first : p.group.peers[source]);
     if (!peer.slots || peer.lane >= p.call.geometry.lanes) return Source{};
-    if (p.group.shrinks && peek(roster_of(p).unheard[source / 32]) >> source % 32 & 1) return Source{};
+    // What a rank has in its slots after it has masked this one may be anything.
+    if (p.group.shrinks && has_revoked(p, peer.via)) return Source{};
     char* box = parcel_of(p, peer, round);
     const volatile Parcel& parcel = at<Parcel>(box, p.call.geometry.parcel_at);
     return Source{box, parcel.first, parcel.entries, peer.lane, peer.via != p.group.rank};

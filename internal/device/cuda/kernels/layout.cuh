@@ -33,6 +33,7 @@ constexpr int32_t kOpReturn = 4;
 constexpr int32_t kOpRelay = 5;
 constexpr int32_t kOpSum = 6;
 constexpr int32_t kOpWait = 7;
+constexpr int32_t kOpClaim = 8;
 constexpr uint32_t kSignalNode = 1;
 constexpr uint32_t kSignalLinks = 2;
 constexpr uint32_t kSignalSettled = 4;
@@ -78,6 +79,7 @@ constexpr uint32_t kWeighted = 32;
 constexpr uint32_t kDirect = 64;
 constexpr uint32_t kForward = 128;
 constexpr uint32_t kSided = 256;
+constexpr uint32_t kNeedsAll = 260;
 constexpr uint8_t kCastNone = 0;
 constexpr uint8_t kCastPlain = 1;
 constexpr uint8_t kCastPowerOfTwo = 2;
@@ -93,7 +95,7 @@ constexpr int32_t kFaultStale = 6;
 constexpr int32_t kFaultCramped = 7;
 constexpr int32_t kFaultChangedID = 8;
 constexpr int32_t kFaultStray = 9;
-constexpr int32_t kReasonBytes = 272;
+constexpr int32_t kReasonBytes = 264;
 constexpr int32_t kPlaceWarps = 8;
 constexpr uint32_t kTokenStep = 2654435769;
 constexpr uint32_t kRankStep = 1779033703;
@@ -116,6 +118,9 @@ constexpr int32_t kRouteBlocks = 32;
 constexpr int32_t kRecordedRounds = 1024;
 constexpr int32_t kRecordedExperts = 256;
 constexpr int32_t kPhases = 10;
+constexpr int32_t kRouteLaneShift = 16;
+constexpr uint32_t kAbsenceFactor = 2654435761;
+constexpr int32_t kRevoked = 1;
 
 struct Gate {
   uint32_t armed;
@@ -212,6 +217,8 @@ struct Header {
   int64_t rows_at;
   int64_t scales_at;
   int64_t tokens;
+  uint32_t route;
+  uint32_t absence;
 };
 static_assert(offsetof(Header, terms) == 0);
 static_assert(offsetof(Header, fault) == 48);
@@ -219,14 +226,16 @@ static_assert(offsetof(Header, plan) == 64);
 static_assert(offsetof(Header, rows_at) == 72);
 static_assert(offsetof(Header, scales_at) == 80);
 static_assert(offsetof(Header, tokens) == 88);
-static_assert(sizeof(Header) == 96);
+static_assert(offsetof(Header, route) == 96);
+static_assert(offsetof(Header, absence) == 100);
+static_assert(sizeof(Header) == 104);
 
 struct Letter {
   Header header;
-  uint8_t reason[272];
+  uint8_t reason[264];
 };
 static_assert(offsetof(Letter, header) == 0);
-static_assert(offsetof(Letter, reason) == 96);
+static_assert(offsetof(Letter, reason) == 104);
 static_assert(sizeof(Letter) == 368);
 
 struct Report {
@@ -250,14 +259,15 @@ static_assert(offsetof(Report, rank) == 24);
 static_assert(offsetof(Report, lowest) == 28);
 static_assert(offsetof(Report, missing) == 32);
 static_assert(offsetof(Report, first) == 160);
-static_assert(offsetof(Report, letter) == 256);
-static_assert(sizeof(Report) == 624);
+static_assert(offsetof(Report, letter) == 264);
+static_assert(sizeof(Report) == 632);
 
 struct Roster {
   uint32_t number;
   int32_t lanes;
   uint32_t shorthanded;
   uint32_t struck;
+  uint32_t alone;
   uint32_t unheard[32];
   uint32_t unreached[32];
 };
@@ -265,21 +275,22 @@ static_assert(offsetof(Roster, number) == 0);
 static_assert(offsetof(Roster, lanes) == 4);
 static_assert(offsetof(Roster, shorthanded) == 8);
 static_assert(offsetof(Roster, struck) == 12);
-static_assert(offsetof(Roster, unheard) == 16);
-static_assert(offsetof(Roster, unreached) == 144);
-static_assert(sizeof(Roster) == 272);
+static_assert(offsetof(Roster, alone) == 16);
+static_assert(offsetof(Roster, unheard) == 20);
+static_assert(offsetof(Roster, unreached) == 148);
+static_assert(sizeof(Roster) == 276);
 
 struct Mail {
   uint32_t tag;
   uint32_t settled;
   uint32_t sleepers;
-  uint32_t unused3;
+  uint32_t intent;
   Letter letter;
 };
 static_assert(offsetof(Mail, tag) == 0);
 static_assert(offsetof(Mail, settled) == 4);
 static_assert(offsetof(Mail, sleepers) == 8);
-static_assert(offsetof(Mail, unused3) == 12);
+static_assert(offsetof(Mail, intent) == 12);
 static_assert(offsetof(Mail, letter) == 16);
 static_assert(sizeof(Mail) == 384);
 
@@ -300,6 +311,9 @@ struct Board {
   Report failure;
   Roster roster;
   Mail bin[4];
+  uint32_t dead[32];
+  uint32_t out[32];
+  uint32_t routes[1024];
 };
 static_assert(offsetof(Board, bells) == 0);
 static_assert(offsetof(Board, after_node) == 16);
@@ -314,10 +328,13 @@ static_assert(offsetof(Board, clock_ms) == 220);
 static_assert(offsetof(Board, summary) == 224);
 static_assert(offsetof(Board, gone) == 248);
 static_assert(offsetof(Board, refusal) == 376);
-static_assert(offsetof(Board, failure) == 1000);
-static_assert(offsetof(Board, roster) == 1624);
-static_assert(offsetof(Board, bin) == 1896);
-static_assert(sizeof(Board) == 3432);
+static_assert(offsetof(Board, failure) == 1008);
+static_assert(offsetof(Board, roster) == 1640);
+static_assert(offsetof(Board, bin) == 1920);
+static_assert(offsetof(Board, dead) == 3456);
+static_assert(offsetof(Board, out) == 3584);
+static_assert(offsetof(Board, routes) == 3712);
+static_assert(sizeof(Board) == 7808);
 
 struct Parcel {
   int32_t first;
@@ -475,6 +492,7 @@ struct Plan {
   int32_t* starts;
   int32_t* totals;
   int32_t* mine;
+  uint32_t* routes;
   int32_t* arrivals;
   Relayed* relayed;
 };
@@ -497,9 +515,10 @@ static_assert(offsetof(Plan, expert_bases) == 96);
 static_assert(offsetof(Plan, starts) == 104);
 static_assert(offsetof(Plan, totals) == 112);
 static_assert(offsetof(Plan, mine) == 120);
-static_assert(offsetof(Plan, arrivals) == 128);
-static_assert(offsetof(Plan, relayed) == 136);
-static_assert(sizeof(Plan) == 144);
+static_assert(offsetof(Plan, routes) == 128);
+static_assert(offsetof(Plan, arrivals) == 136);
+static_assert(offsetof(Plan, relayed) == 144);
+static_assert(sizeof(Plan) == 152);
 
 struct Call {
   Letter letter;
@@ -533,31 +552,31 @@ struct Call {
 static_assert(offsetof(Call, letter) == 0);
 static_assert(offsetof(Call, geometry) == 368);
 static_assert(offsetof(Call, plan) == 488);
-static_assert(offsetof(Call, serial) == 632);
-static_assert(offsetof(Call, options) == 640);
-static_assert(offsetof(Call, ticket) == 644);
-static_assert(offsetof(Call, waves) == 648);
-static_assert(offsetof(Call, hidden) == 652);
-static_assert(offsetof(Call, ids) == 656);
-static_assert(offsetof(Call, mask) == 664);
-static_assert(offsetof(Call, mask_counts) == 672);
-static_assert(offsetof(Call, in) == 680);
-static_assert(offsetof(Call, out) == 688);
-static_assert(offsetof(Call, in_scales) == 696);
-static_assert(offsetof(Call, out_scales) == 728);
-static_assert(offsetof(Call, weights) == 760);
-static_assert(offsetof(Call, row_weights) == 768);
-static_assert(offsetof(Call, out_ids) == 776);
-static_assert(offsetof(Call, origins) == 784);
-static_assert(offsetof(Call, tallies) == 792);
-static_assert(offsetof(Call, biases) == 840);
-static_assert(offsetof(Call, in_side) == 856);
-static_assert(offsetof(Call, out_side) == 864);
-static_assert(offsetof(Call, waited) == 872);
-static_assert(offsetof(Call, shared_bases) == 880);
-static_assert(offsetof(Call, addends) == 888);
-static_assert(offsetof(Call, unused26) == 892);
-static_assert(sizeof(Call) == 896);
+static_assert(offsetof(Call, serial) == 640);
+static_assert(offsetof(Call, options) == 648);
+static_assert(offsetof(Call, ticket) == 652);
+static_assert(offsetof(Call, waves) == 656);
+static_assert(offsetof(Call, hidden) == 660);
+static_assert(offsetof(Call, ids) == 664);
+static_assert(offsetof(Call, mask) == 672);
+static_assert(offsetof(Call, mask_counts) == 680);
+static_assert(offsetof(Call, in) == 688);
+static_assert(offsetof(Call, out) == 696);
+static_assert(offsetof(Call, in_scales) == 704);
+static_assert(offsetof(Call, out_scales) == 736);
+static_assert(offsetof(Call, weights) == 768);
+static_assert(offsetof(Call, row_weights) == 776);
+static_assert(offsetof(Call, out_ids) == 784);
+static_assert(offsetof(Call, origins) == 792);
+static_assert(offsetof(Call, tallies) == 800);
+static_assert(offsetof(Call, biases) == 848);
+static_assert(offsetof(Call, in_side) == 864);
+static_assert(offsetof(Call, out_side) == 872);
+static_assert(offsetof(Call, waited) == 880);
+static_assert(offsetof(Call, shared_bases) == 888);
+static_assert(offsetof(Call, addends) == 896);
+static_assert(offsetof(Call, unused26) == 900);
+static_assert(sizeof(Call) == 904);
 
 struct Step {
   int32_t op;
@@ -602,6 +621,7 @@ struct Peer {
   char* wire;
   Mail* mail;
   Mail* post;
+  Mail* link_mail;
   int32_t node;
   int32_t local;
   int32_t via;
@@ -611,11 +631,12 @@ static_assert(offsetof(Peer, slots) == 0);
 static_assert(offsetof(Peer, wire) == 8);
 static_assert(offsetof(Peer, mail) == 16);
 static_assert(offsetof(Peer, post) == 24);
-static_assert(offsetof(Peer, node) == 32);
-static_assert(offsetof(Peer, local) == 36);
-static_assert(offsetof(Peer, via) == 40);
-static_assert(offsetof(Peer, lane) == 44);
-static_assert(sizeof(Peer) == 48);
+static_assert(offsetof(Peer, link_mail) == 32);
+static_assert(offsetof(Peer, node) == 40);
+static_assert(offsetof(Peer, local) == 44);
+static_assert(offsetof(Peer, via) == 48);
+static_assert(offsetof(Peer, lane) == 52);
+static_assert(sizeof(Peer) == 56);
 
 struct Link {
   int32_t rank;
@@ -651,6 +672,16 @@ static_assert(offsetof(Ticket, taken) == 16);
 static_assert(offsetof(Ticket, changed) == 20);
 static_assert(sizeof(Ticket) == 24);
 
+struct Writer {
+  uint32_t found;
+  int32_t rank;
+  uint32_t round;
+};
+static_assert(offsetof(Writer, found) == 0);
+static_assert(offsetof(Writer, rank) == 4);
+static_assert(offsetof(Writer, round) == 8);
+static_assert(sizeof(Writer) == 12);
+
 struct State {
   uint32_t next;
   uint32_t broken;
@@ -659,15 +690,17 @@ struct State {
   Roster roster;
   uint64_t peer_bytes[128];
   Ticket tickets[64];
+  Writer writers[4];
 };
 static_assert(offsetof(State, next) == 0);
 static_assert(offsetof(State, broken) == 4);
 static_assert(offsetof(State, link_count) == 8);
 static_assert(offsetof(State, lane_count) == 12);
 static_assert(offsetof(State, roster) == 16);
-static_assert(offsetof(State, peer_bytes) == 288);
-static_assert(offsetof(State, tickets) == 1312);
-static_assert(sizeof(State) == 2848);
+static_assert(offsetof(State, peer_bytes) == 296);
+static_assert(offsetof(State, tickets) == 1320);
+static_assert(offsetof(State, writers) == 2856);
+static_assert(sizeof(State) == 2904);
 
 struct Totals {
   uint64_t steps[10];
@@ -815,7 +848,7 @@ static_assert(offsetof(Params, group) == 0);
 static_assert(offsetof(Params, step) == 152);
 static_assert(offsetof(Params, grain) == 172);
 static_assert(offsetof(Params, call) == 208);
-static_assert(sizeof(Params) == 1104);
+static_assert(sizeof(Params) == 1112);
 
 struct Fork {
   uint32_t span;

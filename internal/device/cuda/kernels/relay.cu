@@ -13,9 +13,10 @@ SHUNTER_INLINE void relay(const Params& p) {
     const int links = link_count(p);
     work.gather(links, [&](int i) {
       const Link link = p.group.links[i];
-      if (link.lane < 0) return Source{};
+      const Peer source = source_of(p, link.rank, p.group.peers[link.rank]);
+      if (!source.slots || source.via != p.group.rank) return Source{};
       const Range range = relayed_window(p, link.lane);
-      return Source{block_of(p, p.group.peers[link.rank], progress.round), range.first, range.end - range.first, link.lane, 0};
+      return Source{block_of(p, source, progress.round), range.first, range.end - range.first, link.lane, 0};
     });
     Summer summer(p);
     char* boxes = wire_in(p, self_of(p), progress.round) + p.call.geometry.out_at;

@@ -67,7 +67,7 @@ SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish fini
   if (kRechecks) prefetch_ids(p);
   work.reset();
   work.gather(p.group.ranks, [&](int source) {
-    const Peer peer = p.group.peers[source];
+    const Peer peer = source_of(p, source, p.group.peers[source]);
     return Source{block_of(p, peer, 0), 0, 0, peer.lane, peer.via != p.group.rank};
   });
   const Progress progress = begin_move(p);
@@ -78,7 +78,7 @@ SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish fini
   uint32_t moved = 0;
   const auto move_item = [&](int source, int index, int part) {
     const Source& to = work.sources[source];
-    if (!moves_rows(p, source, to.lane)) return;
+    if (!moves_rows(p, source, to.lane) || (p.group.shrinks && !to.base)) return;
     const int bytes = move(block_for(to), index, part);
     if (to.remote && lane_id() == 0) moved += bytes;
   };
@@ -87,7 +87,7 @@ SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish fini
     return_briefly(p, progress, parts, move_item);
   } else if (progress.sound(p)) {
     work.gather(p.group.ranks, [&](int source) {
-      const Range range = p.group.shrinks && unheard(p, source) ? Range{} : arrival_window(p, source);
+      const Range range = p.group.shrinks && !work.sources[source].base ? Range{} : arrival_window(p, source);
       Source to = work.sources[source];
       to.first = range.first, to.count = range.end - range.first;
       return to;

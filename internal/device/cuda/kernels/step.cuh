@@ -129,6 +129,16 @@ SHUNTER_INLINE void return_runs(const Params& p, const Link& link, Run (&runs)[2
   runs[1] = {from, to, (rows - before) * stride};
 }
 
+// take_routes is for one warp. It fixes the routes of a plan that is sent for the first time.
+SHUNTER_INLINE void take_routes(const Params& p) {
+#pragma unroll 1
+  for (int node = lane_id(); node < p.group.nodes; node += kLanes) {
+    const uint32_t route = ptx::load_relaxed(&p.group.board->routes[node]);
+    own_route(p, node) = lane_of(route) < p.call.geometry.lanes ? route : 0;
+  }
+  __syncwarp();
+}
+
 // ring writes a waybill for every link and rings the proxy's bell. It is given the
 // fault that the step itself has found, if any.
 SHUNTER_INLINE void ring(const Params& p, const Fault& found) {
@@ -138,11 +148,14 @@ SHUNTER_INLINE void ring(const Params& p, const Fault& found) {
   const uint32_t round = progress.round;
   const bool sends = p.step.wave > 0 || header.fault.code == kFaultNone, combine = header.terms.kind == kKindCombine;
   const int64_t slot = slot_of(round) * p.group.wire_bytes;
+  const bool routed = sends && !combine && p.call.plan.routes;
+  if (routed && !progress.head.name) take_routes(p);
   for (int i = lane_id(), links = link_count(p); i < links; i += kLanes) {
     const Link link = p.group.links[i];
     Run runs[2] = {};
-    if (sends && !combine && link.my_lane >= 0) runs[0] = parcel_run(p, link);
-    if (sends && combine && link.lane >= 0) return_runs(p, link, runs);
+    if (routed) header.route = own_route(p, link.node);
+    if (sends && !combine && link.my_lane >= 0 && (!routed || relay_of(header.route) == link.rank)) runs[0] = parcel_run(p, link);
+    if (sends && combine && link.lane >= 0 && link.lane < p.call.geometry.lanes) return_runs(p, link, runs);
     Waybill& bill = p.group.waybills[i * kSlots + slot_of(round)];
     write_letter(p, bill.letter, header);
     for (int j = 0; j < 2; j++) bill.runs[j] = {runs[j].from + slot, runs[j].to + slot, runs[j].bytes};

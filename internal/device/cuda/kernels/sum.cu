@@ -9,9 +9,15 @@ namespace shunter {
 SHUNTER_INLINE Term term_for(const Params& p, char* slot, char* wire, int token, int turn, bool in_place, bool& remote) {
   const Call& c = p.call;
   const Choice choice = load_choice(p, token, turn);
-  if (choice.expert == kNoExpert || (p.group.shrinks && roster_of(p).struck && unreached(p, choice.rank))) return {};
+  if (choice.expert == kNoExpert) return {};
   if (c.ids && c.ids[token * terms_of(p).top_k + choice.slot] == -1) return {};
   const bool near = choice.node == p.group.node, own = choice.rank == p.group.rank;
+  if (p.group.shrinks) {
+    const bool masked = roster_of(p).struck && unheard(p, choice.rank);
+    if (masked && !roster_of(p).alone) return {};
+    // The row is missing, though the mask does not show its rank. Any row will do for a NaN.
+    if (masked || (!near && !own_route(p, choice.node))) return {slot, __uint_as_float(kNaN32), 0};
+  }
   const bool first_of_rank = choice.place & kPlaceFirst, first_of_node = choice.marks & kMarkFirstOfNode;
   char* block = near ? slot : wire + other(choice.node, p.group.node) * c.geometry.box_bytes;
   if (!near && !has(p, kForward)) return first_of_node ? Term{ring_row(p, block, choice.packed, terms_of(p).wave_tokens), 1, 0} : Term{};

@@ -135,7 +135,8 @@ SHUNTER_INLINE int scan_lanes(const Params& p, char* const* boxes) {
   int total = 0;
   for (int first = 0; first < links; first += kLanes) {
     const Link link = first + lane_id() < links ? p.group.links[first + lane_id()] : Link{0, 0, -1, -1};
-    const int count = link.lane >= 0 ? count_of(boxes[link.rank], node_bucket(p, p.group.node)) : 0;
+    const bool relayed = link.lane >= 0 && (!p.call.plan.routes || relay_of(p.call.plan.routes[link.rank]) == p.group.rank);
+    const int count = relayed ? count_of(boxes[link.rank], node_bucket(p, p.group.node)) : 0;
     const int through = total + running_sum(count);
     if (link.lane >= 0) p.call.plan.lane_bases[link.lane] = through - count;
     total = from_lane(through, kLanes - 1);

@@ -2,6 +2,7 @@
 // and ends on arrival, on abort or at its deadline. It is the twin of wait.go in
 // package round.
 #include "clerk.cuh"
+#include "roster.cuh"
 #include "step.cuh"
 #include "stopwatch.cuh"
 #include "tally.cuh"
@@ -13,16 +14,19 @@ constexpr int kSpinsPerCheck = 64;
 
 // Sender is a rank that a wait needs, with its mail by slot.
 struct Sender {
-  // via is the relay that its letter needs, or the rank itself.
+  // via is the relay that its letter needs, or the rank itself. If parcel is set, the
+  // two are a source and its relay, in either order, and the mail is that between them.
   int rank, via;
   const Mail* mail;
-  bool link;
+  bool parcel;
 
-  // excused tells whether a roster lets the wait end without this sender. A link
-  // brings this rank's own rows back, even if its tokens do not come.
-  SHUNTER_INLINE bool excused(const Roster& roster) const {
-    const uint32_t unheard = ptx::load_acquire(&roster.unheard[rank / 32]);
-    return (link ? unheard & ptx::load_relaxed(&roster.unreached[rank / 32]) : unheard) >> rank % 32 & 1;
+  // excused tells whether a roster lets the wait end without this sender. A rank that is itself masked
+  // must not run ahead of one of its node that has yet to learn of that, and still reads its slots.
+  SHUNTER_INLINE bool excused(const Params& p, const Roster& roster) const {
+    const auto in = [](const uint32_t* set, int rank) { return ptx::load_acquire(&set[rank / 32]) >> rank % 32 & 1; };
+    if (parcel && in(roster.unheard, via)) return true;
+    return in(roster.unheard, rank) &&
+           (!ptx::load_relaxed(&roster.alone) || node_of(p, rank) != p.group.node || in(p.group.board->out, rank) || has_revoked(p, rank));
   }
 
   SHUNTER_INLINE const uint32_t* word(const Params& p, uint32_t round) const {
@@ -36,9 +40,21 @@ SHUNTER_INLINE int sender_count(const Params& p) {
 }
 
 SHUNTER_INLINE Sender sender_of(const Params& p, int i) {
-  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, p.group.links[link].rank, &p.group.link_mail[link * kSlots], true};
+  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, p.group.links[link].rank, &p.group.link_mail[link * kSlots], false};
   const int rank = p.step.scope == kScopeAll ? i : member(p, i);
   return {rank, p.group.peers[rank].via, p.group.peers[rank].mail, false};
+}
+
+// parcel_sender is for a group with standbys, where each letter comes directly and names the
+// relay that gets the parcel. It returns no mail if a link's letter is not there, or names none.
+SHUNTER_INLINE Sender parcel_sender(const Params& p, int link, uint32_t round) {
+  const Mail& mail = p.group.link_mail[link * kSlots + slot_of(round)];
+  const uint32_t route = ptx::load_acquire(&mail.tag) == tag_of(round) ? mail.letter.header.route : 0;
+  if (!route) return {};
+  const int source = p.group.links[link].rank, relay = relay_of(route);
+  // A diagnosis looks at a source's own relay by itself, but knows of no standby.
+  const bool standby = relay != p.group.peers[source].via;
+  return {standby ? relay : source, standby ? source : relay, &p.group.peers[relay].link_mail[lane_of(route) * kSlots], true};
 }
 
 // Glance is a thread's first look at a sender. Each sender has a thread for every
@@ -93,10 +109,6 @@ SHUNTER_INLINE bool differ(const Header& a, const Header& b) {
 #pragma unroll
   for (int i = 0; i < int(sizeof(Terms) / 4); i++) difference |= ours[i] ^ theirs[i];
   return difference != 0;
-}
-
-SHUNTER_INLINE const Letter& letter_of(const Params& p, int rank, uint32_t round) {
-  return p.group.peers[rank].mail[slot_of(round)].letter;
 }
 
 SHUNTER_INLINE int lowest_heard(const Params& p) {
@@ -161,7 +173,7 @@ struct Waiter {
       if (charged || spins % kSpinsPerCheck == 0) waited = watch.read();
       if (spins % kSpinsPerCheck) continue;
       if (waited >= due) show(p, round, sender.rank, true), due += kStallNs;
-      if (p.group.shrinks && sender.excused(p.group.board->roster)) {
+      if (p.group.shrinks && sender.excused(p, p.group.board->roster)) {
         struck = true;
         break;
       }
@@ -186,33 +198,42 @@ struct Waiter {
     Stopwatch watch;
     for (int i = glance.word == tag_of(round) ? first + stride : first; i < glance.senders && threadIdx.x % kSlots == slot_of(round); i += stride) {
       const Sender sender = i == first ? glance.sender : sender_of(p, i);
-      if (progress.shorthanded && sender.excused(roster_of(p))) continue;
+      if (progress.shorthanded && sender.excused(p, roster_of(p))) continue;
       watch.read();
       if (!spin(p, sender, round, watch, timeout_ns, p.call.waited && i < p.group.ranks)) return;
     }
   }
 
-  // amend hands the ranks that the host has struck off on to later steps. They
-  // peek at the roster as soon as they start, so it must be final by then.
-  SHUNTER_INLINE void amend(const Params& p) {
-    const Roster& told = p.group.board->roster;
-    Roster& roster = p.group.state->roster;
-    if (threadIdx.x < kMaxRanks / 32) {
-      roster.unheard[threadIdx.x] = ptx::load_acquire(&told.unheard[threadIdx.x]);
-      roster.unreached[threadIdx.x] = ptx::load_acquire(&told.unreached[threadIdx.x]);
+  // await_parcels waits until the relays that the letters name have their parcels.
+  SHUNTER_INLINE void await_parcels(const Params& p, uint32_t round, int64_t timeout_ns) {
+    Stopwatch watch;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < link_count(p); i += blockDim.x) {
+      const Sender sender = parcel_sender(p, i, round);
+      if (!sender.mail || sender.excused(p, roster_of(p))) continue;
+      watch.read();
+      if (!spin(p, sender, round, watch, timeout_ns, false)) return;
     }
-    if (threadIdx.x == 0) {
-      roster.shorthanded = roster.struck = 1;
-      // A rank's part cannot be taken out of a sum that another has made.
-      if (has(p, kSumRanks) && ending == kVerdictNone) ending = kVerdictGone;
+  }
+
+  // follow_mask takes masked ranks out of the later steps, and returns whether there are any.
+  SHUNTER_INLINE bool follow_mask(const Params& p, uint32_t round, int64_t timeout_ns) {
+    // A combine reads only this rank's own slots, which others stop writing to once they mask it.
+    const bool outward = terms_of(p).kind != kKindCombine;
+    if (outward && p.group.nodes > 1) {
+      if (!__syncthreads_or(ending != kVerdictNone)) await_parcels(p, round, timeout_ns);
+      __syncthreads();
+    }
+    if (!(outward && heed(p)) && !struck) return false;
+    amend(p);
+    if (threadIdx.x == 0 && ending == kVerdictNone) {
+      // The end of this round would free a slot to which a masked rank may yet write.
+      const Writer writer = p.group.state->writers[slot_of(round - 2)];
+      if (writer.found && int32_t(round - 2 - writer.round) >= 0) ending = kVerdictGone | writer.rank << kRankShift;
+      else if (has(p, kNeedsAll)) ending = kVerdictGone;
     }
     __syncthreads();
-    // Those ranks get no more rows, so they must not think that they have.
-    for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
-      if (unheard(p, rank)) p.group.peers[rank].post = p.group.board->bin;
-    }
-    ptx::fence_device();
-    __syncthreads();
+    return true;
   }
 
   // find_boxes notes where each source's parcel will be. It begins with the threads that await takes last.
@@ -249,8 +270,9 @@ struct Waiter {
     if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
     __syncthreads();
     for (int i = threadIdx.x; i < sender_count(p); i += blockDim.x) {
-      const Sender sender = sender_of(p, i);
-      if (ptx::load_acquire(sender.word(p, round)) == tag_of(round) || sender.excused(roster_of(p))) continue;
+      Sender sender = p.group.shrinks && i >= p.group.ranks ? parcel_sender(p, i - p.group.ranks, round) : Sender{};
+      if (!sender.mail) sender = sender_of(p, i);
+      if (ptx::load_acquire(sender.word(p, round)) == tag_of(round) || sender.excused(p, roster_of(p))) continue;
       atomicOr(&missing[sender.rank / 32], 1u << sender.rank % 32);
     }
     __syncthreads();
@@ -351,20 +373,28 @@ struct Waiter {
     for (Outcome outcome = kOverwritten; outcome == kOverwritten; glance.word = 0) {
       await(p, progress, glance, timeout_ns);
       __syncthreads();
-      const bool amends = p.group.shrinks && struck, shorthanded = amends || progress.shorthanded;
-      if (amends) amend(p);
-      // In a group that shrinks, a second pass could still change the roster.
-      if (!p.group.shrinks || !judges(p)) ptx::release_successor();
+      const bool shorthanded = (p.group.shrinks && follow_mask(p, progress.round, timeout_ns)) || progress.shorthanded;
+      // In a group that shrinks, the roster and the routes are not final yet.
+      if (!p.group.shrinks) ptx::release_successor();
       if (threadIdx.x == blockDim.x - 2 * kLanes) stamp(p, progress.round, awaited);
       if (ending != kVerdictNone) return fail(p, progress.round), false;
       if (shown) hide(p);
-      if (!judges(p)) return progress.fault(p).code == kFaultNone;
+      if (!judges(p)) break;
       const bool odd = reader.odd(p, progress, shorthanded);
       note_sources(p, progress.round, shorthanded);
       outcome = __syncthreads_or(odd) ? judge(p, progress.round) : kAgreed;
       if (outcome == kRefused) return false;
     }
+    if (p.group.shrinks && p.call.plan.routes && p.step.scope == kScopeAll) {
+      if (terms_of(p).kind != kKindCombine) {
+        if (judges(p)) note_routes(p, progress.round, boxes);
+      } else if (!check_returns(p, progress.round) && has(p, kNeedsAll)) {
+        if (threadIdx.x == 0) ending = kVerdictGone;
+        return fail(p, progress.round), false;
+      }
+    }
     if (p.group.shrinks) ptx::release_successor();
+    if (!judges(p)) return progress.fault(p).code == kFaultNone;
     return terms_of(p).kind == kKindCombine || read_counts(p, progress);
   }
 };
