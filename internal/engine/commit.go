@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/clock"
 	"github.com/shunter-ep/shunter/internal/cluster"
@@ -70,6 +71,8 @@ func (c *change) end(apply, late bool) error {
 	return nil
 }
 
+func (g *Group) setUpTimeout() time.Duration { return max(g.settings.Timeout, g.settings.SetUpTimeout) }
+
 // unusable returns why the group can make no collective call, if it cannot.
 func (g *Group) unusable() error {
 	if g.closed {
@@ -92,10 +95,10 @@ func (g *Group) commit(ctx context.Context, c *change) error {
 	waiting, leave := g.enter(ctx, c.Call)
 	defer leave()
 	start := clock.Now()
-	commit, mine := g.changes.ledger.Prepare(0, g.settings.Timeout, g.member.View(), c.Reason == ""), encode(c.offer)
+	commit, mine := g.changes.ledger.Prepare(0, g.setUpTimeout(), g.member.View(), c.Reason == ""), encode(c.offer)
 	g.placers.begin(c.subject, commit.ID)
 	g.member.Offer(commit.ID.Number, mine, false)
-	timer := clock.NewTimer(g.settings.Timeout)
+	timer := clock.NewTimer(commit.Wake)
 	defer timer.Stop()
 	for interrupted, ready, blamed := waiting.Done(), false, false; ; {
 		ranks, more := g.member.Participants(commit.ID.Number)
@@ -166,7 +169,7 @@ func (g *Group) collective(ctx context.Context, call string, f func(context.Cont
 
 // blame fails the group for ranks that have gone or are late, unless it has failed already.
 func (g *Group) blame(culprits []int) {
-	v := diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: culprits, Timeout: g.settings.Timeout}
+	v := diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: culprits, Timeout: g.setUpTimeout()}
 	for _, weightier := range []struct {
 		presence cluster.Presence
 		cause    diagnosis.Cause

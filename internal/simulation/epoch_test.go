@@ -74,6 +74,10 @@ func (e *epoch) has(kinds ...newsKind) bool {
 	return slices.ContainsFunc(e.heard, func(n news) bool { return slices.Contains(kinds, n.kind) })
 }
 
+func (e *epoch) intact() bool {
+	return !slices.ContainsFunc(e.members, func(m *epoch) bool { return m != nil && m.dead })
+}
+
 func (e *epoch) leave() {
 	if e != nil {
 		e.flood(news{from: e.rank, kind: departed})

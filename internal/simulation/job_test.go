@@ -136,7 +136,8 @@ func (p *peer) checkDuration(start time.Duration) {
 func (p *peer) checkEpoch(e *epoch) {
 	for _, other := range p.epochs {
 		together := other == e.members[other.rank]
-		if other.ready && !other.dead && !together && other.view.Epoch == e.view.Epoch {
+		// A side that has lost a rank can make no round before it has a quorum again.
+		if other.ready && !together && other.view.Epoch == e.view.Epoch && other.intact() && e.intact() {
 			violate("two sides go on in epoch %d, without the ranks %v and without %v", e.view.Epoch, e.view.Lost, other.view.Lost)
 		}
 		if other.ready && together {

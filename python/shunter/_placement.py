@@ -127,6 +127,8 @@ class Placer:
         # These follow the engine's Progress.
         self.steps, self._applied, self.completed = 0, 0, False
         self._staged: Callable[[], None] | None = None
+        # A swap has left the seats of these experts zero, and has yet to tell its caller.
+        self.unfilled: list[int] = []
         # This is the table of the commit in progress or in doubt, or None for a step.
         self._next: Placement | None = None
         varying = ("Tokens", "TopK", "IDs.Addr", "IDs.Bytes", "Out.Addr", "Out.Bytes")
@@ -204,6 +206,8 @@ class Placer:
         It is not collective, and a graph can capture it. -1 stays, and an id out of range gives a seat out of range.
         """
         self.check()
+        if self.unfilled:
+            raise ShunterError(f"a recovery finished a swap that lacked the experts {self.unfilled}; repeat that swap")
         group = self._group
         tokens, top_k = _checks.tensor("ids", ids, group.where, torch.int64, None, None)
         seats, size = torch.empty_like(ids), ids.nbytes

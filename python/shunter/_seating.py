@@ -34,8 +34,7 @@ class Seating:
         calls.placers[self._placer.number] = self._placer
         # A checkpoint that has saved the index routes by the table again in its backward pass.
         self._index.untyped_storage().placer = self._placer  # type: ignore[attr-defined]
-        # What is staged writes to these, and must not refer to the Seating, which it would keep alive.
-        self._unfilled: list[int] = []
+        # What is staged writes to this, and must not refer to the Seating, which it would keep alive.
         self._latest_sum = _LatestSum()
 
     @property
@@ -101,7 +100,7 @@ class Seating:
             # A recovery has finished this swap, and the ranks on which it returned may not repeat it.
             return self._take_unfilled()
         # Seats that such a swap has left zero, without the caller's knowledge, hold no copy.
-        blank = [expert in self._unfilled for expert in self.local_experts]
+        blank = [expert in self._placer.unfilled for expert in self.local_experts]
         blank += [False] * (self.seats - len(blank))
         description = "swap", self._placer.number, placement, _describe(moving)
         notes = _exchange.agree(self._calls, "their placement tables or their tensors", description, blank)
@@ -119,7 +118,7 @@ class Seating:
                     coming += [(source, its_seat, seat)] if rank == me else []
         # All arrives before anything changes, since a rank may die meanwhile.
         arrivals = [_exchange.exchange(self._calls, tensor, targets) for tensor in moving]
-        mine, unfilled, inference = placement.ranks[me], self._unfilled, torch.is_inference_mode_enabled()
+        mine, unfilled, inference = placement.ranks[me], self._placer.unfilled, torch.is_inference_mode_enabled()
         filled = [seat for _, _, seat in sorted(coming)]
         empty = [*map(mine.index, missing), *range(len(mine), self.seats)]
 
@@ -197,7 +196,7 @@ class Seating:
         return {notes[rank][0] for rank in sharing or notes} - {-1} == {1}
 
     def _take_unfilled(self) -> list[int]:
-        missing, self._unfilled[:] = self._unfilled[:], []
+        missing, self._placer.unfilled[:] = self._placer.unfilled[:], []
         return missing
 
     def _living(self) -> list[int]:

@@ -27,9 +27,10 @@ from shunter import _exchange
 
 RANKS, EXPERTS, WIDTH = 5, 6, 8
 FAULTS_PER_JOB = 4
-TIMEOUT = 2
+TIMEOUT = 6
 # A job that makes no step for this long has hung, even on a machine that is far too busy.
 PATIENCE = 300
+MOST_FAILURES = 10
 EXCLUDED = 3
 
 
@@ -170,14 +171,15 @@ class Job:
         while self.pids and not done():
             assert time.monotonic() < deadline, f"the job hangs, with the stages and steps {self.board.tolist()}"
             for rank, pid in list(self.pids.items()):
-                if self.thaws.get(rank, deadline) < time.monotonic():
+                left_behind = max(self.board[RANKS:]) > self.board[RANKS + rank] + 2
+                if rank in self.thaws and (left_behind or self.thaws[rank] < time.monotonic()):
                     del self.thaws[rank]
                     os.kill(pid, signal.SIGCONT)
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     del self.pids[rank]
                     code = os.waitstatus_to_exitcode(status)
-                    assert code == EXCLUDED or rank in self.killed and code < 0, f"rank {rank} ended with {code}"
+                    assert code == EXCLUDED or (rank in self.killed and code < 0), f"rank {rank} ended with {code}"
             time.sleep(0.01)
 
     def await_steps(self, count):
@@ -201,7 +203,7 @@ class Job:
         if kind == "kill":
             self.killed.add(rank)
         else:
-            self.thaws[rank] = time.monotonic() + self.dice.uniform(0, TIMEOUT + 7)
+            self.thaws[rank] = time.monotonic() + self.dice.uniform(0, TIMEOUT + 10)
 
     def stop(self):
         for pid in self.pids.values():
@@ -233,12 +235,15 @@ def main(faults, at_once=4, seed=0):
     torch.optim.SGD([torch.zeros(1)]).step()
     struck, failures, jobs = collections.Counter(), 0, set()
     with ProcessPoolExecutor(at_once, get_context("fork")) as pool:
-        while jobs or struck.total() < faults:
-            while len(jobs) < at_once and struck.total() + FAULTS_PER_JOB * len(jobs) < faults:
+        while True:
+            wanted = faults - struck.total() if failures < MOST_FAILURES else 0
+            while len(jobs) < at_once and FAULTS_PER_JOB * len(jobs) < wanted:
                 jobs.add(pool.submit(play, seed := seed + 1))
+            if not jobs:
+                break
             done, jobs = wait(jobs, return_when=FIRST_COMPLETED)
             for faults_of_job, failure in (job.result() for job in done):
-                struck.update(faults_of_job or ["none"])
+                struck.update(faults_of_job)
                 failures += failure is not None
                 print(failure or f"{struck.total()} faults, {failures} failed jobs", flush=True)
     print(dict(sorted(struck.items())), f"{failures} failed jobs")

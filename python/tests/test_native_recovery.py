@@ -1,6 +1,10 @@
 """An ExpertGroup goes on after the loss of a rank, and replicas take over."""
 
+import contextlib
 import functools
+import gc
+import weakref
+from unittest import mock
 
 import layers
 import pytest
@@ -10,7 +14,8 @@ from ranks import variables
 from reference import Batch, same
 
 import shunter
-from shunter import Placement
+from shunter import Placement, _library
+from shunter._placement import Placer
 
 TOKENS = (19, 5, 32, 7)
 LOST = 1
@@ -136,3 +141,119 @@ def test_mistakes_are_named(rank):
     }.items():
         with pytest.raises(shunter.ShunterError, match=reason):
             call()
+
+
+@contextlib.contextmanager
+def finished_by_a_recovery(group, failing):
+    """Within this, a commit takes effect, but raises on the failing ranks, which learn of it from the recovery."""
+    commit, control = Placer._commit, _library.control
+
+    def in_doubt(placer, placement, call):
+        placer._next = placement
+        call()
+        raise shunter.BrokenError("the commit is in doubt")
+
+    def completed(verb, **arguments):
+        response = control(verb, **arguments)
+        response.get("Progress", {})["Completed"] = True
+        return response
+
+    fails = group.rank in failing
+    outcome = pytest.raises(shunter.BrokenError) if fails else contextlib.nullcontext()
+    with mock.patch.object(Placer, "_commit", in_doubt if fails else commit), outcome:
+        yield
+    with mock.patch.object(_library, "control", completed):
+        group.recover()
+
+
+def numbered(seating, device):
+    """Returns a parameter that has one more than the id of each seat's expert, and 0 for an empty seat."""
+    ids = [*seating.local_experts, *[-1] * seating.seats][: seating.seats]
+    return (torch.tensor(ids, dtype=torch.float32, device=device)[:, None] + 1).repeat(1, 3).requires_grad_()
+
+
+@pytest.mark.parametrize("repeating", [(2,), (0, 2, 3)])
+def test_a_swap_that_a_recovery_finishes_can_be_repeated(rank, repeating):
+    group = new_group(rank, 1)
+    seating, table = group.seat(TABLE), Placement(8, [[7, 6, 5], [], [3, 0, 1], [4, 2]])
+    mine = numbered(seating, rank.device)
+    if rank.number == LOST:
+        return group.close()
+    group.recover([0, 2, 3])
+    with finished_by_a_recovery(group, failing=[2]):
+        seating.swap(table, [mine])
+    with pytest.raises(shunter.RefusedError, match=r"rank 2 .*experts \[3\]"):
+        group.dispatch(*Batch(TOKENS, experts=8).inputs(rank.number, rank.device), seating=seating)
+    if rank.number in repeating:
+        assert seating.swap(table, [mine]) == ([3] if rank.number == 2 else [])
+    wanted = numbered(seating, "cpu").detach()
+    assert seating.placement == table
+    same(mine, wanted * (wanted != 4))
+
+
+@pytest.mark.parametrize("repeating", [(2,), (0, 1, 2, 3)])
+def test_gradients_are_summed_once(rank, repeating):
+    group = new_group(rank, 1)
+    seating = group.seat(Placement(8, [[0, 1], [2, 3, 0], [4, 5, 0], [6, 7]]))
+    mine = numbered(seating, rank.device)
+    wanted = torch.where(mine.detach().cpu() == 1, 3.0, 1.0)
+    mine.grad = torch.ones_like(mine)
+    for _ in range(2):
+        seating.sum_gradients([mine])
+    same(mine.grad, wanted)
+    # The replay of a graph writes without PyTorch's knowledge, as this does.
+    mine.grad.data.fill_(1)
+    with finished_by_a_recovery(group, failing=[2]):
+        seating.sum_gradients([mine])
+    if rank.number in repeating:
+        seating.sum_gradients([mine])
+    same(mine.grad, wanted)
+    assert seating.steps == 2
+
+    mine.grad = torch.ones_like(mine)
+    if rank.number != 2:
+        mine.detach().sub_(1)
+    with pytest.raises(shunter.RefusedError, match="has stepped since") as refusal:
+        seating.sum_gradients([mine])
+    assert refusal.value.ranks == (2,)
+
+
+def test_a_rank_that_comes_back_has_missed_a_step(rank):
+    group = new_group(rank, 1)
+    seating = group.seat(TABLE)
+    mine = numbered(seating, rank.device)
+    mine.grad = torch.ones_like(mine)
+    if rank.number != LOST:
+        group.recover([0, 2, 3])
+        seating.sum_gradients([mine])
+    dist.barrier()
+    group.recover(range(rank.size))
+    with pytest.raises(shunter.RefusedError, match=f"rank {LOST} .* missed a swap or a step"):
+        seating.sum_gradients([mine])
+
+
+def test_a_dropped_seating_frees_its_table_after_the_last_backward_pass(rank):
+    group = rank.native(1, 8)
+    seating = group.seat(TABLE)
+    # This is what a compiled checkpoint saves.
+    placer, saved = weakref.ref(seating._placer), seating._index.detach()
+    del seating
+    gc.collect()
+    number = placer().number
+    del saved
+    gc.collect()
+    assert placer() is None
+    group.seat(TABLE)
+    assert "Table" not in _library.control("placer", Number=group._group.number, Placer=number)
+
+
+def test_a_backward_pass_notices_an_overwritten_shared_buffer(rank):
+    group = new_group(rank, 1)
+    x, ids, weights, _ = layers.inputs(Batch(TOKENS, experts=8), group)
+    buffer = group.shared_buffer(ids.shape[1] * sum(TOKENS), x.shape[1])
+    routed = group.dispatch(x, ids, weights, shared=True)
+    y = group.combine(buffer[: len(routed.rows)].zero_(), routed)
+    rank.settle()
+    buffer[:1].fill_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
