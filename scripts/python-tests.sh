@@ -5,7 +5,8 @@
 #   scripts/python-tests.sh types                       runs mypy
 #   scripts/python-tests.sh run ARGUMENTS               runs Python with the wheel installed
 #
-# It takes the PyTorch that $PYTHON (python3) can import. If there is none, it installs one in .venv.
+# It takes the PyTorch that $PYTHON (python3) can import. If there is none, it installs one in .venv,
+# with python/tests/requirements.txt. Without those packages the tests of shunter.models skip.
 set -eu
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -16,7 +17,7 @@ has() { "$python" -c 'import importlib.util, sys; sys.exit(not all(map(importlib
 if ! has torch; then
 	[ -x .venv/bin/python ] || "$python" -m venv .venv
 	python=$PWD/.venv/bin/python
-	has torch || "$python" -m pip install torch
+	has torch trl || "$python" -m pip install torch --requirement python/tests/requirements.txt
 fi
 
 # Missing tools go in a folder of their own, which leaves the environment as it was.

@@ -29,7 +29,7 @@ class Rank:
     """What a test knows of the rank that runs it."""
 
     def __init__(self, number):
-        self.number, self.size, self.group = number, SIZE, dist.group.WORLD
+        self.number, self.size, self.group = number, dist.get_world_size(), dist.group.WORLD
         self.device = None
         self._buffers, self._groups = {}, {}
 
@@ -72,10 +72,10 @@ class Rank:
             group.check()
 
 
-def _serve(number, store, pipe):
+def serve(number, store, pipe, size=SIZE, backend="gloo"):
     torch.set_num_threads(1)
     os.environ.setdefault("SHUNTER_TIMEOUT", "30")
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=number, world_size=SIZE)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=number, world_size=size)
     rank = Rank(number)
     with contextlib.suppress(EOFError):
         while True:
@@ -100,7 +100,7 @@ class Pool:
         context = multiprocessing.get_context("spawn")
         for number in range(SIZE):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(number, f"{self._folder.name}/store", theirs))
+            process = context.Process(target=serve, args=(number, f"{self._folder.name}/store", theirs))
             process.start()
             theirs.close()
             self._processes.append(process)

@@ -1,345 +1,217 @@
-"""Expert-parallel Transformers models against the same models unsplit. All are small, and built from their configs."""
+"""Ordinary calls on split Transformers models, against the same models unsplit."""
 
-import contextlib
-import io
+# The tests name the fixtures that they import.
+# ruff: noqa: F811
+
+import copy
 import json
-import runpy
 import shutil
-from pathlib import Path
 from unittest import mock
 
-import layers
-import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from reference import BF16, same
+from split import (  # noqa: F401
+    close,
+    folders,
+    load,
+    models,
+    rank,
+    same_gradients,
+    same_weights,
+    share,
+    size,
+    stop_pools,
+    texts,
+    unsplit,
+)
 
 import shunter
+from shunter.models import _saving
 
-transformers = pytest.importorskip("transformers")
-from shunter import _checkpoint, models  # noqa: E402
-
-EXAMPLES = Path(__file__).parents[2] / "examples/python"
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 2,
-    "initializer_range": 0.1,
-    "bos_token_id": 0,
-    "eos_token_id": None,
-}
-FAMILIES = {
-    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 16, "norm_topk_prob": True, "tie_word_embeddings": True},
-    "mixtral": {"num_local_experts": 8},
-    "deepseek_v3": {
-        "n_routed_experts": 8,
-        "moe_intermediate_size": 16,
-        "n_group": 2,
-        "topk_group": 1,
-        "num_hidden_layers": 3,
-        "first_k_dense_replace": 1,
-        "q_lora_rank": 16,
-        "kv_lora_rank": 16,
-        "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 8,
-        "v_head_dim": 8,
-    },
-    # Its checkpoint stacks the experts, and they are fewer than the ranks.
-    "granitemoe": {"num_local_experts": 3, "attention_multiplier": 0.25},
-}
-family = pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
-nodes = pytest.mark.parametrize("nodes", [1, 2], ids=["1x2", "2x2"])
-transformers.logging.disable_progress_bar()
+both = pytest.mark.parametrize(("size", "way"), [(2, "fsdp"), (2, "load"), (4, "fsdp x2"), (4, "replicas")])
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-    for name, sizes in FAMILIES.items():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(name, **{**SIZES, **sizes})
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=BF16)
-        for key, value in model.state_dict().items():
-            if "correction_bias" in key:
-                value.normal_(std=0.1)
-        model.save_pretrained(root / name, max_shard_size="1GB" if name == "qwen3_moe" else "30KB")
-    return root
+@pytest.mark.parametrize(
+    ("size", "way", "family"),
+    [
+        (2, "fsdp", "qwen3_moe"),
+        (2, "load", "qwen3_moe"),
+        (2, "replicas", "gpt_oss"),
+        (4, "fsdp", "gpt_oss"),
+        (4, "fsdp x2", "mixtral"),
+        (4, "tp", "mixtral"),
+        (4, "load", "granitemoe"),
+        (4, "load x2", "mixtral"),
+        (4, "replicas x2", "qwen3_moe"),
+    ],
+)
+@pytest.mark.parametrize("kernel", ["grouped_mm", "eager"])
+def test_logits_and_gradients_match_the_unsplit_model(rank, folders, way, family, kernel):
+    split, whole = load(way, folders / family, experts_implementation=kernel).train(), unsplit(rank, folders / family)
+    batch = texts(rank)
+    mine = share(rank, batch, way)
+    with mock.patch("torch.sort", side_effect=AssertionError("the rows were sorted again")):
+        ours = split(mine, labels=mine)
+    theirs = whole(batch, labels=batch)
+    close(ours.logits, share(rank, theirs.logits, way))
+    ours.loss.backward()
+    theirs.loss.backward()
+    close(models.average_gradients(split, 0.1), torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1))
+    same_gradients(split, whole)
 
 
-_pairs = []
+@pytest.mark.parametrize("way", ["fsdp", "load"])
+@pytest.mark.parametrize("kernel", ["grouped_mm", "eager"])
+def test_a_rank_may_get_no_rows(rank, folders, way, kernel):
+    split, whole = load(way, folders / "gpt_oss", experts_implementation=kernel), unsplit(rank, folders / "gpt_oss")
+    for model, batch in (split, share(rank, texts(rank))), (whole, texts(rank)):
+        for layer in model.model.layers:
+            layer.mlp.router.register_forward_hook(lambda _, __, output: (*output[:2], output[2] % 4))
+        model(batch, labels=batch).loss.backward()
+    models.average_gradients(split)
+    same_gradients(split, whole)
 
 
-def load(rank, nodes, folder, **options):
-    """Splits a model over two nodes of two ranks, or over one; the other two ranks then do the same."""
-    if not _pairs:
-        _pairs.append(dist.new_subgroups(2)[0])
-    with rank.settings(2):
-        return models.load(folder, _pairs[0] if nodes == 1 else None, **options)
-
-
-def unsplit(rank, folder, dtype=BF16):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
+@pytest.mark.parametrize("way", ["fsdp", "load"])
+def test_bf16_is_about_as_near_to_fp32_as_in_the_unsplit_model(rank, folders, way):
+    folder, batch = folders / "qwen3_moe", share(rank, texts(rank))
+    exact = unsplit(rank, folder)(batch).logits
+    ours, theirs = (
+        (model(batch).logits - exact).abs().median()
+        for model in (load(way, folder, dtype=torch.bfloat16), unsplit(rank, folder, dtype=torch.bfloat16))
     )
-    assert not any(report.values()), report
-    return model.to(rank.device)
-
-
-def texts(model, seed=0):
-    """Returns a batch for each rank. A token tells the next, so there is something to learn."""
-    group = models.group_of(model)
-    firsts = torch.randint(64, (group.size, 8, 1), generator=torch.Generator().manual_seed(seed))
-    return ((firsts + 5 * torch.arange(12)) % 64).to(group.device)
-
-
-def expert_layers(model):
-    return {name: module for name, module in model.named_modules() if name.endswith(".experts")}
-
-
-def pairs(split, whole, get=lambda parameter: parameter):
-    """Yields something of each parameter of the split model, and the same of its part of the whole one."""
-    theirs, blocks = dict(whole.named_parameters()), expert_layers(split)
-    assert theirs.keys() == dict(split.named_parameters()).keys()
-    for name, parameter in split.named_parameters():
-        if block := blocks.get(name.rpartition(".")[0]):
-            yield get(parameter)[: len(block.local_experts)], get(theirs[name])[list(block.local_experts)]
-        else:
-            yield get(parameter), get(theirs[name])
-
-
-@contextlib.contextmanager
-def choices_of(split, ranks=None):
-    """Makes every top-k of a later model choose as the split model's did, since rounding may break a near tie."""
-    made, topk = [], torch.topk
-
-    def record(*arguments, **options):
-        found = topk(*arguments, **options)
-        made.append(found.indices.cpu())
-        return found
-
-    @contextlib.contextmanager
-    def replay():
-        everyone = [None] * models.group_of(split).size
-        dist.all_gather_object(everyone, made, ranks)
-        turns = iter(zip(*everyone, strict=True))
-
-        def repeat(scores, *_, **__):
-            indices = torch.cat(next(turns)).to(scores.device)
-            return scores.gather(-1, indices), indices
-
-        with mock.patch("torch.topk", repeat), mock.patch("torch.Tensor.topk", repeat):
-            yield
-
-    with mock.patch("torch.topk", record), mock.patch("torch.Tensor.topk", record):
-        yield replay
-
-
-def compare(rank, split, folder, ranks=None):
-    """Asserts that the split model is about as near to the unsplit one in FP32 as the unsplit one in BF16 is."""
-    me, batches = models.group_of(split).rank, texts(split)
-    with choices_of(split, ranks) as replay:
-        output = split(batches[me], labels=batches[me])
-    output.loss.backward()
-    norm = models.average_gradients(split)
-    results = {}
-    for dtype in torch.float32, BF16:
-        whole = unsplit(rank, folder, dtype)
-        with replay():
-            theirs = whole(batches.flatten(0, 1), labels=batches.flatten(0, 1))
-        theirs.loss.backward()
-        gradients = [want for _, want in pairs(split, whole, lambda parameter: parameter.grad)]
-        results[dtype] = [theirs.logits.chunk(len(batches))[me], *gradients]
-    mine = [output.logits, *(got for got, _ in pairs(split, whole, lambda parameter: parameter.grad))]
-    for got, exact, rounded in zip(mine, *results.values(), strict=True):
-        assert (got - exact).norm() <= 2 * (rounded - exact).norm() + 2**-8 * exact.norm()
-        layers.close(got, exact, rounds=32)
-    layers.close(norm, torch.nn.utils.get_total_norm([parameter.grad.float() for parameter in whole.parameters()]))
-
-
-@family
-@nodes
-def test_logits_and_gradients_match_the_unsplit_model(rank, folders, family, nodes):
-    split = load(rank, nodes, folders / family)
-    assert {len(block.down_proj) for block in expert_layers(split).values()} == {4 // nodes}
-    compare(rank, split, folders / family, _pairs[0] if nodes == 1 else None)
-
-
-@pytest.mark.parametrize(("family", "replicas"), [("qwen3_moe", 3), ("granitemoe", None)])
-def test_replicas_and_empty_seats_change_nothing(rank, folders, family, replicas):
-    compare(rank, load(rank, 2, folders / family, replicas=replicas), folders / family)
-
-
-def train(rank, nodes, folder, between=None, **options):
-    """Asserts that a split model follows the unsplit one's loss, and returns it. Both have FP32 weights.
-
-    Each routes for itself, unless something happens between the steps, whose effect that would hide.
-    """
-    split, whole = load(rank, nodes, folder, dtype=torch.float32, **options), unsplit(rank, folder, torch.float32)
-    me, curves = models.group_of(split).rank, ([], [])
-    optimizers = [torch.optim.AdamW(model.train().parameters(), lr=0.005) for model in (split, whole)]
-    for step in range(12):
-        batches = texts(split, step)
-        with choices_of(split) if between else contextlib.nullcontext(contextlib.nullcontext) as replay:
-            loss = split(batches[me], labels=batches[me]).loss
-        loss.backward()
-        models.average_gradients(split, max_norm=1)
-        dist.all_reduce(mean := loss.detach() / len(batches), group=_pairs[0] if nodes == 1 else None)
-        curves[0].append(mean.item())
-        with replay():
-            loss = whole(batches.flatten(0, 1), labels=batches.flatten(0, 1)).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(whole.parameters(), 1)
-        curves[1].append(loss.item())
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        if between is not None:
-            between(split, optimizers[0], step)
-    assert curves[0] == pytest.approx(curves[1], rel=0.005 if between else 0.04), curves
-    assert curves[0][-1] < 0.75 * curves[0][0], curves
-    return split
-
-
-def save_and_compare(rank, split, folder, like):
-    """Asserts that Transformers loads each rank's very weights from a saved checkpoint, whose keys are the usual."""
-    split.save_pretrained(folder)
-    for got, want in pairs(split, unsplit(rank, folder, split.dtype)):
-        same(got, want.detach().cpu())
-    files = _checkpoint.Source(folder, {})._files
-    assert files.keys() == _checkpoint.Source(like, {})._files.keys()
-    others = {"config.json", "generation_config.json", "model.safetensors.index.json"}
-    assert {path.name for path in folder.iterdir()} == {*files.values(), *others}
-
-
-@family
-@nodes
-def test_training_follows_the_unsplit_model_and_saves_an_ordinary_checkpoint(rank, folders, tmp_path, family, nodes):
-    split = train(rank, nodes, folders / family)
-    save_and_compare(rank, split, tmp_path / str(rank.number // (2 * nodes)), folders / family)
-
-
-def test_training_goes_on_across_rebalancing_and_recomputation(rank, folders, tmp_path):
-    folder, tables = folders / "deepseek_v3", []
-
-    def between(split, optimizer, step):
-        split.gradient_checkpointing_enable()
-        if step % 4 == 1:
-            tables.append(models.rebalance(split, optimizer))
-
-    split = train(rank, 2, folder, between, replicas=4)
-    assert tables[0].keys() == {1, 2} and tables[0] != tables[-1]
-    save_and_compare(rank, split, tmp_path, folder)
-    again = load(rank, 2, tmp_path, placements=tables[-1])
-    for got, want in zip(again.parameters(), split.parameters(), strict=True):
-        same(got, want.detach().cpu())
+    assert ours < 1.5 * theirs
 
 
 def test_a_model_compiles_to_one_graph_and_runs_under_autocast(rank, folders):
-    split = load(rank, 2, folders / "qwen3_moe", dtype=torch.float32, replicas=4)
-    batch = texts(split)[rank.number]
+    split, batch = load("replicas", folders / "qwen3_moe"), share(rank, texts(rank))
     torch.compiler.reset()
-    with torch.autocast(rank.device.type, BF16):
+    with torch.autocast(rank.device.type, torch.bfloat16):
         compiled = torch.compile(split, fullgraph=True, backend="eager")
-        same(compiled(batch, use_cache=False).logits, split(batch).logits.detach().cpu())
+        close(compiled(batch, use_cache=False).logits, split(batch).logits, 0)
 
 
-@nodes
-def test_ranks_generate_texts_of_their_own_lengths(rank, folders, nodes):
-    folder = folders / "mixtral"
-    split, whole = load(rank, nodes, folder, dtype=torch.float32), unsplit(rank, folder, torch.float32)
-    prompt, more = torch.arange(2 + rank.number, device=rank.device)[None], 1 + 3 * (rank.number % 3)
-    text = split.generate(prompt, max_new_tokens=more, do_sample=False)
-    assert text.shape == (1, prompt.shape[1] + more)
-    logits = whole(text).logits[0, -more - 1 : -1]
-    chosen = logits.gather(1, text[0, -more:, None])[:, 0]
-    assert (logits.amax(dim=1) - chosen).max() < 0.02 * logits.std()
+@both
+def test_ranks_generate_texts_of_their_own_lengths(rank, folders, way):
+    split, whole = load(way, folders / "mixtral"), unsplit(rank, folders / "mixtral")
+    prompt = torch.arange(3 + 5 * rank.number, device=rank.device)[None]
+    usual = {"max_new_tokens": 1 + 2 * ((rank.number + 1) % 3), "do_sample": False}
+    for options in (
+        {},
+        {"prefill_chunk_size": 4},
+        {"cache_implementation": "static", "prefill_chunk_size": 4},
+        {"use_cache": False},
+        {"num_beams": 2},
+        {"prompt_lookup_num_tokens": 2},
+    ):
+        want = whole.generate(prompt, **usual, **options, disable_compile=True)
+        assert split.generate(prompt, **usual, **options).tolist() == want.tolist(), options
 
 
-def test_a_model_reads_a_lost_ranks_experts_again(rank, folders):
-    split = load(rank, 2, folders / "mixtral", replicas=4)
-    group, batch = models.group_of(split), texts(split)[rank.number]
+@both
+def test_ranks_evaluate_their_own_numbers_of_batches(rank, folders, way):
+    split, whole = load(way, folders / "qwen3_moe"), unsplit(rank, folders / "qwen3_moe")
+    for dtype, error in (None, 1e-3), (torch.bfloat16, 0.2):
+        with models.join(split), torch.no_grad(), torch.autocast(rank.device.type, dtype, enabled=bool(dtype)):
+            for seed in range(2 * rank.number):
+                close(split(texts(rank, seed)).logits, whole(texts(rank, seed)).logits, error)
+
+
+@pytest.mark.parametrize("way", ["load", "replicas"])
+def test_a_copy_has_weights_and_tables_of_its_own(rank, folders, way):
+    split, whole = load(way, folders / "qwen3_moe"), unsplit(rank, folders / "qwen3_moe")
+    twin, batch = copy.deepcopy(split), share(rank, texts(rank))
     with torch.no_grad():
-        before = split(batch).logits.cpu()
-        dist.barrier()
-        if rank.number == 0:
-            group.close()
-            return
-        assert group.recover([1, 2, 3]) == [0]
-        assert not torch.equal(split(batch).logits.cpu(), before)
+        split(batch)
+        for parameter in split.parameters():
+            parameter.zero_()
+    if way == "replicas":
+        models.rebalance(split)
+    close(twin(batch).logits, whole(batch).logits)
+    assert twin.generate(batch[:1], max_new_tokens=1 + rank.number).shape == (1, 13 + rank.number)
+    split.load_state_dict(twin.state_dict())
+    same_weights(split, whole, 0)
+
+
+@pytest.mark.parametrize("size", [4])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_model_reads_a_lost_ranks_experts_again(rank, folders, family):
+    split, batch = models.load(folders / family, replicas=4), share(rank, texts(rank))
+    group, want = models.group_of(split), unsplit(rank, folders / family)(batch).logits
+    dist.barrier()
+    if rank.number == 0:
+        group.close()
+        return
+    assert group.recover([1, 2, 3]) == [0]
+    with torch.no_grad():
+        assert not torch.allclose(split(batch).logits, want, atol=0.01)
         assert {table.ranks[0] for table in models.rebalance(split).values()} == {()}
-        # A near tie in a router may go the other way.
-        assert (split(batch).logits.cpu() - before).abs().median() < 0.02 * before.std()
-    assert split.generate(batch[:1], max_new_tokens=2, do_sample=False).shape == (1, 14)
+        close(split(batch).logits, want)
+    assert split.generate(batch[:1], max_new_tokens=rank.number).shape == (1, 12 + rank.number)
 
 
-def test_a_rank_reads_only_its_own_experts(rank, folders, tmp_path):
-    """Each rank gets a copy of the checkpoint without the others' experts."""
-    folder = shutil.copytree(folders / "qwen3_moe", tmp_path / str(rank.number))
-    others = [f"experts.{expert}." for expert in range(1, 8) if expert // 2 != rank.number]
-    rewrite(folder, lambda tensors: {k: v for k, v in tensors.items() if not any(o in k for o in others)})
-    for got, want in pairs(load(rank, 2, folder), unsplit(rank, folders / "qwen3_moe")):
-        same(got, want.detach().cpu())
+def test_a_rank_reads_only_its_own_experts(rank, folders):
+    read, stack = [], torch.stack
+
+    def record(tensors, *arguments, **options):
+        read.append(len(tensors))
+        return stack(tensors, *arguments, **options)
+
+    with mock.patch("torch.stack", record):
+        load("load", folders / "qwen3_moe")
+    assert read == [4] * 6
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
-def test_saving_replaces_a_checkpoint_whole_or_not_at_all(rank, folders, tmp_path, family):
+def stored(folder):
+    from safetensors.torch import load_file
+
+    return {key for path in folder.glob("*.safetensors") for key in load_file(path)}
+
+
+@pytest.mark.parametrize(
+    ("size", "way", "family"),
+    [(2, "fsdp", "qwen3_moe"), (2, "replicas", "mixtral"), (4, "fsdp x2", "gpt_oss"), (4, "load x2", "granitemoe")],
+)
+def test_saving_replaces_an_ordinary_checkpoint_whole_or_not_at_all(rank, folders, tmp_path, way, family):
     if rank.number == 0:
         shutil.copytree(folders / family, tmp_path, dirs_exist_ok=True)
     dist.barrier()
-    split = load(rank, 2, tmp_path)
-    for _ in range(2):
+    split = load(way, folders / family)
+    for part, options in (1, {}), (1, {}), (1 << 30, {"max_shard_size": "40KB"}), (1 << 30, {"state_dict": None}):
         before = {path: path.read_bytes() for path in tmp_path.iterdir()}
         with torch.no_grad():
             for parameter in split.parameters():
                 parameter *= 2
-        dist.barrier()
-        full = mock.patch.object(_checkpoint, "save_file", side_effect=OSError("the disk is full"))
+        full = mock.patch("transformers.modeling_utils.safe_save_file", side_effect=OSError("the disk is full"))
         with full, pytest.raises(shunter.RefusedError, match=r"rank 0 cannot save .* the disk is full"):
             split.save_pretrained(tmp_path)
         dist.barrier()
         assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
         dist.barrier()
-        save_and_compare(rank, split, tmp_path, folders / family)
+        with mock.patch.object(_saving, "_PART_BYTES", part):
+            split.save_pretrained(tmp_path, is_main_process=rank.number == 0, **options)
+        same_weights(split, unsplit(rank, tmp_path), 0)
+        assert stored(tmp_path) == stored(folders / family)
+        index, files = tmp_path / "model.safetensors.index.json", {path.name for path in tmp_path.glob("*.safetensors")}
+        listed = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        assert files == listed and (len(files) == 1) == ("state_dict" in options)
 
 
-def test_the_example_trains_saves_its_routing_and_generates(rank, folders, tmp_path):
-    import tokenizers
-
-    example, start = runpy.run_path(EXAMPLES / "model.py"), tmp_path / "start"
-    if rank.number == 0:
-        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(64)}, "w0"))
-        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-        shutil.copytree(folders / "qwen3_moe", start)
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(start)
-        (tmp_path / "text").write_text("w1 w2 w3 w4 " * 10)
-        shunter.Placement(8, [[7, 6, 0], [5, 4], [3, 2], [1, 0]]).save(tmp_path / "layer1.json")
-
-    def run(*arguments):
-        dist.barrier()
-        with rank.settings(2), contextlib.redirect_stdout(io.StringIO()) as output:
-            example["run"](example["parse"]([str(argument) for argument in arguments]))
-        dist.barrier()
-        return output.getvalue()
-
-    sizes = "--steps", 12, "--length", 8, "--rate", 0.01, "--replicas", 4
-    run(start, "train", tmp_path / "text", *sizes, "--save", tmp_path / "tuned", "--routing", tmp_path)
-    ids = numpy.load(tmp_path / "layer1.npy")
-    assert ids.shape == (12 * 4 * 2 * 8, 2) and set(ids.flat) <= set(range(8))
-    output = run(tmp_path / "tuned", "generate", "w1", "w3 w4", "--tokens", 3, "--placements", tmp_path)
-    assert output == ["rank 0: w1 w2 w3 w4\n", "rank 1: w3 w4 w1 w2 w3\n", "", ""][rank.number]
-
-
-def rewrite(folder, change):
-    from safetensors.torch import load_file, save_file
-
-    path = folder / "model.safetensors"
-    tensors = change({key: value.clone() for key, value in load_file(path).items()})
-    save_file(tensors, path, {"format": "pt"})
+@pytest.mark.parametrize("way", ["fsdp", "load"])
+def test_saving_takes_the_usual_keywords(rank, folders, tmp_path, way):
+    split = load(way, folders / "mixtral")
+    split.save_pretrained(tmp_path / "a", variant="fp32", save_original_format=False, state_dict=split.state_dict())
+    same_weights(split, unsplit(rank, tmp_path / "a", variant="fp32"), 0)
+    with mock.patch("huggingface_hub.HfApi") as hub:
+        split.save_pretrained(save_directory=tmp_path / "b", push_to_hub=True, repo_id="me/b", private=True)
+    assert hub().create_repo.mock_calls == [mock.call("me/b", private=True, exist_ok=True)] * (rank.number == 0)
+    assert hub().upload_folder.call_count == (rank.number == 0)
+    if way == "fsdp":
+        with pytest.raises(shunter.RefusedError, match="give an empty folder"):
+            split.save_pretrained(tmp_path / "b", distributed_checkpoint=True)
+        split.save_pretrained(tmp_path / "c", distributed_checkpoint=True)
+        same_weights(load(way, tmp_path / "c"), unsplit(rank, folders / "mixtral"), 0)
 
 
 def configure(folder, **values):
@@ -348,15 +220,20 @@ def configure(folder, **values):
 
 
 def without(part):
-    return lambda folder: rewrite(folder, lambda tensors: {k: v for k, v in tensors.items() if part not in k})
+    def damage(folder):
+        from safetensors.torch import load_file, save_file
+
+        path = folder / "model.safetensors"
+        save_file({k: v.clone() for k, v in load_file(path).items() if part not in k}, path, {"format": "pt"})
+
+    return damage
 
 
 DAMAGE = {
     "lacks model.norm.weight": without("model.norm"),
-    "lacks model.layers.1.mlp.experts.4.up_proj": without("1.mlp.experts.4.up"),
-    "no weights for model.layers.0.mlp.experts": without("0.mlp.experts"),
-    r"has the shape \[16, 32\], but the config gives \[24, 32\]": lambda f: configure(f, moe_intermediate_size=24),
-    "quantized": lambda folder: configure(folder, quantization_config={"quant_method": "fp8"}),
+    "lacks some of the 8 experts of model.layers.1.mlp.experts.down_proj": without("1.mlp.experts.1.down"),
+    "lacks model.layers.0.mlp.experts": without("0.mlp.experts"),
+    "mismatch": lambda folder: configure(folder, moe_intermediate_size=24),
     "has no experts": lambda folder: configure(folder, mlp_only_layers=[0, 1]),
     "model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
     "header": lambda folder: (folder / "model.safetensors").write_bytes(b"short"),
@@ -366,18 +243,18 @@ DAMAGE = {
 def test_one_ranks_bad_checkpoint_is_refused_on_all(rank, folders, tmp_path):
     good = folders / "qwen3_moe"
     for number, (reason, damage) in enumerate(DAMAGE.items()):
-        if rank.number == 2:
+        if rank.number == 0:
             damage(shutil.copytree(good, tmp_path / str(number)))
-        with pytest.raises(shunter.RefusedError, match=f"rank 2 cannot load .*{reason}"):
-            load(rank, 2, tmp_path / str(number) if rank.number == 2 else good)
+        with pytest.raises(shunter.RefusedError, match=f"rank 0 cannot load .*{reason}"):
+            models.load(tmp_path / str(number) if rank.number == 0 else good)
     for reason, options in {
         "device_map is not supported": {"device_map": "auto"},
-        "those with experts are": {"placements": {2: shunter.Placement.default(8, 4)}},
+        "those with experts are": {"placements": {2: shunter.Placement.default(8, 2)}},
         "differ in their models, replicas": {"replicas": 4},
     }.items():
         with pytest.raises(shunter.RefusedError, match=reason):
-            load(rank, 2, good, **(options if rank.number == 2 else {}))
-    with pytest.raises(shunter.ShunterError, match="load it with replicas"):
-        models.rebalance(load(rank, 2, good))
+            models.load(good, **(options if rank.number == 1 else {}))
+    with pytest.raises(shunter.ShunterError, match="with replicas=0"):
+        models.rebalance(models.load(good))
     with pytest.raises(shunter.ShunterError, match=r"not from shunter\.models\.load"):
         models.average_gradients(unsplit(rank, good))

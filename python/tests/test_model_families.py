@@ -1,0 +1,75 @@
+"""Every family of Transformers' that has experts, against its unsplit model. This writes a table in docs/models.md."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from split import close, load, models, pool_of, same_gradients, same_weights, share, stop_pools, texts  # noqa: F401
+
+# isort: split
+import families
+
+import shunter
+
+PAGE = Path(__file__).parents[2] / "docs/models.md"
+ALL = families.with_experts()
+# These have a form of experts, or of checkpoint, that no other test meets.
+ROUTINE = "llama4", "nemotron_h", "qwen3_5_moe", "jetmoe"
+OWN_EXPERTS = "does not use Transformers' interface for experts"
+REFUSED = {"dbrx": OWN_EXPERTS, "doge": OWN_EXPERTS, "jetmoe": OWN_EXPERTS}
+REFUSED_BY_LOAD = {"openai_privacy_filter": "is not a model that generates text"}
+long = pytest.mark.skipif(not os.environ.get("SHUNTER_TEST_LONG"), reason="set SHUNTER_TEST_LONG=1")
+
+
+def compare(rank, name, folder, way):
+    kind = families.kind_of(name)
+    if reason := REFUSED.get(name) or (way == "replicas" and REFUSED_BY_LOAD.get(name)):
+        with pytest.raises(shunter.ShunterError, match=reason):
+            load(way, folder, kind)
+        return
+    split, whole = load(way, folder, kind), kind.from_pretrained(folder).to(rank.device)
+    assert type(split).__name__.removeprefix("FSDP") == type(whole).__name__
+    split.save_pretrained(folder / way)
+    same_weights(kind.from_pretrained(folder / way), whole, 0)
+    batch = texts(rank)[: rank.size]
+    logits = []
+    for model, tokens in (split, share(rank, batch)), (whole, batch):
+        logits.append(model(**families.inputs(name, tokens)).logits)
+        logits[-1].cos().mean().backward()
+    close(logits[0], share(rank, logits[1]))
+    models.average_gradients(split)
+    same_gradients(split, whole, 5e-3)
+
+
+def check(name, folder, device, cases):
+    families.build(name).save_pretrained(folder)
+    for size, way in cases:
+        failure = pool_of(size, device).run(compare, device, {"name": name, "folder": folder, "way": way})
+        assert failure is None, f"{way}: {failure}"
+
+
+@pytest.mark.parametrize("name", ROUTINE)
+def test_a_family_matches_on_two_ranks(name, tmp_path, device):
+    check(name, tmp_path, device, [(2, "fsdp"), (2, "replicas")])
+
+
+@long
+@pytest.mark.parametrize("name", ALL)
+def test_every_family_matches(name, tmp_path, device):
+    check(name, tmp_path, device, [(4, "fsdp x2"), (2, "replicas")])
+
+
+def test_the_page_lists_the_families():
+    def names(chosen):
+        return ", ".join(f"`{name}`" for name in chosen)
+
+    rows = [f"| Both ways | {names(name for name in ALL if name not in REFUSED | REFUSED_BY_LOAD)} |"]
+    for verdict, reasons in ("Refused by `load`", REFUSED_BY_LOAD), ("Refused", REFUSED):
+        for reason in dict.fromkeys(reasons.values()):
+            rows.append(f"| {verdict}: each {reason} | {names(name for name in reasons if reasons[name] == reason)} |")
+    text = PAGE.read_text()
+    wanted = re.sub(r"(\| Model types \|\n.*\n)(\|.*\n)*", lambda head: head[1] + "\n".join(rows) + "\n", text)
+    if os.environ.get("SHUNTER_TEST_REWRITE") == "1":
+        PAGE.write_text(text := wanted)
+    assert text == wanted and rows[0] in text, "run this test with SHUNTER_TEST_REWRITE=1"
