@@ -120,7 +120,9 @@ class Runtime:
         self._groups.by_device.clear()
         for group in groups:
             try:
-                group.wait()
+                # Closing ends a call that another thread is waiting in.
+                if not group.busy():
+                    group.wait()
             except ShunterError as error:
                 # Frameworks destroy a Buffer on their way out of another error, which this would hide.
                 warn_once(f"a Buffer was destroyed after a failure: {str(error).removeprefix('shunter: ')}")
