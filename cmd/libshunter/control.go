@@ -55,14 +55,14 @@ type response struct {
 
 // facts describe a group.
 type facts struct {
-	Nodes, Lost, Unreached  []int
+	Nodes, Lost             []int
 	Kernels, Transport      string
 	HeapBytes, NetworkBytes int64
 }
 
 func factsOf(g *group) *facts {
 	return &facts{
-		Nodes: g.Topology().Node, Lost: g.Lost(), Unreached: g.Unreached(), Kernels: g.Device().Info().Kernels, Transport: g.Transport(),
+		Nodes: g.Topology().Node, Lost: g.Lost(), Kernels: g.Device().Info().Kernels, Transport: g.Transport(),
 		HeapBytes: g.HeapBytes(), NetworkBytes: g.NetworkBytes(),
 	}
 }

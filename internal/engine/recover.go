@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -147,19 +146,10 @@ func (g *Group) Lost() (ranks []int) {
 	return ranks
 }
 
-// Unreached returns the ranks to which this one's tokens do not go: those in Lost,
-// and those behind a relay that has been struck off.
-func (g *Group) Unreached() (ranks []int) {
-	g.onBoard(func(b *layout.Board) {
-		ranks = slices.Collect(diagnosis.Set(b.Roster.Unreached[:]).Below(g.size))
-	})
-	return ranks
-}
-
-// Lacking returns the tokens that have an expert on such a rank, given their ids.
+// Lacking returns the tokens that have an expert on a lost rank, given their ids.
 func (g *Group) Lacking(ids []int64, topK, experts int) (tokens []int) {
 	var lost layout.RankSet
-	for _, rank := range g.Unreached() {
+	for _, rank := range g.Lost() {
 		lost.Add(rank)
 	}
 	for i, id := range ids {

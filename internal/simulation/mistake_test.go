@@ -65,6 +65,14 @@ var mistakes = []mistake{
 		"return int32(a-b) < 0", "return a < b",
 	},
 	{
+		"sending to a masked relay", "round/standby.go",
+		"!t.Lost(relay) && !struck(relay)", "!t.Lost(relay)",
+	},
+	{
+		"summing rows that a masked relay has not brought", "round/standby.go",
+		"; !route.Serves(c, roster) {\n\t\t\t*route = 0", "; !route.Serves(c, roster) {",
+	},
+	{
 		"resending without shutting the rail", "proxy/failover.go",
 		"m.network.Shut(l.rank, rail, errAsked)", "error(nil)",
 	},

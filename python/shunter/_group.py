@@ -213,10 +213,10 @@ class Group:
         return self.facts()["Lost"] or []
 
     def lacking(self, ids: torch.Tensor, experts: int) -> torch.Tensor:
-        """Returns, for each token, whether it chose an expert of a lost rank, or one behind a lost relay."""
+        """Returns, for each token, whether it chose an expert of a lost rank."""
         ids, experts = _checks.expert_ids(ids), _checks.count("the number of experts", experts, 1)
         owners = ((ids + 1) * self.size - 1).div(experts, rounding_mode="floor")
-        return (torch.isin(owners, ids.new_tensor(self.facts()["Unreached"] or [])) & (ids >= 0)).any(-1)
+        return (torch.isin(owners, ids.new_tensor(self.lost())) & (ids >= 0)).any(-1)
 
     def invitation(self) -> str:
         """Returns the SHUNTER_INVITATION of a process that is to take a lost rank's place."""
