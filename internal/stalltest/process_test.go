@@ -218,6 +218,22 @@ func TestFaultsOfProcessesOnOneGPU(t *testing.T) {
 
 func testFaultsOfProcessesOnOneGPU(t *testing.T) {
 	needGPU(t)
+	t.Run("a pause of the whole job", func(t *testing.T) {
+		s := spec{Device: device.CUDA, Nodes: []int{2, 1}, Timeout: 6 * time.Second}
+		children := launch(t, s, new(logbook))
+		for _, sent := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGCONT} {
+			for rank := range children {
+				signal(t, children, sent, rank)
+				time.Sleep(50 * time.Millisecond)
+			}
+			if time.Sleep(time.Second); sent == syscall.SIGSTOP {
+				time.Sleep(s.Timeout)
+			}
+		}
+		signal(t, children, syscall.SIGKILL, 1)
+		outcomes, _ := ends(without(children, 1), time.Now())
+		wantSame(t, outcomes, diagnosis.CauseDead, 1)
+	})
 	for s, cause := range map[syscall.Signal]diagnosis.Cause{syscall.SIGSTOP: diagnosis.CauseFrozen, syscall.SIGKILL: diagnosis.CauseDead} {
 		t.Run(string(cause), func(t *testing.T) {
 			var log logbook
