@@ -75,6 +75,9 @@ type DispatchArgs struct {
 	OutWeights Buffer
 	// Counts, if given, gets an int32 per expert of this rank: its choices.
 	Counts Buffer
+	// Layer, if not nil, is the number under which traces have the dispatch's loads, from
+	// 0 to 1023. The plan of a dispatch to seats must then name its Placer.
+	Layer *int
 
 	Stream Stream
 }
@@ -103,6 +106,9 @@ func (g *Group) dispatch(ctx context.Context, p *Plan, a *DispatchArgs, split bo
 		Out: c.use("Out", &a.Out), OutScales: c.scales("OutScales", &a.OutScales), Shared: a.Out.shared(),
 		OutIDs: c.use("OutIDs", &a.OutIDs), OutWeights: c.use("OutWeights", &a.OutWeights), Counts: c.use("Counts", &a.Counts),
 		Element: c.element(a.Element), Split: split,
+	}
+	if a.Layer != nil {
+		d.Named, d.Layer = true, *a.Layer
 	}
 	switch {
 	case c.reason != nil:

@@ -13,7 +13,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/launch"
 	"github.com/shunter-ep/shunter/internal/layout"
 	"github.com/shunter-ep/shunter/internal/model"
-	"github.com/shunter-ep/shunter/internal/routing"
 )
 
 // mostIters bounds the samples that ranks exchange.
@@ -70,7 +69,7 @@ one rank, and rank 0 prints.`,
 	set.Var(cli.Number(&o.topKGroups, 1, cli.NoLimit), "topk-groups", "keep each token's experts on at most N nodes")
 	set.Var(cli.Path(&o.routing), "routing", "a .npy or .csv `file` with a row of expert ids per token, dealt out to the ranks")
 	set.Var(cli.Paths(&o.loads), "loads", "draw the routing from the counts by layer and expert in this `file`; repeat it to add files up")
-	set.Var(cli.Number(&o.layer, 0, routing.MaxLayers-1), "layer", "the layer of --loads and --placement (default the first with a load)")
+	set.Var(cli.Number(&o.layer, 0, layout.MaxLayers-1), "layer", "the layer of --loads and --placement (default the first with a load)")
 	set.Lookup("layer").DefValue = "0" // This hides -1 from the help.
 	set.Var(cli.Path(&o.placement), "placement", "place the experts by the table in this `file`, and compare with the default placement")
 	set.Var(cli.Choice(&o.mode, "bulk", "decode"), "mode", "bulk or decode (default bulk)")

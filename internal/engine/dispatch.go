@@ -62,6 +62,10 @@ type Dispatch struct {
 	// Waited gets an int64 per rank added: the nanoseconds spent waiting for it.
 	Waited mem.Span
 
+	// Named has the flight recorder note the dispatch's loads under a Layer.
+	Named bool
+	Layer int
+
 	// Split leaves the receive half to Receive. The inputs are free once the
 	// send half has run.
 	Split bool
@@ -203,6 +207,11 @@ func (d *Dispatch) bindExtras(g *Group, c *call, need *needs) {
 		c.Weights = array[float32](need, "the weights", d.Weights, int64(c.Plan.Tokens)*topK)
 	}
 	c.Options = layout.KeepWeights.If(d.KeepWeights) | layout.ZeroPadding.If(d.ZeroPadding)
+	if d.Named && (d.Layer < 0 || d.Layer >= layout.MaxLayers) {
+		need.fail(fmt.Errorf("its layer is %d, but must be from 0 to %d", d.Layer, layout.MaxLayers-1))
+	} else if d.Named {
+		c.Options |= layout.Options(d.Layer+1) << layout.LayerShift
+	}
 	c.OutIDs = optional[int64](need, "the output ids", d.OutIDs, rows*topK)
 	c.RowWeights = optional[float32](need, "the output weights", d.OutWeights, rowValues(c))
 	c.Origins = optional[int32](need, "the origins", d.Origins, rows)

@@ -157,6 +157,7 @@ func (g *Group) putInForce(number Placer, p *placer, late bool) error {
 	if g.placers.put(number, p); late {
 		return nil
 	}
+	g.recordTable(number, p, false)
 	if err := g.writeForks(p); err != nil {
 		g.failure = g.deviceFailure(err)
 	}
@@ -228,7 +229,8 @@ func (g *Group) writeForks(p *placer) error {
 // Place is running.
 func (g *Group) replan(lost []bool) error {
 	g.placers.lost = append([]bool(nil), lost...)
-	for _, p := range g.placers.all {
+	for number, p := range g.placers.all {
+		g.recordTable(number, p, true)
 		if err := g.writeForks(p); err != nil {
 			return err
 		}

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -44,6 +45,9 @@ type recorder struct {
 	// mu is held while a file is written.
 	mu      sync.Mutex
 	failure *trace.Failure
+
+	// tables has a recordedTable under each placer's short number.
+	tables sync.Map
 
 	metrics     string
 	stopMetrics func()
@@ -153,6 +157,30 @@ func readRecorder[T layout.Recorder | layout.Totals](g *Group) (*T, error) {
 	}
 }
 
+// recordedTable has a rank's experts under a placer, and the rank's count of deliveries
+// when they came into force. That is beyond any count if it is not known.
+type recordedTable struct {
+	experts []int
+	since   uint64
+}
+
+// recordTable lets later traces give a placer's loads by expert. During a recovery it
+// does not read the device, so a table that changes then has no rounds until the next swap.
+func (g *Group) recordTable(number Placer, p *placer, recovering bool) {
+	key, table := layout.Short(int64(number)), recordedTable{experts: p.table.Ranks[g.Rank()]}
+	if old, replaces := g.recorder.tables.Load(key); replaces {
+		if recovering && slices.Equal(old.(recordedTable).experts, table.experts) {
+			return
+		}
+		if table.since = math.MaxUint64; !recovering {
+			if totals, err := readRecorder[layout.Totals](g); err == nil {
+				table.since = totals.Steps[layout.OpDeliver]
+			}
+		}
+	}
+	g.recorder.tables.Store(key, table)
+}
+
 func (r *recorder) rails() (rails []trace.Rail) {
 	if p := r.proxy.Load(); p != nil {
 		for _, l := range p.Loads(nil) {
@@ -195,6 +223,10 @@ func (g *Group) trace(broken bool) (*trace.Trace, error) {
 		t.Unread = err.Error()
 	default:
 		t.Take(ring)
+		for number, value := range r.tables.Range {
+			table, deliveries := value.(recordedTable), ring.Totals.Steps[layout.OpDeliver]
+			t.AddSeats(int(number.(uint16)), table.experts, deliveries-min(table.since, deliveries))
+		}
 	}
 	if p := r.proxy.Load(); p != nil {
 		for _, s := range p.Spells(nil) {

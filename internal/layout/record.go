@@ -9,6 +9,10 @@ const (
 	// Phases counts the steps that a round can have: each operation, and a wait of
 	// each scope. A step's phase is its Op plus its Scope.
 	Phases = 10
+	// MaxLayers bounds the layers that a caller can name, which count from 0.
+	MaxLayers = 1024
+	// LayerShift puts a dispatch's Label.Layer above the other Options.
+	LayerShift = 16
 )
 
 // Stamp is what a step leaves in the flight recorder when it ends. Nothing is
@@ -23,6 +27,12 @@ type Stamp struct {
 	// Awaited is the rank that a wait saw missing last, or -1.
 	Awaited int16
 	Round   Round
+}
+
+// Label says whose rows a dispatch has counted.
+type Label struct {
+	// Layer is the one that the caller has named plus one, or 0. Placer is as in the terms.
+	Layer, Placer uint16
 }
 
 // Totals are the flight recorder's sums over the life of a group.
@@ -46,6 +56,8 @@ type Recorder struct {
 	// Loads has, by round and then local expert, the rows that a dispatch's first
 	// wave has counted.
 	Loads [RecordedRounds * RecordedExperts]int32
+	// Labels has those of the Loads, by round.
+	Labels [RecordedRounds]Label
 	// ArmedNs is when the latest wait behind a gate began.
 	ArmedNs int64
 }

@@ -52,7 +52,7 @@ With --routing it counts one layer's loads from the ids that its tokens chose.`,
 	}
 	set := cmd.Flags()
 	set.SortFlags = false
-	set.Var(cli.Paths(&o.loads), "loads", "a .npy, .json or .csv `file` of counts by layer and expert; several add up")
+	set.Var(cli.Paths(&o.loads), "loads", "a .npy, .json or .csv `file` of counts by layer and expert, or a directory of traces; several add up")
 	set.Var(cli.Paths(&o.routing), "routing", "a .npy or .csv `file` with a row of expert ids per token; repeat it to add files up")
 	set.Var(cli.Number(&o.ranks, 1, layout.MaxRanks), "ranks", "ranks in all")
 	set.Var(cli.Number(&o.replicas, 0, cli.NoLimit), "replicas", "extra copies of experts in each layer")

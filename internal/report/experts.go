@@ -22,7 +22,7 @@ const (
 	slack = 1.5
 )
 
-const placeAdvice = "Spread the load: shunter place plans where experts lie, and which to copy."
+const placeAdvice = "Spread the load: shunter place --loads plans where experts lie, and which to copy."
 
 // experts has the mean rows per dispatch, over the dispatches with the commonest
 // number of experts.

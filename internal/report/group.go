@@ -6,11 +6,8 @@
 package report
 
 import (
-	"errors"
 	"fmt"
 	"maps"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -28,21 +25,12 @@ type group struct {
 
 // open reads the traces of one group in a directory: the named, or else the latest.
 func open(dir, id string) (*group, error) {
-	entries, err := os.ReadDir(dir)
+	traces, notes, err := trace.ReadDir(dir)
 	if err != nil {
 		return nil, err
 	}
-	var notes []string
 	groups, latest := map[string][]*trace.Trace{}, (*trace.Trace)(nil)
-	for _, entry := range entries {
-		if !strings.HasSuffix(entry.Name(), trace.Extension) {
-			continue
-		}
-		t, err := readFile(filepath.Join(dir, entry.Name()))
-		if err != nil {
-			notes = append(notes, fmt.Sprintf("%s is left out: %v.", entry.Name(), err))
-			continue
-		}
+	for _, t := range traces {
 		groups[t.Group] = append(groups[t.Group], t)
 		if (id == "" || id == t.Group) && (latest == nil || t.Written.After(latest.Written)) {
 			latest = t
@@ -50,10 +38,6 @@ func open(dir, id string) (*group, error) {
 	}
 	ids := slices.Sorted(maps.Keys(groups))
 	switch {
-	case len(groups) == 0 && len(notes) > 0:
-		return nil, fmt.Errorf("%s has no trace that can be read; %s", dir, strings.TrimSuffix(notes[0], "."))
-	case len(groups) == 0:
-		return nil, fmt.Errorf("%s has no %s files; write some with shunter bench --trace DIR", dir, trace.Extension)
 	case latest == nil:
 		return nil, fmt.Errorf("%s has no trace of the group %q, only of %s", dir, id, strings.Join(ids, ", "))
 	case id == "" && len(ids) > 1:
@@ -66,19 +50,6 @@ func open(dir, id string) (*group, error) {
 	}
 	g.notes = append(g.notes, notes...)
 	return g, nil
-}
-
-func readFile(path string) (*trace.Trace, error) {
-	// Opening a named pipe would wait for ever.
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return nil, errors.New("it is not a regular file")
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return trace.Read(file)
 }
 
 // newGroup takes the latest of each rank's traces.

@@ -55,6 +55,10 @@ func (g *group) dispatches() (all []dispatch) {
 		d.hot = d.imbalance >= heavyShare && standsOut(float64(most), meanExpert)
 		all = append(all, d)
 	}
+	// Beside named dispatches, the others are their backward passes.
+	if slices.ContainsFunc(all, func(d dispatch) bool { return d.layer >= 0 }) {
+		all = slices.DeleteFunc(all, func(d dispatch) bool { return d.layer < 0 })
+	}
 	return all
 }
 

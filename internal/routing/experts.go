@@ -50,7 +50,7 @@ func (t *Table) doubt(experts int, planning bool) string {
 		}
 	}
 	// Counts have no -1, and no more rows than a model has layers or experts.
-	likeCounts := t.Tokens <= max(MaxLayers, usualExperts) && len(t.IDs) >= 8 && slices.Min(t.IDs) >= 0
+	likeCounts := t.Tokens <= max(layout.MaxLayers, usualExperts) && len(t.IDs) >= 8 && slices.Min(t.IDs) >= 0
 	// A benchmark may well have a few tokens, and so leave most experts out.
 	likeBatch := !planning && t.TopK > 1 && t.TopK <= 8 && experts <= usualExperts/2
 	switch repeats := repeating(slices.Collect(slices.Chunk(t.IDs, t.TopK))); {

@@ -6,14 +6,12 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"os"
 	"slices"
 	"strings"
 
 	"github.com/shunter-ep/shunter/internal/layout"
 )
-
-// MaxLayers bounds the numbers of layers, which count from 0.
-const MaxLayers = 1024
 
 // Loads says how often a router chose each expert, in any unit.
 type Loads struct {
@@ -27,7 +25,7 @@ type Loads struct {
 // IDs returns the layers' numbers in ascending order.
 func (l *Loads) IDs() []int { return slices.Sorted(maps.Keys(l.Layers)) }
 
-// ReadLoads adds up files of counts. If experts is not 0, they must be of that many.
+// ReadLoads adds up files of counts, and directories of traces. If experts is not 0, they must be of that many.
 func ReadLoads(paths []string, experts int) (*Loads, error) {
 	sum, table := &Loads{Layers: map[int][]float64{}}, (*Loads)(nil)
 	source, tablePath := "--experts says", ""
@@ -78,6 +76,9 @@ func (l *Loads) Describe() string {
 }
 
 func readLoads(path string) (*Loads, error) {
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		return readTraces(path)
+	}
 	data, err := readFile(path)
 	if err != nil {
 		return nil, fmt.Errorf("loads file: %w", err)
@@ -138,10 +139,10 @@ func (l *Loads) put(layer, expert int, load float64) {
 // add is put for what a file says.
 func (l *Loads) add(layer, expert int, load float64) error {
 	switch {
-	case layer >= MaxLayers && !l.sparse:
-		return fmt.Errorf("there are more than %d layers; if each row has a token's experts, give the file to --routing", MaxLayers)
-	case layer < 0 || layer >= MaxLayers:
-		return fmt.Errorf("the layer is %d, but must be from 0 to %d", layer, MaxLayers-1)
+	case layer >= layout.MaxLayers && !l.sparse:
+		return fmt.Errorf("there are more than %d layers; if each row has a token's experts, give the file to --routing", layout.MaxLayers)
+	case layer < 0 || layer >= layout.MaxLayers:
+		return fmt.Errorf("the layer is %d, but must be from 0 to %d", layer, layout.MaxLayers-1)
 	case expert < 0 || expert >= layout.MaxExperts:
 		return fmt.Errorf("the expert is %d, but must be from 0 to %d", expert, layout.MaxExperts-1)
 	case math.IsNaN(load) || math.IsInf(load, 0):

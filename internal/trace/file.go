@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/shunter-ep/shunter/internal/layout"
 )
@@ -72,6 +73,44 @@ func (t *Trace) Save(dir string) (string, error) {
 		return "", err
 	}
 	return path, nil
+}
+
+// ReadDir reads the traces in a directory, and says of each unreadable one why.
+func ReadDir(dir string) (traces []*Trace, skipped []string, err error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, nil, err
+	}
+	for _, entry := range entries {
+		if !strings.HasSuffix(entry.Name(), Extension) {
+			continue
+		}
+		if t, err := readFile(filepath.Join(dir, entry.Name())); err != nil {
+			skipped = append(skipped, fmt.Sprintf("%s is left out: %v.", entry.Name(), err))
+		} else {
+			traces = append(traces, t)
+		}
+	}
+	switch {
+	case len(traces) > 0:
+		return traces, skipped, nil
+	case len(skipped) > 0:
+		return nil, nil, fmt.Errorf("%s has no trace that can be read; %s", dir, strings.TrimSuffix(skipped[0], "."))
+	}
+	return nil, nil, fmt.Errorf("%s has no %s files; write some with shunter bench --trace DIR, or shunter.write_trace in Python", dir, Extension)
+}
+
+func readFile(path string) (*Trace, error) {
+	// Opening a named pipe would wait for ever.
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, errors.New("it is not a regular file")
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return Read(file)
 }
 
 // longestLine is far beyond a header or a round of the largest group.
@@ -156,6 +195,10 @@ func (t *Trace) add(l *line) bool {
 }
 
 func (l *Load) sound() bool {
+	if l.Layer != nil && (*l.Layer < 0 || *l.Layer >= layout.MaxLayers) ||
+		l.Holds != nil && slices.ContainsFunc(*l.Holds, func(expert int) bool { return expert < 0 || expert >= l.Experts }) {
+		return false
+	}
 	return l.Experts <= layout.MaxExperts && l.First >= 0 && l.First <= l.Experts && len(l.Rows) <= l.Experts-l.First
 }
 

@@ -78,7 +78,29 @@ func (t *Trace) load(r *layout.Recorder, delivery *layout.Stamp) *Load {
 	}
 	experts := int(delivery.Experts)
 	first, end := layout.FirstOf(t.Rank, len(t.Hosts), experts), layout.FirstOf(t.Rank+1, len(t.Hosts), experts)
-	return &Load{Experts: experts, First: first, Rows: slices.Clone(r.Load(delivery.Round)[:min(end-first, layout.RecordedExperts)])}
+	label := r.Labels[delivery.Round%layout.RecordedRounds]
+	l := &Load{Experts: experts, First: first, Rows: slices.Clone(r.Load(delivery.Round)[:min(end-first, layout.RecordedExperts)]), Placer: int(label.Placer)}
+	if label.Layer > 0 {
+		l.Layer = new(int(label.Layer) - 1)
+	}
+	return l
+}
+
+// AddSeats gives the rank's experts under a placer to the named loads among the latest
+// deliveries, which are those since the placer got its table.
+func (t *Trace) AddSeats(placer int, experts []int, deliveries uint64) {
+	holds := append([]int{}, experts...)
+	for _, round := range slices.Backward(t.Rounds) {
+		if deliveries == 0 {
+			return
+		}
+		if slices.ContainsFunc(round.Steps, func(s Step) bool { return s.Name == Deliver }) {
+			deliveries--
+		}
+		if l := round.Load; l != nil && l.Placer == placer && l.Layer != nil {
+			l.Holds = &holds
+		}
+	}
 }
 
 // enoughLoads is how many a trace should have, if the ring does.

@@ -124,6 +124,10 @@ type Load struct {
 	Rows    []int32 `json:"rows"`
 	// Layer is nil unless the caller has named it.
 	Layer *int `json:"layer,omitempty"`
+	// Placer is not 0 if the rows are those of a placement table's seats. Holds then has
+	// the expert in each seat that is not empty, unless the table is no longer known.
+	Placer int    `json:"placer,omitempty"`
+	Holds  *[]int `json:"holds,omitempty"`
 }
 
 // Lag is how long after the rank began its message to a peer it had all of the

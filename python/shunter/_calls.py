@@ -37,7 +37,7 @@ _DISPATCH_FIELDS = (
 )
 _ROUTING_FIELDS = (
     *_spans("Dispatch.Routing.IDs", "Dispatch.Weights", "Dispatch.OutWeights", "Dispatch.ExpertEnds"),
-    "Shape.Placer",
+    *("Shape.Placer", "Dispatch.Named", "Dispatch.Layer"),
 )
 _SCALE_FIELDS = (
     *("Dispatch.Cast", "Dispatch.ScaleWords", "Dispatch.ScaleElement"),
@@ -203,6 +203,7 @@ class Calls:
         ids: Tensor,
         weights: Tensor,
         placer: Tensor | None,
+        layer: int,
         cast: int,
         style: Style,
         asynchronous: bool = False,
@@ -210,7 +211,7 @@ class Calls:
         """Makes a plan. Returns the rows, the row after each expert's last, which is yet to be aligned, and the plan.
 
         With FP8 a placeholder comes first, and the rows and their scales last. `placer` holds a key of `placers`. Were
-        it a number, each layer would be compiled apart.
+        it a number, each layer would be compiled apart. `layer` is -1 if the caller has named none.
         """
         with self.turn(Kind.DISPATCH):
             x, scales = self._tokens(x, scales, cast)
@@ -244,7 +245,8 @@ class Calls:
                     outputs = placeholder, ends, *plan, rows, arrived
                     given = (0, 0) if scales is None else (scales.shape[1], element_of(scales.dtype))
                     scaling = [cast, *given, *_words(scales, arrived)]
-                words = *_row_words(x, rows), *_words(ids, weights, plan.row_weights, ends), table, *scaling
+                routing = *_words(ids, weights, plan.row_weights, ends), table, layer >= 0, layer
+                words = *_row_words(x, rows), *routing, *scaling
                 block = recipe.pack_dispatch(flight.stream, *recipe.describe(plan), flight.split, *words)
                 flight.run(block, x, scales, ids, weights)
             return outputs, flight

@@ -68,6 +68,7 @@ class ExpertGroup:
         shared: bool = False,
         scales: Tensor | None = None,
         cast: str | None = None,
+        layer: int | None = None,
     ) -> Routed:
         """Sends each token to its experts. It is differentiable in `x` and `weights`.
 
@@ -80,12 +81,15 @@ class ExpertGroup:
 
         `x` may be FP8 if it comes with `scales`, which are float32 or int32 [tokens, any]. Or else `cast` turns BF16
         into FP8 on the way, with a scale for every 128 values: "fp8", "fp8_pow2" or "fp8_ue8m0".
+
+        `layer` is the number under which traces have the dispatch's loads, for `shunter place` and `shunter report`.
         """
         ids, weights, placer, terms = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
+        layer = -1 if layer is None else self._layer(layer)
         if scales is None and cast is None:
-            return routed_from(_ops.dispatch(x, ids, weights, placer, *terms), terms, 0)
+            return routed_from(_ops.dispatch(x, ids, weights, placer, layer, *terms), terms, 0)
         number = self._cast(x, scales, cast)
-        return routed_from(_ops.dispatch_fp8(x, scales, ids, weights, placer, number, *terms), terms, number)
+        return routed_from(_ops.dispatch_fp8(x, scales, ids, weights, placer, layer, number, *terms), terms, number)
 
     def combine(self, rows: Tensor, routed: Routed, *, weighted: bool = True) -> Tensor:
         """Returns the weighted sum of each token's rows, as [tokens, width] in their type. It is differentiable.
@@ -109,18 +113,20 @@ class ExpertGroup:
         shared: bool = False,
         scales: Tensor | None = None,
         cast: str | None = None,
+        layer: int | None = None,
     ) -> Pending[Routed]:
         """Is `dispatch`, but the work before the wait overlaps with it, as their backward passes do.
 
         The arguments must stay unchanged until the wait.
         """
         if torch.compiler.is_compiling():
-            options: dict[str, Any] = {"max_tokens": max_tokens, "align": align, "shared": shared}
+            options: dict[str, Any] = {"max_tokens": max_tokens, "align": align, "shared": shared, "layer": layer}
             routed = self.dispatch(x, ids, weights, seating=seating, scales=scales, cast=cast, **options)
             return Pending(lambda: routed)
         ids, weights, placer, terms = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
         number, style = self._cast(x, scales, cast), Style(*terms[1:])
-        wait = _overlap.start_dispatch(self._calls, self._name, style, x, scales, ids, weights, placer, number)
+        layer = -1 if layer is None else self._layer(layer)
+        wait = _overlap.start_dispatch(self._calls, self._name, style, x, scales, ids, weights, placer, layer, number)
         return Pending(lambda: routed_from(wait(), terms, number))
 
     def start_combine(self, rows: Tensor, routed: Routed, *, weighted: bool = True) -> Pending[Tensor]:
@@ -225,6 +231,12 @@ class ExpertGroup:
         else:
             return _CASTS.get(cast, 0)
         self._group.refuse(Kind.DISPATCH, ShunterError(problem))
+
+    def _layer(self, layer: Any) -> int:
+        try:
+            return _checks.count("layer", layer, 0)
+        except ShunterError as error:
+            self._group.refuse(Kind.DISPATCH, error)
 
     def _placer(self, seating: Any) -> tuple[Tensor | None, int]:
         """Returns the index of a seating's placer, and the number of experts that the engine sees."""

@@ -16,7 +16,7 @@ from shunter._calls import Calls, Plan, Style, quantized_outputs
 from shunter._errors import ShunterError
 
 _groups: weakref.WeakValueDictionary[str, Calls] = weakref.WeakValueDictionary()
-_ROUTING = "Tensor ids, Tensor weights, Tensor? placer"
+_ROUTING = "Tensor ids, Tensor weights, Tensor? placer, int layer"
 _PLAN = "Tensor weights, Tensor row_weights, Tensor home, Tensor away, Tensor counted"
 _TERMS = "str group, int experts, int cap, int align, bool late"
 
@@ -44,17 +44,33 @@ def _operator(name: str, arguments: str, results: int) -> Any:
 
 
 def _dispatch_fp8(
-    x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor, placer: Tensor | None, cast: int, *terms: Any
+    x: Tensor,
+    scales: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    placer: Tensor | None,
+    layer: int,
+    cast: int,
+    *terms: Any,
 ) -> tuple[Tensor, ...]:
-    return find(terms[0]).dispatch(x, scales, ids, weights, placer, cast, Style(*terms[1:]))[0]
+    return find(terms[0]).dispatch(x, scales, ids, weights, placer, layer, cast, Style(*terms[1:]))[0]
 
 
-def _dispatch(x: Tensor, ids: Tensor, weights: Tensor, placer: Tensor | None, *terms: Any) -> tuple[Tensor, ...]:
-    return _dispatch_fp8(x, None, ids, weights, placer, 0, *terms)
+def _dispatch(
+    x: Tensor, ids: Tensor, weights: Tensor, placer: Tensor | None, layer: int, *terms: Any
+) -> tuple[Tensor, ...]:
+    return _dispatch_fp8(x, None, ids, weights, placer, layer, 0, *terms)
 
 
 def _dispatch_shapes(
-    x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor, placer: Tensor | None, cast: int, *terms: Any
+    x: Tensor,
+    scales: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    placer: Tensor | None,
+    layer: int,
+    cast: int,
+    *terms: Any,
 ) -> tuple[Tensor, ...]:
     calls, style = find(terms[0]), Style(*terms[1:])
     if x.dim() != 2 or ids.dim() != 2:
@@ -98,7 +114,7 @@ repeat = _operator("combine_backward", f"Tensor x, {_PLAN}", 1)(_repeat)
 add = _operator("dispatch_backward", f"Tensor rows, Tensor values, {_PLAN}", 2)(_add)
 
 dispatch.register_fake(
-    lambda x, ids, weights, placer, *terms: _dispatch_shapes(x, None, ids, weights, placer, 0, *terms)
+    lambda x, ids, weights, placer, layer, *terms: _dispatch_shapes(x, None, ids, weights, placer, layer, 0, *terms)
 )
 dispatch_fp8.register_fake(_dispatch_shapes)
 combine.register_fake(lambda rows, weights, *_: rows.new_empty(weights.shape[0], rows.shape[1]))
@@ -147,7 +163,7 @@ def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 def _dispatch_gradients(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     plan = Plan(*ctx.saved_tensors)
     x, weights = add(*rows_gradients(ctx, plan, gradients), *plan, *ctx.terms)
-    return x if ctx.needs_input_grad[0] else None, None, weights, *(None,) * 6
+    return x if ctx.needs_input_grad[0] else None, None, weights, *(None,) * 7
 
 
 def _dispatch_fp8_gradients(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

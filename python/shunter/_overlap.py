@@ -124,11 +124,12 @@ def start_dispatch(
     ids: Tensor,
     weights: Tensor,
     placer: Tensor | None,
+    layer: int,
     cast: int,
 ) -> Callable[[], tuple[Tensor, ...]]:
     """Returns a function that waits, and gives what the operator would."""
     with torch.no_grad():
-        outputs, flight = calls.dispatch(x, scales, ids, weights, placer, cast, style, asynchronous=True)
+        outputs, flight = calls.dispatch(x, scales, ids, weights, placer, layer, cast, style, asynchronous=True)
     call = _Backward(name, style)
     link = _StartDispatch.apply(call, x, weights)  # type: ignore[no-untyped-call]
     return lambda: _after(flight, link, lambda: _WaitDispatch.apply(call, link, outputs), outputs)  # type: ignore[no-untyped-call]

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from reference import Batch, round_trip
 
 import shunter
@@ -24,3 +25,20 @@ def test_write_trace(rank):
         assert ["combine"] in kinds
         with pytest.raises(shunter.ShunterError, match="cannot write the trace"):
             shunter.write_trace(files[0])
+
+
+def test_a_dispatch_names_its_layer(rank):
+    group, batch = rank.native(), Batch((8, 8, 8, 8))
+    inputs = batch.inputs(rank.number, rank.device)
+    with pytest.raises(shunter.RefusedError, match="layer"):
+        group.dispatch(*inputs, layer=-1)
+    compiled = torch.compile(lambda *inputs: group.dispatch(*inputs, layer=1000).ends, fullgraph=True, backend="eager")
+    ends = {1000: compiled(*inputs), 1001: group.dispatch(*inputs, max_tokens=8, layer=1001).ends}
+    group.dispatch(*inputs)
+    ends[1002] = group.start_dispatch(*inputs, layer=1002).wait().ends
+    rank.settle()
+    with tempfile.TemporaryDirectory() as folder:
+        lines = [json.loads(line) for file in shunter.write_trace(folder) for line in file.read_text().splitlines()]
+    loads = [line["round"]["load"] for line in lines if line.get("round", {}).get("load", {}).get("layer", 0) >= 1000]
+    own = [(load["layer"], sum(load["rows"])) for load in loads if load["first"] == group.local_experts[0]]
+    assert sorted(own) == [(layer, int(rows[-1])) for layer, rows in ends.items()]

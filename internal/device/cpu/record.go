@@ -58,6 +58,7 @@ func (r *recorder) load(g *layout.Group, c *layout.Call, n layout.Round) {
 		load[local] = rows
 		totals.ExpertRows[local] += uint64(rows)
 	}
+	r.ring.Labels[n%layout.RecordedRounds] = layout.Label{Layer: uint16(c.Options >> layout.LayerShift), Placer: c.Terms().Placer}
 	bases, bytes := p.Bases.Slice(int(g.Ranks)+1), uint64(c.Terms().TokenBytes())
 	for source := range int(g.Ranks) {
 		totals.Received[source] += uint64(bases[source+1]-bases[source]) * bytes

@@ -118,6 +118,8 @@ constexpr int32_t kRouteBlocks = 32;
 constexpr int32_t kRecordedRounds = 1024;
 constexpr int32_t kRecordedExperts = 256;
 constexpr int32_t kPhases = 10;
+constexpr int32_t kMaxLayers = 1024;
+constexpr int32_t kLayerShift = 16;
 constexpr int32_t kRouteLaneShift = 16;
 constexpr uint32_t kAbsenceFactor = 2654435761;
 constexpr int32_t kRevoked = 1;
@@ -734,17 +736,27 @@ static_assert(offsetof(Stamp, awaited) == 26);
 static_assert(offsetof(Stamp, round) == 28);
 static_assert(sizeof(Stamp) == 32);
 
+struct Label {
+  uint16_t layer;
+  uint16_t placer;
+};
+static_assert(offsetof(Label, layer) == 0);
+static_assert(offsetof(Label, placer) == 2);
+static_assert(sizeof(Label) == 4);
+
 struct Recorder {
   Totals totals;
   Stamp stamps[10240];
   int32_t loads[262144];
+  Label labels[1024];
   int64_t armed_ns;
 };
 static_assert(offsetof(Recorder, totals) == 0);
 static_assert(offsetof(Recorder, stamps) == 18592);
 static_assert(offsetof(Recorder, loads) == 346272);
-static_assert(offsetof(Recorder, armed_ns) == 1394848);
-static_assert(sizeof(Recorder) == 1394856);
+static_assert(offsetof(Recorder, labels) == 1394848);
+static_assert(offsetof(Recorder, armed_ns) == 1398944);
+static_assert(sizeof(Recorder) == 1398952);
 
 struct Run {
   int64_t from;

@@ -67,6 +67,7 @@ SHUNTER_INLINE void note_load(const Params& p, uint32_t round) {
   const Plan& plan = p.call.plan;
   Recorder& recorder = *p.group.recorder;
   const int experts = min(plan.local_experts, kRecordedExperts), bytes = terms_of(p).row_bytes + 4 * terms_of(p).scale_words;
+  if (lane_id() == 0) recorder.labels[round % kRecordedRounds] = {uint16_t(p.call.options >> kLayerShift), terms_of(p).placer};
 #pragma unroll 1
   for (int i = lane_id(); i < max(experts, p.group.ranks); i += kLanes) {
     const int rows = i < experts ? plan.totals[plan.first_expert + i] : 0;
