@@ -188,8 +188,9 @@ func (l *Loads) readTable(above, rows []line, separator byte) error {
 	var c counts
 	seen := map[int]line{}
 	for i, cells := range t.cells {
-		row, ok := i, true
+		row := i
 		if rowLabel >= 0 {
+			var ok bool
 			if row, ok = label(cells[rowLabel]); !ok {
 				return t.rows[i].errorf("column %d: %.40q is not a layer's number; correct it, or start the line with # to skip it", t.margin+rowLabel+1, cells[rowLabel])
 			}
