@@ -100,10 +100,12 @@ type key struct {
 // pin records a bulletin, and reports whether it is news.
 func (b *board) pin(f frame) bool {
 	k := key{f.kind, f.rank}
-	if f.kind == frameNotice {
+	switch f.kind {
+	case frameNotice:
 		k.index = int(f.body[0])
-	} else if f.kind == frameOffer {
+	case frameOffer:
 		k = offerKey(f.rank, f.number>>1)
+	default:
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -148,7 +148,8 @@ func (p *peer) commit() bool {
 func (p *peer) train() {
 	for p.refusal == nil {
 		// The first recovery needs no reason, so that faults can strike it when all is well.
-		if e := p.epoch; p.commit() && p.commit() && e.view.Epoch > 0 {
+		e, sound := p.epoch, p.commit()
+		if sound && p.commit() && e.view.Epoch > 0 {
 			p.idle = true
 			p.wait(func() bool { return e.has(failed, departed, died) })
 			p.idle = false

@@ -55,12 +55,12 @@ func (p *peer) reach(stage string) {
 			if plan.after--; plan.after == 0 {
 				p.seen[plan.kind+" when "+stage]++
 				victim := pick(p.world, p, p, p.peers[0], pick(p.world, p.peers...))
-				p.later(pick(p.world, 0, p.upTo(2*p.job.tempo)), func() { p.strike(plan.kind, victim) })
+				p.later(pick(p.world, 0, p.upTo(2*p.tempo)), func() { p.strike(plan.kind, victim) })
 			}
 		}
 	}
 	// Others may run between this stage and the next.
-	p.waitUntil(p.clock()+p.upTo(p.job.tempo/4), func() bool { return false })
+	p.waitUntil(p.clock()+p.upTo(p.tempo/4), func() bool { return false })
 }
 
 // later begins or ends a fault.

@@ -155,7 +155,7 @@ func (p *peer) kill() {
 // transmit has something reach the host of another peer, after all that was sent there
 // before. What a partition holds up arrives when that has healed.
 func (p *peer) transmit(to *peer, arrive func()) {
-	at := max(p.now+p.delay(p.job.tempo), to.arrivals[p])
+	at := max(p.now+p.delay(p.tempo), to.arrivals[p])
 	to.arrivals[p] = at
 	p.after(at-p.now, func() {
 		if p.side != to.side {
