@@ -104,7 +104,7 @@ func (m *monitorDriver) poke() {
 	}
 }
 
-func (m *monitorDriver) markGone(rank int, clean bool) {
+func (m *monitorDriver) peerGone(rank int, clean bool) {
 	m.tell(func(machine *monitor.Machine) { machine.PeerGone(rank, clean) })
 }
 

@@ -120,7 +120,7 @@ func (g *Group) open(ctx context.Context, first layout.Round) error {
 	}
 	monitor := startMonitor(g)
 	g.swap(func() { g.monitor = monitor })
-	g.member.OnGone(monitor.markGone)
+	g.member.OnGone(monitor.peerGone)
 	if err := g.member.Agree(ctx, g.device.Start(&g.tables, first, g.network.rung)); err != nil {
 		return err
 	}

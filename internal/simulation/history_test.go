@@ -35,7 +35,8 @@ func (h history) play(m *memory, seen map[string]int) (digest uint64, err error)
 		h.nodes, layers = drawNodes(w), 2+w.IntN(3)
 	}
 	whole, first, fates := round.NewTopology(h.nodes), drawFirstRound(w), make(fates, len(h.nodes))
-	shrinks := w.oneIn(5)
+	// A group that shrinks links all ranks of different nodes, which for a large one takes too much memory.
+	shrinks := w.oneIn(5) && len(h.nodes) <= 64
 	if shrinks {
 		whole, layers = whole.WithStandbys(), 2*layers
 	}
