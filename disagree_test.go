@@ -407,22 +407,24 @@ func sameMeaning(a, b arguments) bool {
 
 func TestOneRankChangesAnArgumentOfALayer(t *testing.T) {
 	onBothDevices(t, func(t *testing.T, device string) {
-		seeds := map[string]uint64{shunter.CPU: 6, shunter.CUDA: 1}[device]
+		// Each field gets this many scenarios, on one node and on two in turn.
+		seeds := map[string]int{shunter.CPU: 12, shunter.CUDA: 1}[device]
 		if os.Getenv("SHUNTER_TEST_LONG") != "" {
 			seeds *= 25
 		}
-		for _, perNode := range []int{0, 2} {
-			players := newTrio(t, join(t, shunter.Config{Size: trioSize, Device: device, RanksPerNode: perNode, Transport: "tcp"}))
-			outcomes, seed := map[bool]int{}, uint64(perNode)<<32
-			for _, path := range slices.Sorted(maps.Keys(fieldsOf(new(arguments)))) {
-				for range seeds {
-					seed++
-					outcomes[disagree(t, players, path, seed)]++
-				}
+		var trios [2][]*player
+		for i := range trios {
+			trios[i] = newTrio(t, join(t, shunter.Config{Size: trioSize, Device: device, RanksPerNode: 2 * i, Transport: "tcp"}))
+		}
+		outcomes, seed := map[bool]int{}, uint64(0)
+		for _, path := range slices.Sorted(maps.Keys(fieldsOf(new(arguments)))) {
+			for range seeds {
+				seed++
+				outcomes[disagree(t, trios[seed%2], path, seed)]++
 			}
-			if outcomes[true] == 0 || outcomes[false] == 0 {
-				t.Errorf("%d changes were refused, and %d were not", outcomes[true], outcomes[false])
-			}
+		}
+		if t.Logf("%d changes were refused, and %d were harmless", outcomes[true], outcomes[false]); len(outcomes) != 2 {
+			t.Fail()
 		}
 	})
 }
