@@ -61,6 +61,7 @@ func (r *rank) checkReads(t task) {
 // checkLanding comes before a piece lands.
 func (f *flight) checkLanding() {
 	if f.g.shrunk {
+		f.checkLateLanding()
 		return
 	}
 	if !f.g.buffered && fingerprint(f.data) != f.sum {

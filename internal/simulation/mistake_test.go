@@ -73,6 +73,10 @@ var mistakes = []mistake{
 		"; !route.Serves(c, roster) {\n\t\t\t*route = 0", "; !route.Serves(c, roster) {",
 	},
 	{
+		"a masked rank's link stays open", "proxy/mask.go",
+		"m.network.Shut(l.rank, rail, errMasked)", "error(nil)",
+	},
+	{
 		"resending without shutting the rail", "proxy/failover.go",
 		"m.network.Shut(l.rank, rail, errAsked)", "error(nil)",
 	},

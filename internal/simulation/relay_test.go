@@ -59,6 +59,17 @@ func (g *group) exposed() bool {
 	return !g.bereaved && slices.ContainsFunc(g.live, func(r *rank) bool { return r.claimed && slices.Contains(g.culprits, r.number) })
 }
 
+// checkLateLanding requires that no write lands in a slot which ranks of other nodes use again.
+func (f *flight) checkLateLanding() {
+	g, to := f.g, f.to
+	heeds := func(r *rank) bool { return r.board.Roster.Alone == 0 && !r.masked.Has(to.number) }
+	for _, r := range g.live {
+		if heeds(to) && heeds(r) && g.Node[r.number] != g.Node[to.number] && int32(r.next-f.round) > layout.Slots && to.masked.Has(f.from.number) {
+			violate("a write of round %d from the masked rank %d landed on rank %d, whose slot is in use again", f.round, f.from.number, to.number)
+		}
+	}
+}
+
 // playExperts checks the rows that a dispatch has brought by its plan, and replaces them by the experts'.
 func (r *rank) playExperts(c *call) {
 	p, roster := &c.Plan, &r.board.Roster
