@@ -2,7 +2,7 @@
 # make test-long   the long tests; needs about an hour on 2 cores, 9 GB of memory and QEMU
 # make lint        needs golangci-lint and ruff
 # make generate    needs nvcc 12.4, since other versions write other PTX
-# make api         rewrites the listings of the public API, in internal/api
+# make api         rewrites the listings of the public API, in internal/verify/api
 # make cross       compiles for every supported system, without cgo
 #
 # A test that needs root or a missing program skips, and the summary says why.
@@ -32,23 +32,23 @@ test: test-race test-plain test-python
 
 test-race: $(GOTESTSUM)
 	$(GO_TEST) -race -tags=$(FABRIC) ./...
-	$(GO_TEST) -race -tags=portable ./internal/transport/poller ./internal/transport/tcp
+	$(GO_TEST) -race -tags=portable ./internal/network/transport/poller ./internal/network/transport/tcp
 
 # Calls into C allocate under the race detector, so their allocations are counted
 # here. The detector also needs cgo, and a build without cgo calls C in another way.
 test-plain: $(GOTESTSUM)
-	CGO_ENABLED=0 $(GO_TEST) . ./internal/device/cuda/driver ./internal/transport/verbs
-	CGO_ENABLED=0 $(GO_TEST) -run='TestCalls///allocations' ./internal/conformance
-	$(if $(FABRIC),$(GO_TEST) -tags=fabric -run=TestContractOnTCP ./internal/transport/fabric)
+	CGO_ENABLED=0 $(GO_TEST) . ./internal/device/cuda/driver ./internal/network/transport/verbs
+	CGO_ENABLED=0 $(GO_TEST) -run='TestCalls///allocations' ./internal/verify/conformance
+	$(if $(FABRIC),$(GO_TEST) -tags=fabric -run=TestContractOnTCP ./internal/network/transport/fabric)
 
 test-python:
 	scripts/python-tests.sh test -rfEs
 
 test-long: export SHUNTER_TEST_LONG = 1
 test-long: $(GOTESTSUM)
-	$(GO_TEST) -timeout=2h -run='TestCalls|TestOverflow' ./internal/conformance
-	$(GO_TEST) -timeout=2h ./internal/device/cpu/simd ./internal/report ./internal/simulation ./internal/soak ./internal/stalltest
-	$(GO_TEST) -timeout=2h -tags=$(FABRIC) ./internal/doctor ./internal/nettest ./internal/transport/choose ./internal/transport/fabric ./internal/transport/verbs
+	$(GO_TEST) -timeout=2h -run='TestCalls|TestOverflow' ./internal/verify/conformance
+	$(GO_TEST) -timeout=2h ./internal/device/cpu/simd ./internal/command/report ./internal/verify/simulation ./internal/command/soak ./internal/verify/stalltest
+	$(GO_TEST) -timeout=2h -tags=$(FABRIC) ./internal/command/doctor ./internal/verify/nettest ./internal/network/transport/choose ./internal/network/transport/fabric ./internal/network/transport/verbs
 
 lint: lint-go lint-python
 
@@ -69,12 +69,12 @@ lint-python:
 
 # The kernels include the header that package layout writes, so that comes first.
 generate:
-	go generate ./internal/layout
+	go generate ./internal/protocol/layout
 	go generate ./internal/device/...
 
 api: export SHUNTER_TEST_REWRITE = 1
 api:
-	go test -count=1 -run=Listing ./internal/api ./cmd/shunter
+	go test -count=1 -run=Listing ./internal/verify/api ./cmd/shunter
 	scripts/python-tests.sh test -q python/tests/test_api.py
 
 cross:

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // Buffer names a range of host or GPU memory. Like a slice, it is a small value

@@ -15,8 +15,8 @@ import (
 	"testing"
 
 	"github.com/shunter-ep/shunter"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/workload"
+	"github.com/shunter-ep/shunter/internal/command/support/workload"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // In these tests one rank, the odd one, changes one argument of a layer. Either all ranks

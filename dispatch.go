@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // Cast turns rows of BF16 into FP8 (e4m3fn) as they are sent. Each block of 128

@@ -3,7 +3,7 @@ package shunter
 import (
 	"fmt"
 
-	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // Element is the type of the values in a row.

@@ -4,8 +4,8 @@ import (
 	"testing"
 
 	"github.com/shunter-ep/shunter"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 )
 
 func TestCausesAreThoseOfTheEngine(t *testing.T) {

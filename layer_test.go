@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter"
+	"github.com/shunter-ep/shunter/internal/command/support/workload"
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/reference"
-	"github.com/shunter-ep/shunter/internal/workload"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/verify/reference"
 )
 
 const hidden, topK, experts = 200, 3, 7

@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/shunter-ep/shunter"
-	"github.com/shunter-ep/shunter/internal/routing"
-	"github.com/shunter-ep/shunter/internal/workload"
+	"github.com/shunter-ep/shunter/internal/command/support/inputfile"
+	"github.com/shunter-ep/shunter/internal/command/support/workload"
 )
 
 func TestTracesGiveLoadsByLayerAndExpert(t *testing.T) {
@@ -46,7 +46,7 @@ func TestTracesGiveLoadsByLayerAndExpert(t *testing.T) {
 				placer.Swap(ctx, hotLast), dispatch(ctx, g, placer, new(7), 4), dispatch(ctx, g, nil, new(0), 5), errOf(g.WriteTrace(dir)),
 			)
 		})
-		if got, err := routing.ReadLoads([]string{dir}, 0); err != nil || !reflect.DeepEqual(got.Layers, want) {
+		if got, err := inputfile.ReadLoads([]string{dir}, 0); err != nil || !reflect.DeepEqual(got.Layers, want) {
 			t.Errorf("got %v and %v, wanted %v", got, err, want)
 		}
 	})

@@ -14,8 +14,8 @@ import (
 	"github.com/shunter-ep/shunter"
 	"github.com/shunter-ep/shunter/internal/device/cuda"
 	"github.com/shunter-ep/shunter/internal/device/cuda/emulator"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/testenv"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

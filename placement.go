@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/placement"
+	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
 
 // Placement is a table that puts each expert on one or more ranks.

@@ -13,8 +13,8 @@ import (
 	"testing"
 
 	"github.com/shunter-ep/shunter"
-	"github.com/shunter-ep/shunter/internal/placement"
-	"github.com/shunter-ep/shunter/internal/workload"
+	"github.com/shunter-ep/shunter/internal/command/support/workload"
+	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
 
 var (

@@ -3,7 +3,7 @@ package shunter
 import (
 	"context"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 )
 
 // Recover makes a broken group work again, and is collective among the ranks that go

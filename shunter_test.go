@@ -15,8 +15,8 @@ import (
 	"weak"
 
 	"github.com/shunter-ep/shunter"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/reference"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/verify/reference"
 )
 
 // wantFailure returns an error unless err is of that kind, blames that rank and has

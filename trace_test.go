@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/shunter-ep/shunter"
-	"github.com/shunter-ep/shunter/internal/trace"
+	"github.com/shunter-ep/shunter/internal/observe/trace"
 )
 
 func TestWriteTrace(t *testing.T) {

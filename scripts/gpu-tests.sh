@@ -25,7 +25,7 @@ build() {
 	else
 		echo "building without libfabric, whose headers were not found"
 	fi
-	go test "${flags[@]}" -c -o "$dir/" . ./internal/{bench,conformance,device/cuda/driver,stalltest}
+	go test "${flags[@]}" -c -o "$dir/" . ./internal/{command/bench,device/cuda/driver,verify/conformance,verify/stalltest}
 	go build "${flags[@]}" -o "$dir/" ./cmd/shunter
 	cp scripts/gpu-tests.sh "$dir/"
 	du -sh "$dir"

@@ -3,7 +3,7 @@ package main
 import (
 	"encoding/json"
 
-	"github.com/shunter-ep/shunter/internal/placement"
+	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
 
 // balanceRequest is about the placement of all of a model's layers. Paths are bytes, which

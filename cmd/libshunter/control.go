@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
 )
 
 // request is a verb with its arguments.

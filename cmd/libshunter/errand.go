@@ -4,7 +4,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // patience is how long the caller's signal handlers may be kept from running.

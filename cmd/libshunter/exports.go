@@ -6,7 +6,7 @@ import "C"
 import (
 	"unsafe"
 
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // Callers reach these through fork.c, as shunterCall, shunterBegin and so on.

@@ -13,7 +13,7 @@
 
 #include "_cgo_export.h"
 
-// These two are defined and explained in internal/nofork.
+// These two are defined and explained in internal/sys/nofork.
 struct entry {
   uint64_t device, inode, address, bytes;
 };

@@ -4,6 +4,6 @@ package main
 // void useTable(uintptr_t address);
 import "C"
 
-import "github.com/shunter-ep/shunter/internal/nofork"
+import "github.com/shunter-ep/shunter/internal/sys/nofork"
 
 func init() { C.useTable(C.uintptr_t(nofork.Table())) }

@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // localGroups returns the numbers of all ranks of a group on the CPU.

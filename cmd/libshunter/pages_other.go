@@ -2,6 +2,6 @@
 
 package main
 
-import "github.com/shunter-ep/shunter/internal/mem"
+import "github.com/shunter-ep/shunter/internal/sys/mem"
 
 func preferHugePages(mem.Span) {}

@@ -5,8 +5,8 @@ import (
 	"errors"
 
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/placement"
+	"github.com/shunter-ep/shunter/internal/protocol/placement"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // tableRequest gives a placement table in one of three ways, and may save it.

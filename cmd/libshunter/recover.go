@@ -3,8 +3,8 @@ package main
 import (
 	"context"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // membership holds the arguments of the operations in this file.

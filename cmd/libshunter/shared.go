@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // sharedBuffers are a group's shared buffers, by address. They last as long as it does.

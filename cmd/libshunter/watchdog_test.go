@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 const watchdogDeadline = 20 * time.Millisecond

@@ -7,11 +7,11 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/shunter-ep/shunter/internal/testenv"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 func TestListingOfCommands(t *testing.T) {
-	testenv.Listing(t, "../../internal/api/commands.txt", listCommand(rootCommand()))
+	testenv.Listing(t, "../../internal/verify/api/commands.txt", listCommand(rootCommand()))
 }
 
 func listCommand(cmd *cobra.Command) []string {

@@ -6,16 +6,16 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/shunter-ep/shunter/internal/bench"
-	"github.com/shunter-ep/shunter/internal/doctor"
+	"github.com/shunter-ep/shunter/internal/command/bench"
+	"github.com/shunter-ep/shunter/internal/command/doctor"
+	"github.com/shunter-ep/shunter/internal/command/place"
+	"github.com/shunter-ep/shunter/internal/command/report"
+	"github.com/shunter-ep/shunter/internal/command/soak"
+	"github.com/shunter-ep/shunter/internal/command/support/spawn"
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/launch"
-	"github.com/shunter-ep/shunter/internal/place"
-	"github.com/shunter-ep/shunter/internal/report"
-	"github.com/shunter-ep/shunter/internal/soak"
 )
 
-func main() { os.Exit(launch.Execute(rootCommand())) }
+func main() { os.Exit(spawn.Execute(rootCommand())) }
 
 func rootCommand() *cobra.Command {
 	root := &cobra.Command{

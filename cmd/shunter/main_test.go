@@ -4,8 +4,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/shunter-ep/shunter/internal/command/support/spawn"
 	"github.com/shunter-ep/shunter/internal/engine"
-	"github.com/shunter-ep/shunter/internal/launch"
 )
 
 func TestTheCommandLine(t *testing.T) {
@@ -28,7 +28,7 @@ func TestTheCommandLine(t *testing.T) {
 		root.SetArgs(strings.Fields(c.args))
 		root.SetOut(&out)
 		root.SetErr(&out)
-		if status := launch.Execute(root); status != c.status || !strings.Contains(out.String(), c.want) {
+		if status := spawn.Execute(root); status != c.status || !strings.Contains(out.String(), c.want) {
 			t.Errorf("%s gave exit status %d and %q", c.args, status, out.String())
 		}
 	}

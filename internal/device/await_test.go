@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/round/roundtest"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round/roundtest"
 )
 
 func TestAWaitThatGivesUpShowsUntilItHasFailed(t *testing.T) {

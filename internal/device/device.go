@@ -6,9 +6,9 @@ import (
 	"context"
 	"os"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/shm"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
 // The kinds of device.

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/shunter-ep/shunter/internal/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 )
 
 // thenRecover ends the message of every failure that breaks the group.

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 )
 

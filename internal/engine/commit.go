@@ -9,10 +9,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/clock"
-	"github.com/shunter-ep/shunter/internal/cluster"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/membership"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/membership"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
 // This file has the collective calls that are not rounds. They fail as rounds do, and

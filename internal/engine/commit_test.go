@@ -9,11 +9,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/membership"
-	"github.com/shunter-ep/shunter/internal/placement"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/membership"
+	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
 
 var (

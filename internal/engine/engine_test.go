@@ -8,9 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/plan"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/plan"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 func wantError(t *testing.T, err error, phrase string) {

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // The kinds of failure, for errors.Is.

@@ -3,9 +3,9 @@ package engine
 import (
 	"encoding/json"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/monitor"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/monitor"
 )
 
 // gossip implements monitor.Gossip on the control plane, in JSON.

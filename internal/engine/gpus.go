@@ -8,12 +8,12 @@ import (
 	"os"
 	"slices"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cpu"
 	"github.com/shunter-ep/shunter/internal/device/cuda"
-	"github.com/shunter-ep/shunter/internal/limits"
-	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+	"github.com/shunter-ep/shunter/internal/sys/limits"
 )
 
 func (g *Group) openDevice() error {

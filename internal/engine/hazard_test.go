@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/plan"
+	"github.com/shunter-ep/shunter/internal/protocol/plan"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // onEach joins that many ranks on the CPU, and runs f on all of them at once.

@@ -7,7 +7,7 @@ import (
 	"os"
 
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/shm"
+	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
 // mapping is one segment from each rank of the node, by index in the node. That of

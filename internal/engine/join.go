@@ -12,8 +12,8 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
-	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // Join makes the caller one rank of a group, and returns once all ranks have.

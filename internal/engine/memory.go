@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/device/cuda"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // maxBytes is beyond any memory, and far from overflowing a sum of sizes.

@@ -6,9 +6,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/clock"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/monitor"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/monitor"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
 // flushTime bounds the wait for a verdict to be passed on.

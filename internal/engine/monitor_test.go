@@ -9,8 +9,8 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cuda/emulator"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/testenv"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // A roll call that found a rank waiting reads whom it lacks later, maybe after its wait has failed.

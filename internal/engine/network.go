@@ -9,14 +9,14 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/clock"
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cpu"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/proxy"
-	"github.com/shunter-ep/shunter/internal/transport"
-	"github.com/shunter-ep/shunter/internal/transport/choose"
+	"github.com/shunter-ep/shunter/internal/network/proxy"
+	"github.com/shunter-ep/shunter/internal/network/transport"
+	"github.com/shunter-ep/shunter/internal/network/transport/choose"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
 // network is the rank's way to other nodes. It is nil on a single node.

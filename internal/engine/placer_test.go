@@ -4,8 +4,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/placement"
+	"github.com/shunter-ep/shunter/internal/protocol/placement"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 func TestReplicasTakeOverFromALostRank(t *testing.T) {

@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/plan"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/plan"
 )
 
 // Rank 1 may go on without the absent rank 2 only once it has heard from rank 0, which

@@ -16,14 +16,14 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/clock"
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/metrics"
-	"github.com/shunter-ep/shunter/internal/proxy"
-	"github.com/shunter-ep/shunter/internal/trace"
+	"github.com/shunter-ep/shunter/internal/network/proxy"
+	"github.com/shunter-ep/shunter/internal/observe/metrics"
+	"github.com/shunter-ep/shunter/internal/observe/trace"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // Off is the Settings.Trace that writes nothing, and the Settings.Metrics that serves none.

@@ -16,8 +16,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/trace"
+	"github.com/shunter-ep/shunter/internal/observe/trace"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // recordedPair returns two ranks on two nodes, and their log.

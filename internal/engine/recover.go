@@ -7,11 +7,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/clock"
-	"github.com/shunter-ep/shunter/internal/cluster"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/membership"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/membership"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
 // A recovery ends one epoch of the group and opens the next. Each rank lets its

@@ -7,11 +7,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/clock"
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // A history is what each rank tells the others at the start of a later epoch.

@@ -4,12 +4,12 @@ import (
 	"context"
 	"slices"
 
-	"github.com/shunter-ep/shunter/internal/clock"
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/monitor"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/monitor"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
 // mend recovers a group that has masked ranks, if all ranks stop at this call for it.

@@ -15,9 +15,9 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/transport"
-	"github.com/shunter-ep/shunter/internal/transport/choose"
+	"github.com/shunter-ep/shunter/internal/network/transport"
+	"github.com/shunter-ep/shunter/internal/network/transport/choose"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // Version is Shunter's version. All ranks of a group must have the same.

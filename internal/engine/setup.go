@@ -7,11 +7,11 @@ import (
 	"runtime"
 	"slices"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/proxy"
-	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/network/proxy"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
 )
 
 // card is what each rank tells the others about itself.

@@ -8,9 +8,9 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/membership"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/protocol/membership"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // Shared is a buffer that the ranks of a node can reach on each other.

@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"sync/atomic"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // In a group that shrinks, a rank that would break a round is struck off instead,

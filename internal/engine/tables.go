@@ -3,9 +3,9 @@ package engine
 import (
 	"hash/crc32"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/monitor"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/monitor"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // fixTables fills in the part of the tables that no recovery changes.

@@ -12,13 +12,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/cluster"
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/diagnosis"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/membership"
-	"github.com/shunter-ep/shunter/internal/plan"
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/membership"
+	"github.com/shunter-ep/shunter/internal/protocol/plan"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // countOne plans one token, all of whose choices have the given id.

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
-LISTING = ROOT / "internal/api/python.txt"
+LISTING = ROOT / "internal/verify/api/python.txt"
 OURS = ("shunter", "deep_ep")
 
 

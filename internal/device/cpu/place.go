@@ -2,8 +2,8 @@ package cpu
 
 import (
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/placement"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
 
 // Place implements device.Device.

@@ -3,9 +3,9 @@ package cpu
 import (
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/shm"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
 // recorder stamps the flight recorder, as the kernels' record.cuh does. It reads

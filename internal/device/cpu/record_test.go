@@ -3,8 +3,8 @@ package cpu
 import (
 	"testing"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 var totals, bases = make([]int32, 256), make([]int32, 9)

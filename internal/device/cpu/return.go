@@ -2,9 +2,9 @@ package cpu
 
 import (
 	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // giveBack writes a wave's rows to the blocks of their homes and relays, but

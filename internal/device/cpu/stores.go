@@ -3,7 +3,7 @@ package cpu
 import (
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // Rows reach another core fastest through a cache that the two share. Where they

@@ -4,9 +4,9 @@ import (
 	"math"
 
 	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // relaysInPlace reports whether a relay reads its own experts' rows where they lie.

@@ -4,9 +4,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/clock"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/round"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
 // keeper waits on the host in a kernel's stead, and then opens the rank's gate.

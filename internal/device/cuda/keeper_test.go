@@ -3,9 +3,9 @@ package cuda
 import (
 	"testing"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/round"
-	"github.com/shunter-ep/shunter/internal/round/roundtest"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+	"github.com/shunter-ep/shunter/internal/protocol/round/roundtest"
 )
 
 func TestAKeeperLeavesTheBoardOnlyWithItsMail(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
-	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 //go:generate nvcc -std=c++17 -ptx -arch=compute_80 -o kernels/ampere.ptx kernels/all.cu

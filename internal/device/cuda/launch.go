@@ -4,8 +4,8 @@ import (
 	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // launcher picks the kernel and the grain for each step of the call in params.

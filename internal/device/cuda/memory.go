@@ -9,9 +9,9 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
-	"github.com/shunter-ep/shunter/internal/limits"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/nofork"
+	"github.com/shunter-ep/shunter/internal/sys/limits"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/sys/nofork"
 )
 
 // settle waits for the device's own stream. Every wait on it has a deadline.

@@ -4,7 +4,7 @@ import (
 	"errors"
 
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
-	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // order makes a rank's steps run in the order of the host's calls, whatever

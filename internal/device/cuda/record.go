@@ -4,8 +4,8 @@ import (
 	"errors"
 
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // Record implements device.Device. It may come at any time, so it must not spoil

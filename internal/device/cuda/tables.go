@@ -5,8 +5,8 @@ import (
 	"context"
 	"slices"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // Start implements device.Device. The tables keep their addresses from one start

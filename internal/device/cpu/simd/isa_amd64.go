@@ -3,8 +3,8 @@ package simd
 import (
 	"golang.org/x/sys/cpu"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // The kernels do whole vectors. This file deals with the ragged ends.

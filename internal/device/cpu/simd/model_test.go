@@ -5,7 +5,7 @@ import (
 	"math/big"
 	"sort"
 
-	"github.com/shunter-ep/shunter/internal/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // The model shares no code with the routines. It holds FP32 values in float64s,

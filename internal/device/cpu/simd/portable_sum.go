@@ -3,8 +3,8 @@ package simd
 import (
 	"math"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // sumPiece is the number of values that the portable sum works on at a time.

@@ -11,8 +11,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/shunter-ep/shunter/internal/layout"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // isa is an instruction set. The routines switch on it rather than call through

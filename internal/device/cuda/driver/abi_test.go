@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/shunter-ep/shunter/internal/testenv"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // findHeader looks under CUDA_HOME, and then in the toolkit of the nvcc on PATH.

@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 func wantError(t *testing.T, err error, text string) {

@@ -14,8 +14,8 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
 	"github.com/shunter-ep/shunter/internal/device/cuda/emulator"
-	"github.com/shunter-ep/shunter/internal/mem"
-	"github.com/shunter-ep/shunter/internal/testenv"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 //go:generate nvcc -std=c++17 -ptx -arch=compute_80 -o testdata/probe_sm80.ptx testdata/probe.cu

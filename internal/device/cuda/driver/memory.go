@@ -1,6 +1,6 @@
 package driver
 
-import "github.com/shunter-ep/shunter/internal/mem"
+import "github.com/shunter-ep/shunter/internal/sys/mem"
 
 // MemGetInfo returns the GPU's free and total memory in bytes.
 func (c *Context) MemGetInfo() (free, total int64, err error) {

@@ -6,7 +6,7 @@ import (
 	"math"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/mem"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // A Stream is a CUstream, which is also a cudaStream_t. Zero is the GPU's

@@ -1,0 +1,36 @@
+package bench
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	reporting "github.com/shunter-ep/shunter/internal/command/report"
+)
+
+// verdictOf returns what shunter report prints for a directory.
+func verdictOf(t *testing.T, dir string) string {
+	var out strings.Builder
+	cmd := reporting.Command()
+	cmd.SetArgs([]string{dir, "-o", filepath.Join(dir, "page.html")})
+	cmd.SetOut(&out)
+	if err := cmd.Execute(); err != nil {
+		t.Fatal(err)
+	}
+	return out.String()
+}
+
+func TestEveryRankLeavesATrace(t *testing.T) {
+	dir := filepath.Join(t.TempDir(), "traces")
+	verified(t, small+"--nodes 2 --rails 2 --processes --trace "+dir)
+	if verdict := verdictOf(t, dir); strings.Contains(verdict, "Failure") || strings.Contains(verdict, "no trace") {
+		t.Errorf("a sound run gave:\n%s", verdict)
+	}
+	// Nobody can make a file in the second, not even root.
+	for _, bad := range []string{os.DevNull + "/traces", "/proc"} {
+		if stdout, stderr, status := execute(t, small+"--trace "+bad); status != 1 || stdout != "" || !strings.Contains(stderr, "--trace: ") {
+			t.Errorf("%s gave exit status %d, %q and %q", bad, status, stdout, stderr)
+		}
+	}
+}

@@ -1,0 +1,111 @@
+package doctor
+
+import (
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/network/transport/nic"
+	"github.com/shunter-ep/shunter/internal/verify/api"
+)
+
+const prefix = "SHUNTER_"
+
+// foreignVariables matter to a job, and are neither Shunter's own nor package nic's.
+var foreignVariables = []string{
+	"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MAX_CONNECTIONS", "FI_PROVIDER", "MASTER_ADDR", "MASTER_PORT",
+	"NCCL_SOCKET_IFNAME", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "GLOO_SOCKET_IFNAME",
+}
+
+// fabricVariables describe the network, so they should be the same on all ranks.
+var fabricVariables = []string{
+	"NCCL_IB_TC", "NCCL_IB_SL", "NCCL_IB_PKEY", "NCCL_IB_ADDR_FAMILY", "NCCL_IB_ROCE_VERSION_NUM",
+	"NVSHMEM_IB_TRAFFIC_CLASS", "NVSHMEM_IB_SL", "FI_PROVIDER",
+}
+
+// checkVariables reads the settings and the launcher's variables. It shows the
+// values of known variables only: any other may be a secret.
+func (e *exam) checkVariables() {
+	known := slices.Concat(api.Variables(), foreignVariables)
+	spy := func(name string) string {
+		known = append(known, name)
+		return e.getenv(name)
+	}
+	e.settings = engine.Settings{Getenv: spy, Log: slog.New(slog.DiscardHandler)}
+	if err := e.settings.Resolve(); err != nil {
+		e.fail("variables", err.Error(), "Correct that variable, or unset it.")
+	}
+	e.settings.Getenv, e.own.RanksPerNode = e.getenv, e.settings.RanksPerNode
+	_, _ = nic.ReadSettings(spy) // The check of the NICs reports its error.
+
+	e.launcher = cluster.Launch{Size: 1}
+	if launcher, launched, err := cluster.FromLauncher(e.getenv); err != nil {
+		e.fail("launch", err.Error(), "Correct the variable that is named; docs/cluster.md has a command for each launcher.")
+	} else if launched {
+		e.launcher = launcher
+	}
+
+	var set []string
+	for _, name := range slices.Sorted(maps.Keys(e.env)) {
+		switch value := e.env[name]; {
+		case !slices.Contains(known, name):
+			e.checkSpelling(name, known)
+		case value == "" && name != "CUDA_VISIBLE_DEVICES":
+		case strings.Contains(name, "SECRET"), strings.Contains(name, "INVITATION"):
+			set = append(set, name+" is set")
+		case value == "" || strings.ContainsFunc(value, func(r rune) bool { return r <= ' ' }):
+			set = append(set, name+"="+strconv.Quote(value))
+		default:
+			set = append(set, name+"="+value)
+		}
+	}
+	if set == nil {
+		set = []string{"none is set"}
+	}
+	e.note("variables", strings.Join(set, "; "))
+	for _, name := range fabricVariables {
+		e.own.Alike[name] = e.hide(e.getenv(name))
+	}
+}
+
+// checkSpelling warns of an unknown variable that looks meant for Shunter.
+func (e *exam) checkSpelling(name string, known []string) {
+	upper, nearest, least := strings.ToUpper(name), "", len(name)
+	for _, candidate := range known {
+		if d := distance(upper, candidate); d < least && strings.HasPrefix(candidate, prefix) {
+			nearest, least = candidate, d
+		}
+	}
+	text := name + " is set, but Shunter does not read it"
+	switch ours := strings.HasPrefix(upper, prefix); {
+	case strings.HasPrefix(name, prefix+"TEST_"), strings.HasPrefix(name, prefix+"EMULATOR"):
+	case nearest != "" && (least <= 2 || ours && strings.HasPrefix(upper, nearest)):
+		e.warn("variables", text, fmt.Sprintf("Rename it if you meant %s.", nearest))
+	case ours:
+		e.warn("variables", text, "Unset it, or use one of "+strings.Join(api.Variables(), ", ")+".")
+	}
+}
+
+// distance counts the letters to add, drop or change to turn a into b.
+func distance(a, b string) int {
+	row := make([]int, len(b)+1)
+	for j := range row {
+		row[j] = j
+	}
+	for i := range len(a) {
+		diagonal := row[0]
+		row[0] = i + 1
+		for j := range len(b) {
+			if a[i] != b[j] {
+				diagonal++
+			}
+			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
+		}
+	}
+	return row[len(b)]
+}

@@ -1,0 +1,163 @@
+package soak
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
+	"github.com/shunter-ep/shunter/internal/sys/shm"
+)
+
+// meetEvery is the most rounds between two meetings, at which the ranks pool their
+// findings and stop if one has a failure.
+const meetEvery = 100
+
+// run plays the rounds until they end or some rank has a failure. If the ranks
+// cannot meet, it stops the others of its process.
+func (r *rank) run(ctx context.Context, stopAll context.CancelCauseFunc) (err error) {
+	defer func() { err = errors.Join(err, shm.Free(r.host)) }()
+	if err := r.setUp(ctx); err != nil {
+		return err
+	}
+	c := r.crew
+	rounds, first := c.job.Rounds, r == c.ranks[0]
+	if first {
+		c.meter.Begin(fmt.Sprint(rounds, " rounds"))
+		c.meter.Expect(rounds)
+	}
+	// The first meeting ends the warm-up, so a short run has it early.
+	every := min((rounds+1)/2, meetEvery)
+	for number := 1; number <= rounds; number++ {
+		usable := r.round(ctx, c.schedule.round(number))
+		if r.dead {
+			break
+		}
+		if usable && number%every != 0 && number != rounds {
+			continue
+		}
+		sound, err := r.meet(ctx, usable)
+		if sound && (number == every || number == rounds) {
+			// The other ranks wait in the next meeting meanwhile.
+			if first {
+				r.weigh()
+			}
+			sound, err = r.meet(ctx, true)
+		}
+		if err != nil {
+			stopAll(fmt.Errorf("rank %d has stopped: %w", r.Rank(), err))
+		}
+		if !sound {
+			break
+		}
+	}
+	return nil
+}
+
+func (r *rank) setUp(ctx context.Context) error {
+	c := r.crew
+	mine := fmt.Sprintf("%+v, scenario %q, faults %v", *c.job, c.scenario.name, c.faults.names())
+	jobs, err := r.Member().AllGather(ctx, []byte(mine))
+	if err != nil {
+		return err
+	}
+	if odd := slices.IndexFunc(jobs, func(job []byte) bool { return string(job) != string(jobs[0]) }); odd >= 0 {
+		return fmt.Errorf("give all ranks the same flags: rank 0 has %s, but rank %d has %s", jobs[0], odd, jobs[odd])
+	}
+	if c.scenario.first != nil {
+		if err := r.Member().Agree(ctx, c.scenario.first(ctx, r)); err != nil {
+			return err
+		}
+	}
+	c.beats.Add(1)
+	// An allocation can wait for a whole GPU, so no rank may be waiting there yet.
+	return r.Member().Agree(ctx, r.allocate(ctx))
+}
+
+// round plays a round and notes its result. It reports whether the rank can go on.
+func (r *rank) round(ctx context.Context, x *recipe) bool {
+	c, start := r.crew, clock.Now()
+	if r == c.ranks[0] {
+		c.begun.Store(int64(x.number))
+		defer c.meter.Step()
+	}
+	wrong, err := r.endure(ctx, x)
+	if c.beats.Add(1); r.dead {
+		return false
+	}
+	note := func(kind kind, what any) {
+		r.found.Failures = append(r.found.Failures, failure{kind, x.number, fmt.Sprintf("%v, rank %d on %s: %v", x, r.Rank(), r.Member().Host(r.Rank()), what)})
+	}
+	switch {
+	case wrong != "":
+		note(wrongResult, wrong)
+	case err != nil && clock.Since(start) >= c.settings.Timeout:
+		note(hang, err)
+	case err != nil:
+		note(callError, err)
+	}
+	if err == nil {
+		r.found.Rounds++
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err == nil && r == c.ranks[0] {
+		for _, trait := range x.traits() {
+			c.modes[trait]++
+		}
+	}
+	c.learn(r.Rank(), r.found)
+	return err == nil
+}
+
+// meet pools the findings of all ranks, and reports whether none has a failure. A
+// rank that cannot go on does not wait long, since the others may be waiting for it.
+func (r *rank) meet(ctx context.Context, usable bool) (sound bool, err error) {
+	c := r.crew
+	if !usable {
+		var cancel context.CancelFunc
+		ctx, cancel = clock.WithTimeout(ctx, grace)
+		defer cancel()
+	}
+	start := clock.Now()
+	all, err := cluster.Gather(ctx, r.Member(), r.found)
+	c.beats.Add(1)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err != nil {
+		if usable {
+			f := failure{callError, r.found.Rounds, fmt.Sprintf("after round %d, rank %d could not meet the others: %v", r.found.Rounds, r.Rank(), err)}
+			if clock.Since(start) >= c.settings.Timeout {
+				f.Kind = hang
+			}
+			r.found.Failures = append(r.found.Failures, f)
+			c.learn(r.Rank(), r.found)
+		}
+		return false, err
+	}
+	for rank, f := range all {
+		c.learn(rank, f)
+	}
+	return !slices.ContainsFunc(all, func(f findings) bool { return len(f.Failures) > 0 }), nil
+}
+
+// weigh takes the process's baseline, or compares its usage with that.
+func (r *rank) weigh() {
+	c := r.crew
+	now, err := measure(c.gpus)
+	if err != nil {
+		r.found.Failures = append(r.found.Failures, failure{callError, r.found.Rounds, fmt.Sprintf("rank %d %v", r.Rank(), err)})
+		return
+	}
+	if c.baseline == nil {
+		c.baseline = &now
+		return
+	}
+	r.found.Growth = now.minus(*c.baseline)
+	if grown := r.found.Growth.beyond(c.job.slack(len(c.ranks))); grown != "" {
+		r.found.Failures = append(r.found.Failures, failure{leak, r.found.Rounds,
+			fmt.Sprintf("since the warm-up, the process of rank %d has grown by %s", r.Rank(), grown)})
+	}
+}

@@ -1,0 +1,96 @@
+package soak
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/shunter-ep/shunter/internal/command/support/spawn"
+	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+)
+
+const scenarioRanksPerNode = 8
+
+// scenario recreates the conditions of one report of a failure. Flags override
+// its numbers. The zero scenario is a plain run.
+type scenario struct {
+	name, nodes                   string
+	rounds, tokens, hidden, rails int
+	faults                        []string
+	outages                       []outageKind
+	// crowd marks one with more ranks than a GPU can hold. Unless told otherwise,
+	// it runs on the CPU, in the least heap that set-up accepts, at a fixed shape.
+	crowd bool
+	// first runs on every rank before the rounds.
+	first func(context.Context, *rank) error
+	// held says why a run without a failure still does not prove the promise.
+	held func(*report) error
+}
+
+var scenarios = []scenario{
+	{name: "soak", nodes: "2", rounds: 10_000},
+	{name: "scale", nodes: "20", rounds: 20, tokens: 32, hidden: 256, crowd: true, faults: []string{"delay"}, held: acknowledgedLate},
+	{name: "config", nodes: "16", rounds: 20, tokens: 32, hidden: 256, crowd: true, first: refusesTinyHeap},
+	{name: "reorder", nodes: "2", rounds: 200, rails: 4, faults: []string{"delay", "reorder"}, held: striped},
+	{name: "stall", nodes: "1", rounds: 20, outages: []outageKind{lingers, staysAway}, held: warnedOnce},
+}
+
+func scenarioNames() (names []string) {
+	for _, s := range scenarios {
+		names = append(names, s.name)
+	}
+	return names
+}
+
+// findScenario returns the plain run for an empty name.
+func findScenario(name string) scenario {
+	if i := slices.Index(scenarioNames(), name); i >= 0 {
+		return scenarios[i]
+	}
+	return scenario{}
+}
+
+func acknowledgedLate(r *report) error {
+	if r.lateAcks == 0 {
+		return errors.New("no acknowledgement outlasted its round; run more rounds")
+	}
+	return nil
+}
+
+func striped(r *report) error {
+	if r.rails < 2 {
+		return errors.New("no rank wrote on more than one rail; use --rails 2 or more, with --transport tcp if a rank has one port")
+	}
+	return nil
+}
+
+func warnedOnce(r *report) error {
+	if r.warnings != 1 {
+		return fmt.Errorf("the late rank was named in %d warnings, not in one", r.warnings)
+	}
+	return nil
+}
+
+// refusesTinyHeap tries to set up a second group of the same ranks with a heap of
+// one byte. That must fail, with the size that would do.
+func refusesTinyHeap(ctx context.Context, r *rank) error {
+	s := r.crew.settings
+	s.Rank, s.Size, s.Addr, s.AllGather = r.Rank(), r.Size(), "", r.Member().AllGather
+	spawn.SetNodes(&s, spawn.NodeSizes(r.crew.job.Nodes))
+	s.Device, s.Heap, s.RaiseHeap, s.WrapEndpoint = r.Device().Info().Kind, 1, false, nil
+	g, err := engine.Join(ctx, s)
+	if err == nil {
+		return errors.Join(errors.New("set-up accepted a heap of 1 byte"), g.Close())
+	}
+	for _, hostMail := range []bool{false, true} {
+		least := round.Budget{Topology: r.Topology(), Granule: r.Device().Info().Granule, HostMail: hostMail}.Minimum()
+		if strings.Contains(err.Error(), strconv.FormatInt(least, 10)) {
+			return nil
+		}
+	}
+	return fmt.Errorf("set-up refused a heap of 1 byte without giving the least size: %w", err)
+}

@@ -1,0 +1,247 @@
+package cluster
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/control/auth"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
+	"github.com/shunter-ep/shunter/internal/sys/limits"
+	"github.com/shunter-ep/shunter/internal/sys/nofork"
+)
+
+const (
+	// fanOut is the number of children that a rank has in the tree.
+	fanOut = 4
+	// lingerTimeout bounds the wait for a neighbour to take a link's last bytes.
+	lingerTimeout = 2 * time.Second
+)
+
+// A mesh is one rank's links to its neighbours. It passes parts along the tree and
+// news along every link, and writes both to the board.
+type mesh struct {
+	rank, size int
+	secret     auth.Secret
+	board      *board
+	server     *server
+	beatTime   time.Duration
+	// These are set before connect: where every rank listens, the ranks that are not
+	// lost, and this one's index among those.
+	peers []netip.AddrPort
+	order []int
+	seat  int
+
+	life    context.Context // It ends when close begins.
+	end     context.CancelFunc
+	running sync.WaitGroup
+
+	// mu makes learning news and passing it on one step. So a rank that closes has
+	// passed on all that it knows, and a new link misses nothing.
+	mu         sync.Mutex
+	links      map[*link]struct{}
+	missed     map[int]int // Each watched rank's heartbeats that have fallen due since its last.
+	closing    bool
+	handedOver bool // A rank that stays has taken this one's farewell.
+}
+
+func openMesh(address netip.Addr, rank, size int, secret auth.Secret, b *board, beatTime time.Duration) (*mesh, error) {
+	listener, err := nofork.Listen("tcp", netip.AddrPortFrom(address, 0).String())
+	if err != nil {
+		return nil, err
+	}
+	m := &mesh{rank: rank, size: size, secret: secret, board: b, beatTime: beatTime, links: map[*link]struct{}{}, missed: map[int]int{}}
+	m.life, m.end = context.WithCancel(context.Background())
+	m.server = serve(listener, m.accept)
+	return m, nil
+}
+
+func (m *mesh) address() netip.AddrPort { return m.server.listener.Addr().(*net.TCPAddr).AddrPort() }
+
+// linkPurpose names the rank that listens, since a port that a rank gave up may
+// have passed to another of the group.
+func linkPurpose(rank int) string { return fmt.Sprintf("control link to rank %d", rank) }
+
+// connect links this rank to its parent and its successor. The tree is whole once
+// that has returned on every rank.
+func (m *mesh) connect(ctx context.Context, hosts hostNames) error {
+	connect := func(peer int, role linkRole) error {
+		if _, err := m.dial(ctx, peer, role); err != nil {
+			return fmt.Errorf("cannot reach %s at %v: %w", hosts.one(peer), m.peers[peer],
+				limits.Advise(err, "check the firewall, or choose an interface with NCCL_SOCKET_IFNAME"))
+		}
+		return nil
+	}
+	if len(m.order) == 1 {
+		return nil
+	}
+	if m.seat > 0 {
+		if err := connect(m.order[(m.seat-1)/fanOut], treeLink); err != nil {
+			return err
+		}
+	}
+	if err := connect(m.after(1), ringLink); err != nil {
+		return err
+	}
+	m.expectBeat(m.after(1))
+	m.running.Go(m.keepRing)
+	m.running.Go(m.beat)
+	return nil
+}
+
+// dial returns a running link that the peer has already added to its mesh.
+func (m *mesh) dial(ctx context.Context, peer int, role linkRole) (*link, error) {
+	var first frame
+	conn, err := dial(ctx, "tcp", m.peers[peer].String(), func(conn net.Conn) (err error) {
+		if err = auth.Dial(conn, m.secret, linkPurpose(peer)); err != nil {
+			return err
+		}
+		if err = writeFrame(conn, frame{kind: frameLink, rank: m.rank, number: uint64(role)}); err != nil {
+			return err
+		}
+		first, err = readFrame(conn, m.size)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	l := newLink(conn, peer, role)
+	if err := m.receive(l, first); err != nil {
+		conn.Close()
+		return nil, err
+	}
+	m.add(l)
+	m.running.Go(func() { m.run(l, true) })
+	return l, nil
+}
+
+func (m *mesh) accept(ctx context.Context, conn net.Conn) {
+	if auth.Accept(conn, m.secret, linkPurpose(m.rank)) != nil {
+		return
+	}
+	f, err := readFrame(conn, m.size)
+	if err != nil || f.kind != frameLink || f.rank == m.rank || linkRole(f.number) > treeLink {
+		return
+	}
+	greeted(ctx)
+	l := newLink(conn, f.rank, linkRole(f.number))
+	l.watcher = l.role == ringLink
+	m.add(l)
+	m.run(l, false)
+}
+
+// add puts l into the mesh. Its first frame lists the ranks that have gone, and
+// the bulletins follow.
+func (m *mesh) add(l *link) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.links[l] = struct{}{}
+	gone, _ := m.board.gone()
+	l.send(m.board.appendBulletins(newsFrame(gone).appendTo(nil)))
+	if m.closing {
+		l.finish()
+		clock.SetDeadline(l.conn.SetDeadline, lingerTimeout)
+	}
+}
+
+// run serves l until it ends. heard says whether the peer has sent a frame on it.
+// Until then the peer may drop the link, and its end proves nothing.
+func (m *mesh) run(l *link, heard bool) {
+	var writing sync.WaitGroup
+	writing.Go(l.write)
+	for in := bufio.NewReader(l.conn); ; heard = true {
+		if takeBeat(in) {
+			m.expectBeat(l.peer)
+			continue
+		}
+		f, err := readFrame(in, m.size)
+		if err != nil || m.receive(l, f) != nil {
+			break
+		}
+	}
+
+	m.mu.Lock()
+	switch {
+	case !heard || !m.board.isPresent(l.peer):
+	case m.closing:
+		// The peer has read the farewell and hung up without one of its own.
+		m.handedOver = true
+	default:
+		m.spreadLocked(l, status{rank: l.peer, state: dead})
+	}
+	m.mu.Unlock()
+
+	l.finish()
+	defer clock.SetDeadline(l.conn.SetWriteDeadline, lingerTimeout)()
+	writing.Wait()
+	l.conn.Close()
+	m.mu.Lock()
+	delete(m.links, l)
+	m.mu.Unlock()
+	close(l.done)
+}
+
+func (m *mesh) receive(from *link, f frame) error {
+	switch {
+	case f.kind == frameNews:
+		news, err := parseNews(f.body, m.size)
+		m.spread(from, news...)
+		return err
+	case f.kind == framePart && from.role == treeLink && f.rank != m.rank && len(f.body) > 0:
+		// Relaying comes first, as this rank may close once its round is complete.
+		m.relay(f, from)
+		m.board.post(f.number, f.rank, f.body)
+		return nil
+	case f.kind == framePulse || f.kind == frameAnswer || f.kind == frameMark || (f.kind == frameNotice || f.kind == frameStrike || f.kind == frameOffer) && len(f.body) > 0:
+		m.flood(from, f)
+		return nil
+	default:
+		return f.unexpected()
+	}
+}
+
+// relay sends a part over every link of the tree but from.
+func (m *mesh) relay(f frame, from *link) {
+	var encoded []byte
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for l := range m.links {
+		if l.role == treeLink && l != from {
+			if encoded == nil {
+				encoded = f.appendTo(nil)
+			}
+			l.send(encoded)
+		}
+	}
+}
+
+// spread records news, and sends what was not yet known over every link but from.
+func (m *mesh) spread(from *link, news ...status) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.spreadLocked(from, news...)
+}
+
+func (m *mesh) spreadLocked(from *link, news ...status) {
+	var taken []status
+	for _, s := range news {
+		// A rank takes no other's word on itself.
+		if from == nil || s.rank != m.rank {
+			taken = append(taken, s)
+		}
+	}
+	fresh := m.board.learn(taken...)
+	if len(fresh) == 0 {
+		return
+	}
+	encoded := newsFrame(fresh).appendTo(nil)
+	for l := range m.links {
+		if l != from {
+			l.send(encoded)
+		}
+	}
+}

@@ -1,0 +1,105 @@
+package proxy
+
+import (
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+)
+
+// Where threads outnumber cores, handing each message to another goroutine costs
+// more than sending it, and that goroutine may wait a whole time slice for its
+// turn. So under Carried the rank drives the machine itself while it is in a call.
+
+// Between the waves of a bulk call, a rank yields its core instead of sleeping.
+// Whoever it waits for gets the core at once, and need not wake it. A yield can
+// cost a time slice, which is too much beside a small message.
+const (
+	bulkBytes = 64 << 10
+	yieldTime = 3 * time.Millisecond
+)
+
+func (p *Proxy) tryCarrying() bool {
+	p.carrying = p.carrying || p.driver.TryLock()
+	return p.carrying
+}
+
+// Carry moves messages for a rank that has waited that long for a round's mail.
+// If nothing moves and the network is what the rank waits for, it sleeps for up
+// to nap. It returns false if it did neither.
+func (p *Proxy) Carry(scope layout.Scope, n layout.Round, waited, nap time.Duration) bool {
+	if !p.tryCarrying() {
+		p.wanted.Store(true)
+		p.endpoint.Wake()
+		p.driver.Lock()
+		p.wanted.Store(false)
+		p.carrying = true
+		return true
+	}
+	switch m := p.machine; {
+	case p.step():
+	case p.alone && m.latestBytes >= bulkBytes && waited < yieldTime:
+		yield()
+	case nap == 0:
+		return false
+	case scope == layout.ScopeAll && !m.Received(n):
+		p.rest(waited, nap)
+	case !m.Flushed() || m.Rung():
+		// Both the network and the node's mail need watching, so take turns.
+		p.endpoint.Sleep(napAfter(waited))
+	default:
+		return false
+	}
+	return true
+}
+
+// Release says that the rank is leaving its call.
+func (p *Proxy) Release() {
+	// The goroutine may have been about to stop when Ring left a round to it.
+	left := p.rung.Swap(false)
+	if p.carrying {
+		left, p.carrying = !p.done(), false
+		p.driver.Unlock()
+	}
+	if left {
+		p.handOver()
+	}
+}
+
+func (p *Proxy) handOver() {
+	select {
+	case p.leftovers <- struct{}{}:
+	default:
+	}
+}
+
+// done reports whether the network can be left alone until the next bell.
+func (p *Proxy) done() bool { return !p.machine.Rung() && p.machine.Quiet() }
+
+func (p *Proxy) finishLeftovers() {
+	// A peer may need pieces again while this rank is between calls.
+	var vigil <-chan time.Time
+	if period := p.machine.Vigil(); period > 0 {
+		ticker := time.NewTicker(period)
+		defer ticker.Stop()
+		vigil = ticker.C
+	}
+	for !p.stop.Load() {
+		select {
+		case <-p.leftovers:
+			p.driver.Lock()
+		case <-vigil:
+			if !p.driver.TryLock() {
+				continue
+			}
+			p.step()
+		}
+		for active := time.Now(); !p.stop.Load() && !p.wanted.Load() && !p.done(); {
+			if p.step() {
+				active = time.Now()
+			} else {
+				p.rest(time.Since(active), longSleep)
+			}
+		}
+		p.driver.Unlock()
+	}
+}

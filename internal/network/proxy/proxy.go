@@ -1,0 +1,220 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/network/transport"
+	"github.com/shunter-ep/shunter/internal/sys/shm"
+)
+
+// Bells says how a proxy learns that its bell has rung.
+type Bells int
+
+const (
+	// Told is for a device that calls Ring after each bell, and wakes those who
+	// sleep on its node's mail.
+	Told Bells = iota
+	// Carried is Told for a rank that has no core to spare. It moves its own
+	// messages in Ring and Carry, and the goroutine only finishes what is left at
+	// Release.
+	Carried
+	// Watched is for a device that only stores to memory. The proxy naps.
+	Watched
+	// Spun is Watched with a core to spare: the proxy spins while it is in use.
+	Spun
+)
+
+const (
+	// spinTime covers the gaps between the calls of a model that is running.
+	spinTime = 100 * time.Millisecond
+	// A nap is a share of the time for which nothing has happened, so it adds
+	// little to a gap. The longest one leaves room to wake within a millisecond.
+	napShare    = 8
+	shortestNap = 20 * time.Microsecond
+	longestNap  = 850 * time.Microsecond
+	// Waking that often takes a few percent of a core, so a group that has been
+	// idle for dormantTime naps longer. Ring and the network still wake it at
+	// once; only the first replay of a graph waits for the nap's end.
+	dormantTime = 2 * time.Second
+	dormantNap  = 6 * time.Millisecond
+	// mailNap bounds how late a sleeper on mail notices that it must stop.
+	mailNap = 10 * time.Millisecond
+	// failedGrace is how long a rank whose wait has failed goes on sending.
+	failedGrace = 50 * time.Millisecond
+	// longSleep is for a proxy that will be woken.
+	longSleep = time.Minute
+)
+
+// Proxy is a goroutine that drives a Machine over an endpoint. Its methods must
+// not overlap, apart from Bytes, Loads, Failure and, unless the bells are Carried, Ring.
+type Proxy struct {
+	machine  *Machine
+	endpoint transport.Endpoint
+	bells    Bells
+	alone    bool
+	start    time.Time
+	events   [64]transport.Event
+
+	rung, stop atomic.Bool
+	// driver is held by whoever uses the machine and the endpoint. Under Carried
+	// that may be the rank: carrying says that it is, and wanted that it waits to
+	// be. leftovers gives the goroutine work.
+	driver    sync.Mutex
+	carrying  bool
+	wanted    atomic.Bool
+	leftovers chan struct{}
+	// stopped is closed when the goroutine has ended, and nil while paused.
+	stopped chan struct{}
+}
+
+// Start takes the endpoint over, unless it fails.
+func Start(c Config, endpoint transport.Endpoint, bells Bells) (*Proxy, error) {
+	machine, err := NewMachine(c, endpoint, shm.Wake)
+	if err != nil {
+		return nil, err
+	}
+	p := &Proxy{machine: machine, endpoint: endpoint, bells: bells, alone: c.Alone, start: time.Now(), leftovers: make(chan struct{}, 1)}
+	p.Resume()
+	return p, nil
+}
+
+// Ring says that the bell has rung, or is about to.
+func (p *Proxy) Ring() {
+	if p.bells == Carried && p.tryCarrying() {
+		p.step()
+		return
+	}
+	p.rung.Store(true)
+	p.endpoint.Wake()
+}
+
+// Bytes returns the bytes of all the pieces that the transport has accepted.
+func (p *Proxy) Bytes() int64 { return p.machine.Bytes() }
+
+// Loads appends the load of every rail, by peer and then by rail.
+func (p *Proxy) Loads(loads []Load) []Load { return p.machine.Loads(loads) }
+
+// Failure is that of the Machine.
+func (p *Proxy) Failure() error { return p.machine.Failure() }
+
+// Resume undoes Pause.
+func (p *Proxy) Resume() {
+	if p.stopped != nil {
+		return
+	}
+	stopped := make(chan struct{})
+	p.stopped = stopped
+	p.stop.Store(false)
+	go func() {
+		defer close(stopped)
+		if p.bells == Carried {
+			p.finishLeftovers()
+		} else {
+			p.run()
+		}
+	}()
+}
+
+// Pause stops the goroutine, and then sends what has been rung, until ctx ends. It
+// does not wait for peers that are gone, nor for long once a wait has failed. The
+// caller may use the endpoint until Resume.
+func (p *Proxy) Pause(ctx context.Context) error {
+	if p.stopped != nil {
+		p.stop.Store(true)
+		p.endpoint.Wake()
+		p.handOver()
+		<-p.stopped
+		p.stopped = nil
+	}
+	m, board := p.machine, p.machine.group.Board.At(0)
+	for start := time.Now(); ; {
+		m.dropGone()
+		busy, failed := p.step(), atomic.LoadUint32(&board.Failed) != 0
+		// The mail that a round is held for will not come once a wait has failed.
+		hopeless := failed || atomic.LoadUint32(&board.Abort) != 0
+		switch {
+		case m.Flushed() && (!m.Rung() || hopeless):
+			return nil
+		case ctx.Err() != nil:
+			return fmt.Errorf("rank %d could not send its last messages: %w", m.group.Rank, ctx.Err())
+		case failed && time.Since(start) > failedGrace:
+			return fmt.Errorf("rank %d could not send its last messages after a failed round", m.group.Rank)
+		case !busy:
+			p.endpoint.Sleep(longestNap)
+		}
+	}
+}
+
+// Close pauses, and closes the endpoint, after which nothing lands in the regions.
+// If ctx has ended it waits for no peer. A message that it gives up on is for the
+// peer that misses it to report.
+func (p *Proxy) Close(ctx context.Context) error {
+	_ = p.Pause(ctx)
+	return p.endpoint.Close()
+}
+
+// step does all that can be done without waiting, and reports if that was anything.
+func (p *Proxy) step() bool {
+	p.machine.Tick(time.Since(p.start))
+	busy := p.machine.Send()
+	n := p.endpoint.Poll(p.events[:])
+	if n > 0 {
+		p.machine.Tick(time.Since(p.start))
+	}
+	for _, event := range p.events[:n] {
+		p.machine.Handle(event)
+	}
+	return busy || n > 0
+}
+
+func (p *Proxy) run() {
+	active := time.Now().Add(-spinTime)
+	for !p.stop.Load() {
+		if rung := p.rung.Swap(false); p.step() || rung {
+			active = time.Now()
+		} else {
+			p.rest(time.Since(active), longSleep)
+		}
+	}
+}
+
+func napAfter(idle time.Duration) time.Duration {
+	return min(max(idle/napShare, shortestNap), longestNap)
+}
+
+// rest waits until there may be work, when there has been none for a while. A
+// proxy that can count on being woken sleeps for longest.
+func (p *Proxy) rest(idle, longest time.Duration) {
+	m, nap := p.machine, napAfter(idle)
+	switch mail := m.Held(); {
+	case p.bells == Spun && idle < spinTime:
+		yield()
+	case (p.bells == Spun || p.bells == Watched) && idle > dormantTime && !m.Rung():
+		p.endpoint.Sleep(dormantNap)
+	case p.bells == Spun && m.Quiet():
+		doze(nap)
+	case p.bells == Spun || p.bells == Watched:
+		p.endpoint.Sleep(nap)
+	case mail != nil && m.Quiet():
+		atomic.AddUint32(&mail.Sleepers, 1)
+		if old := atomic.LoadUint32(&mail.Tag); old != m.next.Tag() {
+			shm.Wait(&mail.Tag, old, mailNap)
+		}
+		atomic.AddUint32(&mail.Sleepers, ^uint32(0))
+	case mail != nil:
+		p.endpoint.Sleep(nap)
+	case m.Rung():
+		// The mail came after the last look, so there is work.
+	case !m.Flushed():
+		// A transport may find room in a queue without an event to say so.
+		p.endpoint.Sleep(mailNap)
+	case m.Vigil() > 0 && !m.Quiet():
+		p.endpoint.Sleep(min(longest, m.Vigil()))
+	default:
+		p.endpoint.Sleep(longest)
+	}
+}

@@ -1,0 +1,89 @@
+package proxy
+
+import (
+	"sync/atomic"
+	"testing"
+
+	"github.com/shunter-ep/shunter/internal/network/transport"
+	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/sys/shm"
+)
+
+// rank is the memory of one rank, which a test uses in the place of its device.
+type rank struct {
+	Config
+	regions [2]transport.Region
+	memory  [2][]byte
+	// The group's tables point into these.
+	peers    []layout.Peer
+	members  []int32
+	links    []layout.Link
+	nodeMail []layout.Mail
+}
+
+// newRanks returns ranks on the given nodes, with wire slots of that size.
+func newRanks(t testing.TB, first layout.Round, slotBytes int, nodes ...int) []*rank {
+	t.Helper()
+	budget := round.Budget{Topology: round.NewTopology(nodes), HostMail: true}
+	_, controlBytes := budget.Control(0)
+	ranks := make([]*rank, len(nodes))
+	for self := range ranks {
+		r := &rank{peers: make([]layout.Peer, len(nodes)), links: budget.Links(self)}
+		r.regions[ControlRegion], r.memory[ControlRegion] = transporttest.Region(t, int(controlBytes))
+		r.regions[WireRegion], r.memory[WireRegion] = transporttest.Region(t, layout.Slots*slotBytes)
+		control, _ := budget.Control(r.regions[ControlRegion].Addr)
+		r.nodeMail = make([]layout.Mail, budget.MostMembers*layout.Slots)
+		for local, member := range budget.Members[nodes[self]] {
+			r.members = append(r.members, int32(member))
+			r.peers[member].Mail = mem.PtrTo(r.nodeMail).Add(local * layout.Slots)
+		}
+		r.Config = Config{Topology: budget.Topology, Control: r.regions[ControlRegion].Addr, First: first, Group: &layout.Group{
+			Rank: int32(self), Ranks: int32(len(nodes)), Node: int32(nodes[self]), Nodes: int32(budget.Nodes()),
+			NodeSize: int32(len(r.members)), LinkCount: int32(len(r.links)), WireBytes: int64(slotBytes),
+			Peers: mem.PtrTo(r.peers), Members: mem.PtrTo(r.members), Links: mem.PtrTo(r.links),
+			Board: control.Board, LinkMail: control.LinkMail, Waybills: control.Waybills,
+		}}
+		ranks[self] = r
+	}
+	t.Cleanup(func() { clear(ranks) }) // This keeps the tables alive until then.
+	return ranks
+}
+
+func (r *rank) waybill(link int, n layout.Round) *layout.Waybill {
+	return r.Group.Waybills.At(link*layout.Slots + n.Slot())
+}
+
+func (r *rank) mail(link int, n layout.Round) *layout.Mail {
+	return r.Group.LinkMail.At(link*layout.Slots + n.Slot())
+}
+
+// arrived reports whether the message of a link has been announced.
+func (r *rank) arrived(link int, n layout.Round) bool {
+	return atomic.LoadUint32(&r.mail(link, n).Tag) == n.Tag()
+}
+
+// address has every link carry the first bytes of the round's slot.
+func (r *rank) address(n layout.Round, bytes int64) {
+	at := int64(n.Slot()) * r.Group.WireBytes
+	for link := range r.links {
+		r.waybill(link, n).Runs = [2]layout.Run{{From: at, To: at, Bytes: bytes}}
+	}
+}
+
+// ring rings the bell with plain stores, as a GPU does.
+func (r *rank) ring(n layout.Round, afterNode bool) {
+	board := r.Group.Board.At(0)
+	if board.AfterNode[n.Slot()] = 0; afterNode {
+		board.AfterNode[n.Slot()] = uint32(layout.Forward)
+	}
+	atomic.StoreUint32(&board.Bells[n.Slot()], n.Tag())
+}
+
+// hear posts the letter of a rank of the node to this one.
+func (r *rank) hear(member int32, n layout.Round) {
+	mail := r.peers[member].Mail.At(n.Slot())
+	round.Announce(mail, &mail.Tag, n, shm.Wake)
+}

@@ -1,0 +1,221 @@
+package proxy
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/network/transport"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+)
+
+const (
+	// Below leastPieceBytes, another write costs more than a second rail saves.
+	leastPieceBytes = 64 << 10
+	// usualPieceBytes is large enough to reach the rate of any transport.
+	usualPieceBytes = 1 << 20
+	// piecesPerRail lets rails of unequal speed get unequal shares of a message.
+	piecesPerRail = 4
+	// windowBytes of unfinished writes keep a rail busy. Holding the rest back
+	// lets a rail that turns out faster take more.
+	windowBytes = 4 << 20
+	// page is the unit in which pieces are cut and the load of a rail is compared.
+	page = 4096
+)
+
+// outbox is the sending half of a link.
+type outbox struct {
+	// sending is the first round with a piece that is yet to be written, and
+	// number is that piece.
+	sending layout.Round
+	number  int
+	// runs holds what is left of the message, and pieceBytes says how it is cut.
+	runs       [2]layout.Run
+	pieceBytes int64
+
+	rails []rail
+	// first is the rail that wins a tie.
+	first int
+	// writes counts those that are unfinished.
+	writes int
+}
+
+type rail struct {
+	name  string
+	speed float64
+	// writes and bytes count the unfinished writes, of which there have been some
+	// ever since since.
+	writes int
+	bytes  int64
+	since  time.Duration
+	diary  diary
+	meter
+	health
+}
+
+func newOutbox(first layout.Round, rails []transport.Rail, index int) outbox {
+	o := outbox{sending: first, first: index % len(rails), rails: make([]rail, len(rails))}
+	for i, r := range rails {
+		o.rails[i].name, o.rails[i].speed = r.Name, r.Speed
+	}
+	return o
+}
+
+// serve writes a link's next piece of rows, after the letter if that is due. It
+// reports whether the transport took anything.
+func (m *Machine) serve(l *link) bool {
+	if l.unsettled != 0 {
+		return false
+	}
+	if l.owed > 0 {
+		return m.resend(l)
+	}
+	began := l.number == 0
+	if began && !m.sendLetter(l) {
+		return false
+	}
+	return l.number > 0 && m.sendRows(l) || began
+}
+
+func (m *Machine) sendLetter(l *link) bool {
+	slot := l.sending.Slot()
+	bill := m.group.Waybills.Add(l.index*layout.Slots + slot)
+	if err := m.load(l, bill.At(0).Runs); err != nil {
+		m.fail(l, err)
+		return false
+	}
+	bytes := mem.SizeOf[layout.Header]()
+	if bill.At(0).Letter.Header.Fault.Code == layout.FaultReason {
+		bytes = mem.SizeOf[layout.Letter]()
+	}
+	// A letter begins its waybill, and ends its mail.
+	to := mem.Addr(m.group.LinkMail.Add(l.remoteIndex*layout.Slots + slot + 1)).Add(-mem.SizeOf[layout.Letter]())
+	return m.write(l, layout.Run{From: int64(mem.Addr(bill) - m.control), To: int64(to - m.control), Bytes: bytes}, l.left() == 0)
+}
+
+// load checks a waybill's runs, and decides how to cut them.
+func (m *Machine) load(l *link, runs [2]layout.Run) error {
+	l.runs = runs
+	size := m.group.WireBytes
+	start := int64(l.sending.Slot()) * size
+	for _, run := range runs {
+		if run.Bytes == 0 {
+			continue
+		}
+		if run.Bytes < 0 || run.Bytes > size || l.left() > size || min(run.From, run.To) < start || max(run.From, run.To) > start+size-run.Bytes {
+			return fmt.Errorf("round %d would send %d bytes from offset %d to offset %d of rank %d, outside its slot of %d bytes at offset %d",
+				l.sending, run.Bytes, run.From, run.To, l.rank, size, start)
+		}
+	}
+	m.latestBytes, l.pieceBytes = l.left(), usualPieceBytes
+	if rails := int64(len(l.rails)); rails > 1 {
+		l.pieceBytes = min(max(l.left()/(rails*piecesPerRail), leastPieceBytes), usualPieceBytes)
+	}
+	numbers := int64(m.codec.pieces() - extraPieces)
+	l.pieceBytes = mem.Align(max(l.pieceBytes, (l.left()+numbers-1)/numbers), page)
+	return nil
+}
+
+func (o *outbox) left() int64 { return o.runs[0].Bytes + o.runs[1].Bytes }
+
+func (m *Machine) sendRows(l *link) bool {
+	run := &l.runs[0]
+	if run.Bytes == 0 {
+		run = &l.runs[1]
+	}
+	part := *run
+	// A short remainder goes with the piece before it.
+	if part.Bytes > min(l.pieceBytes+leastPieceBytes/2, transport.MaxWriteBytes) {
+		part.Bytes = l.pieceBytes
+	}
+	if !m.write(l, part, part.Bytes == l.left()) {
+		return false
+	}
+	*run = layout.Run{From: run.From + part.Bytes, To: run.To + part.Bytes, Bytes: run.Bytes - part.Bytes}
+	return true
+}
+
+// write sends the link's next piece, and reports whether the transport took it.
+func (m *Machine) write(l *link, part layout.Run, last bool) bool {
+	p := piece{l.sending, l.number, last}
+	rail := m.post(l, p, part)
+	if rail < 0 {
+		return false
+	}
+	if p.number == 0 {
+		l.crossings.note(outward, p.round, m.now)
+	}
+	if len(l.rails) > 1 {
+		l.note(p, part, rail)
+	}
+	if p.number > 0 || last {
+		l.first = (rail + 1) % len(l.rails)
+	}
+	if l.number++; last {
+		l.sending, l.number = l.sending+1, 0
+	}
+	return true
+}
+
+// post offers a piece to the link's rails, the best first. It returns the one that
+// took it, or -1.
+func (m *Machine) post(l *link, p piece, part layout.Run) int {
+	region := WireRegion
+	if p.number == 0 {
+		region = ControlRegion
+	}
+	w := transport.Write{
+		Peer: l.rank, Bytes: part.Bytes, Tag: m.codec.encode(p),
+		Src: transport.Place{Region: region, Offset: part.From}, Dst: transport.Place{Region: region, Offset: part.To},
+	}
+	for full := l.broken; ; full |= 1 << w.Rail {
+		if w.Rail = l.choose(w.Bytes, full); w.Rail < 0 {
+			return -1
+		}
+		if err := m.network.Write(w); err == nil {
+			break
+		} else if !errors.Is(err, transport.ErrFull) {
+			m.failRail(l, w.Rail, err)
+			return -1
+		}
+	}
+	r := &l.rails[w.Rail]
+	if r.writes == 0 {
+		r.since = m.now
+	}
+	r.diary.round = p.round
+	r.carried.Add(w.Bytes)
+	r.bytes += w.Bytes
+	r.writes++
+	l.writes++
+	return w.Rail
+}
+
+// choose returns the rail that would finish a write first, apart from those
+// in full. It returns -1 if that rail has enough to do.
+func (o *outbox) choose(bytes int64, full railSet) int {
+	best, soonest := -1, 0.0
+	for i := range o.rails {
+		index := (o.first + i) % len(o.rails)
+		r := &o.rails[index]
+		// Counting in whole pages keeps a letter and its rows on one rail.
+		if end := float64(r.bytes&^(page-1)+bytes) / r.speed; !full.has(index) && (best < 0 || end < soonest) {
+			best, soonest = index, end
+		}
+	}
+	if best >= 0 && o.rails[best].bytes >= windowBytes {
+		return -1
+	}
+	return best
+}
+
+func (o *outbox) sent(rail int, bytes int64, now time.Duration) {
+	r := &o.rails[rail]
+	r.bytes -= bytes
+	o.writes--
+	if r.writes--; r.writes == 0 {
+		r.busy.Add(int64(now - r.since))
+		r.endSpell(now)
+	}
+}

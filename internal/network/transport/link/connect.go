@@ -1,0 +1,136 @@
+package link
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/shunter-ep/shunter/internal/network/transport"
+	"github.com/shunter-ep/shunter/internal/sys/clock"
+	"github.com/shunter-ep/shunter/internal/sys/limits"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+)
+
+// card is what a rank tells the others once its device is open.
+type card struct {
+	// FirstLinks holds, for each peer, the index of the first link to it.
+	FirstLinks []int
+	Device     []byte
+}
+
+// Connect links this rank to its peers and sends a verified write each way over
+// every link. All ranks of the job call it, even those without peers, and either
+// all succeed or all return an error.
+func Connect(ctx context.Context, job transport.Job, driver Driver, peers []int, regions []transport.Region) (transport.Endpoint, error) {
+	e := new(endpoint)
+	if err := e.connect(ctx, job, driver, peers, regions); err != nil {
+		_ = e.Close() // The first error is the one that explains.
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *endpoint) connect(ctx context.Context, job transport.Job, driver Driver, peers []int, regions []transport.Region) error {
+	own := outline{Peers: slices.Sorted(slices.Values(peers)), Ports: driver.Ports()}
+	for _, r := range regions {
+		own.RegionBytes = append(own.RegionBytes, r.Bytes)
+	}
+	outlines, err := Exchange(ctx, job, own, own.check())
+	if err != nil {
+		return err
+	}
+	ownCard, err := e.open(job, driver, own, outlines, regions)
+	cards, err := Exchange(ctx, job, ownCard, err)
+	if err != nil {
+		return err
+	}
+	if err := Agree(ctx, job, e.join(ctx, cards)); err != nil {
+		return err
+	}
+	if err := Agree(ctx, job, e.device.Start()); err != nil {
+		return err
+	}
+	return e.probe(ctx)
+}
+
+func (e *endpoint) open(job transport.Job, driver Driver, own outline, outlines [][]byte, regions []transport.Region) (c card, err error) {
+	if e.layout, err = newLayout(job, own, outlines); err != nil {
+		return c, err
+	}
+	e.byRank = make([]*Peer, len(outlines))
+	for _, p := range e.layout.Peers {
+		e.byRank[p.Rank] = p
+		c.FirstLinks = append(c.FirstLinks, p.Links[0].Index)
+	}
+	size := len(e.layout.Links)*probeStride + probeBytes // The end is for flushes.
+	if e.probeMemory, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON); err != nil {
+		return c, fmt.Errorf("mapping %d bytes to test the links: %w", size, limits.Explain(err))
+	}
+	e.regions = slices.Clone(regions)
+	e.layout.Regions = append(slices.Clone(regions), transport.Region{Addr: mem.Of(e.probeMemory), Bytes: int64(size)})
+	device, err := driver.Open(e.layout)
+	if err != nil {
+		return c, err
+	}
+	e.device = device
+	c.Device, err = device.Card()
+	return c, err
+}
+
+func (e *endpoint) join(ctx context.Context, cards [][]byte) error {
+	var details [][]byte
+	for _, p := range e.layout.Peers {
+		c, err := parseCard(cards[p.Rank], p.RemoteIndex)
+		if err != nil {
+			return fmt.Errorf("rank %d described its device wrongly: %w", p.Rank, err)
+		}
+		p.probeOffset = int64(c.FirstLinks[p.RemoteIndex]) * probeStride
+		details = append(details, c.Device)
+	}
+	ctx, cancel := clock.WithTimeout(ctx, Patience(e.layout.Job))
+	defer cancel()
+	return e.device.Join(ctx, details)
+}
+
+// parseCard reads the card of a rank whose peer number index is this rank.
+func parseCard(data []byte, index int) (card, error) {
+	var c card
+	if err := json.Unmarshal(data, &c); err != nil {
+		return c, err
+	}
+	if index >= len(c.FirstLinks) || c.FirstLinks[index] < 0 || c.FirstLinks[index] >= transport.MaxPeers*transport.MaxRails {
+		return c, fmt.Errorf("it has no link for its peer number %d", index)
+	}
+	return c, nil
+}
+
+// Patience is how long set-up waits for a link. It is less than the job's
+// timeout, so that the other ranks are still listening when the cause is known.
+func Patience(job transport.Job) time.Duration {
+	return min(job.Timeout/2, time.Minute)
+}
+
+// Agree returns an error on every rank if any rank passes one.
+func Agree(ctx context.Context, job transport.Job, local error) error {
+	ctx, cancel := clock.WithTimeout(ctx, job.Timeout)
+	defer cancel()
+	return job.Group.Agree(ctx, local)
+}
+
+// Exchange returns every rank's value as JSON, unless any rank passes an error.
+func Exchange(ctx context.Context, job transport.Job, value any, local error) ([][]byte, error) {
+	var data []byte
+	if local == nil {
+		data, local = json.Marshal(value)
+	}
+	if err := Agree(ctx, job, local); err != nil {
+		return nil, err
+	}
+	ctx, cancel := clock.WithTimeout(ctx, job.Timeout)
+	defer cancel()
+	return job.Group.AllGather(ctx, data)
+}

@@ -1,0 +1,167 @@
+// Package diagnosis finds why a round has stalled. It takes what every rank has
+// sent, received and is waiting for, and gives one verdict, which names the cause
+// and no rank that is itself only waiting.
+//
+// It does no I/O and reads no clock: equal evidence gives an equal verdict.
+package diagnosis
+
+import (
+	"iter"
+	"math/bits"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+)
+
+// Evidence is all that is known of a group at one roll call.
+type Evidence struct {
+	Topology *round.Topology
+	// Witnesses has an entry for each rank.
+	Witnesses []Witness
+}
+
+// Presence says whether a rank took part in the roll call.
+type Presence int
+
+// The states of a witness.
+const (
+	Answered Presence = iota
+	// Silent: its connections stand, but it has not answered.
+	Silent
+	// Closed: it has closed the group.
+	Closed
+	// Dead: its process ended or its connection broke.
+	Dead
+	// Lost: the group goes on without it, so it is neither missed nor heard.
+	Lost
+)
+
+// Witness is one rank. If it is Closed or Dead, its testimony is the last that it
+// gave, if any. That of a Silent rank is ignored.
+type Witness struct {
+	Presence Presence
+	Testimony
+}
+
+// Testimony is what a rank says of itself.
+type Testimony struct {
+	// Wait is its latest wait that was long or failed.
+	Wait *Wait `json:",omitempty"`
+	// Timeout is the deadline of its waits.
+	Timeout time.Duration
+
+	// Unsent is the first round whose messages it has not released to its links.
+	// Held has the ranks of its node whose letters that round is kept back for.
+	// Both mean nothing in a group on one node.
+	Unsent layout.Round
+	Held   Set `json:",omitempty"`
+	// Unheard lists its links that owe it a message of a round before Unsent.
+	Unheard []Debt `json:",omitempty"`
+	// Network is the first failure that its transport has reported.
+	Network string `json:",omitempty"`
+
+	// Call names the collective call that it is in, if that is not a round.
+	Call string `json:",omitempty"`
+	// Device is the failure of its device.
+	Device string `json:",omitempty"`
+}
+
+// Debt is the first round whose message has not arrived from a rank.
+type Debt struct {
+	Rank  int
+	Round layout.Round
+}
+
+// Step places a wait in the order of a group's work.
+type Step struct {
+	Round layout.Round
+	Kind  layout.Kind
+	Scope layout.Scope
+}
+
+// before reports whether s comes before another step. Rounds wrap.
+func (s Step) before(other Step) bool {
+	if s.Round != other.Round {
+		return earlier(s.Round, other.Round)
+	}
+	return stage(s.Scope) < stage(other.Scope)
+}
+
+func earlier(a, b layout.Round) bool { return int32(a-b) < 0 }
+
+// stage orders the waits of one round.
+func stage(scope layout.Scope) int {
+	switch scope {
+	case layout.ScopeNode:
+		return 0
+	case layout.ScopeAll:
+		return 1
+	}
+	return 2
+}
+
+// Wait is one wait of one rank.
+type Wait struct {
+	Step
+	State State
+	// Missing has the ranks whose mail it lacked when it last looked.
+	Missing Set
+	// Overdue is set if it counts as Expired but goes on, so that a group which
+	// shrinks can strike the culprit off.
+	Overdue bool `json:",omitempty"`
+}
+
+// State says how a wait stands.
+type State int
+
+// The states of a wait. From Cancelled on, its rank will send nothing more.
+const (
+	// Waiting: it goes on, and may yet succeed.
+	Waiting State = iota
+	// Passed: it got its mail in the end.
+	Passed
+	// Cancelled: its caller gave up.
+	Cancelled
+	// Expired: it reached its deadline.
+	Expired
+	// Hopeless: it was ended because another rank will send nothing more.
+	Hopeless
+)
+
+// Set has a bit for each rank, as the sets on a layout.Board do. Words beyond its
+// end count as zero.
+type Set []uint32
+
+// SetOf returns the set of the given ranks.
+func SetOf(ranks ...int) Set {
+	var s Set
+	for _, rank := range ranks {
+		s.Add(rank)
+	}
+	return s
+}
+
+// Add puts a rank into the set.
+func (s *Set) Add(rank int) {
+	for len(*s) <= rank/32 {
+		*s = append(*s, 0)
+	}
+	(*s)[rank/32] |= 1 << (rank % 32)
+}
+
+// Has reports whether a rank is in the set.
+func (s Set) Has(rank int) bool { return rank/32 < len(s) && s[rank/32]>>(rank%32)&1 != 0 }
+
+// Below yields the ranks of the set that are below size, in ascending order.
+func (s Set) Below(size int) iter.Seq[int] {
+	return func(yield func(int) bool) {
+		for i, word := range s {
+			for ; word != 0; word &= word - 1 {
+				if rank := 32*i + bits.TrailingZeros32(word); rank >= size || !yield(rank) {
+					return
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,146 @@
+package diagnosis
+
+import (
+	"math"
+	"reflect"
+	"slices"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+)
+
+// The cases stall in round r, after which rounds wrap. Ranks 0 and 1 are one node
+// and ranks 2 and 3 another, so the links join 0 with 2 and 1 with 3.
+const r, next layout.Round = math.MaxUint32, 0
+
+const node, all, settled = layout.ScopeNode, layout.ScopeAll, layout.ScopeSettled
+
+// running is a rank that has sent the rounds before unsent, and is in no wait.
+func running(unsent layout.Round) Witness {
+	return Witness{Testimony: Testimony{Timeout: time.Minute, Unsent: unsent}}
+}
+
+// waiting is a rank in a wait, which has sent all that comes before that.
+func waiting(n layout.Round, scope layout.Scope, missing ...int) Witness {
+	w := running(n + 1)
+	if scope == node {
+		w.Unsent, w.Held = n, SetOf(missing...)
+	}
+	w.Wait = &Wait{Step: Step{n, layout.KindCombine, scope}, Missing: SetOf(missing...)}
+	return w
+}
+
+func (w Witness) ended(s State) Witness {
+	if w.Wait.State = s; s == Passed {
+		w.Wait.Missing, w.Held, w.Unsent = nil, nil, w.Wait.Round+1
+	}
+	return w
+}
+
+func (w Witness) is(p Presence) Witness { w.Presence = p; return w }
+
+func (w Witness) holding(ranks ...int) Witness { w.Held = SetOf(ranks...); return w }
+
+func (w Witness) owed(rank int) Witness { w.Unheard = []Debt{{rank, r}}; return w }
+
+func (w Witness) in(call string) Witness { w.Call = call; return w }
+
+func TestJudge(t *testing.T) {
+	silent, dead, left := Witness{Presence: Silent}, Witness{Presence: Dead}, Witness{Presence: Closed}
+	faulty := running(r)
+	faulty.Device = "an illegal address"
+	// behind has rank 3 hold up its node, whose relays hold up the other.
+	behind := func(third Witness) []Witness {
+		return []Witness{waiting(r, all, 2, 3).owed(2), waiting(r, all, 2, 3).owed(3).ended(Expired), waiting(r, node, 3), third}
+	}
+	for name, c := range map[string]struct {
+		witnesses []Witness
+		cause     Cause
+		ranks     []int
+	}{
+		"nothing":                       {[]Witness{running(r), running(next).holding(0), silent, left}, "", nil},
+		"absent behind a relay":         {behind(running(r)), CauseAbsent, []int{3}},
+		"frozen behind a relay":         {behind(silent), CauseFrozen, []int{3}},
+		"frozen after an old testimony": {behind(running(next).is(Silent)), CauseFrozen, []int{3}},
+		"dead behind a relay":           {behind(dead), CauseDead, []int{3}},
+		"dead while it waited":          {behind(waiting(r-1, all, 0).is(Dead)), CauseDead, []int{3}},
+		"closed behind a relay":         {behind(left), CauseClosed, []int{3}},
+		"in another call":               {behind(running(r).in("an allocation")), CauseMismatch, []int{3}},
+		"without a device":              {behind(faulty), CauseDevice, []int{3}},
+		"behind a relay that is in no wait": {
+			[]Witness{waiting(r, all, 2, 3).owed(2), running(next), running(r).holding(3), running(r)}, CauseAbsent, []int{3},
+		},
+		"two absent": {
+			[]Witness{running(r), waiting(r, node, 0), waiting(r, node, 3), running(r)}, CauseAbsent, []int{0, 3},
+		},
+		"an absent relay takes no message in": {
+			[]Witness{waiting(r, all, 3), waiting(r, all, 3).owed(3), waiting(r, all, 1, 3), running(r)}, CauseAbsent, []int{3},
+		},
+		"a relay that froze after its send": {
+			[]Witness{waiting(next, all, 2, 3), waiting(next, all, 2, 3), waiting(r, all, 1), silent}, CauseFrozen, []int{3},
+		},
+		"a cut link, with ranks a round later": {
+			[]Witness{waiting(next, all, 2, 3), waiting(next, all, 2, 3), waiting(r, all, 1), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
+		},
+		"a cut link, with a rank that is not yet due": {
+			[]Witness{waiting(next, all, 1, 2, 3), running(next), waiting(r, all, 1), running(next).owed(1)}, CauseLink, []int{1, 3},
+		},
+		"a cut link whose sender has finished and closed": {
+			[]Witness{running(next).is(Closed), running(next).is(Closed), waiting(r, all, 1), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
+		},
+		"a cut link, and a frozen rank that nobody needs": {
+			[]Witness{silent, running(next), waiting(r, all, 1), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
+		},
+		"a victim that has exited": {
+			[]Witness{waiting(r, all, 2, 3), waiting(r, all, 2, 3), waiting(r, node, 3).ended(Expired).is(Dead), running(r)}, CauseAbsent, []int{3},
+		},
+		"one that gave up and exited": {
+			[]Witness{waiting(r, all, 2, 3), waiting(r, all, 2, 3), waiting(r, node, 3).ended(Cancelled).is(Dead), running(r)}, CauseCancelled, []int{2},
+		},
+		"one that came just after the deadline": {
+			[]Witness{waiting(r, all, 2, 3).ended(Expired), running(next), waiting(r, node, 3).ended(Passed), running(next)}, CauseAbsent, []int{3},
+		},
+		"one that came before the report": {
+			[]Witness{waiting(r, all).ended(Expired), running(next), running(next), running(next)}, CauseAbsent, nil,
+		},
+		"a shared buffer whose user waits for a link": {
+			[]Witness{running(next), running(next), waiting(r, settled, 3), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
+		},
+	} {
+		v := Judge(Evidence{round.NewTopology([]int{0, 0, 1, 1}), c.witnesses})
+		if v.Cause != c.cause || !slices.Equal(v.Ranks, c.ranks) || v.Timeout != time.Minute {
+			t.Errorf("%s: got %+v, want %q of the ranks %v", name, v, c.cause, c.ranks)
+		}
+		if c.cause != "" && c.cause != CauseDead && v.Round != r {
+			t.Errorf("%s: got round %d, want %d", name, v.Round, r)
+		}
+	}
+}
+
+// Testimony comes from other processes, and is taken at different moments.
+func TestAnyEvidenceHasOneVerdict(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		nodes := rapid.SampledFrom([][]int{{0}, {0, 0, 0}, {0, 1, 0, 1}, {0, 0, 0, 1, 2}}).Draw(t, "nodes")
+		upTo := func(n int) int { return rapid.IntRange(0, n).Draw(t, "") }
+		e := Evidence{Topology: round.NewTopology(nodes)}
+		for range nodes {
+			w := running(r + layout.Round(upTo(2))).is(Presence(upTo(8) % 5 % 4)).owed(upTo(6))
+			if upTo(2) > 0 {
+				w.Wait = &Wait{Step{r + layout.Round(upTo(2)), layout.Kind(upTo(4)), layout.Scope(upTo(3))}, State(upTo(4)), Set{uint32(upTo(255))}, false}
+			}
+			e.Witnesses = append(e.Witnesses, w)
+		}
+		before, v := slices.Clone(e.Witnesses), Judge(e)
+		if again := Judge(e); !reflect.DeepEqual(v, again) || !reflect.DeepEqual(before, e.Witnesses) {
+			t.Fatalf("got %+v and then %+v, or the evidence changed", v, again)
+		}
+		needed := slices.ContainsFunc(e.Witnesses, func(w Witness) bool { return w.Presence == Answered && w.stopped() })
+		if needed && v.Cause == "" || len(v.Ranks) > 0 && slices.Max(v.Ranks) >= len(nodes) {
+			t.Fatalf("got %+v", v)
+		}
+	})
+}

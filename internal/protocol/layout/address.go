@@ -1,0 +1,54 @@
+package layout
+
+import "github.com/shunter-ep/shunter/internal/sys/mem"
+
+// The addresses in this file have twins in the kernels' address.cuh.
+
+// ParcelOf returns the box in which this node holds a source's tokens, and
+// the layout of its entries.
+func (g *Group) ParcelOf(c *Call, source *Peer, r Round) (mem.Addr, *Entry) {
+	if source.Lane < 0 {
+		return g.Slot(source, r), &c.Geometry.Near
+	}
+	return g.Wire(source, r).Add(int64(source.Lane) * c.Geometry.BoxBytes), &c.Geometry.Far
+}
+
+// ParcelFor returns the box in which this rank packs its tokens for a node,
+// and the layout of its entries.
+func (g *Group) ParcelFor(c *Call, node int32, r Round) (mem.Addr, *Entry) {
+	self := g.Peers.At(int(g.Rank))
+	if node == g.Node {
+		return g.Slot(self, r), &c.Geometry.Near
+	}
+	return g.Wire(self, r).Add(c.Geometry.OutAt + Other(node, g.Node)*c.Geometry.BoxBytes), &c.Geometry.Far
+}
+
+// BlockOf returns the block in which this node collects a source's rows.
+func (g *Group) BlockOf(c *Call, source *Peer, r Round) mem.Addr {
+	if source.Lane < 0 {
+		return g.Slot(source, r)
+	}
+	base := g.Slot(source, r)
+	if c.Geometry.LanesOnWire != 0 {
+		base = g.Wire(source, r)
+	}
+	return base.Add(c.Geometry.LanesAt + int64(source.Lane)*c.Geometry.BlockBytes())
+}
+
+// BlockBytes returns the size of a block.
+func (g *Geometry) BlockBytes() int64 { return int64(g.BlockRows) * int64(g.ReturnStride) }
+
+// RingRow returns the row at a position in a ring of that many rows.
+func (g *Geometry) RingRow(ring mem.Addr, position uint32, rows int32) mem.Addr {
+	return ring.Add(int64(position%uint32(rows)) * int64(g.ReturnStride))
+}
+
+// EntryAt returns entry i of the parcel in a box.
+func (g *Geometry) EntryAt(box mem.Addr, e *Entry, i int) mem.Addr {
+	return box.Add(int64(g.EntriesAt) + int64(i)*int64(e.Stride))
+}
+
+// Row returns the address of the first scale word of a row.
+func (s *Scales) Row(row, localExpert int) mem.Ptr[uint32] {
+	return s.Words.Add(row*int(s.RowStride) + localExpert*int(s.ExpertStride))
+}

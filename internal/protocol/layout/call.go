@@ -1,0 +1,224 @@
+package layout
+
+import "github.com/shunter-ep/shunter/internal/sys/mem"
+
+// Parcel heads the tokens that one source has for one node in one wave. The
+// source's counts lie before it, and an entry per token follows.
+type Parcel struct {
+	// First counts the tokens of earlier waves.
+	First, Entries int32
+}
+
+// Record leads the routing that travels with a token. Arrays with an element
+// per choice follow it, in the order of the caller's ids.
+type Record = Relayed
+
+// Entry gives the offsets of a token's parts in a parcel. The row is first.
+type Entry struct {
+	Stride                             int32
+	ScalesAt, RecordAt                 int32
+	PlacesAt, RowsAt, WeightsAt, IDsAt int32
+	// Bytes is the stride without its padding.
+	Bytes int32
+}
+
+// Geometry lays out the inside of a slot for one call.
+type Geometry struct {
+	// The wire part has a box for each message that comes in, from offset 0,
+	// and one for each that goes out, from OutAt.
+	BoxBytes, OutAt int64
+
+	// ParcelAt and EntriesAt are offsets in a box, or in the node's part.
+	ParcelAt, EntriesAt int32
+	// Near describes the tokens that stay in the node, and Far the others.
+	Near, Far Entry
+
+	// A block collects the rows that one source gets back on one node. It is a
+	// ring of BlockRows rows, which is as many as a wave can have. The source's
+	// own block is at offset 0; those of lanes follow from LanesAt, in the wire
+	// part if LanesOnWire is set.
+	BlockRows, ReturnStride, SideAt int32
+	LanesOnWire                     int32
+	LanesAt                         int64
+	// Lanes is the number that there is room for.
+	Lanes int32
+	_     int32
+}
+
+// Scales locates the scale words of rows. Strides count words.
+type Scales struct {
+	Words                   mem.Ptr[uint32]
+	RowStride, ColumnStride int64
+	// ExpertStride is added once for each earlier local expert.
+	ExpertStride int64
+}
+
+// Options are the choices that a rank makes for itself in a call.
+type Options uint32
+
+// The options of a rank.
+const (
+	// InPlace reads this rank's own rows from the input, not from its slot.
+	InPlace Options = 1 << iota
+	// KeepWeights leaves the weights of other ranks' choices as they are.
+	KeepWeights
+	// ZeroPadding clears the rows between aligned experts.
+	ZeroPadding
+	// OwnSide returns only the side values of this rank's own choices.
+	OwnSide
+)
+
+// If returns o if on is true, and otherwise no option.
+func (o Options) If(on bool) Options {
+	if on {
+		return o
+	}
+	return 0
+}
+
+// Tallies are the optional outputs that follow from a dispatch's counts.
+type Tallies struct {
+	// Counts gets the rows of each local expert, and Running adds them up.
+	Counts, Running mem.Ptr[int32]
+	// ExpertEnds gets the row after each local expert's last. By rank, where
+	// experts have no rows of their own, that includes the alignment.
+	ExpertEnds mem.Ptr[int32]
+	// SourceEnds gets the arrivals up to and including each source, SourceStride
+	// words apart.
+	SourceEnds   mem.Ptr[int32]
+	SourceStride int64
+	// Spans gets, by local expert and then by source, the first row within the
+	// expert in the high half and the number of rows in the low half.
+	Spans mem.Ptr[int64]
+}
+
+// Biases is the most rows that a sum can start from.
+const Biases = 2
+
+// Call holds all that the steps of one call need. A null address stands for an
+// input or output that the caller left out.
+type Call struct {
+	// Letter is completed by the device, with the plan's name and fault.
+	Letter   Letter
+	Geometry Geometry
+	Plan     Plan
+	// Serial counts this rank's calls from 1, so that a report can say which has failed.
+	Serial  uint64
+	Options Options
+	Ticket  int32
+	Waves   int32
+	// Hidden is the number of values in a row that is cast or summed.
+	Hidden int32
+
+	// A route reads IDs, Mask or both, and optional MaskCounts for the experts. A combine
+	// may have IDs too, and leaves out the choices that are -1 there.
+	IDs        mem.Ptr[int64]
+	Mask       mem.Ptr[uint8]
+	MaskCounts mem.Ptr[int32]
+
+	In, Out             mem.Addr
+	InScales, OutScales Scales
+	// Weights has a value per (token, choice) at the home. RowWeights has one
+	// per row by expert, or one per (row, choice) by rank: a dispatch writes it
+	// and a combine reads it.
+	Weights, RowWeights mem.Ptr[float32]
+	OutIDs              mem.Ptr[int64]
+	// Origins gets each row's token index at its source.
+	Origins mem.Ptr[int32]
+	Tallies Tallies
+	Biases  [Biases]mem.Addr
+	// InSide is shaped as RowWeights, and OutSide as Weights.
+	InSide, OutSide mem.Ptr[float32]
+	// Waited gets, added by rank, the nanoseconds for which its letter was awaited.
+	Waited mem.Ptr[int64]
+	// SharedBases has the address of the shared buffer of each rank of the node.
+	SharedBases mem.Ptr[mem.Addr]
+	// Addends, if not 0, has a sum write each of its outermost terms to a row of its own:
+	// that many times the tokens' rows, with zeros where a token has fewer.
+	Addends int32
+	_       int32
+}
+
+// Terms returns the part of the call that all ranks share.
+func (c *Call) Terms() *Terms { return &c.Letter.Header.Terms }
+
+// SideBytes returns the size of the side values beside a returned row.
+func (c *Call) SideBytes() int32 {
+	if c.Terms().Has(Sided) {
+		return 4 * c.Terms().TopK
+	}
+	return 0
+}
+
+// WaveRange returns the tokens of a wave that a rank with the plan's number of
+// tokens has, from first up to but not including end.
+func (c *Call) WaveRange(wave int32) (first, end int) {
+	size, tokens := int(c.Terms().WaveTokens), int(c.Plan.Tokens)
+	return min(int(wave)*size, tokens), min(int(wave+1)*size, tokens)
+}
+
+// Op is what a step does before it signals.
+type Op int32
+
+// The operations of a step.
+const (
+	// OpNone only signals.
+	OpNone Op = iota
+	// OpRoute makes the home's part of a plan from ids or a mask.
+	OpRoute
+	// OpPack fans tokens out into this rank's parcels.
+	OpPack
+	// OpDeliver fans tokens out from the node's parcels into the output.
+	OpDeliver
+	// OpReturn moves the experts' rows to the blocks of homes and relays.
+	OpReturn
+	// OpRelay sums the blocks of this rank's lanes.
+	OpRelay
+	// OpSum sums what came back into the output.
+	OpSum
+	// OpWait is the only step that depends on another rank.
+	OpWait
+	// OpClaim precedes a return in a group that shrinks, and keeps a masked rank
+	// from writing. It leaves no stamp.
+	OpClaim
+)
+
+// Signals say whom a step tells that it is complete.
+type Signals uint32
+
+// The signals of a step, in the order in which they are given.
+const (
+	// SignalNode takes the next round and posts the letter within the node.
+	SignalNode Signals = 1 << iota
+	// SignalLinks hands the round's waybills to the proxy.
+	SignalLinks
+	// SignalSettled tells the node that this rank is done with shared buffers.
+	SignalSettled
+)
+
+// Step is one entry of the fixed list that a call turns into.
+type Step struct {
+	Op      Op
+	Signals Signals
+	Scope   Scope
+	Wave    int32
+	// Last marks the call's last wait, which spoils the outputs after a failure.
+	Last int32
+}
+
+// Survey is the one argument of the kernel that counts where ids lead, without
+// making a plan. Ids that are out of range lead nowhere.
+type Survey struct {
+	Tokens, TopK, Experts, Ranks int32
+	// GroupRanks is the number of consecutive ranks in a group.
+	GroupRanks int64
+	IDs        mem.Ptr[int64]
+	// Mask gets a byte per token and rank: 1 if the token goes there.
+	Mask mem.Ptr[uint8]
+	// RankCounts and GroupCounts, which may be null, count tokens. ExpertCounts
+	// counts choices.
+	RankCounts, GroupCounts, ExpertCounts mem.Ptr[int32]
+}
+
+// Groups returns the number of groups of ranks.
+func (s *Survey) Groups() int { return int((int64(s.Ranks) + s.GroupRanks - 1) / s.GroupRanks) }

@@ -1,0 +1,143 @@
+package layout
+
+import "github.com/shunter-ep/shunter/internal/sys/mem"
+
+// Group is one rank's view of its group. A graph keeps the one with which it was
+// captured, so all that a kernel reads of it is fixed at set-up. What a recovery
+// changes lies behind the pointers.
+type Group struct {
+	Rank, Ranks int32
+	Node, Nodes int32
+	// NodeSize counts the ranks of this rank's node, the lost ones too.
+	NodeSize int32
+	// LinkCount counts this rank's links, and LaneCount the ranks that it relays
+	// for. These two are for the host; kernels find them in the State.
+	LinkCount, LaneCount int32
+	// LinkRoom bounds both, whichever ranks are lost.
+	LinkRoom int32
+	// Shrinks is set if the host may strike ranks off the roster during a round.
+	Shrinks int32
+	// Gated is set when a stream wait that the host opens precedes each wait.
+	Gated     int32
+	TimeoutNs int64
+	// PlanPrefix has the bits above Named in the name of every plan that this group makes. It
+	// differs from group to group, so no two groups' plans pass for the same.
+	PlanPrefix uint64
+	// SlotBytes and WireBytes are the sizes of one slot's two parts: what the
+	// ranks of a node exchange, and what the network reads and writes.
+	SlotBytes, WireBytes int64
+
+	Peers   mem.Ptr[Peer]   // by rank
+	Members mem.Ptr[int32]  // the ranks of this node, ascending
+	Links   mem.Ptr[Link]   // ascending by rank
+	Windows mem.Ptr[Window] // by index in the node; written by a wait
+	State   mem.Ptr[State]
+	// Recorder is set by a device for its own use.
+	Recorder mem.Ptr[Recorder]
+
+	Board    mem.Ptr[Board]
+	LinkMail mem.Ptr[Mail]    // by link, then slot
+	Waybills mem.Ptr[Waybill] // by link, then slot
+	Counts   mem.Ptr[int32]   // rows per local expert, after a count
+}
+
+// Peer says where this rank finds another rank's tokens, or its own. That of a
+// lost rank has no slots, and the board's bin for its mail.
+type Peer struct {
+	// Slots and Wire are the first slot of Via.
+	Slots, Wire mem.Addr
+	// Mail is where the peer's letters appear, by slot. Post is where this
+	// rank puts its own for a peer of its node.
+	Mail, Post mem.Ptr[Mail]
+	// LinkMail is as in the Group of a peer of this node.
+	LinkMail mem.Ptr[Mail]
+	Node     int32
+	// Local is the peer's index in its node.
+	Local int32
+	// Via is the rank of this node that holds the peer's tokens: the peer
+	// itself, or its relay.
+	Via int32
+	// Lane is the peer's index among the ranks that Via relays for, or -1.
+	Lane int32
+}
+
+// Link is a rank of another node with which this rank exchanges one message in
+// every round, whatever the call, because one of the two relays for the other, or may.
+type Link struct {
+	Rank, Node int32
+	// Lane is the other rank's lane here, or -1 if this rank cannot be its relay.
+	Lane int32
+	// MyLane is this rank's lane there, or -1 if the other cannot be its relay.
+	MyLane int32
+}
+
+// Window is where a rank of this node keeps a call's rows in a shared buffer.
+type Window struct {
+	Rows, Scales mem.Addr
+}
+
+// Tickets is the number of calls whose progress the device can keep apart.
+const Tickets = 64
+
+// Counters is the number of words over which a count of bytes is spread.
+const Counters = 128
+
+// State is a rank's private words on the device. They live there because the
+// replay of a graph runs no host code.
+type State struct {
+	// Next is the round of the next send.
+	Next Round
+	// Broken is set by the first failure that is not a refusal.
+	Broken uint32
+	// These two are as in the host's Group.
+	LinkCount, LaneCount int32
+	// Roster is the board's, as the latest wait found it.
+	Roster Roster
+	// PeerBytes counts what this rank has read from or written to the memory
+	// of other ranks of its node. Blocks add to different counters, so as not to queue.
+	PeerBytes [Counters]uint64
+	Tickets   [Tickets]Ticket
+	// Writers are by the slot that each was writing to.
+	Writers [Slots]Writer
+}
+
+// Moved returns the sum of PeerBytes.
+func (s *State) Moved() (bytes int64) {
+	for _, part := range s.PeerBytes {
+		bytes += int64(part)
+	}
+	return bytes
+}
+
+// Ticket carries a call's progress from its send half to its receive half.
+type Ticket struct {
+	// Rounds holds the rounds of the two latest waves, by the wave's parity.
+	Rounds [2]Round
+	// Stopped is set when the call has failed. Its later steps then move
+	// nothing and use no round.
+	Stopped uint32
+	// Finished counts the blocks of a kernel that have ended.
+	Finished uint32
+	// Taken counts the items of a kernel that its warps have begun.
+	Taken uint32
+	// Changed has the complement of the first choice whose id a combine has found changed, or 0.
+	Changed uint32
+}
+
+// Slot returns the address of the part of a peer's slot that its node shares.
+func (g *Group) Slot(p *Peer, r Round) mem.Addr {
+	return p.Slots.Add(int64(r.Slot()) * g.SlotBytes)
+}
+
+// Wire returns the address of the part of a peer's slot that faces the network.
+func (g *Group) Wire(p *Peer, r Round) mem.Addr {
+	return p.Wire.Add(int64(r.Slot()) * g.WireBytes)
+}
+
+// Other returns the index of a node among the nodes other than from.
+func Other(node, from int32) int64 {
+	if node > from {
+		return int64(node - 1)
+	}
+	return int64(node)
+}

@@ -1,0 +1,204 @@
+package monitor
+
+import (
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+)
+
+// In a group that shrinks, a rank that would break a round is masked instead. Any rank
+// may mask one that has left of its own accord. One that is late, silent or dead may be
+// going on beyond a partition, so only a coordinator masks it, and only with a quorum.
+
+const (
+	// catchUpTime is how long after a mask no rank is masked for lateness. One that was
+	// waiting for the culprit is as overdue in the next round, through no fault of its
+	// own. It must leave room for two verdicts within VerdictTime.
+	catchUpTime = 2 * time.Second
+	// QuorumTime bounds Host.CheckQuorum. With longestPoll it must fit into VerdictTime.
+	QuorumTime = time.Second
+)
+
+func (m *Machine) masked(rank int) bool { return m.Shrink && m.host.Masked(rank) }
+
+// followMasks applies those of all ranks, and reports whether more is likely to happen soon.
+func (m *Machine) followMasks() (unsettled bool) {
+	// The device may be the first to learn that a rank of the node has masked this one.
+	if atomic.LoadUint32(&m.board().Roster.Alone) != 0 && !m.masked(m.rank) {
+		m.host.Mask(m.rank)
+	}
+	var highest Readiness
+	for rank := range m.size {
+		p := m.gossip.Peer(rank)
+		if p.Masked && !m.masked(rank) {
+			m.host.Mask(rank)
+			m.maskedAt = m.now
+		}
+		if m.masked(rank) {
+			unsettled = true
+		} else if p.State != Lost {
+			unsettled, highest = unsettled || p.gone(), max(highest, p.Readiness)
+		}
+	}
+	return m.answerReadiness(highest) || unsettled
+}
+
+// publishMask tells all ranks of a verdict that masks some.
+func (m *Machine) publishMask(v *diagnosis.Verdict, ranks ...int) {
+	news := false
+	for _, rank := range ranks {
+		news = m.gossip.PublishMask(rank, v) || news
+	}
+	if news {
+		m.host.WarnOfLoss(v)
+	}
+}
+
+// neededAndGone returns the ranks in a state that a long wait needs, as senders or as
+// relays, once their last messages have had time to arrive.
+func (m *Machine) neededAndGone(wait diagnosis.Wait, state PeerState) (ranks []int) {
+	if wait.State != diagnosis.Waiting || !m.follows(wait) {
+		return nil
+	}
+	for missed := range wait.Missing.Below(m.size) {
+		for _, rank := range [...]int{missed, int(m.Tables.Peers.At(missed).Via)} {
+			if m.peer(rank).State == state && (!m.remote(rank) || m.now-m.since >= remoteGrace) && !slices.Contains(ranks, rank) {
+				ranks = append(ranks, rank)
+			}
+		}
+	}
+	return ranks
+}
+
+// maskClosed masks the ranks that a long wait needs and that have left. Some ranks may be
+// waiting for one that only this rank's caller has masked, so they are told of it.
+func (m *Machine) maskClosed(wait diagnosis.Wait) {
+	for rank := range m.size {
+		if m.masked(rank) && !m.gossip.Peer(rank).Masked {
+			m.publishMask(&diagnosis.Verdict{Cause: diagnosis.CauseMasked, Ranks: []int{rank}, Step: wait.Step}, rank)
+		}
+	}
+	for _, rank := range m.neededAndGone(wait, Closed) {
+		m.publishMask(&diagnosis.Verdict{Cause: diagnosis.CauseClosed, Ranks: []int{rank}, Step: wait.Step}, rank)
+	}
+}
+
+// overdue reports whether a wait goes on past its deadline, so that a mask can end it.
+func (m *Machine) overdue(wait diagnosis.Wait) bool {
+	return m.Shrink && wait.State == diagnosis.Waiting && m.follows(wait) && m.now-m.since+layout.StallNs >= m.Timeout
+}
+
+// needsMask reports whether it is time to ask the coordinator for a mask, again.
+func (m *Machine) needsMask(wait diagnosis.Wait) bool {
+	interval := briefPoll
+	if m.explained {
+		// This side had no quorum, which it may get if a rank wakes.
+		interval = longestTick
+	}
+	age := m.now - m.opened
+	return m.overdue(wait) && age >= briefPoll || (m.answered == 0 || age >= interval) && m.neededAndGone(wait, Dead) != nil
+}
+
+// maskDead is the coordinator's, and needs no deadline to have passed. Without a quorum
+// the dead count as cut off, and the waits go on until their deadline.
+func (m *Machine) maskDead(r *result) {
+	v := &diagnosis.Verdict{Cause: diagnosis.CauseDead, Ranks: r.dead, Step: r.verdict.Step, Timeout: r.verdict.Timeout}
+	m.maskWithQuorum(r.poll, v, v.Ranks, func() {
+		if r.final {
+			m.gossip.PublishVerdict(v)
+			return
+		}
+		v.Cause = diagnosis.CauseFrozen
+		m.report(r.poll, v)
+	})
+}
+
+// maskCulprits is the coordinator's, once a wait has failed or is overdue. It breaks the
+// group if that cannot go on.
+func (m *Machine) maskCulprits(r *result) {
+	v := &r.verdict
+	switch {
+	case r.failed:
+		// A call that cannot do without a rank has failed, most likely for a mask.
+		for rank := range m.size {
+			if reason := m.gossip.MaskReason(rank); reason != nil {
+				step := v.Step
+				*v = *reason
+				v.Step = step
+				break
+			}
+		}
+		m.gossip.PublishVerdict(v)
+	case m.maskedAt != 0 && m.now-m.maskedAt < catchUpTime:
+		m.gossip.PublishFinding(Finding{Poll: r.poll})
+	case v.Cause == diagnosis.CauseMismatch:
+		m.gossip.PublishVerdict(v)
+	case v.Cause == diagnosis.CauseLink:
+		m.maskWithQuorum(r.poll, v, v.Ranks[:1], func() { m.gossip.PublishVerdict(v) })
+	default:
+		m.maskWithQuorum(r.poll, v, v.Ranks, func() { m.gossip.PublishVerdict(v) })
+	}
+}
+
+// maskWithQuorum masks the culprits and ends a poll, if the ranks that have answered it
+// may go on without them.
+func (m *Machine) maskWithQuorum(poll uint64, v *diagnosis.Verdict, culprits []int, otherwise func()) {
+	var side, leaving []int
+	for rank := range m.size {
+		switch p := m.gossip.Peer(rank); {
+		case p.Poll < poll || p.gone():
+		case slices.Contains(culprits, rank) || m.masked(rank):
+			leaving = append(leaving, rank)
+		default:
+			side = append(side, rank)
+		}
+	}
+	m.checkingQuorum = true
+	m.host.CheckQuorum(side, leaving, func(ok bool) {
+		switch m.checkingQuorum = false; {
+		case m.failed || m.gossip.Peer(m.rank).Masked || m.concluded >= poll:
+			// This rank stood still for so long that another has concluded the poll.
+		case ok:
+			m.publishMask(v, culprits...)
+			m.gossip.PublishFinding(Finding{Poll: poll})
+		default:
+			otherwise()
+		}
+	})
+}
+
+// maskSelf is for a rank whose caller has given up, or whose device has failed.
+func (m *Machine) maskSelf(wait diagnosis.Wait) {
+	v := diagnosis.Verdict{Cause: diagnosis.CauseCancelled, Ranks: []int{m.rank}, Step: wait.Step}
+	if m.device != "" {
+		v.Cause, v.Detail = diagnosis.CauseDevice, m.device
+	}
+	m.publishMask(&v, m.rank)
+}
+
+// watchAlone is all that the monitor of a masked rank does. What fails on that rank now
+// is no concern of the others.
+func (m *Machine) watchAlone() {
+	for _, rank := range m.Tables.Members.Slice(int(m.Tables.NodeSize)) {
+		if p := m.gossip.Peer(int(rank)); p.Masked || p.gone() || m.masked(int(rank)) {
+			m.board().Out.Add(int(rank))
+		}
+	}
+	wait, ok := LatestWait(m.Tables)
+	failed := ok && wait.State >= diagnosis.Expired
+	if !failed && len(m.requests) == 0 {
+		return
+	}
+	// Only its own caller may know of the mask.
+	v := diagnosis.Verdict{Cause: diagnosis.CauseMasked, Ranks: []int{m.rank}}
+	if reason := m.gossip.MaskReason(m.rank); reason != nil {
+		v = *reason
+	}
+	if m.reply(v); failed {
+		v.Step = wait.Step
+		m.fail(&v)
+	}
+}

@@ -1,0 +1,127 @@
+package monitor
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+)
+
+// The functions here read host memory only, and take no lock, so they work while a call
+// waits and whatever state the device is in.
+
+func (m *Machine) board() *layout.Board { return m.Tables.Board.At(0) }
+
+// status returns what this rank has sent, has received and is waiting for.
+func (m *Machine) status() Status {
+	s := Status{Testimony: diagnosis.Testimony{Timeout: m.Timeout, Device: m.device}}
+	if wait, ok := LatestWait(m.Tables); ok {
+		wait.Missing = slices.Clone(wait.Missing)
+		if wait.State = m.stateOf(wait); m.Shrink {
+			s.Dead = m.neededAndGone(wait, Dead)
+		}
+		if m.overdue(wait) {
+			wait.State, wait.Overdue = diagnosis.Expired, true
+		}
+		s.Wait = &wait
+	}
+	if m.Tables.LinkCount > 0 {
+		s.Unsent, s.Held = m.unsent()
+		s.Unheard = m.debts(s.Unsent)
+	}
+	m.host.Describe(&s.Testimony)
+	return s
+}
+
+// LatestWait returns a rank's wait that failed, or else the latest that was long. Its
+// Missing points into the board.
+func LatestWait(tables *layout.Group) (_ diagnosis.Wait, ok bool) {
+	board := tables.Board.At(0)
+	words, stall := (tables.Ranks+31)/32, &board.Stall
+	waiting := atomic.LoadUint32(&stall.Waiting) != 0
+	if r := &board.Failure; atomic.LoadUint32(&board.Failed) != 0 {
+		wait := diagnosis.Wait{Step: diagnosis.Step{Round: r.Round, Kind: r.Kind, Scope: r.Scope}, State: diagnosis.Expired, Missing: r.Missing[:words]}
+		switch r.Verdict {
+		case layout.VerdictAborted:
+			wait.State = diagnosis.Cancelled
+		case layout.VerdictGone:
+			wait.State = diagnosis.Hopeless
+		}
+		return wait, true
+	}
+	wait := diagnosis.Wait{Step: diagnosis.Step{Round: stall.Round, Kind: stall.Kind, Scope: stall.Scope}, State: diagnosis.Passed}
+	if waiting {
+		wait.State, wait.Missing = diagnosis.Waiting, stall.Missing[:words]
+	}
+	return wait, wait.Kind != 0
+}
+
+// unsent returns the first round that the proxy may not send yet, and the ranks of the
+// node that keep it back, if this rank has come to it.
+func (m *Machine) unsent() (layout.Round, diagnosis.Set) {
+	board, next, rung := m.board(), m.First, false
+	for slot := range layout.Slots {
+		if r, ok := roundOf(&board.Bells[slot], slot); ok && (!rung || int32(r-next) >= 0) {
+			next, rung = r+1, true
+		}
+	}
+	for r := next - 2; r != next; r++ {
+		if m.begun(r) && board.AfterNode[r.Slot()] != 0 {
+			if held := m.missingOnNode(r); held != nil {
+				return r, held
+			}
+		}
+	}
+	// A relay that sums rings its doorbell only after it has waited for its node.
+	if held := m.missingOnNode(next); !held.Has(m.rank) {
+		return next, held
+	}
+	return next, nil
+}
+
+// debts returns the links that owe this rank a message of a round before unsent.
+func (m *Machine) debts(unsent layout.Round) (debts []diagnosis.Debt) {
+	for i, link := range m.Tables.Links.Slice(int(m.Tables.LinkCount)) {
+		// No rank sends a round before it has finished the last but one.
+		for r := unsent - 2; r != unsent; r++ {
+			if m.begun(r) && m.expected(int(link.Rank)) && !reached(m.Tables.LinkMail.Add(i*layout.Slots), r) {
+				debts = append(debts, diagnosis.Debt{Rank: int(link.Rank), Round: r})
+				break
+			}
+		}
+	}
+	return debts
+}
+
+// begun reports whether this rank has rung its doorbell for a round that is at most two
+// behind its latest. For those before the epoch's first round it has not.
+func (m *Machine) begun(r layout.Round) bool {
+	return atomic.LoadUint32(&m.board().Bells[r.Slot()]) != 0
+}
+
+// missingOnNode returns the ranks of this node whose headers for a round are missing.
+func (m *Machine) missingOnNode(r layout.Round) (ranks diagnosis.Set) {
+	for _, member := range m.Tables.Members.Slice(int(m.Tables.NodeSize)) {
+		if m.expected(int(member)) && !reached(m.Tables.Peers.At(int(member)).Mail, r) {
+			ranks.Add(int(member))
+		}
+	}
+	return ranks
+}
+
+// expected reports whether a rank's headers are still waited for.
+func (m *Machine) expected(rank int) bool { return !m.board().Roster.Unheard.Has(rank) }
+
+// roundOf returns the round whose tag is in a slot's word, unless that is fresh.
+func roundOf(word *uint32, slot int) (_ layout.Round, ok bool) {
+	tag := atomic.LoadUint32(word)
+	return layout.Round(tag&^(layout.Slots-1)) + layout.Round(slot), tag != 0
+}
+
+// reached reports whether a sender's mailboxes, by slot, show a round or a later one.
+func reached(mail mem.Ptr[layout.Mail], r layout.Round) bool {
+	shown, ok := roundOf(&mail.At(r.Slot()).Tag, r.Slot())
+	return ok && int32(shown-r) >= 0
+}

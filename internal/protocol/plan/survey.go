@@ -1,0 +1,31 @@
+package plan
+
+import "github.com/shunter-ep/shunter/internal/protocol/layout"
+
+// Survey fills a survey's mask and counts.
+func Survey(s *layout.Survey) {
+	ranks, topK := int(s.Ranks), int(s.TopK)
+	clear(s.Mask.Slice(int(s.Tokens) * ranks))
+	clear(s.RankCounts.Slice(ranks))
+	clear(s.ExpertCounts.Slice(int(s.Experts)))
+	if s.GroupCounts != 0 {
+		clear(s.GroupCounts.Slice(s.Groups()))
+	}
+	for token := range int(s.Tokens) {
+		mask := s.Mask.Add(token * ranks).Slice(ranks)
+		var reached [layout.MaxRanks / 64]uint64
+		for _, id := range s.IDs.Add(token * topK).Slice(topK) {
+			if id < 0 || id >= int64(s.Experts) {
+				continue
+			}
+			*s.ExpertCounts.At(int(id))++
+			rank := layout.OwnerOf(int(id), ranks, int(s.Experts))
+			*s.RankCounts.At(rank) += int32(1 - mask[rank])
+			mask[rank] = 1
+			if group := rank / int(s.GroupRanks); s.GroupCounts != 0 && reached[group/64]>>(group%64)&1 == 0 {
+				reached[group/64] |= 1 << (group % 64)
+				*s.GroupCounts.At(group)++
+			}
+		}
+	}
+}

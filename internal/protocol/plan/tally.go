@@ -1,0 +1,135 @@
+package plan
+
+import (
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+)
+
+// nothing is the counts of a source that is not heard.
+var nothing [layout.MaxExperts + 3*layout.MaxRanks]int32
+
+// Tally turns the counts that every source has put in its parcel into this
+// rank's bases and starts. It returns the sizes that it found, and makes more
+// rows than the output has room for the plan's fault.
+func Tally(g *layout.Group, c *layout.Call, r layout.Round, roster *layout.Roster) layout.Summary {
+	terms, p := c.Terms(), &c.Plan
+	ranks, experts := int(g.Ranks), int(terms.Experts)
+	bases := p.Bases.Slice(ranks + 1)
+	// A shared buffer is reached by the rows of its owner, so this rank needs
+	// its place among those wherever a call may be direct.
+	members := g.Members.Slice(int(g.NodeSize))
+	tallied := func(member int32) (first, end int) {
+		if member != g.Rank && terms.Has(layout.SumRanks) {
+			return 0, 0
+		}
+		return layout.FirstOf(int(member), ranks, experts), layout.FirstOf(int(member)+1, ranks, experts)
+	}
+	totals, mine := p.Totals.Slice(experts), p.Mine.Slice(experts+ranks)
+	clear(totals)
+	clear(mine)
+	laneBases := p.LaneBases.Slice(int(g.LaneCount) + 1)
+	clear(laneBases)
+	var sum layout.Summary
+	for source := range ranks {
+		counts := nothing[:]
+		if peer, ok := g.Source(c, roster, source); ok {
+			box, _ := g.ParcelOf(c, &peer, r)
+			counts = mem.Slice[int32](box, int(p.Buckets))
+			if peer.Via == g.Rank && peer.Lane >= 0 {
+				laneBases[peer.Lane] = counts[terms.NodeBucket(g, int(g.Node))]
+			}
+		}
+		bases[source] = sum.Arrivals
+		sum.Arrivals += counts[terms.RankBucket(int(g.Rank))]
+		local := int(p.LocalExperts)
+		copy(p.ExpertBases.Add(source*local).Slice(local), totals[p.FirstExpert:])
+		if source == int(g.Rank) {
+			copy(mine, totals)
+		}
+		for _, member := range members {
+			if bucket := terms.RankBucket(int(member)); source < int(g.Rank) {
+				mine[bucket] += counts[bucket]
+			}
+			for expert, end := tallied(member); expert < end; expert++ {
+				// A total stops just past the limit, where it cannot fit.
+				totals[expert] = int32(min(int64(totals[expert])+int64(counts[expert]), layout.MaxRows+1))
+			}
+		}
+	}
+	bases[ranks] = sum.Arrivals
+	for lane, tokens := range laneBases {
+		laneBases[lane], sum.Relayed = sum.Relayed, sum.Relayed+tokens
+	}
+
+	sum.Rows = int64(sum.Arrivals)
+	for _, member := range members {
+		var start int64
+		for expert, end := tallied(member); expert < end; expert++ {
+			if member == g.Rank {
+				*p.Starts.At(expert - int(p.FirstExpert)) = int32(start)
+			}
+			mine[expert] += int32(start)
+			start += extent(terms, totals[expert])
+		}
+		if member == g.Rank && terms.Has(layout.ByExpert) {
+			sum.Rows = start
+		}
+	}
+	if sum.Rows > p.MaxRows {
+		p.Head.At(0).Fault = layout.Fault{Code: layout.FaultOverflow, Where: int32(p.MaxRows), Value: sum.Rows}
+	}
+	return sum
+}
+
+// extent returns the rows from the start of an expert to that of the next.
+func extent(terms *layout.Terms, rows int32) int64 {
+	if terms.ExpertStride > 0 {
+		return int64(terms.ExpertStride)
+	}
+	return mem.Align(int64(rows), int64(terms.Align))
+}
+
+// Publish writes the outputs that follow from a tallied plan's counts.
+func Publish(g *layout.Group, c *layout.Call) {
+	terms, p, out := c.Terms(), &c.Plan, &c.Tallies
+	ranks, local := int(g.Ranks), int(p.LocalExperts)
+	for l, total := range p.Totals.Add(int(p.FirstExpert)).Slice(local) {
+		if out.Counts != 0 {
+			*out.Counts.At(l) = total
+		}
+		if out.Running != 0 {
+			*out.Running.At(l) += total
+		}
+		if out.ExpertEnds != 0 {
+			rows := total
+			if !terms.Has(layout.ByExpert) {
+				rows = int32(extent(terms, total))
+			}
+			*out.ExpertEnds.At(l) = *p.Starts.At(l) + rows
+		}
+		for source, end := ranks-1, total; source >= 0 && out.Spans != 0; source-- {
+			first := *p.ExpertBases.At(source*local + l)
+			*out.Spans.At(l*ranks + source) = int64(first)<<32 | int64(end-first)
+			end = first
+		}
+	}
+	for source := 0; source < ranks && out.SourceEnds != 0; source++ {
+		*out.SourceEnds.At(source * int(out.SourceStride)) = *p.Bases.At(source + 1)
+	}
+}
+
+// Retract writes those outputs as if nothing had arrived.
+func Retract(g *layout.Group, c *layout.Call) {
+	out, ranks, local := &c.Tallies, int(g.Ranks), int(c.Plan.LocalExperts)
+	for _, perExpert := range [...]mem.Ptr[int32]{out.Counts, out.ExpertEnds} {
+		if perExpert != 0 {
+			clear(perExpert.Slice(local))
+		}
+	}
+	if out.Spans != 0 {
+		clear(out.Spans.Slice(local * ranks))
+	}
+	for source := 0; source < ranks && out.SourceEnds != 0; source++ {
+		*out.SourceEnds.At(source * int(out.SourceStride)) = 0
+	}
+}

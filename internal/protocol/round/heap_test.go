@@ -1,0 +1,215 @@
+package round
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/model"
+)
+
+func topologyOf(sizes ...int) *Topology {
+	var nodeOf []int
+	for node, size := range sizes {
+		nodeOf = append(nodeOf, slices.Repeat([]int{node}, size)...)
+	}
+	return NewTopology(nodeOf)
+}
+
+// drawBudget draws nodes of any sizes, whose ranks need not be neighbours.
+func drawBudget(t *rapid.T) Budget {
+	nodeOf := topologyOf(rapid.SliceOfN(rapid.IntRange(1, 9), 1, 6).Draw(t, "sizes")...).Node
+	return Budget{
+		Topology: NewTopology(rapid.Permutation(nodeOf).Draw(t, "nodes")),
+		Granule:  rapid.SampledFrom([]int64{16 << 10, 2 << 20}).Draw(t, "granule"), HostMail: rapid.Bool().Draw(t, "host mail"),
+	}
+}
+
+func TestBothEndsOfALinkAgree(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		top := drawBudget(t).Topology
+		lost := rapid.SliceOfDistinct(rapid.IntRange(0, top.Ranks()-1), rapid.ID).Draw(t, "lost")
+		if len(lost) > 0 {
+			top = top.Without(lost)
+		}
+		if len(lost) == 1 && top.MostLanes > top.SpareLanes {
+			t.Fatalf("the loss of one rank takes more than the spare lanes: %+v", top)
+		}
+		left := map[int]bool{}
+		for rank, node := range top.Node {
+			left[node] = left[node] || !top.Lost(rank)
+		}
+		maps.DeleteFunc(left, func(_ int, alive bool) bool { return !alive })
+		for rank, node := range top.Node {
+			var lanes, relays int
+			links := top.Links(rank)
+			if top.Lost(rank) && len(links) == 0 {
+				continue
+			}
+			for _, link := range links {
+				back := layout.Link{Rank: int32(rank), Node: int32(node), Lane: link.MyLane, MyLane: link.Lane}
+				if !slices.Contains(top.Links(int(link.Rank)), back) {
+					t.Fatalf("rank %d has %+v, but the other end lacks %+v", rank, link, back)
+				}
+				if link.Lane >= 0 && (int(link.Lane) != lanes || top.Lanes(node)[link.Rank] != lanes) {
+					t.Fatalf("rank %d has %+v, which should be its lane %d", rank, link, lanes)
+				}
+				lanes += int(min(link.Lane+1, 1))
+				relays += int(min(link.MyLane+1, 1))
+			}
+			if relays != len(left)-1 || lanes > top.MostLanes || len(links) > top.LinkRoom {
+				t.Fatalf("rank %d has %d relays, %d lanes and %d links in %+v", rank, relays, lanes, len(links), top)
+			}
+		}
+	})
+}
+
+func TestEqualNodesNeedALinkPerNode(t *testing.T) {
+	top := topologyOf(slices.Repeat([]int{8}, 20)...)
+	for rank := range top.Ranks() {
+		if n := len(top.Linked(rank)); n != 19 {
+			t.Fatalf("rank %d has %d links", rank, n)
+		}
+	}
+}
+
+func TestHeapsStayWithinTheirBudget(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		b := drawBudget(t)
+		if _, err := b.Divide(b.Minimum() - 1); err == nil || !strings.Contains(err.Error(), fmt.Sprint("at least ", b.Minimum())) {
+			t.Fatalf("a byte below the minimum gave %v", err)
+		}
+		bytes := b.Minimum() + rapid.Int64Range(0, 8<<30).Draw(t, "spare")
+		h, err := b.Divide(bytes)
+		larger, _ := b.Divide(bytes + rapid.Int64Range(0, 1<<30).Draw(t, "more"))
+		_, control := b.Control(0)
+		switch {
+		case err != nil:
+			t.Fatal(err)
+		case h.Bytes() > bytes || h.Bytes() <= bytes-b.Granule:
+			t.Fatalf("a budget of %d gave %d bytes", bytes, h.Bytes())
+		case h.SlotsAt+layout.Slots*h.Room.Slot > h.DeviceBytes || layout.Slots*h.Room.Wire > h.WireBytes || control > h.ControlBytes:
+			t.Fatalf("the parts of %+v do not fit in it", h)
+		case h.DeviceBytes%b.Granule != 0 || h.WireBytes%b.Granule != 0 || (h.SlotsAt|h.Room.Slot|h.Room.Wire)%128 != 0:
+			t.Fatalf("%+v is not aligned", h)
+		case !larger.Room.Holds(h.Room):
+			t.Fatalf("more memory shrank the room from %+v to %+v", h.Room, larger.Room)
+		}
+	})
+}
+
+// drawTerms draws a call with rows of that many BF16 values.
+func drawTerms(t *rapid.T, m model.Model) (layout.Terms, Request) {
+	either := func(f layout.Flags) layout.Flags { return f.If(rapid.Bool().Draw(t, fmt.Sprint("flag ", f))) }
+	terms := layout.Terms{
+		Kind: layout.KindDispatch, TopK: int32(m.TopK), Experts: int32(m.Experts), RowBytes: int32(2 * m.Hidden),
+		Flags: either(layout.ByExpert) | either(layout.Direct) | either(layout.SumRanks|either(layout.SumNodes)),
+	}
+	terms.Flags |= layout.SumRanks.If(!terms.Has(layout.ByExpert))
+	if rapid.Bool().Draw(t, "combine") {
+		terms.Kind, terms.Flags = layout.KindCombine, terms.Flags|either(layout.Sided)
+	} else {
+		terms.ScaleWords, terms.Flags = int32(m.Hidden/128), terms.Flags|either(layout.Weighted)
+	}
+	return terms, Request{
+		MostTokens: rapid.Int64Range(0, 5000).Draw(t, "tokens"), Exact: rapid.Bool().Draw(t, "exact"), Split: rapid.Bool().Draw(t, "split"),
+	}
+}
+
+// A heap that set-up accepts cannot fail a call of a known model.
+func TestEveryHeapRunsEveryModel(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		b := drawBudget(t)
+		h, _ := b.Divide(b.Minimum() + rapid.SampledFrom([]int64{0, 5 << 20, 1 << 30}).Draw(t, "spare"))
+		s := Scheduler{Budget: b, Room: h.Room, Staged: rapid.Bool().Draw(t, "staged"), WaveBytes: rapid.Int64Range(0, 8<<20).Draw(t, "wave")}
+		for _, m := range model.All {
+			var c layout.Call
+			var request Request
+			*c.Terms(), request = drawTerms(t, m)
+			if err := s.Schedule(&c, request, new(Schedule)); err != nil {
+				t.Fatalf("%s, %+v: %v", m.Name, c.Terms(), err)
+			}
+			tokens := int64(c.Terms().WaveTokens)
+			if _, need := s.arrange(c.Terms(), tokens, lanes{int(c.Geometry.Lanes), c.Geometry.LanesOnWire != 0}); !h.Room.Holds(need) {
+				t.Fatalf("%s: a wave needs %+v, but a slot has %+v", m.Name, need, h.Room)
+			}
+			if waves := int64(c.Waves); waves*tokens < request.MostTokens || waves > 1 && (waves-1)*tokens >= request.MostTokens {
+				t.Fatalf("%s: %d waves of %d for %d tokens", m.Name, waves, tokens, request.MostTokens)
+			}
+		}
+	})
+}
+
+// A graph keeps the geometry of its calls, and eager ranks must go on matching it.
+func TestACallWithACapOutlivesARelay(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		b := drawBudget(t)
+		h, _ := b.Divide(b.Minimum() + rapid.Int64Range(0, 1<<30).Draw(t, "spare"))
+		terms, request := drawTerms(t, rapid.SampledFrom(model.All).Draw(t, "model"))
+		request.Exact = false
+		schedule := func(b Budget) (c layout.Call) {
+			*c.Terms() = terms
+			if err := (&Scheduler{Budget: b, Room: h.Room}).Schedule(&c, request, new(Schedule)); err != nil {
+				t.Fatal(err)
+			}
+			return c
+		}
+		before := schedule(b)
+		b.Topology = b.Without([]int{rapid.IntRange(0, b.Ranks()-1).Draw(t, "lost")})
+		switch after := schedule(b); {
+		case int(after.Geometry.Lanes) < b.MostLanes:
+			t.Fatalf("%d lanes are needed, but the call has %d", b.MostLanes, after.Geometry.Lanes)
+		case int(before.Geometry.Lanes) < b.MostLanes && before.Waves > 1:
+			t.Fatalf("a call of %d waves kept no spare lanes", before.Waves)
+		case int(before.Geometry.Lanes) >= b.MostLanes && after != before:
+			t.Fatalf("the call changed from\n%+v to\n%+v", before, after)
+		}
+	})
+}
+
+func TestARefusalNamesAHeapThatWillDo(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		b := drawBudget(t)
+		terms, request := drawTerms(t, model.Model{Hidden: layout.MaxRowBytes / 2, Experts: 256, TopK: 64})
+		request.MostTokens %= 4
+		schedule := func(bytes int64) error {
+			h, _ := b.Divide(bytes)
+			c := layout.Call{Letter: layout.Letter{Header: layout.Header{Terms: terms}}}
+			return (&Scheduler{Budget: b, Room: h.Room}).Schedule(&c, request, new(Schedule))
+		}
+		err := schedule(b.Minimum())
+		if err == nil {
+			return
+		}
+		var advised int64
+		_, advice, _ := strings.Cut(err.Error(), "at least ")
+		if _, scanErr := fmt.Sscan(advice, &advised); scanErr != nil || schedule(advised) != nil {
+			t.Fatalf("%v; that gives %v", err, schedule(advised))
+		}
+	})
+}
+
+// Decode for DeepSeek-V3 must take one wave on 2 × 8 ranks in 200 MB.
+func TestDecodeFitsItsHeap(t *testing.T) {
+	b := Budget{Topology: topologyOf(8, 8), Granule: 2 << 20, HostMail: true}
+	h, _ := b.Divide(200e6)
+	s := Scheduler{Budget: b, Room: h.Room, Staged: true, WaveBytes: 8 << 20}
+	for _, terms := range []layout.Terms{
+		{Kind: layout.KindDispatch, Flags: layout.ByExpert | layout.Weighted, RowBytes: 7168, ScaleWords: 56},
+		{Kind: layout.KindCombine, Flags: layout.ByExpert, RowBytes: 14336},
+		{Kind: layout.KindCombine, Flags: layout.ByExpert | layout.SumRanks | layout.SumNodes, RowBytes: 14336},
+	} {
+		for _, split := range []bool{false, true} {
+			terms.TopK, terms.Experts = 8, 256
+			c := layout.Call{Letter: layout.Letter{Header: layout.Header{Terms: terms}}}
+			if err := s.Schedule(&c, Request{MostTokens: 128, Split: split}, new(Schedule)); err != nil || c.Waves != 1 {
+				t.Errorf("%+v, split %t: %d waves, %v", terms, split, c.Waves, err)
+			}
+		}
+	}
+}

@@ -1,0 +1,50 @@
+// Package roundtest gives the tests of waits a group that is nothing but its board and its mail.
+package roundtest
+
+import (
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+)
+
+// Group returns rank 0's view of a node of that many ranks, none of which has sent.
+func Group(t testing.TB, ranks int) *layout.Group {
+	g := &layout.Group{
+		Ranks: int32(ranks), TimeoutNs: int64(time.Minute),
+		Peers: pinned[layout.Peer](t, ranks), Board: pinned[layout.Board](t, 1),
+	}
+	for rank := range ranks {
+		*g.Peers.At(rank) = layout.Peer{Via: int32(rank), Lane: -1, Mail: pinned[layout.Mail](t, layout.Slots)}
+	}
+	return g
+}
+
+// pinned returns n zero values that stay where they are until the test ends.
+func pinned[T any](t testing.TB, n int) mem.Ptr[T] {
+	values, pinner := make([]T, n), new(runtime.Pinner)
+	pinner.Pin(&values[0])
+	t.Cleanup(pinner.Unpin)
+	return mem.PtrTo(values)
+}
+
+// Mail returns what a rank has sent in the slot of round 0.
+func Mail(g *layout.Group, rank int) *layout.Mail { return g.Peers.At(rank).Mail.At(0) }
+
+// Arrive makes the letters of those ranks arrive in round 0.
+func Arrive(g *layout.Group, ranks ...int) {
+	for _, rank := range ranks {
+		Mail(g, rank).Tag = layout.Round(0).Tag()
+	}
+}
+
+// LongWait returns a wait of rank 0 of two, which the board shows to be lacking rank 1.
+func LongWait(t testing.TB) (*round.Wait, *layout.Board) {
+	w := &round.Wait{Group: Group(t, 2)}
+	Arrive(w.Group, 0)
+	w.Show(layout.StallNs)
+	return w, w.Group.Board.At(0)
+}

@@ -1,0 +1,106 @@
+package round
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+)
+
+// A group that shrinks must replace a masked relay while graphs replay, and so without
+// a call on the host. It needs no agreement either. Every rank is linked to all ranks of
+// other nodes, and has a lane of its own at each. A dispatch takes the first relay of a
+// node that its sender has not masked, and says so in its letters. The plan keeps those
+// routes, and the combine comes back the same way. If a relay is masked in between, the
+// tokens that went through it are NaN.
+
+// WithStandbys returns the topology of the same places for a group that shrinks.
+func (t *Topology) WithStandbys() *Topology {
+	linked := *t
+	linked.Standbys = t.Nodes() > 1
+	for _, members := range t.Members {
+		linked.LinkRoom = max(linked.LinkRoom, t.Ranks()-len(members))
+	}
+	linked.SpareLanes = min(max(t.SpareLanes, 2*t.WholeLanes), linked.LinkRoom)
+	return &linked
+}
+
+// turn returns how many ranks of a node a source would take as its relay before the given one.
+func (t *Topology) turn(source, relay int) int {
+	node := t.Node[relay]
+	size := len(t.Members[node])
+	return (t.Local[relay] - t.Local[t.Via(source, node)] + size) % size
+}
+
+// ChooseRelays tells a rank's device where later dispatches are to go: on each other
+// node, to the first rank from its own relay on that is neither lost nor struck off.
+func (t *Topology) ChooseRelays(board *layout.Board, self int, struck func(rank int) bool) {
+	for node, members := range t.Members {
+		if !t.Standbys || node == t.Node[self] {
+			continue
+		}
+		var route layout.Route
+		first := t.Local[t.Via(self, node)]
+		for _, relay := range slices.Concat(members[first:], members[:first]) {
+			if !t.Lost(relay) && !struck(relay) {
+				route = layout.NewRoute(relay, t.lane(self, relay))
+				break
+			}
+		}
+		atomic.StoreUint32((*uint32)(&board.Routes[node]), uint32(route))
+	}
+}
+
+// takeRoutes fixes the routes of a plan that is sent for the first time.
+func takeRoutes(g *layout.Group, c *layout.Call) {
+	for node := range g.Nodes {
+		route := layout.Route(atomic.LoadUint32((*uint32)(&g.Board.At(0).Routes[node])))
+		if route.Lane() >= c.Geometry.Lanes {
+			route = 0
+		}
+		*g.OwnRoute(c, node) = route
+	}
+}
+
+// parcelOf turns a source's letter, which has come directly, into the mail that announces
+// its parcel at the relay, unless none is due. It also returns whom to report if that is
+// missing. A diagnosis looks at a source's own relay by itself, but knows of no standby.
+func (w *Wait) parcelOf(source int, letter *layout.Mail) (missed int, _ *layout.Mail) {
+	g, route := w.Group, letter.Letter.Header.Route
+	if unheard := &g.Board.At(0).Roster.Unheard; route == 0 || unheard.Has(source) || unheard.Has(route.Relay()) {
+		return source, letter
+	}
+	if missed = route.Relay(); missed == int(g.Peers.At(source).Via) {
+		missed = source
+	}
+	return missed, g.Peers.At(route.Relay()).LinkMail.At(int(route.Lane())*layout.Slots + w.Round.Slot())
+}
+
+// NoteRoutes copies the routes of other nodes' ranks from their letters to the plan.
+func (w *Wait) NoteRoutes(c *layout.Call) {
+	for _, link := range w.Group.Links.Slice(int(w.Group.LinkCount)) {
+		route := c.Plan.Routes.At(int(link.Rank))
+		if *route = 0; w.Heard(int(link.Rank)) {
+			*route = w.Letter(int(link.Rank)).Header.Route
+		}
+	}
+}
+
+// CheckReturns clears this rank's route to each node whose rows of a combine have not
+// all come. It returns false if a relay has gone without other ranks than this one does.
+func (w *Wait) CheckReturns(c *layout.Call, roster *layout.Roster) (agreed bool) {
+	g := w.Group
+	agreed = true
+	for node := range g.Nodes {
+		var absence uint32
+		if roster.Shorthanded != 0 {
+			absence = g.Absence(roster, node)
+		}
+		if route := g.OwnRoute(c, node); !route.Serves(c, roster) {
+			*route = 0
+		} else if w.Letter(route.Relay()).Header.Absence != absence {
+			*route, agreed = 0, false
+		}
+	}
+	return agreed
+}

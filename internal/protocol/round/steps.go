@@ -1,0 +1,207 @@
+package round
+
+import (
+	"fmt"
+
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+)
+
+// Scheduler turns calls into steps for one group.
+type Scheduler struct {
+	Budget
+	Room Room
+	// Staged is set if the wire part of the slots is not device memory.
+	Staged bool
+	// WaveBytes, if not 0, is the size of the rows of a wave beyond which more
+	// waves are faster: they stay in the cache, or overlap with the network.
+	WaveBytes int64
+	// Lockstep finishes each wave before it sends the next. Ranks then read a
+	// wave at the same time, which pays where they share a cache.
+	Lockstep bool
+	// Shrinks is set if ranks may be struck off during a round.
+	Shrinks bool
+}
+
+// Request is what the scheduler needs to know of a call beyond its terms.
+type Request struct {
+	// MostTokens is the largest number of tokens that any rank may have.
+	MostTokens int64
+	// Exact is set if some rank does have that many.
+	Exact bool
+	// Route makes the plan first.
+	Route bool
+	// Split asks for a receive half that the caller starts later.
+	Split bool
+}
+
+// Schedule is the list of steps of one call. Its storage is reused.
+type Schedule struct {
+	Steps []layout.Step
+	// Sent counts the steps of the send half. The rest are the receive half.
+	Sent int
+}
+
+// Schedule completes the call's terms and geometry, and lists its steps. The
+// number of waves follows from facts that all ranks share.
+func (s *Scheduler) Schedule(c *layout.Call, r Request, out *Schedule) error {
+	terms := c.Terms()
+	// A relay sums only after a wait, which a send half must not have.
+	returning := terms.Kind == layout.KindCombine && s.Nodes() > 1
+	terms.Flags |= layout.Forward.If(returning && (r.Split || !terms.Has(layout.SumNodes)))
+	if r.Split || s.Shrinks {
+		// Readers of a shared buffer hold each other up until all are done, and its
+		// writers must all count the same ranks.
+		terms.Flags &^= layout.Direct
+		terms.Shared = 0
+	}
+	err := s.divide(c, r)
+	if terms.Has(layout.SumNodes) && terms.Has(layout.Forward) && (err != nil || c.Waves > 1) {
+		terms.Flags &^= layout.Forward
+		err = s.divide(c, r)
+	}
+	if err != nil {
+		return err
+	}
+	// A call of several waves runs whole: its later waves would deadlock with
+	// the send half of another call.
+	split := r.Split && c.Waves == 1
+	c.Options |= layout.InPlace.If(!split && terms.Cast == layout.CastNone)
+	out.Steps = out.Steps[:0]
+	if r.Route {
+		out.Steps = append(out.Steps, layout.Step{Op: layout.OpRoute})
+	}
+	s.send(c, 0, out)
+	out.Sent = len(out.Steps)
+	s.receive(c, out)
+	if !split {
+		out.Sent = len(out.Steps)
+	}
+	return nil
+}
+
+// Refusal lists the steps of a call that only tells the others its letter.
+func (s *Scheduler) Refusal(c *layout.Call, out *Schedule) {
+	c.Waves = 1
+	out.Steps = append(out.Steps[:0],
+		layout.Step{Signals: layout.SignalNode | s.links()},
+		layout.Step{Op: layout.OpWait, Last: 1})
+	out.Sent = len(out.Steps)
+}
+
+// divide cuts the call into waves and lays out the slot.
+//
+// A graph may keep a call with a cap past the loss of a relay. Such a call gets
+// all the lanes that fit beside its waves, and in any case the spare ones, unless
+// those would cut its only wave in two and the group has no standbys. While that is enough, it is laid out the
+// same before and after, so that ranks can still mix graphs and eager calls.
+func (s *Scheduler) divide(c *layout.Call, r Request) error {
+	if r.Exact || s.Nodes() == 1 {
+		return s.divideFor(c, r, s.MostLanes)
+	}
+	err := s.divideFor(c, r, s.SpareLanes)
+	if err != nil || c.Waves > 1 && !s.Standbys {
+		if s.divideFor(c, r, s.WholeLanes) == nil && c.Waves == 1 {
+			err = nil
+		} else if err == nil {
+			err = s.divideFor(c, r, s.SpareLanes)
+		}
+	}
+	if err == nil {
+		terms := c.Terms()
+		tokens, onWire := int64(terms.WaveTokens), c.Geometry.LanesOnWire != 0
+		if count := s.fitLanes(terms, s.Room, tokens, onWire); count >= s.MostLanes {
+			c.Geometry, _ = s.arrange(terms, tokens, lanes{count, onWire})
+			return nil
+		}
+	}
+	return s.divideFor(c, r, s.MostLanes)
+}
+
+// divideFor cuts the call into waves of equal size, for that many lanes.
+func (s *Scheduler) divideFor(c *layout.Call, r Request, count int) error {
+	terms := c.Terms()
+	want := max(r.MostTokens, 1)
+	if r.Exact && s.WaveBytes > 0 && (s.Nodes() > 1 || !terms.Has(layout.Direct)) {
+		want = min(want, max(s.WaveBytes/int64(max(terms.RowBytes, 1)), 1))
+	}
+	// Staged lanes cost two trips over PCIe, so they must save all waves but one.
+	near, far := s.fit(terms, s.Room, lanes{count, false}), s.fit(terms, s.Room, lanes{count, true})
+	onWire := near < want && far > near && (!s.Staged || near == 0 || far >= r.MostTokens)
+	if onWire {
+		near = far
+	}
+	if near == 0 {
+		_, need := s.arrange(terms, 1, lanes{count, true})
+		return fmt.Errorf("one token of %d bytes with top-k %d does not fit in a slot: set SHUNTER_HEAP to at least %d on all ranks",
+			terms.RowBytes, terms.TopK, s.Enough(need))
+	}
+	tokens := min(near, want)
+	waves := max((r.MostTokens+tokens-1)/tokens, 1)
+	tokens = (r.MostTokens + waves - 1) / waves
+	c.Waves, terms.WaveTokens = int32(waves), int32(tokens)
+	c.Geometry, _ = s.arrange(terms, tokens, lanes{count, onWire})
+	return nil
+}
+
+func (s *Scheduler) links() layout.Signals {
+	if s.Nodes() > 1 {
+		return layout.SignalLinks
+	}
+	return 0
+}
+
+// send lists the steps that put one wave on its way.
+func (s *Scheduler) send(c *layout.Call, wave int32, out *Schedule) {
+	terms := c.Terms()
+	step := layout.Step{Op: layout.OpPack, Signals: layout.SignalNode | s.links(), Wave: wave}
+	if terms.Kind != layout.KindCombine {
+		out.Steps = append(out.Steps, step)
+		return
+	}
+	if s.Shrinks {
+		out.Steps = append(out.Steps, layout.Step{Op: layout.OpClaim, Wave: wave})
+	}
+	step.Op = layout.OpReturn
+	if s.Nodes() == 1 && terms.Has(layout.Direct) {
+		step.Op = layout.OpNone
+	}
+	if s.Nodes() == 1 || terms.Has(layout.Forward) {
+		out.Steps = append(out.Steps, step)
+		return
+	}
+	step.Signals = layout.SignalNode
+	out.Steps = append(out.Steps, step,
+		layout.Step{Op: layout.OpWait, Scope: layout.ScopeNode, Wave: wave},
+		layout.Step{Op: layout.OpRelay, Signals: layout.SignalLinks, Wave: wave})
+}
+
+// receive lists the steps after the first wave's send. The first wave is judged
+// before any other is sent; from then on, unless in lockstep, each is sent before
+// the previous one is waited for, and after the one before that is finished.
+func (s *Scheduler) receive(c *layout.Call, out *Schedule) {
+	terms := c.Terms()
+	finish := layout.OpDeliver
+	if terms.Kind == layout.KindCombine {
+		finish = layout.OpSum
+	}
+	lastWait := len(out.Steps)
+	out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait})
+	for wave := int32(0); wave < c.Waves && terms.Kind != layout.KindCount; wave++ {
+		if s.Lockstep && wave > 0 {
+			s.send(c, wave, out)
+		} else if !s.Lockstep && wave+1 < c.Waves {
+			s.send(c, wave+1, out)
+		}
+		if wave > 0 {
+			lastWait = len(out.Steps)
+			out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait, Wave: wave})
+		}
+		out.Steps = append(out.Steps, layout.Step{Op: finish, Wave: wave})
+	}
+	if terms.Has(layout.Direct) {
+		lastWait = len(out.Steps)
+		out.Steps[lastWait-1].Signals = layout.SignalSettled
+		out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait, Scope: layout.ScopeSettled, Wave: c.Waves - 1})
+	}
+	out.Steps[lastWait].Last = 1
+}

@@ -1,0 +1,22 @@
+package nettest
+
+import (
+	"testing"
+
+	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
+)
+
+func TestTwoRailsOfSoftRoCE(t *testing.T) {
+	if transporttest.InGuest(t) {
+		testTwoRails(t, engine.Settings{Transport: engine.Auto}, "verbs")
+	}
+}
+
+func TestFailoverOnSoftRoCE(t *testing.T) {
+	if long && transporttest.InGuest(t) {
+		s := engine.Settings{Transport: "verbs"}
+		testFailover(t, s)
+		t.Run("port down", func(t *testing.T) { testSoftRoCERailDown(t, s) })
+	}
+}

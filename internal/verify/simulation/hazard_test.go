@@ -1,0 +1,74 @@
+package simulation
+
+import (
+	"hash/maphash"
+
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+)
+
+// A slot is being read from the end of a wait until the step that uses what it has
+// waited for, and from the start of a write until that lands. It must not change
+// meanwhile, even if the results would happen to be right.
+
+var hashSeed = maphash.MakeSeed()
+
+func fingerprint(data []byte) uint64 { return maphash.Bytes(hashSeed, data) }
+
+// reads is the memory that a step is about to read.
+type reads struct {
+	spans [][]byte
+	sum   uint64
+}
+
+func (s *reads) fingerprint() (sum uint64) {
+	for _, span := range s.spans {
+		sum += fingerprint(span)
+	}
+	return sum
+}
+
+// beginReads notes what a wait that has passed has made readable.
+func (r *rank) beginReads(t task) {
+	g, c, n, geometry := &r.tables, &t.Call, t.rounds[t.Wave&1], &t.Geometry
+	s := &t.reads[t.Wave&1]
+	s.spans = s.spans[:0]
+	for rank := range r.peers {
+		switch p := &r.peers[rank]; {
+		case r.g.Lost(rank) || r.g.shrunk:
+		case t.kind == layout.KindDispatch:
+			box, entry := g.ParcelOf(c, p, n)
+			parcel := box.Add(int64(geometry.ParcelAt))
+			entries := min(uint32(mem.At[layout.Parcel](parcel).Entries), uint32(c.Terms().WaveTokens))
+			s.spans = append(s.spans, bytesAt(parcel, int64(geometry.EntryAt(box, entry, int(entries))-parcel)))
+		case t.kind == layout.KindCount || int(p.Via) != r.number:
+		case t.Scope == layout.ScopeNode && p.Lane >= 0:
+			s.spans = append(s.spans, bytesAt(g.BlockOf(c, p, n), geometry.BlockBytes()))
+		case t.Scope == layout.ScopeAll && p.Lane < 0:
+			s.spans = append(s.spans, bytesAt(g.Slot(p, n), geometry.BlockBytes()), bytesAt(g.Wire(p, n), geometry.OutAt))
+		}
+	}
+	s.sum = s.fingerprint()
+}
+
+// checkReads comes before a step, which may be the one that does the reading.
+func (r *rank) checkReads(t task) {
+	if s := &t.reads[t.Wave&1]; (t.Op == layout.OpDeliver || t.Op == layout.OpRelay || t.Op == layout.OpSum) && !r.g.shrunk && s.sum != s.fingerprint() {
+		violate("a slot was written while rank %d read it, in round %d", r.number, t.rounds[t.Wave&1])
+	}
+}
+
+// checkLanding comes before a piece lands.
+func (f *flight) checkLanding() {
+	if f.g.shrunk {
+		f.checkLateLanding()
+		return
+	}
+	if !f.g.buffered && fingerprint(f.data) != f.sum {
+		violate("a slot was written while the network read it, in round %d of rank %d", f.round, f.from.number)
+	}
+	tag := f.to.linkMail(f.from.number).At(f.round.Slot()).Tag
+	if tag != 0 && int32(tag-f.round.Tag()) >= 0 {
+		violate("a write of round %d from rank %d landed on rank %d after that message was announced", f.round, f.from.number, f.to.number)
+	}
+}
