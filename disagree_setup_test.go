@@ -28,16 +28,16 @@ func everywhere(f func(rank int) error) []error {
 
 // allGathers returns an all-gather for each of three goroutines.
 func allGathers() (gathers [trioSize]func(context.Context, []byte) ([][]byte, error)) {
-	var mail [trioSize][trioSize]chan []byte
+	var mailbox [trioSize][trioSize]chan []byte
 	for to := range gathers {
 		for from := range gathers {
-			mail[to][from] = make(chan []byte, 2)
+			mailbox[to][from] = make(chan []byte, 2)
 		}
 		gathers[to] = func(ctx context.Context, mine []byte) (all [][]byte, _ error) {
-			for other := range mail {
-				mail[other][to] <- mine
+			for other := range mailbox {
+				mailbox[other][to] <- mine
 			}
-			for _, box := range mail[to] {
+			for _, box := range mailbox[to] {
 				select {
 				case message := <-box:
 					all = append(all, message)

@@ -113,7 +113,7 @@ func (g *Group) Plan(ctx context.Context, a PlanArgs) (*Plan, error) {
 	p := &Plan{group: g}
 	err := p.count(ctx, c, &a)
 	if err == nil {
-		p.away, err = g.Alloc(int(p.plan.AwayBytes()))
+		p.away, err = g.Alloc(int(p.plan.RecvTableBytes()))
 	}
 	if err != nil {
 		if p.home.block != nil {
@@ -121,7 +121,7 @@ func (g *Group) Plan(ctx context.Context, a PlanArgs) (*Plan, error) {
 		}
 		return nil, err
 	}
-	p.plan.Away = p.away.span
+	p.plan.RecvTable = p.away.span
 	return p, nil
 }
 
@@ -130,10 +130,10 @@ func (p *Plan) count(ctx context.Context, c *call, a *PlanArgs) (err error) {
 	g, shape := p.group, a.shape(c)
 	routing := c.routing(shape.Masked, &a.IDs, &a.Mask)
 	if p.plan, err = g.engine.NewPlan(shape); err == nil && c.reason == nil {
-		p.home, err = g.Alloc(int(p.plan.HomeBytes()))
+		p.home, err = g.Alloc(int(p.plan.SendTableBytes()))
 	}
 	c.refuse(err)
-	p.plan.Home = p.home.span
+	p.plan.SendTable = p.home.span
 	counted := &p.plan
 	if c.reason == nil && shape.Capacity {
 		// There is nothing to count, but a count of no tokens still shows all ranks
@@ -141,7 +141,7 @@ func (p *Plan) count(ctx context.Context, c *call, a *PlanArgs) (err error) {
 		shape.Tokens, shape.Capacity, shape.ExpertStride = 0, false, 0
 		empty, err := g.engine.NewPlan(shape)
 		c.refuse(err)
-		empty.Home, counted = p.home.span, &empty
+		empty.SendTable, counted = p.home.span, &empty
 	}
 	if c.reason != nil {
 		return c.refused(ctx, layout.KindCount, 0)

@@ -22,7 +22,7 @@ import (
 func (g *Group) Recover(ctx context.Context, ranks ...int) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	err := g.engine.Recover(ctx, cluster.Wish{Ranks: ranks})
+	err := g.engine.Recover(ctx, cluster.RecoveryOptions{Ranks: ranks})
 	if err == nil {
 		// The engine has made their receive halves.
 		g.flights = [2]call{}

@@ -49,8 +49,8 @@ func TestABadArgumentReachesAllRanks(t *testing.T) {
 			freed, freedPlan := must(g.Alloc(1<<16)), must(g.Plan(ctx, shunter.PlanArgs{TopK: 1, Experts: 1}))
 			check(errors.Join(freed.Free(ctx), freedPlan.Free(ctx), good.run(ctx)))
 			for _, bad := range []struct {
-				text  string
-				spoil func(*layer)
+				text   string
+				poison func(*layer)
 			}{
 				{where, func(l *layer) { l.dispatch.In = elsewhere }},
 				{"Out has been freed", func(l *layer) { l.dispatch.Out = freed.Slice(0, 1<<15) }},
@@ -72,7 +72,7 @@ func TestABadArgumentReachesAllRanks(t *testing.T) {
 			} {
 				l := *good
 				if g.Rank() == 2 {
-					bad.spoil(&l)
+					bad.poison(&l)
 				}
 				err := g.Dispatch(ctx, l.p, l.dispatch)
 				if err == nil {
@@ -93,8 +93,8 @@ func TestABadPlanReachesAllRanks(t *testing.T) {
 			ids := upload(g, []int64{4})
 			for _, limit := range []int{0, 4} {
 				for _, bad := range []struct {
-					text  string
-					spoil func(*shunter.PlanArgs)
+					text   string
+					poison func(*shunter.PlanArgs)
 				}{
 					{"top-k is 65", func(a *shunter.PlanArgs) { a.TopK = shunter.MaxTopK + 1 }},
 					{"7 is not a layout", func(a *shunter.PlanArgs) { a.Layout = 7 }},
@@ -105,7 +105,7 @@ func TestABadPlanReachesAllRanks(t *testing.T) {
 				} {
 					args := shunter.PlanArgs{TopK: 1, Experts: 4, Cap: limit}
 					if g.Rank() == 1 {
-						bad.spoil(&args)
+						bad.poison(&args)
 					}
 					_, err := g.Plan(ctx, args)
 					if err := wantFailure(err, shunter.ErrRefused, 1, bad.text); err != nil {

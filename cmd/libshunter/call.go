@@ -19,14 +19,14 @@ type arguments struct {
 	Queue device.Queue
 
 	// These describe a plan. Size is what its count found.
-	Shape      plan.Shape
-	Size       layout.Summary
-	Home, Away mem.Span
+	Shape                plan.Shape
+	Size                 layout.Summary
+	SendTable, RecvTable mem.Span
 
-	Survey   engine.Survey
-	Routing  engine.Routing
-	Dispatch engine.Dispatch
-	Combine  engine.Combine
+	DispatchLayout engine.DispatchLayout
+	Routing        engine.Routing
+	Dispatch       engine.Dispatch
+	Combine        engine.Combine
 	// Dense says that the call will write all of an output that may be new.
 	Dense bool
 	// Shared is the shared buffer to make, or the one that holds a combine's rows.
@@ -96,7 +96,7 @@ func (a *arguments) carryOut(op operation) int64 {
 }
 
 func survey(_ context.Context, g *group, a *arguments) (uint64, error) {
-	return 0, g.Survey(&a.Survey, a.Queue)
+	return 0, g.DispatchLayout(&a.DispatchLayout, a.Queue)
 }
 
 // measure gives the sizes of a plan that has yet to be routed. If the shape is
@@ -112,7 +112,7 @@ func count(ctx context.Context, g *group, a *arguments) (_ uint64, err error) {
 	if a.plan, err = g.NewPlan(a.Shape); err != nil {
 		return 0, g.Refuse(ctx, layout.KindCount, err, a.Queue)
 	}
-	a.plan.Home = a.Home
+	a.plan.SendTable = a.SendTable
 	if err = g.Count(ctx, &a.plan, a.Routing, a.Queue); err == nil {
 		return 0, a.writeSizes()
 	}
@@ -129,7 +129,7 @@ func (a *arguments) writeSizes() error {
 	p := &a.plan
 	size, _ := p.Size()
 	counts := p.ExpertCounts()
-	head := [...]int64{p.HomeBytes(), p.AwayBytes(), size.Rows, int64(size.Arrivals), int64(size.Relayed), size.MostTokens, int64(len(counts))}
+	head := [...]int64{p.SendTableBytes(), p.RecvTableBytes(), size.Rows, int64(size.Arrivals), int64(size.Relayed), size.MostTokens, int64(len(counts))}
 	words := mem.Slice[int64](a.Sizes.Addr, int(a.Sizes.Bytes/8))
 	if len(words) < len(head)+len(counts) {
 		return fmt.Errorf("a plan's sizes take %d words, but there is room for %d", len(head)+len(counts), len(words))
@@ -146,7 +146,7 @@ func (a *arguments) restore(ctx context.Context, g *group, kind layout.Kind, out
 	if a.plan, err = g.RestorePlan(a.Shape, a.Size); err != nil {
 		return g.Refuse(ctx, kind, err, a.Queue)
 	}
-	a.plan.Home, a.plan.Away = a.Home, a.Away
+	a.plan.SendTable, a.plan.RecvTable = a.SendTable, a.RecvTable
 	if a.Dense && g.onCPU {
 		preferHugePages(out)
 	}

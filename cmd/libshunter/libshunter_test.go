@@ -64,7 +64,7 @@ func splitDispatch(t *testing.T, number, expert int64) (mem.Ptr[int64], *int64) 
 		"Shape.Tokens": 1, "Shape.TopK": 1, "Shape.Experts": 2, "Shape.Capacity": 1, "Shape.Cap": 1,
 		"Dispatch.Route": 1, "Dispatch.RowBytes": 8, "Dispatch.Split": 1,
 	}
-	for _, name := range []string{"Home", "Away", "Dispatch.Routing.IDs", "Dispatch.In", "Dispatch.Out"} {
+	for _, name := range []string{"SendTable", "RecvTable", "Dispatch.Routing.IDs", "Dispatch.In", "Dispatch.Out"} {
 		fields[name+".Addr"], fields[name+".Bytes"] = int64(alloc(t, number)), pieceBytes
 	}
 	word := func(name string) *int64 { return mem.At[int64](mem.Addr(fields[name+".Addr"])) }
@@ -73,16 +73,16 @@ func splitDispatch(t *testing.T, number, expert int64) (mem.Ptr[int64], *int64) 
 }
 
 func TestFormsReachOnlyNumbers(t *testing.T) {
-	for _, path := range []string{"", "Home", "Home.Size", "plan.Home.Addr", "Dispatch.Shared", "Combine.Biases.2.Addr", "Combine.Biases.!.Addr", "Group.Addr"} {
+	for _, path := range []string{"", "SendTable", "SendTable.Size", "plan.SendTable.Addr", "Dispatch.Shared", "Combine.Biases.2.Addr", "Combine.Biases.!.Addr", "Group.Addr"} {
 		if _, err := defineForm("dispatch", []string{path}); err == nil {
 			t.Errorf("a form may set %q", path)
 		}
 	}
-	at := block(t, localGroups(t, 1)[0], "combine", map[string]int64{"Combine.Biases.1.Bytes": 1 << 40, "Combine.Sided": 256, "Size.Arrivals": -3})
+	at := block(t, localGroups(t, 1)[0], "combine", map[string]int64{"Combine.Biases.1.Bytes": 1 << 40, "Combine.SumsWeights": 256, "Size.Arrivals": -3})
 	a := spareArguments.Get().(*arguments)
 	a.Serial = 9
 	a.read(at)
-	want := engine.Combine{Biases: [2]mem.Span{1: {Bytes: 1 << 40}}, Sided: true}
+	want := engine.Combine{Biases: [2]mem.Span{1: {Bytes: 1 << 40}}, SumsWeights: true}
 	if a.Combine != want || a.Size != (layout.Summary{Arrivals: -3}) || a.Serial != 0 {
 		t.Errorf("read %+v", a)
 	}

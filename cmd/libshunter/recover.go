@@ -17,7 +17,7 @@ type membership struct {
 }
 
 func recoverGroup(ctx context.Context, g *group, a *arguments) (uint64, error) {
-	var wish cluster.Wish
+	var wish cluster.RecoveryOptions
 	for _, rank := range mem.Slice[int64](a.Membership.Ranks.Addr, int(a.Membership.Ranks.Bytes/8)) {
 		wish.Ranks = append(wish.Ranks, int(rank))
 	}

@@ -20,8 +20,8 @@ const (
 	napTime = 10 * time.Millisecond
 )
 
-// Courier lets a rank on the CPU move its own messages between nodes.
-type Courier interface {
+// Progressor lets a rank on the CPU move its own messages between nodes.
+type Progressor interface {
 	// Carry moves messages for a wait that has lasted that long, or sleeps for up
 	// to nap until there are some. It returns false if it did neither.
 	Carry(scope layout.Scope, r layout.Round, waited, nap time.Duration) bool
@@ -29,45 +29,45 @@ type Courier interface {
 	Release()
 }
 
-// Await blocks until the wait has all its mail, and then returns VerdictNone.
+// Await blocks until the wait has all its mailbox, and then returns WaitNone.
 // Otherwise it returns why it gave up, and the rank to blame if there is one; the
-// wait then stays on the board until the caller calls its Fail.
+// wait then stays on the control block until the caller calls its Fail.
 // The timeout counts only the time for which this process has run.
-// Senders must wake sleepers as round.Announce does. The courier may be nil.
-func Await(ctx context.Context, w *round.Wait, timeout time.Duration, courier Courier) (layout.Verdict, int) {
+// Senders must wake sleepers as round.Announce does. The progressor may be nil.
+func Await(ctx context.Context, w *round.Wait, timeout time.Duration, progressor Progressor) (layout.WaitResult, int) {
 	start := clock.Now()
 	for waited := time.Duration(0); ; {
-		mail, word := w.Pending()
-		if mail == nil {
+		mailbox, word := w.Pending()
+		if mailbox == nil {
 			w.Hide()
-			return layout.VerdictNone, 0
+			return layout.WaitNone, 0
 		}
 		before := waited
 		waited = clock.Since(start)
 		w.Charge(int64(waited - before))
 		if waited < spinTime {
-			if courier == nil || !courier.Carry(w.Scope, w.Round, waited, 0) {
+			if progressor == nil || !progressor.Carry(w.Scope, w.Round, waited, 0) {
 				runtime.Gosched()
 			}
 			continue
 		}
 		w.Show(int64(waited))
-		if verdict, rank := w.Hopeless(); verdict != layout.VerdictNone {
+		if verdict, rank := w.Hopeless(); verdict != layout.WaitNone {
 			return verdict, rank
 		}
 		if ctx.Err() != nil {
-			return layout.VerdictAborted, 0
+			return layout.WaitAborted, 0
 		}
 		if waited > timeout {
-			return layout.VerdictTimeout, 0
+			return layout.WaitTimeout, 0
 		}
-		if courier != nil && courier.Carry(w.Scope, w.Round, waited, napTime) {
+		if progressor != nil && progressor.Carry(w.Scope, w.Round, waited, napTime) {
 			continue
 		}
-		atomic.AddUint32(&mail.Sleepers, 1)
+		atomic.AddUint32(&mailbox.Sleepers, 1)
 		if old := atomic.LoadUint32(word); old != w.Round.Tag() {
 			shm.Wait(word, old, napTime)
 		}
-		atomic.AddUint32(&mail.Sleepers, ^uint32(0))
+		atomic.AddUint32(&mailbox.Sleepers, ^uint32(0))
 	}
 }

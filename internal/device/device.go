@@ -81,14 +81,14 @@ type Device interface {
 
 	// Start gives the device the group's tables, which lie in host memory and
 	// stay there until Stop, and its first round. rung is called, if the host can
-	// tell, whenever the proxy's bell has been rung or is about to be. After Detach
+	// tell, whenever the proxy's doorbell has been rung or is about to be. After Detach
 	// it may be called again, with the same control words and sizes.
 	Start(g *layout.Group, first layout.Round, rung func()) error
 	// Run carries out steps after all that it was given before. A GPU only
-	// queues them. A round that fails is reported on the board, not here.
+	// queues them. A round that fails is reported on the control block, not here.
 	Run(ctx context.Context, c *layout.Call, steps []layout.Step, q Queue) error
-	// Survey carries out, or queues, a survey.
-	Survey(s *layout.Survey, q Queue) error
+	// DispatchLayout carries out, or queues, a survey.
+	DispatchLayout(s *layout.DispatchLayout, q Queue) error
 	// Place turns at least one id into a seat, or queues that.
 	Place(p *layout.Placing, q Queue) error
 	// Capturing reports whether a stream is recording a graph.

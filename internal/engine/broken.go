@@ -14,12 +14,12 @@ import (
 const thenRecover = "; then recover the group"
 
 // brokenBy returns the error that a verdict gives.
-func (g *Group) brokenBy(v *diagnosis.Verdict) *Error {
+func (g *Group) brokenBy(v *diagnosis.Diagnosis) *Error {
 	return broken(v.Cause, v.Ranks, v.Step, v.Failure(g.member.Host)+thenRecover)
 }
 
 // warning returns what is logged of a verdict that breaks nothing.
-func (g *Group) warning(v *diagnosis.Verdict) string { return "shunter: " + v.Warning(g.member.Host) }
+func (g *Group) warning(v *diagnosis.Diagnosis) string { return "shunter: " + v.Warning(g.member.Host) }
 
 func broken(cause diagnosis.Cause, ranks []int, step diagnosis.Step, message string, causes ...error) *Error {
 	err := &Error{Cause: cause, Ranks: ranks, message: message, causes: append([]error{ErrBroken}, causes...)}
@@ -29,7 +29,7 @@ func broken(cause diagnosis.Cause, ranks []int, step diagnosis.Step, message str
 	return err
 }
 
-// stalled explains a wait that ended without its mail. It waits for the group's
+// stalled explains a wait that ended without its mailbox. It waits for the group's
 // verdict, unless this rank's caller has given up.
 func (g *Group) stalled(ctx context.Context) error {
 	m := g.monitor
@@ -78,8 +78,8 @@ func (g *Group) gaveUp(ctx context.Context, wait diagnosis.Wait) error {
 // missed returns the ranks that a wait lacks, as far as this rank alone can tell.
 func (g *Group) missed(wait diagnosis.Wait) (ranks []int) {
 	for rank := range wait.Missing.Below(g.Size()) {
-		// A letter from another node is not to be expected while its relay is away.
-		if peer := &g.peers[rank]; peer.Lane < 0 || !wait.Missing.Has(int(peer.Via)) {
+		// A header from another node is not to be expected while its relay is away.
+		if peer := &g.peers[rank]; peer.Channel < 0 || !wait.Missing.Has(int(peer.Via)) {
 			ranks = append(ranks, rank)
 		}
 	}
@@ -93,7 +93,7 @@ func (g *Group) deviceFailure(cause error) error {
 	if verdict := g.monitor.verdict.Load(); verdict != nil {
 		return verdict
 	}
-	v := diagnosis.Verdict{Cause: diagnosis.CauseDevice, Ranks: []int{g.Rank()}, Detail: cause.Error()}
+	v := diagnosis.Diagnosis{Cause: diagnosis.CauseDevice, Ranks: []int{g.Rank()}, Detail: cause.Error()}
 	g.monitor.device.Store(&v.Detail)
 	g.monitor.poke()
 	err := g.brokenBy(&v)

@@ -31,7 +31,7 @@ func (c *call) needsFinished(earlier *call) bool {
 	if !earlier.pending || earlier.Plan.Head != c.Plan.Head {
 		return false
 	}
-	return c.routes() || earlier.routes() && c.Terms().Kind == layout.KindDispatch
+	return c.routes() || earlier.routes() && c.Signature().Kind == layout.KindDispatch
 }
 
 // Sent describes a call whose send half has been started.
@@ -56,7 +56,7 @@ func (g *Group) begin(ctx context.Context, q device.Queue) (*call, error) {
 		return nil, err
 	}
 	g.serial++
-	c.Call, c.queue = layout.Call{Serial: g.serial, Ticket: int32(g.serial % layout.Tickets)}, q
+	c.Call, c.queue = layout.Call{Serial: g.serial, CallState: int32(g.serial % layout.CallStates)}, q
 	return c, nil
 }
 
@@ -91,15 +91,15 @@ func (g *Group) send(ctx context.Context, c *call, request round.Request, reason
 
 // refuse turns a call into one that only tells the others the reason.
 func (g *Group) refuse(c *call, reason error) error {
-	kind, text := c.Terms().Kind, reason.Error()
-	c.Call = layout.Call{Serial: c.Serial, Ticket: c.Ticket}
-	c.Letter.Header.Fault.Code = layout.FaultReason
+	kind, text := c.Signature().Kind, reason.Error()
+	c.Call = layout.Call{Serial: c.Serial, CallState: c.CallState}
+	c.Header.Fixed.Fault.Code = layout.FaultReason
 	if len(text) > layout.ReasonBytes {
 		text = strings.ToValidUTF8(text[:layout.ReasonBytes-3], "") + "..."
 	}
-	// The kind says what was refused. The call has no outputs to spoil.
-	c.Terms().Kind = kind
-	copy(c.Letter.Reason[:], text)
+	// The kind says what was refused. The call has no outputs to poison.
+	c.Signature().Kind = kind
+	copy(c.Header.Reason[:], text)
 	g.scheduler.Refusal(&c.Call, &c.schedule)
 	return g.refusedBy(g.Rank(), kind, reason.Error())
 }
@@ -139,10 +139,10 @@ func (g *Group) finishPending(ctx context.Context) (oldest uint64) {
 }
 
 // keepFailure lets the group's failure outlast a recovery for the calls that it has
-// spoiled: those from the one whose wait failed, or from the given serial if that is lower.
+// poisoned: those from the one whose wait failed, or from the given serial if that is lower.
 func (g *Group) keepFailure(first uint64) {
-	if board := g.board.Load(); atomic.LoadUint32(&board.Failed) != 0 {
-		first = min(first, board.Failure.Serial)
+	if controlBlock := g.controlBlock.Load(); atomic.LoadUint32(&controlBlock.Failed) != 0 {
+		first = min(first, controlBlock.Failure.Serial)
 	}
 	if first <= g.serial {
 		g.outcomes.keep(first, g.serial, g.failure)
@@ -177,7 +177,7 @@ func (g *Group) Refuse(ctx context.Context, kind layout.Kind, reason error, q de
 	if err != nil {
 		return err
 	}
-	c.Terms().Kind = kind
+	c.Signature().Kind = kind
 	_, err = g.send(ctx, c, round.Request{}, reason)
 	return err
 }
@@ -235,7 +235,7 @@ const checkGrace = 100 * time.Millisecond
 
 // undiagnosed returns an error if a round has failed, without its cause.
 func (g *Group) undiagnosed() (err error) {
-	g.onBoard(func(b *layout.Board) {
+	g.onControlBlock(func(b *layout.ControlBlock) {
 		if atomic.LoadUint32(&b.Failed) != 0 {
 			err = &Error{causes: []error{ErrBroken}, message: "a round has failed; the call that another thread is making returns the cause, or recovers the group"}
 		}

@@ -16,7 +16,7 @@ func TestQuestionsAndCloseDoNotWaitForAnotherGoroutinesCall(t *testing.T) {
 	for name, call := range map[string]func(context.Context, *Group) error{
 		"a round":    func(ctx context.Context, g *Group) error { return countOne(ctx, g, 1, 0) },
 		"a buffer":   func(ctx context.Context, g *Group) error { _, err := g.AllocShared(ctx, 64); return err },
-		"a recovery": func(ctx context.Context, g *Group) error { return g.Recover(ctx, cluster.Wish{}) },
+		"a recovery": func(ctx context.Context, g *Group) error { return g.Recover(ctx, cluster.RecoveryOptions{}) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			groups, err := JoinLocal(t.Context(), Settings{

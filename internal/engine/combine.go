@@ -10,7 +10,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// Combine holds the arguments of a combine. Hidden, Element, Shared, Weighted, Sided
+// Combine holds the arguments of a combine. Hidden, Element, Shared, Weighted, SumsWeights
 // and Split must agree on all ranks. The zero Span leaves the ids, a weight or a bias out.
 type Combine struct {
 	// In has a row of Hidden values where the dispatch put one, and Out gets one
@@ -42,16 +42,16 @@ type Combine struct {
 	// no more. SumInstead takes that back.
 	Addends int
 
-	// Sided also sums InSide, which is shaped as a dispatch's OutWeights, into
-	// OutSide, with a float32 per token and choice. By rank, OwnSide takes each
+	// SumsWeights also sums WeightsIn, which is shaped as a dispatch's OutWeights, into
+	// WeightsOut, with a float32 per token and choice. By rank, OwnWeights takes each
 	// choice's value from its own rank alone.
-	Sided, OwnSide  bool
-	InSide, OutSide mem.Span
+	SumsWeights, OwnWeights bool
+	WeightsIn, WeightsOut   mem.Span
 
 	// Waited gets an int64 per rank added: the nanoseconds spent waiting for it.
 	Waited mem.Span
 
-	// Split leaves the receive half to Receive. In, RowWeights and InSide are
+	// Split leaves the receive half to Receive. In, RowWeights and WeightsIn are
 	// free once the send half has run.
 	Split bool
 }
@@ -69,7 +69,7 @@ func (g *Group) Combine(ctx context.Context, p *Plan, m *Combine, q device.Queue
 	request := p.bind(g, c, layout.KindCombine, &need)
 	if need.err == nil {
 		request.Split = m.Split
-		need.fail(m.check(p, c.Terms()))
+		need.fail(m.check(p, c.Signature()))
 	}
 	if need.err == nil {
 		m.bind(g, c, &need)
@@ -77,7 +77,7 @@ func (g *Group) Combine(ctx context.Context, p *Plan, m *Combine, q device.Queue
 	return g.send(ctx, c, request, need.err)
 }
 
-func (m *Combine) check(p *Plan, terms *layout.Terms) error {
+func (m *Combine) check(p *Plan, signature *layout.Signature) error {
 	none, most := mem.Span{}, layout.MaxRowBytes/int(m.Element.Bytes())
 	switch {
 	case !p.routed:
@@ -86,30 +86,30 @@ func (m *Combine) check(p *Plan, terms *layout.Terms) error {
 		return fmt.Errorf("it cannot sum rows of %s, but only of BF16, FP16 or FP32", elementName(m.Element))
 	case m.Hidden < 1 || m.Hidden > most:
 		return fmt.Errorf("the hidden size is %d, but must be from 1 to %d", m.Hidden, most)
-	case !terms.Has(layout.ByExpert) && (m.Weights != none || m.RowWeights != none):
+	case !signature.Has(layout.ByExpert) && (m.Weights != none || m.RowWeights != none):
 		return errors.New("a row by rank stands for several choices, so it cannot be weighted; weight the rows before the combine")
-	case terms.Has(layout.SumRanks) && m.Weights != none:
+	case signature.Has(layout.SumRanks) && m.Weights != none:
 		return errors.New("its plan sums at the experts' ranks, which need the rows' weights; send those with the dispatch, or plan for late weights")
-	case !terms.Has(layout.SumRanks) && m.RowWeights != none:
+	case !signature.Has(layout.SumRanks) && m.RowWeights != none:
 		return errors.New("its plan is for late weights, which are given per token and choice, not per row")
-	case terms.Has(layout.SumRanks) && m.IDs != none:
+	case signature.Has(layout.SumRanks) && m.IDs != none:
 		return errors.New("its plan sums at the experts' ranks, so it takes no ids; choices can only be dropped with late weights")
-	case terms.Has(layout.Masked) && m.Sided:
+	case signature.Has(layout.Masked) && m.SumsWeights:
 		return errors.New("a plan that is made from a mask has no choices to sum values for")
 	case m.Addends != 0 && (!m.Split || m.Weights != none || m.Biases != [2]mem.Span{} || m.Element != layout.ElementBF16):
 		return errors.New("only a split call on BF16 without late weights and biases can keep its addends")
-	case m.Addends != 0 && (m.Addends < mostAddends(p.group, terms) || m.Addends > layout.MaxTopK):
-		return fmt.Errorf("it has room for %d addends, but needs from %d to %d", m.Addends, mostAddends(p.group, terms), layout.MaxTopK)
+	case m.Addends != 0 && (m.Addends < mostAddends(p.group, signature) || m.Addends > layout.MaxTopK):
+		return fmt.Errorf("it has room for %d addends, but needs from %d to %d", m.Addends, mostAddends(p.group, signature), layout.MaxTopK)
 	}
 	return nil
 }
 
-// mostAddends returns the number of terms that the last sum of a token can have.
-func mostAddends(g *Group, terms *layout.Terms) int {
-	switch topK := int(terms.TopK); {
-	case terms.Has(layout.SumNodes):
+// mostAddends returns the number of signature that the last sum of a token can have.
+func mostAddends(g *Group, signature *layout.Signature) int {
+	switch topK := int(signature.TopK); {
+	case signature.Has(layout.SumNodes):
 		return min(topK, int(g.tables.Nodes))
-	case terms.Has(layout.SumRanks):
+	case signature.Has(layout.SumRanks):
 		return min(topK, g.Size())
 	default:
 		return topK
@@ -136,8 +136,8 @@ func (g *Group) SumInstead(serial uint64, out mem.Span, biases [2]mem.Span) (boo
 
 // bindSum puts the output and the biases in a call, and returns the output's size.
 func bindSum(c *layout.Call, out mem.Span, biases [2]mem.Span, need *needs) int64 {
-	size := c.Terms().Element.Bytes()
-	bytes := int64(c.Plan.Tokens) * int64(c.Terms().RowBytes) * int64(max(c.Addends, 1))
+	size := c.Signature().Element.Bytes()
+	bytes := int64(c.Plan.Tokens) * int64(c.Signature().RowBytes) * int64(max(c.Addends, 1))
 	c.Out = need.span("the output rows", out, bytes, size)
 	for i, bias := range biases {
 		if bias != (mem.Span{}) {
@@ -148,12 +148,12 @@ func bindSum(c *layout.Call, out mem.Span, biases [2]mem.Span, need *needs) int6
 }
 
 func (m *Combine) bind(g *Group, c *call, need *needs) {
-	terms, size := c.Terms(), m.Element.Bytes()
+	signature, size := c.Signature(), m.Element.Bytes()
 	bytes := size * int64(m.Hidden)
 	inBytes := c.Plan.MaxRows * bytes
-	choices := int64(c.Plan.Tokens) * int64(terms.TopK)
-	c.Hidden, terms.RowBytes, terms.Element = int32(m.Hidden), int32(bytes), m.Element
-	terms.Flags |= layout.Weighted.If(m.Weighted)
+	choices := int64(c.Plan.Tokens) * int64(signature.TopK)
+	c.Hidden, signature.RowBytes, signature.Element = int32(m.Hidden), int32(bytes), m.Element
+	signature.Flags |= layout.Weighted.If(m.Weighted)
 	c.In = need.span("the experts' rows", m.In, inBytes, size)
 	c.Addends = int32(m.Addends)
 	outBytes := bindSum(&c.Call, m.Out, m.Biases, need)
@@ -162,17 +162,17 @@ func (m *Combine) bind(g *Group, c *call, need *needs) {
 	c.Weights = optional[float32](need, "the weights", m.Weights, choices)
 	c.IDs = optional[int64](need, "the ids", m.IDs, choices)
 	c.Waited = optional[int64](need, "the waiting times", m.Waited, int64(g.Size()))
-	if m.Sided {
-		terms.Flags |= layout.Sided
-		c.Options = layout.OwnSide.If(m.OwnSide)
-		c.InSide = array[float32](need, "the values to sum", m.InSide, rowValues(c))
-		c.OutSide = array[float32](need, "the summed values", m.OutSide, choices)
+	if m.SumsWeights {
+		signature.Flags |= layout.SumsWeights
+		c.Options = layout.OwnWeights.If(m.OwnWeights)
+		c.WeightsIn = array[float32](need, "the values to sum", m.WeightsIn, rowValues(c))
+		c.WeightsOut = array[float32](need, "the summed values", m.WeightsOut, choices)
 	}
 	// Reading each expert's row where it lies would move more bytes between ranks
 	// than their sum does, and side values lie in ordinary memory.
-	summed := terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks)
-	if m.Shared != nil && !summed && !m.Sided {
+	summed := signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks)
+	if m.Shared != nil && !summed && !m.SumsWeights {
 		g.direct(c, m.Shared, need)
-		c.Letter.Header.RowsAt = need.within("the experts' rows", m.Shared, c.In, inBytes)
+		c.Header.Fixed.RowsAt = need.within("the experts' rows", m.Shared, c.In, inBytes)
 	}
 }

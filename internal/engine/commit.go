@@ -47,18 +47,18 @@ type change struct {
 type offer struct {
 	Call string
 	// Reason is why the rank cannot make the call, if it cannot.
-	Reason string `json:",omitempty"`
-	Terms  []term `json:",omitempty"`
+	Reason    string `json:",omitempty"`
+	Signature []term `json:",omitempty"`
 }
 
 // A term is a value that the ranks compare, with what is said of a rank that has another.
 type term struct{ Differs, Value string }
 
-func newOffer(call string, reason error, terms ...term) offer {
+func newOffer(call string, reason error, signature ...term) offer {
 	if reason != nil {
 		return offer{Call: call, Reason: cmp.Or(reason.Error(), "it gave no reason")}
 	}
-	return offer{Call: call, Terms: terms}
+	return offer{Call: call, Signature: signature}
 }
 
 func (c *change) end(apply, late bool) error {
@@ -169,7 +169,7 @@ func (g *Group) collective(ctx context.Context, call string, f func(context.Cont
 
 // blame fails the group for ranks that have gone or are late, unless it has failed already.
 func (g *Group) blame(culprits []int) {
-	v := diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: culprits, Timeout: g.setUpTimeout()}
+	v := diagnosis.Diagnosis{Cause: diagnosis.CauseAbsent, Ranks: culprits, Timeout: g.setUpTimeout()}
 	for _, weightier := range []struct {
 		presence cluster.Presence
 		cause    diagnosis.Cause
@@ -195,7 +195,7 @@ func (g *Group) fail(ctx context.Context, awaited []int) error {
 		g.failure = ErrClosed
 		return g.failure
 	case ctx.Err() != nil && m.verdict.Load() == nil:
-		m.pronounce(&diagnosis.Verdict{Cause: diagnosis.CauseCancelled, Ranks: []int{g.rank}, Awaited: awaited})
+		m.pronounce(&diagnosis.Diagnosis{Cause: diagnosis.CauseCancelled, Ranks: []int{g.rank}, Awaited: awaited})
 		g.failure = g.gaveUp(ctx, wait)
 	default:
 		g.failure = cmp.Or(m.await(ctx), g.unexplained(wait))
@@ -228,8 +228,8 @@ func (g *Group) compareOffers(participants []membership.Participant) error {
 		}
 	}
 	theirs, ours := &offers[odd[0]], &offers[usual]
-	for i, t := range theirs.Terms {
-		if theirs.Call == ours.Call && t != ours.Terms[i] {
+	for i, t := range theirs.Signature {
+		if theirs.Call == ours.Call && t != ours.Signature[i] {
 			return refusal(diagnosis.CauseMismatch, odd, "%s %s than %s; give all ranks the same", g.name(odd[0]), t.Differs, g.name(usual))
 		}
 	}

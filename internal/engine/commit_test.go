@@ -82,7 +82,7 @@ func withAPlacer(t *testing.T) []*Group {
 
 func recoverAll(t *testing.T, groups []*Group) {
 	t.Helper()
-	succeed(t, errors.Join(onRanks(groups, func(g *Group) error { return g.Recover(t.Context(), cluster.Wish{}) })...))
+	succeed(t, errors.Join(onRanks(groups, func(g *Group) error { return g.Recover(t.Context(), cluster.RecoveryOptions{}) })...))
 }
 
 // endsWhenPrepared is the context of a rank that gives up a commit which all have prepared.

@@ -55,7 +55,7 @@ type Dispatch struct {
 	ZeroPadding bool
 	// Origins gets an int32 per row: its token's index at the source.
 	Origins mem.Span
-	// These are described by layout.Tallies.
+	// These are described by layout.CountOutputs.
 	Counts, RunningCounts, ExpertEnds, SourceEnds, Spans mem.Span
 	SourceStride                                         int
 
@@ -111,7 +111,7 @@ func (d *Dispatch) bindRouting(p *Plan, c *call, need *needs) {
 }
 
 func (d *Dispatch) bindRows(p *Plan, c *call, need *needs) {
-	terms, tokens, rows := c.Terms(), int64(c.Plan.Tokens), c.Plan.MaxRows
+	signature, tokens, rows := c.Signature(), int64(c.Plan.Tokens), c.Plan.MaxRows
 	bytes, words, align := d.RowBytes, d.ScaleWords, int64(1)
 	switch {
 	case bytes < 1 || bytes > layout.MaxRowBytes:
@@ -129,23 +129,23 @@ func (d *Dispatch) bindRows(p *Plan, c *call, need *needs) {
 	if need.err != nil {
 		return
 	}
-	terms.RowBytes, terms.ScaleWords, terms.Cast = int32(bytes), int32(words), d.Cast
-	if terms.Element = d.Element; d.ScaleWords > 0 {
-		terms.ScaleElement = d.ScaleElement
+	signature.RowBytes, signature.ScaleWords, signature.Cast = int32(bytes), int32(words), d.Cast
+	if signature.Element = d.Element; d.ScaleWords > 0 {
+		signature.ScaleElement = d.ScaleElement
 	}
 	c.In = need.span("the input rows", d.In, tokens*int64(d.RowBytes), align)
 	c.Out = need.span("the output rows", d.Out, rows*int64(bytes), 1)
 	need.apart(c.In, c.Out, tokens*int64(d.RowBytes), rows*int64(bytes))
 	c.InScales = d.InScales.bind(need, "the input scales", tokens, int64(d.ScaleWords), 0)
-	c.OutScales = d.OutScales.bind(need, "the output scales", rows, int64(words), int64(terms.ExpertStride))
+	c.OutScales = d.OutScales.bind(need, "the output scales", rows, int64(words), int64(signature.ExpertStride))
 	// A sender does not know another rank's room, so it would write beyond an
 	// output that is smaller than the worst case.
 	tight := p.shape.Capacity && p.shape.MaxRows > 0
-	if d.Shared == nil || terms.Has(layout.ByExpert) || d.Cast != layout.CastNone || tight {
+	if d.Shared == nil || signature.Has(layout.ByExpert) || d.Cast != layout.CastNone || tight {
 		return
 	}
 	p.group.direct(c, d.Shared, need)
-	header := &c.Letter.Header
+	header := &c.Header.Fixed
 	header.RowsAt = need.within("the output rows", d.Shared, c.Out, rows*int64(bytes))
 	header.ScalesAt = need.within("the output scales", d.Shared, mem.Addr(c.OutScales.Words), 4*rows*int64(words))
 	if words > 0 && (c.OutScales.RowStride != int64(words) || c.OutScales.ColumnStride != 1) {
@@ -188,22 +188,22 @@ func (s *Scales) bind(need *needs, name string, rows, words, expertRows int64) l
 }
 
 func (d *Dispatch) bindExtras(g *Group, c *call, need *needs) {
-	terms, none := c.Terms(), mem.Span{}
-	rows, topK, local := c.Plan.MaxRows, int64(terms.TopK), int64(c.Plan.LocalExperts)
+	signature, none := c.Signature(), mem.Span{}
+	rows, topK, local := c.Plan.MaxRows, int64(signature.TopK), int64(c.Plan.LocalExperts)
 	switch {
-	case terms.Has(layout.Masked) && (d.Weighted || d.OutIDs != none):
+	case signature.Has(layout.Masked) && (d.Weighted || d.OutIDs != none):
 		need.fail(errors.New("a plan that is made from a mask has neither ids nor weights"))
-	case terms.Has(layout.ByExpert) && d.OutIDs != none:
+	case signature.Has(layout.ByExpert) && d.OutIDs != none:
 		need.fail(errors.New("rows that are grouped by expert have no ids"))
 	case !d.Weighted && d.OutWeights != none:
 		need.fail(errors.New("it asks for weights, but sends none"))
-	case d.ZeroPadding && (!terms.Has(layout.ByExpert) || terms.ExpertStride != 0):
+	case d.ZeroPadding && (!signature.Has(layout.ByExpert) || signature.ExpertStride != 0):
 		need.fail(errors.New("only aligned experts have padding to clear"))
 	case d.SourceStride < 0 || d.SourceStride > layout.MaxTokens:
 		need.fail(fmt.Errorf("%d is not a stride between sources", d.SourceStride))
 	}
 	if d.Weighted {
-		terms.Flags |= layout.Weighted
+		signature.Flags |= layout.Weighted
 		c.Weights = array[float32](need, "the weights", d.Weights, int64(c.Plan.Tokens)*topK)
 	}
 	c.Options = layout.KeepWeights.If(d.KeepWeights) | layout.ZeroPadding.If(d.ZeroPadding)
@@ -217,7 +217,7 @@ func (d *Dispatch) bindExtras(g *Group, c *call, need *needs) {
 	c.Origins = optional[int32](need, "the origins", d.Origins, rows)
 	c.Waited = optional[int64](need, "the waiting times", d.Waited, int64(g.Size()))
 	stride := int64(max(d.SourceStride, 1))
-	c.Tallies = layout.Tallies{
+	c.CountOutputs = layout.CountOutputs{
 		Counts:     optional[int32](need, "the counts", d.Counts, local),
 		Running:    optional[int32](need, "the running counts", d.RunningCounts, local),
 		ExpertEnds: optional[int32](need, "the experts' ends", d.ExpertEnds, local),
@@ -230,8 +230,8 @@ func (d *Dispatch) bindExtras(g *Group, c *call, need *needs) {
 
 // rowValues returns the number of weights that the experts' rows have.
 func rowValues(c *call) int64 {
-	if c.Terms().Has(layout.ByExpert) {
+	if c.Signature().Has(layout.ByExpert) {
 		return c.Plan.MaxRows
 	}
-	return c.Plan.MaxRows * int64(c.Terms().TopK)
+	return c.Plan.MaxRows * int64(c.Signature().TopK)
 }

@@ -95,7 +95,7 @@ func alone(t *testing.T, shape plan.Shape) (*Group, *Plan, Dispatch, Combine) {
 	shape.Tokens, shape.TopK, shape.Experts, shape.Capacity, shape.Cap = 2, 1, 1, true, 2
 	p, err := g.NewPlan(shape)
 	must(err)
-	p.Home, p.Away = alloc(p.HomeBytes()), alloc(p.AwayBytes())
+	p.SendTable, p.RecvTable = alloc(p.SendTableBytes()), alloc(p.RecvTableBytes())
 	d := Dispatch{Route: true, Routing: Routing{IDs: alloc(16)}, In: alloc(64), Out: alloc(64), RowBytes: 16}
 	if shape.Masked {
 		d.Routing = Routing{Mask: alloc(2)}
@@ -164,14 +164,14 @@ func TestBadCombinesAreRefused(t *testing.T) {
 		{"needed for the ids", plan.Shape{ByExpert: true}, func(m *Combine) { m.IDs = mem.Span{Addr: m.In.Addr, Bytes: 7} }},
 		{"its input and its output overlap", summed, func(m *Combine) { m.In = m.Out }},
 		{"32 bytes are needed for the bias, but 30", summed, func(m *Combine) { m.Biases[1] = mem.Span{Addr: m.In.Addr, Bytes: 30} }},
-		{"needed for the values to sum", summed, func(m *Combine) { m.Sided = true }},
+		{"needed for the values to sum", summed, func(m *Combine) { m.SumsWeights = true }},
 		{"or plan for late weights", summed, func(m *Combine) { m.Weights = m.In }},
 		{"its plan is for late weights", plan.Shape{ByExpert: true}, func(m *Combine) { m.RowWeights = m.In }},
 		{"can keep its addends", summed, func(m *Combine) { m.Addends = 1 }},
 		{"room for -1 addends", summed, func(m *Combine) { m.Addends, m.Split = -1, true }},
 		{"96 bytes are needed for the output rows", summed, func(m *Combine) { m.Addends, m.Split = 3, true }},
 		{"cannot be weighted", plan.Shape{}, func(m *Combine) { m.Weights = m.In }},
-		{"has no choices to sum values for", plan.Shape{Masked: true}, func(m *Combine) { m.Sided = true }},
+		{"has no choices to sum values for", plan.Shape{Masked: true}, func(m *Combine) { m.SumsWeights = true }},
 	} {
 		g, p, _, m := alone(t, test.shape)
 		test.change(&m)
@@ -182,18 +182,18 @@ func TestBadCombinesAreRefused(t *testing.T) {
 
 // Whichever term two calls differ in, the message must tell them apart.
 func TestEveryDifferenceIsDescribed(t *testing.T) {
-	base := layout.Header{Terms: layout.Terms{Kind: layout.KindDispatch}}
-	changes := []func(*layout.Header){func(h *layout.Header) { h.Plan = layout.Named }}
-	for word := range int(mem.SizeOf[layout.Terms]() / 4) {
-		changes = append(changes, func(h *layout.Header) { mem.BytesOf(&h.Terms)[4*word]++ })
+	base := layout.FixedHeader{Signature: layout.Signature{Kind: layout.KindDispatch}}
+	changes := []func(*layout.FixedHeader){func(h *layout.FixedHeader) { h.Plan = layout.Named }}
+	for word := range int(mem.SizeOf[layout.Signature]() / 4) {
+		changes = append(changes, func(h *layout.FixedHeader) { mem.BytesOf(&h.Signature)[4*word]++ })
 	}
 	changes = append(changes,
-		func(h *layout.Header) { h.Terms.Element = 77 }, func(h *layout.Header) { h.Terms.ScaleElement++ },
-		func(h *layout.Header) { h.Terms.Placer++ })
-	for flag := layout.ByExpert; flag <= layout.Sided; flag *= 2 {
-		changes = append(changes, func(h *layout.Header) { h.Terms.Flags ^= flag })
+		func(h *layout.FixedHeader) { h.Signature.Element = 77 }, func(h *layout.FixedHeader) { h.Signature.ScaleElement++ },
+		func(h *layout.FixedHeader) { h.Signature.Placer++ })
+	for flag := layout.ByExpert; flag <= layout.SumsWeights; flag *= 2 {
+		changes = append(changes, func(h *layout.FixedHeader) { h.Signature.Flags ^= flag })
 	}
-	base.Terms.Flags = layout.Direct
+	base.Signature.Flags = layout.Direct
 	for _, change := range changes {
 		other := base
 		if change(&other); describe(&base, &other) == describe(&other, &base) {

@@ -73,13 +73,13 @@ func (g *Group) checkCall(ctx context.Context, serial uint64) error {
 
 // collect returns what the device has reported, to the caller of the call with that serial.
 func (g *Group) collect(ctx context.Context, serial uint64) error {
-	board := g.board.Load()
-	if g.failure == nil && atomic.LoadUint32(&board.Failed)|atomic.LoadUint32(&board.Abort) != 0 {
-		if atomic.LoadUint32(&board.Failed) != 0 {
+	controlBlock := g.controlBlock.Load()
+	if g.failure == nil && atomic.LoadUint32(&controlBlock.Failed)|atomic.LoadUint32(&controlBlock.Abort) != 0 {
+		if atomic.LoadUint32(&controlBlock.Failed) != 0 {
 			g.failure = g.recordFailure(g.stalled(ctx))
 		} else if verdict := g.monitor.verdict.Load(); verdict != nil && !g.calls[0].pending && !g.calls[1].pending {
-			// A rank that comes after the verdict may find all its mail. A split call
-			// fails in its receive half, which is what spoils the outputs.
+			// A rank that comes after the verdict may find all its mailbox. A split call
+			// fails in its receive half, which is what poisons the outputs.
 			g.failure = g.recordFailure(verdict)
 		}
 	}
@@ -93,16 +93,16 @@ func (g *Group) collect(ctx context.Context, serial uint64) error {
 	return refusal.seenFrom(serial)
 }
 
-// collectRefusal moves a refusal from the board to the outcomes, and returns it.
+// collectRefusal moves a refusal from the control block to the outcomes, and returns it.
 func (g *Group) collectRefusal() *Error {
-	board := g.board.Load()
-	reported := atomic.LoadUint32(&board.Refusals)
-	if reported == atomic.LoadUint32(&board.Collected) {
+	controlBlock := g.controlBlock.Load()
+	reported := atomic.LoadUint32(&controlBlock.Refusals)
+	if reported == atomic.LoadUint32(&controlBlock.Collected) {
 		return nil
 	}
-	err := g.refused(&board.Refusal)
-	err.serial = board.Refusal.Serial
-	atomic.StoreUint32(&board.Collected, reported)
+	err := g.refused(&controlBlock.Refusal)
+	err.serial = controlBlock.Refusal.Serial
+	atomic.StoreUint32(&controlBlock.Collected, reported)
 	g.outcomes.keep(err.serial, err.serial, err)
 	return err
 }
@@ -128,7 +128,7 @@ func (e *Error) seenFrom(serial uint64) *Error {
 // Troubled reports whether a round has failed for good, or was refused and has
 // yet to be collected. It neither collects nor waits for a call in progress.
 func (g *Group) Troubled() (troubled bool) {
-	g.onBoard(func(b *layout.Board) {
+	g.onControlBlock(func(b *layout.ControlBlock) {
 		troubled = atomic.LoadUint32(&b.Failed) != 0 || atomic.LoadUint32(&b.Refusals) != atomic.LoadUint32(&b.Collected)
 	})
 	return troubled
@@ -142,42 +142,42 @@ func (g *Group) refusedBy(rank int, kind layout.Kind, reason string) *Error {
 }
 
 func (g *Group) refused(r *layout.Report) *Error {
-	rank, header := int(r.Rank), &r.Letter.Header
-	if r.Verdict == layout.VerdictRefused {
-		err := g.refusedBy(rank, header.Terms.Kind, reason(&r.Letter))
+	rank, fixed := int(r.Rank), &r.Header.Fixed
+	if r.Result == layout.WaitRefused {
+		err := g.refusedBy(rank, fixed.Signature.Kind, reason(&r.Header))
 		err.Round = uint32(r.Round)
 		err.message += fmt.Sprintf(" (round %d)", r.Round)
-		if header.Fault.Code == layout.FaultStray && header.Terms.Kind == layout.KindCount {
+		if fixed.Fault.Code == layout.FaultStray && fixed.Signature.Kind == layout.KindCount {
 			err.causes = append(err.causes, ErrMixedRouting)
 		}
 		return err
 	}
-	causes, first, other := []error{ErrRefused}, &r.First.Terms, &header.Terms
+	causes, first, other := []error{ErrRefused}, &r.First.Signature, &fixed.Signature
 	if first.Kind == layout.KindCount && other.Kind == layout.KindCount && first.Has(layout.Masked) != other.Has(layout.Masked) {
 		causes = append(causes, ErrMixedRouting)
 	}
 	return &Error{
 		Cause: diagnosis.CauseMismatch, Ranks: []int{rank}, Round: uint32(r.Round), Step: diagnosis.KindName(first.Kind), causes: causes,
 		message: fmt.Sprintf("the ranks disagree in round %d: %s is in %s, but %s is in %s; make the same calls in the same order on all ranks",
-			r.Round, g.name(int(r.Lowest)), describe(&r.First, header), g.name(rank), describe(header, &r.First)),
+			r.Round, g.name(int(r.Lowest)), describe(&r.First, fixed), g.name(rank), describe(fixed, &r.First)),
 	}
 }
 
-func reason(letter *layout.Letter) string {
-	fault, terms := letter.Header.Fault, &letter.Header.Terms
+func reason(header *layout.Header) string {
+	fault, signature := header.Fixed.Fault, &header.Fixed.Signature
 	switch fault.Code {
 	case layout.FaultBadID:
-		topK := max(terms.TopK, 1)
+		topK := max(signature.TopK, 1)
 		return fmt.Sprintf("token %d, slot %d has the id %d, but ids must be from 0 to %d, or -1 for none",
-			fault.Where/topK, fault.Where%topK, fault.Value, terms.Experts-1)
+			fault.Where/topK, fault.Where%topK, fault.Value, signature.Experts-1)
 	case layout.FaultChangedID:
 		return fmt.Sprintf("token %d, slot %d has the id %d, which is not the one that it was dispatched with; after the dispatch, an id may only change to -1",
-			fault.Where/terms.TopK, fault.Where%terms.TopK, fault.Value)
+			fault.Where/signature.TopK, fault.Where%signature.TopK, fault.Value)
 	case layout.FaultStray:
 		return fmt.Sprintf("its mask sends token %d to a rank that has none of the token's experts; correct the mask, or dispatch without a bound on rows", fault.Where)
 	case layout.FaultCrowded:
 		return fmt.Sprintf("it chose expert %d %d times, but a fixed stride has room for only the cap of %d from one rank; drop repeated ids or raise the cap",
-			fault.Where, fault.Value, terms.Cap)
+			fault.Where, fault.Value, signature.Cap)
 	case layout.FaultOverflow:
 		return fmt.Sprintf("%d rows were sent to it, but its output has room for %d", fault.Value, fault.Where)
 	case layout.FaultUndispatched:
@@ -187,30 +187,30 @@ func reason(letter *layout.Letter) string {
 	case layout.FaultCramped:
 		return "its graph has no room for the relays that took over from lost ranks; capture the graphs anew, with a larger SHUNTER_HEAP if they are to outlast another loss"
 	}
-	text, _, _ := bytes.Cut(letter.Reason[:], []byte{0})
+	text, _, _ := bytes.Cut(header.Reason[:], []byte{0})
 	return strings.ToValidUTF8(string(text), "?")
 }
 
 // describe names a call by what sets it apart from another.
-func describe(header, other *layout.Header) string {
-	ours, theirs := facts(header), facts(other)
+func describe(fixed, other *layout.FixedHeader) string {
+	ours, theirs := facts(fixed), facts(other)
 	var apart []string
 	for i := range ours {
 		if ours[i] != theirs[i] {
 			apart = append(apart, ours[i])
 		}
 	}
-	if header.Plan != 0 && other.Plan != 0 && header.Plan>>32 != other.Plan>>32 {
-		apart = append(apart, fmt.Sprintf("a plan or handle that group %08x has made", header.Plan>>33))
+	if fixed.Plan != 0 && other.Plan != 0 && fixed.Plan>>32 != other.Plan>>32 {
+		apart = append(apart, fmt.Sprintf("a plan or handle that group %08x has made", fixed.Plan>>33))
 	}
 	// The size of a wave follows from the other facts, so it is news only alone.
 	if len(apart) == 0 {
-		apart = append(apart, fmt.Sprintf("waves of %d tokens", header.Terms.WaveTokens))
+		apart = append(apart, fmt.Sprintf("waves of %d tokens", fixed.Signature.WaveTokens))
 	}
-	if header.Terms.Kind != other.Terms.Kind {
+	if fixed.Signature.Kind != other.Signature.Kind {
 		apart = []string{ours[0], ours[1]}
 	}
-	return fmt.Sprintf("a %s with %s", diagnosis.KindName(header.Terms.Kind), strings.Join(apart, ", "))
+	return fmt.Sprintf("a %s with %s", diagnosis.KindName(fixed.Signature.Kind), strings.Join(apart, ", "))
 }
 
 func elementName(e layout.Element) string {
@@ -220,8 +220,8 @@ func elementName(e layout.Element) string {
 	return fmt.Sprint("the type numbered ", e)
 }
 
-func facts(h *layout.Header) []string {
-	t := &h.Terms
+func facts(h *layout.FixedHeader) []string {
+	t := &h.Signature
 	either := func(flag layout.Flags, on, off string) string {
 		if t.Has(flag) {
 			return on
@@ -259,6 +259,6 @@ func facts(h *layout.Header) []string {
 		either(layout.Weighted, "weights", "no weights"),
 		either(layout.Direct, fmt.Sprintf("shared buffer %d", t.Shared), "ordinary memory"),
 		either(layout.Forward, "separate halves", "no separate halves"),
-		either(layout.Sided, "values to sum beside the rows", "no values beside the rows"),
+		either(layout.SumsWeights, "values to sum beside the rows", "no values beside the rows"),
 	}
 }

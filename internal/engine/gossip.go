@@ -13,8 +13,8 @@ type gossip struct{ member *cluster.Member }
 
 // The topics of the notices between monitors.
 const (
-	// topicVerdict has the verdict that breaks the group.
-	topicVerdict cluster.Topic = iota
+	// topicDiagnosis has the verdict that breaks the group.
+	topicDiagnosis cluster.Topic = iota
 	// topicFinding has a monitor.Finding, under the number of its poll.
 	topicFinding
 	// topicTrouble has no body. Its number is a monitor.Trouble.
@@ -29,7 +29,7 @@ var peerStates = [...]monitor.PeerState{
 func (g gossip) Peer(rank int) monitor.Peer {
 	a := g.member.Attendance(rank)
 	return monitor.Peer{
-		State: peerStates[a.Presence], Masked: g.member.Struck(rank) != nil, Poll: a.Call, Readiness: monitor.Readiness(g.member.MarkOf(rank)),
+		State: peerStates[a.Presence], Masked: g.member.Evicted(rank) != nil, Poll: a.Call, Readiness: monitor.Readiness(g.member.MarkOf(rank)),
 	}
 }
 
@@ -73,19 +73,21 @@ func (g gossip) PublishTrouble(t monitor.Trouble) bool {
 	return g.member.Announce(topicTrouble, uint64(t), nil)
 }
 
-func (g gossip) Verdict() *diagnosis.Verdict {
-	_, body := g.member.Notice(topicVerdict)
-	return decode[diagnosis.Verdict](body)
+func (g gossip) Diagnosis() *diagnosis.Diagnosis {
+	_, body := g.member.Notice(topicDiagnosis)
+	return decode[diagnosis.Diagnosis](body)
 }
 
-func (g gossip) PublishVerdict(v *diagnosis.Verdict) { g.member.Announce(topicVerdict, 1, encode(v)) }
-
-func (g gossip) MaskReason(rank int) *diagnosis.Verdict {
-	return decode[diagnosis.Verdict](g.member.Struck(rank))
+func (g gossip) PublishDiagnosis(v *diagnosis.Diagnosis) {
+	g.member.Announce(topicDiagnosis, 1, encode(v))
 }
 
-func (g gossip) PublishMask(rank int, reason *diagnosis.Verdict) bool {
-	return g.member.Strike(rank, encode(reason))
+func (g gossip) MaskReason(rank int) *diagnosis.Diagnosis {
+	return decode[diagnosis.Diagnosis](g.member.Evicted(rank))
+}
+
+func (g gossip) PublishMask(rank int, reason *diagnosis.Diagnosis) bool {
+	return g.member.Evict(rank, encode(reason))
 }
 
 func (g gossip) PublishReadiness(r monitor.Readiness) { g.member.Mark(uint64(r)) }

@@ -75,7 +75,7 @@ func (g *Group) shareGPUs(ctx context.Context, cards []card, budget *round.Budge
 	}
 	cards, err = cluster.Gather(ctx, g.member, mine)
 	for _, theirs := range cards {
-		budget.HostMail = budget.HostMail || theirs.SharesGPU
+		budget.HostMailbox = budget.HostMailbox || theirs.SharesGPU
 	}
 	return err
 }

@@ -38,18 +38,18 @@ type Group struct {
 	network *network
 	monitor *monitorDriver
 
-	control, mail, slots, wire mapping
+	control, mailboxes, slots, wire mapping
 	// tables points into the three slices.
 	tables  layout.Group
 	peers   []layout.Peer
 	members []int32
 	links   []layout.Link
 
-	// board is nil once it may be unmapped. boardMu is held, briefly, by those
+	// control block is nil once it may be unmapped. controlBlockMu is held, briefly, by those
 	// who write to it without holding mu.
-	board   atomic.Pointer[layout.Board]
-	boardMu sync.Mutex
-	// aborted is set, under boardMu, once Close or a verdict has ended the waits.
+	controlBlock   atomic.Pointer[layout.ControlBlock]
+	controlBlockMu sync.Mutex
+	// aborted is set, under controlBlockMu, once Close or a verdict has ended the waits.
 	aborted bool
 
 	// mu is held for the whole of a call.
@@ -69,7 +69,7 @@ type Group struct {
 	// serial counts calls, and calls holds the latest two by its parity.
 	serial uint64
 	calls  [2]call
-	survey layout.Survey
+	survey layout.DispatchLayout
 
 	placers placers
 	changes changes
@@ -122,20 +122,20 @@ func (g *Group) Queue() device.Queue { return device.Queue{Stream: g.device.Stre
 
 func (g *Group) name(rank int) string { return diagnosis.Hosts(g.member.Host).Name(rank) }
 
-// onBoard calls f with the board, unless that has gone.
-func (g *Group) onBoard(f func(*layout.Board)) {
-	g.boardMu.Lock()
-	defer g.boardMu.Unlock()
-	if board := g.board.Load(); board != nil {
-		f(board)
+// onControlBlock calls f with the control block, unless that has gone.
+func (g *Group) onControlBlock(f func(*layout.ControlBlock)) {
+	g.controlBlockMu.Lock()
+	defer g.controlBlockMu.Unlock()
+	if controlBlock := g.controlBlock.Load(); controlBlock != nil {
+		f(controlBlock)
 	}
 }
 
 // abort ends every wait, until a recovery.
 func (g *Group) abort() {
-	g.onBoard(func(board *layout.Board) {
+	g.onControlBlock(func(controlBlock *layout.ControlBlock) {
 		g.aborted = true
-		atomic.StoreUint32(&board.Abort, 1)
+		atomic.StoreUint32(&controlBlock.Abort, 1)
 	})
 }
 
@@ -145,9 +145,9 @@ func (g *Group) withdrawAbort(ctx context.Context) {
 	if ctx.Err() == nil || g.failure != nil {
 		return
 	}
-	g.onBoard(func(board *layout.Board) {
+	g.onControlBlock(func(controlBlock *layout.ControlBlock) {
 		if !g.aborted {
-			atomic.StoreUint32(&board.Abort, 0)
+			atomic.StoreUint32(&controlBlock.Abort, 0)
 		}
 	})
 }
@@ -186,9 +186,9 @@ func (g *Group) Close() error {
 	g.monitor.stop()
 	err = errors.Join(err, g.member.Close())
 	g.recorder.stop()
-	g.onBoard(func(*layout.Board) { g.board.Store(nil) })
+	g.onControlBlock(func(*layout.ControlBlock) { g.controlBlock.Store(nil) })
 	if g.device == nil {
 		return err
 	}
-	return errors.Join(err, g.freeAll(), g.wire.close(), g.slots.close(), g.mail.close(), g.control.close(), g.device.Close())
+	return errors.Join(err, g.freeAll(), g.wire.close(), g.slots.close(), g.mailboxes.close(), g.control.close(), g.device.Close())
 }

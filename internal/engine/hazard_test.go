@@ -57,7 +57,7 @@ func twoTokens(t *testing.T, g *Group, maxRows int, ids [2]int64) (*Plan, Dispat
 	t.Helper()
 	p, err := g.NewPlan(plan.Shape{Tokens: 2, TopK: 1, Experts: g.Size(), Capacity: true, Cap: 2, MaxRows: maxRows})
 	succeed(t, err)
-	p.Home, p.Away = holding(t, g, make([]byte, p.HomeBytes())...), holding(t, g, make([]byte, p.AwayBytes())...)
+	p.SendTable, p.RecvTable = holding(t, g, make([]byte, p.SendTableBytes())...), holding(t, g, make([]byte, p.RecvTableBytes())...)
 	return &p, Dispatch{
 		Route: true, Routing: Routing{IDs: holding(t, g, ids[:]...)}, RowBytes: 16,
 		In: holding(t, g, ids[0]+1, 0, ids[1]+1, 0), Out: holding(t, g, make([]byte, 16*p.Rows())...),
@@ -154,7 +154,7 @@ func (d queued) Copy(_, _ mem.Addr, _ int64) error {
 
 func TestCloseEndsACopyBehindAQueuedWait(t *testing.T) {
 	onEach(t, 1, func(g *Group) {
-		stream := queued{g.device, &g.board.Load().Abort, make(chan struct{})}
+		stream := queued{g.device, &g.controlBlock.Load().Abort, make(chan struct{})}
 		g.device = stream
 		read := make(chan error)
 		go func() { read <- g.Read(make([]byte, 1), 0) }()
@@ -178,7 +178,7 @@ func (d busy) Sync(ctx context.Context, _ device.Stream) error {
 
 func TestAContextThatEndedAbortsNoLaterCall(t *testing.T) {
 	onEach(t, 1, func(g *Group) {
-		abort := &g.board.Load().Abort
+		abort := &g.controlBlock.Load().Abort
 		g.device = busy{g.device, abort}
 		ended, cancel := context.WithCancel(t.Context())
 		cancel()

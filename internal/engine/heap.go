@@ -105,8 +105,8 @@ func (g *Group) mapHeaps(ctx context.Context) error {
 		g.control = g.newMapping()
 	}
 	err := g.completeMapping(ctx, g.control, 0, segmentSpec{what: "control words", bytes: each(g.heap.ControlBytes), host: true})
-	if err == nil && g.heap.MailBytes > 0 {
-		g.mail, err = g.mapNode(ctx, segmentSpec{what: "mail", bytes: each(g.heap.MailBytes), host: true})
+	if err == nil && g.heap.MailboxBytes > 0 {
+		g.mailboxes, err = g.mapNode(ctx, segmentSpec{what: "mailboxes", bytes: each(g.heap.MailboxBytes), host: true})
 	}
 	if err == nil {
 		g.slots, err = g.mapNode(ctx, segmentSpec{what: "slots", bytes: each(g.heap.DeviceBytes), clear: g.heap.SlotsAt})

@@ -48,7 +48,7 @@ func startMonitor(g *Group) *monitorDriver {
 	return m
 }
 
-// stop returns once the monitor no longer reads the board.
+// stop returns once the monitor no longer reads the control block.
 func (m *monitorDriver) stop() {
 	if m != nil {
 		m.end()
@@ -110,9 +110,9 @@ func (m *monitorDriver) peerGone(rank int, clean bool) {
 
 // hear returns what holds the group up now, and makes that the group's verdict if it has
 // the cause fatal. It returns false if the group has a verdict or is being closed.
-func (m *monitorDriver) hear(fatal diagnosis.Cause) (v diagnosis.Verdict, ok bool) {
-	reply := make(chan diagnosis.Verdict, 1)
-	m.tell(func(machine *monitor.Machine) { machine.Diagnose(fatal, func(v diagnosis.Verdict) { reply <- v }) })
+func (m *monitorDriver) hear(fatal diagnosis.Cause) (v diagnosis.Diagnosis, ok bool) {
+	reply := make(chan diagnosis.Diagnosis, 1)
+	m.tell(func(machine *monitor.Machine) { machine.Diagnose(fatal, func(v diagnosis.Diagnosis) { reply <- v }) })
 	select {
 	case v, ok = <-reply:
 	case <-m.ruled.Done():
@@ -122,7 +122,7 @@ func (m *monitorDriver) hear(fatal diagnosis.Cause) (v diagnosis.Verdict, ok boo
 }
 
 // pronounce gives all ranks a verdict that breaks the group, unless they have one.
-func (m *monitorDriver) pronounce(v *diagnosis.Verdict) { m.gossip.PublishVerdict(v) }
+func (m *monitorDriver) pronounce(v *diagnosis.Diagnosis) { m.gossip.PublishDiagnosis(v) }
 
 // await returns the group's verdict, or nil if none comes in time.
 func (m *monitorDriver) await(ctx context.Context) *Error {
@@ -151,7 +151,7 @@ func (m *monitorDriver) Describe(t *diagnosis.Testimony) {
 	}
 }
 
-func (m *monitorDriver) Fail(v *diagnosis.Verdict) {
+func (m *monitorDriver) Fail(v *diagnosis.Diagnosis) {
 	m.pending = append(m.pending, func() {
 		// The process may exit on the error, and must not take the verdict with it.
 		ctx, cancel := clock.WithTimeout(context.Background(), flushTime)
@@ -165,13 +165,13 @@ func (m *monitorDriver) Fail(v *diagnosis.Verdict) {
 	})
 }
 
-func (m *monitorDriver) WarnOfDelay(v *diagnosis.Verdict) { m.g.settings.Log.Warn(m.g.warning(v)) }
+func (m *monitorDriver) WarnOfDelay(v *diagnosis.Diagnosis) { m.g.settings.Log.Warn(m.g.warning(v)) }
 
-func (m *monitorDriver) WarnOfLoss(v *diagnosis.Verdict) { m.g.settings.Log.Warn(m.g.lossWarning(v)) }
+func (m *monitorDriver) WarnOfLoss(v *diagnosis.Diagnosis) { m.g.settings.Log.Warn(m.g.lossWarning(v)) }
 
-func (m *monitorDriver) Mask(rank int) { m.g.strike(rank, true) }
+func (m *monitorDriver) Mask(rank int) { m.g.evict(rank, true) }
 
-func (m *monitorDriver) Masked(rank int) bool { return m.g.shrink.struck.Has(rank) }
+func (m *monitorDriver) Masked(rank int) bool { return m.g.shrink.evicted.Has(rank) }
 
 func (m *monitorDriver) SafePointsPassed() uint64 { return m.g.shrink.passed.Load() }
 

@@ -41,7 +41,7 @@ func TestAFailedWaitStillShowsWhomItLacked(t *testing.T) {
 			if err := g.Sync(t.Context(), g.Queue().Stream); !errors.Is(err, ErrBroken) {
 				t.Fatalf("a call that rank 1 never made ended with %v", err)
 			}
-			if stall := &g.board.Load().Stall; stall.Waiting != 0 || !stall.Missing.Has(1) {
+			if stall := &g.controlBlock.Load().Stall; stall.Waiting != 0 || !stall.Missing.Has(1) {
 				t.Errorf("Waiting is %d, and the stall lacks %b", stall.Waiting, stall.Missing[0])
 			}
 		})

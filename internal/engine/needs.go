@@ -74,6 +74,6 @@ func (g *Group) direct(c *call, shared *Shared, need *needs) {
 	} else if shared.stale {
 		need.fail(errors.New("the other ranks freed its shared buffer while this one was lost"))
 	}
-	c.Terms().Flags |= layout.Direct
-	c.Terms().Shared, c.SharedBases = layout.Short(int64(shared.Number)), mem.Ptr[mem.Addr](shared.bases.Addr)
+	c.Signature().Flags |= layout.Direct
+	c.Signature().Shared, c.SharedBases = layout.Short(int64(shared.Number)), mem.Ptr[mem.Addr](shared.bases.Addr)
 }

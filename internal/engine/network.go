@@ -105,18 +105,18 @@ func (g *Group) connect(ctx context.Context) error {
 	if wrap := g.settings.WrapEndpoint; wrap != nil {
 		endpoint = wrap(g.Rank(), bare)
 	}
-	bells, alone := g.bells()
+	doorbells, alone := g.doorbells()
 	config := proxy.Config{
 		Group: &g.tables, Topology: g.scheduler.Topology, Control: g.control[local].Addr(), First: g.first, Alone: alone,
 		SharedPorts: n.choice.Name == choose.Fabric,
 		Warn:        func(peer int, cause error) { g.settings.Log.Warn(g.railWarning(peer, cause)) },
 	}
-	started, err := proxy.Start(config, endpoint, bells)
+	started, err := proxy.Start(config, endpoint, doorbells)
 	if err != nil {
 		return errors.Join(err, endpoint.Close())
 	}
 	g.swap(func() { n.proxy = started })
-	if bells == proxy.Carried {
+	if doorbells == proxy.Carried {
 		g.device.(*cpu.Device).Employ(n.proxy)
 	}
 	n.bare = bare
@@ -142,9 +142,9 @@ func (g *Group) neighbours() (inProcess, onHost int) {
 	return inProcess, onHost
 }
 
-// bells says how the proxy is to learn of a round, which depends on whether each
+// doorbells says how the proxy is to learn of a round, which depends on whether each
 // rank can have a second core for it, and whether this rank is alone in its process.
-func (g *Group) bells() (_ proxy.Bells, alone bool) {
+func (g *Group) doorbells() (_ proxy.Doorbells, alone bool) {
 	inProcess, onHost := g.neighbours()
 	alone, crowded := inProcess == 1, 2*inProcess > runtime.GOMAXPROCS(0)
 	switch _, onCPU := g.device.(*cpu.Device); {

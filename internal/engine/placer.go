@@ -112,7 +112,7 @@ func (g *Group) Install(ctx context.Context, in Installation) (Placer, error) {
 	p, reason := g.preparePlacer(&in)
 	c, number := &change{offer: newOffer(callInstall, reason), subject: in.Placer}, cmp.Or(in.Placer, g.placers.last+1)
 	if reason == nil {
-		c.Terms = []term{
+		c.Signature = []term{
 			{"gives its table to another placer", fmt.Sprint(number)},
 			{"holds another placement table", fmt.Sprintf("%x", sha256.Sum256(p.table.Encode()))},
 			{"asks for another number of seats", fmt.Sprint(p.seatsPerRank)},

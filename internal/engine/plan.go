@@ -19,9 +19,9 @@ import (
 // the caller's memory, on the device and aligned to 64 bytes, which the caller
 // may move between calls. A Plan holds nothing else and needs no release.
 type Plan struct {
-	// Home needs HomeBytes before the first call, and Away needs AwayBytes
-	// before the first dispatch. Away begins with the arrivals.
-	Home, Away mem.Span
+	// SendTable needs SendTableBytes before the first call, and RecvTable needs RecvTableBytes
+	// before the first dispatch. RecvTable begins with the arrivals.
+	SendTable, RecvTable mem.Span
 
 	group *Group
 	shape plan.Shape
@@ -60,7 +60,7 @@ func (g *Group) NewPlan(shape plan.Shape) (Plan, error) {
 }
 
 // RestorePlan returns a routed plan from its shape and its Size, for callers that
-// keep plans outside Go. The caller then sets Home and Away, which must have been
+// keep plans outside Go. The caller then sets SendTable and RecvTable, which must have been
 // filled by this rank in a group of the same topology.
 func (g *Group) RestorePlan(shape plan.Shape, size layout.Summary) (Plan, error) {
 	p, err := g.NewPlan(shape)
@@ -78,22 +78,22 @@ func (p *Plan) Size() (layout.Summary, bool) { return p.size, p.sized }
 func (p *Plan) Shape() plan.Shape { return p.shape }
 
 // SetTokens changes the number of tokens for the next time that the plan is
-// routed. HomeBytes grows with it.
+// routed. SendTableBytes grows with it.
 func (p *Plan) SetTokens(tokens int) {
 	if tokens != p.shape.Tokens {
 		p.shape.Tokens, p.routed = tokens, false
 	}
 }
 
-// HomeBytes returns the size of the tables that routing fills.
-func (p *Plan) HomeBytes() int64 {
+// SendTableBytes returns the size of the tables that routing fills.
+func (p *Plan) SendTableBytes() int64 {
 	_, bytes := p.shape.Tables(&p.group.tables, 0)
 	return bytes
 }
 
-// AwayBytes returns the size of the tables that a dispatch fills. Like Rows
+// RecvTableBytes returns the size of the tables that a dispatch fills. Like Rows
 // and Arrivals, it is known after Count, or at once under capacity sizing.
-func (p *Plan) AwayBytes() int64 {
+func (p *Plan) RecvTableBytes() int64 {
 	tables, _ := p.shape.Tables(&p.group.tables, 0)
 	return plan.PlaceArrivals(&tables, p.size, 0)
 }
@@ -108,9 +108,9 @@ func (p *Plan) Arrivals() int { return int(p.size.Arrivals) }
 // caller must not change them.
 func (p *Plan) ExpertCounts() []int32 { return p.counts }
 
-// bind puts the plan and its terms in a call, and returns the call's request.
+// bind puts the plan and its signature in a call, and returns the call's request.
 func (p *Plan) bind(g *Group, c *call, kind layout.Kind, need *needs) round.Request {
-	c.Terms().Kind = kind
+	c.Signature().Kind = kind
 	switch {
 	case p == nil || p.group == nil:
 		need.fail(errors.New("it was given no plan"))
@@ -124,30 +124,30 @@ func (p *Plan) bind(g *Group, c *call, kind layout.Kind, need *needs) round.Requ
 	if need.err != nil {
 		return round.Request{}
 	}
-	c.Letter.Header.Terms, c.Letter.Header.Tokens = p.shape.Terms(g.Size()), int64(p.shape.Tokens)
-	c.Terms().Kind = kind
+	c.Header.Fixed.Signature, c.Header.Fixed.Tokens = p.shape.Signature(g.Size()), int64(p.shape.Tokens)
+	c.Signature().Kind = kind
 	var bytes int64
-	c.Plan, bytes = p.shape.Tables(&g.tables, p.Home.Addr)
-	need.span("the plan's memory", p.Home, bytes, 64)
+	c.Plan, bytes = p.shape.Tables(&g.tables, p.SendTable.Addr)
+	need.span("the plan's memory", p.SendTable, bytes, 64)
 	if kind == layout.KindCount {
 		return round.Request{Exact: true}
 	}
-	need.span("the memory for the plan's arrivals", p.Away, plan.PlaceArrivals(&c.Plan, p.size, p.Away.Addr), 64)
+	need.span("the memory for the plan's arrivals", p.RecvTable, plan.PlaceArrivals(&c.Plan, p.size, p.RecvTable.Addr), 64)
 	return round.Request{MostTokens: p.size.MostTokens, Exact: !p.shape.Capacity}
 }
 
 // bind makes a call route the plan.
 func (r *Routing) bind(c *call, ranks int, need *needs) {
-	terms := c.Terms()
-	choices := int64(c.Plan.Tokens) * int64(terms.TopK)
-	if terms.Has(layout.Masked) {
+	signature := c.Signature()
+	choices := int64(c.Plan.Tokens) * int64(signature.TopK)
+	if signature.Has(layout.Masked) {
 		c.Mask = array[uint8](need, "the mask", r.Mask, choices)
 	} else {
 		c.IDs = array[int64](need, "the ids", r.IDs, choices)
 		c.Mask = optional[uint8](need, "the mask", r.Mask, int64(c.Plan.Tokens)*int64(ranks))
 	}
-	c.MaskCounts = optional[int32](need, "the experts' counts", r.ExpertCounts, int64(terms.Experts))
-	if terms.Has(layout.ByExpert) && (c.Mask != 0 || c.MaskCounts != 0) {
+	c.MaskCounts = optional[int32](need, "the experts' counts", r.ExpertCounts, int64(signature.Experts))
+	if signature.Has(layout.ByExpert) && (c.Mask != 0 || c.MaskCounts != 0) {
 		need.fail(errors.New("rows that are grouped by expert follow from the ids alone, and take neither a mask nor counts"))
 	}
 }
@@ -175,18 +175,18 @@ func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Qu
 		routing.bind(c, g.Size(), &need)
 	}
 	// On a GPU, an earlier call's refusal may also be reported from here on. Only
-	// the board's word, which a sound count alone sets, tells the two apart.
-	board := g.board.Load()
-	atomic.StoreUint32(&board.Counted, 0)
-	if _, err = g.send(ctx, c, request, need.err); err == nil && soon(&board.Counted) {
+	// the control block's word, which a sound count alone sets, tells the two apart.
+	controlBlock := g.controlBlock.Load()
+	atomic.StoreUint32(&controlBlock.Counted, 0)
+	if _, err = g.send(ctx, c, request, need.err); err == nil && soon(&controlBlock.Counted) {
 		err = cmp.Or(earlier, g.check(ctx))
 	} else {
 		err = cmp.Or(earlier, err, g.sync(ctx, q.Stream))
 	}
-	if g.failure != nil || atomic.LoadUint32(&board.Counted) == 0 {
+	if g.failure != nil || atomic.LoadUint32(&controlBlock.Counted) == 0 {
 		return err
 	}
-	p.size, p.sized, p.routed = board.Summary, true, true
+	p.size, p.sized, p.routed = controlBlock.Summary, true, true
 	local := int(c.Plan.LocalExperts)
 	p.counts = append(slices.Grow(p.counts[:0], local), g.tables.Counts.Slice(local)...)
 	return err

@@ -11,7 +11,7 @@ import (
 
 // Rank 1 may go on without the absent rank 2 only once it has heard from rank 0, which
 // answers no roll call.
-func TestAQuorumWaitsForTheAnswerOfAStruckRank(t *testing.T) {
+func TestAQuorumWaitsForTheAnswerOfAEvictedRank(t *testing.T) {
 	groups, err := JoinLocal(t.Context(), Settings{
 		Size: 3, Device: "cpu", Heap: 1, RaiseHeap: true, Shrink: true, Timeout: 3 * time.Second,
 		Getenv: variables(""), Log: slog.New(slog.DiscardHandler),
@@ -24,18 +24,18 @@ func TestAQuorumWaitsForTheAnswerOfAStruckRank(t *testing.T) {
 	g := groups[1]
 	p, err := g.NewPlan(plan.Shape{TopK: 1, Experts: 3, ByExpert: true, Capacity: true, Cap: 1})
 	succeed(t, err)
-	p.Home, p.Away = holding(t, g, make([]byte, p.HomeBytes())...), holding(t, g, make([]byte, p.AwayBytes())...)
+	p.SendTable, p.RecvTable = holding(t, g, make([]byte, p.SendTableBytes())...), holding(t, g, make([]byte, p.RecvTableBytes())...)
 	d := Dispatch{Route: true, RowBytes: 16, Out: holding(t, g, make([]byte, 16*p.Rows())...)}
 	ended := make(chan error, 1)
 	go func() {
 		_, err := g.Dispatch(t.Context(), &p, &d, g.Queue())
 		ended <- err
 	}()
-	// A strike before the call would start a recovery instead.
+	// A evict before the call would start a recovery instead.
 	eventually(t, "rank 1 waits", func() bool { stalled, _ := g.state(); return stalled })
-	g.member.Strike(0, encode(diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: []int{0}}))
-	if err := <-ended; err != nil || g.member.Struck(2) == nil {
-		t.Errorf("rank 2 was not struck off: %v", err)
+	g.member.Evict(0, encode(diagnosis.Diagnosis{Cause: diagnosis.CauseAbsent, Ranks: []int{0}}))
+	if err := <-ended; err != nil || g.member.Evicted(2) == nil {
+		t.Errorf("rank 2 was not evicted off: %v", err)
 	}
 	for _, g := range groups {
 		succeed(t, g.Close())

@@ -192,7 +192,7 @@ func (r *recorder) rails() (rails []trace.Rail) {
 
 // state reports whether a wait is taking long, and whether the group is broken.
 func (g *Group) state() (stalled, broken bool) {
-	g.onBoard(func(b *layout.Board) {
+	g.onControlBlock(func(b *layout.ControlBlock) {
 		stalled, broken = atomic.LoadUint32(&b.Stall.Waiting) != 0, atomic.LoadUint32(&b.Failed)|atomic.LoadUint32(&b.Abort) != 0
 	})
 	return stalled, broken
@@ -229,7 +229,7 @@ func (g *Group) trace(broken bool) (*trace.Trace, error) {
 		}
 	}
 	if p := r.proxy.Load(); p != nil {
-		for _, s := range p.Spells(nil) {
+		for _, s := range p.BusyIntervals(nil) {
 			if round := t.Round(uint32(s.Round)); round != nil {
 				round.AddSent(trace.Sent{Peer: s.Peer, Rail: s.Rail, Bytes: s.Bytes, Ns: int64(s.Time)})
 			}

@@ -16,7 +16,7 @@ import (
 
 // A recovery ends one epoch of the group and opens the next. Each rank lets its
 // device come to rest and leaves the network. Those that the control plane then
-// brings together make their slots, mail and links anew, so that nothing which was
+// brings together make their slots, mailboxes and links anew, so that nothing which was
 // under way, and no rank that was left out, can reach a later round.
 
 // mostAttempts bounds how often a recovery starts over because another rank has left or
@@ -27,7 +27,7 @@ const mostAttempts = 4
 // with those. It also serves on a group that is not broken, to let ranks in or out.
 // No graph of the group may be running or replayed meanwhile. After an error the
 // group is broken, and may try again.
-func (g *Group) Recover(ctx context.Context, wish cluster.Wish) error {
+func (g *Group) Recover(ctx context.Context, wish cluster.RecoveryOptions) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.closed {
@@ -39,7 +39,7 @@ func (g *Group) Recover(ctx context.Context, wish cluster.Wish) error {
 	return g.recover(ctx, wish)
 }
 
-func (g *Group) recover(ctx context.Context, wish cluster.Wish) (err error) {
+func (g *Group) recover(ctx context.Context, wish cluster.RecoveryOptions) (err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(g.life, func() { cancel(ErrClosed) })()
@@ -66,7 +66,7 @@ func (g *Group) recover(ctx context.Context, wish cluster.Wish) (err error) {
 	return g.failure
 }
 
-func (g *Group) regroup(ctx context.Context, wish cluster.Wish) error {
+func (g *Group) regroup(ctx context.Context, wish cluster.RecoveryOptions) error {
 	if err := g.retire(ctx); err != nil {
 		// Without a device this rank cannot go on, and the others should not wait for it.
 		return errors.Join(err, g.member.Close())
@@ -86,8 +86,8 @@ func (g *Group) settle(ctx context.Context) {
 	}
 	unfinished := g.finishPending(ctx)
 	g.device.Stop(ctx)
-	board := g.board.Load()
-	if g.failure == nil && atomic.LoadUint32(&board.Failed) != 0 {
+	controlBlock := g.controlBlock.Load()
+	if g.failure == nil && atomic.LoadUint32(&controlBlock.Failed) != 0 {
 		g.failure = g.recordFailure(g.stalled(ctx))
 	} else if verdict := g.monitor.verdict.Load(); g.failure == nil && verdict != nil {
 		g.failure = verdict
@@ -112,8 +112,8 @@ func (g *Group) retire(ctx context.Context) (err error) {
 		defer cancel()
 		_ = g.network.close(flushing) // A link that fails now is about to be replaced.
 		g.monitor.stop()
-		if g.shrink.struck.Has(g.rank) {
-			g.member.Strike(g.rank, encode(diagnosis.Verdict{Cause: diagnosis.CauseMasked, Ranks: []int{g.rank}}))
+		if g.shrink.evicted.Has(g.rank) {
+			g.member.Evict(g.rank, encode(diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{g.rank}}))
 		}
 		g.next, err = g.device.Detach()
 	}
@@ -133,11 +133,11 @@ func (g *Group) unrecovered(cause error) error {
 }
 
 // Lost returns the ranks that the group goes on without, in ascending order. A rank
-// that has itself been struck off goes on without all others.
+// that has itself been evicted off goes on without all others.
 func (g *Group) Lost() (ranks []int) {
 	topology := g.Topology()
-	g.boardMu.Lock()
-	defer g.boardMu.Unlock()
+	g.controlBlockMu.Lock()
+	defer g.controlBlockMu.Unlock()
 	for rank := range g.size {
 		if g.shrink.without(topology, g.rank, rank) {
 			ranks = append(ranks, rank)

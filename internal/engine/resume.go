@@ -24,9 +24,9 @@ type history struct {
 	// Shared has the numbers of its shared buffers.
 	Shared []int
 	// The next epoch counts on from the highest of each of these.
-	Next            layout.Round
-	Mappings, Lanes int
-	Placers         Placer
+	Next               layout.Round
+	Mappings, Channels int
+	Placers            Placer
 }
 
 // A legacy is what the rank that has been through the latest epoch hands on.
@@ -61,7 +61,7 @@ func (g *Group) reopen(ctx context.Context) (err error) {
 	if g.device == nil {
 		err = g.openDevice()
 	} else {
-		mine.Lanes = g.scheduler.MostLanes
+		mine.Channels = g.scheduler.MostChannels
 	}
 	if err := g.member.Agree(ctx, err); err != nil {
 		return err
@@ -103,7 +103,7 @@ func (g *Group) reopen(ctx context.Context) (err error) {
 	}
 	if err == nil {
 		g.mappings, g.placers.last = pooled.Mappings, pooled.Placers
-		err = g.dealRelays(pooled.Lanes)
+		err = g.dealRelays(pooled.Channels)
 	}
 	if err := g.member.Agree(ctx, err); err != nil {
 		return err
@@ -128,7 +128,7 @@ func pool(histories []history) (elder int, pooled history) {
 		} else if h.Epoch == pooled.Epoch {
 			pooled.Next = later(pooled.Next, h.Next)
 		}
-		pooled.Mappings, pooled.Lanes, pooled.Placers = max(pooled.Mappings, h.Mappings), max(pooled.Lanes, h.Lanes), max(pooled.Placers, h.Placers)
+		pooled.Mappings, pooled.Channels, pooled.Placers = max(pooled.Mappings, h.Mappings), max(pooled.Channels, h.Channels), max(pooled.Placers, h.Placers)
 	}
 	return elder, pooled
 }
@@ -139,8 +139,8 @@ func (g *Group) succeed(c charter, histories []history) error {
 		return fmt.Errorf("its device is %s, but the group's is %s; set SHUNTER_DEVICE", kind, c.Kind)
 	}
 	for rank, h := range histories {
-		// The host can wait in a kernel's stead only if it sees the mail.
-		if c.Kind == device.CUDA && c.HostMail && h.UUID == histories[g.rank].UUID && !g.member.SameProcess(rank) {
+		// The host can wait in a kernel's stead only if it sees the mailboxes.
+		if c.Kind == device.CUDA && c.HostMailbox && h.UUID == histories[g.rank].UUID && !g.member.SameProcess(rank) {
 			g.tables.Gated = 1
 		}
 	}
@@ -155,22 +155,22 @@ func (g *Group) unmap(histories []history) (err error) {
 		if g.control[local] == nil || histories[rank].Epoch != 0 {
 			continue
 		}
-		// It is lost or replaced. If it is only late, it must not find its letters and go on.
+		// It is lost or replaced. If it is only late, it must not find its headers and go on.
 		if g.exposed = true; g.slots != nil && g.slots[local] != nil {
-			blank := make([]layout.Mail, layout.Slots)
+			blank := make([]layout.Mailbox, layout.Slots)
 			err = errors.Join(err, g.Write(mem.Addr(g.mailbox(g.rank, int(rank))), mem.Bytes(blank)))
 		}
 	}
-	err = errors.Join(err, g.unshare(), g.wire.close(), g.slots.close(), g.mail.close(), g.control.closeBut(own))
-	g.wire, g.slots, g.mail = nil, nil, nil
+	err = errors.Join(err, g.unshare(), g.wire.close(), g.slots.close(), g.mailboxes.close(), g.control.closeBut(own))
+	g.wire, g.slots, g.mailboxes = nil, nil, nil
 	return err
 }
 
-// dealRelays gives the ranks that go on the work of those that do not. The lanes
+// dealRelays gives the ranks that go on the work of those that do not. The relay channels
 // never grow fewer, so that no graph differs from an eager call unnoticed.
-func (g *Group) dealRelays(lanes int) error {
+func (g *Group) dealRelays(channels int) error {
 	topology := g.scheduler.Without(g.member.LostRanks())
-	topology.MostLanes = max(topology.MostLanes, lanes)
+	topology.MostChannels = max(topology.MostChannels, channels)
 	if links := len(topology.Linked(g.rank)); links > topology.LinkRoom {
 		return fmt.Errorf("it would need %d links to other nodes, but has room for %d; too few ranks are left on its node, so name the ranks without those",
 			links, topology.LinkRoom)

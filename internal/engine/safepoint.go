@@ -20,10 +20,10 @@ func (g *Group) mend(ctx context.Context, q device.Queue) {
 	if !g.settings.Shrink || g.closed || g.failure != nil || s.uncombined > 0 {
 		return
 	}
-	alone := s.struck.Has(g.rank)
+	alone := s.evicted.Has(g.rank)
 	if (s.pardoned || g.amended() && !alone) && s.vetoes < mostVetoes && !g.device.Capturing(q.Stream) {
 		if skip, ok := g.stopAtSafePoint(ctx, q.Stream); ok {
-			_ = g.recoverAndWarn(ctx, cluster.Wish{Skip: skip, Readmit: s.pardoned})
+			_ = g.recoverAndWarn(ctx, cluster.RecoveryOptions{Skip: skip, Readmit: s.pardoned})
 		}
 	}
 	s.passed.Add(1)
@@ -52,29 +52,29 @@ func (g *Group) stopAtSafePoint(ctx context.Context, stream device.Stream) (skip
 }
 
 // lossWarning returns what is logged of a verdict that masks ranks.
-func (g *Group) lossWarning(v *diagnosis.Verdict) string {
+func (g *Group) lossWarning(v *diagnosis.Diagnosis) string {
 	return "shunter: " + v.Loss(g.member.Host) + "; the others go on, and the mask says so"
 }
 
 // recoverAndWarn is for a recovery that the caller has not asked to lose ranks. The
 // lowest rank that was there before names those of which no mask has told.
-func (g *Group) recoverAndWarn(ctx context.Context, wish cluster.Wish) error {
+func (g *Group) recoverAndWarn(ctx context.Context, wish cluster.RecoveryOptions) error {
 	past, masked := g.member, g.Lost()
 	if err := g.recover(ctx, wish); err != nil {
 		return err
 	}
 	lowest := true
 	for rank := range g.size {
-		if slices.Contains(masked, rank) || past.Struck(rank) != nil || g.member.Lost(rank) {
+		if slices.Contains(masked, rank) || past.Evicted(rank) != nil || g.member.Lost(rank) {
 			continue
 		}
 		lowest = lowest && rank >= g.rank
 	}
 	for _, rank := range g.member.LostRanks() {
-		if !lowest || slices.Contains(masked, rank) || past.Struck(rank) != nil {
+		if !lowest || slices.Contains(masked, rank) || past.Evicted(rank) != nil {
 			continue
 		}
-		v := diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: []int{rank}, Timeout: g.settings.Timeout}
+		v := diagnosis.Diagnosis{Cause: diagnosis.CauseAbsent, Ranks: []int{rank}, Timeout: g.settings.Timeout}
 		switch presence := past.Attendance(rank).Presence; {
 		case presence == cluster.Closed:
 			v.Cause = diagnosis.CauseClosed

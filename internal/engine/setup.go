@@ -35,7 +35,7 @@ func (g *Group) setUp(ctx context.Context) error {
 	}
 	info := g.device.Info()
 	mine := card{Kind: info.Kind, UUID: info.UUID, Heap: g.settings.Heap, Granule: info.Granule}
-	if bells, _ := g.bells(); bells == proxy.Carried {
+	if doorbells, _ := g.doorbells(); doorbells == proxy.Carried {
 		mine.Crowded = true
 	}
 	inProcess, onHost := g.neighbours()
@@ -48,7 +48,7 @@ func (g *Group) setUp(ctx context.Context) error {
 		return err
 	}
 	g.nonce = cards[0].Nonce
-	budget := round.Budget{HostMail: info.Kind == device.CPU}
+	budget := round.Budget{HostMailbox: info.Kind == device.CPU}
 	for rank, theirs := range cards {
 		if err := g.sameAs(cards[0], theirs, rank); err != nil {
 			return err
@@ -61,10 +61,10 @@ func (g *Group) setUp(ctx context.Context) error {
 		}
 	}
 	budget.Topology = g.wholeTopology()
-	budget.HostMail = budget.HostMail || budget.Nodes() > 1
+	budget.HostMailbox = budget.HostMailbox || budget.Nodes() > 1
 	err = g.abide(charter{
 		Nonce: g.nonce, Kind: info.Kind, Heap: g.budgetBytes(budget), Granule: budget.Granule,
-		HostMail: budget.HostMail, WaveBytes: waveBytes(cards, budget.Nodes()),
+		HostMailbox: budget.HostMailbox, WaveBytes: waveBytes(cards, budget.Nodes()),
 	})
 	if err == nil {
 		g.scheduler.Staged, err = g.chooseNetwork(ctx)
@@ -89,12 +89,12 @@ func (g *Group) wholeTopology() *round.Topology {
 type charter struct {
 	Nonce, Kind              string
 	Heap, Granule, WaveBytes int64
-	HostMail, Staged         bool
+	HostMailbox, Staged      bool
 }
 
 // abide divides the heap by a charter, and fills in the tables' fixed part.
 func (g *Group) abide(c charter) (err error) {
-	budget := round.Budget{Topology: g.wholeTopology(), Granule: c.Granule, HostMail: c.HostMail}
+	budget := round.Budget{Topology: g.wholeTopology(), Granule: c.Granule, HostMailbox: c.HostMailbox}
 	if g.heap, err = budget.Divide(c.Heap); err != nil {
 		return err
 	}

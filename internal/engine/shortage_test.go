@@ -61,7 +61,7 @@ func (s shortage) play(ctx context.Context, rank int, starve func(), report func
 		defer g.Close()
 		if s.Late {
 			starve()
-			err = errors.Join(g.Member().Agree(ctx, nil), g.Recover(ctx, cluster.Wish{}))
+			err = errors.Join(g.Member().Agree(ctx, nil), g.Recover(ctx, cluster.RecoveryOptions{}))
 		}
 		o.Lost = g.Lost()
 	}

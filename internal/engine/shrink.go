@@ -12,7 +12,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// In a group that shrinks, a rank that would break a round is struck off instead,
+// In a group that shrinks, a rank that would break a round is evicted off instead,
 // and the round ends without its rows. That needs no host call, so it works in a
 // graph. Package round says how its relaying passes on, and how it is kept from the
 // slots. Only a recovery evens out the relaying and takes those out of its reach, so one
@@ -21,12 +21,12 @@ import (
 
 // shrink is a rank's state in such a group.
 type shrink struct {
-	// struck has the ranks that have been struck off in this epoch, by any rank or by
-	// this one's caller. It grows under the group's boardMu, which also guards
-	// ousted, set if the others have struck this rank off, and the mirror.
-	struck layout.RankSet
-	ousted bool
-	mirror []int32
+	// evicted has the ranks that have been evicted off in this epoch, by any rank or by
+	// this one's caller. It grows under the group's controlBlockMu, which also guards
+	// ousted, set if the others have evicted this rank off, and the mirror.
+	evicted layout.RankSet
+	ousted  bool
+	mirror  []int32
 
 	// The group's mu guards these. uncombined counts the dispatches that await a
 	// combine, up to two. pardoned is set if the next recovery is to wait for lost
@@ -54,10 +54,10 @@ func (s *shrink) without(t *round.Topology, self, rank int) bool {
 	if s.ousted {
 		return rank != self
 	}
-	return t.Lost(rank) || s.struck.Has(rank)
+	return t.Lost(rank) || s.evicted.Has(rank)
 }
 
-// showLost brings the mirror up to date. The caller holds boardMu.
+// showLost brings the mirror up to date. The caller holds controlBlockMu.
 func (g *Group) showLost() {
 	for rank := range g.shrink.mirror {
 		var lost int32
@@ -78,32 +78,34 @@ func (g *Group) Mirror(to mem.Span) error {
 	if need.err != nil {
 		return fmt.Errorf("shunter: %w", need.err)
 	}
-	g.onBoard(func(*layout.Board) {
+	g.onControlBlock(func(*layout.ControlBlock) {
 		g.shrink.mirror = words.Slice(g.size)
 		g.showLost()
 	})
 	return nil
 }
 
-// strike takes a rank out of this rank's waits and sums.
-func (g *Group) strike(rank int, byOthers bool) {
+// evict takes a rank out of this rank's waits and sums.
+func (g *Group) evict(rank int, byOthers bool) {
 	dead := g.member.Attendance(rank).Presence == cluster.Dead
-	g.onBoard(func(b *layout.Board) {
+	g.onControlBlock(func(b *layout.ControlBlock) {
 		g.shrink.ousted = g.shrink.ousted || byOthers && rank == g.rank
-		g.shrink.struck.Add(rank)
+		g.shrink.evicted.Add(rank)
 		if dead {
 			b.Dead.Add(rank)
 		}
-		masked := func(rank int) bool { return g.shrink.ousted || g.shrink.struck.Has(rank) }
+		masked := func(rank int) bool { return g.shrink.ousted || g.shrink.evicted.Has(rank) }
 		// A dispatch that follows a look at the mask must not go to a relay that it shows.
 		g.scheduler.ChooseRelays(b, g.rank, masked)
 		g.showLost()
-		roster := g.scheduler.Roster(g.rank, masked)
-		b.Roster.Amend(&roster)
+		active := g.scheduler.ActiveMask(g.rank, masked)
+		b.ActiveMask.Amend(&active)
 	})
 }
 
-func (g *Group) amended() bool { return atomic.LoadUint32(&g.board.Load().Roster.Struck) != 0 }
+func (g *Group) amended() bool {
+	return atomic.LoadUint32(&g.controlBlock.Load().ActiveMask.Evicted) != 0
+}
 
 // Mask strikes a rank off once the work on a stream is done, or else has the next
 // recovery wait for it. It is not collective, but every rank should do the same.
@@ -116,9 +118,9 @@ func (g *Group) Mask(ctx context.Context, rank int, masked bool, stream device.S
 	if err := g.sync(ctx, stream); err != nil {
 		return err
 	}
-	switch out := g.scheduler.Lost(rank) || g.shrink.struck.Has(rank) || g.shrink.struck.Has(g.rank); {
+	switch out := g.scheduler.Lost(rank) || g.shrink.evicted.Has(rank) || g.shrink.evicted.Has(g.rank); {
 	case masked && !out:
-		g.strike(rank, false)
+		g.evict(rank, false)
 	case !masked && out:
 		g.shrink.pardoned = true
 	}
@@ -133,5 +135,5 @@ func (g *Group) CleanMask(ctx context.Context, stream device.Stream) error {
 	if err := g.sync(ctx, stream); g.failure == nil && (err != nil || len(g.Lost()) == 0) || g.closed {
 		return err
 	}
-	return g.recoverAndWarn(ctx, cluster.Wish{Readmit: true})
+	return g.recoverAndWarn(ctx, cluster.RecoveryOptions{Readmit: true})
 }

@@ -9,15 +9,15 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// Survey holds the arguments of a survey, as layout.Survey describes them.
+// DispatchLayout holds the arguments of a survey, as layout.DispatchLayout describes them.
 // GroupCounts may be left out, and GroupRanks with it.
-type Survey struct {
+type DispatchLayout struct {
 	Tokens, TopK, Experts, GroupRanks                int
 	IDs, Mask, RankCounts, GroupCounts, ExpertCounts mem.Span
 }
 
-// Survey counts where this rank's ids lead. It is not collective.
-func (g *Group) Survey(s *Survey, q device.Queue) error {
+// DispatchLayout counts where this rank's ids lead. It is not collective.
+func (g *Group) DispatchLayout(s *DispatchLayout, q device.Queue) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.closed {
@@ -26,7 +26,7 @@ func (g *Group) Survey(s *Survey, q device.Queue) error {
 	shape, tokens, ranks := plan.Shape{Tokens: s.Tokens, TopK: s.TopK, Experts: s.Experts}, int64(s.Tokens), int64(g.Size())
 	need := needs{shape.Check(g.Size())}
 	out := &g.survey
-	*out = layout.Survey{
+	*out = layout.DispatchLayout{
 		Tokens: int32(s.Tokens), TopK: int32(s.TopK), Experts: int32(s.Experts), Ranks: int32(ranks),
 		GroupRanks:   min(int64(max(s.GroupRanks, 1)), ranks),
 		IDs:          array[int64](&need, "the ids", s.IDs, tokens*int64(s.TopK)),
@@ -38,5 +38,5 @@ func (g *Group) Survey(s *Survey, q device.Queue) error {
 	if need.err != nil {
 		return fmt.Errorf("shunter: %w", need.err)
 	}
-	return g.device.Survey(out, q)
+	return g.device.DispatchLayout(out, q)
 }

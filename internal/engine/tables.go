@@ -17,7 +17,7 @@ func (g *Group) fixTables() {
 	t.TimeoutNs, t.SlotBytes, t.WireBytes = int64(g.settings.Timeout), g.heap.Room.Slot, g.heap.Room.Wire
 	t.PlanPrefix = uint64(crc32.ChecksumIEEE([]byte(g.nonce))) << 33
 	if g.settings.Shrink {
-		// A wait must outlast the finding of whom to strike off at its deadline.
+		// A wait must outlast the finding of whom to evict off at its deadline.
 		t.Shrinks, t.TimeoutNs = 1, t.TimeoutNs+int64(monitor.VerdictTime)
 	}
 }
@@ -27,47 +27,47 @@ func (g *Group) fillTables() {
 	budget, self := g.scheduler.Budget, g.Rank()
 	node, t := budget.Node[self], &g.tables
 	control, _ := budget.Control(g.control[budget.Local[self]].Addr())
-	t.Board, t.LinkMail, t.Waybills, t.Counts = control.Board, control.LinkMail, control.Waybills, control.Counts
+	t.ControlBlock, t.LinkMailbox, t.SendDescriptors, t.Counts = control.ControlBlock, control.LinkMailbox, control.SendDescriptors, control.Counts
 
 	g.peers, g.members, g.links = make([]layout.Peer, budget.Ranks()), nil, budget.Links(self)
-	for rank, lane := range budget.Lanes(node) {
-		g.peers[rank] = g.peer(rank, lane)
+	for rank, channel := range budget.Channels(node) {
+		g.peers[rank] = g.peer(rank, channel)
 	}
 	for _, member := range budget.Members[node] {
 		g.members = append(g.members, int32(member))
 	}
 	t.LinkCount = int32(len(g.links))
 	t.Peers, t.Members, t.Links = mem.PtrTo(g.peers), mem.PtrTo(g.members), mem.PtrTo(g.links)
-	budget.FindLinkMail(t, func(member int) mem.Ptr[layout.Mail] {
+	budget.FindLinkMailbox(t, func(member int) mem.Ptr[layout.Mailbox] {
 		theirs, _ := budget.Control(g.control[budget.Local[member]].Addr())
-		return theirs.LinkMail
+		return theirs.LinkMailbox
 	})
-	g.board.Store(control.Board.At(0))
+	g.controlBlock.Store(control.ControlBlock.At(0))
 }
 
 // resetControl readies the control words for the first round of an epoch. Only a
 // refusal that has yet to be collected is kept.
 func (g *Group) resetControl() {
-	clear(g.tables.LinkMail.Slice(g.scheduler.LinkRoom * layout.Slots))
+	clear(g.tables.LinkMailbox.Slice(g.scheduler.LinkRoom * layout.Slots))
 	none := func(int) bool { return false }
-	roster := g.scheduler.Roster(g.rank, none)
-	roster.Number = uint32(g.member.Epoch())
-	g.onBoard(func(b *layout.Board) {
-		*b = layout.Board{Refusals: b.Refusals, Collected: b.Collected, Refusal: b.Refusal, Roster: roster}
+	active := g.scheduler.ActiveMask(g.rank, none)
+	active.Number = uint32(g.member.Epoch())
+	g.onControlBlock(func(b *layout.ControlBlock) {
+		*b = layout.ControlBlock{Refusals: b.Refusals, Collected: b.Collected, Refusal: b.Refusal, ActiveMask: active}
 		g.scheduler.ChooseRelays(b, g.rank, none)
-		g.aborted, g.shrink.struck, g.shrink.ousted = false, layout.RankSet{}, false
+		g.aborted, g.shrink.evicted, g.shrink.ousted = false, layout.RankSet{}, false
 		g.showLost()
 	})
 }
 
-// peer describes a rank that has the given lane on this node, but for the mail
+// peer describes a rank that has the given relay channel on this node, but for the mailboxes
 // of one that is on another.
-func (g *Group) peer(rank, lane int) layout.Peer {
+func (g *Group) peer(rank, channel int) layout.Peer {
 	topology, self := g.scheduler.Topology, g.Rank()
-	peer := layout.Peer{Node: int32(topology.Node[rank]), Local: int32(topology.Local[rank]), Via: int32(rank), Lane: int32(lane)}
+	peer := layout.Peer{Node: int32(topology.Node[rank]), Local: int32(topology.Local[rank]), Via: int32(rank), Channel: int32(channel)}
 	if topology.Lost(rank) {
-		peer.Mail = mem.PtrTo(g.tables.Board.At(0).Bin[:])
-		peer.Post = peer.Mail
+		peer.Mailbox = mem.PtrTo(g.tables.ControlBlock.At(0).Bin[:])
+		peer.Post = peer.Mailbox
 		return peer
 	}
 	via := topology.Via(rank, topology.Node[self])
@@ -75,17 +75,17 @@ func (g *Group) peer(rank, lane int) layout.Peer {
 	if g.heap.WireBytes > 0 {
 		peer.Wire = g.wire[topology.Local[via]].Addr()
 	}
-	if lane < 0 {
-		peer.Mail, peer.Post = g.mailbox(rank, self), g.mailbox(self, rank)
+	if channel < 0 {
+		peer.Mailbox, peer.Post = g.mailbox(rank, self), g.mailbox(self, rank)
 	}
 	return peer
 }
 
-// mailbox returns where the letters of one rank of the node reach another.
-func (g *Group) mailbox(from, to int) mem.Ptr[layout.Mail] {
+// mailbox returns where the headers of one rank of the node reach another.
+func (g *Group) mailbox(from, to int) mem.Ptr[layout.Mailbox] {
 	segments, local := g.slots, g.scheduler.Local
-	if g.scheduler.HostMail {
-		segments = g.mail
+	if g.scheduler.HostMailbox {
+		segments = g.mailboxes
 	}
-	return mem.Ptr[layout.Mail](segments[local[to]].Addr()).Add(local[from] * layout.Slots)
+	return mem.Ptr[layout.Mailbox](segments[local[to]].Addr()).Add(local[from] * layout.Slots)
 }

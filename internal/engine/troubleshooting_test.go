@@ -25,11 +25,11 @@ import (
 func countOne(ctx context.Context, g *Group, topK int, id int64) error {
 	p, planErr := g.NewPlan(plan.Shape{Tokens: 1, TopK: topK, Experts: 4})
 	ids, idsErr := g.Alloc(int64(8 * topK))
-	home, homeErr := g.Alloc(p.HomeBytes())
+	home, homeErr := g.Alloc(p.SendTableBytes())
 	if err := errors.Join(planErr, idsErr, homeErr, g.Write(ids.Addr, mem.Bytes(slices.Repeat([]int64{id}, topK)))); err != nil {
 		return err
 	}
-	p.Home = home
+	p.SendTable = home
 	return g.Count(ctx, &p, Routing{IDs: ids}, g.Queue())
 }
 
@@ -68,7 +68,7 @@ func pageMessages(t *testing.T) (messages []string) {
 
 	step := diagnosis.Step{Round: 41, Kind: layout.KindCombine, Scope: layout.ScopeNode}
 	messages = append(messages, g.unexplained(diagnosis.Wait{Step: step, Missing: diagnosis.SetOf(3)}).Error())
-	v := diagnosis.Verdict{Ranks: []int{3}, Step: step, Timeout: defaultTimeout, Detail: callAllocShared}
+	v := diagnosis.Diagnosis{Ranks: []int{3}, Step: step, Timeout: defaultTimeout, Detail: callAllocShared}
 	messages = append(messages, g.warning(&v))
 	messages = append(messages, g.railWarning(3, errors.New("rail 1 to rank 3 (mlx5_1:1 to mlx5_1:1): it carries nothing, while other rails to that rank do")))
 	for _, v.Cause = range []diagnosis.Cause{
@@ -77,7 +77,7 @@ func pageMessages(t *testing.T) (messages []string) {
 		messages = append(messages, g.brokenBy(&v).Error())
 	}
 	v.Cause = diagnosis.CauseDead
-	messages = append(messages, g.lossWarning(&v), g.lossWarning(&diagnosis.Verdict{Cause: diagnosis.CauseAbsent, Ranks: []int{3}, Timeout: defaultTimeout}))
+	messages = append(messages, g.lossWarning(&v), g.lossWarning(&diagnosis.Diagnosis{Cause: diagnosis.CauseAbsent, Ranks: []int{3}, Timeout: defaultTimeout}))
 	messages = append(messages, recoveryMessages(t)...)
 	v.Cause, v.Ranks, v.Awaited = diagnosis.CauseCancelled, []int{1}, []int{3}
 	messages = append(messages, g.brokenBy(&v).Error())
@@ -97,15 +97,15 @@ func recoveryMessages(t *testing.T) []string {
 	for _, g := range groups {
 		t.Cleanup(func() { _ = g.Close() })
 		if g.Rank() < 3 {
-			recovering.Go(func() { _ = g.Recover(t.Context(), cluster.Wish{Ranks: []int{0, 1, 2}}) })
+			recovering.Go(func() { _ = g.Recover(t.Context(), cluster.RecoveryOptions{Ranks: []int{0, 1, 2}}) })
 		}
 	}
 	recovering.Wait()
-	stale := layout.Report{Verdict: layout.VerdictRefused, Round: 42}
-	stale.Letter.Header = layout.Header{Terms: layout.Terms{Kind: layout.KindCombine}, Fault: layout.Fault{Code: layout.FaultStale}}
+	stale := layout.Report{Result: layout.WaitRefused, Round: 42}
+	stale.Header.Fixed = layout.FixedHeader{Signature: layout.Signature{Kind: layout.KindCombine}, Fault: layout.Fault{Code: layout.FaultStale}}
 	outvoted := membership.NoQuorum([]membership.Vote{3: membership.For}, slices.Repeat([]string{groups[0].member.Host(0)}, 4))
 	return []string{
-		groups[0].refused(&stale).Error(), groups[3].Recover(t.Context(), cluster.Wish{}).Error(), groups[3].unrecovered(outvoted).Error(),
+		groups[0].refused(&stale).Error(), groups[3].Recover(t.Context(), cluster.RecoveryOptions{}).Error(), groups[3].unrecovered(outvoted).Error(),
 	}
 }
 

@@ -29,7 +29,7 @@ def _words(*tensors: Tensor | None) -> list[int]:
 
 _PLAN_FIELDS = (
     *("Queue.Stream", "Shape.Tokens", "Size.Rows", "Size.Arrivals", "Size.Relayed", "Size.MostTokens"),
-    *_spans("Home", "Away"),
+    *_spans("SendTable", "RecvTable"),
 )
 _DISPATCH_FIELDS = (
     *(*_PLAN_FIELDS, "Dispatch.Split", "Dispatch.RowBytes", "Dispatch.Element"),
@@ -107,8 +107,8 @@ class Recipe:
         weights = _spans("Combine.Weights" if style.late else "Combine.RowWeights")
         rest = "Combine.Weighted", "Shared.Addr"
         self.pack_combine = group.prepare("combine", plan, *_COMBINE_FIELDS, *weights, *rest)
-        sides = _spans("Combine.InSide", "Combine.OutSide")
-        self.pack_add = group.prepare("combine", {**plan, "Combine": {"Sided": True}}, *_COMBINE_FIELDS, *sides)
+        sides = _spans("Combine.WeightsIn", "Combine.WeightsOut")
+        self.pack_add = group.prepare("combine", {**plan, "Combine": {"SumsWeights": True}}, *_COMBINE_FIELDS, *sides)
 
     def home_bytes(self, tokens: int) -> int:
         if self._cap:

@@ -55,7 +55,7 @@ def _dispatch(calls: Calls, rows: Tensor, mask: Tensor) -> Tensor:
     size = group.count(shape, home, {"Mask": mask}, queue)
     away, out = rows.new_empty(size.away_bytes), rows.new_empty(size.rows, rows.shape[1])
     found = {"Rows": size.rows, "Arrivals": size.arrivals, "Relayed": size.relayed, "MostTokens": size.most_tokens}
-    plan = {"Shape": shape, "Size": found, "Home": home, "Away": away}
+    plan = {"Shape": shape, "Size": found, "SendTable": home, "RecvTable": away}
     group.call("dispatch", {**plan, "Queue": queue, "Dispatch": {"In": rows, "Out": out, "RowBytes": rows.shape[1]}})
     return out
 

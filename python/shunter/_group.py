@@ -146,7 +146,7 @@ class Group:
 
     def count(self, shape: Fields, home: torch.Tensor, routing: Fields, queue: Fields) -> Sizes:
         """Routes a plan with exact sizing, and waits for the counts of all ranks."""
-        fields = {"Shape": shape, "Home": home, "Routing": routing, "Queue": queue}
+        fields = {"Shape": shape, "SendTable": home, "Routing": routing, "Queue": queue}
         return self._sizes(_library.call_and_wait, "count", fields, self.local_experts(shape["Experts"]))
 
     def _sizes(self, run: Callable[[bytes], int], operation: str, fields: Fields, experts: int) -> Sizes:

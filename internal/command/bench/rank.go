@@ -77,7 +77,7 @@ func upload[T any](r *rank, values []T) mem.Span {
 func (r *rank) prepareBarrier(context.Context) error {
 	r.empty, r.err = r.NewPlan(plan.Shape{TopK: 1, Experts: 1})
 	if r.err == nil {
-		r.empty.Home = r.alloc(int(r.empty.HomeBytes()))
+		r.empty.SendTable = r.alloc(int(r.empty.SendTableBytes()))
 	}
 	return r.err
 }
@@ -95,7 +95,7 @@ func (r *rank) prepareTokens(ctx context.Context) error {
 	if r.plan, r.err = r.NewPlan(c.shape(tokens)); r.err != nil {
 		return r.err
 	}
-	r.plan.Home = r.alloc(int(r.plan.HomeBytes()))
+	r.plan.SendTable = r.alloc(int(r.plan.SendTableBytes()))
 	bytes, scales := c.inputBytes()
 	r.dispatch = engine.Dispatch{
 		Route: c.Decode, Routing: engine.Routing{IDs: r.prepareIDs(ctx)},
@@ -149,7 +149,7 @@ func (r *rank) prepareRows(ctx context.Context) error {
 	if stride := int64(c.routing.ExpertStride); d.Cast != layout.CastNone {
 		d.OutScales.RowStride, d.OutScales.ColumnStride, d.OutScales.ExpertStride = 1, stride, stride*int64(scales)
 	}
-	r.plan.Away = r.alloc(int(r.plan.AwayBytes()))
+	r.plan.RecvTable = r.alloc(int(r.plan.RecvTableBytes()))
 	switch {
 	case !c.ByExpert:
 		d.OutIDs, d.OutWeights = r.alloc(8*rows*c.TopK), r.alloc(4*rows*c.TopK)

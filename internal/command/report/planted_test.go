@@ -133,10 +133,10 @@ func (p *planted) runRank(ctx context.Context, g *engine.Group) (err error) {
 			return err
 		}
 		dawdle(layer, p.early)
-		if layerPlan.Home = alloc(layerPlan.HomeBytes()); p.exact {
+		if layerPlan.SendTable = alloc(layerPlan.SendTableBytes()); p.exact {
 			err = errors.Join(err, g.Count(ctx, &layerPlan, routing, g.Queue()))
 		}
-		layerPlan.Away = alloc(layerPlan.AwayBytes())
+		layerPlan.RecvTable = alloc(layerPlan.RecvTableBytes())
 		_, failure = g.Dispatch(ctx, &layerPlan, &engine.Dispatch{Route: !p.exact, Routing: routing, In: in, RowBytes: rowBytes, Out: rows, Counts: counts}, g.Queue())
 		if err = errors.Join(err, failure); err != nil {
 			return err

@@ -49,7 +49,7 @@ const (
 )
 
 // planOutages gives each outage a round of its own in the first hundred. They
-// spare rank 0, which prints. Those of a scenario all strike one rank.
+// spare rank 0, which prints. Those of a scenario all evict one rank.
 func (j *job) planOutages(list faults, ofScenario []outageKind) error {
 	kinds := slices.Clone(ofScenario)
 	for _, f := range list {
@@ -234,7 +234,7 @@ func (r *rank) timedIt(o *outage) error {
 // rank is left out, the others play the round without it.
 func (r *rank) recoverFrom(ctx context.Context, o *outage, x *recipe) (wrong string, err error) {
 	want := r.Lost()
-	var all cluster.Wish
+	var all cluster.RecoveryOptions
 	for rank := range r.Size() {
 		if o.Kind != dies && !slices.Contains(want, rank) {
 			all.Ranks = append(all.Ranks, rank)
@@ -244,7 +244,7 @@ func (r *rank) recoverFrom(ctx context.Context, o *outage, x *recipe) (wrong str
 		want = slices.Sorted(slices.Values(append(want, o.Rank)))
 	}
 	if o.Kind == freezes && r.Rank() != o.Rank {
-		if err := r.recover(ctx, cluster.Wish{Skip: []int{o.Rank}}); err != nil || slices.Equal(r.Lost(), want) {
+		if err := r.recover(ctx, cluster.RecoveryOptions{Skip: []int{o.Rank}}); err != nil || slices.Equal(r.Lost(), want) {
 			return "", err
 		}
 		if wrong, err = r.play(ctx, x); wrong != "" || err != nil {
@@ -257,7 +257,7 @@ func (r *rank) recoverFrom(ctx context.Context, o *outage, x *recipe) (wrong str
 	return "", err
 }
 
-func (r *rank) recover(ctx context.Context, wish cluster.Wish) error {
+func (r *rank) recover(ctx context.Context, wish cluster.RecoveryOptions) error {
 	defer r.crew.beats.Add(1)
 	defer r.findTap()
 	r.found.Recoveries++

@@ -80,7 +80,7 @@ func (r *rank) allocate(ctx context.Context) (err error) {
 		if err != nil {
 			return err
 		}
-		home, away = max(home, p.HomeBytes()), max(away, p.AwayBytes())
+		home, away = max(home, p.SendTableBytes()), max(away, p.RecvTableBytes())
 	}
 	for i := range r.plans {
 		p := &r.plans[i]
@@ -107,7 +107,7 @@ func (r *rank) play(ctx context.Context, x *recipe) (wrong string, err error) {
 		if p.Plan, err = r.NewPlan(shape); err != nil {
 			return "", err
 		}
-		p.Home, p.Away = p.home, p.away
+		p.SendTable, p.RecvTable = p.home, p.away
 	}
 	if r.arena.reset(r.private); x.shared {
 		r.arena.reset(r.shared.Span)

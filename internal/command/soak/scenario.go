@@ -86,8 +86,8 @@ func refusesTinyHeap(ctx context.Context, r *rank) error {
 	if err == nil {
 		return errors.Join(errors.New("set-up accepted a heap of 1 byte"), g.Close())
 	}
-	for _, hostMail := range []bool{false, true} {
-		least := round.Budget{Topology: r.Topology(), Granule: r.Device().Info().Granule, HostMail: hostMail}.Minimum()
+	for _, hostMailbox := range []bool{false, true} {
+		least := round.Budget{Topology: r.Topology(), Granule: r.Device().Info().Granule, HostMailbox: hostMailbox}.Minimum()
 		if strings.Contains(err.Error(), strconv.FormatInt(least, 10)) {
 			return nil
 		}

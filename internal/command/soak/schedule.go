@@ -119,11 +119,11 @@ func (j *job) draw(number int, earlier *recipe) *recipe {
 		h := j.Hidden
 		x.hidden = max(pick(random, h, h/2, h/4, h/8, h/16, h/16, 1+random.IntN(h), 1+random.IntN(max(h/8, 1))), 1)
 	}
-	terms := x.TopK
+	signature := x.TopK
 	if x.shape.Masked {
-		terms = x.Ranks
+		signature = x.Ranks
 	}
-	for x.hidden > 1 && (x.hidden*terms > tokenValues || x.bytes(x.hidden) > room) {
+	for x.hidden > 1 && (x.hidden*signature > tokenValues || x.bytes(x.hidden) > room) {
 		x.hidden /= 2
 	}
 	switch random.IntN(4) {
@@ -210,7 +210,7 @@ func (j *job) route(random *rand.Rand, s plan.Shape, choose workload.Routing, un
 	if r.shape = s; s.Masked {
 		var masks [][]byte
 		for rank := range ranks {
-			survey := r.Survey(rank, 1)
+			survey := r.DispatchLayout(rank, 1)
 			masks, r.MaskCounts = append(masks, survey.Mask), append(r.MaskCounts, survey.ExpertCounts)
 		}
 		r.Masks, r.IDs = masks, nil

@@ -87,7 +87,7 @@ func (t *trip) sent(source, token int) (row, scales []byte) {
 func (t *trip) combineInputs(a *arena) {
 	// Rows of FP32 have half the values, so that no type needs more memory than BF16.
 	m, element := &t.combine, reference.Element(t.element)
-	*m = engine.Combine{Hidden: t.hidden / element.Words(), Element: t.element, Weighted: t.weigh, Sided: t.sided, Split: t.split}
+	*m = engine.Combine{Hidden: t.hidden / element.Words(), Element: t.element, Weighted: t.weigh, SumsWeights: t.sided, Split: t.split}
 	t.sum = reference.Combine{Layer: &t.Layer, Rank: t.self, Hidden: m.Hidden, Element: element}
 	t.sumWords = m.Hidden * element.Words()
 	t.sum.Row = func(token, rank, choice int) []uint16 { return t.values.Output(t.self, token, rank, choice) }
@@ -108,7 +108,7 @@ func (t *trip) combineInputs(a *arena) {
 			view[float32](sides)[row.At*t.rowValues()+i] = workload.Side(t.seed, row.Source, row.Token, t.self, max(i, row.Choice))
 		}
 	}
-	m.In, m.RowWeights, m.InSide = in.Span, weights.Span, sides.Span
+	m.In, m.RowWeights, m.WeightsIn = in.Span, weights.Span, sides.Span
 
 	if t.weigh {
 		t.sum.Weights = workload.Weights(t.seed, t.self, t.tokens, t.TopK)
@@ -158,7 +158,7 @@ func (t *trip) outputs(a *arena) {
 	if t.sums = a.output("the combine's rows", t.tokens, 2*t.sumWords); t.sided {
 		t.sides = a.output("the combine's side values", t.tokens, 4*t.TopK)
 	}
-	t.combine.Out, t.combine.OutSide = t.sums.Span, t.sides.Span
+	t.combine.Out, t.combine.WeightsOut = t.sums.Span, t.sides.Span
 }
 
 var scalings = map[layout.Cast]reference.Scaling{

@@ -2,11 +2,11 @@ package cluster
 
 import "sync"
 
-// A board holds what is known of a group: each rank's status, and the messages
+// A gossip state holds what is known of a group: each rank's status, and the messages
 // of the rounds in progress. It does no I/O. Members made by Local share one; a
 // member made by Join has its own, which its mesh keeps up to date.
-type board struct {
-	readers int // The number of members that use this board.
+type gossip struct {
+	readers int // The number of members that use this gossip state.
 	ranks   int // The number of ranks that are not lost.
 
 	mu         sync.Mutex
@@ -29,8 +29,8 @@ type round struct {
 	complete chan struct{}
 }
 
-func newBoard(size, readers int, without []int) *board {
-	b := &board{readers: readers, ranks: size - len(without), statuses: make([]status, size), departed: make(chan struct{}), rounds: map[uint64]*round{}}
+func newGossipState(size, readers int, without []int) *gossip {
+	b := &gossip{readers: readers, ranks: size - len(without), statuses: make([]status, size), departed: make(chan struct{}), rounds: map[uint64]*round{}}
 	b.bulletins, b.stirred = map[key]frame{}, make(chan struct{})
 	for rank := range b.statuses {
 		b.statuses[rank].rank = rank
@@ -43,7 +43,7 @@ func newBoard(size, readers int, without []int) *board {
 
 // post records rank's part, which is not empty, and returns its round. It returns
 // nil if every reader has left that round.
-func (b *board) post(number uint64, rank int, part []byte) *round {
+func (b *gossip) post(number uint64, rank int, part []byte) *round {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if number < b.oldest {
@@ -64,7 +64,7 @@ func (b *board) post(number uint64, rank int, part []byte) *round {
 }
 
 // leave says that one reader is done with a round to which it posted.
-func (b *board) leave(number uint64, r *round) {
+func (b *gossip) leave(number uint64, r *round) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if r.left++; r.left == b.readers {
@@ -75,7 +75,7 @@ func (b *board) leave(number uint64, r *round) {
 
 // learn records news and returns the part of it that was not yet known. The first
 // word on how a rank went stands.
-func (b *board) learn(news ...status) (fresh []status) {
+func (b *gossip) learn(news ...status) (fresh []status) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, s := range news {
@@ -98,13 +98,13 @@ func (b *board) learn(news ...status) (fresh []status) {
 
 // gone returns the ranks that have gone so far, and a channel that is closed when
 // another goes.
-func (b *board) gone() ([]status, <-chan struct{}) {
+func (b *gossip) gone() ([]status, <-chan struct{}) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.departures, b.departed
 }
 
-func (b *board) isPresent(rank int) bool {
+func (b *gossip) isPresent(rank int) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.statuses[rank].state == present
@@ -113,7 +113,7 @@ func (b *board) isPresent(rank int) bool {
 // missing returns the ranks that hold up a round, apart from those that have gone.
 // A frozen rank in the tree also holds back the parts of others, so ranks that
 // have said that they are waiting are returned only if there is nobody else.
-func (b *board) missing(number uint64, r *round) []int {
+func (b *gossip) missing(number uint64, r *round) []int {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	var silent, waiting []int

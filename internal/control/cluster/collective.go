@@ -99,8 +99,8 @@ func (m *Member) exchange(ctx context.Context, c call, mine []byte) ([][]byte, e
 	}
 	number := m.entered
 	m.entered++
-	r := m.board.post(number, m.rank, part)
-	defer m.board.leave(number, r)
+	r := m.gossip.post(number, m.rank, part)
+	defer m.gossip.leave(number, r)
 	if m.mesh != nil {
 		m.mesh.relay(frame{framePart, m.rank, number, part}, nil)
 	}
@@ -122,7 +122,7 @@ func (m *Member) await(ctx context.Context, number uint64, r *round) error {
 	late := clock.NewTimer(min(m.cfg.Timeout/4, time.Second))
 	defer late.Stop()
 	for {
-		gone, more := m.board.gone()
+		gone, more := m.gossip.gone()
 		if m.life.Err() != nil {
 			return ErrClosed
 		}
@@ -139,9 +139,9 @@ func (m *Member) await(ctx context.Context, number uint64, r *round) error {
 				m.mesh.spread(nil, status{m.rank, present, number + 1})
 			}
 		case <-ctx.Done():
-			return fmt.Errorf("still waiting for %s: %w", m.hosts.many(m.board.missing(number, r)), context.Cause(ctx))
+			return fmt.Errorf("still waiting for %s: %w", m.hosts.many(m.gossip.missing(number, r)), context.Cause(ctx))
 		case <-deadline.C:
-			missing := m.board.missing(number, r)
+			missing := m.gossip.missing(number, r)
 			return &CallError{missing, fmt.Errorf("%s did not arrive within %v; look at the output there, or raise SHUNTER_TIMEOUT: %w",
 				m.hosts.many(missing), m.cfg.Timeout, context.DeadlineExceeded)}
 		}
@@ -214,7 +214,7 @@ func (m *Member) blame(gone []status, number uint64, r *round) error {
 		return nil
 	}
 	// The ranks that left may only have given up on a missing one.
-	if missing := m.board.missing(number, r); len(missing) > 0 {
+	if missing := m.gossip.missing(number, r); len(missing) > 0 {
 		return &CallError{left, goneError{fmt.Errorf("%s closed the group, and %s had not yet arrived", m.hosts.many(left), m.hosts.many(missing))}}
 	}
 	return &CallError{left, goneError{fmt.Errorf("%s closed the group", m.hosts.many(left))}}

@@ -6,7 +6,7 @@ import "slices"
 // That includes earlier epochs, unless another process has taken the place since.
 func (m *Member) Dead() []int {
 	ranks := slices.Clone(m.died)
-	gone, _ := m.board.gone()
+	gone, _ := m.gossip.gone()
 	for _, news := range gone {
 		if news.state != closed {
 			ranks = append(ranks, news.rank)

@@ -167,7 +167,7 @@ func (d *door) current() membership.View {
 
 // adopt begins an epoch that has this rank.
 func (d *door) adopt(v membership.View, m *Member) {
-	d.use(func(time.Duration) { d.node.Install(v, func(rank int) bool { return m.Struck(rank) != nil }) })
+	d.use(func(time.Duration) { d.node.Install(v, func(rank int) bool { return m.Evicted(rank) != nil }) })
 }
 
 // doorPurpose names the rank, since a port that one gave up may have passed to another.

@@ -79,11 +79,11 @@ func TestFinishedRoundsAreForgotten(t *testing.T) {
 			must(t, together(group, barrier)...)
 		}
 		for _, m := range group {
-			m.board.mu.Lock()
-			if n := len(m.board.rounds); n != 0 {
+			m.gossip.mu.Lock()
+			if n := len(m.gossip.rounds); n != 0 {
 				t.Errorf("rank %d keeps %d rounds", m.Rank(), n)
 			}
-			m.board.mu.Unlock()
+			m.gossip.mu.Unlock()
 		}
 	})
 }

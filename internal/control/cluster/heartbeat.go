@@ -44,7 +44,7 @@ func (m *mesh) beat() {
 			return
 		}
 		for _, rank := range m.beatOnce() {
-			pulse := m.board.bulletin(key{framePulse, rank}).number
+			pulse := m.gossip.bulletin(key{framePulse, rank}).number
 			m.flood(nil, frame{kind: framePulse, rank: rank, number: pulse | 1})
 		}
 	}
@@ -61,7 +61,7 @@ func (m *mesh) beatOnce() (silent []int) {
 		}
 	}
 	for rank := range m.missed {
-		if !m.board.isPresent(rank) {
+		if !m.gossip.isPresent(rank) {
 			delete(m.missed, rank)
 		} else if m.missed[rank]++; m.missed[rank] == silentBeats+1 {
 			silent = append(silent, rank)

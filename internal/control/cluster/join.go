@@ -242,7 +242,7 @@ func (j *joining) checkIntroductions() error {
 // listen makes the member, opens its sockets and learns those of the others.
 func (j *joining) listen(ctx context.Context) error {
 	processes := column(j.ranks, func(r introduction) string { return r.Process })
-	m := newMember(j.cfg, j.view, processes, newBoard(j.cfg.Size, 1, j.view.Lost))
+	m := newMember(j.cfg, j.view, processes, newGossipState(j.cfg.Size, 1, j.view.Lost))
 	j.member, m.secret = m, j.secret
 	mine, own := j.open()
 	mine.Failure = errorText(own)
@@ -277,7 +277,7 @@ func (j *joining) open() (_ endpoint, err error) {
 	if err := j.door.listen(control); err != nil {
 		return endpoint{}, err
 	}
-	if m.mesh, err = openMesh(control, m.rank, m.Size(), m.secret, m.board, j.cfg.beatTime); err != nil {
+	if m.mesh, err = openMesh(control, m.rank, m.Size(), m.secret, m.gossip, j.cfg.beatTime); err != nil {
 		return endpoint{}, err
 	}
 	if m.counter, err = openCounter(m.secret, m.offered); err != nil {

@@ -33,9 +33,9 @@ func Local(ctx context.Context, cfg Config) ([]*Member, error) {
 	return slices.Clone(members), nil
 }
 
-// newSiblings returns members that share a board, for the ranks of a view.
+// newSiblings returns members that share a gossip state, for the ranks of a view.
 func newSiblings(cfg Config, v membership.View) []*Member {
-	processes, shared := make([]string, cfg.Size), newBoard(cfg.Size, cfg.Size-len(v.Lost), v.Lost)
+	processes, shared := make([]string, cfg.Size), newGossipState(cfg.Size, cfg.Size-len(v.Lost), v.Lost)
 	members := make([]*Member, cfg.Size)
 	for rank := range members {
 		if cfg.Rank = rank; v.Has(rank) {

@@ -27,7 +27,7 @@ type Member struct {
 	died       []int // The lost ranks that died in earlier epochs.
 	secret     auth.Secret
 	address    netip.Addr
-	board      *board
+	gossip     *gossip
 	door       *door
 	// candidacy is how the rank came into an epoch after the first.
 	candidacy *candidacy
@@ -51,8 +51,8 @@ type Member struct {
 	leaveErr  error
 }
 
-func newMember(cfg Config, v membership.View, processes []string, b *board) *Member {
-	m := &Member{rank: cfg.Rank, cfg: cfg, epoch: v.Epoch, lost: v.Lost, void: v.Void, hosts: hostNames(v.Hosts), processes: processes, board: b, address: loopback}
+func newMember(cfg Config, v membership.View, processes []string, b *gossip) *Member {
+	m := &Member{rank: cfg.Rank, cfg: cfg, epoch: v.Epoch, lost: v.Lost, void: v.Void, hosts: hostNames(v.Hosts), processes: processes, gossip: b, address: loopback}
 	m.life, m.end = context.WithCancel(context.Background())
 	return m
 }
@@ -108,7 +108,7 @@ func (m *Member) OnGone(f func(rank int, clean bool)) {
 	}
 	m.watchers.Go(func() {
 		for told := 0; m.life.Err() == nil; {
-			gone, more := m.board.gone()
+			gone, more := m.gossip.gone()
 			for ; told < len(gone) && m.life.Err() == nil; told++ {
 				f(gone[told].rank, gone[told].state == closed)
 			}
@@ -135,7 +135,7 @@ func (m *Member) Leave() {
 			if m.mesh != nil {
 				m.mesh.close(farewell)
 			} else {
-				m.board.learn(farewell)
+				m.gossip.learn(farewell)
 			}
 			if m.counter != nil {
 				m.leaveErr = m.counter.close()

@@ -23,11 +23,11 @@ const (
 )
 
 // A mesh is one rank's links to its neighbours. It passes parts along the tree and
-// news along every link, and writes both to the board.
+// news along every link, and writes both to the gossip state.
 type mesh struct {
 	rank, size int
 	secret     auth.Secret
-	board      *board
+	gossip     *gossip
 	server     *server
 	beatTime   time.Duration
 	// These are set before connect: where every rank listens, the ranks that are not
@@ -49,12 +49,12 @@ type mesh struct {
 	handedOver bool // A rank that stays has taken this one's farewell.
 }
 
-func openMesh(address netip.Addr, rank, size int, secret auth.Secret, b *board, beatTime time.Duration) (*mesh, error) {
+func openMesh(address netip.Addr, rank, size int, secret auth.Secret, b *gossip, beatTime time.Duration) (*mesh, error) {
 	listener, err := nofork.Listen("tcp", netip.AddrPortFrom(address, 0).String())
 	if err != nil {
 		return nil, err
 	}
-	m := &mesh{rank: rank, size: size, secret: secret, board: b, beatTime: beatTime, links: map[*link]struct{}{}, missed: map[int]int{}}
+	m := &mesh{rank: rank, size: size, secret: secret, gossip: b, beatTime: beatTime, links: map[*link]struct{}{}, missed: map[int]int{}}
 	m.life, m.end = context.WithCancel(context.Background())
 	m.server = serve(listener, m.accept)
 	return m, nil
@@ -140,8 +140,8 @@ func (m *mesh) add(l *link) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.links[l] = struct{}{}
-	gone, _ := m.board.gone()
-	l.send(m.board.appendBulletins(newsFrame(gone).appendTo(nil)))
+	gone, _ := m.gossip.gone()
+	l.send(m.gossip.appendBulletins(newsFrame(gone).appendTo(nil)))
 	if m.closing {
 		l.finish()
 		clock.SetDeadline(l.conn.SetDeadline, lingerTimeout)
@@ -166,7 +166,7 @@ func (m *mesh) run(l *link, heard bool) {
 
 	m.mu.Lock()
 	switch {
-	case !heard || !m.board.isPresent(l.peer):
+	case !heard || !m.gossip.isPresent(l.peer):
 	case m.closing:
 		// The peer has read the farewell and hung up without one of its own.
 		m.handedOver = true
@@ -194,9 +194,9 @@ func (m *mesh) receive(from *link, f frame) error {
 	case f.kind == framePart && from.role == treeLink && f.rank != m.rank && len(f.body) > 0:
 		// Relaying comes first, as this rank may close once its round is complete.
 		m.relay(f, from)
-		m.board.post(f.number, f.rank, f.body)
+		m.gossip.post(f.number, f.rank, f.body)
 		return nil
-	case f.kind == framePulse || f.kind == frameAnswer || f.kind == frameMark || (f.kind == frameNotice || f.kind == frameStrike || f.kind == frameOffer) && len(f.body) > 0:
+	case f.kind == framePulse || f.kind == frameAnswer || f.kind == frameMark || (f.kind == frameNotice || f.kind == frameEvict || f.kind == frameOffer) && len(f.body) > 0:
 		m.flood(from, f)
 		return nil
 	default:
@@ -234,7 +234,7 @@ func (m *mesh) spreadLocked(from *link, news ...status) {
 			taken = append(taken, s)
 		}
 	}
-	fresh := m.board.learn(taken...)
+	fresh := m.gossip.learn(taken...)
 	if len(fresh) == 0 {
 		return
 	}

@@ -35,7 +35,7 @@ func regroupThrough(ctx context.Context, m *Member, way knocker) error {
 		}
 		return way(dialing, s, rank, address)
 	}
-	_, err := m.Regroup(ctx, Wish{})
+	_, err := m.Regroup(ctx, RecoveryOptions{})
 	return err
 }
 
@@ -98,21 +98,21 @@ func TestRanksThatHaveGoneOnDoNotResign(t *testing.T) {
 			t.Fatalf("only rank 0 was to learn of the epoch, but the views are %v and %v", first, second)
 		}
 		localDoors.Delete(members[0].door.address)
-		must(t, regroup(t.Context(), members, Wish{}, 1, 2)...)
+		must(t, regroup(t.Context(), members, RecoveryOptions{}, 1, 2)...)
 		localDoors.Store(members[0].door.address, members[0].door)
-		if err := regroup(t.Context(), members, Wish{}, 0)[0]; !errors.Is(err, membership.ErrNoQuorum) {
+		if err := regroup(t.Context(), members, RecoveryOptions{}, 0)[0]; !errors.Is(err, membership.ErrNoQuorum) {
 			t.Fatalf("the others have gone on, and rank 0 got %v", err)
 		}
-		must(t, regroup(t.Context(), members, Wish{}, 1, 2)...)
+		must(t, regroup(t.Context(), members, RecoveryOptions{}, 1, 2)...)
 		wantEpoch(t, members, 2, 1, 2)
 	})
 }
 
 func TestRanksThatNeverComeResign(t *testing.T) {
 	withoutClock(t, 3, func(t *testing.T, members []*Member) {
-		must(t, regroup(t.Context(), members, Wish{}, 2)...)
+		must(t, regroup(t.Context(), members, RecoveryOptions{}, 2)...)
 		wantEpoch(t, members, 1, 2)
-		for _, err := range regroup(t.Context(), members, Wish{}, 0, 1) {
+		for _, err := range regroup(t.Context(), members, RecoveryOptions{}, 0, 1) {
 			if !errors.Is(err, membership.ErrExcluded) {
 				t.Errorf("a rank that came too late got %v", err)
 			}
@@ -120,13 +120,13 @@ func TestRanksThatNeverComeResign(t *testing.T) {
 	})
 }
 
-func TestRanksThatAreAllStruckOffGoOn(t *testing.T) {
+func TestRanksThatAreAllEvictedOffGoOn(t *testing.T) {
 	withoutClock(t, 3, func(t *testing.T, members []*Member) {
 		for rank, m := range members {
-			m.Strike(rank, []byte("it gave up"))
+			m.Evict(rank, []byte("it gave up"))
 		}
 		must(t, members[0].Close())
-		must(t, regroup(t.Context(), members, Wish{Readmit: true}, 1, 2)...)
+		must(t, regroup(t.Context(), members, RecoveryOptions{Readmit: true}, 1, 2)...)
 		wantEpoch(t, members, 1, 1, 2)
 	})
 }
@@ -147,14 +147,14 @@ func TestADoorIgnoresStrangersAndNonsense(t *testing.T) {
 	if _, err := knock(t.Context(), auth.ParseSecret("another job's"), 0, d.address); !errors.Is(err, auth.ErrSecret) {
 		t.Errorf("another secret gave %v", err)
 	}
-	for name, spoil := range map[string]func(*membership.Request){
+	for name, poison := range map[string]func(*membership.Request){
 		"a lost rank that does not exist": func(a *membership.Request) { a.View.Epoch, a.View.Lost = 9, []int{2} },
 		"a void rank that does not exist": func(a *membership.Request) { a.View.Epoch, a.View.Void = 9, []int{-1} },
 		"a wish without its own rank":     func(a *membership.Request) { a.Ranks = []int{0} },
 		"too few nodes":                   func(a *membership.Request) { a.Nodes = nil },
 	} {
 		a := membership.Request{Rank: 1, Address: own.address, View: own.current(), Nodes: members[1].Nodes()}
-		spoil(&a)
+		poison(&a)
 		conn, err := knock(t.Context(), d.secret, 0, d.address)
 		must(t, err)
 		must(t, writeFrame(conn, jsonFrame(frameMembership, membership.Message{Kind: membership.KindRequest, Request: &a})))
@@ -170,6 +170,6 @@ func TestADoorIgnoresStrangersAndNonsense(t *testing.T) {
 	if f, err := readFrame(conn, 2); err != nil || bytes.Contains(f.body, []byte("Resigned")) {
 		t.Errorf("a stranger has made rank 0 resign: %s, %v", f.body, err)
 	}
-	must(t, regroup(t.Context(), members, Wish{}, 0, 1)...)
+	must(t, regroup(t.Context(), members, RecoveryOptions{}, 0, 1)...)
 	wantEpoch(t, members, 1, 0, 1)
 }

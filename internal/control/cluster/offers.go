@@ -22,7 +22,7 @@ func (m *Member) Offer(number uint64, offer []byte, ready bool) {
 // Participants returns what is known of each rank in a commit, and a channel that is
 // closed when there is more.
 func (m *Member) Participants(number uint64) ([]membership.Participant, <-chan struct{}) {
-	b := m.board
+	b := m.gossip
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	all := make([]membership.Participant, len(b.statuses))
@@ -42,7 +42,7 @@ func (m *Member) Participants(number uint64) ([]membership.Participant, <-chan s
 // offerKey keeps a rank's latest two offers, since it may be one commit ahead of another.
 func offerKey(rank int, number uint64) key { return key{frameOffer, 2*rank + int(number&1)} }
 
-func (b *board) wakeCommits() {
+func (b *gossip) wakeCommits() {
 	if b.offered != nil {
 		close(b.offered)
 		b.offered = nil

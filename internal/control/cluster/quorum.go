@@ -9,8 +9,8 @@ import (
 )
 
 // Quorate reports whether a side may go on within this epoch. The ranks in leaving are
-// in touch with it, and so will learn that they are struck off. If ranks that are lost,
-// struck off or dead would decide the count, it asks at their doors until ctx ends.
+// in touch with it, and so will learn that they are evicted off. If ranks that are lost,
+// evicted off or dead would decide the count, it asks at their doors until ctx ends.
 func (m *Member) Quorate(ctx context.Context, side, leaving []int) (quorum bool) {
 	var dead []int
 	void := slices.Clone(leaving)

@@ -15,7 +15,7 @@ func quorate(t *testing.T, members []*Member, side ...int) bool {
 // withoutRank0 runs a test on a group that has left rank 0 out, and has not told it.
 func withoutRank0(t *testing.T, size int, test func(t *testing.T, members []*Member)) {
 	withoutClock(t, size, func(t *testing.T, members []*Member) {
-		must(t, regroup(t.Context(), members, Wish{Skip: []int{0}}, []int{1, 2, 3, 4, 5}[:size-1]...)...)
+		must(t, regroup(t.Context(), members, RecoveryOptions{Skip: []int{0}}, []int{1, 2, 3, 4, 5}[:size-1]...)...)
 		test(t, members)
 	})
 }
@@ -45,20 +45,20 @@ func TestALostRankThatIsTakenBackCountsAgain(t *testing.T) {
 		if !quorate(t, members, 1) {
 			t.Fatal("rank 0 has not resigned")
 		}
-		must(t, regroup(t.Context(), members, Wish{Ranks: []int{0, 2}}, 0, 2)...)
+		must(t, regroup(t.Context(), members, RecoveryOptions{Ranks: []int{0, 2}}, 0, 2)...)
 		if quorate(t, members, 1) {
 			t.Error("rank 1 goes on beside the ranks 0 and 2")
 		}
 	})
 }
 
-func TestAStruckRankCountsUntilItKnows(t *testing.T) {
+func TestAEvictedRankCountsUntilItKnows(t *testing.T) {
 	withoutClock(t, 2, func(t *testing.T, members []*Member) {
-		members[0].board = newBoard(2, 1, nil)
-		if members[1].Strike(0, []byte("late")); quorate(t, members, 1) || !quorate(t, members, 0) {
-			t.Error("rank 0 has lost its vote to a strike of which it has not heard")
+		members[0].gossip = newGossipState(2, 1, nil)
+		if members[1].Evict(0, []byte("late")); quorate(t, members, 1) || !quorate(t, members, 0) {
+			t.Error("rank 0 has lost its vote to a evict of which it has not heard")
 		}
-		if members[0].Strike(0, []byte("late")); !quorate(t, members, 1) {
+		if members[0].Evict(0, []byte("late")); !quorate(t, members, 1) {
 			t.Error("rank 0 has kept its vote")
 		}
 	})

@@ -11,14 +11,14 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/membership"
 )
 
-// A Wish says whom a rank wants in the next epoch.
-type Wish = membership.Options
+// A RecoveryOptions says whom a rank wants in the next epoch.
+type RecoveryOptions = membership.Options
 
 // Regroup leaves the member's epoch, and returns the rank's member in the next. It
 // is collective among the ranks that go on, whichever those turn out to be: see
 // package membership. The caller closes only the latest member that it has got.
 // After an error that is still m, which may try again.
-func (m *Member) Regroup(ctx context.Context, wish Wish) (*Member, error) {
+func (m *Member) Regroup(ctx context.Context, wish RecoveryOptions) (*Member, error) {
 	if err := wish.Check(m.rank, m.Size()); err != nil {
 		return nil, err
 	}

@@ -12,7 +12,7 @@ import (
 )
 
 // regroup replaces the members of the given ranks, and returns their errors.
-func regroup(ctx context.Context, members []*Member, wish Wish, ranks ...int) []error {
+func regroup(ctx context.Context, members []*Member, wish RecoveryOptions, ranks ...int) []error {
 	return together(ranks, func(rank int) error {
 		next, err := members[rank].Regroup(ctx, wish)
 		if err == nil {
@@ -50,12 +50,12 @@ func TestEpochs(t *testing.T) {
 				must(t, together(cfgs, func(cfg Config) (err error) { members[cfg.Rank], err = Join(ctx, cfg); return err })...)
 			}
 			must(t, members[0].Close(), members[3].Close())
-			must(t, regroup(ctx, members, Wish{}, 1, 2, 4, 5, 6)...)
+			must(t, regroup(ctx, members, RecoveryOptions{}, 1, 2, 4, 5, 6)...)
 			wantEpoch(t, members, 1, 1, 2, 4, 5, 6)
 
-			must(t, regroup(ctx, members, Wish{Ranks: []int{6, 5}}, 5, 6)...)
+			must(t, regroup(ctx, members, RecoveryOptions{Ranks: []int{6, 5}}, 5, 6)...)
 			wantEpoch(t, members, 2, 5, 6)
-			if err := regroup(ctx, members, Wish{}, 1)[0]; !errors.Is(err, membership.ErrExcluded) {
+			if err := regroup(ctx, members, RecoveryOptions{}, 1)[0]; !errors.Is(err, membership.ErrExcluded) {
 				t.Errorf("a rank that was left out got %v", err)
 			}
 
@@ -68,23 +68,25 @@ func TestEpochs(t *testing.T) {
 				members[2], err = Join(ctx, cfgs[2])
 				joined <- err
 			}()
-			must(t, append(regroup(ctx, members, Wish{Ranks: []int{1, 2, 5, 6}}, 1, 5, 6), <-joined)...)
+			must(t, append(regroup(ctx, members, RecoveryOptions{Ranks: []int{1, 2, 5, 6}}, 1, 5, 6), <-joined)...)
 			wantEpoch(t, members, 3, 1, 2, 5, 6)
-			_, err := replaced.Regroup(ctx, Wish{})
+			_, err := replaced.Regroup(ctx, RecoveryOptions{})
 			wantError(t, err, "another process has taken the place of rank 2")
 			if got := members[2].Nodes(); !slices.Equal(got, []int{0, 0, 0, 0, 1, 1, 1}) {
 				t.Errorf("the new process has the nodes %v", got)
 			}
 
-			for _, err := range together([]int{5, 6}, func(rank int) error { return regroup(ctx, members, Wish{Ranks: []int{1, 5, 6}[rank-5:]}, rank)[0] }) {
+			for _, err := range together([]int{5, 6}, func(rank int) error {
+				return regroup(ctx, members, RecoveryOptions{Ranks: []int{1, 5, 6}[rank-5:]}, rank)[0]
+			}) {
 				wantError(t, err, "name the same on all ranks")
 			}
 			brief, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
 			defer cancel()
-			if err := regroup(brief, members, Wish{}, 5)[0]; !errors.Is(err, context.DeadlineExceeded) {
+			if err := regroup(brief, members, RecoveryOptions{}, 5)[0]; !errors.Is(err, context.DeadlineExceeded) {
 				t.Errorf("a rank that gave up got %v", err)
 			}
-			must(t, regroup(ctx, members, Wish{}, 1, 2, 5, 6)...)
+			must(t, regroup(ctx, members, RecoveryOptions{}, 1, 2, 5, 6)...)
 			wantEpoch(t, members, 4, 1, 2, 5, 6)
 		})
 	}

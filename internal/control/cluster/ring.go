@@ -31,7 +31,7 @@ func (m *mesh) keepRing() {
 	m.awaitLost(watched)
 	for steps := 2; steps < len(m.order) && m.life.Err() == nil; steps++ {
 		peer := m.after(steps)
-		if !m.board.isPresent(peer) {
+		if !m.gossip.isPresent(peer) {
 			continue
 		}
 		watched = append(watched, peer)
@@ -58,9 +58,9 @@ func (m *mesh) awaitLost(peers []int) {
 	var called, due uint64
 	var overdue <-chan struct{}
 	for m.life.Err() == nil {
-		call, stirred := m.board.roll()
+		call, stirred := m.gossip.roll()
 		if !slices.ContainsFunc(peers, func(peer int) bool {
-			a := m.board.attendance(peer)
+			a := m.gossip.attendance(peer)
 			return a.Presence == Present && a.Call >= due
 		}) {
 			return
@@ -89,7 +89,7 @@ func (m *mesh) watch(peer int, linked chan<- bool) {
 		if limits.Exhausted(err) {
 			m.expectBeat(peer) // Without a link, its heartbeats cannot come.
 		}
-		if turnedAway(err) || !m.board.isPresent(peer) || !sleep(m.life, patience) {
+		if turnedAway(err) || !m.gossip.isPresent(peer) || !sleep(m.life, patience) {
 			break
 		}
 	}
@@ -119,7 +119,7 @@ func (m *mesh) close(farewell status) {
 		awaitEnd(ctx, l)
 	}
 	for steps := 1; steps < len(m.order) && !m.isHandedOver() && ctx.Err() == nil; steps++ {
-		if peer := m.after(steps); m.board.isPresent(peer) {
+		if peer := m.after(steps); m.gossip.isPresent(peer) {
 			if l, err := m.dial(ctx, peer, ringLink); err == nil {
 				awaitEnd(ctx, l)
 			}

@@ -45,18 +45,18 @@ type Attendance struct {
 
 // Roll returns the number of the latest roll call. The channel is closed at the
 // next roll call, other bulletin or change in a rank's presence, but not at an answer.
-func (m *Member) Roll() (call uint64, stirred <-chan struct{}) { return m.board.roll() }
+func (m *Member) Roll() (call uint64, stirred <-chan struct{}) { return m.gossip.roll() }
 
 // Answer gives all ranks this one's answer to a roll call, in place of its
 // earlier one, and takes the bytes over. Answering the roll call after the latest
 // opens it. Calls must not overlap, nor go back to an earlier roll call.
 func (m *Member) Answer(call uint64, answer []byte) {
-	earlier := m.board.bulletin(key{frameAnswer, m.rank})
+	earlier := m.gossip.bulletin(key{frameAnswer, m.rank})
 	m.publish(frame{frameAnswer, m.rank, max(call<<revisionBits, earlier.number+1), answer})
 }
 
 // Attendance returns what is known of a rank, this one included.
-func (m *Member) Attendance(rank int) Attendance { return m.board.attendance(rank) }
+func (m *Member) Attendance(rank int) Attendance { return m.gossip.attendance(rank) }
 
 // Announce gives all ranks a notice, and reports whether it is news here. On each
 // rank, the first notice to arrive with the highest number stands.
@@ -67,7 +67,7 @@ func (m *Member) Announce(topic Topic, number uint64, body []byte) bool {
 // Notice returns the notice that stands on a topic. Its number is 0 if there is
 // none. The body must not be changed.
 func (m *Member) Notice(topic Topic) (number uint64, body []byte) {
-	f := m.board.bulletin(key{frameNotice, int(topic)})
+	f := m.gossip.bulletin(key{frameNotice, int(topic)})
 	if f.number == 0 {
 		return 0, nil
 	}
@@ -85,11 +85,11 @@ func (m *Member) publish(f frame) bool {
 	if m.mesh != nil {
 		return m.mesh.flood(nil, f)
 	}
-	return m.board.pin(f)
+	return m.gossip.pin(f)
 }
 
-// A key names a place on the board that holds one bulletin: an answer, a notice,
-// a pulse, a strike, a mark or an offer. A bulletin gives way only to one with a higher
+// A key names a place on the gossip state that holds one bulletin: an answer, a notice,
+// a pulse, a evict, a mark or an offer. A bulletin gives way only to one with a higher
 // number, so they may arrive twice or out of order.
 type key struct {
 	kind frameKind
@@ -98,7 +98,7 @@ type key struct {
 }
 
 // pin records a bulletin, and reports whether it is news.
-func (b *board) pin(f frame) bool {
+func (b *gossip) pin(f frame) bool {
 	k := key{f.kind, f.rank}
 	switch f.kind {
 	case frameNotice:
@@ -124,18 +124,18 @@ func (b *board) pin(f frame) bool {
 	return true
 }
 
-func (b *board) stir() {
+func (b *gossip) stir() {
 	close(b.stirred)
 	b.stirred = make(chan struct{})
 }
 
-func (b *board) roll() (uint64, <-chan struct{}) {
+func (b *gossip) roll() (uint64, <-chan struct{}) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.call, b.stirred
 }
 
-func (b *board) bulletin(k key) frame {
+func (b *gossip) bulletin(k key) frame {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.bulletins[k]
@@ -143,10 +143,10 @@ func (b *board) bulletin(k key) frame {
 
 // appendBulletins encodes every bulletin. Notices come first, since they may say
 // that a roll call is over.
-func (b *board) appendBulletins(encoded []byte) []byte {
+func (b *gossip) appendBulletins(encoded []byte) []byte {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for _, kind := range []frameKind{frameNotice, frameOffer, frameStrike, frameMark, framePulse, frameAnswer} {
+	for _, kind := range []frameKind{frameNotice, frameOffer, frameEvict, frameMark, framePulse, frameAnswer} {
 		for k, f := range b.bulletins {
 			if k.kind == kind {
 				encoded = f.appendTo(encoded)
@@ -156,7 +156,7 @@ func (b *board) appendBulletins(encoded []byte) []byte {
 	return encoded
 }
 
-func (b *board) attendance(rank int) Attendance {
+func (b *gossip) attendance(rank int) Attendance {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	answer := b.bulletins[key{frameAnswer, rank}]
@@ -182,7 +182,7 @@ func (m *mesh) flood(from *link, f frame) bool {
 		// A rank that hears of its own silence is running again, and says so.
 		from, f.number = nil, f.number+1
 	}
-	if !m.board.pin(f) {
+	if !m.gossip.pin(f) {
 		return false
 	}
 	encoded := f.appendTo(nil)

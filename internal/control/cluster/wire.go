@@ -45,8 +45,8 @@ const (
 	frameAnswer
 	// frameNotice is a notice from rank: its body begins with the topic.
 	frameNotice
-	// frameStrike says that rank is struck off: body is the reason.
-	frameStrike
+	// frameEvict says that rank is evicted off: body is the reason.
+	frameEvict
 	// frameMark has a mark of rank as its number.
 	frameMark
 	// frameOffer has rank's offer as its body. number is twice that of the commit, and one

@@ -43,7 +43,7 @@ func FuzzNews(f *testing.F) {
 		if err != nil {
 			return
 		}
-		b := newBoard(8, 1, nil)
+		b := newGossipState(8, 1, nil)
 		b.learn(news...)
 		if !bytes.Equal(newsFrame(news).body, body) || len(b.learn(news...)) > 0 {
 			t.Errorf("%+v does not encode as it came, or is news twice", news)
@@ -59,7 +59,7 @@ func FuzzRound(f *testing.F) {
 	f.Add(byte(0xff), []byte{0})
 	f.Fuzz(func(t *testing.T, c byte, body []byte) {
 		m := localGroup(t, Config{Size: 2})[0]
-		m.board.post(0, 1, append([]byte{c}, body...))
+		m.gossip.post(0, 1, append([]byte{c}, body...))
 		err := m.Split(t.Context(), func(int) bool { return true })
 		if valid := call(c) == callSplit && len(body) == 1; valid != (err == nil) {
 			t.Errorf("got %v", err)

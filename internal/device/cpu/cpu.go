@@ -18,24 +18,24 @@ import (
 
 // Device is the CPU of one rank.
 type Device struct {
-	simd     *simd.Set
-	group    *layout.Group
-	state    layout.State
-	rung     func()
-	courier  device.Courier
-	router   plan.Router
-	recorder recorder
+	simd       *simd.Set
+	group      *layout.Group
+	state      layout.State
+	rung       func()
+	progressor device.Progressor
+	router     plan.Router
+	recorder   recorder
 	// These choose the stores of packs and of returns.
 	packs, returns storePolicy
 
 	// These are scratch space, kept so that a step allocates nothing.
-	windows []layout.Window
-	packed  []int
-	boxes   []mem.Addr
-	targets []mem.Addr
-	terms   []simd.Term
-	scales  []uint32
-	cast    []byte
+	windows   []layout.Window
+	packed    []int
+	stagings  []mem.Addr
+	targets   []mem.Addr
+	signature []simd.Term
+	scales    []uint32
+	cast      []byte
 }
 
 // Open returns a device that uses the named routines, or the fastest.
@@ -93,7 +93,7 @@ func (d *Device) Pin(host device.Segment, _ int64) (device.Segment, error) { ret
 // Start implements device.Device.
 func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
 	d.group, d.rung = g, rung
-	d.state.Next, d.state.Broken, d.state.Roster = first, 0, g.Board.At(0).Roster
+	d.state.Next, d.state.Broken, d.state.ActiveMask = first, 0, g.ControlBlock.At(0).ActiveMask
 	clear(d.state.Writers[:])
 	d.windows = make([]layout.Window, g.NodeSize)
 	d.packed = make([]int, g.Nodes)
@@ -101,48 +101,48 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
 }
 
 // Employ has the device drive the network itself while it runs steps.
-func (d *Device) Employ(courier device.Courier) { d.courier = courier }
+func (d *Device) Employ(progressor device.Progressor) { d.progressor = progressor }
 
 // Run implements device.Device.
 func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _ device.Queue) error {
-	if d.courier != nil {
-		defer d.courier.Release()
+	if d.progressor != nil {
+		defer d.progressor.Release()
 	}
-	ticket := &d.state.Tickets[c.Ticket]
+	callState := &d.state.CallStates[c.CallState]
 	d.recorder.tick()
 	for _, step := range steps {
 		if step.Wave == 0 && (step.Op == layout.OpRoute || step.Op == layout.OpClaim || step.Signals&layout.SignalNode != 0) {
-			ticket.Stopped = 0
+			callState.Stopped = 0
 		}
-		if d.state.Broken == 0 && ticket.Stopped == 0 {
-			d.step(ctx, c, step, ticket)
+		if d.state.Broken == 0 && callState.Stopped == 0 {
+			d.step(ctx, c, step, callState)
 		}
-		if step.Last != 0 && (d.state.Broken != 0 || ticket.Stopped != 0 || !round.Sound(d.group, c, 0)) {
-			d.spoil(c)
+		if step.Last != 0 && (d.state.Broken != 0 || callState.Stopped != 0 || !round.Sound(d.group, c, 0)) {
+			d.poison(c)
 		}
 	}
 	return nil
 }
 
-func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, ticket *layout.Ticket) {
+func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, callState *layout.CallState) {
 	if step.Op == layout.OpClaim {
 		round.Claim(d.group, &d.state)
 		return
 	}
-	r := &ticket.Rounds[step.Wave&1]
+	r := &callState.Rounds[step.Wave&1]
 	if step.Signals&layout.SignalNode != 0 {
 		*r = d.state.Next
 		d.state.Next++
-		if c.IDs != 0 && c.Terms().Kind == layout.KindCombine && step.Wave == 0 && round.Sound(d.group, c, 0) {
-			c.Letter.Header.Fault = plan.ChangedID(c)
+		if c.IDs != 0 && c.Signature().Kind == layout.KindCombine && step.Wave == 0 && round.Sound(d.group, c, 0) {
+			c.Header.Fixed.Fault = plan.ChangedID(c)
 		}
 	}
 	switch {
 	case step.Op == layout.OpRoute:
-		d.router.Route(d.group, c, &d.state.Roster)
+		d.router.Route(d.group, c, &d.state.ActiveMask)
 		r = &d.state.Next
 	case step.Op == layout.OpWait:
-		d.wait(ctx, c, step, ticket)
+		d.wait(ctx, c, step, callState)
 	case step.Op == layout.OpDeliver && !round.Sound(d.group, c, 0), !round.Sound(d.group, c, step.Wave):
 	default:
 		d.move(c, step, *r)
@@ -150,7 +150,7 @@ func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, tic
 	}
 	d.recorder.stamp(c, step, *r)
 	if step.Signals&layout.SignalNode != 0 {
-		d.state.PeerBytes[0] += uint64(d.group.NodeSize-1) * uint64(mem.SizeOf[layout.Header]())
+		d.state.PeerBytes[0] += uint64(d.group.NodeSize-1) * uint64(mem.SizeOf[layout.FixedHeader]())
 		round.Post(d.group, c, *r, shm.Wake)
 	}
 	if step.Signals&layout.SignalLinks != 0 {
@@ -171,7 +171,7 @@ func (d *Device) move(c *layout.Call, step layout.Step, r layout.Round) {
 	case layout.OpDeliver:
 		d.deliver(c, step.Wave, r)
 	case layout.OpReturn:
-		d.returns.run(c, int64(c.Terms().WaveTokens), func(stream bool) int64 { return d.giveBack(c, step.Wave, r, stream) })
+		d.returns.run(c, int64(c.Signature().WaveTokens), func(stream bool) int64 { return d.giveBack(c, step.Wave, r, stream) })
 	case layout.OpRelay:
 		d.relay(c, step.Wave, r)
 	case layout.OpSum:
@@ -190,7 +190,7 @@ const batchTokens = 128
 const cacheBytes = 4 << 20
 
 // streams reports whether that many rows of the call should bypass the cache.
-func streams(c *layout.Call, rows int64) bool { return rows*int64(c.Terms().RowBytes) > cacheBytes }
+func streams(c *layout.Call, rows int64) bool { return rows*int64(c.Signature().RowBytes) > cacheBytes }
 
 // moved counts bytes if they cross to or from another rank's memory.
 func (d *Device) moved(rank int32, bytes int32) {
@@ -199,9 +199,9 @@ func (d *Device) moved(rank int32, bytes int32) {
 	}
 }
 
-// Survey implements device.Device.
-func (d *Device) Survey(s *layout.Survey, _ device.Queue) error {
-	plan.Survey(s)
+// DispatchLayout implements device.Device.
+func (d *Device) DispatchLayout(s *layout.DispatchLayout, _ device.Queue) error {
+	plan.DispatchLayout(s)
 	return nil
 }
 
@@ -219,7 +219,7 @@ func (d *Device) Stop(context.Context) {}
 
 // Detach implements device.Device.
 func (d *Device) Detach() (layout.Round, error) {
-	d.state.Broken, d.courier = 1, nil
+	d.state.Broken, d.progressor = 1, nil
 	return d.state.Next, nil
 }
 

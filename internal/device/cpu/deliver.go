@@ -10,7 +10,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// arrival is one entry of a parcel, as the rank that reads it sees it.
+// arrival is one entry of a packet, as the rank that reads it sees it.
 type arrival struct {
 	entry  mem.Addr
 	parts  *layout.Entry
@@ -19,37 +19,37 @@ type arrival struct {
 
 func (a arrival) at(offset int32) mem.Addr { return a.entry.Add(int64(offset)) }
 
-// deliver copies a wave's tokens for this rank from its node's parcels into the
+// deliver copies a wave's tokens for this rank from its node's packets into the
 // output, and notes in the plan where each went.
 func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
-	g, terms := d.group, c.Terms()
+	g, signature := d.group, c.Signature()
 	rows := int64(*c.Plan.Bases.At(int(g.Ranks)))
 	stream := streams(c, max(rows, int64(c.Plan.Tokens)))
 	for turn := range int(g.Ranks) {
 		source := (turn + int(g.Rank)) % int(g.Ranks)
-		peer, ok := g.Source(c, &d.state.Roster, source)
+		peer, ok := g.Source(c, &d.state.ActiveMask, source)
 		if !ok {
 			continue
 		}
-		box, parts := g.ParcelOf(c, &peer, r)
-		parcel := *mem.At[layout.Parcel](box.Add(int64(c.Geometry.ParcelAt)))
+		staging, parts := g.PacketOf(c, &peer, r)
+		packet := *mem.At[layout.Packet](staging.Add(int64(c.Geometry.PacketAt)))
 		// What a rank has in its slots after it has masked this one may be anything.
-		for i := 0; i < int(parcel.Entries) && !round.HasRevoked(g, peer.Via); i++ {
-			a, index := arrival{c.Geometry.EntryAt(box, parts, i), parts, source}, int(parcel.First)+i
-			if peer.Via == g.Rank && peer.Lane >= 0 {
-				*c.Plan.Relayed.At(int(*c.Plan.LaneBases.At(int(peer.Lane))) + index) = *mem.At[layout.Record](a.at(parts.RecordAt))
+		for i := 0; i < int(packet.Entries) && !round.HasRevoked(g, peer.Via); i++ {
+			a, index := arrival{c.Geometry.EntryAt(staging, parts, i), parts, source}, int(packet.First)+i
+			if peer.Via == g.Rank && peer.Channel >= 0 {
+				*c.Plan.Relayed.At(int(*c.Plan.ChannelBases.At(int(peer.Channel))) + index) = *mem.At[layout.Record](a.at(parts.RecordAt))
 			}
 			columns := d.file(c, a)
-			d.moved(peer.Via, 2*terms.TopK)
+			d.moved(peer.Via, 2*signature.TopK)
 			if columns != 0 {
-				d.moved(peer.Via, parts.Bytes-2*terms.TopK)
+				d.moved(peer.Via, parts.Bytes-2*signature.TopK)
 			}
-			if columns != 0 && (!terms.Has(layout.Direct) || peer.Lane >= 0) {
+			if columns != 0 && (!signature.Has(layout.Direct) || peer.Channel >= 0) {
 				d.pull(c, a, index, columns, stream)
 			}
 		}
 	}
-	for token, end := c.WaveRange(wave); token < end && terms.Has(layout.Direct); token += batchTokens {
+	for token, end := c.WaveRange(wave); token < end && signature.Has(layout.Direct); token += batchTokens {
 		d.push(c, token, min(token+batchTokens, end), stream)
 	}
 	if wave == 0 {
@@ -61,18 +61,18 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 	// A rank that was masked while it stood still in this step may have read later rounds' rows.
 	if g.Shrinks != 0 && round.Heed(g, &d.state) {
 		round.Amend(g, &d.state)
-		d.spoil(c)
+		d.poison(c)
 	}
 }
 
 // file records an entry in the plan's arrivals and writes its ids, weights and
 // origins. It returns the arrival, or null if the token is not for this rank.
 func (d *Device) file(c *layout.Call, a arrival) mem.Ptr[int32] {
-	terms, p := c.Terms(), &c.Plan
-	ids := mem.Slice[uint16](a.at(a.parts.IDsAt), int(terms.TopK))
+	signature, p := c.Signature(), &c.Plan
+	ids := mem.Slice[uint16](a.at(a.parts.IDsAt), int(signature.TopK))
 	var first int
 	var local uint64
-	if terms.Has(layout.Masked) {
+	if signature.Has(layout.Masked) {
 		if first = slices.Index(ids, uint16(d.group.Rank)); first < 0 {
 			return 0
 		}
@@ -87,14 +87,14 @@ func (d *Device) file(c *layout.Call, a arrival) mem.Ptr[int32] {
 	columns := p.Arrivals.Add(index * int(p.ArrivalWords))
 	*columns.At(layout.ArrivalToken) = int32(a.source)*p.Pitch + record.Token
 	*columns.At(layout.ArrivalReturn) = record.ReturnAt + int32(layout.ReturnIndex(place))
-	if terms.Has(layout.ByExpert) {
+	if signature.Has(layout.ByExpert) {
 		fileByExpert(c, a, ids, local, columns.Add(layout.ArrivalRows).Slice(len(ids)))
 		return columns
 	}
 	if c.Origins != 0 {
 		*c.Origins.At(index) = record.Token
 	}
-	if !terms.Has(layout.Masked) {
+	if !signature.Has(layout.Masked) {
 		fileByRank(c, a, ids, local, index, columns.Add(layout.ArrivalRows).Slice(len(ids)))
 	}
 	return columns
@@ -152,10 +152,10 @@ func fileByExpert(c *layout.Call, a arrival, ids []uint16, local uint64, rows []
 }
 
 // pull copies an arrival's row and scales to its rows of the output. For this
-// rank's own parcel, index is the token.
+// rank's own packet, index is the token.
 func (d *Device) pull(c *layout.Call, a arrival, index int, columns mem.Ptr[int32], stream bool) {
-	terms, p := c.Terms(), &c.Plan
-	bytes := int64(terms.RowBytes)
+	signature, p := c.Signature(), &c.Plan
+	bytes := int64(signature.RowBytes)
 	from, scales, scaleStride := a.entry, mem.Ptr[uint32](a.at(a.parts.ScalesAt)), int64(1)
 	if a.source == int(d.group.Rank) && c.Options&layout.InPlace != 0 {
 		from, scales, scaleStride = c.In.Add(int64(index)*bytes), c.InScales.Row(index, 0), c.InScales.ColumnStride
@@ -163,10 +163,10 @@ func (d *Device) pull(c *layout.Call, a arrival, index int, columns mem.Ptr[int3
 	d.targets = d.targets[:0]
 	add := func(row, localExpert int) {
 		d.targets = append(d.targets, c.Out.Add(int64(row)*bytes))
-		copyWords(c.OutScales.Row(row, localExpert), c.OutScales.ColumnStride, scales, scaleStride, int(terms.ScaleWords))
+		copyWords(c.OutScales.Row(row, localExpert), c.OutScales.ColumnStride, scales, scaleStride, int(signature.ScaleWords))
 	}
-	if terms.Has(layout.ByExpert) {
-		for slot, id := range mem.Slice[uint16](a.at(a.parts.IDsAt), int(terms.TopK)) {
+	if signature.Has(layout.ByExpert) {
+		for slot, id := range mem.Slice[uint16](a.at(a.parts.IDsAt), int(signature.TopK)) {
 			if row := *columns.At(layout.ArrivalRows + slot); row >= 0 {
 				add(int(row), int(id)-int(p.FirstExpert))
 			}
@@ -179,8 +179,8 @@ func (d *Device) pull(c *layout.Call, a arrival, index int, columns mem.Ptr[int3
 
 // push copies a batch of this rank's tokens into the shared buffers of its node.
 func (d *Device) push(c *layout.Call, first, end int, stream bool) {
-	g, terms := d.group, c.Terms()
-	bytes, words := int64(terms.RowBytes), int(terms.ScaleWords)
+	g, signature := d.group, c.Signature()
+	bytes, words := int64(signature.RowBytes), int(signature.ScaleWords)
 	var starts [batchTokens + 1]int
 	d.targets = d.targets[:0]
 	for token := first; token < end; token++ {
@@ -194,7 +194,7 @@ func (d *Device) push(c *layout.Call, first, end int, stream bool) {
 			row := unmovedRow(c, choice)
 			d.targets = append(d.targets, window.Rows.Add(int64(row)*bytes))
 			copyWords(mem.Ptr[uint32](window.Scales).Add(row*words), 1, c.InScales.Row(token, 0), c.InScales.ColumnStride, words)
-			d.moved(int32(choice.Rank), terms.RowBytes+4*terms.ScaleWords)
+			d.moved(int32(choice.Rank), signature.RowBytes+4*signature.ScaleWords)
 		}
 		starts[token-first+1] = len(d.targets)
 	}
@@ -205,12 +205,12 @@ func (d *Device) push(c *layout.Call, first, end int, stream bool) {
 
 // zeroPadding clears the rows between each expert's last and the next aligned one.
 func zeroPadding(c *layout.Call) {
-	terms, p := c.Terms(), &c.Plan
+	signature, p := c.Signature(), &c.Plan
 	for l, total := range p.Totals.Add(int(p.FirstExpert)).Slice(int(p.LocalExperts)) {
 		start := int(*p.Starts.At(l))
-		for row := start + int(total); row < start+int(mem.Align(total, terms.Align)); row++ {
-			clear(mem.Slice[byte](c.Out.Add(int64(row)*int64(terms.RowBytes)), int(terms.RowBytes)))
-			for word := range int(terms.ScaleWords) {
+		for row := start + int(total); row < start+int(mem.Align(total, signature.Align)); row++ {
+			clear(mem.Slice[byte](c.Out.Add(int64(row)*int64(signature.RowBytes)), int(signature.RowBytes)))
+			for word := range int(signature.ScaleWords) {
 				*c.OutScales.Row(row, l).At(word * int(c.OutScales.ColumnStride)) = 0
 			}
 			if c.RowWeights != 0 {

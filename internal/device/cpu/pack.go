@@ -10,32 +10,32 @@ import (
 
 // choicesOf returns a token's choices in the order of the sum.
 func choicesOf(c *layout.Call, token int) []layout.Choice {
-	topK := int(c.Terms().TopK)
+	topK := int(c.Signature().TopK)
 	return c.Plan.Choices.Add(token * topK).Slice(topK)
 }
 
-// pack fills this rank's parcels with a wave: one for its own node, with an
+// pack fills this rank's packets with a wave: one for its own node, with an
 // entry for every token, and one for each other node, with those that go there.
 // It returns the number of rows that it wrote.
 func (d *Device) pack(c *layout.Call, wave int32, r layout.Round, stream bool) (written int64) {
 	g, geometry := d.group, &c.Geometry
 	first, end := c.WaveRange(wave)
-	d.boxes = d.boxes[:0]
+	d.stagings = d.stagings[:0]
 	for node := range g.Nodes {
-		box, _ := g.ParcelFor(c, node, r)
+		staging, _ := g.PacketFor(c, node, r)
 		from, to := first, end
 		if node != g.Node {
 			from, to = round.PackedWindow(g, c, int(node), wave)
 		}
-		d.boxes, d.packed[node] = append(d.boxes, box), from
-		*mem.At[layout.Parcel](box.Add(int64(geometry.ParcelAt))) = layout.Parcel{First: int32(from), Entries: int32(to - from)}
+		d.stagings, d.packed[node] = append(d.stagings, staging), from
+		*mem.At[layout.Packet](staging.Add(int64(geometry.PacketAt))) = layout.Packet{First: int32(from), Entries: int32(to - from)}
 		if buckets := int(c.Plan.Buckets); wave == 0 {
-			copy(mem.Slice[int32](box, buckets), c.Plan.Counts.Slice(buckets))
+			copy(mem.Slice[int32](staging, buckets), c.Plan.Counts.Slice(buckets))
 		}
 	}
 	for token := first; token < end; token++ {
 		choices := choicesOf(c, token)
-		own := geometry.EntryAt(d.boxes[g.Node], &geometry.Near, token-first)
+		own := geometry.EntryAt(d.stagings[g.Node], &geometry.Near, token-first)
 		writeRouting(c, own, &geometry.Near, token, choices)
 		d.targets = d.targets[:0]
 		for i := range choices {
@@ -46,7 +46,7 @@ func (d *Device) pack(c *layout.Call, wave int32, r layout.Round, stream bool) (
 			entry, parts := own, &geometry.Near
 			if int32(choice.Node) != g.Node {
 				parts = &geometry.Far
-				entry = geometry.EntryAt(d.boxes[choice.Node], parts, int(choice.Packed)-d.packed[choice.Node])
+				entry = geometry.EntryAt(d.stagings[choice.Node], parts, int(choice.Packed)-d.packed[choice.Node])
 				writeRouting(c, entry, parts, token, choices)
 			}
 			*mem.At[layout.Record](entry.Add(int64(parts.RecordAt))) = layout.Record{
@@ -66,31 +66,31 @@ func (d *Device) pack(c *layout.Call, wave int32, r layout.Round, stream bool) (
 
 // needsOwnCopy reports whether anybody reads a token's row from its home's slot.
 func needsOwnCopy(c *layout.Call, first *layout.Choice) bool {
-	return !c.Terms().Has(layout.Direct) && (c.Options&layout.InPlace == 0 || first.Marks&layout.MarkNeighbour != 0)
+	return !c.Signature().Has(layout.Direct) && (c.Options&layout.InPlace == 0 || first.Marks&layout.MarkNeighbour != 0)
 }
 
 // writeRouting writes the arrays that follow an entry's record.
 func writeRouting(c *layout.Call, entry mem.Addr, parts *layout.Entry, token int, choices []layout.Choice) {
-	terms := c.Terms()
+	signature := c.Signature()
 	for i := range choices {
-		choice, slot := &choices[i], int64(choices[i].Slot)
+		choice, slot := &choices[i], int64(choices[i].Column)
 		*mem.At[uint16](entry.Add(int64(parts.IDsAt) + 2*slot)) = choice.Expert
 		*mem.At[uint32](entry.Add(int64(parts.PlacesAt) + 4*slot)) = choice.Place
-		if terms.Has(layout.ByExpert) {
+		if signature.Has(layout.ByExpert) {
 			*mem.At[uint32](entry.Add(int64(parts.RowsAt) + 4*slot)) = choice.Row
 		}
 	}
-	if topK := len(choices); terms.Has(layout.Weighted) {
+	if topK := len(choices); signature.Has(layout.Weighted) {
 		copy(mem.Slice[float32](entry.Add(int64(parts.WeightsAt)), topK), c.Weights.Add(token*topK).Slice(topK))
 	}
 }
 
 // packRow writes a token's row and scales to the entries in d.targets.
 func (d *Device) packRow(c *layout.Call, token int, stream bool) {
-	terms, scalesAt := c.Terms(), int64(c.Geometry.Far.ScalesAt)
-	words := int(terms.ScaleWords)
-	if terms.Cast == layout.CastNone {
-		d.simd.Copy(d.targets, c.In.Add(int64(token)*int64(terms.RowBytes)), int64(terms.RowBytes), stream)
+	signature, scalesAt := c.Signature(), int64(c.Geometry.Far.ScalesAt)
+	words := int(signature.ScaleWords)
+	if signature.Cast == layout.CastNone {
+		d.simd.Copy(d.targets, c.In.Add(int64(token)*int64(signature.RowBytes)), int64(signature.RowBytes), stream)
 		for _, entry := range d.targets {
 			copyWords(mem.Ptr[uint32](entry.Add(scalesAt)), 1, c.InScales.Row(token, 0), c.InScales.ColumnStride, words)
 		}
@@ -105,8 +105,8 @@ func (d *Device) packRow(c *layout.Call, token int, stream bool) {
 	}
 	blocks := (hidden + layout.ScaleBlock - 1) / layout.ScaleBlock
 	d.scales = slices.Grow(d.scales[:0], blocks)[:blocks]
-	d.simd.Cast(entry, mem.Of(d.scales), c.In.Add(2*int64(token)*int64(hidden)), hidden, terms.Cast != layout.CastPlain)
-	if terms.Cast == layout.CastUE8M0 {
+	d.simd.Cast(entry, mem.Of(d.scales), c.In.Add(2*int64(token)*int64(hidden)), hidden, signature.Cast != layout.CastPlain)
+	if signature.Cast == layout.CastUE8M0 {
 		exponents := mem.Slice[uint8](entry.Add(scalesAt), 4*words)
 		clear(exponents)
 		for block, scale := range d.scales {

@@ -41,8 +41,8 @@ func (r *recorder) stamp(c *layout.Call, step layout.Step, n layout.Round) {
 	phase, begin, totals := step.Phase(), r.nowNs, &r.ring.Totals
 	r.tick()
 	s := r.ring.Stamp(n, phase)
-	s.BeginNs, s.EndNs, s.Wave, s.Kind = begin, r.nowNs, step.Wave, c.Terms().Kind
-	s.Experts, s.Awaited, s.Round = uint16(c.Terms().Experts), int16(r.awaited), n
+	s.BeginNs, s.EndNs, s.Wave, s.Kind = begin, r.nowNs, step.Wave, c.Signature().Kind
+	s.Experts, s.Awaited, s.Round = uint16(c.Signature().Experts), int16(r.awaited), n
 	totals.Steps[phase]++
 	totals.StepNs[phase] += uint64(r.nowNs - begin)
 	if r.awaited >= 0 {
@@ -58,8 +58,8 @@ func (r *recorder) load(g *layout.Group, c *layout.Call, n layout.Round) {
 		load[local] = rows
 		totals.ExpertRows[local] += uint64(rows)
 	}
-	r.ring.Labels[n%layout.RecordedRounds] = layout.Label{Layer: uint16(c.Options >> layout.LayerShift), Placer: c.Terms().Placer}
-	bases, bytes := p.Bases.Slice(int(g.Ranks)+1), uint64(c.Terms().TokenBytes())
+	r.ring.Labels[n%layout.RecordedRounds] = layout.Label{Layer: uint16(c.Options >> layout.LayerShift), Placer: c.Signature().Placer}
+	bases, bytes := p.Bases.Slice(int(g.Ranks)+1), uint64(c.Signature().TokenBytes())
 	for source := range int(g.Ranks) {
 		totals.Received[source] += uint64(bases[source+1]-bases[source]) * bytes
 	}

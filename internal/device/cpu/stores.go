@@ -64,12 +64,12 @@ func (p *storePolicy) note(streamed bool, bytes int64, took time.Duration) {
 
 // run has a step write up to that many rows to slots. The step returns how many it wrote.
 func (p *storePolicy) run(c *layout.Call, most int64, write func(stream bool) (rows int64)) {
-	terms := c.Terms()
-	if large := streams(c, most); large || most*int64(terms.RowBytes) < timedBytes {
+	signature := c.Signature()
+	if large := streams(c, most); large || most*int64(signature.RowBytes) < timedBytes {
 		write(large)
 		return
 	}
-	stream, start := p.streams(storeWork{terms.RowBytes, terms.Cast}), time.Now()
+	stream, start := p.streams(storeWork{signature.RowBytes, signature.Cast}), time.Now()
 	rows := write(stream)
-	p.note(stream, rows*int64(terms.RowBytes), time.Since(start))
+	p.note(stream, rows*int64(signature.RowBytes), time.Since(start))
 }

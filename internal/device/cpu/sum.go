@@ -10,56 +10,58 @@ import (
 )
 
 // relaysInPlace reports whether a relay reads its own experts' rows where they lie.
-func relaysInPlace(terms *layout.Terms) bool { return !terms.Has(layout.Forward | layout.Sided) }
+func relaysInPlace(signature *layout.Signature) bool {
+	return !signature.Has(layout.Forward | layout.SumsWeights)
+}
 
-// relay sums the rows that this node has for each token of this rank's lanes.
+// relay sums the rows that this node has for each token of this rank's relay channels.
 func (d *Device) relay(c *layout.Call, wave int32, r layout.Round) {
-	g, geometry, terms := d.group, &c.Geometry, c.Terms()
-	stream := streams(c, int64(terms.WaveTokens))
+	g, geometry, signature := d.group, &c.Geometry, c.Signature()
+	stream := streams(c, int64(signature.WaveTokens))
 	for _, link := range g.Links.Slice(int(g.LinkCount)) {
-		source, ok := g.Source(c, &d.state.Roster, int(link.Rank))
+		source, ok := g.Source(c, &d.state.ActiveMask, int(link.Rank))
 		if !ok || source.Via != g.Rank {
 			continue
 		}
-		block, box := g.BlockOf(c, &source, r), g.Wire(&source, r).Add(geometry.OutAt+int64(link.Lane)*geometry.BoxBytes)
-		relayed, first, end := round.RelayedWindow(c, int(link.Lane), wave)
+		block, staging := g.BlockOf(c, &source, r), g.Wire(&source, r).Add(geometry.OutAt+int64(link.Channel)*geometry.StagingBytes)
+		relayed, first, end := round.RelayedWindow(c, int(link.Channel), wave)
 		// This rank's arrivals from the source are in the order of their positions.
 		own, ownEnd := round.ArrivalWindow(c, int(link.Rank), wave)
-		if !relaysInPlace(terms) {
+		if !relaysInPlace(signature) {
 			own = ownEnd
 		}
 		for i := first; i < end; i++ {
 			token := relayed.At(i)
-			d.terms = d.terms[:0]
+			d.signature = d.signature[:0]
 			for row := range token.Returns {
 				if own < ownEnd && d.appendOwn(c, own, token.ReturnAt+row) {
 					own++
 					continue
 				}
-				d.terms = append(d.terms, simd.Term{Row: geometry.RingRow(block, uint32(token.ReturnAt+row), geometry.BlockRows), Weight: 1})
+				d.signature = append(d.signature, simd.Term{Row: geometry.RingRow(block, uint32(token.ReturnAt+row), geometry.BlockRows), Weight: 1})
 			}
-			to := geometry.RingRow(box, uint32(i), terms.WaveTokens)
-			d.simd.Sum(to, terms.Element, d.terms, int(c.Hidden), stream)
-			if terms.Has(layout.Sided) {
-				d.sumSides(c, mem.Ptr[float32](to.Add(int64(geometry.SideAt))))
+			to := geometry.RingRow(staging, uint32(i), signature.WaveTokens)
+			d.simd.Sum(to, signature.Element, d.signature, int(c.Hidden), stream)
+			if signature.Has(layout.SumsWeights) {
+				d.sumSides(c, mem.Ptr[float32](to.Add(int64(geometry.WeightsAt))))
 			}
 		}
 	}
 }
 
-// appendOwn appends this rank's sum for an arrival to d.terms, if that is the row
+// appendOwn appends this rank's sum for an arrival to d.signature, if that is the row
 // at the given position of its block, and reports whether it is.
 func (d *Device) appendOwn(c *layout.Call, index int, position int32) bool {
-	terms, words := c.Terms(), int(c.Plan.ArrivalWords)
+	signature, words := c.Signature(), int(c.Plan.ArrivalWords)
 	columns := c.Plan.Arrivals.Add(index * words).Slice(words)
-	switch first := len(d.terms); {
+	switch first := len(d.signature); {
 	case columns[layout.ArrivalReturn] != position:
 		return false
-	case terms.Has(layout.ByExpert):
+	case signature.Has(layout.ByExpert):
 		d.appendExpertRows(c, columns[layout.ArrivalRows:])
-		d.terms[first].Open, d.terms[len(d.terms)-1].Close = 1, 1
+		d.signature[first].Open, d.signature[len(d.signature)-1].Close = 1, 1
 	default:
-		d.terms = append(d.terms, simd.Term{Row: c.In.Add(int64(index) * int64(terms.RowBytes)), Weight: 1})
+		d.signature = append(d.signature, simd.Term{Row: c.In.Add(int64(index) * int64(signature.RowBytes)), Weight: 1})
 	}
 	return true
 }
@@ -73,90 +75,90 @@ func (d *Device) sum(c *layout.Call, wave int32, r layout.Round) {
 	for token := first; token < end && c.Addends != 0; token++ {
 		d.keepAddends(c, token, r)
 	}
-	for token := first; token < end && c.Terms().Has(layout.Sided); token++ {
+	for token := first; token < end && c.Signature().Has(layout.SumsWeights); token++ {
 		// Side values always go through the slot, this rank's own too.
-		d.terms = d.terms[:0]
+		d.signature = d.signature[:0]
 		d.collect(c, token, r, false)
-		d.sumSides(c, c.OutSide.Add(token*int(c.Terms().TopK)))
+		d.sumSides(c, c.WeightsOut.Add(token*int(c.Signature().TopK)))
 	}
 }
 
 func (d *Device) sumBatch(c *layout.Call, first, end int, r layout.Round) {
-	bytes, stream := int64(c.Terms().RowBytes), streams(c, int64(c.Plan.Tokens))
+	bytes, stream := int64(c.Signature().RowBytes), streams(c, int64(c.Plan.Tokens))
 	var starts [batchTokens + 1]int
-	d.terms = d.terms[:0]
+	d.signature = d.signature[:0]
 	for token := first; token < end; token++ {
 		for _, bias := range c.Biases {
 			if bias != 0 {
-				d.terms = append(d.terms, simd.Term{Row: bias.Add(int64(token) * bytes), Weight: 1})
+				d.signature = append(d.signature, simd.Term{Row: bias.Add(int64(token) * bytes), Weight: 1})
 			}
 		}
 		d.collect(c, token, r, c.Options&layout.InPlace != 0)
-		starts[token-first+1] = len(d.terms)
+		starts[token-first+1] = len(d.signature)
 	}
 	for i := range end - first {
-		d.simd.Sum(c.Out.Add(int64(first+i)*bytes), c.Terms().Element, d.terms[starts[i]:starts[i+1]], int(c.Hidden), stream)
+		d.simd.Sum(c.Out.Add(int64(first+i)*bytes), c.Signature().Element, d.signature[starts[i]:starts[i+1]], int(c.Hidden), stream)
 	}
 }
 
 // keepAddends writes each outermost term of a token's sum to a row of its own.
 func (d *Device) keepAddends(c *layout.Call, token int, r layout.Round) {
-	d.terms = d.terms[:0]
+	d.signature = d.signature[:0]
 	d.collect(c, token, r, c.Options&layout.InPlace != 0)
-	left, tokens := d.terms, int64(c.Plan.Tokens)
+	left, tokens := d.signature, int64(c.Plan.Tokens)
 	for addend := range int64(c.Addends) {
 		n := 0
 		for depth := 0; n < len(left) && (n == 0 || depth > 0); n++ {
 			depth += int(left[n].Open) - int(left[n].Close)
 		}
-		to := c.Out.Add((addend*tokens + int64(token)) * int64(c.Terms().RowBytes))
-		d.simd.Sum(to, c.Terms().Element, left[:n], int(c.Hidden), streams(c, tokens))
+		to := c.Out.Add((addend*tokens + int64(token)) * int64(c.Signature().RowBytes))
+		d.simd.Sum(to, c.Signature().Element, left[:n], int(c.Hidden), streams(c, tokens))
 		left = left[n:]
 	}
 }
 
-// collect appends the terms of a token's sum to d.terms.
+// collect appends the signature of a token's sum to d.signature.
 func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool) {
-	g, geometry, terms := d.group, &c.Geometry, c.Terms()
+	g, geometry, signature := d.group, &c.Geometry, c.Signature()
 	self := g.Peers.At(int(g.Rank))
 	for _, choice := range choicesOf(c, token) {
 		if choice.Expert == layout.NoExpert {
 			return
 		}
-		if c.IDs != 0 && *c.IDs.At(token*int(terms.TopK) + int(choice.Slot)) == -1 {
+		if c.IDs != 0 && *c.IDs.At(token*int(signature.TopK) + int(choice.Column)) == -1 {
 			continue
 		}
 		near, firstOfRank := int32(choice.Node) == g.Node, choice.Place&layout.PlaceFirst != 0
 		block := g.Slot(self, r)
-		if roster := &d.state.Roster; g.Shrinks != 0 {
-			masked := roster.Struck != 0 && roster.Unheard.Has(int(choice.Rank))
-			if masked && roster.Alone == 0 {
+		if active := &d.state.ActiveMask; g.Shrinks != 0 {
+			masked := active.Evicted != 0 && active.Excluded.Has(int(choice.Rank))
+			if masked && active.Alone == 0 {
 				continue
 			}
 			// The row is missing, though the mask does not show its rank. Any row will do for a NaN.
 			if masked || !near && *g.OwnRoute(c, int32(choice.Node)) == 0 {
-				d.terms = append(d.terms, simd.Term{Row: block, Weight: math.Float32frombits(layout.NaN32)})
+				d.signature = append(d.signature, simd.Term{Row: block, Weight: math.Float32frombits(layout.NaN32)})
 				continue
 			}
 		}
 		if !near {
-			block = g.Wire(self, r).Add(layout.Other(int32(choice.Node), g.Node) * geometry.BoxBytes)
+			block = g.Wire(self, r).Add(layout.Other(int32(choice.Node), g.Node) * geometry.StagingBytes)
 		}
-		if !near && !terms.Has(layout.Forward) {
+		if !near && !signature.Has(layout.Forward) {
 			if choice.Marks&layout.MarkFirstOfNode != 0 {
-				d.terms = append(d.terms, simd.Term{Row: geometry.RingRow(block, choice.Packed, terms.WaveTokens), Weight: 1})
+				d.signature = append(d.signature, simd.Term{Row: geometry.RingRow(block, choice.Packed, signature.WaveTokens), Weight: 1})
 			}
 			continue
 		}
-		unmoved := near && (terms.Has(layout.Direct) || inPlace && int32(choice.Rank) == g.Rank)
+		unmoved := near && (signature.Has(layout.Direct) || inPlace && int32(choice.Rank) == g.Rank)
 		// The rows of this rank's own experts are summed here, as a group.
-		grouped := unmoved && terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks)
-		if terms.Has(layout.SumRanks) && !grouped && !firstOfRank {
+		grouped := unmoved && signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks)
+		if signature.Has(layout.SumRanks) && !grouped && !firstOfRank {
 			continue
 		}
 		term := simd.Term{Weight: 1}
 		if c.Weights != 0 {
-			term.Weight = *c.Weights.At(token*int(terms.TopK) + int(choice.Slot))
+			term.Weight = *c.Weights.At(token*int(signature.TopK) + int(choice.Column))
 		}
 		if unmoved {
 			row := unmovedRow(c, &choice)
@@ -164,8 +166,8 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 			if int32(choice.Rank) != g.Rank {
 				base = d.windows[g.Peers.At(int(choice.Rank)).Local].Rows
 			}
-			term.Row = base.Add(int64(row) * int64(terms.RowBytes))
-			d.moved(int32(choice.Rank), terms.RowBytes)
+			term.Row = base.Add(int64(row) * int64(signature.RowBytes))
+			d.moved(int32(choice.Rank), signature.RowBytes)
 			if grouped {
 				term.Weight = rowWeight(c, row)
 			}
@@ -173,17 +175,17 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 			term.Row = geometry.RingRow(block, choice.ReturnAt+layout.ReturnIndex(choice.Place), geometry.BlockRows)
 		}
 		endsRank := !grouped || choice.Marks&layout.MarkLastOfRank != 0
-		nodes := terms.Has(layout.SumNodes)
+		nodes := signature.Has(layout.SumNodes)
 		term.Open = count(grouped && firstOfRank) + count(nodes && choice.Marks&layout.MarkFirstOfNode != 0)
 		term.Close = count(grouped && endsRank) + count(nodes && endsRank && choice.Marks&layout.MarkLastRank != 0)
-		d.terms = append(d.terms, term)
+		d.signature = append(d.signature, term)
 	}
 }
 
 // fillNaN makes NaN of a combine's results for the tokens from first up to end.
 func fillNaN(c *layout.Call, first, end int) {
-	at, values := c.Out.Add(int64(first)*int64(c.Terms().RowBytes)), (end-first)*int(c.Hidden)
-	if c.Terms().Element == layout.ElementFP32 {
+	at, values := c.Out.Add(int64(first)*int64(c.Signature().RowBytes)), (end-first)*int(c.Hidden)
+	if c.Signature().Element == layout.ElementFP32 {
 		fill(mem.Slice[uint32](at, values), layout.NaN32)
 	} else {
 		fill(mem.Slice[uint16](at, values), layout.NaN)
@@ -192,10 +194,10 @@ func fillNaN(c *layout.Call, first, end int) {
 
 // unmovedRow returns the row that a choice has in its owner's output.
 func unmovedRow(c *layout.Call, choice *layout.Choice) int {
-	if c.Terms().Has(layout.ByExpert) {
+	if c.Signature().Has(layout.ByExpert) {
 		return int(*c.Plan.Mine.At(int(choice.Expert))) + int(choice.Row)
 	}
-	return int(*c.Plan.Mine.At(c.Terms().RankBucket(int(choice.Rank)))) + int(choice.Place&layout.PlaceOrdinal)
+	return int(*c.Plan.Mine.At(c.Signature().RankBucket(int(choice.Rank)))) + int(choice.Place&layout.PlaceOrdinal)
 }
 
 func count(yes bool) uint8 {
@@ -205,16 +207,16 @@ func count(yes bool) uint8 {
 	return 0
 }
 
-// sumSides adds up the side values beside the rows in d.terms. It follows the
+// sumSides adds up the side values beside the rows in d.signature. It follows the
 // rows' brackets, but neither weights nor rounds.
 func (d *Device) sumSides(c *layout.Call, to mem.Ptr[float32]) {
-	for slot := range int(c.Terms().TopK) {
+	for slot := range int(c.Signature().TopK) {
 		var outer, sum float32
-		for _, term := range d.terms {
+		for _, term := range d.signature {
 			if term.Open != 0 {
 				outer, sum = sum, 0
 			}
-			sum += *mem.Ptr[float32](term.Row.Add(int64(c.Geometry.SideAt))).At(slot)
+			sum += *mem.Ptr[float32](term.Row.Add(int64(c.Geometry.WeightsAt))).At(slot)
 			if term.Close != 0 {
 				sum += outer
 			}

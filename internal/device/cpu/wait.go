@@ -12,39 +12,39 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// wait waits for a step's mail. In a call's first wave it also judges the
-// letters and reads the counts.
-func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, ticket *layout.Ticket) {
+// wait waits for a step's mailbox. In a call's first wave it also judges the
+// headers and reads the counts.
+func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, callState *layout.CallState) {
 	g := d.group
-	w := round.Wait{Group: g, Kind: c.Terms().Kind, Scope: step.Scope, Round: ticket.Rounds[step.Wave&1], Serial: c.Serial, Waited: c.Waited}
-	verdict, rank := device.Await(ctx, &w, time.Duration(g.TimeoutNs), d.courier)
-	if d.recorder.awaited = w.Awaited(); verdict != layout.VerdictNone {
+	w := round.Wait{Group: g, Kind: c.Signature().Kind, Scope: step.Scope, Round: callState.Rounds[step.Wave&1], Serial: c.Serial, Waited: c.Waited}
+	verdict, rank := device.Await(ctx, &w, time.Duration(g.TimeoutNs), d.progressor)
+	if d.recorder.awaited = w.Awaited(); verdict != layout.WaitNone {
 		d.fail(&w, verdict, rank)
 		return
 	}
-	w.Unheard = &d.state.Roster.Unheard
+	w.Excluded = &d.state.ActiveMask.Excluded
 	if g.Shrinks != 0 && !d.followMask(c, &w) || step.Scope != layout.ScopeAll {
 		return
 	}
 	if step.Wave == 0 {
-		if verdict, rank := w.Judge(); verdict != layout.VerdictNone {
+		if verdict, rank := w.Judge(); verdict != layout.WaitNone {
 			if w.Overwritten() {
-				// Those letters prove nothing, so this rank lacks them as if it had come late.
-				d.wait(ctx, c, step, ticket)
+				// Those headers prove nothing, so this rank lacks them as if it had come late.
+				d.wait(ctx, c, step, callState)
 				return
 			}
-			ticket.Stopped = 1
-			w.Refuse(c, verdict, rank, w.Letter(rank))
+			callState.Stopped = 1
+			w.Refuse(c, verdict, rank, w.Header(rank))
 			return
 		}
-		d.readLetters(c, &w)
+		d.readHeaders(c, &w)
 	}
-	if c.Plan.Routes != 0 && w.Kind == layout.KindCombine && !w.CheckReturns(c, &d.state.Roster) && c.Terms().Has(layout.NeedsAll) {
-		d.fail(&w, layout.VerdictGone, 0)
+	if c.Plan.Routes != 0 && w.Kind == layout.KindCombine && !w.CheckReturns(c, &d.state.ActiveMask) && c.Signature().Has(layout.NeedsAll) {
+		d.fail(&w, layout.WaitGone, 0)
 	}
 }
 
-func (d *Device) fail(w *round.Wait, verdict layout.Verdict, rank int) {
+func (d *Device) fail(w *round.Wait, verdict layout.WaitResult, rank int) {
 	d.state.Broken = 1
 	w.Fail(verdict, rank)
 }
@@ -56,24 +56,24 @@ func (d *Device) followMask(c *layout.Call, w *round.Wait) bool {
 	if w.Kind != layout.KindCombine {
 		round.Heed(g, &d.state)
 	}
-	if atomic.LoadUint32(&g.Board.At(0).Roster.Struck) == 0 {
+	if atomic.LoadUint32(&g.ControlBlock.At(0).ActiveMask.Evicted) == 0 {
 		return true
 	}
 	round.Amend(g, &d.state)
 	if rank, exposed := round.Exposed(&d.state, w.Round); exposed {
-		d.fail(w, layout.VerdictGone, rank)
-	} else if c.Terms().Has(layout.NeedsAll) {
-		d.fail(w, layout.VerdictGone, 0)
+		d.fail(w, layout.WaitGone, rank)
+	} else if c.Signature().Has(layout.NeedsAll) {
+		d.fail(w, layout.WaitGone, 0)
 	}
 	return d.state.Broken == 0
 }
 
-// readLetters takes in the letters of a call's first wave, once they are known to agree.
-func (d *Device) readLetters(c *layout.Call, w *round.Wait) {
+// readHeaders takes in the headers of a call's first wave, once they are known to agree.
+func (d *Device) readHeaders(c *layout.Call, w *round.Wait) {
 	g := d.group
-	if c.Terms().Has(layout.Direct) {
+	if c.Signature().Has(layout.Direct) {
 		for local, member := range g.Members.Slice(int(g.NodeSize)) {
-			base, header := *c.SharedBases.At(local), &w.Letter(int(member)).Header
+			base, header := *c.SharedBases.At(local), &w.Header(int(member)).Fixed
 			d.windows[local] = layout.Window{Rows: base.Add(header.RowsAt), Scales: base.Add(header.ScalesAt)}
 		}
 	}
@@ -88,8 +88,8 @@ func (d *Device) readLetters(c *layout.Call, w *round.Wait) {
 
 func (d *Device) tally(c *layout.Call, w *round.Wait) {
 	g, p := d.group, &c.Plan
-	summary, head := plan.Tally(g, c, w.Round, &d.state.Roster), p.Head.At(0)
-	if c.Terms().Kind == layout.KindDispatch {
+	summary, head := plan.ComputeOffsets(g, c, w.Round, &d.state.ActiveMask), p.Head.At(0)
+	if c.Signature().Kind == layout.KindDispatch {
 		d.recorder.load(g, c, w.Round)
 	}
 	if head.Name == 0 {
@@ -97,40 +97,40 @@ func (d *Device) tally(c *layout.Call, w *round.Wait) {
 	}
 	switch {
 	case head.Fault.Code != layout.FaultNone:
-		w.Refuse(c, layout.VerdictRefused, int(g.Rank), &layout.Letter{Header: layout.Header{Terms: *c.Terms(), Fault: head.Fault}})
-	case c.Terms().Kind == layout.KindDispatch:
+		w.Refuse(c, layout.WaitRefused, int(g.Rank), &layout.Header{Fixed: layout.FixedHeader{Signature: *c.Signature(), Fault: head.Fault}})
+	case c.Signature().Kind == layout.KindDispatch:
 		head.Dispatched = 1
 		plan.Publish(g, c)
 	default:
 		for rank := range int(g.Ranks) {
 			if w.Heard(rank) {
-				summary.MostTokens = max(summary.MostTokens, w.Letter(rank).Header.Tokens)
+				summary.MostTokens = max(summary.MostTokens, w.Header(rank).Fixed.Tokens)
 			}
 		}
-		g.Board.At(0).Summary = summary
+		g.ControlBlock.At(0).Summary = summary
 		local := int(p.LocalExperts)
 		copy(g.Counts.Slice(local), p.Totals.Add(int(p.FirstExpert)).Slice(local))
-		g.Board.At(0).Counted = 1
+		g.ControlBlock.At(0).Counted = 1
 	}
 }
 
-// spoil makes sure that nobody takes a failed call's outputs for results.
-func (d *Device) spoil(c *layout.Call) {
-	switch terms := c.Terms(); terms.Kind {
+// poison makes sure that nobody takes a failed call's outputs for results.
+func (d *Device) poison(c *layout.Call) {
+	switch signature := c.Signature(); signature.Kind {
 	case layout.KindDispatch:
 		plan.Retract(d.group, c)
 		blankIDs(c, 0)
 	case layout.KindCombine:
 		fillNaN(c, 0, int(c.Plan.Tokens))
-		if c.OutSide != 0 {
-			fill(mem.Ptr[uint32](c.OutSide).Slice(int(c.Plan.Tokens)*int(terms.TopK)), layout.NaN32)
+		if c.WeightsOut != 0 {
+			fill(mem.Ptr[uint32](c.WeightsOut).Slice(int(c.Plan.Tokens)*int(signature.TopK)), layout.NaN32)
 		}
 	}
 }
 
 // blankIDs sets the ids of the output's rows from first on to -1.
 func blankIDs(c *layout.Call, first int) {
-	if topK := int(c.Terms().TopK); c.OutIDs != 0 {
+	if topK := int(c.Signature().TopK); c.OutIDs != 0 {
 		fill(c.OutIDs.Slice(int(c.Plan.MaxRows) * topK)[first*topK:], -1)
 	}
 }

@@ -8,14 +8,14 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
-// clockPeriod is how often the board's clock advances, and so how late a kernel's wait may expire.
+// clockPeriod is how often the control block's clock advances, and so how late a kernel's wait may expire.
 const clockPeriod = 200 * time.Millisecond
 
-// publishClock shows the process's running time on a board, until stop is called. A kernel
+// publishClock shows the process's running time on a control block, until stop is called. A kernel
 // goes on spinning while its process is stopped, so its own timer cannot tell a pause.
-func publishClock(board *layout.Board) (stop func()) {
+func publishClock(control *layout.ControlBlock) (stop func()) {
 	quit, done := make(chan struct{}), make(chan struct{})
-	publish := func() { atomic.StoreUint32(&board.ClockMs, uint32(time.Duration(clock.Now()).Milliseconds())) }
+	publish := func() { atomic.StoreUint32(&control.ClockMs, uint32(time.Duration(clock.Now()).Milliseconds())) }
 	publish()
 	go func() {
 		defer close(done)

@@ -49,13 +49,13 @@ type Device struct {
 	streamMu sync.Mutex
 
 	// params is the argument of the next launch; its Group is the device's view.
-	params layout.Params
-	board  *layout.Board
-	tables mem.Span
-	order  order
-	keeper *keeper
-	rung   func()
-	// stopClock is nil unless the board's clock is running.
+	params  layout.Params
+	control *layout.ControlBlock
+	tables  mem.Span
+	order   order
+	keeper  *keeper
+	rung    func()
+	// stopClock is nil unless the control block's clock is running.
 	stopClock func()
 	// recorder holds the layout.Recorder.
 	recorder mem.Addr

@@ -41,7 +41,7 @@ const (
 
 func (k *keeper) run() {
 	defer close(k.done)
-	gate := &k.group.Board.At(0).Gate
+	gate := &k.group.ControlBlock.At(0).Gate
 	for idle := time.Now(); !k.quit.Load(); pause(time.Since(idle), keeperSpin, keeperNap) {
 		if atomic.LoadUint32(&gate.Armed) == 0 {
 			continue
@@ -56,14 +56,14 @@ func (k *keeper) run() {
 }
 
 // await returns how to open the gate. The kernel behind it finds out for itself
-// why a wait was hopeless, so one that gives up stays on the board for that kernel.
+// why a wait was hopeless, so one that gives up stays on the control block for that kernel.
 func (k *keeper) await(w *round.Wait) uint32 {
 	for start := clock.Now(); ; {
-		if mail, _ := w.Pending(); mail == nil {
+		if mailbox, _ := w.Pending(); mailbox == nil {
 			w.Hide()
 			return layout.GateOpen
 		}
-		if verdict, _ := w.Hopeless(); verdict != layout.VerdictNone {
+		if verdict, _ := w.Hopeless(); verdict != layout.WaitNone {
 			return layout.GateOpen
 		}
 		waited := clock.Since(start)

@@ -73,8 +73,8 @@ type kernels struct {
 	// routeBytes is the dynamic shared memory that routing may use.
 	routeBytes int
 
-	route, routeJoin, routeAndPack, packCast, signal, arm, wait, survey kernel
-	pack, deliver, returnCopies, sum                                    mover
+	route, routeJoin, routeAndPack, packCast, signal, arm, wait, dispatchLayout kernel
+	pack, deliver, returnCopies, sum                                            mover
 	// sum serves BF16 without brackets. The other fan-ins come for BF16, and for FP16 and FP32.
 	bf16, ieee summers
 
@@ -117,7 +117,7 @@ func (k *kernels) find(c *driver.Context) (err error) {
 	}
 	k.route, k.routeJoin = find("route", layout.RouteWarps, 0, k.routeBytes), find("route_join", layout.RouteWarps, 0, k.routeBytes)
 	k.routeAndPack, k.packCast = find("route_and_pack", layout.RouteWarps, 0, 0), find("pack_cast", layout.RouteWarps, 0, 0)
-	k.survey = find("survey", layout.RouteWarps, 0, k.routeBytes)
+	k.dispatchLayout = find("dispatch_layout", layout.RouteWarps, 0, k.routeBytes)
 	k.sumAddends = find("sum_addends", layout.SumWarps, 0, 0)
 	k.place, k.claim = find("place", layout.PlaceWarps, 0, 0), find("claim", 1, 0, 0)
 	k.signal, k.arm, k.wait = find("signal", 1, 0, 0), find("arm", 1, 0, 0), find("wait", layout.WaitWarps, 0, 0)

@@ -8,7 +8,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// launcher picks the kernel and the grain for each step of the call in params.
+// launcher picks the kernel and the tiling for each step of the call in params.
 // None of its choices changes a result.
 type launcher struct {
 	*Device
@@ -22,9 +22,9 @@ type launcher struct {
 // returns how many it took.
 func (l *launcher) launch(steps []layout.Step) (int, error) {
 	p, k := &l.params, l.kernels
-	p.Step, p.Grain = steps[0], layout.Grain{}
-	if l.brief() {
-		p.Grain.Brief = 1
+	p.Step, p.Tiling = steps[0], layout.Tiling{}
+	if l.small() {
+		p.Tiling.Small = 1
 	}
 	switch steps[0].Op {
 	case layout.OpRoute:
@@ -44,11 +44,11 @@ func (l *launcher) launch(steps []layout.Step) (int, error) {
 	case layout.OpDeliver:
 		return 1, l.copy(&k.deliver, l.waveRows(), p.Call.In|p.Call.Out)
 	case layout.OpReturn:
-		return 1, l.giveBack()
+		return 1, l.returnRows()
 	case layout.OpRelay:
-		return 1, l.sum(&l.summers().relay, l.waveTokens()*int(p.Group.LaneCount), min(p.Call.Terms().TopK, p.Group.NodeSize), 0)
+		return 1, l.sum(&l.summers().relay, l.waveTokens()*int(p.Group.ChannelCount), min(p.Call.Signature().TopK, p.Group.NodeSize), 0)
 	case layout.OpSum:
-		return 1, l.sumAtHome()
+		return 1, l.sumAtSource()
 	}
 	panic(fmt.Sprint("cuda: no such step: ", steps[0].Op))
 }
@@ -71,7 +71,7 @@ func (l *launcher) queue(k kernel, blocks, sharedBytes int) error {
 func (l *launcher) signal() error {
 	c, blocks := &l.params.Call, 1
 	if c.IDs != 0 {
-		blocks = min(ceilDiv(int(c.Plan.Tokens*c.Terms().TopK), lanes), l.sms)
+		blocks = min(ceilDiv(int(c.Plan.Tokens*c.Signature().TopK), lanes), l.sms)
 	}
 	return l.queue(l.kernels.signal, max(blocks, 1), 0)
 }
@@ -81,13 +81,13 @@ func (l *launcher) wait() error {
 		if err := l.queue(l.kernels.arm, 1, 0); err != nil {
 			return err
 		}
-		if err := l.steps.StreamWaitValue32(l.stream, mem.AddrOf(&l.board.Gate.Open), layout.GateOpen, driver.WaitAtLeast); err != nil {
+		if err := l.steps.StreamWaitValue32(l.stream, mem.AddrOf(&l.control.Gate.Open), layout.GateOpen, driver.WaitAtLeast); err != nil {
 			return err
 		}
 	}
-	k, terms := l.kernels.wait, l.params.Call.Terms()
-	if l.brief() && terms.Kind != layout.KindCombine && !terms.Has(layout.SumRanks) {
-		k.warps = layout.TallyWarps
+	k, signature := l.kernels.wait, l.params.Call.Signature()
+	if l.small() && signature.Kind != layout.KindCombine && !signature.Has(layout.SumRanks) {
+		k.warps = layout.OffsetWarps
 	}
 	return l.queue(k, 1, 0)
 }
@@ -97,7 +97,7 @@ func (l *launcher) wait() error {
 func (l *launcher) routeWarps() (warps, bytes int) {
 	c := &l.params.Call
 	each := 4 * int(c.Plan.Buckets)
-	if topK := int(c.Terms().TopK); topK > lanes {
+	if topK := int(c.Signature().TopK); topK > lanes {
 		each += topK * layout.ChosenBytes
 	}
 	warps = min(layout.RouteWarps, (l.kernels.routeBytes-16)/each, max(l.routeBatches(), 1))
@@ -105,7 +105,7 @@ func (l *launcher) routeWarps() (warps, bytes int) {
 }
 
 // batchTokens returns the number of tokens that a warp routes at once.
-func (l *launcher) batchTokens() int { return max(lanes/int(l.params.Call.Terms().TopK), 1) }
+func (l *launcher) batchTokens() int { return max(lanes/int(l.params.Call.Signature().TopK), 1) }
 
 // routeBatches returns the number of turns that one warp would need to route.
 func (l *launcher) routeBatches() int {
@@ -114,8 +114,8 @@ func (l *launcher) routeBatches() int {
 
 // routeWith has that many blocks route, each with that many warps.
 func (l *launcher) routeWith(blocks, warps int) {
-	l.params.Grain.RouteWarps = int32(warps)
-	l.params.Grain.RouteTokens = int32(ceilDiv(l.routeBatches(), blocks*warps) * l.batchTokens())
+	l.params.Tiling.RouteWarps = int32(warps)
+	l.params.Tiling.RouteTokens = int32(ceilDiv(l.routeBatches(), blocks*warps) * l.batchTokens())
 }
 
 // routesInPack reports whether some blocks of the pack should route while the
@@ -123,9 +123,9 @@ func (l *launcher) routeWith(blocks, warps int) {
 // route's own kernel compares ids with a mask.
 func (l *launcher) routesInPack() bool {
 	p := &l.params
-	terms := p.Call.Terms()
-	return l.whole && l.routeBatches() <= 2*layout.RouteWarps && terms.TopK <= lanes && 4*p.Call.Plan.Buckets <= packSharedBytes &&
-		p.Group.Nodes == 1 && p.Call.Waves == 1 && terms.Kind == layout.KindDispatch && (p.Call.Mask == 0 || terms.Has(layout.Masked))
+	signature := p.Call.Signature()
+	return l.whole && l.routeBatches() <= 2*layout.RouteWarps && signature.TopK <= lanes && 4*p.Call.Plan.Buckets <= packSharedBytes &&
+		p.Group.Nodes == 1 && p.Call.Waves == 1 && signature.Kind == layout.KindDispatch && (p.Call.Mask == 0 || signature.Has(layout.Masked))
 }
 
 func (l *launcher) route() error {
@@ -143,7 +143,7 @@ func (l *launcher) route() error {
 }
 
 // waveTokens returns the tokens that one rank has in a wave, at most.
-func (l *launcher) waveTokens() int { return int(l.params.Call.Terms().WaveTokens) }
+func (l *launcher) waveTokens() int { return int(l.params.Call.Signature().WaveTokens) }
 
 // ownTokens returns the tokens that this rank has in the step's wave.
 func (l *launcher) ownTokens() int {
@@ -157,24 +157,24 @@ func (l *launcher) waveRows() int { return l.waveTokens() * int(l.params.Group.R
 // pack launches a pack, in which that many blocks route.
 func (l *launcher) pack(routers int) error {
 	c, k := &l.params.Call, &l.kernels.pack
-	if c.Terms().Kind == layout.KindCount {
-		l.params.Grain.Pieces = 1
+	if c.Signature().Kind == layout.KindCount {
+		l.params.Tiling.Pieces = 1
 		return l.queue(k.plain, 1, 0)
 	}
-	if c.Terms().Cast == layout.CastNone && routers == 0 {
+	if c.Signature().Cast == layout.CastNone && routers == 0 {
 		return l.copy(k, l.ownTokens(), c.In)
 	}
-	if c.Terms().Cast == layout.CastNone {
-		l.cut(layout.PlainPieceBytes, 16, width(c.In, c.Terms().RowBytes))
+	if c.Signature().Cast == layout.CastNone {
+		l.cut(layout.PlainPieceBytes, 16, width(c.In, c.Signature().RowBytes))
 	} else {
 		l.cut(layout.CastPieceBytes, layout.CastPieceBytes, width(c.In, 2*c.Hidden))
 	}
 	if routers == 0 {
 		return l.queue(l.kernels.packCast, l.blocks(l.ownTokens()), 0)
 	}
-	l.params.Grain.Routers = int32(routers)
+	l.params.Tiling.Routers = int32(routers)
 	movers := min(l.blocks(l.ownTokens()), max(l.sms-routers, (l.sms+1)/2))
-	if c.Terms().Has(layout.Direct) {
+	if c.Signature().Has(layout.Direct) {
 		movers = 0 // The entries have no room for rows, which the next step pushes.
 	}
 	return l.queue(l.kernels.routeAndPack, routers+movers, mem.Align(4*int(c.Plan.Buckets), 16))
@@ -182,73 +182,73 @@ func (l *launcher) pack(routers int) error {
 
 // summers returns the fan-ins for the call's type of row.
 func (l *launcher) summers() *summers {
-	if l.params.Call.Terms().Element == layout.ElementBF16 {
+	if l.params.Call.Signature().Element == layout.ElementBF16 {
 		return &l.kernels.bf16
 	}
 	return &l.kernels.ieee
 }
 
-func (l *launcher) giveBack() error {
+func (l *launcher) returnRows() error {
 	c := &l.params.Call
-	if terms := c.Terms(); terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks) {
-		return l.sum(&l.summers().returnSums, l.waveRows(), terms.TopK, c.In)
+	if signature := c.Signature(); signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks) {
+		return l.sum(&l.summers().returnSums, l.waveRows(), signature.TopK, c.In)
 	}
 	return l.copy(&l.kernels.returnCopies, l.waveRows(), c.In)
 }
 
-func (l *launcher) sumAtHome() error {
+func (l *launcher) sumAtSource() error {
 	c, m := &l.params.Call, &l.kernels.sum
-	terms := c.Terms()
+	signature := c.Signature()
 	if c.Addends != 0 {
 		const unit = 2 * 16 * lanes
-		l.cut(4*unit, unit, width(c.In|c.Out, terms.RowBytes))
+		l.cut(4*unit, unit, width(c.In|c.Out, signature.RowBytes))
 		return l.queue(l.kernels.sumAddends, l.blocks(l.ownTokens()), 0)
 	}
-	nested := terms.Has(layout.SumNodes) || terms.Has(layout.ByExpert) && terms.Has(layout.SumRanks) && c.Options&layout.InPlace != 0
-	if nested || terms.Element != layout.ElementBF16 {
+	nested := signature.Has(layout.SumNodes) || signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks) && c.Options&layout.InPlace != 0
+	if nested || signature.Element != layout.ElementBF16 {
 		m = &l.summers().sumNested
 	}
-	return l.sum(m, l.ownTokens(), layout.Biases+terms.TopK, c.In|c.Out|c.Biases[0]|c.Biases[1])
+	return l.sum(m, l.ownTokens(), layout.Biases+signature.TopK, c.In|c.Out|c.Biases[0]|c.Biases[1])
 }
 
-// briefBytes is the most bytes of all ranks' tokens, per SM, for which a step
+// smallBytes is the most bytes of all ranks' tokens, per SM, for which a step
 // that has the whole GPU is bound by latency rather than by throughput.
-const briefBytes = 256 << 10
+const smallBytes = 256 << 10
 
-// brief reports whether the steps of the call are that small.
-func (l *launcher) brief() bool {
-	return l.whole && int64(l.waveRows())*int64(l.params.Call.Terms().RowBytes) < int64(l.sms)*briefBytes
+// small reports whether the steps of the call are that small.
+func (l *launcher) small() bool {
+	return l.whole && int64(l.waveRows())*int64(l.params.Call.Signature().RowBytes) < int64(l.sms)*smallBytes
 }
 
 // copy launches a fan-out of at most that many rows. Their addresses outside the
 // slots are given as one, combined by OR.
 func (l *launcher) copy(m *mover, rows int, addresses mem.Addr) error {
-	terms := l.params.Call.Terms()
-	k, piece, align := m.plain, 2*layout.PlainPieceBytes, width(addresses, terms.RowBytes)
+	signature := l.params.Call.Signature()
+	k, piece, align := m.plain, 2*layout.PlainPieceBytes, width(addresses, signature.RowBytes)
 	if l.kernels.bulk && align == 16 {
 		k, piece = m.bulk, layout.BulkPieceBytes
 	}
 	l.cut(piece, 128, align)
-	if m == &l.kernels.returnCopies && terms.Has(layout.ByExpert) && l.brief() {
-		l.params.Grain.Forks = 2
+	if m == &l.kernels.returnCopies && signature.Has(layout.ByExpert) && l.small() {
+		l.params.Tiling.Forks = 2
 	}
 	return l.queue(k, l.blocks(rows), 0)
 }
 
 // sum launches a fan-in into at most that many rows, of that many terms each.
 func (l *launcher) sum(m *mover, rows int, terms int32, addresses mem.Addr) error {
-	bytes, returning := l.params.Call.Terms().RowBytes, m == &l.summers().returnSums
+	bytes, returning := l.params.Call.Signature().RowBytes, m == &l.summers().returnSums
 	k, unit, align := m.plain, 16*lanes, width(addresses, bytes)
 	if returning || m == &l.summers().sumNested {
 		unit *= 2
 	}
 	// Plain loads have all of a few tokens' terms in flight sooner.
-	if l.kernels.bulk && align == 16 && terms <= lanes && (returning || !l.brief()) {
+	if l.kernels.bulk && align == 16 && terms <= lanes && (returning || !l.small()) {
 		k, unit = m.bulk, layout.SumChunkBytes
 	}
 	// Rows stay whole unless that would give a warp too few turns to even out.
 	turns := 8
-	if l.brief() {
+	if l.small() {
 		turns = 1
 	}
 	warps := turns * l.sms * k.warps
@@ -260,15 +260,15 @@ func (l *launcher) sum(m *mover, rows int, terms int32, addresses mem.Addr) erro
 // cut divides a row into pieces of about equal size, which is a multiple of unit
 // and at most limit.
 func (l *launcher) cut(limit, unit int, width int32) {
-	bytes := int(l.params.Call.Terms().RowBytes)
+	bytes := int(l.params.Call.Signature().RowBytes)
 	size := mem.Align(ceilDiv(bytes, ceilDiv(bytes, limit)), unit)
-	g := &l.params.Grain
+	g := &l.params.Tiling
 	g.PieceBytes, g.Pieces, g.Width, g.Forks = int32(size), int32(ceilDiv(bytes, size)), width, 1
 }
 
 // blocks returns the blocks for that many rows, once they have been cut.
 func (l *launcher) blocks(rows int) int {
-	return min(max(rows*int(l.params.Grain.Pieces), 1), l.sms)
+	return min(max(rows*int(l.params.Tiling.Pieces), 1), l.sms)
 }
 
 // width returns the widest access, up to 16 bytes, that suits rows of that size

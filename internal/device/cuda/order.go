@@ -25,8 +25,8 @@ type chain struct {
 	// put off until the chain has changed its stream once, which sets wanders.
 	unmarked, wanders bool
 	capture           uint64
-	// tickets counts the calls that began on the chain.
-	tickets int32
+	// call states counts the calls that began on the chain.
+	callStates int32
 }
 
 func (o *order) events() []*driver.Event {
@@ -93,15 +93,15 @@ func (o *order) extend(c *driver.Context, ch *chain, s driver.Stream, lasting bo
 	return c.EventRecord(ch.event, s)
 }
 
-// ticket returns the ticket for a new call. A graph's calls keep theirs at every
-// replay, so they get other tickets than the calls that may come in between.
-func (o *order) ticket(ch *chain) int32 {
-	const half = layout.Tickets / 2
-	ch.tickets = (ch.tickets + 1) % half
+// call state returns the call state for a new call. A graph's calls keep theirs at every
+// replay, so they get other call states than the calls that may come in between.
+func (o *order) callState(ch *chain) int32 {
+	const half = layout.CallStates / 2
+	ch.callStates = (ch.callStates + 1) % half
 	if ch == &o.captured {
-		return half + ch.tickets
+		return half + ch.callStates
 	}
-	return ch.tickets
+	return ch.callStates
 }
 
 // Follow makes the device's own stream wait for the steps that have been queued on

@@ -8,7 +8,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// Record implements device.Device. It may come at any time, so it must not spoil
+// Record implements device.Device. It may come at any time, so it must not poison
 // a graph that the process is capturing.
 func (d *Device) Record(to []byte) error {
 	return d.withMemory(func(c *driver.Context) error {

@@ -35,7 +35,7 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, q
 		return err
 	}
 	if steps[0].Op != layout.OpWait {
-		c.Ticket = d.order.ticket(chain)
+		c.CallState = d.order.callState(chain)
 		d.rung()
 	}
 	d.params.Call = *c
@@ -79,13 +79,13 @@ func (d *Device) pace(ctx context.Context, s driver.Stream, n int) error {
 	return d.await(ctx, func() (bool, error) { return d.steps.EventQuery(d.order.pace[(n-1)%2]) })
 }
 
-// Survey implements device.Device.
-func (d *Device) Survey(s *layout.Survey, q device.Queue) error {
+// DispatchLayout implements device.Device.
+func (d *Device) DispatchLayout(s *layout.DispatchLayout, q device.Queue) error {
 	if err := d.steps.Enter(); err != nil {
 		return err
 	}
 	defer d.steps.Leave()
-	k, counts := d.kernels.survey, int(s.Experts+s.Ranks)+s.Groups()
+	k, counts := d.kernels.dispatchLayout, int(s.Experts+s.Ranks)+s.Groups()
 	return d.steps.Launch(k.function, 1, k.warps*lanes, 4*counts, driver.Stream(q.Stream), mem.BytesOf(s))
 }
 
@@ -124,7 +124,7 @@ func (d *Device) await(ctx context.Context, done func() (bool, error)) error {
 			return err
 		}
 		switch {
-		case !aborted && (ctx.Err() != nil || atomic.LoadUint32(&d.board.Abort) != 0):
+		case !aborted && (ctx.Err() != nil || atomic.LoadUint32(&d.control.Abort) != 0):
 			aborted, abortedAt = true, clock.Now()
 			d.abort()
 		case aborted && clock.Since(abortedAt) > abortGrace:
@@ -133,7 +133,7 @@ func (d *Device) await(ctx context.Context, done func() (bool, error)) error {
 	}
 }
 
-func (d *Device) abort() { atomic.StoreUint32(&d.board.Abort, 1) }
+func (d *Device) abort() { atomic.StoreUint32(&d.control.Abort, 1) }
 
 // pause lets a poller rest between looks: not at all within the time to spin,
 // and then for a small share of the time so far, up to a nap.

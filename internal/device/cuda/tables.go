@@ -37,8 +37,8 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 	if err != nil {
 		return err
 	}
-	state.Next, state.Broken, state.Roster = first, 0, g.Board.At(0).Roster
-	state.LinkCount, state.LaneCount = g.LinkCount, g.LaneCount
+	state.Next, state.Broken, state.ActiveMask = first, 0, g.ControlBlock.At(0).ActiveMask
+	state.LinkCount, state.ChannelCount = g.LinkCount, g.ChannelCount
 	clear(state.Writers[:])
 	err = cmp.Or(
 		upload(d, view.Peers, g.Peers.Slice(int(g.Ranks))),
@@ -46,10 +46,10 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 		upload(d, view.Links, g.Links.Slice(int(g.LinkCount))),
 		upload(d, view.State, []layout.State{state}),
 	)
-	if d.board = g.Board.At(0); err != nil {
+	if d.control = g.ControlBlock.At(0); err != nil {
 		return err
 	}
-	d.stopClock = publishClock(d.board)
+	d.stopClock = publishClock(d.control)
 	if g.Gated != 0 {
 		d.keeper = startKeeper(g)
 	}
@@ -73,7 +73,7 @@ func (d *Device) PeerBytes() (int64, error) {
 
 // Stop implements device.Device.
 func (d *Device) Stop(ctx context.Context) {
-	if d.board == nil {
+	if d.control == nil {
 		return
 	}
 	// A GPU that has failed runs nothing more, which is all that matters here.
@@ -91,7 +91,7 @@ func (d *Device) Stop(ctx context.Context) {
 	d.keeper, d.stopClock = nil, nil
 }
 
-// Detach implements device.Device. Kernels look at mail and parcels before they
+// Detach implements device.Device. Kernels look at mailbox and packets before they
 // learn that the group is broken, so every rank must look lost too.
 func (d *Device) Detach() (layout.Round, error) {
 	state, err := d.state()
@@ -100,7 +100,7 @@ func (d *Device) Detach() (layout.Round, error) {
 	}
 	view := &d.params.Group
 	state.Broken, state.LinkCount = 1, 0
-	bin := mem.PtrTo(d.board.Bin[:])
-	peers := slices.Repeat([]layout.Peer{{Mail: bin, Post: bin, Lane: -1}}, int(view.Ranks))
+	bin := mem.PtrTo(d.control.Bin[:])
+	peers := slices.Repeat([]layout.Peer{{Mailbox: bin, Post: bin, Channel: -1}}, int(view.Ranks))
 	return state.Next, cmp.Or(upload(d, view.State, []layout.State{state}), upload(d, view.Peers, peers))
 }

@@ -32,14 +32,14 @@ func spin(d time.Duration) {
 	}
 }
 
-// benchmarkBell times from a plain store to the bell, as a GPU makes it, until
+// benchmarkDoorbell times from a plain store to the doorbell, as a GPU makes it, until
 // the proxy's first write. The benchmark's own goroutine stands in for the GPU,
 // and takes a core.
-func benchmarkBell(b *testing.B, bells Bells, pause func()) {
+func benchmarkDoorbell(b *testing.B, doorbells Doorbells, pause func()) {
 	ranks := newRanks(b, 0, 1<<20, 0, 1)
 	endpoints := connect(b, ranks)
 	watch := &stopwatch{Endpoint: endpoints[0], epoch: time.Now()}
-	start(b, ranks[0], watch, bells)
+	start(b, ranks[0], watch, doorbells)
 	// The peer runs only between the timed parts, so it needs no core.
 	peer, err := NewMachine(ranks[1].Config, endpoints[1], func(*uint32) {})
 	if err != nil {
@@ -77,16 +77,16 @@ func benchmarkBell(b *testing.B, bells Bells, pause func()) {
 	}
 }
 
-// BenchmarkActiveBell rings up to a millisecond after the last round.
-func BenchmarkActiveBell(b *testing.B) {
+// BenchmarkActiveDoorbell rings up to a millisecond after the last round.
+func BenchmarkActiveDoorbell(b *testing.B) {
 	pause := func() { spin(rand.N(time.Millisecond)) }
-	b.Run("spun", func(b *testing.B) { benchmarkBell(b, Spun, pause) })
-	b.Run("watched", func(b *testing.B) { benchmarkBell(b, Watched, pause) })
+	b.Run("spun", func(b *testing.B) { benchmarkDoorbell(b, Spun, pause) })
+	b.Run("watched", func(b *testing.B) { benchmarkDoorbell(b, Watched, pause) })
 }
 
-// BenchmarkIdleBell rings after a second of idleness. Run it with -benchtime 30x.
-func BenchmarkIdleBell(b *testing.B) {
-	benchmarkBell(b, Spun, func() {
+// BenchmarkIdleDoorbell rings after a second of idleness. Run it with -benchtime 30x.
+func BenchmarkIdleDoorbell(b *testing.B) {
+	benchmarkDoorbell(b, Spun, func() {
 		time.Sleep(time.Second)
 		spin(2*time.Millisecond + rand.N(2*time.Millisecond))
 	})
@@ -101,10 +101,10 @@ func BenchmarkIdleCost(b *testing.B) {
 		}
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
-	for name, bells := range map[string]Bells{"cpu": Told, "gpu": Spun} {
+	for name, doorbells := range map[string]Doorbells{"cpu": Told, "gpu": Spun} {
 		b.Run(name, func(b *testing.B) {
 			ranks := newRanks(b, 0, 4096, 0, 1)
-			start(b, ranks[0], connect(b, ranks)[0], bells)
+			start(b, ranks[0], connect(b, ranks)[0], doorbells)
 			time.Sleep(dormantTime + spinTime)
 			before := used()
 			for b.Loop() {

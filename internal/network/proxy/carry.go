@@ -23,7 +23,7 @@ func (p *Proxy) tryCarrying() bool {
 	return p.carrying
 }
 
-// Carry moves messages for a rank that has waited that long for a round's mail.
+// Carry moves messages for a rank that has waited that long for a round's mailbox.
 // If nothing moves and the network is what the rank waits for, it sleeps for up
 // to nap. It returns false if it did neither.
 func (p *Proxy) Carry(scope layout.Scope, n layout.Round, waited, nap time.Duration) bool {
@@ -44,7 +44,7 @@ func (p *Proxy) Carry(scope layout.Scope, n layout.Round, waited, nap time.Durat
 	case scope == layout.ScopeAll && !m.Received(n):
 		p.rest(waited, nap)
 	case !m.Flushed() || m.Rung():
-		// Both the network and the node's mail need watching, so take turns.
+		// Both the network and the node's mailbox need watching, so take turns.
 		p.endpoint.Sleep(napAfter(waited))
 	default:
 		return false
@@ -72,7 +72,7 @@ func (p *Proxy) handOver() {
 	}
 }
 
-// done reports whether the network can be left alone until the next bell.
+// done reports whether the network can be left alone until the next doorbell.
 func (p *Proxy) done() bool { return !p.machine.Rung() && p.machine.Quiet() }
 
 func (p *Proxy) finishLeftovers() {

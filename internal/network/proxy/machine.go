@@ -1,8 +1,8 @@
 // Package proxy carries a rank's messages to and from other nodes.
 //
-// In every round a rank sends one message over each of its links: a letter, and
-// up to two runs of its wire slots. The device writes a waybill for each and
-// rings a bell. The proxy cuts the messages into pieces and writes them to the
+// In every round a rank sends one message over each of its links: a header, and
+// up to two runs of its wire slots. The device writes a send descriptor for each and
+// rings a doorbell. The proxy cuts the messages into pieces and writes them to the
 // peers, whose proxies announce a message once they have the whole set.
 //
 // Machine is the protocol, with no I/O and no clock of its own. Proxy drives
@@ -34,7 +34,7 @@ const (
 
 // Config describes one rank to its proxy.
 type Config struct {
-	// Group's tables, its board and all mail must be in host memory.
+	// Group's tables, its control block and all mailbox must be in host memory.
 	Group    *layout.Group
 	Topology *round.Topology
 	// Control is the start of the control region, which all ranks lay out alike.
@@ -72,7 +72,7 @@ type Machine struct {
 	byRank []*link
 	// next is the first round that is not yet cleared for sending.
 	next layout.Round
-	// node follows the mail that round next waits for, if its bell has rung.
+	// node follows the mailbox that round next waits for, if its doorbell has rung.
 	node round.Wait
 	// turn is the link that is served first.
 	turn int
@@ -103,7 +103,7 @@ type link struct {
 	crossings crossings
 }
 
-// NewMachine returns a machine that calls wake on each word of mail that it has
+// NewMachine returns a machine that calls wake on each word of mailbox that it has
 // changed and that a thread sleeps on.
 func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error) {
 	g := c.Group
@@ -137,26 +137,26 @@ func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error)
 	return m, nil
 }
 
-// Rung reports whether the bell of a round that is not yet cleared has rung.
+// Rung reports whether the doorbell of a round that is not yet cleared has rung.
 func (m *Machine) Rung() bool {
-	return atomic.LoadUint32(&m.group.Board.At(0).Bells[m.next.Slot()]) == m.next.Tag()
+	return atomic.LoadUint32(&m.group.ControlBlock.At(0).Doorbells[m.next.Slot()]) == m.next.Tag()
 }
 
-// Held returns the mail of this node that a rung round waits for, or nil.
-func (m *Machine) Held() *layout.Mail {
+// Held returns the mailbox of this node that a rung round waits for, or nil.
+func (m *Machine) Held() *layout.Mailbox {
 	if !m.Rung() {
 		return nil
 	}
 	return m.awaited()
 }
 
-// awaited is Held for a round whose bell is known to have rung.
-func (m *Machine) awaited() *layout.Mail {
-	if m.group.Board.At(0).AfterNode[m.next.Slot()] == 0 {
+// awaited is Held for a round whose doorbell is known to have rung.
+func (m *Machine) awaited() *layout.Mailbox {
+	if m.group.ControlBlock.At(0).AfterNode[m.next.Slot()] == 0 {
 		return nil
 	}
-	mail, _ := m.node.Pending()
-	return mail
+	mailbox, _ := m.node.Pending()
+	return mailbox
 }
 
 // Send clears the rounds that have become ready, and starts all the writes that
@@ -175,8 +175,8 @@ func (m *Machine) Send() bool {
 		m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
 		busy = true
 	}
-	// The device leaves out the rows of a rank that has been struck off, so this
-	// must come after the look at its bell.
+	// The device leaves out the rows of a rank that has been evicted off, so this
+	// must come after the look at its doorbell.
 	m.dropMasked()
 	// Each link gets one piece in a pass, so that a long message holds up no other.
 	for more := true; more; {
@@ -245,7 +245,7 @@ func (l *link) received(n layout.Round) bool { return int32(l.oldest-n) > 0 }
 
 // dropGone stops sending to the ranks that have left or died.
 func (m *Machine) dropGone() {
-	gone := &m.group.Board.At(0).Gone
+	gone := &m.group.ControlBlock.At(0).Gone
 	for i := range m.links {
 		l := &m.links[i]
 		l.down = l.down || atomic.LoadUint32(&gone[l.rank/32])>>(l.rank%32)&1 != 0

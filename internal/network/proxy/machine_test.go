@@ -76,21 +76,21 @@ func arrive(m *Machine, peer int, p piece) {
 func TestASmallMessageTakesTheFewestWrites(t *testing.T) {
 	r := newRanks(t, 0, 1<<20, 0, 1)[0]
 	m, network := newMachine(t, r, 1, 1)
-	header, letter := mem.SizeOf[layout.Header](), mem.SizeOf[layout.Letter]()
+	fixed, header := mem.SizeOf[layout.FixedHeader](), mem.SizeOf[layout.Header]()
 	var total int64
 	for n, c := range []struct {
 		fault layout.FaultCode
 		bytes int64
 		want  []int64
 	}{
-		{layout.FaultNone, 0, []int64{header}},
-		{layout.FaultBadID, 0, []int64{header}},
-		{layout.FaultReason, 0, []int64{letter}},
-		{layout.FaultNone, 1, []int64{header, 1}},
-		{layout.FaultNone, 80 << 10, []int64{header, 80 << 10}},
+		{layout.FaultNone, 0, []int64{fixed}},
+		{layout.FaultBadID, 0, []int64{fixed}},
+		{layout.FaultReason, 0, []int64{header}},
+		{layout.FaultNone, 1, []int64{fixed, 1}},
+		{layout.FaultNone, 80 << 10, []int64{fixed, 80 << 10}},
 	} {
 		r.address(layout.Round(n), c.bytes)
-		r.waybill(0, layout.Round(n)).Letter.Header.Fault.Code = c.fault
+		r.descriptor(0, layout.Round(n)).Header.Fixed.Fault.Code = c.fault
 		r.ring(layout.Round(n), false)
 		var got []int64
 		for _, w := range flush(m, network) {
@@ -139,7 +139,7 @@ func TestLoadsCountBytesAndBusyTimeByRail(t *testing.T) {
 			m.Handle(sentEvent(w))
 		}
 	}
-	message := 100 + mem.SizeOf[layout.Header]()
+	message := 100 + mem.SizeOf[layout.FixedHeader]()
 	want := []Load{{Peer: 1, Bytes: 2 * message, Busy: 4 * time.Millisecond}, {Peer: 1, Rail: 1, Bytes: message, Busy: 2 * time.Millisecond}}
 	if got := m.Loads(nil); !slices.Equal(got, want) {
 		t.Errorf("the loads are %+v, not %+v", got, want)
@@ -182,7 +182,7 @@ func TestAfterNodeHoldsAMessageForTheWholeNode(t *testing.T) {
 	r.hear(0, 8)
 	r.hear(1, 4)
 	r.ring(8, true)
-	if len(flush(m, network)) > 0 || m.Held() != r.peers[1].Mail.At(0) {
+	if len(flush(m, network)) > 0 || m.Held() != r.peers[1].Mailbox.At(0) {
 		t.Fatalf("the writes %v did not wait for rank 1", network.writes)
 	}
 	if r.hear(1, 8); len(flush(m, network)) != 1 || m.Held() != nil {
@@ -196,7 +196,7 @@ func TestAnyMessageFitsItsTags(t *testing.T) {
 		r.Group.WireBytes = slotBytes
 		m, network := newMachine(t, r, 1, 2)
 		const short = 40 << 10
-		r.waybill(0, 0).Runs = [2]layout.Run{{From: short, To: short, Bytes: slotBytes - short}, {Bytes: short}}
+		r.descriptor(0, 0).Runs = [2]layout.Run{{From: short, To: short, Bytes: slotBytes - short}, {Bytes: short}}
 		r.ring(0, false)
 		var total int64
 		writes := flush(m, network)
@@ -206,7 +206,7 @@ func TestAnyMessageFitsItsTags(t *testing.T) {
 			}
 			total += w.Bytes
 		}
-		if total != slotBytes+mem.SizeOf[layout.Header]() {
+		if total != slotBytes+mem.SizeOf[layout.FixedHeader]() {
 			t.Errorf("%d bytes were sent for a message of %d: %v", total, slotBytes, m.Failure())
 		}
 	}
@@ -215,7 +215,7 @@ func TestAnyMessageFitsItsTags(t *testing.T) {
 	}
 }
 
-func TestAWaybillOutsideItsSlotIsRefused(t *testing.T) {
+func TestASendDescriptorOutsideItsSlotIsRefused(t *testing.T) {
 	const slot = 4096
 	for _, runs := range [][2]layout.Run{
 		{{From: slot, To: slot, Bytes: -1}},
@@ -227,7 +227,7 @@ func TestAWaybillOutsideItsSlotIsRefused(t *testing.T) {
 	} {
 		r := newRanks(t, 1, slot, 0, 1)[0]
 		m, network := newMachine(t, r, 1)
-		r.waybill(0, 1).Runs = runs
+		r.descriptor(0, 1).Runs = runs
 		r.ring(1, false)
 		if len(flush(m, network)) > 0 || m.Failure() == nil {
 			t.Errorf("the runs %v gave the writes %v and the failure %v", runs, network.writes, m.Failure())
@@ -327,7 +327,7 @@ func FuzzEvents(f *testing.F) {
 			seen[e.Tag] = seen[e.Tag] || e.Kind == transport.Arrived && e.Peer == 1
 			m.Handle(e)
 			for slot := range layout.Round(layout.Slots) {
-				if tag := r.mail(0, slot).Tag; tag != 0 && !whole(layout.Round(tag)&^(layout.Slots-1)|slot) {
+				if tag := r.mailbox(0, slot).Tag; tag != 0 && !whole(layout.Round(tag)&^(layout.Slots-1)|slot) {
 					t.Fatalf("the event %+v announced the tag %#x in slot %d", e, tag, slot)
 				}
 			}

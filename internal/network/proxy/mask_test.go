@@ -8,8 +8,8 @@ import (
 )
 
 func (r *rank) mask(other int) {
-	roster := r.Topology.Roster(int(r.Group.Rank), func(rank int) bool { return rank == other })
-	r.Group.Board.At(0).Roster.Amend(&roster)
+	active := r.Topology.ActiveMask(int(r.Group.Rank), func(rank int) bool { return rank == other })
+	r.Group.ControlBlock.At(0).ActiveMask.Amend(&active)
 }
 
 // Rank 1 is masked while it owes round 0, whose slot is used again in round 4.
@@ -31,7 +31,7 @@ func TestAMaskedRanksLinkIsShutBeforeItsSlotIsReused(t *testing.T) {
 			t.Errorf("with SharedPorts %v, the rails %v are shut", sharedPorts, network.shut)
 		}
 		arrive(m, 1, piece{round: 0, last: true})
-		if aborted := r.Group.Board.At(0).Abort != 0; aborted != sharedPorts || r.arrived(0, 0) || m.Failure() != nil {
+		if aborted := r.Group.ControlBlock.At(0).Abort != 0; aborted != sharedPorts || r.arrived(0, 0) || m.Failure() != nil {
 			t.Errorf("with SharedPorts %v, a late write leaves the abort at %v and the failure %v", sharedPorts, aborted, m.Failure())
 		}
 	}
@@ -46,9 +46,9 @@ func TestARelaySaysWhoseRowsItHasNotWaitedFor(t *testing.T) {
 		t.Fatal("the rows have left without those of rank 1")
 	}
 	r.mask(1)
-	home := r.Topology.Roster(2, func(rank int) bool { return rank == 1 })
+	home := r.Topology.ActiveMask(2, func(rank int) bool { return rank == 1 })
 	sent := len(flush(m, network))
-	if got := r.waybill(0, 0).Letter.Header.Absence; sent == 0 || got == 0 || got != r.Group.Absence(&home, 0) {
+	if got := r.descriptor(0, 0).Header.Fixed.Absence; sent == 0 || got == 0 || got != r.Group.Absence(&home, 0) {
 		t.Errorf("after the mask, %d writes have left with the absence %#x", sent, got)
 	}
 }

@@ -11,13 +11,13 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
-// Bells says how a proxy learns that its bell has rung.
-type Bells int
+// Doorbells says how a proxy learns that its doorbell has rung.
+type Doorbells int
 
 const (
-	// Told is for a device that calls Ring after each bell, and wakes those who
-	// sleep on its node's mail.
-	Told Bells = iota
+	// Told is for a device that calls Ring after each doorbell, and wakes those who
+	// sleep on its node's mailbox.
+	Told Doorbells = iota
 	// Carried is Told for a rank that has no core to spare. It moves its own
 	// messages in Ring and Carry, and the goroutine only finishes what is left at
 	// Release.
@@ -41,8 +41,8 @@ const (
 	// once; only the first replay of a graph waits for the nap's end.
 	dormantTime = 2 * time.Second
 	dormantNap  = 6 * time.Millisecond
-	// mailNap bounds how late a sleeper on mail notices that it must stop.
-	mailNap = 10 * time.Millisecond
+	// mailboxNap bounds how late a sleeper on mailbox notices that it must stop.
+	mailboxNap = 10 * time.Millisecond
 	// failedGrace is how long a rank whose wait has failed goes on sending.
 	failedGrace = 50 * time.Millisecond
 	// longSleep is for a proxy that will be woken.
@@ -50,14 +50,14 @@ const (
 )
 
 // Proxy is a goroutine that drives a Machine over an endpoint. Its methods must
-// not overlap, apart from Bytes, Loads, Failure and, unless the bells are Carried, Ring.
+// not overlap, apart from Bytes, Loads, Failure and, unless the doorbells are Carried, Ring.
 type Proxy struct {
-	machine  *Machine
-	endpoint transport.Endpoint
-	bells    Bells
-	alone    bool
-	start    time.Time
-	events   [64]transport.Event
+	machine   *Machine
+	endpoint  transport.Endpoint
+	doorbells Doorbells
+	alone     bool
+	start     time.Time
+	events    [64]transport.Event
 
 	rung, stop atomic.Bool
 	// driver is held by whoever uses the machine and the endpoint. Under Carried
@@ -72,19 +72,19 @@ type Proxy struct {
 }
 
 // Start takes the endpoint over, unless it fails.
-func Start(c Config, endpoint transport.Endpoint, bells Bells) (*Proxy, error) {
+func Start(c Config, endpoint transport.Endpoint, doorbells Doorbells) (*Proxy, error) {
 	machine, err := NewMachine(c, endpoint, shm.Wake)
 	if err != nil {
 		return nil, err
 	}
-	p := &Proxy{machine: machine, endpoint: endpoint, bells: bells, alone: c.Alone, start: time.Now(), leftovers: make(chan struct{}, 1)}
+	p := &Proxy{machine: machine, endpoint: endpoint, doorbells: doorbells, alone: c.Alone, start: time.Now(), leftovers: make(chan struct{}, 1)}
 	p.Resume()
 	return p, nil
 }
 
-// Ring says that the bell has rung, or is about to.
+// Ring says that the doorbell has rung, or is about to.
 func (p *Proxy) Ring() {
-	if p.bells == Carried && p.tryCarrying() {
+	if p.doorbells == Carried && p.tryCarrying() {
 		p.step()
 		return
 	}
@@ -111,7 +111,7 @@ func (p *Proxy) Resume() {
 	p.stop.Store(false)
 	go func() {
 		defer close(stopped)
-		if p.bells == Carried {
+		if p.doorbells == Carried {
 			p.finishLeftovers()
 		} else {
 			p.run()
@@ -130,12 +130,12 @@ func (p *Proxy) Pause(ctx context.Context) error {
 		<-p.stopped
 		p.stopped = nil
 	}
-	m, board := p.machine, p.machine.group.Board.At(0)
+	m, controlBlock := p.machine, p.machine.group.ControlBlock.At(0)
 	for start := time.Now(); ; {
 		m.dropGone()
-		busy, failed := p.step(), atomic.LoadUint32(&board.Failed) != 0
-		// The mail that a round is held for will not come once a wait has failed.
-		hopeless := failed || atomic.LoadUint32(&board.Abort) != 0
+		busy, failed := p.step(), atomic.LoadUint32(&controlBlock.Failed) != 0
+		// The mailbox that a round is held for will not come once a wait has failed.
+		hopeless := failed || atomic.LoadUint32(&controlBlock.Abort) != 0
 		switch {
 		case m.Flushed() && (!m.Rung() || hopeless):
 			return nil
@@ -190,28 +190,28 @@ func napAfter(idle time.Duration) time.Duration {
 // proxy that can count on being woken sleeps for longest.
 func (p *Proxy) rest(idle, longest time.Duration) {
 	m, nap := p.machine, napAfter(idle)
-	switch mail := m.Held(); {
-	case p.bells == Spun && idle < spinTime:
+	switch mailbox := m.Held(); {
+	case p.doorbells == Spun && idle < spinTime:
 		yield()
-	case (p.bells == Spun || p.bells == Watched) && idle > dormantTime && !m.Rung():
+	case (p.doorbells == Spun || p.doorbells == Watched) && idle > dormantTime && !m.Rung():
 		p.endpoint.Sleep(dormantNap)
-	case p.bells == Spun && m.Quiet():
+	case p.doorbells == Spun && m.Quiet():
 		doze(nap)
-	case p.bells == Spun || p.bells == Watched:
+	case p.doorbells == Spun || p.doorbells == Watched:
 		p.endpoint.Sleep(nap)
-	case mail != nil && m.Quiet():
-		atomic.AddUint32(&mail.Sleepers, 1)
-		if old := atomic.LoadUint32(&mail.Tag); old != m.next.Tag() {
-			shm.Wait(&mail.Tag, old, mailNap)
+	case mailbox != nil && m.Quiet():
+		atomic.AddUint32(&mailbox.Sleepers, 1)
+		if old := atomic.LoadUint32(&mailbox.Tag); old != m.next.Tag() {
+			shm.Wait(&mailbox.Tag, old, mailboxNap)
 		}
-		atomic.AddUint32(&mail.Sleepers, ^uint32(0))
-	case mail != nil:
+		atomic.AddUint32(&mailbox.Sleepers, ^uint32(0))
+	case mailbox != nil:
 		p.endpoint.Sleep(nap)
 	case m.Rung():
-		// The mail came after the last look, so there is work.
+		// The mailbox came after the last look, so there is work.
 	case !m.Flushed():
 		// A transport may find room in a queue without an event to say so.
-		p.endpoint.Sleep(mailNap)
+		p.endpoint.Sleep(mailboxNap)
 	case m.Vigil() > 0 && !m.Quiet():
 		p.endpoint.Sleep(min(longest, m.Vigil()))
 	default:

@@ -19,7 +19,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var allBells = map[string]Bells{"told": Told, "carried": Carried, "watched": Watched, "spun": Spun}
+var allDoorbells = map[string]Doorbells{"told": Told, "carried": Carried, "watched": Watched, "spun": Spun}
 
 // connect links ranks over TCP.
 func connect(t testing.TB, ranks []*rank) []transport.Endpoint { return connectRails(t, ranks, 1) }
@@ -42,9 +42,9 @@ func connectRails(t testing.TB, ranks []*rank, rails int) []transport.Endpoint {
 }
 
 // start returns a proxy that runs until the test ends.
-func start(t testing.TB, r *rank, endpoint transport.Endpoint, bells Bells) *Proxy {
+func start(t testing.TB, r *rank, endpoint transport.Endpoint, doorbells Doorbells) *Proxy {
 	t.Helper()
-	p, err := Start(r.Config, endpoint, bells)
+	p, err := Start(r.Config, endpoint, doorbells)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -54,7 +54,7 @@ func start(t testing.TB, r *rank, endpoint transport.Endpoint, bells Bells) *Pro
 
 // ringFor rings as the kind of device that the proxy expects.
 func (r *rank) ringFor(p *Proxy, n layout.Round, afterNode bool) {
-	switch r.ring(n, afterNode); p.bells {
+	switch r.ring(n, afterNode); p.doorbells {
 	case Told:
 		p.Ring()
 	case Carried:
@@ -73,11 +73,11 @@ func (r *rank) await(t testing.TB, n layout.Round) {
 }
 
 func TestRoundsAllocateNothing(t *testing.T) {
-	for name, bells := range allBells {
+	for name, doorbells := range allDoorbells {
 		t.Run(name, func(t *testing.T) {
 			ranks := newRanks(t, 0, 2<<20, 0, 1)
-			endpoints := connectRails(t, ranks, 1+int(bells)%2)
-			proxies := []*Proxy{start(t, ranks[0], endpoints[0], bells), start(t, ranks[1], endpoints[1], bells)}
+			endpoints := connectRails(t, ranks, 1+int(doorbells)%2)
+			proxies := []*Proxy{start(t, ranks[0], endpoints[0], doorbells), start(t, ranks[1], endpoints[1], doorbells)}
 			var n layout.Round
 			allocations := testing.AllocsPerRun(20, func() {
 				for i, r := range ranks {
@@ -109,7 +109,7 @@ func TestARankAndItsGoroutineTakeTurns(t *testing.T) {
 		defer p.Release()
 		for n := range layout.Round(200) {
 			r.address(n, bytes>>random.IntN(23))
-			r.waybill(0, n).Runs[0].To += bytes
+			r.descriptor(0, n).Runs[0].To += bytes
 			r.ring(n, false)
 			if p.Ring(); random.IntN(2) == 0 {
 				p.Release()
@@ -127,12 +127,12 @@ func TestARankAndItsGoroutineTakeTurns(t *testing.T) {
 	}))
 }
 
-func TestLateMailOfTheNodeIsNoticed(t *testing.T) {
-	for name, bells := range allBells {
+func TestLateMailboxOfTheNodeIsNoticed(t *testing.T) {
+	for name, doorbells := range allDoorbells {
 		t.Run(name, func(t *testing.T) {
 			ranks := newRanks(t, 0, 4096, 0, 1)
 			endpoints := connect(t, ranks)
-			p := start(t, ranks[0], endpoints[0], bells)
+			p := start(t, ranks[0], endpoints[0], doorbells)
 			start(t, ranks[1], endpoints[1], Told)
 			// The second round is held while the first has yet to be answered.
 			for n := range layout.Round(2) {
@@ -168,16 +168,16 @@ func TestCloseSendsWhatHasBeenRung(t *testing.T) {
 
 // Close would wait for ever here, if it waited for the frozen peer at all.
 func TestCloseDoesNotWaitInVain(t *testing.T) {
-	for name, hint := range map[string]func(*layout.Board) *uint32{
-		"the peer is gone":  func(b *layout.Board) *uint32 { return &b.Gone[0] },
-		"a wait has failed": func(b *layout.Board) *uint32 { return &b.Failed },
+	for name, hint := range map[string]func(*layout.ControlBlock) *uint32{
+		"the peer is gone":  func(b *layout.ControlBlock) *uint32 { return &b.Gone[0] },
+		"a wait has failed": func(b *layout.ControlBlock) *uint32 { return &b.Failed },
 	} {
-		for _, bells := range allBells {
+		for _, doorbells := range allDoorbells {
 			ranks := newRanks(t, 0, 256<<20, 0, 1)
-			p := start(t, ranks[0], connectRails(t, ranks, 2)[0], bells)
+			p := start(t, ranks[0], connectRails(t, ranks, 2)[0], doorbells)
 			ranks[0].address(0, 256<<20)
 			ranks[0].ringFor(p, 0, false)
-			atomic.StoreUint32(hint(ranks[0].Group.Board.At(0)), 1<<1)
+			atomic.StoreUint32(hint(ranks[0].Group.ControlBlock.At(0)), 1<<1)
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			if err := errors.Join(p.Close(ctx), ctx.Err()); err != nil {
 				t.Errorf("when %s: %v", name, err)

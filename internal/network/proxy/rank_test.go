@@ -18,16 +18,16 @@ type rank struct {
 	regions [2]transport.Region
 	memory  [2][]byte
 	// The group's tables point into these.
-	peers    []layout.Peer
-	members  []int32
-	links    []layout.Link
-	nodeMail []layout.Mail
+	peers       []layout.Peer
+	members     []int32
+	links       []layout.Link
+	nodeMailbox []layout.Mailbox
 }
 
 // newRanks returns ranks on the given nodes, with wire slots of that size.
 func newRanks(t testing.TB, first layout.Round, slotBytes int, nodes ...int) []*rank {
 	t.Helper()
-	budget := round.Budget{Topology: round.NewTopology(nodes), HostMail: true}
+	budget := round.Budget{Topology: round.NewTopology(nodes), HostMailbox: true}
 	_, controlBytes := budget.Control(0)
 	ranks := make([]*rank, len(nodes))
 	for self := range ranks {
@@ -35,16 +35,16 @@ func newRanks(t testing.TB, first layout.Round, slotBytes int, nodes ...int) []*
 		r.regions[ControlRegion], r.memory[ControlRegion] = transporttest.Region(t, int(controlBytes))
 		r.regions[WireRegion], r.memory[WireRegion] = transporttest.Region(t, layout.Slots*slotBytes)
 		control, _ := budget.Control(r.regions[ControlRegion].Addr)
-		r.nodeMail = make([]layout.Mail, budget.MostMembers*layout.Slots)
+		r.nodeMailbox = make([]layout.Mailbox, budget.MostMembers*layout.Slots)
 		for local, member := range budget.Members[nodes[self]] {
 			r.members = append(r.members, int32(member))
-			r.peers[member].Mail = mem.PtrTo(r.nodeMail).Add(local * layout.Slots)
+			r.peers[member].Mailbox = mem.PtrTo(r.nodeMailbox).Add(local * layout.Slots)
 		}
 		r.Config = Config{Topology: budget.Topology, Control: r.regions[ControlRegion].Addr, First: first, Group: &layout.Group{
 			Rank: int32(self), Ranks: int32(len(nodes)), Node: int32(nodes[self]), Nodes: int32(budget.Nodes()),
 			NodeSize: int32(len(r.members)), LinkCount: int32(len(r.links)), WireBytes: int64(slotBytes),
 			Peers: mem.PtrTo(r.peers), Members: mem.PtrTo(r.members), Links: mem.PtrTo(r.links),
-			Board: control.Board, LinkMail: control.LinkMail, Waybills: control.Waybills,
+			ControlBlock: control.ControlBlock, LinkMailbox: control.LinkMailbox, SendDescriptors: control.SendDescriptors,
 		}}
 		ranks[self] = r
 	}
@@ -52,38 +52,38 @@ func newRanks(t testing.TB, first layout.Round, slotBytes int, nodes ...int) []*
 	return ranks
 }
 
-func (r *rank) waybill(link int, n layout.Round) *layout.Waybill {
-	return r.Group.Waybills.At(link*layout.Slots + n.Slot())
+func (r *rank) descriptor(link int, n layout.Round) *layout.SendDescriptor {
+	return r.Group.SendDescriptors.At(link*layout.Slots + n.Slot())
 }
 
-func (r *rank) mail(link int, n layout.Round) *layout.Mail {
-	return r.Group.LinkMail.At(link*layout.Slots + n.Slot())
+func (r *rank) mailbox(link int, n layout.Round) *layout.Mailbox {
+	return r.Group.LinkMailbox.At(link*layout.Slots + n.Slot())
 }
 
 // arrived reports whether the message of a link has been announced.
 func (r *rank) arrived(link int, n layout.Round) bool {
-	return atomic.LoadUint32(&r.mail(link, n).Tag) == n.Tag()
+	return atomic.LoadUint32(&r.mailbox(link, n).Tag) == n.Tag()
 }
 
 // address has every link carry the first bytes of the round's slot.
 func (r *rank) address(n layout.Round, bytes int64) {
 	at := int64(n.Slot()) * r.Group.WireBytes
 	for link := range r.links {
-		r.waybill(link, n).Runs = [2]layout.Run{{From: at, To: at, Bytes: bytes}}
+		r.descriptor(link, n).Runs = [2]layout.Run{{From: at, To: at, Bytes: bytes}}
 	}
 }
 
-// ring rings the bell with plain stores, as a GPU does.
+// ring rings the doorbell with plain stores, as a GPU does.
 func (r *rank) ring(n layout.Round, afterNode bool) {
-	board := r.Group.Board.At(0)
-	if board.AfterNode[n.Slot()] = 0; afterNode {
-		board.AfterNode[n.Slot()] = uint32(layout.Forward)
+	controlBlock := r.Group.ControlBlock.At(0)
+	if controlBlock.AfterNode[n.Slot()] = 0; afterNode {
+		controlBlock.AfterNode[n.Slot()] = uint32(layout.Forward)
 	}
-	atomic.StoreUint32(&board.Bells[n.Slot()], n.Tag())
+	atomic.StoreUint32(&controlBlock.Doorbells[n.Slot()], n.Tag())
 }
 
-// hear posts the letter of a rank of the node to this one.
+// hear posts the header of a rank of the node to this one.
 func (r *rank) hear(member int32, n layout.Round) {
-	mail := r.peers[member].Mail.At(n.Slot())
-	round.Announce(mail, &mail.Tag, n, shm.Wake)
+	mailbox := r.peers[member].Mailbox.At(n.Slot())
+	round.Announce(mailbox, &mailbox.Tag, n, shm.Wake)
 }

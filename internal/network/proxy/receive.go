@@ -104,8 +104,8 @@ func (m *Machine) receive(l *link, rail int, tag transport.Tag) {
 		return
 	}
 	l.crossings.note(inward, p.round, m.now)
-	mail := m.group.LinkMail.At(l.index*layout.Slots + p.round.Slot())
-	round.Announce(mail, &mail.Tag, p.round, m.wake)
+	mailbox := m.group.LinkMailbox.At(l.index*layout.Slots + p.round.Slot())
+	round.Announce(mailbox, &mailbox.Tag, p.round, m.wake)
 	for s = &l.messages[l.oldest.Slot()]; s.whole(); s = &l.messages[l.oldest.Slot()] {
 		clear(s.has)
 		*s = message{has: s.has, rails: s.rails}

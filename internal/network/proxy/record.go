@@ -7,8 +7,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
-// Spell is a time throughout which a rail had unfinished writes.
-type Spell struct {
+// BusyInterval is a time throughout which a rail had unfinished writes.
+type BusyInterval struct {
 	Peer, Rail int
 	// Round is that of the last write.
 	Round layout.Round
@@ -47,15 +47,15 @@ func (r *rail) endSpell(now time.Duration) {
 	d.noted = carried
 }
 
-// Spells appends the latest spells of every rail. Any goroutine may call it.
-func (p *Proxy) Spells(spells []Spell) []Spell {
+// BusyIntervals appends the latest spells of every rail. Any goroutine may call it.
+func (p *Proxy) BusyIntervals(spells []BusyInterval) []BusyInterval {
 	for i := range p.machine.links {
 		l := &p.machine.links[i]
 		for j := range l.rails {
 			d := &l.rails[j].diary
 			d.mu.Lock()
 			for _, s := range d.spells[:min(d.count, keptSpells)] {
-				spells = append(spells, Spell{l.rank, j, s.round, s.bytes, s.time})
+				spells = append(spells, BusyInterval{l.rank, j, s.round, s.bytes, s.time})
 			}
 			d.mu.Unlock()
 		}

@@ -62,7 +62,7 @@ func newOutbox(first layout.Round, rails []transport.Rail, index int) outbox {
 	return o
 }
 
-// serve writes a link's next piece of rows, after the letter if that is due. It
+// serve writes a link's next piece of rows, after the header if that is due. It
 // reports whether the transport took anything.
 func (m *Machine) serve(l *link) bool {
 	if l.unsettled != 0 {
@@ -72,29 +72,29 @@ func (m *Machine) serve(l *link) bool {
 		return m.resend(l)
 	}
 	began := l.number == 0
-	if began && !m.sendLetter(l) {
+	if began && !m.sendHeader(l) {
 		return false
 	}
 	return l.number > 0 && m.sendRows(l) || began
 }
 
-func (m *Machine) sendLetter(l *link) bool {
+func (m *Machine) sendHeader(l *link) bool {
 	slot := l.sending.Slot()
-	bill := m.group.Waybills.Add(l.index*layout.Slots + slot)
+	bill := m.group.SendDescriptors.Add(l.index*layout.Slots + slot)
 	if err := m.load(l, bill.At(0).Runs); err != nil {
 		m.fail(l, err)
 		return false
 	}
-	bytes := mem.SizeOf[layout.Header]()
-	if bill.At(0).Letter.Header.Fault.Code == layout.FaultReason {
-		bytes = mem.SizeOf[layout.Letter]()
+	bytes := mem.SizeOf[layout.FixedHeader]()
+	if bill.At(0).Header.Fixed.Fault.Code == layout.FaultReason {
+		bytes = mem.SizeOf[layout.Header]()
 	}
-	// A letter begins its waybill, and ends its mail.
-	to := mem.Addr(m.group.LinkMail.Add(l.remoteIndex*layout.Slots + slot + 1)).Add(-mem.SizeOf[layout.Letter]())
+	// A header begins its send descriptor, and ends its mailbox.
+	to := mem.Addr(m.group.LinkMailbox.Add(l.remoteIndex*layout.Slots + slot + 1)).Add(-mem.SizeOf[layout.Header]())
 	return m.write(l, layout.Run{From: int64(mem.Addr(bill) - m.control), To: int64(to - m.control), Bytes: bytes}, l.left() == 0)
 }
 
-// load checks a waybill's runs, and decides how to cut them.
+// load checks a send descriptor's runs, and decides how to cut them.
 func (m *Machine) load(l *link, runs [2]layout.Run) error {
 	l.runs = runs
 	size := m.group.WireBytes
@@ -199,7 +199,7 @@ func (o *outbox) choose(bytes int64, full railSet) int {
 	for i := range o.rails {
 		index := (o.first + i) % len(o.rails)
 		r := &o.rails[index]
-		// Counting in whole pages keeps a letter and its rows on one rail.
+		// Counting in whole pages keeps a header and its rows on one rail.
 		if end := float64(r.bytes&^(page-1)+bytes) / r.speed; !full.has(index) && (best < 0 || end < soonest) {
 			best, soonest = index, end
 		}

@@ -13,11 +13,11 @@ const (
 	leastNumberBits = 6
 	// leastRoundBits tells the rounds in flight from several before them.
 	leastRoundBits = 5
-	// extraPieces are the letter, and the short last piece of each run.
-	extraPieces = 1 + len(layout.Waybill{}.Runs)
+	// extraPieces are the header, and the short last piece of each run.
+	extraPieces = 1 + len(layout.SendDescriptor{}.Runs)
 )
 
-// piece names one write of a message. Number 0 is the letter. The last piece
+// piece names one write of a message. Number 0 is the header. The last piece
 // says that it is, and so tells the receiver how many make the set.
 type piece struct {
 	round  layout.Round

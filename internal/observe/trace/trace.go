@@ -114,7 +114,7 @@ func (s Step) EndNs() int64 { return s.BeginNs + s.Ns }
 // Waits reports whether the step depends on other ranks.
 func (s Step) Waits() bool { return s.Name == Wait || s.Name == WaitNode || s.Name == Settle }
 
-// Sends reports whether the step ends by posting the round's letter.
+// Sends reports whether the step ends by posting the round's header.
 func (s Step) Sends() bool { return s.Name == Pack || s.Name == Return || s.Name == Signal }
 
 // Load counts the (token, choice) pairs of the rank's experts, from First on.

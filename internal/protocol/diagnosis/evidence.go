@@ -17,8 +17,8 @@ import (
 // Evidence is all that is known of a group at one roll call.
 type Evidence struct {
 	Topology *round.Topology
-	// Witnesses has an entry for each rank.
-	Witnesses []Witness
+	// Reports has an entry for each rank.
+	Reports []StatusReport
 }
 
 // Presence says whether a rank took part in the roll call.
@@ -37,9 +37,9 @@ const (
 	Lost
 )
 
-// Witness is one rank. If it is Closed or Dead, its testimony is the last that it
+// StatusReport is one rank. If it is Closed or Dead, its testimony is the last that it
 // gave, if any. That of a Silent rank is ignored.
-type Witness struct {
+type StatusReport struct {
 	Presence Presence
 	Testimony
 }
@@ -52,7 +52,7 @@ type Testimony struct {
 	Timeout time.Duration
 
 	// Unsent is the first round whose messages it has not released to its links.
-	// Held has the ranks of its node whose letters that round is kept back for.
+	// Held has the ranks of its node whose headers that round is kept back for.
 	// Both mean nothing in a group on one node.
 	Unsent layout.Round
 	Held   Set `json:",omitempty"`
@@ -105,10 +105,10 @@ func stage(scope layout.Scope) int {
 type Wait struct {
 	Step
 	State State
-	// Missing has the ranks whose mail it lacked when it last looked.
+	// Missing has the ranks whose mailbox it lacked when it last looked.
 	Missing Set
 	// Overdue is set if it counts as Expired but goes on, so that a group which
-	// shrinks can strike the culprit off.
+	// shrinks can evict the culprit off.
 	Overdue bool `json:",omitempty"`
 }
 
@@ -119,7 +119,7 @@ type State int
 const (
 	// Waiting: it goes on, and may yet succeed.
 	Waiting State = iota
-	// Passed: it got its mail in the end.
+	// Passed: it got its mailbox in the end.
 	Passed
 	// Cancelled: its caller gave up.
 	Cancelled
@@ -129,7 +129,7 @@ const (
 	Hopeless
 )
 
-// Set has a bit for each rank, as the sets on a layout.Board do. Words beyond its
+// Set has a bit for each rank, as the sets on a layout.ControlBlock do. Words beyond its
 // end count as zero.
 type Set []uint32
 

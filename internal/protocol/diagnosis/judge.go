@@ -34,8 +34,8 @@ const (
 	CauseMasked Cause = "masked"
 )
 
-// Verdict says why a round has stalled. Its Cause is empty if nothing is amiss.
-type Verdict struct {
+// Diagnosis says why a round has stalled. Its Cause is empty if nothing is amiss.
+type Diagnosis struct {
 	Cause Cause
 	// Ranks are at fault, in ascending order. For CauseLink they are the sender
 	// and the receiver of the first of Links.
@@ -64,32 +64,32 @@ type Link struct {
 //
 // Ranks do not testify at one instant, so a message that is still on its way looks
 // lost. Believe CauseLink only if a later roll call gives it again.
-func Judge(e Evidence) Verdict {
+func Judge(e Evidence) Diagnosis {
 	h := newHearing(e)
 	v := h.trace()
 	links := v.Links
 	// A rank that will send nothing more dooms the group, whoever waits for it. One
 	// that ended after its own wait had failed is a victim, or else gave up.
-	dead := h.ranks(func(w *Witness) bool { return w.Presence == Dead && !w.stopped() })
-	broken := h.ranks(func(w *Witness) bool { return w.Device != "" })
-	quit := h.ranks(func(w *Witness) bool { return w.Wait != nil && w.Wait.State == Cancelled })
+	dead := h.ranks(func(w *StatusReport) bool { return w.Presence == Dead && !w.stopped() })
+	broken := h.ranks(func(w *StatusReport) bool { return w.Device != "" })
+	quit := h.ranks(func(w *StatusReport) bool { return w.Wait != nil && w.Wait.State == Cancelled })
 	switch {
 	case len(dead) > 0:
-		v = Verdict{Cause: CauseDead, Ranks: dead, Step: h.first()}
+		v = Diagnosis{Cause: CauseDead, Ranks: dead, Step: h.first()}
 	case len(broken) > 0:
-		v = Verdict{Cause: CauseDevice, Ranks: broken, Step: h.first(), Detail: h.Witnesses[broken[0]].Device}
+		v = Diagnosis{Cause: CauseDevice, Ranks: broken, Step: h.first(), Detail: h.Reports[broken[0]].Device}
 	case len(quit) > 0:
-		v = Verdict{Cause: CauseCancelled, Ranks: quit, Step: h.Witnesses[quit[0]].Wait.Step, Awaited: v.Ranks}
+		v = Diagnosis{Cause: CauseCancelled, Ranks: quit, Step: h.Reports[quit[0]].Wait.Step, Awaited: v.Ranks}
 		if len(links) > 0 {
 			v.Awaited = []int{links[0].From}
 		}
 	case v.Cause == "":
-		// The mail came between the end of a wait and its report.
+		// The mailbox came between the end of a wait and its report.
 		if i := slices.IndexFunc(h.waits, func(w waiter) bool { return w.State >= Expired }); i >= 0 {
-			v = Verdict{Cause: CauseAbsent, Ranks: slices.Collect(h.waits[i].Missing.Below(len(h.Witnesses))), Step: h.waits[i].Step}
+			v = Diagnosis{Cause: CauseAbsent, Ranks: slices.Collect(h.waits[i].Missing.Below(len(h.Reports))), Step: h.waits[i].Step}
 		}
 	}
-	for _, w := range h.Witnesses {
+	for _, w := range h.Reports {
 		if w.Wait != nil && w.Wait.State == Expired {
 			v.Timeout = w.Timeout
 			break
@@ -100,7 +100,9 @@ func Judge(e Evidence) Verdict {
 }
 
 // stopped reports whether the rank has said that it will send nothing more.
-func (w *Witness) stopped() bool { return w.Device != "" || w.Wait != nil && w.Wait.State >= Cancelled }
+func (w *StatusReport) stopped() bool {
+	return w.Device != "" || w.Wait != nil && w.Wait.State >= Cancelled
+}
 
 // A hearing is evidence that has been put in order.
 type hearing struct {
@@ -115,10 +117,10 @@ type waiter struct {
 }
 
 func newHearing(e Evidence) *hearing {
-	h := &hearing{Evidence: Evidence{e.Topology, slices.Clone(e.Witnesses)}}
+	h := &hearing{Evidence: Evidence{e.Topology, slices.Clone(e.Reports)}}
 	var held []waiter
-	for rank := range h.Witnesses {
-		w := &h.Witnesses[rank]
+	for rank := range h.Reports {
+		w := &h.Reports[rank]
 		if w.Presence == Silent || w.Presence == Lost {
 			w.Testimony = Testimony{}
 		} else if w.Presence != Answered && !w.stopped() {
@@ -142,9 +144,9 @@ func newHearing(e Evidence) *hearing {
 	return h
 }
 
-func (h *hearing) ranks(match func(*Witness) bool) (ranks []int) {
-	for rank := range h.Witnesses {
-		if match(&h.Witnesses[rank]) {
+func (h *hearing) ranks(match func(*StatusReport) bool) (ranks []int) {
+	for rank := range h.Reports {
+		if match(&h.Reports[rank]) {
 			ranks = append(ranks, rank)
 		}
 	}
@@ -158,7 +160,7 @@ func (h *hearing) first() Step {
 	return h.waits[0].Step
 }
 
-// A charge is why one wait lacks one rank's mail. The weightier come first.
+// A charge is why one wait lacks one rank's mailbox. The weightier come first.
 type charge int
 
 const (
@@ -167,7 +169,7 @@ const (
 	elsewhere
 	absent
 	lost
-	// late is for a rank that has sent its mail since the wait last looked, and
+	// late is for a rank that has sent its mailbox since the wait last looked, and
 	// delayed for one that was itself kept waiting just before. Neither explains a
 	// stall that lasts.
 	late
@@ -183,14 +185,14 @@ var causes = [...]Cause{
 
 // trace finds the weightiest charge of the earliest round that has one. What is
 // missed in later rounds either follows from it or may simply not be due yet.
-func (h *hearing) trace() Verdict {
+func (h *hearing) trace() Diagnosis {
 	var step Step
 	weightiest, accused := none, map[Link]bool{}
 	for _, w := range h.waits {
 		if weightiest < late && w.Round != step.Round {
 			break
 		}
-		for missed := range w.Missing.Below(len(h.Witnesses)) {
+		for missed := range w.Missing.Below(len(h.Reports)) {
 			charge, link := h.explain(w, missed)
 			if charge < weightiest {
 				weightiest, step = charge, w.Step
@@ -202,12 +204,12 @@ func (h *hearing) trace() Verdict {
 		}
 	}
 	if weightiest == none {
-		return Verdict{}
+		return Diagnosis{}
 	}
-	v := Verdict{Cause: causes[weightiest], Step: step}
+	v := Diagnosis{Cause: causes[weightiest], Step: step}
 	for _, link := range slices.SortedFunc(maps.Keys(accused), func(a, b Link) int { return cmp.Or(a.From-b.From, a.To-b.To) }) {
 		if weightiest == lost {
-			link.Report = cmp.Or(h.Witnesses[link.From].Network, h.Witnesses[link.To].Network)
+			link.Report = cmp.Or(h.Reports[link.From].Network, h.Reports[link.To].Network)
 			v.Links = append(v.Links, link)
 		} else {
 			v.Ranks = append(v.Ranks, link.From)
@@ -217,15 +219,15 @@ func (h *hearing) trace() Verdict {
 	case lost:
 		v.Ranks = []int{v.Links[0].From, v.Links[0].To}
 	case elsewhere:
-		v.Detail = h.Witnesses[v.Ranks[0]].Call
+		v.Detail = h.Reports[v.Ranks[0]].Call
 	}
 	return v
 }
 
-// explain says why a wait lacks a rank's mail. The accused rank is the link's
-// From; its To is set only if the charge is that the mail was lost.
+// explain says why a wait lacks a rank's mailbox. The accused rank is the link's
+// From; its To is set only if the charge is that the mailbox was lost.
 func (h *hearing) explain(w waiter, missed int) (charge, Link) {
-	sender, node := &h.Witnesses[missed], h.Topology.Node[w.rank]
+	sender, node := &h.Reports[missed], h.Topology.Node[w.rank]
 	if sender.Presence == Lost {
 		return none, Link{}
 	}
@@ -246,7 +248,7 @@ func (h *hearing) explain(w waiter, missed int) (charge, Link) {
 	// It has sent the round. Its messages go to the waiter, if the two have a link,
 	// and to its relay on the waiter's node.
 	for _, to := range []int{w.rank, h.Topology.Via(missed, node)} {
-		receiver := &h.Witnesses[to]
+		receiver := &h.Reports[to]
 		if charge, ok := receiver.gone(); ok {
 			return charge, Link{From: to}
 		}
@@ -265,7 +267,7 @@ func (h *hearing) explain(w waiter, missed int) (charge, Link) {
 }
 
 // gone returns the charge against a rank that has not spoken for itself.
-func (w *Witness) gone() (charge, bool) {
+func (w *StatusReport) gone() (charge, bool) {
 	switch {
 	case w.Presence == Lost:
 		return none, true
@@ -279,7 +281,7 @@ func (w *Witness) gone() (charge, bool) {
 
 // excuse returns the charge against a running rank that has not given a signal
 // which was due before a step.
-func (w *Witness) excuse(due Step, near bool) charge {
+func (w *StatusReport) excuse(due Step, near bool) charge {
 	waiting := w.Wait != nil && w.Wait.State != Passed
 	switch {
 	case waiting && w.Wait.before(due), !near && len(w.Held) > 0 && !earlier(due.Round, w.Unsent):
@@ -297,6 +299,6 @@ func (w *Witness) excuse(due Step, near bool) charge {
 
 // delayed reports whether the rank has just come out of a long wait of the same
 // round that kept it from its signal.
-func (w *Witness) delayed(due Step) bool {
+func (w *StatusReport) delayed(due Step) bool {
 	return w.Wait != nil && w.Wait.State == Passed && w.Wait.Round == due.Round && w.Wait.before(due)
 }

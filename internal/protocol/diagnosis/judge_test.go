@@ -20,12 +20,12 @@ const r, next layout.Round = math.MaxUint32, 0
 const node, all, settled = layout.ScopeNode, layout.ScopeAll, layout.ScopeSettled
 
 // running is a rank that has sent the rounds before unsent, and is in no wait.
-func running(unsent layout.Round) Witness {
-	return Witness{Testimony: Testimony{Timeout: time.Minute, Unsent: unsent}}
+func running(unsent layout.Round) StatusReport {
+	return StatusReport{Testimony: Testimony{Timeout: time.Minute, Unsent: unsent}}
 }
 
 // waiting is a rank in a wait, which has sent all that comes before that.
-func waiting(n layout.Round, scope layout.Scope, missing ...int) Witness {
+func waiting(n layout.Round, scope layout.Scope, missing ...int) StatusReport {
 	w := running(n + 1)
 	if scope == node {
 		w.Unsent, w.Held = n, SetOf(missing...)
@@ -34,35 +34,35 @@ func waiting(n layout.Round, scope layout.Scope, missing ...int) Witness {
 	return w
 }
 
-func (w Witness) ended(s State) Witness {
+func (w StatusReport) ended(s State) StatusReport {
 	if w.Wait.State = s; s == Passed {
 		w.Wait.Missing, w.Held, w.Unsent = nil, nil, w.Wait.Round+1
 	}
 	return w
 }
 
-func (w Witness) is(p Presence) Witness { w.Presence = p; return w }
+func (w StatusReport) is(p Presence) StatusReport { w.Presence = p; return w }
 
-func (w Witness) holding(ranks ...int) Witness { w.Held = SetOf(ranks...); return w }
+func (w StatusReport) holding(ranks ...int) StatusReport { w.Held = SetOf(ranks...); return w }
 
-func (w Witness) owed(rank int) Witness { w.Unheard = []Debt{{rank, r}}; return w }
+func (w StatusReport) owed(rank int) StatusReport { w.Unheard = []Debt{{rank, r}}; return w }
 
-func (w Witness) in(call string) Witness { w.Call = call; return w }
+func (w StatusReport) in(call string) StatusReport { w.Call = call; return w }
 
 func TestJudge(t *testing.T) {
-	silent, dead, left := Witness{Presence: Silent}, Witness{Presence: Dead}, Witness{Presence: Closed}
+	silent, dead, left := StatusReport{Presence: Silent}, StatusReport{Presence: Dead}, StatusReport{Presence: Closed}
 	faulty := running(r)
 	faulty.Device = "an illegal address"
 	// behind has rank 3 hold up its node, whose relays hold up the other.
-	behind := func(third Witness) []Witness {
-		return []Witness{waiting(r, all, 2, 3).owed(2), waiting(r, all, 2, 3).owed(3).ended(Expired), waiting(r, node, 3), third}
+	behind := func(third StatusReport) []StatusReport {
+		return []StatusReport{waiting(r, all, 2, 3).owed(2), waiting(r, all, 2, 3).owed(3).ended(Expired), waiting(r, node, 3), third}
 	}
 	for name, c := range map[string]struct {
-		witnesses []Witness
+		witnesses []StatusReport
 		cause     Cause
 		ranks     []int
 	}{
-		"nothing":                       {[]Witness{running(r), running(next).holding(0), silent, left}, "", nil},
+		"nothing":                       {[]StatusReport{running(r), running(next).holding(0), silent, left}, "", nil},
 		"absent behind a relay":         {behind(running(r)), CauseAbsent, []int{3}},
 		"frozen behind a relay":         {behind(silent), CauseFrozen, []int{3}},
 		"frozen after an old testimony": {behind(running(next).is(Silent)), CauseFrozen, []int{3}},
@@ -72,43 +72,43 @@ func TestJudge(t *testing.T) {
 		"in another call":               {behind(running(r).in("an allocation")), CauseMismatch, []int{3}},
 		"without a device":              {behind(faulty), CauseDevice, []int{3}},
 		"behind a relay that is in no wait": {
-			[]Witness{waiting(r, all, 2, 3).owed(2), running(next), running(r).holding(3), running(r)}, CauseAbsent, []int{3},
+			[]StatusReport{waiting(r, all, 2, 3).owed(2), running(next), running(r).holding(3), running(r)}, CauseAbsent, []int{3},
 		},
 		"two absent": {
-			[]Witness{running(r), waiting(r, node, 0), waiting(r, node, 3), running(r)}, CauseAbsent, []int{0, 3},
+			[]StatusReport{running(r), waiting(r, node, 0), waiting(r, node, 3), running(r)}, CauseAbsent, []int{0, 3},
 		},
 		"an absent relay takes no message in": {
-			[]Witness{waiting(r, all, 3), waiting(r, all, 3).owed(3), waiting(r, all, 1, 3), running(r)}, CauseAbsent, []int{3},
+			[]StatusReport{waiting(r, all, 3), waiting(r, all, 3).owed(3), waiting(r, all, 1, 3), running(r)}, CauseAbsent, []int{3},
 		},
 		"a relay that froze after its send": {
-			[]Witness{waiting(next, all, 2, 3), waiting(next, all, 2, 3), waiting(r, all, 1), silent}, CauseFrozen, []int{3},
+			[]StatusReport{waiting(next, all, 2, 3), waiting(next, all, 2, 3), waiting(r, all, 1), silent}, CauseFrozen, []int{3},
 		},
 		"a cut link, with ranks a round later": {
-			[]Witness{waiting(next, all, 2, 3), waiting(next, all, 2, 3), waiting(r, all, 1), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
+			[]StatusReport{waiting(next, all, 2, 3), waiting(next, all, 2, 3), waiting(r, all, 1), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
 		},
 		"a cut link, with a rank that is not yet due": {
-			[]Witness{waiting(next, all, 1, 2, 3), running(next), waiting(r, all, 1), running(next).owed(1)}, CauseLink, []int{1, 3},
+			[]StatusReport{waiting(next, all, 1, 2, 3), running(next), waiting(r, all, 1), running(next).owed(1)}, CauseLink, []int{1, 3},
 		},
 		"a cut link whose sender has finished and closed": {
-			[]Witness{running(next).is(Closed), running(next).is(Closed), waiting(r, all, 1), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
+			[]StatusReport{running(next).is(Closed), running(next).is(Closed), waiting(r, all, 1), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
 		},
 		"a cut link, and a frozen rank that nobody needs": {
-			[]Witness{silent, running(next), waiting(r, all, 1), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
+			[]StatusReport{silent, running(next), waiting(r, all, 1), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
 		},
 		"a victim that has exited": {
-			[]Witness{waiting(r, all, 2, 3), waiting(r, all, 2, 3), waiting(r, node, 3).ended(Expired).is(Dead), running(r)}, CauseAbsent, []int{3},
+			[]StatusReport{waiting(r, all, 2, 3), waiting(r, all, 2, 3), waiting(r, node, 3).ended(Expired).is(Dead), running(r)}, CauseAbsent, []int{3},
 		},
 		"one that gave up and exited": {
-			[]Witness{waiting(r, all, 2, 3), waiting(r, all, 2, 3), waiting(r, node, 3).ended(Cancelled).is(Dead), running(r)}, CauseCancelled, []int{2},
+			[]StatusReport{waiting(r, all, 2, 3), waiting(r, all, 2, 3), waiting(r, node, 3).ended(Cancelled).is(Dead), running(r)}, CauseCancelled, []int{2},
 		},
 		"one that came just after the deadline": {
-			[]Witness{waiting(r, all, 2, 3).ended(Expired), running(next), waiting(r, node, 3).ended(Passed), running(next)}, CauseAbsent, []int{3},
+			[]StatusReport{waiting(r, all, 2, 3).ended(Expired), running(next), waiting(r, node, 3).ended(Passed), running(next)}, CauseAbsent, []int{3},
 		},
 		"one that came before the report": {
-			[]Witness{waiting(r, all).ended(Expired), running(next), running(next), running(next)}, CauseAbsent, nil,
+			[]StatusReport{waiting(r, all).ended(Expired), running(next), running(next), running(next)}, CauseAbsent, nil,
 		},
 		"a shared buffer whose user waits for a link": {
-			[]Witness{running(next), running(next), waiting(r, settled, 3), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
+			[]StatusReport{running(next), running(next), waiting(r, settled, 3), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
 		},
 	} {
 		v := Judge(Evidence{round.NewTopology([]int{0, 0, 1, 1}), c.witnesses})
@@ -132,13 +132,13 @@ func TestAnyEvidenceHasOneVerdict(t *testing.T) {
 			if upTo(2) > 0 {
 				w.Wait = &Wait{Step{r + layout.Round(upTo(2)), layout.Kind(upTo(4)), layout.Scope(upTo(3))}, State(upTo(4)), Set{uint32(upTo(255))}, false}
 			}
-			e.Witnesses = append(e.Witnesses, w)
+			e.Reports = append(e.Reports, w)
 		}
-		before, v := slices.Clone(e.Witnesses), Judge(e)
-		if again := Judge(e); !reflect.DeepEqual(v, again) || !reflect.DeepEqual(before, e.Witnesses) {
+		before, v := slices.Clone(e.Reports), Judge(e)
+		if again := Judge(e); !reflect.DeepEqual(v, again) || !reflect.DeepEqual(before, e.Reports) {
 			t.Fatalf("got %+v and then %+v, or the evidence changed", v, again)
 		}
-		needed := slices.ContainsFunc(e.Witnesses, func(w Witness) bool { return w.Presence == Answered && w.stopped() })
+		needed := slices.ContainsFunc(e.Reports, func(w StatusReport) bool { return w.Presence == Answered && w.stopped() })
 		if needed && v.Cause == "" || len(v.Ranks) > 0 && slices.Max(v.Ranks) >= len(nodes) {
 			t.Fatalf("got %+v", v)
 		}

@@ -53,12 +53,12 @@ func (s Step) Say(verb string) string {
 }
 
 // Failure returns the message of the error that the verdict gives every rank.
-func (v *Verdict) Failure(hosts Hosts) string { return v.Say("failed") + ": " + v.finding(hosts) }
+func (v *Diagnosis) Failure(hosts Hosts) string { return v.Say("failed") + ": " + v.finding(hosts) }
 
 // Loss returns the message on a round that goes on without the culprits.
-func (v *Verdict) Loss(hosts Hosts) string { return v.Say("lost a rank") + ": " + v.finding(hosts) }
+func (v *Diagnosis) Loss(hosts Hosts) string { return v.Say("lost a rank") + ": " + v.finding(hosts) }
 
-func (v *Verdict) finding(hosts Hosts) string {
+func (v *Diagnosis) finding(hosts Hosts) string {
 	who, is, its, it := hosts.Names(v.Ranks), "is", "its", "it"
 	if len(v.Ranks) > 1 {
 		is, its, it = "are", "their", "them"
@@ -93,7 +93,7 @@ func (v *Verdict) finding(hosts Hosts) string {
 }
 
 // Warning returns the message on a round that is still being waited for.
-func (v *Verdict) Warning(hosts Hosts) string {
+func (v *Diagnosis) Warning(hosts Hosts) string {
 	finding := hosts.Names(v.Ranks) + " is late"
 	if len(v.Ranks) > 1 {
 		finding = hosts.Names(v.Ranks) + " are late"
@@ -109,7 +109,7 @@ func (v *Verdict) Warning(hosts Hosts) string {
 	return fmt.Sprintf("%s: %s; the round fails if it has to wait for %v", v.Say("is held up"), finding, v.Timeout)
 }
 
-func (v *Verdict) links(hosts Hosts) string {
+func (v *Diagnosis) links(hosts Hosts) string {
 	return list(v.Links, 3, "; ", func(l Link) string {
 		text := fmt.Sprintf("the link from %s to %s loses data", hosts.Name(l.From), hosts.Name(l.To))
 		if l.Report != "" {

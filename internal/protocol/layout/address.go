@@ -4,35 +4,35 @@ import "github.com/shunter-ep/shunter/internal/sys/mem"
 
 // The addresses in this file have twins in the kernels' address.cuh.
 
-// ParcelOf returns the box in which this node holds a source's tokens, and
+// PacketOf returns the staging buffer in which this node holds a source's tokens, and
 // the layout of its entries.
-func (g *Group) ParcelOf(c *Call, source *Peer, r Round) (mem.Addr, *Entry) {
-	if source.Lane < 0 {
+func (g *Group) PacketOf(c *Call, source *Peer, r Round) (mem.Addr, *Entry) {
+	if source.Channel < 0 {
 		return g.Slot(source, r), &c.Geometry.Near
 	}
-	return g.Wire(source, r).Add(int64(source.Lane) * c.Geometry.BoxBytes), &c.Geometry.Far
+	return g.Wire(source, r).Add(int64(source.Channel) * c.Geometry.StagingBytes), &c.Geometry.Far
 }
 
-// ParcelFor returns the box in which this rank packs its tokens for a node,
+// PacketFor returns the staging buffer in which this rank packs its tokens for a node,
 // and the layout of its entries.
-func (g *Group) ParcelFor(c *Call, node int32, r Round) (mem.Addr, *Entry) {
+func (g *Group) PacketFor(c *Call, node int32, r Round) (mem.Addr, *Entry) {
 	self := g.Peers.At(int(g.Rank))
 	if node == g.Node {
 		return g.Slot(self, r), &c.Geometry.Near
 	}
-	return g.Wire(self, r).Add(c.Geometry.OutAt + Other(node, g.Node)*c.Geometry.BoxBytes), &c.Geometry.Far
+	return g.Wire(self, r).Add(c.Geometry.OutAt + Other(node, g.Node)*c.Geometry.StagingBytes), &c.Geometry.Far
 }
 
 // BlockOf returns the block in which this node collects a source's rows.
 func (g *Group) BlockOf(c *Call, source *Peer, r Round) mem.Addr {
-	if source.Lane < 0 {
+	if source.Channel < 0 {
 		return g.Slot(source, r)
 	}
 	base := g.Slot(source, r)
-	if c.Geometry.LanesOnWire != 0 {
+	if c.Geometry.ChannelsOnWire != 0 {
 		base = g.Wire(source, r)
 	}
-	return base.Add(c.Geometry.LanesAt + int64(source.Lane)*c.Geometry.BlockBytes())
+	return base.Add(c.Geometry.ChannelsAt + int64(source.Channel)*c.Geometry.BlockBytes())
 }
 
 // BlockBytes returns the size of a block.
@@ -43,9 +43,9 @@ func (g *Geometry) RingRow(ring mem.Addr, position uint32, rows int32) mem.Addr 
 	return ring.Add(int64(position%uint32(rows)) * int64(g.ReturnStride))
 }
 
-// EntryAt returns entry i of the parcel in a box.
-func (g *Geometry) EntryAt(box mem.Addr, e *Entry, i int) mem.Addr {
-	return box.Add(int64(g.EntriesAt) + int64(i)*int64(e.Stride))
+// EntryAt returns entry i of the packet in a staging buffer.
+func (g *Geometry) EntryAt(staging mem.Addr, e *Entry, i int) mem.Addr {
+	return staging.Add(int64(g.EntriesAt) + int64(i)*int64(e.Stride))
 }
 
 // Row returns the address of the first scale word of a row.

@@ -2,9 +2,9 @@ package layout
 
 import "github.com/shunter-ep/shunter/internal/sys/mem"
 
-// Parcel heads the tokens that one source has for one node in one wave. The
+// Packet heads the tokens that one source has for one node in one wave. The
 // source's counts lie before it, and an entry per token follows.
-type Parcel struct {
+type Packet struct {
 	// First counts the tokens of earlier waves.
 	First, Entries int32
 }
@@ -13,7 +13,7 @@ type Parcel struct {
 // per choice follow it, in the order of the caller's ids.
 type Record = Relayed
 
-// Entry gives the offsets of a token's parts in a parcel. The row is first.
+// Entry gives the offsets of a token's parts in a packet. The row is first.
 type Entry struct {
 	Stride                             int32
 	ScalesAt, RecordAt                 int32
@@ -24,25 +24,25 @@ type Entry struct {
 
 // Geometry lays out the inside of a slot for one call.
 type Geometry struct {
-	// The wire part has a box for each message that comes in, from offset 0,
+	// The wire part has a staging buffer for each message that comes in, from offset 0,
 	// and one for each that goes out, from OutAt.
-	BoxBytes, OutAt int64
+	StagingBytes, OutAt int64
 
-	// ParcelAt and EntriesAt are offsets in a box, or in the node's part.
-	ParcelAt, EntriesAt int32
+	// PacketAt and EntriesAt are offsets in a staging buffer, or in the node's part.
+	PacketAt, EntriesAt int32
 	// Near describes the tokens that stay in the node, and Far the others.
 	Near, Far Entry
 
 	// A block collects the rows that one source gets back on one node. It is a
 	// ring of BlockRows rows, which is as many as a wave can have. The source's
-	// own block is at offset 0; those of lanes follow from LanesAt, in the wire
-	// part if LanesOnWire is set.
-	BlockRows, ReturnStride, SideAt int32
-	LanesOnWire                     int32
-	LanesAt                         int64
-	// Lanes is the number that there is room for.
-	Lanes int32
-	_     int32
+	// own block is at offset 0; those of relay channels follow from ChannelsAt, in the wire
+	// part if ChannelsOnWire is set.
+	BlockRows, ReturnStride, WeightsAt int32
+	ChannelsOnWire                     int32
+	ChannelsAt                         int64
+	// Channels is the number that there is room for.
+	Channels int32
+	_        int32
 }
 
 // Scales locates the scale words of rows. Strides count words.
@@ -64,8 +64,8 @@ const (
 	KeepWeights
 	// ZeroPadding clears the rows between aligned experts.
 	ZeroPadding
-	// OwnSide returns only the side values of this rank's own choices.
-	OwnSide
+	// OwnWeights returns only the side values of this rank's own choices.
+	OwnWeights
 )
 
 // If returns o if on is true, and otherwise no option.
@@ -76,8 +76,8 @@ func (o Options) If(on bool) Options {
 	return 0
 }
 
-// Tallies are the optional outputs that follow from a dispatch's counts.
-type Tallies struct {
+// CountOutputs are the optional outputs that follow from a dispatch's counts.
+type CountOutputs struct {
 	// Counts gets the rows of each local expert, and Running adds them up.
 	Counts, Running mem.Ptr[int32]
 	// ExpertEnds gets the row after each local expert's last. By rank, where
@@ -98,15 +98,15 @@ const Biases = 2
 // Call holds all that the steps of one call need. A null address stands for an
 // input or output that the caller left out.
 type Call struct {
-	// Letter is completed by the device, with the plan's name and fault.
-	Letter   Letter
+	// Header is completed by the device, with the plan's name and fault.
+	Header   Header
 	Geometry Geometry
 	Plan     Plan
 	// Serial counts this rank's calls from 1, so that a report can say which has failed.
-	Serial  uint64
-	Options Options
-	Ticket  int32
-	Waves   int32
+	Serial    uint64
+	Options   Options
+	CallState int32
+	Waves     int32
 	// Hidden is the number of values in a row that is cast or summed.
 	Hidden int32
 
@@ -124,28 +124,28 @@ type Call struct {
 	Weights, RowWeights mem.Ptr[float32]
 	OutIDs              mem.Ptr[int64]
 	// Origins gets each row's token index at its source.
-	Origins mem.Ptr[int32]
-	Tallies Tallies
-	Biases  [Biases]mem.Addr
-	// InSide is shaped as RowWeights, and OutSide as Weights.
-	InSide, OutSide mem.Ptr[float32]
-	// Waited gets, added by rank, the nanoseconds for which its letter was awaited.
+	Origins      mem.Ptr[int32]
+	CountOutputs CountOutputs
+	Biases       [Biases]mem.Addr
+	// WeightsIn is shaped as RowWeights, and WeightsOut as Weights.
+	WeightsIn, WeightsOut mem.Ptr[float32]
+	// Waited gets, added by rank, the nanoseconds for which its header was awaited.
 	Waited mem.Ptr[int64]
 	// SharedBases has the address of the shared buffer of each rank of the node.
 	SharedBases mem.Ptr[mem.Addr]
-	// Addends, if not 0, has a sum write each of its outermost terms to a row of its own:
+	// Addends, if not 0, has a sum write each of its outermost signature to a row of its own:
 	// that many times the tokens' rows, with zeros where a token has fewer.
 	Addends int32
 	_       int32
 }
 
-// Terms returns the part of the call that all ranks share.
-func (c *Call) Terms() *Terms { return &c.Letter.Header.Terms }
+// Signature returns the part of the call that all ranks share.
+func (c *Call) Signature() *Signature { return &c.Header.Fixed.Signature }
 
-// SideBytes returns the size of the side values beside a returned row.
-func (c *Call) SideBytes() int32 {
-	if c.Terms().Has(Sided) {
-		return 4 * c.Terms().TopK
+// WeightBytes returns the size of the side values beside a returned row.
+func (c *Call) WeightBytes() int32 {
+	if c.Signature().Has(SumsWeights) {
+		return 4 * c.Signature().TopK
 	}
 	return 0
 }
@@ -153,7 +153,7 @@ func (c *Call) SideBytes() int32 {
 // WaveRange returns the tokens of a wave that a rank with the plan's number of
 // tokens has, from first up to but not including end.
 func (c *Call) WaveRange(wave int32) (first, end int) {
-	size, tokens := int(c.Terms().WaveTokens), int(c.Plan.Tokens)
+	size, tokens := int(c.Signature().WaveTokens), int(c.Plan.Tokens)
 	return min(int(wave)*size, tokens), min(int(wave+1)*size, tokens)
 }
 
@@ -166,13 +166,13 @@ const (
 	OpNone Op = iota
 	// OpRoute makes the home's part of a plan from ids or a mask.
 	OpRoute
-	// OpPack fans tokens out into this rank's parcels.
+	// OpPack fans tokens out into this rank's packets.
 	OpPack
-	// OpDeliver fans tokens out from the node's parcels into the output.
+	// OpDeliver fans tokens out from the node's packets into the output.
 	OpDeliver
 	// OpReturn moves the experts' rows to the blocks of homes and relays.
 	OpReturn
-	// OpRelay sums the blocks of this rank's lanes.
+	// OpRelay sums the blocks of this rank's relay channels.
 	OpRelay
 	// OpSum sums what came back into the output.
 	OpSum
@@ -188,9 +188,9 @@ type Signals uint32
 
 // The signals of a step, in the order in which they are given.
 const (
-	// SignalNode takes the next round and posts the letter within the node.
+	// SignalNode takes the next round and posts the header within the node.
 	SignalNode Signals = 1 << iota
-	// SignalLinks hands the round's waybills to the proxy.
+	// SignalLinks hands the round's send descriptors to the proxy.
 	SignalLinks
 	// SignalSettled tells the node that this rank is done with shared buffers.
 	SignalSettled
@@ -202,13 +202,13 @@ type Step struct {
 	Signals Signals
 	Scope   Scope
 	Wave    int32
-	// Last marks the call's last wait, which spoils the outputs after a failure.
+	// Last marks the call's last wait, which poisons the outputs after a failure.
 	Last int32
 }
 
-// Survey is the one argument of the kernel that counts where ids lead, without
+// DispatchLayout is the one argument of the kernel that counts where ids lead, without
 // making a plan. Ids that are out of range lead nowhere.
-type Survey struct {
+type DispatchLayout struct {
 	Tokens, TopK, Experts, Ranks int32
 	// GroupRanks is the number of consecutive ranks in a group.
 	GroupRanks int64
@@ -221,4 +221,4 @@ type Survey struct {
 }
 
 // Groups returns the number of groups of ranks.
-func (s *Survey) Groups() int { return int((int64(s.Ranks) + s.GroupRanks - 1) / s.GroupRanks) }
+func (s *DispatchLayout) Groups() int { return int((int64(s.Ranks) + s.GroupRanks - 1) / s.GroupRanks) }

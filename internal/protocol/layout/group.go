@@ -10,12 +10,12 @@ type Group struct {
 	Node, Nodes int32
 	// NodeSize counts the ranks of this rank's node, the lost ones too.
 	NodeSize int32
-	// LinkCount counts this rank's links, and LaneCount the ranks that it relays
+	// LinkCount counts this rank's links, and ChannelCount the ranks that it relays
 	// for. These two are for the host; kernels find them in the State.
-	LinkCount, LaneCount int32
+	LinkCount, ChannelCount int32
 	// LinkRoom bounds both, whichever ranks are lost.
 	LinkRoom int32
-	// Shrinks is set if the host may strike ranks off the roster during a round.
+	// Shrinks is set if the host may evict ranks off the active mask during a round.
 	Shrinks int32
 	// Gated is set when a stream wait that the host opens precedes each wait.
 	Gated     int32
@@ -35,40 +35,40 @@ type Group struct {
 	// Recorder is set by a device for its own use.
 	Recorder mem.Ptr[Recorder]
 
-	Board    mem.Ptr[Board]
-	LinkMail mem.Ptr[Mail]    // by link, then slot
-	Waybills mem.Ptr[Waybill] // by link, then slot
-	Counts   mem.Ptr[int32]   // rows per local expert, after a count
+	ControlBlock    mem.Ptr[ControlBlock]
+	LinkMailbox     mem.Ptr[Mailbox]        // by link, then slot
+	SendDescriptors mem.Ptr[SendDescriptor] // by link, then slot
+	Counts          mem.Ptr[int32]          // rows per local expert, after a count
 }
 
 // Peer says where this rank finds another rank's tokens, or its own. That of a
-// lost rank has no slots, and the board's bin for its mail.
+// lost rank has no slots, and the control block's bin for its mailbox.
 type Peer struct {
 	// Slots and Wire are the first slot of Via.
 	Slots, Wire mem.Addr
-	// Mail is where the peer's letters appear, by slot. Post is where this
+	// Mailbox is where the peer's headers appear, by slot. Post is where this
 	// rank puts its own for a peer of its node.
-	Mail, Post mem.Ptr[Mail]
-	// LinkMail is as in the Group of a peer of this node.
-	LinkMail mem.Ptr[Mail]
-	Node     int32
+	Mailbox, Post mem.Ptr[Mailbox]
+	// LinkMailbox is as in the Group of a peer of this node.
+	LinkMailbox mem.Ptr[Mailbox]
+	Node        int32
 	// Local is the peer's index in its node.
 	Local int32
 	// Via is the rank of this node that holds the peer's tokens: the peer
 	// itself, or its relay.
 	Via int32
-	// Lane is the peer's index among the ranks that Via relays for, or -1.
-	Lane int32
+	// Channel is the peer's index among the ranks that Via relays for, or -1.
+	Channel int32
 }
 
 // Link is a rank of another node with which this rank exchanges one message in
 // every round, whatever the call, because one of the two relays for the other, or may.
 type Link struct {
 	Rank, Node int32
-	// Lane is the other rank's lane here, or -1 if this rank cannot be its relay.
-	Lane int32
-	// MyLane is this rank's lane there, or -1 if the other cannot be its relay.
-	MyLane int32
+	// Channel is the other rank's relay channel here, or -1 if this rank cannot be its relay.
+	Channel int32
+	// MyChannel is this rank's relay channel there, or -1 if the other cannot be its relay.
+	MyChannel int32
 }
 
 // Window is where a rank of this node keeps a call's rows in a shared buffer.
@@ -76,8 +76,8 @@ type Window struct {
 	Rows, Scales mem.Addr
 }
 
-// Tickets is the number of calls whose progress the device can keep apart.
-const Tickets = 64
+// CallStates is the number of calls whose progress the device can keep apart.
+const CallStates = 64
 
 // Counters is the number of words over which a count of bytes is spread.
 const Counters = 128
@@ -90,13 +90,13 @@ type State struct {
 	// Broken is set by the first failure that is not a refusal.
 	Broken uint32
 	// These two are as in the host's Group.
-	LinkCount, LaneCount int32
-	// Roster is the board's, as the latest wait found it.
-	Roster Roster
+	LinkCount, ChannelCount int32
+	// ActiveMask is the control block's, as the latest wait found it.
+	ActiveMask ActiveMask
 	// PeerBytes counts what this rank has read from or written to the memory
 	// of other ranks of its node. Blocks add to different counters, so as not to queue.
-	PeerBytes [Counters]uint64
-	Tickets   [Tickets]Ticket
+	PeerBytes  [Counters]uint64
+	CallStates [CallStates]CallState
 	// Writers are by the slot that each was writing to.
 	Writers [Slots]Writer
 }
@@ -109,8 +109,8 @@ func (s *State) Moved() (bytes int64) {
 	return bytes
 }
 
-// Ticket carries a call's progress from its send half to its receive half.
-type Ticket struct {
+// CallState carries a call's progress from its send half to its receive half.
+type CallState struct {
 	// Rounds holds the rounds of the two latest waves, by the wave's parity.
 	Rounds [2]Round
 	// Stopped is set when the call has failed. Its later steps then move

@@ -5,11 +5,11 @@ package layout
 const (
 	RouteWarps = 32
 	WaitWarps  = 10
-	// TallyWarps is for a brief wait that counts the rows of all its node's experts.
-	TallyWarps = 18
-	PlainWarps = 28
-	CopyWarps  = 28
-	SumWarps   = 14
+	// OffsetWarps is for a brief wait that counts the rows of all its node's experts.
+	OffsetWarps = 18
+	PlainWarps  = 28
+	CopyWarps   = 28
+	SumWarps    = 14
 )
 
 // The bytes of a row that one warp holds at a time.
@@ -27,8 +27,8 @@ const (
 // that it routes, if there are more than it has lanes.
 const ChosenBytes = 12
 
-// Grain is how a kernel cuts rows into pieces of work. It changes no result.
-type Grain struct {
+// Tiling is how a kernel cuts rows into pieces of work. It changes no result.
+type Tiling struct {
 	PieceBytes, Pieces int32
 	// Width is the widest access, in bytes, that every row is aligned for.
 	Width int32
@@ -41,16 +41,16 @@ type Grain struct {
 	// the others move rows, or 0.
 	Routers int32
 	_       int32
-	// Brief is set if the step is so small that latency counts for more than
+	// Small is set if the step is so small that latency counts for more than
 	// throughput. The kernel then fetches its inputs into the cache while its
 	// predecessor ends, and lets its successor get ready as early.
-	Brief int32
+	Small int32
 }
 
 // Params is the one argument of the kernel of every step.
 type Params struct {
-	Group Group
-	Step  Step
-	Grain Grain
-	Call  Call
+	Group  Group
+	Step   Step
+	Tiling Tiling
+	Call   Call
 }

@@ -49,7 +49,7 @@ func TestLimitsFitTheirFields(t *testing.T) {
 
 func TestWavesCoverEveryTokenOnce(t *testing.T) {
 	c := Call{Plan: Plan{Tokens: 10}}
-	c.Terms().WaveTokens = 4
+	c.Signature().WaveTokens = 4
 	for wave, want := range [][2]int{{0, 4}, {4, 8}, {8, 10}, {10, 10}} {
 		if first, end := c.WaveRange(int32(wave)); [2]int{first, end} != want {
 			t.Errorf("wave %d: wanted %v, got %d to %d", wave, want, first, end)

@@ -40,8 +40,8 @@ type Choice struct {
 	// Expert is the rank instead if the plan is made from a mask.
 	Expert     uint16
 	Rank, Node uint16
-	// Slot is the choice's column in the caller's ids.
-	Slot uint16
+	// Column is the choice's column in the caller's ids.
+	Column uint16
 	// Returns counts the rows that the token gets back on the node.
 	Returns uint16
 	Marks   uint16
@@ -61,8 +61,8 @@ type Head struct {
 	Fault Fault
 	// Dispatched is set once a dispatch has filled the arrivals.
 	Dispatched int32
-	// Roster is the number of the roster under which it was routed.
-	Roster uint32
+	// ActiveMask is the number of the active mask under which it was routed.
+	ActiveMask uint32
 }
 
 // The columns of an arrival. One per choice follows, unless the plan is made
@@ -105,11 +105,11 @@ type Plan struct {
 	Scratch mem.Ptr[int32]  // for each block that routes, Buckets+1 words
 
 	// The tally writes these, from the counts of all ranks.
-	Bases       mem.Ptr[int32] // by source, and one more: the arrivals before it
-	LaneBases   mem.Ptr[int32] // by lane, and one more: the relayed tokens before it
-	ExpertBases mem.Ptr[int32] // by source, then local expert: the expert's rows before it
-	Starts      mem.Ptr[int32] // by local expert: its first row
-	Totals      mem.Ptr[int32] // by expert: its rows
+	Bases        mem.Ptr[int32] // by source, and one more: the arrivals before it
+	ChannelBases mem.Ptr[int32] // by relay channel, and one more: the relayed tokens before it
+	ExpertBases  mem.Ptr[int32] // by source, then local expert: the expert's rows before it
+	Starts       mem.Ptr[int32] // by local expert: its first row
+	Totals       mem.Ptr[int32] // by expert: its rows
 	// Mine has, by expert and then by rank, the row of the owner's output at
 	// which this rank's tokens begin.
 	Mine mem.Ptr[int32]
@@ -127,13 +127,13 @@ type Plan struct {
 const RouteBlocks = 32
 
 // RankBucket returns the bucket that counts the tokens for a rank.
-func (t *Terms) RankBucket(rank int) int { return int(t.Experts) + rank }
+func (t *Signature) RankBucket(rank int) int { return int(t.Experts) + rank }
 
 // NodeBucket returns the bucket that counts the tokens for a node.
-func (t *Terms) NodeBucket(g *Group, node int) int { return t.RankBucket(int(g.Ranks)) + node }
+func (t *Signature) NodeBucket(g *Group, node int) int { return t.RankBucket(int(g.Ranks)) + node }
 
 // ReturnBucket returns the bucket that counts the rows that a node collects.
-func (t *Terms) ReturnBucket(g *Group, node int) int { return t.NodeBucket(g, int(g.Nodes)) + node }
+func (t *Signature) ReturnBucket(g *Group, node int) int { return t.NodeBucket(g, int(g.Nodes)) + node }
 
 // ReturnIndex returns the index of a choice's row among those that its token
 // gets back on the choice's node.

@@ -22,7 +22,7 @@ type Stamp struct {
 	BeginNs, EndNs int64
 	Wave           int32
 	Kind           Kind
-	// Experts is as in the call's terms.
+	// Experts is as in the call's signature.
 	Experts uint16
 	// Awaited is the rank that a wait saw missing last, or -1.
 	Awaited int16
@@ -31,7 +31,7 @@ type Stamp struct {
 
 // Label says whose rows a dispatch has counted.
 type Label struct {
-	// Layer is the one that the caller has named plus one, or 0. Placer is as in the terms.
+	// Layer is the one that the caller has named plus one, or 0. Placer is as in the signature.
 	Layer, Placer uint16
 }
 
@@ -76,4 +76,4 @@ func (r *Recorder) Load(n Round) []int32 {
 }
 
 // TokenBytes returns the size of a token's row and scales as they travel.
-func (t *Terms) TokenBytes() int64 { return int64(t.RowBytes) + 4*int64(t.ScaleWords) }
+func (t *Signature) TokenBytes() int64 { return int64(t.RowBytes) + 4*int64(t.ScaleWords) }

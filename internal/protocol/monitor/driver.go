@@ -28,14 +28,14 @@ type Gossip interface {
 	// PublishTrouble reports whether it is higher than any known here.
 	PublishTrouble(t Trouble) bool
 
-	// Verdict returns the first to have arrived, or nil.
-	Verdict() *diagnosis.Verdict
-	PublishVerdict(v *diagnosis.Verdict)
+	// Diagnosis returns the first to have arrived, or nil.
+	Diagnosis() *diagnosis.Diagnosis
+	PublishDiagnosis(v *diagnosis.Diagnosis)
 
 	// MaskReason returns why a rank is masked, or nil unless its Peer says that it is.
-	MaskReason(rank int) *diagnosis.Verdict
+	MaskReason(rank int) *diagnosis.Diagnosis
 	// PublishMask reports whether the rank was not yet known to be masked.
-	PublishMask(rank int, reason *diagnosis.Verdict) bool
+	PublishMask(rank int, reason *diagnosis.Diagnosis) bool
 
 	// PublishReadiness raises this rank's Readiness.
 	PublishReadiness(r Readiness)
@@ -43,13 +43,13 @@ type Gossip interface {
 
 // Host is the rest of the monitor's own rank. No method blocks, or calls the Machine.
 type Host interface {
-	// Describe adds what the board does not show to a status: the Call and the Network.
+	// Describe adds what the control block does not show to a status: the Call and the Network.
 	Describe(t *diagnosis.Testimony)
 	// Fail ends the rank's waits, with the error that a verdict gives. It is called once.
-	Fail(v *diagnosis.Verdict)
+	Fail(v *diagnosis.Diagnosis)
 	// WarnOfDelay and WarnOfLoss log a verdict that breaks nothing.
-	WarnOfDelay(v *diagnosis.Verdict)
-	WarnOfLoss(v *diagnosis.Verdict)
+	WarnOfDelay(v *diagnosis.Diagnosis)
+	WarnOfLoss(v *diagnosis.Diagnosis)
 
 	// The rest is only for a group that shrinks.
 

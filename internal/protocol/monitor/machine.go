@@ -22,7 +22,7 @@ import (
 const (
 	// A wait is worth a warning after a quarter of the timeout, or longestWarnTime.
 	longestWarnTime = 5 * time.Second
-	// A device's stores wake nobody, so the monitor looks at the board four times
+	// A device's stores wake nobody, so the monitor looks at the control block four times
 	// before a warning is due, but with these bounds on the time between looks.
 	shortestTick = 100 * time.Millisecond
 	longestTick  = time.Second
@@ -63,7 +63,7 @@ type Machine struct {
 	// been told of that or of a cancelled wait.
 	device string
 	quit   bool
-	// departures are yet to be shown on the board, and death is set if a rank has died.
+	// departures are yet to be shown on the control block, and death is set if a rank has died.
 	departures []departure
 	death      bool
 	// troubled is when this rank learned that some rank will send nothing more, and
@@ -154,7 +154,7 @@ func (m *Machine) showDepartures() time.Duration {
 			d.due = m.now + d.grace
 		}
 		if d.due <= m.now {
-			m.board().Gone.Add(d.rank)
+			m.control().Gone.Add(d.rank)
 		} else {
 			next = min(next, d.due-m.now)
 		}
@@ -166,7 +166,7 @@ func (m *Machine) showDepartures() time.Duration {
 func (m *Machine) watch() time.Duration {
 	latest := m.gossip.LatestPoll()
 	if !m.failed {
-		if v := m.gossip.Verdict(); v != nil {
+		if v := m.gossip.Diagnosis(); v != nil {
 			m.fail(v)
 		}
 	}
@@ -194,7 +194,7 @@ func (m *Machine) watch() time.Duration {
 	return min(max(m.warnTime()/4, shortestTick), longestTick)
 }
 
-func (m *Machine) fail(v *diagnosis.Verdict) {
+func (m *Machine) fail(v *diagnosis.Diagnosis) {
 	m.failed = true
 	m.host.Fail(v)
 }

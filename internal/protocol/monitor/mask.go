@@ -27,7 +27,7 @@ func (m *Machine) masked(rank int) bool { return m.Shrink && m.host.Masked(rank)
 // followMasks applies those of all ranks, and reports whether more is likely to happen soon.
 func (m *Machine) followMasks() (unsettled bool) {
 	// The device may be the first to learn that a rank of the node has masked this one.
-	if atomic.LoadUint32(&m.board().Roster.Alone) != 0 && !m.masked(m.rank) {
+	if atomic.LoadUint32(&m.control().ActiveMask.Alone) != 0 && !m.masked(m.rank) {
 		m.host.Mask(m.rank)
 	}
 	var highest Readiness
@@ -47,7 +47,7 @@ func (m *Machine) followMasks() (unsettled bool) {
 }
 
 // publishMask tells all ranks of a verdict that masks some.
-func (m *Machine) publishMask(v *diagnosis.Verdict, ranks ...int) {
+func (m *Machine) publishMask(v *diagnosis.Diagnosis, ranks ...int) {
 	news := false
 	for _, rank := range ranks {
 		news = m.gossip.PublishMask(rank, v) || news
@@ -78,11 +78,11 @@ func (m *Machine) neededAndGone(wait diagnosis.Wait, state PeerState) (ranks []i
 func (m *Machine) maskClosed(wait diagnosis.Wait) {
 	for rank := range m.size {
 		if m.masked(rank) && !m.gossip.Peer(rank).Masked {
-			m.publishMask(&diagnosis.Verdict{Cause: diagnosis.CauseMasked, Ranks: []int{rank}, Step: wait.Step}, rank)
+			m.publishMask(&diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{rank}, Step: wait.Step}, rank)
 		}
 	}
 	for _, rank := range m.neededAndGone(wait, Closed) {
-		m.publishMask(&diagnosis.Verdict{Cause: diagnosis.CauseClosed, Ranks: []int{rank}, Step: wait.Step}, rank)
+		m.publishMask(&diagnosis.Diagnosis{Cause: diagnosis.CauseClosed, Ranks: []int{rank}, Step: wait.Step}, rank)
 	}
 }
 
@@ -105,10 +105,10 @@ func (m *Machine) needsMask(wait diagnosis.Wait) bool {
 // maskDead is the coordinator's, and needs no deadline to have passed. Without a quorum
 // the dead count as cut off, and the waits go on until their deadline.
 func (m *Machine) maskDead(r *result) {
-	v := &diagnosis.Verdict{Cause: diagnosis.CauseDead, Ranks: r.dead, Step: r.verdict.Step, Timeout: r.verdict.Timeout}
+	v := &diagnosis.Diagnosis{Cause: diagnosis.CauseDead, Ranks: r.dead, Step: r.verdict.Step, Timeout: r.verdict.Timeout}
 	m.maskWithQuorum(r.poll, v, v.Ranks, func() {
 		if r.final {
-			m.gossip.PublishVerdict(v)
+			m.gossip.PublishDiagnosis(v)
 			return
 		}
 		v.Cause = diagnosis.CauseFrozen
@@ -131,21 +131,21 @@ func (m *Machine) maskCulprits(r *result) {
 				break
 			}
 		}
-		m.gossip.PublishVerdict(v)
+		m.gossip.PublishDiagnosis(v)
 	case m.maskedAt != 0 && m.now-m.maskedAt < catchUpTime:
 		m.gossip.PublishFinding(Finding{Poll: r.poll})
 	case v.Cause == diagnosis.CauseMismatch:
-		m.gossip.PublishVerdict(v)
+		m.gossip.PublishDiagnosis(v)
 	case v.Cause == diagnosis.CauseLink:
-		m.maskWithQuorum(r.poll, v, v.Ranks[:1], func() { m.gossip.PublishVerdict(v) })
+		m.maskWithQuorum(r.poll, v, v.Ranks[:1], func() { m.gossip.PublishDiagnosis(v) })
 	default:
-		m.maskWithQuorum(r.poll, v, v.Ranks, func() { m.gossip.PublishVerdict(v) })
+		m.maskWithQuorum(r.poll, v, v.Ranks, func() { m.gossip.PublishDiagnosis(v) })
 	}
 }
 
 // maskWithQuorum masks the culprits and ends a poll, if the ranks that have answered it
 // may go on without them.
-func (m *Machine) maskWithQuorum(poll uint64, v *diagnosis.Verdict, culprits []int, otherwise func()) {
+func (m *Machine) maskWithQuorum(poll uint64, v *diagnosis.Diagnosis, culprits []int, otherwise func()) {
 	var side, leaving []int
 	for rank := range m.size {
 		switch p := m.gossip.Peer(rank); {
@@ -172,7 +172,7 @@ func (m *Machine) maskWithQuorum(poll uint64, v *diagnosis.Verdict, culprits []i
 
 // maskSelf is for a rank whose caller has given up, or whose device has failed.
 func (m *Machine) maskSelf(wait diagnosis.Wait) {
-	v := diagnosis.Verdict{Cause: diagnosis.CauseCancelled, Ranks: []int{m.rank}, Step: wait.Step}
+	v := diagnosis.Diagnosis{Cause: diagnosis.CauseCancelled, Ranks: []int{m.rank}, Step: wait.Step}
 	if m.device != "" {
 		v.Cause, v.Detail = diagnosis.CauseDevice, m.device
 	}
@@ -184,7 +184,7 @@ func (m *Machine) maskSelf(wait diagnosis.Wait) {
 func (m *Machine) watchAlone() {
 	for _, rank := range m.Tables.Members.Slice(int(m.Tables.NodeSize)) {
 		if p := m.gossip.Peer(int(rank)); p.Masked || p.gone() || m.masked(int(rank)) {
-			m.board().Out.Add(int(rank))
+			m.control().Out.Add(int(rank))
 		}
 	}
 	wait, ok := LatestWait(m.Tables)
@@ -193,7 +193,7 @@ func (m *Machine) watchAlone() {
 		return
 	}
 	// Only its own caller may know of the mask.
-	v := diagnosis.Verdict{Cause: diagnosis.CauseMasked, Ranks: []int{m.rank}}
+	v := diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{m.rank}}
 	if reason := m.gossip.MaskReason(m.rank); reason != nil {
 		v = *reason
 	}

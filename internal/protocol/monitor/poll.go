@@ -42,7 +42,7 @@ type poll struct {
 	// checkingQuorum while a coordinator waits for its host.
 	candidate, checkingQuorum bool
 	// suspect is a verdict on a link, which a poll at the time recheckAt must confirm.
-	suspect   diagnosis.Verdict
+	suspect   diagnosis.Diagnosis
 	recheckAt time.Duration
 	// warnedOf holds when each rank was last named in a warning.
 	warnedOf map[int]time.Duration
@@ -51,7 +51,7 @@ type poll struct {
 
 type request struct {
 	fatal diagnosis.Cause
-	reply func(diagnosis.Verdict)
+	reply func(diagnosis.Diagnosis)
 	// served is set once a poll has been found or opened for it.
 	served bool
 }
@@ -59,11 +59,11 @@ type request struct {
 // Diagnose asks what holds the group up now. A later Step calls reply with this rank's
 // own verdict on a fresh poll, unless the group fails first. A verdict of the cause fatal
 // is made that of the whole group instead.
-func (m *Machine) Diagnose(fatal diagnosis.Cause, reply func(diagnosis.Verdict)) {
+func (m *Machine) Diagnose(fatal diagnosis.Cause, reply func(diagnosis.Diagnosis)) {
 	m.requests = append(m.requests, request{fatal: fatal, reply: reply})
 }
 
-func (m *Machine) reply(v diagnosis.Verdict) {
+func (m *Machine) reply(v diagnosis.Diagnosis) {
 	for _, r := range m.requests {
 		r.reply(v)
 	}
@@ -112,7 +112,7 @@ func (m *Machine) coordinate() {
 		return
 	}
 	if slices.ContainsFunc(m.requests, func(q request) bool { return q.fatal != "" && q.fatal == r.verdict.Cause }) {
-		m.gossip.PublishVerdict(&r.verdict)
+		m.gossip.PublishDiagnosis(&r.verdict)
 		return
 	}
 	if m.reply(r.verdict); m.candidate {
@@ -152,7 +152,7 @@ func (m *Machine) pollIsOver() bool {
 // result is what the answers to a poll come to.
 type result struct {
 	poll    uint64
-	verdict diagnosis.Verdict
+	verdict diagnosis.Diagnosis
 	// final is set if some wait is past hope or its deadline, and failed if one of those
 	// cannot be saved by a mask.
 	final, failed bool
@@ -162,9 +162,9 @@ type result struct {
 
 func (m *Machine) collect() *result {
 	r := &result{poll: m.answered}
-	e := diagnosis.Evidence{Topology: m.Topology, Witnesses: make([]diagnosis.Witness, m.size)}
-	for rank := range e.Witnesses {
-		w, p := &e.Witnesses[rank], m.peer(rank)
+	e := diagnosis.Evidence{Topology: m.Topology, Reports: make([]diagnosis.StatusReport, m.size)}
+	for rank := range e.Reports {
+		w, p := &e.Reports[rank], m.peer(rank)
 		s, ok := m.gossip.Status(rank)
 		switch w.Testimony = s.Testimony; {
 		case p.State == Lost:
@@ -198,14 +198,14 @@ func (m *Machine) conclude(r *result) {
 	case r.final && m.Shrink:
 		m.maskCulprits(r)
 	case r.final:
-		m.gossip.PublishVerdict(v)
+		m.gossip.PublishDiagnosis(v)
 	default:
 		m.report(r.poll, v)
 	}
 }
 
 // report ends a poll that breaks nothing, with a warning if some rank is newly late.
-func (m *Machine) report(poll uint64, v *diagnosis.Verdict) {
+func (m *Machine) report(poll uint64, v *diagnosis.Diagnosis) {
 	f := Finding{Poll: poll}
 	// The other causes end the round soon, and a request may come before its time.
 	switch v.Cause {

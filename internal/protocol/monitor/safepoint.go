@@ -123,8 +123,8 @@ func (m *Machine) maskLate(a Agreement, ready, late []int) {
 }
 
 // lateness is the verdict on ranks that are running, or may be, and have not come.
-func (m *Machine) lateness(ranks ...int) *diagnosis.Verdict {
-	v := &diagnosis.Verdict{Cause: diagnosis.CauseFrozen, Ranks: ranks, Timeout: m.Timeout}
+func (m *Machine) lateness(ranks ...int) *diagnosis.Diagnosis {
+	v := &diagnosis.Diagnosis{Cause: diagnosis.CauseFrozen, Ranks: ranks, Timeout: m.Timeout}
 	if slices.ContainsFunc(ranks, func(rank int) bool { return m.gossip.Peer(rank).State != Silent }) {
 		v.Cause = diagnosis.CauseAbsent
 	}

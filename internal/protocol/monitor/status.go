@@ -12,7 +12,7 @@ import (
 // The functions here read host memory only, and take no lock, so they work while a call
 // waits and whatever state the device is in.
 
-func (m *Machine) board() *layout.Board { return m.Tables.Board.At(0) }
+func (m *Machine) control() *layout.ControlBlock { return m.Tables.ControlBlock.At(0) }
 
 // status returns what this rank has sent, has received and is waiting for.
 func (m *Machine) status() Status {
@@ -36,17 +36,17 @@ func (m *Machine) status() Status {
 }
 
 // LatestWait returns a rank's wait that failed, or else the latest that was long. Its
-// Missing points into the board.
+// Missing points into the control block.
 func LatestWait(tables *layout.Group) (_ diagnosis.Wait, ok bool) {
-	board := tables.Board.At(0)
-	words, stall := (tables.Ranks+31)/32, &board.Stall
+	control := tables.ControlBlock.At(0)
+	words, stall := (tables.Ranks+31)/32, &control.Stall
 	waiting := atomic.LoadUint32(&stall.Waiting) != 0
-	if r := &board.Failure; atomic.LoadUint32(&board.Failed) != 0 {
+	if r := &control.Failure; atomic.LoadUint32(&control.Failed) != 0 {
 		wait := diagnosis.Wait{Step: diagnosis.Step{Round: r.Round, Kind: r.Kind, Scope: r.Scope}, State: diagnosis.Expired, Missing: r.Missing[:words]}
-		switch r.Verdict {
-		case layout.VerdictAborted:
+		switch r.Result {
+		case layout.WaitAborted:
 			wait.State = diagnosis.Cancelled
-		case layout.VerdictGone:
+		case layout.WaitGone:
 			wait.State = diagnosis.Hopeless
 		}
 		return wait, true
@@ -61,14 +61,14 @@ func LatestWait(tables *layout.Group) (_ diagnosis.Wait, ok bool) {
 // unsent returns the first round that the proxy may not send yet, and the ranks of the
 // node that keep it back, if this rank has come to it.
 func (m *Machine) unsent() (layout.Round, diagnosis.Set) {
-	board, next, rung := m.board(), m.First, false
+	control, next, rung := m.control(), m.First, false
 	for slot := range layout.Slots {
-		if r, ok := roundOf(&board.Bells[slot], slot); ok && (!rung || int32(r-next) >= 0) {
+		if r, ok := roundOf(&control.Doorbells[slot], slot); ok && (!rung || int32(r-next) >= 0) {
 			next, rung = r+1, true
 		}
 	}
 	for r := next - 2; r != next; r++ {
-		if m.begun(r) && board.AfterNode[r.Slot()] != 0 {
+		if m.begun(r) && control.AfterNode[r.Slot()] != 0 {
 			if held := m.missingOnNode(r); held != nil {
 				return r, held
 			}
@@ -86,7 +86,7 @@ func (m *Machine) debts(unsent layout.Round) (debts []diagnosis.Debt) {
 	for i, link := range m.Tables.Links.Slice(int(m.Tables.LinkCount)) {
 		// No rank sends a round before it has finished the last but one.
 		for r := unsent - 2; r != unsent; r++ {
-			if m.begun(r) && m.expected(int(link.Rank)) && !reached(m.Tables.LinkMail.Add(i*layout.Slots), r) {
+			if m.begun(r) && m.expected(int(link.Rank)) && !reached(m.Tables.LinkMailbox.Add(i*layout.Slots), r) {
 				debts = append(debts, diagnosis.Debt{Rank: int(link.Rank), Round: r})
 				break
 			}
@@ -98,13 +98,13 @@ func (m *Machine) debts(unsent layout.Round) (debts []diagnosis.Debt) {
 // begun reports whether this rank has rung its doorbell for a round that is at most two
 // behind its latest. For those before the epoch's first round it has not.
 func (m *Machine) begun(r layout.Round) bool {
-	return atomic.LoadUint32(&m.board().Bells[r.Slot()]) != 0
+	return atomic.LoadUint32(&m.control().Doorbells[r.Slot()]) != 0
 }
 
 // missingOnNode returns the ranks of this node whose headers for a round are missing.
 func (m *Machine) missingOnNode(r layout.Round) (ranks diagnosis.Set) {
 	for _, member := range m.Tables.Members.Slice(int(m.Tables.NodeSize)) {
-		if m.expected(int(member)) && !reached(m.Tables.Peers.At(int(member)).Mail, r) {
+		if m.expected(int(member)) && !reached(m.Tables.Peers.At(int(member)).Mailbox, r) {
 			ranks.Add(int(member))
 		}
 	}
@@ -112,7 +112,7 @@ func (m *Machine) missingOnNode(r layout.Round) (ranks diagnosis.Set) {
 }
 
 // expected reports whether a rank's headers are still waited for.
-func (m *Machine) expected(rank int) bool { return !m.board().Roster.Unheard.Has(rank) }
+func (m *Machine) expected(rank int) bool { return !m.control().ActiveMask.Excluded.Has(rank) }
 
 // roundOf returns the round whose tag is in a slot's word, unless that is fresh.
 func roundOf(word *uint32, slot int) (_ layout.Round, ok bool) {
@@ -121,7 +121,7 @@ func roundOf(word *uint32, slot int) (_ layout.Round, ok bool) {
 }
 
 // reached reports whether a sender's mailboxes, by slot, show a round or a later one.
-func reached(mail mem.Ptr[layout.Mail], r layout.Round) bool {
-	shown, ok := roundOf(&mail.At(r.Slot()).Tag, r.Slot())
+func reached(mailbox mem.Ptr[layout.Mailbox], r layout.Round) bool {
+	shown, ok := roundOf(&mailbox.At(r.Slot()).Tag, r.Slot())
 	return ok && int32(shown-r) >= 0
 }

@@ -39,7 +39,7 @@ func TestCheck(t *testing.T) {
 	}
 }
 
-func TestTermsIgnoreWhatChangesNothing(t *testing.T) {
+func TestSignatureIgnoreWhatChangesNothing(t *testing.T) {
 	for _, pair := range [][2]Shape{
 		{{Tokens: 1, MaxRows: 9}, {Tokens: 2}},
 		{{Align: 0}, {Align: 1}},
@@ -47,7 +47,7 @@ func TestTermsIgnoreWhatChangesNothing(t *testing.T) {
 		{{ByExpert: true}, {ByExpert: true, Tree: Tree{ByLastChoice: true}}},
 		{{Masked: true}, {Masked: true, TopK: 3}},
 	} {
-		if a, b := pair[0].Terms(4), pair[1].Terms(4); a != b {
+		if a, b := pair[0].Signature(4), pair[1].Signature(4); a != b {
 			t.Errorf("%+v and %+v would be different calls", pair[0], pair[1])
 		}
 	}
@@ -76,9 +76,9 @@ func routeAll(pins *runtime.Pinner, s Shape, ids [][]int64) ([]layout.Group, []l
 		s.Tokens = len(ids[rank]) / s.TopK
 		_, bytes := s.Tables(g, 0)
 		c.Plan, _ = s.Tables(g, mem.Addr(pinned(pins, slices.Repeat([]int64{-1}, int(bytes/8)))))
-		*c.Terms(), c.IDs = s.Terms(ranks), pinned(pins, ids[rank])
-		router.Route(g, c, &layout.Roster{})
-		members[rank], peers[rank] = g.Rank, layout.Peer{Slots: mem.Addr(c.Plan.Counts), Local: g.Rank, Via: g.Rank, Lane: -1}
+		*c.Signature(), c.IDs = s.Signature(ranks), pinned(pins, ids[rank])
+		router.Route(g, c, &layout.ActiveMask{})
+		members[rank], peers[rank] = g.Rank, layout.Peer{Slots: mem.Addr(c.Plan.Counts), Local: g.Rank, Via: g.Rank, Channel: -1}
 	}
 	return groups, calls
 }
@@ -100,7 +100,7 @@ func TestHomesKnowTheirRows(t *testing.T) {
 		groups, calls := routeAll(&pins, s, l.IDs)
 		for rank := range l.Ranks {
 			g, c, want := &groups[rank], &calls[rank], l.Place(rank)
-			got, roomy := Tally(g, c, 0, &layout.Roster{}), s
+			got, roomy := ComputeOffsets(g, c, 0, &layout.ActiveMask{}), s
 			roomy.Capacity = true
 			tables, _ := roomy.Tables(g, 0)
 			worst := roomy.Worst(g, &tables)
@@ -119,13 +119,13 @@ func TestHomesKnowTheirRows(t *testing.T) {
 }
 
 func rowAtHome(c *layout.Call, rank int, row reference.Row) int {
-	topK := int(c.Terms().TopK)
+	topK := int(c.Signature().TopK)
 	for _, choice := range c.Plan.Choices.Add(row.Token * topK).Slice(topK) {
-		if int(choice.Slot) == row.Choice {
+		if int(choice.Column) == row.Choice {
 			return int(*c.Plan.Mine.At(int(choice.Expert))) + int(choice.Row)
 		}
 		if row.Choice < 0 && choice.Place&layout.PlaceFirst != 0 && int(choice.Rank) == rank {
-			return int(*c.Plan.Mine.At(c.Terms().RankBucket(rank))) + int(choice.Place&layout.PlaceOrdinal)
+			return int(*c.Plan.Mine.At(c.Signature().RankBucket(rank))) + int(choice.Place&layout.PlaceOrdinal)
 		}
 	}
 	return -1
@@ -142,7 +142,7 @@ func TestChoicesLieInTheOrderOfTheSum(t *testing.T) {
 		_, calls := routeAll(&pins, Shape{TopK: 5, Experts: 6, ByExpert: true, Tree: tree}, [][]int64{{5, -1, 1, 2, 0}, nil, nil})
 		var got []uint16
 		for _, choice := range calls[0].Plan.Choices.Slice(5) {
-			got = append(got, choice.Slot)
+			got = append(got, choice.Column)
 		}
 		if !slices.Equal(got, want) {
 			t.Errorf("%+v: wanted the slots %v, got %v", tree, want, got)
@@ -166,7 +166,7 @@ func TestFaults(t *testing.T) {
 	} {
 		s := Shape{TopK: 2, Experts: 2, ByExpert: true, Capacity: true, Cap: 2, ExpertStride: test.stride, MaxRows: test.room}
 		groups, calls := routeAll(&pins, s, [][]int64{test.ids})
-		Tally(&groups[0], &calls[0], 0, &layout.Roster{})
+		ComputeOffsets(&groups[0], &calls[0], 0, &layout.ActiveMask{})
 		if got := calls[0].Plan.Head.At(0).Fault; got != test.want {
 			t.Errorf("%v: wanted %+v, got %+v", test.ids, test.want, got)
 		}
@@ -180,7 +180,7 @@ func TestATotalBeyond32BitsOverflows(t *testing.T) {
 	for rank := range calls {
 		*calls[rank].Plan.Counts.At(0) = 1 << 30
 	}
-	Tally(&groups[0], &calls[0], 0, &layout.Roster{})
+	ComputeOffsets(&groups[0], &calls[0], 0, &layout.ActiveMask{})
 	want := layout.Fault{Code: layout.FaultOverflow, Where: layout.MaxRows, Value: layout.MaxRows + 1}
 	if got := calls[0].Plan.Head.At(0).Fault; got != want {
 		t.Errorf("wanted %+v, got %+v", want, got)

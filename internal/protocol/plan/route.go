@@ -24,35 +24,35 @@ const keyBits = 10
 
 // Route fills the head, choices, counts and packed lists of the call's plan
 // from its ids or mask. A bad id goes nowhere, and the first becomes the
-// plan's fault. Nor does a choice on a rank that the roster cannot reach, or that a
+// plan's fault. Nor does a choice on a rank that the active mask cannot reach, or that a
 // mask beside the ids leaves out.
-func (r *Router) Route(g *layout.Group, c *layout.Call, roster *layout.Roster) {
-	terms, p := c.Terms(), &c.Plan
+func (r *Router) Route(g *layout.Group, c *layout.Call, active *layout.ActiveMask) {
+	signature, p := c.Signature(), &c.Plan
 	head := p.Head.At(0)
-	*head = layout.Head{Roster: roster.Number}
+	*head = layout.Head{ActiveMask: active.Number}
 	counts := p.Counts.Slice(int(p.Buckets))
 	clear(counts)
 	for token := range int(p.Tokens) {
-		choices := p.Choices.Add(token * int(terms.TopK)).Slice(int(terms.TopK))
-		r.choose(g, c, roster, token, choices)
-		r.order(terms)
+		choices := p.Choices.Add(token * int(signature.TopK)).Slice(int(signature.TopK))
+		r.choose(g, c, active, token, choices)
+		r.order(signature)
 		for i := range r.chosen {
-			turn, choice := r.place(g, terms, &r.chosen[i])
+			turn, choice := r.place(g, signature, &r.chosen[i])
 			choices[turn] = choice
 		}
 		number(g, c, token, choices[:len(r.chosen)], counts)
 	}
 	if c.MaskCounts != 0 {
-		copy(counts, c.MaskCounts.Slice(int(terms.Experts)))
+		copy(counts, c.MaskCounts.Slice(int(signature.Experts)))
 	}
-	if c.Mask != 0 && !terms.Has(layout.Masked) && head.Fault.Code == layout.FaultNone {
+	if c.Mask != 0 && !signature.Has(layout.Masked) && head.Fault.Code == layout.FaultNone {
 		head.Fault = strayToken(g, c)
 	}
-	if terms.ExpertStride == 0 || head.Fault.Code != layout.FaultNone {
+	if signature.ExpertStride == 0 || head.Fault.Code != layout.FaultNone {
 		return
 	}
-	for expert, count := range counts[:terms.Experts] {
-		if count > terms.Cap {
+	for expert, count := range counts[:signature.Experts] {
+		if count > signature.Cap {
 			head.Fault = layout.Fault{Code: layout.FaultCrowded, Where: int32(expert), Value: int64(count)}
 			return
 		}
@@ -61,7 +61,7 @@ func (r *Router) Route(g *layout.Group, c *layout.Call, roster *layout.Roster) {
 
 // strayToken finds the first token that its mask sends to a rank with none of its experts.
 func strayToken(g *layout.Group, c *layout.Call) layout.Fault {
-	ranks, topK, experts := int(g.Ranks), int(c.Terms().TopK), int(c.Terms().Experts)
+	ranks, topK, experts := int(g.Ranks), int(c.Signature().TopK), int(c.Signature().Experts)
 	for token := range int(c.Plan.Tokens) {
 		ids := c.IDs.Add(token * topK).Slice(topK)
 		for rank, sent := range c.Mask.Add(token * ranks).Slice(ranks) {
@@ -80,10 +80,10 @@ func strayToken(g *layout.Group, c *layout.Call) layout.Fault {
 // ChangedID compares the ids that a combine is given with those of its plan, which
 // must be sound. The fault names the first that has changed to anything but -1.
 func ChangedID(c *layout.Call) (fault layout.Fault) {
-	topK := int(c.Terms().TopK)
+	topK := int(c.Signature().TopK)
 	for first := 0; first < int(c.Plan.Tokens)*topK && fault.Code == layout.FaultNone; first += topK {
 		for _, choice := range c.Plan.Choices.Add(first).Slice(topK) {
-			index := first + int(choice.Slot)
+			index := first + int(choice.Column)
 			id := *c.IDs.At(index)
 			if id != -1 && id != int64(int16(choice.ID)) && (fault.Code == layout.FaultNone || index < int(fault.Where)) {
 				fault = layout.Fault{Code: layout.FaultChangedID, Where: int32(index), Value: id}
@@ -95,27 +95,27 @@ func ChangedID(c *layout.Call) (fault layout.Fault) {
 
 // choose collects a token's choices that go somewhere, and writes the others
 // to the end of choices, the first of them last.
-func (r *Router) choose(g *layout.Group, c *layout.Call, roster *layout.Roster, token int, choices []layout.Choice) {
-	terms := c.Terms()
+func (r *Router) choose(g *layout.Group, c *layout.Call, active *layout.ActiveMask, token int, choices []layout.Choice) {
+	signature := c.Signature()
 	r.chosen = r.chosen[:0]
 	for slot := range choices {
 		index, expert, rank, given := token*len(choices)+slot, -1, slot, uint16(layout.NoExpert)
-		if terms.Has(layout.Masked) {
+		if signature.Has(layout.Masked) {
 			if *c.Mask.At(index) != 0 {
 				expert = slot
 			}
-		} else if id := *c.IDs.At(index); id >= 0 && id < int64(terms.Experts) {
+		} else if id := *c.IDs.At(index); id >= 0 && id < int64(signature.Experts) {
 			expert, given = int(id), uint16(id)
-			rank = layout.OwnerOf(expert, int(g.Ranks), int(terms.Experts))
+			rank = layout.OwnerOf(expert, int(g.Ranks), int(signature.Experts))
 			if c.Mask != 0 && *c.Mask.At(token*int(g.Ranks) + rank) == 0 {
 				expert = -1
 			}
 		} else if fault := &c.Plan.Head.At(0).Fault; id != -1 && fault.Code == layout.FaultNone {
 			*fault = layout.Fault{Code: layout.FaultBadID, Where: int32(index), Value: id}
 		}
-		if expert < 0 || roster.Shorthanded != 0 && roster.Unreached.Has(rank) {
+		if expert < 0 || active.Degraded != 0 && active.Unroutable.Has(rank) {
 			skipped := slot - len(r.chosen)
-			choices[len(choices)-1-skipped] = layout.Choice{ID: given, Expert: layout.NoExpert, Slot: uint16(slot)}
+			choices[len(choices)-1-skipped] = layout.Choice{ID: given, Expert: layout.NoExpert, Column: uint16(slot)}
 			continue
 		}
 		r.chosen = append(r.chosen, chosen{
@@ -125,7 +125,7 @@ func (r *Router) choose(g *layout.Group, c *layout.Call, roster *layout.Roster, 
 }
 
 // order gives each chosen expert its key in the plan's tree.
-func (r *Router) order(terms *layout.Terms) {
+func (r *Router) order(signature *layout.Signature) {
 	for i := range r.chosen {
 		me := &r.chosen[i]
 		firstOfRank, lastOfRank, lastOfNode := me.slot, me.slot, me.slot
@@ -139,14 +139,14 @@ func (r *Router) order(terms *layout.Terms) {
 		}
 		me.firstOfRank, me.lastOfRank = firstOfRank == me.slot, lastOfRank == me.slot
 		node, rank := me.node, me.rank
-		if terms.Has(layout.ByLastChoice) {
+		if signature.Has(layout.ByLastChoice) {
 			node, rank = lastOfNode, lastOfRank
 		}
 		me.key = uint32(me.slot)
-		if terms.Has(layout.SumRanks) {
+		if signature.Has(layout.SumRanks) {
 			me.key |= uint32(rank) << keyBits
 		}
-		if terms.Has(layout.SumNodes) {
+		if signature.Has(layout.SumNodes) {
 			me.key |= uint32(node) << (2 * keyBits)
 		}
 	}
@@ -154,9 +154,9 @@ func (r *Router) order(terms *layout.Terms) {
 
 // place returns a chosen expert's turn in the sum, and all of its choice that
 // does not depend on other tokens.
-func (r *Router) place(g *layout.Group, terms *layout.Terms, me *chosen) (int, layout.Choice) {
+func (r *Router) place(g *layout.Group, signature *layout.Signature, me *chosen) (int, layout.Choice) {
 	choice := layout.Choice{
-		ID: me.id, Expert: me.expert, Rank: me.rank, Node: me.node, Slot: me.slot,
+		ID: me.id, Expert: me.expert, Rank: me.rank, Node: me.node, Column: me.slot,
 		Marks: layout.MarkFirstOfNode | layout.MarkLastRank,
 	}
 	if me.firstOfRank {
@@ -165,7 +165,7 @@ func (r *Router) place(g *layout.Group, terms *layout.Terms, me *chosen) (int, l
 	if me.lastOfRank {
 		choice.Marks |= layout.MarkLastOfRank
 	}
-	sumRanks, turn := terms.Has(layout.SumRanks), 0
+	sumRanks, turn := signature.Has(layout.SumRanks), 0
 	for _, other := range r.chosen {
 		if other.key < me.key {
 			turn++
@@ -200,13 +200,13 @@ func (r *Router) place(g *layout.Group, terms *layout.Terms, me *chosen) (int, l
 
 // number gives a token's choices their ordinals, and counts the token.
 func number(g *layout.Group, c *layout.Call, token int, choices []layout.Choice, counts []int32) {
-	terms := c.Terms()
+	signature := c.Signature()
 	for i := range choices {
 		choice := &choices[i]
-		choice.Place |= uint32(counts[terms.RankBucket(int(choice.Rank))])
-		choice.Packed = uint32(counts[terms.NodeBucket(g, int(choice.Node))])
-		choice.ReturnAt = uint32(counts[terms.ReturnBucket(g, int(choice.Node))])
-		if !terms.Has(layout.Masked) {
+		choice.Place |= uint32(counts[signature.RankBucket(int(choice.Rank))])
+		choice.Packed = uint32(counts[signature.NodeBucket(g, int(choice.Node))])
+		choice.ReturnAt = uint32(counts[signature.ReturnBucket(g, int(choice.Node))])
+		if !signature.Has(layout.Masked) {
 			choice.Row = uint32(counts[choice.Expert])
 			counts[choice.Expert]++
 		}
@@ -214,13 +214,13 @@ func number(g *layout.Group, c *layout.Call, token int, choices []layout.Choice,
 	for i := range choices {
 		choice := &choices[i]
 		if choice.Place&layout.PlaceFirst != 0 {
-			counts[terms.RankBucket(int(choice.Rank))]++
+			counts[signature.RankBucket(int(choice.Rank))]++
 		}
 		if choice.Marks&layout.MarkFirstOfNode == 0 {
 			continue
 		}
-		counts[terms.NodeBucket(g, int(choice.Node))]++
-		counts[terms.ReturnBucket(g, int(choice.Node))] += int32(choice.Returns)
+		counts[signature.NodeBucket(g, int(choice.Node))]++
+		counts[signature.ReturnBucket(g, int(choice.Node))] += int32(choice.Returns)
 		if g.Nodes > 1 {
 			*c.Plan.Packed.At(int(choice.Node)*int(c.Plan.Tokens) + int(choice.Packed)) = int32(token)
 		}

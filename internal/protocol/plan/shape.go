@@ -1,6 +1,6 @@
 // Package plan works out where each row belongs. It is pure: it reads and
 // writes the tables of a plan and nothing else. The GPU has a twin of Route and
-// of Tally, which fill the same tables with the same values.
+// of ComputeOffsets, which fill the same tables with the same values.
 package plan
 
 import (
@@ -12,7 +12,7 @@ import (
 )
 
 // Tree is the order and the rounding of a combine's sum. A token's sum starts
-// from zero and its biases, takes its terms in FP32, and is rounded to the rows' type.
+// from zero and its biases, takes its signature in FP32, and is rounded to the rows' type.
 //
 // The zero Tree adds the row of each choice in the order of the ids.
 type Tree struct {
@@ -50,7 +50,7 @@ type Shape struct {
 	MaxRows int
 	// Placer numbers the placement table whose seats stand for the experts, or is 0.
 	Placer int64
-	// Extras is only compared between ranks, and may change from call to call. See layout.Terms.
+	// Extras is only compared between ranks, and may change from call to call. See layout.Signature.
 	Extras uint8
 }
 
@@ -96,9 +96,9 @@ func (s *Shape) Check(ranks int) error {
 	return nil
 }
 
-// Terms returns the plan's part of a call's terms.
-func (s *Shape) Terms(ranks int) layout.Terms {
-	t := layout.Terms{
+// Signature returns the plan's part of a call's signature.
+func (s *Shape) Signature(ranks int) layout.Signature {
+	t := layout.Signature{
 		TopK: int32(s.TopK), Experts: int32(s.Experts), Cap: int32(s.Cap),
 		Align: int32(max(s.Align, 1)), ExpertStride: int32(s.ExpertStride), Placer: layout.Short(s.Placer), Extras: s.Extras,
 	}
@@ -140,7 +140,7 @@ func (s *Shape) Tables(g *layout.Group, at mem.Addr) (layout.Plan, int64) {
 	}
 	p.Scratch = mem.Take[int32](&a, min(layout.RouteBlocks, s.Tokens)*(buckets+1))
 	p.Bases = mem.Take[int32](&a, ranks+1)
-	p.LaneBases = mem.Take[int32](&a, int(g.LinkRoom)+1)
+	p.ChannelBases = mem.Take[int32](&a, int(g.LinkRoom)+1)
 	p.ExpertBases = mem.Take[int32](&a, ranks*local)
 	p.Starts = mem.Take[int32](&a, local)
 	p.Totals = mem.Take[int32](&a, s.Experts)

@@ -14,18 +14,18 @@ type Demand struct {
 	SumRanks bool
 }
 
-// calls returns the terms of the calls that take the most room: a dispatch with a
+// calls returns the signature of the calls that take the most room: a dispatch with a
 // scale for every 32 values, and a combine with and without relays that sum.
-func (d Demand) calls() [3]layout.Terms {
-	dispatch := layout.Terms{
+func (d Demand) calls() [3]layout.Signature {
+	dispatch := layout.Signature{
 		Kind: layout.KindDispatch, Flags: layout.ByExpert | layout.Weighted,
 		TopK: int32(d.TopK), Experts: int32(d.Experts), RowBytes: int32(2 * d.Hidden),
 	}
 	forwarded, relayed := dispatch, dispatch
 	dispatch.ScaleWords = int32(d.Hidden / 32)
-	forwarded.Kind, forwarded.Flags = layout.KindCombine, layout.Sided|layout.Forward|layout.SumRanks.If(d.SumRanks)
-	relayed.Kind, relayed.Flags = layout.KindCombine, layout.Sided|layout.SumRanks
-	return [...]layout.Terms{dispatch, forwarded, relayed}
+	forwarded.Kind, forwarded.Flags = layout.KindCombine, layout.SumsWeights|layout.Forward|layout.SumRanks.If(d.SumRanks)
+	relayed.Kind, relayed.Flags = layout.KindCombine, layout.SumsWeights|layout.SumRanks
+	return [...]layout.Signature{dispatch, forwarded, relayed}
 }
 
 func (r Room) atLeast(other Room) Room { return Room{max(r.Slot, other.Slot), max(r.Wire, other.Wire)} }
@@ -33,8 +33,8 @@ func (r Room) atLeast(other Room) Room { return Room{max(r.Slot, other.Slot), ma
 // Need returns the room in which each call of a demand takes one wave, even after
 // the loss of a relay.
 func (t *Topology) Need(d Demand) (room Room) {
-	for _, terms := range d.calls() {
-		_, need := t.arrange(&terms, int64(d.Tokens), lanes{t.SpareLanes, true})
+	for _, signature := range d.calls() {
+		_, need := t.arrange(&signature, int64(d.Tokens), channels{t.SpareChannels, true})
 		room = room.atLeast(need)
 	}
 	return room
@@ -44,8 +44,8 @@ func (t *Topology) Need(d Demand) (room Room) {
 // is enough. The demand's own number of tokens does not matter.
 func (t *Topology) WaveTokens(d Demand, room Room) int64 {
 	tokens := int64(math.MaxInt32)
-	for _, terms := range d.calls() {
-		tokens = min(tokens, t.fit(&terms, room, lanes{t.SpareLanes, true}))
+	for _, signature := range d.calls() {
+		tokens = min(tokens, t.fit(&signature, room, channels{t.SpareChannels, true}))
 	}
 	return tokens
 }
@@ -69,8 +69,8 @@ func (t *Topology) Hint(d Demand) (bytes int64) {
 		limit = mostDecodeHint
 	}
 	for _, granule := range granules {
-		for _, hostMail := range [...]bool{false, true} {
-			b := Budget{Topology: t, Granule: granule, HostMail: hostMail}
+		for _, hostMailbox := range [...]bool{false, true} {
+			b := Budget{Topology: t, Granule: granule, HostMailbox: hostMailbox}
 			bytes = max(bytes, min(b.Enough(t.Need(d)), limit), b.Minimum())
 		}
 	}

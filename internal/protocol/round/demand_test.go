@@ -21,16 +21,16 @@ func expectOneWave(t rapid.TB, b Budget, heap int64, d Demand, staged bool) {
 		trees = append(trees, 0)
 	}
 	for _, tree := range trees {
-		for kind, flag := range map[layout.Kind]layout.Flags{layout.KindDispatch: layout.Weighted, layout.KindCombine: layout.Sided} {
+		for kind, flag := range map[layout.Kind]layout.Flags{layout.KindDispatch: layout.Weighted, layout.KindCombine: layout.SumsWeights} {
 			for _, split := range []bool{false, true} {
 				var c layout.Call
 				var out Schedule
-				*c.Terms() = layout.Terms{
+				*c.Signature() = layout.Signature{
 					Kind: kind, Flags: layout.ByExpert | tree | flag, TopK: int32(d.TopK), Experts: int32(d.Experts), RowBytes: int32(2 * d.Hidden),
 				}
 				err := s.Schedule(&c, Request{MostTokens: int64(d.Tokens), Split: split}, &out)
 				if err != nil || c.Waves != 1 || split != (out.Sent < len(out.Steps)) {
-					t.Fatalf("%+v with split %v takes %d waves in %d bytes, and sends %d of %d steps (%v)", *c.Terms(), split, c.Waves, heap, out.Sent, len(out.Steps), err)
+					t.Fatalf("%+v with split %v takes %d waves in %d bytes, and sends %d of %d steps (%v)", *c.Signature(), split, c.Waves, heap, out.Sent, len(out.Steps), err)
 				}
 			}
 		}
@@ -58,7 +58,7 @@ func TestHintsAtDeepSeeksShape(t *testing.T) {
 		for node := range sizes {
 			sizes[node] = 8
 		}
-		b := Budget{Topology: topologyOf(sizes...), Granule: 2 << 20, HostMail: nodes > 1}
+		b := Budget{Topology: topologyOf(sizes...), Granule: 2 << 20, HostMailbox: nodes > 1}
 		hint := b.Hint(d)
 		expectOneWave(t, b, hint, d, true)
 		if less, _ := b.Divide(hint * 9 / 10); b.WaveTokens(d, less.Room) >= int64(d.Tokens) {

@@ -12,10 +12,10 @@ import (
 // Control holds the addresses of a rank's control words in host memory. They stay
 // where they are through a recovery, so no other rank of the node sends to them.
 type Control struct {
-	Board    mem.Ptr[layout.Board]
-	LinkMail mem.Ptr[layout.Mail]
-	Waybills mem.Ptr[layout.Waybill]
-	Counts   mem.Ptr[int32]
+	ControlBlock    mem.Ptr[layout.ControlBlock]
+	LinkMailbox     mem.Ptr[layout.Mailbox]
+	SendDescriptors mem.Ptr[layout.SendDescriptor]
+	Counts          mem.Ptr[int32]
 }
 
 // Control returns the control words for the given address, and their size.
@@ -23,10 +23,10 @@ func (b Budget) Control(at mem.Addr) (Control, int64) {
 	t := b.Topology
 	a := mem.Arena{Base: at}
 	c := Control{
-		Board:    mem.Take[layout.Board](&a, 1),
-		LinkMail: mem.Take[layout.Mail](&a, t.LinkRoom*layout.Slots),
-		Waybills: mem.Take[layout.Waybill](&a, t.LinkRoom*layout.Slots),
-		Counts:   mem.Take[int32](&a, (layout.MaxExperts+t.Ranks()-1)/t.Ranks()),
+		ControlBlock:    mem.Take[layout.ControlBlock](&a, 1),
+		LinkMailbox:     mem.Take[layout.Mailbox](&a, t.LinkRoom*layout.Slots),
+		SendDescriptors: mem.Take[layout.SendDescriptor](&a, t.LinkRoom*layout.Slots),
+		Counts:          mem.Take[int32](&a, (layout.MaxExperts+t.Ranks()-1)/t.Ranks()),
 	}
 	return c, a.Used
 }
@@ -39,24 +39,24 @@ type Heap struct {
 	Room Room
 	// ControlBytes of host memory hold the control words.
 	ControlBytes int64
-	// The node's mail, by index in the node and then by slot, lies in MailBytes of
+	// The node's mailbox, by index in the node and then by slot, lies in MailboxBytes of
 	// host memory, or if that is 0 at the start of DeviceBytes of device memory.
 	// From SlotsAt, those hold the node's part of each slot.
-	MailBytes, DeviceBytes, SlotsAt int64
+	MailboxBytes, DeviceBytes, SlotsAt int64
 	// WireBytes hold the network's part of each slot.
 	WireBytes int64
 }
 
 // Bytes returns all that a rank allocates.
-func (h Heap) Bytes() int64 { return h.ControlBytes + h.MailBytes + h.DeviceBytes + h.WireBytes }
+func (h Heap) Bytes() int64 { return h.ControlBytes + h.MailboxBytes + h.DeviceBytes + h.WireBytes }
 
 // Budget divides budgets for one topology and one kind of device.
 type Budget struct {
 	*Topology
 	// Granule is the unit in which the device allocates.
 	Granule int64
-	// HostMail puts the mail of a node in host memory, where hosts can watch it.
-	HostMail bool
+	// HostMailbox puts the mailbox of a node in host memory, where hosts can watch it.
+	HostMailbox bool
 }
 
 // least returns the room for one token of every known model in any call, even
@@ -73,10 +73,10 @@ func (b Budget) least() Room {
 func (b Budget) holding(room Room) Heap {
 	_, control := b.Control(0)
 	h := Heap{ControlBytes: mem.Align(control, page)}
-	if mail := int64(b.MostMembers) * layout.Slots * mem.SizeOf[layout.Mail](); b.HostMail {
-		h.MailBytes = mem.Align(mail, page)
+	if mailbox := int64(b.MostMembers) * layout.Slots * mem.SizeOf[layout.Mailbox](); b.HostMailbox {
+		h.MailboxBytes = mem.Align(mailbox, page)
 	} else {
-		h.SlotsAt = mem.Align(mail, 4096)
+		h.SlotsAt = mem.Align(mailbox, 4096)
 	}
 	h.DeviceBytes = mem.Align(h.SlotsAt+layout.Slots*mem.Align(room.Slot, 1024), b.Granule)
 	h.WireBytes = mem.Align(layout.Slots*mem.Align(room.Wire, 1024), b.Granule)

@@ -26,7 +26,7 @@ func drawBudget(t *rapid.T) Budget {
 	nodeOf := topologyOf(rapid.SliceOfN(rapid.IntRange(1, 9), 1, 6).Draw(t, "sizes")...).Node
 	return Budget{
 		Topology: NewTopology(rapid.Permutation(nodeOf).Draw(t, "nodes")),
-		Granule:  rapid.SampledFrom([]int64{16 << 10, 2 << 20}).Draw(t, "granule"), HostMail: rapid.Bool().Draw(t, "host mail"),
+		Granule:  rapid.SampledFrom([]int64{16 << 10, 2 << 20}).Draw(t, "granule"), HostMailbox: rapid.Bool().Draw(t, "host mailbox"),
 	}
 }
 
@@ -37,8 +37,8 @@ func TestBothEndsOfALinkAgree(t *testing.T) {
 		if len(lost) > 0 {
 			top = top.Without(lost)
 		}
-		if len(lost) == 1 && top.MostLanes > top.SpareLanes {
-			t.Fatalf("the loss of one rank takes more than the spare lanes: %+v", top)
+		if len(lost) == 1 && top.MostChannels > top.SpareChannels {
+			t.Fatalf("the loss of one rank takes more than the spare relay channels: %+v", top)
 		}
 		left := map[int]bool{}
 		for rank, node := range top.Node {
@@ -46,24 +46,24 @@ func TestBothEndsOfALinkAgree(t *testing.T) {
 		}
 		maps.DeleteFunc(left, func(_ int, alive bool) bool { return !alive })
 		for rank, node := range top.Node {
-			var lanes, relays int
+			var channels, relays int
 			links := top.Links(rank)
 			if top.Lost(rank) && len(links) == 0 {
 				continue
 			}
 			for _, link := range links {
-				back := layout.Link{Rank: int32(rank), Node: int32(node), Lane: link.MyLane, MyLane: link.Lane}
+				back := layout.Link{Rank: int32(rank), Node: int32(node), Channel: link.MyChannel, MyChannel: link.Channel}
 				if !slices.Contains(top.Links(int(link.Rank)), back) {
 					t.Fatalf("rank %d has %+v, but the other end lacks %+v", rank, link, back)
 				}
-				if link.Lane >= 0 && (int(link.Lane) != lanes || top.Lanes(node)[link.Rank] != lanes) {
-					t.Fatalf("rank %d has %+v, which should be its lane %d", rank, link, lanes)
+				if link.Channel >= 0 && (int(link.Channel) != channels || top.Channels(node)[link.Rank] != channels) {
+					t.Fatalf("rank %d has %+v, which should be its relay channel %d", rank, link, channels)
 				}
-				lanes += int(min(link.Lane+1, 1))
-				relays += int(min(link.MyLane+1, 1))
+				channels += int(min(link.Channel+1, 1))
+				relays += int(min(link.MyChannel+1, 1))
 			}
-			if relays != len(left)-1 || lanes > top.MostLanes || len(links) > top.LinkRoom {
-				t.Fatalf("rank %d has %d relays, %d lanes and %d links in %+v", rank, relays, lanes, len(links), top)
+			if relays != len(left)-1 || channels > top.MostChannels || len(links) > top.LinkRoom {
+				t.Fatalf("rank %d has %d relays, %d relay channels and %d links in %+v", rank, relays, channels, len(links), top)
 			}
 		}
 	})
@@ -103,20 +103,20 @@ func TestHeapsStayWithinTheirBudget(t *testing.T) {
 	})
 }
 
-// drawTerms draws a call with rows of that many BF16 values.
-func drawTerms(t *rapid.T, m model.Model) (layout.Terms, Request) {
+// drawSignature draws a call with rows of that many BF16 values.
+func drawSignature(t *rapid.T, m model.Model) (layout.Signature, Request) {
 	either := func(f layout.Flags) layout.Flags { return f.If(rapid.Bool().Draw(t, fmt.Sprint("flag ", f))) }
-	terms := layout.Terms{
+	signature := layout.Signature{
 		Kind: layout.KindDispatch, TopK: int32(m.TopK), Experts: int32(m.Experts), RowBytes: int32(2 * m.Hidden),
 		Flags: either(layout.ByExpert) | either(layout.Direct) | either(layout.SumRanks|either(layout.SumNodes)),
 	}
-	terms.Flags |= layout.SumRanks.If(!terms.Has(layout.ByExpert))
+	signature.Flags |= layout.SumRanks.If(!signature.Has(layout.ByExpert))
 	if rapid.Bool().Draw(t, "combine") {
-		terms.Kind, terms.Flags = layout.KindCombine, terms.Flags|either(layout.Sided)
+		signature.Kind, signature.Flags = layout.KindCombine, signature.Flags|either(layout.SumsWeights)
 	} else {
-		terms.ScaleWords, terms.Flags = int32(m.Hidden/128), terms.Flags|either(layout.Weighted)
+		signature.ScaleWords, signature.Flags = int32(m.Hidden/128), signature.Flags|either(layout.Weighted)
 	}
-	return terms, Request{
+	return signature, Request{
 		MostTokens: rapid.Int64Range(0, 5000).Draw(t, "tokens"), Exact: rapid.Bool().Draw(t, "exact"), Split: rapid.Bool().Draw(t, "split"),
 	}
 }
@@ -130,12 +130,12 @@ func TestEveryHeapRunsEveryModel(t *testing.T) {
 		for _, m := range model.All {
 			var c layout.Call
 			var request Request
-			*c.Terms(), request = drawTerms(t, m)
+			*c.Signature(), request = drawSignature(t, m)
 			if err := s.Schedule(&c, request, new(Schedule)); err != nil {
-				t.Fatalf("%s, %+v: %v", m.Name, c.Terms(), err)
+				t.Fatalf("%s, %+v: %v", m.Name, c.Signature(), err)
 			}
-			tokens := int64(c.Terms().WaveTokens)
-			if _, need := s.arrange(c.Terms(), tokens, lanes{int(c.Geometry.Lanes), c.Geometry.LanesOnWire != 0}); !h.Room.Holds(need) {
+			tokens := int64(c.Signature().WaveTokens)
+			if _, need := s.arrange(c.Signature(), tokens, channels{int(c.Geometry.Channels), c.Geometry.ChannelsOnWire != 0}); !h.Room.Holds(need) {
 				t.Fatalf("%s: a wave needs %+v, but a slot has %+v", m.Name, need, h.Room)
 			}
 			if waves := int64(c.Waves); waves*tokens < request.MostTokens || waves > 1 && (waves-1)*tokens >= request.MostTokens {
@@ -150,10 +150,10 @@ func TestACallWithACapOutlivesARelay(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		b := drawBudget(t)
 		h, _ := b.Divide(b.Minimum() + rapid.Int64Range(0, 1<<30).Draw(t, "spare"))
-		terms, request := drawTerms(t, rapid.SampledFrom(model.All).Draw(t, "model"))
+		signature, request := drawSignature(t, rapid.SampledFrom(model.All).Draw(t, "model"))
 		request.Exact = false
 		schedule := func(b Budget) (c layout.Call) {
-			*c.Terms() = terms
+			*c.Signature() = signature
 			if err := (&Scheduler{Budget: b, Room: h.Room}).Schedule(&c, request, new(Schedule)); err != nil {
 				t.Fatal(err)
 			}
@@ -162,11 +162,11 @@ func TestACallWithACapOutlivesARelay(t *testing.T) {
 		before := schedule(b)
 		b.Topology = b.Without([]int{rapid.IntRange(0, b.Ranks()-1).Draw(t, "lost")})
 		switch after := schedule(b); {
-		case int(after.Geometry.Lanes) < b.MostLanes:
-			t.Fatalf("%d lanes are needed, but the call has %d", b.MostLanes, after.Geometry.Lanes)
-		case int(before.Geometry.Lanes) < b.MostLanes && before.Waves > 1:
-			t.Fatalf("a call of %d waves kept no spare lanes", before.Waves)
-		case int(before.Geometry.Lanes) >= b.MostLanes && after != before:
+		case int(after.Geometry.Channels) < b.MostChannels:
+			t.Fatalf("%d relay channels are needed, but the call has %d", b.MostChannels, after.Geometry.Channels)
+		case int(before.Geometry.Channels) < b.MostChannels && before.Waves > 1:
+			t.Fatalf("a call of %d waves kept no spare relay channels", before.Waves)
+		case int(before.Geometry.Channels) >= b.MostChannels && after != before:
 			t.Fatalf("the call changed from\n%+v to\n%+v", before, after)
 		}
 	})
@@ -175,11 +175,11 @@ func TestACallWithACapOutlivesARelay(t *testing.T) {
 func TestARefusalNamesAHeapThatWillDo(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		b := drawBudget(t)
-		terms, request := drawTerms(t, model.Model{Hidden: layout.MaxRowBytes / 2, Experts: 256, TopK: 64})
+		signature, request := drawSignature(t, model.Model{Hidden: layout.MaxRowBytes / 2, Experts: 256, TopK: 64})
 		request.MostTokens %= 4
 		schedule := func(bytes int64) error {
 			h, _ := b.Divide(bytes)
-			c := layout.Call{Letter: layout.Letter{Header: layout.Header{Terms: terms}}}
+			c := layout.Call{Header: layout.Header{Fixed: layout.FixedHeader{Signature: signature}}}
 			return (&Scheduler{Budget: b, Room: h.Room}).Schedule(&c, request, new(Schedule))
 		}
 		err := schedule(b.Minimum())
@@ -196,19 +196,19 @@ func TestARefusalNamesAHeapThatWillDo(t *testing.T) {
 
 // Decode for DeepSeek-V3 must take one wave on 2 × 8 ranks in 200 MB.
 func TestDecodeFitsItsHeap(t *testing.T) {
-	b := Budget{Topology: topologyOf(8, 8), Granule: 2 << 20, HostMail: true}
+	b := Budget{Topology: topologyOf(8, 8), Granule: 2 << 20, HostMailbox: true}
 	h, _ := b.Divide(200e6)
 	s := Scheduler{Budget: b, Room: h.Room, Staged: true, WaveBytes: 8 << 20}
-	for _, terms := range []layout.Terms{
+	for _, signature := range []layout.Signature{
 		{Kind: layout.KindDispatch, Flags: layout.ByExpert | layout.Weighted, RowBytes: 7168, ScaleWords: 56},
 		{Kind: layout.KindCombine, Flags: layout.ByExpert, RowBytes: 14336},
 		{Kind: layout.KindCombine, Flags: layout.ByExpert | layout.SumRanks | layout.SumNodes, RowBytes: 14336},
 	} {
 		for _, split := range []bool{false, true} {
-			terms.TopK, terms.Experts = 8, 256
-			c := layout.Call{Letter: layout.Letter{Header: layout.Header{Terms: terms}}}
+			signature.TopK, signature.Experts = 8, 256
+			c := layout.Call{Header: layout.Header{Fixed: layout.FixedHeader{Signature: signature}}}
 			if err := s.Schedule(&c, Request{MostTokens: 128, Split: split}, new(Schedule)); err != nil || c.Waves != 1 {
-				t.Errorf("%+v, split %t: %d waves, %v", terms, split, c.Waves, err)
+				t.Errorf("%+v, split %t: %d waves, %v", signature, split, c.Waves, err)
 			}
 		}
 	}

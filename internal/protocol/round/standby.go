@@ -9,8 +9,8 @@ import (
 
 // A group that shrinks must replace a masked relay while graphs replay, and so without
 // a call on the host. It needs no agreement either. Every rank is linked to all ranks of
-// other nodes, and has a lane of its own at each. A dispatch takes the first relay of a
-// node that its sender has not masked, and says so in its letters. The plan keeps those
+// other nodes, and has a relay channel of its own at each. A dispatch takes the first relay of a
+// node that its sender has not masked, and says so in its headers. The plan keeps those
 // routes, and the combine comes back the same way. If a relay is masked in between, the
 // tokens that went through it are NaN.
 
@@ -21,7 +21,7 @@ func (t *Topology) WithStandbys() *Topology {
 	for _, members := range t.Members {
 		linked.LinkRoom = max(linked.LinkRoom, t.Ranks()-len(members))
 	}
-	linked.SpareLanes = min(max(t.SpareLanes, 2*t.WholeLanes), linked.LinkRoom)
+	linked.SpareChannels = min(max(t.SpareChannels, 2*t.WholeChannels), linked.LinkRoom)
 	return &linked
 }
 
@@ -33,8 +33,8 @@ func (t *Topology) turn(source, relay int) int {
 }
 
 // ChooseRelays tells a rank's device where later dispatches are to go: on each other
-// node, to the first rank from its own relay on that is neither lost nor struck off.
-func (t *Topology) ChooseRelays(board *layout.Board, self int, struck func(rank int) bool) {
+// node, to the first rank from its own relay on that is neither lost nor evicted off.
+func (t *Topology) ChooseRelays(control *layout.ControlBlock, self int, evicted func(rank int) bool) {
 	for node, members := range t.Members {
 		if !t.Standbys || node == t.Node[self] {
 			continue
@@ -42,63 +42,63 @@ func (t *Topology) ChooseRelays(board *layout.Board, self int, struck func(rank 
 		var route layout.Route
 		first := t.Local[t.Via(self, node)]
 		for _, relay := range slices.Concat(members[first:], members[:first]) {
-			if !t.Lost(relay) && !struck(relay) {
-				route = layout.NewRoute(relay, t.lane(self, relay))
+			if !t.Lost(relay) && !evicted(relay) {
+				route = layout.NewRoute(relay, t.channel(self, relay))
 				break
 			}
 		}
-		atomic.StoreUint32((*uint32)(&board.Routes[node]), uint32(route))
+		atomic.StoreUint32((*uint32)(&control.Routes[node]), uint32(route))
 	}
 }
 
 // takeRoutes fixes the routes of a plan that is sent for the first time.
 func takeRoutes(g *layout.Group, c *layout.Call) {
 	for node := range g.Nodes {
-		route := layout.Route(atomic.LoadUint32((*uint32)(&g.Board.At(0).Routes[node])))
-		if route.Lane() >= c.Geometry.Lanes {
+		route := layout.Route(atomic.LoadUint32((*uint32)(&g.ControlBlock.At(0).Routes[node])))
+		if route.Channel() >= c.Geometry.Channels {
 			route = 0
 		}
 		*g.OwnRoute(c, node) = route
 	}
 }
 
-// parcelOf turns a source's letter, which has come directly, into the mail that announces
-// its parcel at the relay, unless none is due. It also returns whom to report if that is
+// packetOf turns a source's header, which has come directly, into the mailbox that announces
+// its packet at the relay, unless none is due. It also returns whom to report if that is
 // missing. A diagnosis looks at a source's own relay by itself, but knows of no standby.
-func (w *Wait) parcelOf(source int, letter *layout.Mail) (missed int, _ *layout.Mail) {
-	g, route := w.Group, letter.Letter.Header.Route
-	if unheard := &g.Board.At(0).Roster.Unheard; route == 0 || unheard.Has(source) || unheard.Has(route.Relay()) {
-		return source, letter
+func (w *Wait) packetOf(source int, header *layout.Mailbox) (missed int, _ *layout.Mailbox) {
+	g, route := w.Group, header.Header.Fixed.Route
+	if unheard := &g.ControlBlock.At(0).ActiveMask.Excluded; route == 0 || unheard.Has(source) || unheard.Has(route.Relay()) {
+		return source, header
 	}
 	if missed = route.Relay(); missed == int(g.Peers.At(source).Via) {
 		missed = source
 	}
-	return missed, g.Peers.At(route.Relay()).LinkMail.At(int(route.Lane())*layout.Slots + w.Round.Slot())
+	return missed, g.Peers.At(route.Relay()).LinkMailbox.At(int(route.Channel())*layout.Slots + w.Round.Slot())
 }
 
-// NoteRoutes copies the routes of other nodes' ranks from their letters to the plan.
+// NoteRoutes copies the routes of other nodes' ranks from their headers to the plan.
 func (w *Wait) NoteRoutes(c *layout.Call) {
 	for _, link := range w.Group.Links.Slice(int(w.Group.LinkCount)) {
 		route := c.Plan.Routes.At(int(link.Rank))
 		if *route = 0; w.Heard(int(link.Rank)) {
-			*route = w.Letter(int(link.Rank)).Header.Route
+			*route = w.Header(int(link.Rank)).Fixed.Route
 		}
 	}
 }
 
 // CheckReturns clears this rank's route to each node whose rows of a combine have not
 // all come. It returns false if a relay has gone without other ranks than this one does.
-func (w *Wait) CheckReturns(c *layout.Call, roster *layout.Roster) (agreed bool) {
+func (w *Wait) CheckReturns(c *layout.Call, active *layout.ActiveMask) (agreed bool) {
 	g := w.Group
 	agreed = true
 	for node := range g.Nodes {
 		var absence uint32
-		if roster.Shorthanded != 0 {
-			absence = g.Absence(roster, node)
+		if active.Degraded != 0 {
+			absence = g.Absence(active, node)
 		}
-		if route := g.OwnRoute(c, node); !route.Serves(c, roster) {
+		if route := g.OwnRoute(c, node); !route.Serves(c, active) {
 			*route = 0
-		} else if w.Letter(route.Relay()).Header.Absence != absence {
+		} else if w.Header(route.Relay()).Fixed.Absence != absence {
 			*route, agreed = 0, false
 		}
 	}

@@ -10,7 +10,7 @@ import (
 )
 
 // Ranks learn of masks at different times, so each has a mask of its own here.
-func TestSourcesNeverShareALaneWhateverTheyHaveMasked(t *testing.T) {
+func TestSourcesNeverShareAChannelWhateverTheyHaveMasked(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var nodeOf []int
 		for node, size := range rapid.SliceOfN(rapid.IntRange(1, 5), 2, 4).Draw(t, "sizes") {
@@ -23,23 +23,23 @@ func TestSourcesNeverShareALaneWhateverTheyHaveMasked(t *testing.T) {
 			if top.Lost(source) {
 				continue
 			}
-			var board layout.Board
+			var control layout.ControlBlock
 			masked := some.Draw(t, "masked")
 			out := func(rank int) bool { return top.Lost(rank) || slices.Contains(masked, rank) }
-			top.ChooseRelays(&board, source, out)
+			top.ChooseRelays(&control, source, out)
 			for node, members := range top.Members {
-				route, reachable := board.Routes[node], node != home && slices.ContainsFunc(members, func(rank int) bool { return !out(rank) })
+				route, reachable := control.Routes[node], node != home && slices.ContainsFunc(members, func(rank int) bool { return !out(rank) })
 				if (route != 0) != reachable {
 					t.Fatalf("rank %d has the route %#x into node %d", source, route, node)
 				}
 				if !reachable {
 					continue
 				}
-				if other, ok := taken[route]; ok || out(route.Relay()) || int(top.Links(route.Relay())[route.Lane()].Rank) != source {
-					t.Fatalf("rank %d takes lane %d of rank %d, which is out or not its own (taken: %v, by %d)", source, route.Lane(), route.Relay(), ok, other)
+				if other, ok := taken[route]; ok || out(route.Relay()) || int(top.Links(route.Relay())[route.Channel()].Rank) != source {
+					t.Fatalf("rank %d takes relay channel %d of rank %d, which is out or not its own (taken: %v, by %d)", source, route.Channel(), route.Relay(), ok, other)
 				}
-				if taken[route] = source; len(lost) == 0 && len(masked) <= 1 && int(route.Lane()) >= top.SpareLanes {
-					t.Fatalf("one mask gives rank %d lane %d, but only %d are kept", source, route.Lane(), top.SpareLanes)
+				if taken[route] = source; len(lost) == 0 && len(masked) <= 1 && int(route.Channel()) >= top.SpareChannels {
+					t.Fatalf("one mask gives rank %d relay channel %d, but only %d are kept", source, route.Channel(), top.SpareChannels)
 				}
 			}
 		}

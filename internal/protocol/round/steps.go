@@ -18,11 +18,11 @@ type Scheduler struct {
 	// Lockstep finishes each wave before it sends the next. Ranks then read a
 	// wave at the same time, which pays where they share a cache.
 	Lockstep bool
-	// Shrinks is set if ranks may be struck off during a round.
+	// Shrinks is set if ranks may be evicted off during a round.
 	Shrinks bool
 }
 
-// Request is what the scheduler needs to know of a call beyond its terms.
+// Request is what the scheduler needs to know of a call beyond its signature.
 type Request struct {
 	// MostTokens is the largest number of tokens that any rank may have.
 	MostTokens int64
@@ -41,22 +41,22 @@ type Schedule struct {
 	Sent int
 }
 
-// Schedule completes the call's terms and geometry, and lists its steps. The
+// Schedule completes the call's signature and geometry, and lists its steps. The
 // number of waves follows from facts that all ranks share.
 func (s *Scheduler) Schedule(c *layout.Call, r Request, out *Schedule) error {
-	terms := c.Terms()
+	signature := c.Signature()
 	// A relay sums only after a wait, which a send half must not have.
-	returning := terms.Kind == layout.KindCombine && s.Nodes() > 1
-	terms.Flags |= layout.Forward.If(returning && (r.Split || !terms.Has(layout.SumNodes)))
+	returning := signature.Kind == layout.KindCombine && s.Nodes() > 1
+	signature.Flags |= layout.Forward.If(returning && (r.Split || !signature.Has(layout.SumNodes)))
 	if r.Split || s.Shrinks {
 		// Readers of a shared buffer hold each other up until all are done, and its
 		// writers must all count the same ranks.
-		terms.Flags &^= layout.Direct
-		terms.Shared = 0
+		signature.Flags &^= layout.Direct
+		signature.Shared = 0
 	}
 	err := s.divide(c, r)
-	if terms.Has(layout.SumNodes) && terms.Has(layout.Forward) && (err != nil || c.Waves > 1) {
-		terms.Flags &^= layout.Forward
+	if signature.Has(layout.SumNodes) && signature.Has(layout.Forward) && (err != nil || c.Waves > 1) {
+		signature.Flags &^= layout.Forward
 		err = s.divide(c, r)
 	}
 	if err != nil {
@@ -65,7 +65,7 @@ func (s *Scheduler) Schedule(c *layout.Call, r Request, out *Schedule) error {
 	// A call of several waves runs whole: its later waves would deadlock with
 	// the send half of another call.
 	split := r.Split && c.Waves == 1
-	c.Options |= layout.InPlace.If(!split && terms.Cast == layout.CastNone)
+	c.Options |= layout.InPlace.If(!split && signature.Cast == layout.CastNone)
 	out.Steps = out.Steps[:0]
 	if r.Route {
 		out.Steps = append(out.Steps, layout.Step{Op: layout.OpRoute})
@@ -79,7 +79,7 @@ func (s *Scheduler) Schedule(c *layout.Call, r Request, out *Schedule) error {
 	return nil
 }
 
-// Refusal lists the steps of a call that only tells the others its letter.
+// Refusal lists the steps of a call that only tells the others its header.
 func (s *Scheduler) Refusal(c *layout.Call, out *Schedule) {
 	c.Waves = 1
 	out.Steps = append(out.Steps[:0],
@@ -91,55 +91,55 @@ func (s *Scheduler) Refusal(c *layout.Call, out *Schedule) {
 // divide cuts the call into waves and lays out the slot.
 //
 // A graph may keep a call with a cap past the loss of a relay. Such a call gets
-// all the lanes that fit beside its waves, and in any case the spare ones, unless
+// all the relay channels that fit beside its waves, and in any case the spare ones, unless
 // those would cut its only wave in two and the group has no standbys. While that is enough, it is laid out the
 // same before and after, so that ranks can still mix graphs and eager calls.
 func (s *Scheduler) divide(c *layout.Call, r Request) error {
 	if r.Exact || s.Nodes() == 1 {
-		return s.divideFor(c, r, s.MostLanes)
+		return s.divideFor(c, r, s.MostChannels)
 	}
-	err := s.divideFor(c, r, s.SpareLanes)
+	err := s.divideFor(c, r, s.SpareChannels)
 	if err != nil || c.Waves > 1 && !s.Standbys {
-		if s.divideFor(c, r, s.WholeLanes) == nil && c.Waves == 1 {
+		if s.divideFor(c, r, s.WholeChannels) == nil && c.Waves == 1 {
 			err = nil
 		} else if err == nil {
-			err = s.divideFor(c, r, s.SpareLanes)
+			err = s.divideFor(c, r, s.SpareChannels)
 		}
 	}
 	if err == nil {
-		terms := c.Terms()
-		tokens, onWire := int64(terms.WaveTokens), c.Geometry.LanesOnWire != 0
-		if count := s.fitLanes(terms, s.Room, tokens, onWire); count >= s.MostLanes {
-			c.Geometry, _ = s.arrange(terms, tokens, lanes{count, onWire})
+		signature := c.Signature()
+		tokens, onWire := int64(signature.WaveTokens), c.Geometry.ChannelsOnWire != 0
+		if count := s.fitChannels(signature, s.Room, tokens, onWire); count >= s.MostChannels {
+			c.Geometry, _ = s.arrange(signature, tokens, channels{count, onWire})
 			return nil
 		}
 	}
-	return s.divideFor(c, r, s.MostLanes)
+	return s.divideFor(c, r, s.MostChannels)
 }
 
-// divideFor cuts the call into waves of equal size, for that many lanes.
+// divideFor cuts the call into waves of equal size, for that many relay channels.
 func (s *Scheduler) divideFor(c *layout.Call, r Request, count int) error {
-	terms := c.Terms()
+	signature := c.Signature()
 	want := max(r.MostTokens, 1)
-	if r.Exact && s.WaveBytes > 0 && (s.Nodes() > 1 || !terms.Has(layout.Direct)) {
-		want = min(want, max(s.WaveBytes/int64(max(terms.RowBytes, 1)), 1))
+	if r.Exact && s.WaveBytes > 0 && (s.Nodes() > 1 || !signature.Has(layout.Direct)) {
+		want = min(want, max(s.WaveBytes/int64(max(signature.RowBytes, 1)), 1))
 	}
-	// Staged lanes cost two trips over PCIe, so they must save all waves but one.
-	near, far := s.fit(terms, s.Room, lanes{count, false}), s.fit(terms, s.Room, lanes{count, true})
+	// Staged relay channels cost two trips over PCIe, so they must save all waves but one.
+	near, far := s.fit(signature, s.Room, channels{count, false}), s.fit(signature, s.Room, channels{count, true})
 	onWire := near < want && far > near && (!s.Staged || near == 0 || far >= r.MostTokens)
 	if onWire {
 		near = far
 	}
 	if near == 0 {
-		_, need := s.arrange(terms, 1, lanes{count, true})
+		_, need := s.arrange(signature, 1, channels{count, true})
 		return fmt.Errorf("one token of %d bytes with top-k %d does not fit in a slot: set SHUNTER_HEAP to at least %d on all ranks",
-			terms.RowBytes, terms.TopK, s.Enough(need))
+			signature.RowBytes, signature.TopK, s.Enough(need))
 	}
 	tokens := min(near, want)
 	waves := max((r.MostTokens+tokens-1)/tokens, 1)
 	tokens = (r.MostTokens + waves - 1) / waves
-	c.Waves, terms.WaveTokens = int32(waves), int32(tokens)
-	c.Geometry, _ = s.arrange(terms, tokens, lanes{count, onWire})
+	c.Waves, signature.WaveTokens = int32(waves), int32(tokens)
+	c.Geometry, _ = s.arrange(signature, tokens, channels{count, onWire})
 	return nil
 }
 
@@ -152,9 +152,9 @@ func (s *Scheduler) links() layout.Signals {
 
 // send lists the steps that put one wave on its way.
 func (s *Scheduler) send(c *layout.Call, wave int32, out *Schedule) {
-	terms := c.Terms()
+	signature := c.Signature()
 	step := layout.Step{Op: layout.OpPack, Signals: layout.SignalNode | s.links(), Wave: wave}
-	if terms.Kind != layout.KindCombine {
+	if signature.Kind != layout.KindCombine {
 		out.Steps = append(out.Steps, step)
 		return
 	}
@@ -162,10 +162,10 @@ func (s *Scheduler) send(c *layout.Call, wave int32, out *Schedule) {
 		out.Steps = append(out.Steps, layout.Step{Op: layout.OpClaim, Wave: wave})
 	}
 	step.Op = layout.OpReturn
-	if s.Nodes() == 1 && terms.Has(layout.Direct) {
+	if s.Nodes() == 1 && signature.Has(layout.Direct) {
 		step.Op = layout.OpNone
 	}
-	if s.Nodes() == 1 || terms.Has(layout.Forward) {
+	if s.Nodes() == 1 || signature.Has(layout.Forward) {
 		out.Steps = append(out.Steps, step)
 		return
 	}
@@ -179,14 +179,14 @@ func (s *Scheduler) send(c *layout.Call, wave int32, out *Schedule) {
 // before any other is sent; from then on, unless in lockstep, each is sent before
 // the previous one is waited for, and after the one before that is finished.
 func (s *Scheduler) receive(c *layout.Call, out *Schedule) {
-	terms := c.Terms()
+	signature := c.Signature()
 	finish := layout.OpDeliver
-	if terms.Kind == layout.KindCombine {
+	if signature.Kind == layout.KindCombine {
 		finish = layout.OpSum
 	}
 	lastWait := len(out.Steps)
 	out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait})
-	for wave := int32(0); wave < c.Waves && terms.Kind != layout.KindCount; wave++ {
+	for wave := int32(0); wave < c.Waves && signature.Kind != layout.KindCount; wave++ {
 		if s.Lockstep && wave > 0 {
 			s.send(c, wave, out)
 		} else if !s.Lockstep && wave+1 < c.Waves {
@@ -198,7 +198,7 @@ func (s *Scheduler) receive(c *layout.Call, out *Schedule) {
 		}
 		out.Steps = append(out.Steps, layout.Step{Op: finish, Wave: wave})
 	}
-	if terms.Has(layout.Direct) {
+	if signature.Has(layout.Direct) {
 		lastWait = len(out.Steps)
 		out.Steps[lastWait-1].Signals = layout.SignalSettled
 		out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait, Scope: layout.ScopeSettled, Wave: c.Waves - 1})

@@ -33,9 +33,9 @@ func program(s *Scheduler, calls []modelCall, early []bool, swapped bool) (actio
 	for i, m := range calls {
 		var c layout.Call
 		var schedule Schedule
-		*c.Terms() = layout.Terms{Kind: layout.KindDispatch, Flags: layout.SumRanks | layout.SumNodes | layout.Direct.If(m.Direct), TopK: 1, RowBytes: 16}
+		*c.Signature() = layout.Signature{Kind: layout.KindDispatch, Flags: layout.SumRanks | layout.SumNodes | layout.Direct.If(m.Direct), TopK: 1, RowBytes: 16}
 		if m.Combine {
-			c.Terms().Kind = layout.KindCombine
+			c.Signature().Kind = layout.KindCombine
 		}
 		if err := s.Schedule(&c, Request{MostTokens: m.Waves, Exact: true, Split: m.Split}, &schedule); err != nil {
 			panic(err)
@@ -142,7 +142,7 @@ func TestASplitSendHalfNeverWaits(t *testing.T) {
 		for _, kind := range []layout.Kind{layout.KindDispatch, layout.KindCombine} {
 			var c layout.Call
 			var s Schedule
-			*c.Terms() = layout.Terms{Kind: kind, Flags: layout.SumRanks | layout.SumNodes | layout.Direct, TopK: 1, RowBytes: 16}
+			*c.Signature() = layout.Signature{Kind: kind, Flags: layout.SumRanks | layout.SumNodes | layout.Direct, TopK: 1, RowBytes: 16}
 			err := oneTokenWaves(sizes...).Schedule(&c, Request{MostTokens: 9, Split: true}, &s)
 			firstWait := slices.IndexFunc(s.Steps, func(step layout.Step) bool { return step.Op == layout.OpWait })
 			if err != nil || firstWait != s.Sent || s.Steps[firstWait].Last == 0 || c.Options&layout.InPlace != 0 {

@@ -1,5 +1,5 @@
 // Package round turns a call into a fixed list of steps, and holds the rules by
-// which ranks signal, wait and judge each other's letters. It does no I/O and
+// which ranks signal, wait and judge each other's headers. It does no I/O and
 // reads no clock: devices carry the steps out.
 package round
 
@@ -18,12 +18,12 @@ type Topology struct {
 	// Members lists the ranks of each node in ascending order.
 	Members [][]int
 	// These are maxima over the whole group, so that all heaps have one layout.
-	// MostLanes is what the relays need now, WholeLanes what they need while no
-	// rank is lost, and SpareLanes what they need once a node has lost one.
-	MostMembers, MostLanes, WholeLanes, SpareLanes int
+	// MostChannels is what the relays need now, WholeChannels what they need while no
+	// rank is lost, and SpareChannels what they need once a node has lost one.
+	MostMembers, MostChannels, WholeChannels, SpareChannels int
 	// LinkRoom is the most links that a rank can be given.
 	LinkRoom int
-	// Standbys is set if every rank has a lane at all ranks of other nodes.
+	// Standbys is set if every rank has a relay channel at all ranks of other nodes.
 	Standbys bool
 
 	// lost is nil while the group is whole. heirs then has the relays that stand
@@ -52,19 +52,19 @@ func NewTopology(nodeOfRank []int) *Topology {
 	// The first rank of a node relays for at least as many as any other, and
 	// every rank has one relay per other node.
 	for node, members := range t.Members {
-		lanes := 0
+		channels := 0
 		for other, theirs := range t.Members {
 			if other != node {
-				lanes += (len(theirs) + len(members) - 1) / len(members)
+				channels += (len(theirs) + len(members) - 1) / len(members)
 			}
 		}
 		far, left := t.Ranks()-len(members), max(len(members)-1, 1)
-		t.WholeLanes = max(t.WholeLanes, lanes)
-		t.SpareLanes = max(t.SpareLanes, lanes, (far+left-1)/left)
+		t.WholeChannels = max(t.WholeChannels, channels)
+		t.SpareChannels = max(t.SpareChannels, channels, (far+left-1)/left)
 		t.LinkRoom = max(t.LinkRoom, far)
 	}
-	t.MostLanes = t.WholeLanes
-	t.LinkRoom = min(t.LinkRoom, max(ampleLinks, t.SpareLanes+t.Nodes()-1))
+	t.MostChannels = t.WholeChannels
+	t.LinkRoom = min(t.LinkRoom, max(ampleLinks, t.SpareChannels+t.Nodes()-1))
 	return t
 }
 
@@ -72,11 +72,11 @@ func NewTopology(nodeOfRank []int) *Topology {
 // no others. Each source of a lost relay goes to the least busy rank of that node.
 func (t *Topology) Without(lost []int) *Topology {
 	rest := *t
-	rest.lost, rest.heirs, rest.MostLanes = make([]bool, t.Ranks()), map[passage]int{}, t.WholeLanes
+	rest.lost, rest.heirs, rest.MostChannels = make([]bool, t.Ranks()), map[passage]int{}, t.WholeChannels
 	for _, rank := range lost {
 		rest.lost[rank] = true
 	}
-	lanes := make([]int, t.Ranks())
+	channels := make([]int, t.Ranks())
 	for node, members := range t.Members {
 		var orphans []int
 		for source, home := range t.Node {
@@ -85,7 +85,7 @@ func (t *Topology) Without(lost []int) *Topology {
 			case rest.lost[relay]:
 				orphans = append(orphans, source)
 			default:
-				lanes[relay]++
+				channels[relay]++
 			}
 		}
 		left := slices.DeleteFunc(slices.Clone(members), rest.Lost)
@@ -93,10 +93,10 @@ func (t *Topology) Without(lost []int) *Topology {
 			if len(left) == 0 {
 				break
 			}
-			heir := slices.MinFunc(left, func(a, b int) int { return lanes[a] - lanes[b] })
+			heir := slices.MinFunc(left, func(a, b int) int { return channels[a] - channels[b] })
 			rest.heirs[passage{source, node}] = heir
-			lanes[heir]++
-			rest.MostLanes = max(rest.MostLanes, lanes[heir])
+			channels[heir]++
+			rest.MostChannels = max(rest.MostChannels, channels[heir])
 		}
 	}
 	return &rest
@@ -105,21 +105,21 @@ func (t *Topology) Without(lost []int) *Topology {
 // Lost reports whether the group goes on without a rank.
 func (t *Topology) Lost(rank int) bool { return t.lost != nil && t.lost[rank] }
 
-// Roster returns a rank's roster, with further ranks struck off. A rank that is struck
+// ActiveMask returns a rank's active mask, with further ranks evicted off. A rank that is evicted
 // off itself is left alone.
-func (t *Topology) Roster(self int, struck func(rank int) bool) (r layout.Roster) {
-	r.Lanes = int32(t.MostLanes)
-	if struck(self) {
+func (t *Topology) ActiveMask(self int, evicted func(rank int) bool) (r layout.ActiveMask) {
+	r.Channels = int32(t.MostChannels)
+	if evicted(self) {
 		r.Alone = 1
 	}
 	for rank := range t.Node {
-		masked := t.Lost(rank) || struck(rank)
+		masked := t.Lost(rank) || evicted(rank)
 		if rank == self || !masked && r.Alone == 0 {
 			continue
 		}
-		r.Shorthanded = 1
-		if r.Unheard.Add(rank); masked {
-			r.Unreached.Add(rank)
+		r.Degraded = 1
+		if r.Excluded.Add(rank); masked {
+			r.Unroutable.Add(rank)
 		}
 	}
 	return r
@@ -144,19 +144,19 @@ func (t *Topology) Via(source, node int) int {
 	return relay
 }
 
-// Lanes returns every rank's lane at its relay on a node, and -1 for the ranks
+// Channels returns every rank's relay channel at its relay on a node, and -1 for the ranks
 // of that node and those that are lost.
-func (t *Topology) Lanes(node int) []int {
-	lanes, used := make([]int, t.Ranks()), make([]int, len(t.Members[node]))
-	for source := range lanes {
-		lanes[source] = -1
+func (t *Topology) Channels(node int) []int {
+	channels, used := make([]int, t.Ranks()), make([]int, len(t.Members[node]))
+	for source := range channels {
+		channels[source] = -1
 		if t.Node[source] != node && !t.Lost(source) {
 			relay := t.Local[t.Via(source, node)]
-			lanes[source] = used[relay]
+			channels[source] = used[relay]
 			used[relay]++
 		}
 	}
-	return lanes
+	return channels
 }
 
 // Linked returns the ranks with which a rank exchanges messages, ascending.
@@ -170,41 +170,41 @@ func (t *Topology) Linked(rank int) []int {
 	return linked
 }
 
-// Links describes a rank's links. Their lanes ascend, and so do their ranks unless there are standbys.
+// Links describes a rank's links. Their relay channels ascend, and so do their ranks unless there are standbys.
 func (t *Topology) Links(rank int) []layout.Link {
 	var links []layout.Link
 	for _, other := range t.Linked(rank) {
 		links = append(links, layout.Link{
 			Rank: int32(other), Node: int32(t.Node[other]),
-			Lane: t.lane(other, rank), MyLane: t.lane(rank, other),
+			Channel: t.channel(other, rank), MyChannel: t.channel(rank, other),
 		})
 	}
 	if t.Standbys {
-		slices.SortFunc(links, func(a, b layout.Link) int { return int(a.Lane - b.Lane) })
+		slices.SortFunc(links, func(a, b layout.Link) int { return int(a.Channel - b.Channel) })
 	}
 	return links
 }
 
-// FindLinkMail completes a rank's tables with its lanes and with where the letters of other
-// nodes arrive, given the LinkMail of each rank of its node. A letter is read where the
+// FindLinkMailbox completes a rank's tables with its relay channels and with where the headers of other
+// nodes arrive, given the LinkMailbox of each rank of its node. A header is read where the
 // sender's relay received it, unless there are standbys and so all come directly.
-func (t *Topology) FindLinkMail(g *layout.Group, of func(member int) mem.Ptr[layout.Mail]) {
+func (t *Topology) FindLinkMailbox(g *layout.Group, of func(member int) mem.Ptr[layout.Mailbox]) {
 	for _, member := range t.Members[g.Node] {
 		if t.Lost(member) {
 			continue
 		}
-		mail := of(member)
-		g.Peers.At(member).LinkMail = mail
+		mailbox := of(member)
+		g.Peers.At(member).LinkMailbox = mailbox
 		for link, rank := range t.Linked(member) {
 			if peer := g.Peers.At(rank); !t.Standbys && int(peer.Via) == member {
-				peer.Mail = mail.Add(link * layout.Slots)
+				peer.Mailbox = mailbox.Add(link * layout.Slots)
 			}
 		}
 	}
-	g.LaneCount = 0
+	g.ChannelCount = 0
 	for i, link := range g.Links.Slice(int(g.LinkCount)) {
-		if g.LaneCount = max(g.LaneCount, link.Lane+1); t.Standbys {
-			g.Peers.At(int(link.Rank)).Mail = g.LinkMail.Add(i * layout.Slots)
+		if g.ChannelCount = max(g.ChannelCount, link.Channel+1); t.Standbys {
+			g.Peers.At(int(link.Rank)).Mailbox = g.LinkMailbox.Add(i * layout.Slots)
 		}
 	}
 }
@@ -212,27 +212,27 @@ func (t *Topology) FindLinkMail(g *layout.Group, of func(member int) mem.Ptr[lay
 // LinkIndex returns the position of the link to a peer among a rank's links.
 func (t *Topology) LinkIndex(rank, peer int) int {
 	if t.Standbys {
-		return int(t.lane(peer, rank))
+		return int(t.channel(peer, rank))
 	}
 	index, _ := slices.BinarySearch(t.Linked(rank), peer)
 	return index
 }
 
-// lane returns a source's lane at a rank, or -1 if it has none. The sources for which
+// relay channel returns a source's relay channel at a rank, or -1 if it has none. The sources for which
 // the rank is the relay come first, and then those for which it would soonest stand in.
-func (t *Topology) lane(source, at int) int32 {
+func (t *Topology) channel(source, at int) int32 {
 	turn := t.turn(source, at)
 	if turn > 0 && !t.Standbys {
 		return -1
 	}
-	var lane int32
+	var channel int32
 	for other, node := range t.Node {
 		if node == t.Node[at] || t.Lost(other) {
 			continue
 		}
 		if theirs := t.turn(other, at); theirs < turn || theirs == turn && other < source {
-			lane++
+			channel++
 		}
 	}
-	return lane
+	return channel
 }

@@ -7,7 +7,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// Wait follows the mail that one wait step needs. It never blocks.
+// Wait follows the mailbox that one wait step needs. It never blocks.
 type Wait struct {
 	Group *layout.Group
 	Kind  layout.Kind
@@ -16,13 +16,13 @@ type Wait struct {
 	// Serial and Waited are as in the call.
 	Serial uint64
 	Waited mem.Ptr[int64]
-	// Unheard has the ranks whose letters are not to be read, once all are there.
-	Unheard *layout.RankSet
+	// Excluded has the ranks whose headers are not to be read, once all are there.
+	Excluded *layout.RankSet
 	// awaited is one more than the rank that was last seen missing.
 	awaited int
 	// seen counts the leading senders that have arrived.
 	seen int
-	// shown counts the times that the wait has been shown on the board.
+	// shown counts the times that the wait has been shown on the control block.
 	shown int64
 }
 
@@ -34,24 +34,24 @@ func (w *Wait) senders() int {
 	return int(w.Group.NodeSize)
 }
 
-// sender returns the rank, the mail and the word of sender i.
-func (w *Wait) sender(i int) (int, *layout.Mail, *uint32) {
+// sender returns the rank, the mailbox and the word of sender i.
+func (w *Wait) sender(i int) (int, *layout.Mailbox, *uint32) {
 	g := w.Group
 	if link := i - int(g.Ranks); link >= 0 {
-		rank, mail := int(g.Links.At(link).Rank), g.LinkMail.At(link*layout.Slots+w.Round.Slot())
-		if g.HasStandbys() && w.arrived(&mail.Tag) {
-			rank, mail = w.parcelOf(rank, mail)
+		rank, mailbox := int(g.Links.At(link).Rank), g.LinkMailbox.At(link*layout.Slots+w.Round.Slot())
+		if g.HasStandbys() && w.arrived(&mailbox.Tag) {
+			rank, mailbox = w.packetOf(rank, mailbox)
 		}
-		return rank, mail, &mail.Tag
+		return rank, mailbox, &mailbox.Tag
 	}
 	if w.Scope != layout.ScopeAll {
 		i = int(*g.Members.At(i))
 	}
-	mail := g.Peers.At(i).Mail.At(w.Round.Slot())
+	mailbox := g.Peers.At(i).Mailbox.At(w.Round.Slot())
 	if w.Scope == layout.ScopeSettled {
-		return i, mail, &mail.Settled
+		return i, mailbox, &mailbox.Settled
 	}
-	return i, mail, &mail.Tag
+	return i, mailbox, &mailbox.Tag
 }
 
 func (w *Wait) arrived(word *uint32) bool { return atomic.LoadUint32(word) == w.Round.Tag() }
@@ -61,13 +61,13 @@ func (w *Wait) lacks(rank int, word *uint32) bool {
 	return !w.arrived(word) && !excused(w.Group, rank)
 }
 
-// Pending returns a word that does not yet show the round, with its mail, or
+// Pending returns a word that does not yet show the round, with its mailbox, or
 // nil once all do.
-func (w *Wait) Pending() (*layout.Mail, *uint32) {
+func (w *Wait) Pending() (*layout.Mailbox, *uint32) {
 	for ; w.seen < w.senders(); w.seen++ {
-		if rank, mail, word := w.sender(w.seen); w.lacks(rank, word) {
+		if rank, mailbox, word := w.sender(w.seen); w.lacks(rank, word) {
 			w.awaited = rank + 1
-			return mail, word
+			return mailbox, word
 		}
 	}
 	return nil, nil
@@ -85,28 +85,28 @@ func (w *Wait) Charge(ns int64) {
 	}
 }
 
-// Hopeless returns why the wait must end although mail is pending, with the
-// rank to blame if there is one, or VerdictNone.
-func (w *Wait) Hopeless() (layout.Verdict, int) {
-	board := w.Group.Board.At(0)
-	if atomic.LoadUint32(&board.Abort) != 0 {
-		return layout.VerdictAborted, 0
+// Hopeless returns why the wait must end although mailbox is pending, with the
+// rank to blame if there is one, or WaitNone.
+func (w *Wait) Hopeless() (layout.WaitResult, int) {
+	control := w.Group.ControlBlock.At(0)
+	if atomic.LoadUint32(&control.Abort) != 0 {
+		return layout.WaitAborted, 0
 	}
 	for i := w.seen; i < w.senders(); i++ {
-		// A rank is marked gone after its last letter, so look in that order.
+		// A rank is marked gone after its last header, so look in that order.
 		rank, _, word := w.sender(i)
-		// A letter from another node needs its relay too. A link's comes directly.
+		// A header from another node needs its relay too. A link's comes directly.
 		relay := rank
 		if i < int(w.Group.Ranks) {
 			relay = int(w.Group.Peers.At(rank).Via)
 		}
 		for _, needed := range [...]int{rank, relay} {
-			if board.Gone.Has(needed) && w.lacks(rank, word) {
-				return layout.VerdictGone, needed
+			if control.Gone.Has(needed) && w.lacks(rank, word) {
+				return layout.WaitGone, needed
 			}
 		}
 	}
-	return layout.VerdictNone, 0
+	return layout.WaitNone, 0
 }
 
 // missing returns a bit for each rank that has not arrived.
@@ -119,42 +119,42 @@ func (w *Wait) missing() (ranks layout.RankSet) {
 	return ranks
 }
 
-// Show keeps the board's Stall up to date for a wait that has lasted that long.
+// Show keeps the control block's Stall up to date for a wait that has lasted that long.
 // Hide or Fail must follow when the wait ends.
 func (w *Wait) Show(ns int64) {
 	if ns/layout.StallNs == w.shown {
 		return
 	}
 	w.shown = ns / layout.StallNs
-	stall := &w.Group.Board.At(0).Stall
+	stall := &w.Group.ControlBlock.At(0).Stall
 	stall.Round, stall.Kind, stall.Scope, stall.Missing = w.Round, w.Kind, w.Scope, w.missing()
 	atomic.StoreUint32(&stall.Waiting, 1)
 }
 
-// Hide takes the wait off the board, where it then counts as passed.
+// Hide takes the wait off the control block, where it then counts as passed.
 func (w *Wait) Hide() {
-	if stall := &w.Group.Board.At(0).Stall; w.shown > 0 {
+	if stall := &w.Group.ControlBlock.At(0).Stall; w.shown > 0 {
 		atomic.StoreUint32(&stall.Waiting, 0)
 		clear(stall.Missing[:])
 	}
 }
 
-// Fail reports that the wait ended without its mail. Only then does it take the wait
-// off the board, so that a roll call never finds it passed or lacking nobody.
-func (w *Wait) Fail(verdict layout.Verdict, rank int) {
-	board := w.Group.Board.At(0)
-	board.Failure = layout.Report{Verdict: verdict, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Serial: w.Serial, Rank: int32(rank), Missing: w.missing()}
-	atomic.StoreUint32(&board.Failed, 1)
-	atomic.StoreUint32(&board.Stall.Waiting, 0)
+// Fail reports that the wait ended without its mailbox. Only then does it take the wait
+// off the control block, so that a roll call never finds it passed or lacking nobody.
+func (w *Wait) Fail(verdict layout.WaitResult, rank int) {
+	control := w.Group.ControlBlock.At(0)
+	control.Failure = layout.Report{Result: verdict, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Serial: w.Serial, Rank: int32(rank), Missing: w.missing()}
+	atomic.StoreUint32(&control.Failed, 1)
+	atomic.StoreUint32(&control.Stall.Waiting, 0)
 }
 
-// Letter returns a rank's letter, which must have arrived.
-func (w *Wait) Letter(rank int) *layout.Letter {
-	return &w.Group.Peers.At(rank).Mail.At(w.Round.Slot()).Letter
+// Header returns a rank's header, which must have arrived.
+func (w *Wait) Header(rank int) *layout.Header {
+	return &w.Group.Peers.At(rank).Mailbox.At(w.Round.Slot()).Header
 }
 
-// Heard reports whether a rank's letter is among those to be read.
-func (w *Wait) Heard(rank int) bool { return w.Unheard == nil || !w.Unheard.Has(rank) }
+// Heard reports whether a rank's header is among those to be read.
+func (w *Wait) Heard(rank int) bool { return w.Excluded == nil || !w.Excluded.Has(rank) }
 
 func (w *Wait) lowest() (rank int) {
 	for !w.Heard(rank) {
@@ -163,39 +163,39 @@ func (w *Wait) lowest() (rank int) {
 	return rank
 }
 
-// Judge reads the letters of all ranks, and so finds the same on every rank: the
+// Judge reads the headers of all ranks, and so finds the same on every rank: the
 // lowest rank with a reason of its own to refuse, or else the lowest in another
 // call than the lowest of all, or else the lowest whose plan is not ready or has a
 // stray token.
-func (w *Wait) Judge() (layout.Verdict, int) {
+func (w *Wait) Judge() (layout.WaitResult, int) {
 	lowest := w.lowest()
-	first := &w.Letter(lowest).Header
+	first := &w.Header(lowest).Fixed
 	differing, unready := -1, -1
 	for rank := range int(w.Group.Ranks) {
-		header := &w.Letter(rank).Header
-		same := header.Terms == first.Terms && header.Plan == first.Plan
+		fixed := &w.Header(rank).Fixed
+		same := fixed.Signature == first.Signature && fixed.Plan == first.Plan
 		switch {
 		case !w.Heard(rank):
-		case header.Fault.Code == layout.FaultUndispatched || header.Fault.Code == layout.FaultStray && same:
+		case fixed.Fault.Code == layout.FaultUndispatched || fixed.Fault.Code == layout.FaultStray && same:
 			if unready < 0 {
 				unready = rank
 			}
-		case header.Fault.Code != layout.FaultNone && header.Fault.Code != layout.FaultStray:
-			return layout.VerdictRefused, rank
+		case fixed.Fault.Code != layout.FaultNone && fixed.Fault.Code != layout.FaultStray:
+			return layout.WaitRefused, rank
 		case differing < 0 && !same:
 			differing = rank
 		}
 	}
 	switch {
 	case differing >= 0 && first.Fault.Code != layout.FaultUndispatched:
-		return layout.VerdictMismatch, differing
+		return layout.WaitMismatch, differing
 	case unready >= 0:
-		return layout.VerdictRefused, unready
+		return layout.WaitRefused, unready
 	}
-	return layout.VerdictNone, 0
+	return layout.WaitNone, 0
 }
 
-// Overwritten reports whether a letter that had arrived has since been wiped or replaced.
+// Overwritten reports whether a header that had arrived has since been wiped or replaced.
 // That happens to a rank that stands still while the others go on without it.
 func (w *Wait) Overwritten() bool {
 	for rank := range int(w.Group.Ranks) {
@@ -206,18 +206,18 @@ func (w *Wait) Overwritten() bool {
 	return false
 }
 
-// Refuse reports a round that was refused, with the letter that says why. An
+// Refuse reports a round that was refused, with the header that says why. An
 // earlier report that the host has yet to collect is kept instead.
-func (w *Wait) Refuse(c *layout.Call, verdict layout.Verdict, rank int, letter *layout.Letter) {
-	board := w.Group.Board.At(0)
-	reported := atomic.LoadUint32(&board.Refusals)
+func (w *Wait) Refuse(c *layout.Call, verdict layout.WaitResult, rank int, header *layout.Header) {
+	control := w.Group.ControlBlock.At(0)
+	reported := atomic.LoadUint32(&control.Refusals)
 	// A host that refuses a call has its error already.
-	if reported != atomic.LoadUint32(&board.Collected) || c.Letter.Header.Fault.Code == layout.FaultReason {
+	if reported != atomic.LoadUint32(&control.Collected) || c.Header.Fixed.Fault.Code == layout.FaultReason {
 		return
 	}
-	board.Refusal = layout.Report{
-		Verdict: verdict, Round: w.Round, Kind: c.Terms().Kind, Serial: c.Serial, Rank: int32(rank),
-		Lowest: int32(w.lowest()), First: w.Letter(w.lowest()).Header, Letter: *letter,
+	control.Refusal = layout.Report{
+		Result: verdict, Round: w.Round, Kind: c.Signature().Kind, Serial: c.Serial, Rank: int32(rank),
+		Lowest: int32(w.lowest()), First: w.Header(w.lowest()).Fixed, Header: *header,
 	}
-	atomic.StoreUint32(&board.Refusals, reported+1)
+	atomic.StoreUint32(&control.Refusals, reported+1)
 }

@@ -12,18 +12,18 @@ import (
 func TestAWaitEndsWhenARelayHasGone(t *testing.T) {
 	g := roundtest.Group(t, 3)
 	far := g.Peers.At(2)
-	far.Via, far.Node, far.Lane = 1, 1, 0
+	far.Via, far.Node, far.Channel = 1, 1, 0
 	roundtest.Arrive(g, 0, 1)
 	w := round.Wait{Group: g}
-	if verdict, _ := w.Hopeless(); verdict != layout.VerdictNone {
+	if verdict, _ := w.Hopeless(); verdict != layout.WaitNone {
 		t.Errorf("with every rank there, the verdict is %d", verdict)
 	}
-	g.Board.At(0).Gone.Add(1)
-	if verdict, rank := w.Hopeless(); verdict != layout.VerdictGone || rank != 1 {
+	g.ControlBlock.At(0).Gone.Add(1)
+	if verdict, rank := w.Hopeless(); verdict != layout.WaitGone || rank != 1 {
 		t.Errorf("without the relay, the verdict is %d on rank %d", verdict, rank)
 	}
 	roundtest.Arrive(g, 2)
-	if verdict, _ := w.Hopeless(); verdict != layout.VerdictNone {
-		t.Errorf("once the letter has come, the verdict is %d", verdict)
+	if verdict, _ := w.Hopeless(); verdict != layout.WaitNone {
+		t.Errorf("once the header has come, the verdict is %d", verdict)
 	}
 }

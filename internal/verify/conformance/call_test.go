@@ -65,16 +65,16 @@ func (r *rank) reshape(p *livePlan, shape plan.Shape) {
 	if !shape.Capacity {
 		p.plan.SetTokens(p.tokens)
 	}
-	p.home = r.tables("the plan's home tables", p.plan.HomeBytes())
-	p.plan.Home = p.home.span()
+	p.home = r.tables("the plan's home tables", p.plan.SendTableBytes())
+	p.plan.SendTable = p.home.span()
 	if shape.Capacity {
 		r.allocAway(p)
 	}
 }
 
 func (r *rank) allocAway(p *livePlan) {
-	p.away = r.tables("the plan's arrivals", p.plan.AwayBytes())
-	p.plan.Away = p.away.span()
+	p.away = r.tables("the plan's arrivals", p.plan.RecvTableBytes())
+	p.plan.RecvTable = p.away.span()
 }
 
 func (r *rank) tables(name string, bytes int64) *buffer {
@@ -151,8 +151,8 @@ type call struct {
 	// the send half has run.
 	buffers, early []*buffer
 	out, idsAgain  *buffer
-	// succeed and spoil turn the buffers' images into what is expected of the call.
-	succeed, spoil func()
+	// succeed and poison turn the buffers' images into what is expected of the call.
+	succeed, poison func()
 }
 
 func (r *rank) newCall(p *livePlan, kind string) *call {
@@ -225,11 +225,11 @@ func (r *rank) verify(calls ...*call) {
 	r.compare(calls...)
 }
 
-// verifySpoiled checks calls that have failed.
-func (r *rank) verifySpoiled(calls ...*call) {
+// verifyPoisoned checks calls that have failed.
+func (r *rank) verifyPoisoned(calls ...*call) {
 	for _, c := range calls {
 		c.name += ", which failed"
-		c.spoil()
+		c.poison()
 	}
 	r.compare(calls...)
 }

@@ -51,7 +51,7 @@ func fixed(name string, list func(spec) []exchange) topic {
 
 // plainly takes away the options that other topics are about.
 func plainly(x *exchange) {
-	x.Masked, x.Capacity, x.SharedIn, x.SharedOut, x.Unaligned, x.Sided = false, false, false, false, false, false
+	x.Masked, x.Capacity, x.SharedIn, x.SharedOut, x.Unaligned, x.SumsWeights = false, false, false, false, false, false
 	x.Cast, x.ScaleWords = layout.CastNone, 0
 }
 
@@ -74,10 +74,10 @@ var topics = []topic{
 	random("dropped-choices", func(_ *rapid.T, x *exchange) {
 		x.Masked, x.ByExpert, x.Tree, x.IDsAgain = false, true, plan.Tree{}, true
 	}),
-	random("sides", func(_ *rapid.T, x *exchange) { x.Masked, x.Sided = false, true }),
+	random("sides", func(_ *rapid.T, x *exchange) { x.Masked, x.SumsWeights = false, true }),
 	random("unaligned", func(_ *rapid.T, x *exchange) { x.Unaligned = true }),
 	random("shared", func(t *rapid.T, x *exchange) {
-		x.SharedIn, x.SharedOut, x.Sided = true, true, false
+		x.SharedIn, x.SharedOut, x.SumsWeights = true, true, false
 		if x.Tree.Ranks = x.Tree.Ranks && seldom(t); !seldom(t) {
 			x.Cast = layout.CastNone
 		}
@@ -184,9 +184,9 @@ func trees(s spec) (list []exchange) {
 			continue
 		}
 		other := x
-		other.Weigh, other.Sided, other.Biases = true, true, 3
+		other.Weigh, other.SumsWeights, other.Biases = true, true, 3
 		typed := other
-		typed.Element, typed.Sided, typed.Hidden = layout.ElementFP16+layout.Element(bits/2%2^bits%2), false, 72+bits/4%2
+		typed.Element, typed.SumsWeights, typed.Hidden = layout.ElementFP16+layout.Element(bits/2%2^bits%2), false, 72+bits/4%2
 		list = append(list, x, other, typed)
 	}
 	return list
@@ -227,7 +227,7 @@ func models(s spec) (list []exchange) {
 func limits(s spec) []exchange {
 	return []exchange{
 		{Tokens: 9, Experts: layout.MaxExperts, TopK: 8, RowBytes: 32, Hidden: 16, ByExpert: true},
-		{Tokens: 3, Experts: layout.MaxExperts, TopK: layout.MaxTopK, RowBytes: 32, Hidden: 16, Capacity: true, Weighted: true, Sided: true},
+		{Tokens: 3, Experts: layout.MaxExperts, TopK: layout.MaxTopK, RowBytes: 32, Hidden: 16, Capacity: true, Weighted: true, SumsWeights: true},
 		{Tokens: 2, Experts: 8, TopK: 1, RowBytes: 2 * 32768, Hidden: 32768},
 		{Tokens: 2, Experts: 8, TopK: 1, RowBytes: 2 * 32768, Hidden: 32768, ByExpert: true, Weigh: true, Cast: layout.CastUE8M0},
 		{Tokens: 5, Experts: 1, TopK: layout.MaxTopK, RowBytes: 1, Hidden: 1, ByExpert: true, Weigh: true, Tree: plan.Tree{Ranks: true}},

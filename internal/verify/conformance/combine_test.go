@@ -36,7 +36,7 @@ func (c *call) side(source, token, rank, choice int) float32 {
 // newCombine prepares a combine. The rows that no token has stay poisoned.
 func (r *rank) newCombine(p *livePlan) *call {
 	c := r.newCall(p, "combine")
-	c.combine = &engine.Combine{Hidden: p.Hidden, Element: p.Element, Weighted: p.Weigh, Sided: p.Sided, OwnSide: p.OwnSide}
+	c.combine = &engine.Combine{Hidden: p.Hidden, Element: p.Element, Weighted: p.Weigh, SumsWeights: p.SumsWeights, OwnWeights: p.OwnWeights}
 	self := r.Rank()
 	sum := &reference.Combine{Layer: &c.Layer, Rank: self, Hidden: p.Hidden, Element: reference.Element(p.Element)}
 	sum.Row = func(token, rank, choice int) []uint16 { return c.output(self, token, rank, choice) }
@@ -45,20 +45,20 @@ func (r *rank) newCombine(p *livePlan) *call {
 
 	c.out = c.buffer("Out", c.tokens, p.Hidden, int(p.Element.Bytes()))
 	var sides *buffer
-	if p.Sided {
-		sides = c.buffer("OutSide", c.tokens, c.TopK, 4)
+	if p.SumsWeights {
+		sides = c.buffer("WeightsOut", c.tokens, c.TopK, 4)
 	}
-	c.combine.Out, c.combine.OutSide = c.out.span(), sides.span()
+	c.combine.Out, c.combine.WeightsOut = c.out.span(), sides.span()
 	c.succeed = func() {
 		for token := range c.tokens {
 			sum.Token(view[uint16](c.out)[token*p.sumBytes()/2:], token)
-			for choice := 0; p.Sided && choice < c.TopK; choice++ {
-				view[float32](sides)[token*c.TopK+choice] = sum.Side(token, choice, p.OwnSide,
+			for choice := 0; p.SumsWeights && choice < c.TopK; choice++ {
+				view[float32](sides)[token*c.TopK+choice] = sum.Side(token, choice, p.OwnWeights,
 					func(rank int) float32 { return c.side(self, token, rank, choice) })
 			}
 		}
 	}
-	c.spoil = func() {
+	c.poison = func() {
 		if p.Element == layout.ElementFP32 {
 			fill(view[uint32](c.out), reference.NaN32)
 		} else {
@@ -77,8 +77,8 @@ func (c *call) expertInputs() {
 	if p.Weigh && c.Tree.Ranks {
 		weights = c.buffer("RowWeights", rows, 1, 4)
 	}
-	if p.Sided {
-		sides = c.buffer("InSide", rows, c.rowValues(), 4)
+	if p.SumsWeights {
+		sides = c.buffer("WeightsIn", rows, c.rowValues(), 4)
 	}
 	for _, row := range c.place.Rows {
 		copy(view[uint16](in)[row.At*p.sumBytes()/2:], c.output(row.Source, row.Token, self, row.Choice))
@@ -89,7 +89,7 @@ func (c *call) expertInputs() {
 			view[float32](sides)[row.At*c.rowValues()+i] = c.side(row.Source, row.Token, self, max(i, row.Choice))
 		}
 	}
-	m.In, m.RowWeights, m.InSide = in.span(), weights.span(), sides.span()
+	m.In, m.RowWeights, m.WeightsIn = in.span(), weights.span(), sides.span()
 	if p.SharedIn {
 		m.Shared = c.r.sharedBuffer
 	}

@@ -97,7 +97,7 @@ func (r *rank) newDispatch(p *livePlan, route bool) *call {
 	c.dispatchInputs()
 	rows, tallies := c.dispatchOutputs(), c.tallies()
 	c.succeed = func() { rows.succeed(); tallies.succeed() }
-	c.spoil = func() { rows.spoil(); tallies.spoil() }
+	c.poison = func() { rows.poison(); tallies.poison() }
 	return c
 }
 
@@ -126,7 +126,7 @@ func (c *call) dispatchInputs() {
 }
 
 // outcomes say what some outputs hold after a success and after a failure.
-type outcomes struct{ succeed, spoil func() }
+type outcomes struct{ succeed, poison func() }
 
 func (c *call) dispatchOutputs() outcomes {
 	p, d, rows := c.p, c.dispatch, c.p.plan.Rows()
@@ -174,7 +174,7 @@ func (c *call) dispatchOutputs() outcomes {
 			}
 		}
 	}
-	spoil := func() {
+	poison := func() {
 		fill(view[int64](ids), -1)
 		for _, b := range []*buffer{c.out, outScales.buffer, weights, origins} {
 			if b != nil {
@@ -182,7 +182,7 @@ func (c *call) dispatchOutputs() outcomes {
 			}
 		}
 	}
-	return outcomes{succeed, spoil}
+	return outcomes{succeed, poison}
 }
 
 func (c *call) tallies() outcomes {
@@ -207,7 +207,7 @@ func (c *call) tallies() outcomes {
 	}
 	return outcomes{
 		succeed: func() { expect(c.place) },
-		spoil: func() {
+		poison: func() {
 			zeros := make([]int32, max(local, ranks))
 			expect(&reference.Placement{Counts: zeros, ExpertEnds: zeros, SourceEnds: zeros, Spans: make([]int64, local*ranks)})
 		},

@@ -46,7 +46,7 @@ type exchange struct {
 	// Element is the type of the rows that are combined.
 	Element layout.Element `json:",omitzero"`
 	// Weigh has the combine apply weights, where the tree wants them.
-	Weigh, Sided, OwnSide bool `json:",omitzero"`
+	Weigh, SumsWeights, OwnWeights bool `json:",omitzero"`
 	// IDsAgain gives the combine the ids again, of which some have become -1.
 	IDsAgain bool `json:",omitzero"`
 	// Biases has a bit for each of the two.
@@ -150,7 +150,7 @@ func (x *exchange) route(nodeOf []int) *routing {
 	}
 	if x.Strided {
 		for rank := range ranks {
-			l.cap = max(l.cap, int(slices.Max(l.Survey(rank, 1).ExpertCounts)))
+			l.cap = max(l.cap, int(slices.Max(l.DispatchLayout(rank, 1).ExpertCounts)))
 		}
 		l.ExpertStride = ranks*l.cap + x.Slack
 	}
@@ -164,7 +164,7 @@ func (x *exchange) route(nodeOf []int) *routing {
 func (l *routing) mask(withCounts bool, random *rand.Rand) {
 	var masks [][]byte
 	for rank := range l.Ranks {
-		survey := l.Survey(rank, 1)
+		survey := l.DispatchLayout(rank, 1)
 		for i := range survey.Mask {
 			survey.Mask[i] <<= random.IntN(8)
 		}

@@ -62,7 +62,7 @@ var stalls = script("stalls", func(r *rank, j job) {
 	case killed:
 		r.expect(err, engine.ErrBroken, j.Culprits, kind, "died")
 	}
-	r.verifySpoiled(missed)
+	r.verifyPoisoned(missed)
 	r.expect(next.run(), engine.ErrBroken, j.Culprits)
 	r.expect(r.Check(), engine.ErrBroken, j.Culprits)
 })

@@ -60,7 +60,7 @@ func drawExchange(t *rapid.T, s spec) exchange {
 		Weighted: coin(t), KeepWeights: coin(t), ZeroPadding: coin(t), Sparing: seldom(t),
 
 		Hidden: pick(t, 8, 1, 3, 7, 36, 128, 129, 250, 512, 1000, 1024, 2049, 2880, 7168),
-		Weigh:  coin(t), Sided: seldom(t), OwnSide: coin(t), Biases: pick(t, 0, 0, 1, 2, 3),
+		Weigh:  coin(t), SumsWeights: seldom(t), OwnWeights: coin(t), Biases: pick(t, 0, 0, 1, 2, 3),
 
 		SharedOut: seldom(t), SharedIn: seldom(t), Unaligned: seldom(t),
 		Values: pick(t, ordinary, cancelling, cancelling, tiny, special),
@@ -80,11 +80,11 @@ func (x exchange) lawful() exchange {
 	x.Tree.Nodes = x.Tree.Nodes && (x.Tree.Ranks || !x.ByExpert)
 	x.Strided = x.Strided && x.ByExpert && x.Capacity
 	x.Tight = x.Tight && x.Capacity && !x.Strided
-	x.Weighted, x.Sided = x.Weighted && !x.Masked, x.Sided && !x.Masked
+	x.Weighted, x.SumsWeights = x.Weighted && !x.Masked, x.SumsWeights && !x.Masked
 	x.ZeroPadding = x.ZeroPadding && x.ByExpert && !x.Strided
 	x.Weigh = x.Weigh && x.ByExpert
 	x.IDsAgain = x.IDsAgain && x.ByExpert && !x.Tree.Ranks
-	x.OwnSide = x.OwnSide && x.Sided
+	x.OwnWeights = x.OwnWeights && x.SumsWeights
 	if x.Cast != layout.CastNone {
 		x.RowBytes, x.ScaleWords = x.RowBytes+x.RowBytes%2, 0
 	} else if x.SharedOut && !x.ByExpert {

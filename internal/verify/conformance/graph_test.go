@@ -94,14 +94,14 @@ var replays = script("replays", func(r *rank, j job) {
 		}
 	}
 
-	// A bad id spoils its own layer of its own replay, and nothing else.
+	// A bad id poisons its own layer of its own replay, and nothing else.
 	g.prepare(j.Repeats)
 	culprit := r.Size() - 1
 	if r.Rank() == culprit {
 		view[int64](g.calls[2].p.input)[1] = 1 << 20
 	}
 	r.expect(g.launch(), engine.ErrRefused, []int{culprit}, "token 0, slot 1 has the id 1048576")
-	r.verifySpoiled(g.calls[2:4]...)
+	r.verifyPoisoned(g.calls[2:4]...)
 	r.verify(append(g.calls[:2:2], g.calls[4:]...)...)
 
 	// So does an id that changes between a dispatch and its combine.
@@ -110,7 +110,7 @@ var replays = script("replays", func(r *rank, j job) {
 		view[int64](g.calls[5].idsAgain)[2] = 1 << 20
 	}
 	r.expect(g.launch(), engine.ErrRefused, []int{culprit}, "token 0, slot 2 has the id 1048576", "dispatched with")
-	r.verifySpoiled(g.calls[5])
+	r.verifyPoisoned(g.calls[5])
 	r.verify(append(g.calls[:5:5], g.calls[6:]...)...)
 	g.prepare(j.Repeats + 2)
 	r.must(g.launch())
@@ -125,7 +125,7 @@ var stalledReplay = script("a stalled replay", func(r *rank, j job) {
 	for replay := 0; replay < 2 && !j.blames(r.Rank()); replay++ {
 		g.prepare(replay)
 		r.expect(g.launch(), engine.ErrBroken, j.Culprits, "did not arrive")
-		r.verifySpoiled(g.calls...)
+		r.verifyPoisoned(g.calls...)
 	}
 	g.destroy()
 })

@@ -12,7 +12,7 @@ import (
 // each -1 with an expert that the mask leaves out, if there is one.
 func (c *call) maskBesideIDs() {
 	p, ranks := c.p, c.r.Size()
-	survey, experts := p.Survey(c.r.Rank(), 1), p.routing.Experts
+	survey, experts := p.DispatchLayout(c.r.Rank(), 1), p.routing.Experts
 	p.mask, p.counts = c.buffer("the mask beside the ids", p.tokens, ranks, 1), c.buffer("ExpertCounts", experts, 1, 4)
 	copy(view[byte](p.mask), survey.Mask)
 	copy(view[int32](p.counts), survey.ExpertCounts)

@@ -122,6 +122,6 @@ func (r *rank) queue(x *exchange) device.Queue {
 func (r *rank) leastHeap() int64 {
 	budget := round.Budget{Topology: r.Topology(), Granule: r.Device().Info().Granule}
 	onDevice := budget.Minimum()
-	budget.HostMail = true
+	budget.HostMailbox = true
 	return max(onDevice, budget.Minimum())
 }

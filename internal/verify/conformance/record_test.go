@@ -83,7 +83,7 @@ var recorded = script("recorded", func(r *rank, j job) {
 		r.verify(dispatch)
 		t = r.trace()
 		wait := t.Rounds[len(t.Rounds)-1].Steps[1]
-		// A letter that the late rank relays comes no sooner than its own.
+		// A header that the late rank relays comes no sooner than its own.
 		held := wait.Last != nil && (*wait.Last == late || r.Topology().Via(*wait.Last, r.Topology().Node[r.Rank()]) == late)
 		named = named || held && wait.Ns > int64(50*time.Millisecond)
 	}
@@ -93,7 +93,7 @@ var recorded = script("recorded", func(r *rank, j job) {
 })
 
 // recordedReplays checks that each replay of a graph leaves its own rounds, and
-// that reading them spoils no capture.
+// that reading them poisons no capture.
 var recordedReplays = script("recorded replays", func(r *rank, j job) {
 	g := r.capture(j.Plans)
 	for replay := range 2 {

@@ -59,11 +59,11 @@ var recovers = script("recovers", func(r *rank, j job) {
 	}
 	r.expect(missed.run(), engine.ErrBroken, nil)
 	r.doing = "the recovery"
-	r.must(r.Recover(r.ctx, cluster.Wish{}))
+	r.must(r.Recover(r.ctx, cluster.RecoveryOptions{}))
 	r.verifyLoss(j.Culprits, 1)
 	r.expectLoss(j.Culprits)
 	r.expect(stale.run(), engine.ErrRefused, nil, "before the group recovered")
-	r.verifySpoiled(stale)
+	r.verifyPoisoned(stale)
 	g.replay(1, false)
 	g.replay(2, r.Rank()%2 == 0)
 	for _, x := range j.Plans {
@@ -81,7 +81,7 @@ func variety(s spec) []exchange {
 	for i := range 6 {
 		x := exchange{Seed: uint64(*seed<<32 + i), Tokens: by(s.Path, 40, 5, 40), Experts: 3 * s.ranks(), TopK: 5, RowBytes: 512, Hidden: 256}
 		x.ByExpert, x.Capacity, x.Masked, x.MaskCounts = i < 2, i%2 == 1, i == 2, i == 2
-		x.Tree, x.Sided = plan.Tree{Ranks: i != 1, Nodes: i%2 == 0}, i == 3
+		x.Tree, x.SumsWeights = plan.Tree{Ranks: i != 1, Nodes: i%2 == 0}, i == 3
 		x.SharedOut, x.SharedIn = i >= 4, i >= 4
 		plans = append(plans, x)
 	}

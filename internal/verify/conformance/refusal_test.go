@@ -44,14 +44,14 @@ type mistake struct {
 	guilty  bool
 }
 
-// refused makes a call that all ranks must refuse. Its outputs are spoiled on
+// refused makes a call that all ranks must refuse. Its outputs are poisoned on
 // each rank whose host has accepted them, and on the others untouched.
 func (m mistake) refused(c *call, byHost bool, phrases ...string) {
 	m.expect(c.run(), engine.ErrRefused, []int{m.culprit}, phrases...)
 	if byHost && m.guilty {
 		m.compare(c)
 	} else {
-		m.verifySpoiled(c)
+		m.verifyPoisoned(c)
 	}
 }
 
@@ -281,7 +281,7 @@ func refusalInFlight(m mistake) {
 	for range 2 {
 		m.expect(c.receive(), engine.ErrRefused, []int{m.culprit}, "the id -5")
 	}
-	m.verifySpoiled(c)
+	m.verifyPoisoned(c)
 	m.allocAway(good)
 	m.roundTrip(good)
 }

@@ -133,10 +133,10 @@ func (r *rank) relocate(p *livePlan, routed bool) {
 		p.plan, err = r.RestorePlan(p.plan.Shape(), size)
 		r.must(err)
 	}
-	p.plan.Home, p.plan.Away = p.home.span(), p.away.span()
+	p.plan.SendTable, p.plan.RecvTable = p.home.span(), p.away.span()
 }
 
-// surveys checks Survey, with some ids that are out of range.
+// surveys checks DispatchLayout, with some ids that are out of range.
 var surveys = script("surveys", func(r *rank, j job) {
 	x := j.Plans[0]
 	x.Masked = false
@@ -147,7 +147,7 @@ var surveys = script("surveys", func(r *rank, j job) {
 	}
 	layer, groupRanks := p.Layer, 1+int(x.Seed)%(r.Size()+1)
 	layer.IDs = [][]int64{ids}
-	want := layer.Survey(0, groupRanks)
+	want := layer.DispatchLayout(0, groupRanks)
 	mask, ranks := c.buffer("Mask", p.tokens, r.Size(), 1), c.buffer("RankCounts", r.Size(), 1, 4)
 	groups, experts := c.optional(true, "GroupCounts", len(want.GroupCounts), 1, 4), c.buffer("ExpertCounts", x.Experts, 1, 4)
 	c.succeed = func() {
@@ -157,7 +157,7 @@ var surveys = script("surveys", func(r *rank, j job) {
 		copy(view[int32](experts), want.ExpertCounts)
 	}
 	r.flush()
-	r.must(r.Survey(&engine.Survey{
+	r.must(r.DispatchLayout(&engine.DispatchLayout{
 		Tokens: p.tokens, TopK: x.TopK, Experts: x.Experts, GroupRanks: groupRanks, IDs: p.input.span(),
 		Mask: mask.span(), RankCounts: ranks.span(), GroupCounts: groups.span(), ExpertCounts: experts.span(),
 	}, p.queue))

@@ -17,13 +17,13 @@ import (
 func (r *rank) verifyOrNaN(excusable func(rank int) bool, c *call) {
 	c.succeed()
 	r.fetch(c.buffers)
-	spoiled := slices.Repeat([]uint16{reference.NaN}, c.p.Hidden)
+	poisoned := slices.Repeat([]uint16{reference.NaN}, c.p.Hidden)
 	for token := range c.tokens {
 		excused := slices.ContainsFunc(c.IDs[r.Rank()][token*c.TopK:][:c.TopK], func(id int64) bool {
 			return id >= 0 && excusable(c.RankOf(id))
 		})
-		if at := token * len(spoiled); excused && bytes.HasPrefix(c.out.got()[2*at:], mem.Bytes(spoiled)) {
-			copy(view[uint16](c.out)[at:], spoiled)
+		if at := token * len(poisoned); excused && bytes.HasPrefix(c.out.got()[2*at:], mem.Bytes(poisoned)) {
+			copy(view[uint16](c.out)[at:], poisoned)
 		}
 	}
 	r.compare(c)

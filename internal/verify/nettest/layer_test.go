@@ -63,12 +63,12 @@ func (l layer) run(ctx context.Context, g *engine.Group) (err error) {
 	if err != nil {
 		return err
 	}
-	if p.Home = alloc(p.HomeBytes()); !l.decode {
+	if p.SendTable = alloc(p.SendTableBytes()); !l.decode {
 		if err := g.Count(ctx, &p, routing, g.Queue()); err != nil {
 			return err
 		}
 	}
-	p.Away = alloc(p.AwayBytes())
+	p.RecvTable = alloc(p.RecvTableBytes())
 	finish := func(sent engine.Sent, err error) error {
 		if err != nil {
 			return err

@@ -51,14 +51,14 @@ func survive(ctx context.Context, wanted string, tell func(event)) error {
 	}
 	kept, pattern := mem.Slice[byte](shared.Span.Addr, sharedBytes), bytes.Repeat([]byte{byte(g.Rank() + 1)}, sharedBytes)
 	copy(kept, pattern)
-	var all cluster.Wish
+	var all cluster.RecoveryOptions
 	for rank := range g.Size() {
 		all.Ranks = append(all.Ranks, rank)
 	}
 	for {
 		wish := all
 		if err := runEpoch(ctx, g, wanted, tell); errors.Is(err, engine.ErrBroken) {
-			wish = cluster.Wish{}
+			wish = cluster.RecoveryOptions{}
 		} else if err != nil {
 			return err
 		}

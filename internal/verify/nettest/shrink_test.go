@@ -25,7 +25,7 @@ func remain(ctx context.Context, tell func(event)) error {
 	if err != nil || g.Rank() == 0 {
 		return err
 	}
-	if err := g.Recover(ctx, cluster.Wish{Skip: []int{0}}); err != nil {
+	if err := g.Recover(ctx, cluster.RecoveryOptions{Skip: []int{0}}); err != nil {
 		return err
 	}
 	p, err := g.NewPlan(plan.Shape{TopK: 1, Experts: g.Size(), ByExpert: true, Capacity: true, Cap: 1})
@@ -37,7 +37,7 @@ func remain(ctx context.Context, tell func(event)) error {
 		err = errors.Join(err, failure)
 		return s
 	}
-	p.Home, p.Away = alloc(p.HomeBytes()), alloc(p.AwayBytes())
+	p.SendTable, p.RecvTable = alloc(p.SendTableBytes()), alloc(p.RecvTableBytes())
 	d := engine.Dispatch{Route: true, RowBytes: 16, Out: alloc(int64(16 * p.Rows()))}
 	for tell(event{Lost: g.Lost()}); err == nil && len(g.Lost()) == 1; time.Sleep(time.Millisecond) {
 		_, err = g.Dispatch(ctx, &p, &d, g.Queue())

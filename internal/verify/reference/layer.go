@@ -95,18 +95,18 @@ func (l *Layer) nodeOf(rank int) int {
 	return l.NodeOf[rank]
 }
 
-// Survey says where one rank's ids lead.
-type Survey struct {
+// DispatchLayout says where one rank's ids lead.
+type DispatchLayout struct {
 	// Mask has a byte per token and rank: 1 if the token goes there.
 	Mask []byte
 	// RankCounts and GroupCounts count tokens. ExpertCounts counts choices.
 	RankCounts, GroupCounts, ExpertCounts []int32
 }
 
-// Survey counts a source's ids, for groups of that many consecutive ranks.
-func (l *Layer) Survey(source, groupRanks int) Survey {
+// DispatchLayout counts a source's ids, for groups of that many consecutive ranks.
+func (l *Layer) DispatchLayout(source, groupRanks int) DispatchLayout {
 	tokens := l.Tokens(source)
-	s := Survey{
+	s := DispatchLayout{
 		Mask:         make([]byte, tokens*l.Ranks),
 		RankCounts:   make([]int32, l.Ranks),
 		GroupCounts:  make([]int32, (l.Ranks+groupRanks-1)/groupRanks),

@@ -27,7 +27,7 @@ type call struct {
 	action
 	// receive is the half that is yet to be started.
 	receive []layout.Step
-	// refused is set once the letters have shown a refusal. Later steps do nothing.
+	// refused is set once the headers have shown a refusal. Later steps do nothing.
 	refused bool
 	// masks counts the ranks that its rank had masked when it was made.
 	masks int
@@ -41,9 +41,9 @@ type routed struct {
 	shape               plan.Shape
 	size                layout.Summary
 	home, away, experts mem.Addr
-	// masks and lanes are those of its dispatch.
-	masks int
-	lanes int32
+	// masks and relay channels are those of its dispatch.
+	masks    int
+	channels int32
 }
 
 // plan adds the next tasks, or reports that the rank has none left.
@@ -60,7 +60,7 @@ func (r *rank) plan() bool {
 		c := r.bind(g.script[r.made])
 		var schedule round.Schedule
 		if c.refuser == r.number {
-			c.Letter.Header.Fault.Code, c.Letter.Reason = layout.FaultReason, c.reason()
+			c.Header.Fixed.Fault.Code, c.Header.Reason = layout.FaultReason, c.reason()
 			g.Refusal(&c.Call, &schedule)
 		} else {
 			must(g.Schedule(&c.Call, r.request(c), &schedule))
@@ -118,12 +118,12 @@ func (r *rank) bind(a action) *call {
 		tables, bytes := p.shape.Tables(&r.tables, 0)
 		p.home, p.size, r.plans[a.layer] = memory.take(bytes), p.shape.Worst(&r.tables, &tables), p
 	}
-	c := &call{action: a, masks: len(r.maskOrder), Call: layout.Call{Ticket: int32(r.made % layout.Tickets), IDs: mem.PtrTo(ids)}}
-	c.Letter.Header.Terms, c.Letter.Header.Tokens = a.terms(), int64(tokens)
+	c := &call{action: a, masks: len(r.maskOrder), Call: layout.Call{CallState: int32(r.made % layout.CallStates), IDs: mem.PtrTo(ids)}}
+	c.Header.Fixed.Signature, c.Header.Fixed.Tokens = a.signature(), int64(tokens)
 	c.Plan, _ = p.shape.Tables(&r.tables, p.home)
 	switch a.kind {
 	case layout.KindCount:
-		r.board.Counted = 0
+		r.controlBlock.Counted = 0
 		return c
 	case layout.KindDispatch:
 		p.away, p.experts = memory.take(plan.PlaceArrivals(&c.Plan, p.size, 0)), memory.take(p.size.Rows*rowBytes)
@@ -145,18 +145,18 @@ func (l *layer) reason() (text [layout.ReasonBytes]byte) {
 
 // collectRefusal follows a call's first wait for all ranks.
 func (r *rank) collectRefusal(c *call) {
-	board, due := r.board, c.refuser >= 0 && c.refuser != r.number
-	if due != (board.Refusals != board.Collected) || due && (int(board.Refusal.Rank) != c.refuser || board.Refusal.Letter.Reason != c.reason()) {
-		violate("wrong letter on rank %d in round %d", r.number, c.rounds[0])
+	controlBlock, due := r.controlBlock, c.refuser >= 0 && c.refuser != r.number
+	if due != (controlBlock.Refusals != controlBlock.Collected) || due && (int(controlBlock.Refusal.Rank) != c.refuser || controlBlock.Refusal.Header.Reason != c.reason()) {
+		violate("wrong header on rank %d in round %d", r.number, c.rounds[0])
 	}
-	board.Collected, c.refused = board.Refusals, c.refuser >= 0
+	controlBlock.Collected, c.refused = controlBlock.Refusals, c.refuser >= 0
 }
 
 // finished checks a call's results, and plays the experts after a dispatch.
 func (r *rank) finished(c *call) {
 	p, self := r.plans[c.layer], r.number
 	if c.kind == layout.KindDispatch {
-		p.masks, p.lanes = c.masks, c.Geometry.Lanes
+		p.masks, p.channels = c.masks, c.Geometry.Channels
 	}
 	var err error
 	switch sums := func() []uint16 { return mem.Slice[uint16](c.Out, p.shape.Tokens*c.hidden) }; {
@@ -175,7 +175,7 @@ func (r *rank) finished(c *call) {
 		r.g.seen["refusals"]++
 		return
 	case c.kind == layout.KindCount:
-		if p.size = r.board.Summary; r.board.Counted == 0 || int(p.size.Rows) != c.want.Place(self).Size {
+		if p.size = r.controlBlock.Summary; r.controlBlock.Counted == 0 || int(p.size.Rows) != c.want.Place(self).Size {
 			violate("wrong result of the count of layer %d on rank %d: %+v", c.number, self, p.size)
 		}
 	case c.kind == layout.KindDispatch:

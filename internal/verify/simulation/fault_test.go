@@ -14,11 +14,11 @@ type faults struct {
 	steps   int
 	strikes map[int][]func()
 
-	// cause is the verdict that the fatal fault calls for, once it has struck.
-	// culprits are the ranks that it has struck, or the ends of the link.
+	// cause is the verdict that the fatal fault calls for, once it has evicted.
+	// culprits are the ranks that it has evicted, or the ends of the link.
 	cause    diagnosis.Cause
 	culprits []int
-	// firstVictims counts those that it struck at once.
+	// firstVictims counts those that it evicted at once.
 	firstVictims int
 	// losses is how many more pieces the link from the first culprit loses.
 	losses int
@@ -68,7 +68,7 @@ func (g *group) drawFaults(fatal bool) {
 	}
 }
 
-// stepped lets the faults of a step strike, unless a wait has failed. A failover
+// stepped lets the faults of a step evict, unless a wait has failed. A failover
 // could then bring the missing piece after all, and leave no trace of the cause.
 // Nor do they after a mask, when the ranks have less time to catch up than a fault may take.
 func (g *group) stepped() {
@@ -192,10 +192,10 @@ func (g *group) stayAway() {
 	}
 }
 
-// cancel has the callers of ranks give up, in the first wait that lacks mail.
+// cancel has the callers of ranks give up, in the first wait that lacks mailbox.
 func (g *group) cancel() {
 	for _, r := range g.victims(diagnosis.CauseCancelled) {
-		r.cancelled, r.board.Abort = true, 1
+		r.cancelled, r.controlBlock.Abort = true, 1
 		r.poke()
 	}
 }

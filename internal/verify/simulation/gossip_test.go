@@ -144,23 +144,23 @@ func (v view) PublishTrouble(t monitor.Trouble) bool {
 	return v.publish(&v.r.g.troubles, uint64(t), nil)
 }
 
-func (v view) Verdict() *diagnosis.Verdict {
-	verdict, _ := v.standing(v.r.g.verdicts).value.(*diagnosis.Verdict)
+func (v view) Diagnosis() *diagnosis.Diagnosis {
+	verdict, _ := v.standing(v.r.g.verdicts).value.(*diagnosis.Diagnosis)
 	return verdict
 }
 
-func (v view) PublishVerdict(verdict *diagnosis.Verdict) {
+func (v view) PublishDiagnosis(verdict *diagnosis.Diagnosis) {
 	if v.publish(&v.r.g.verdicts, 1, verdict) {
 		v.r.checkVerdict(verdict)
 	}
 }
 
-func (v view) MaskReason(number int) *diagnosis.Verdict {
-	reason, _ := v.standing(v.r.g.masks[number]).value.(*diagnosis.Verdict)
+func (v view) MaskReason(number int) *diagnosis.Diagnosis {
+	reason, _ := v.standing(v.r.g.masks[number]).value.(*diagnosis.Diagnosis)
 	return reason
 }
 
-func (v view) PublishMask(number int, reason *diagnosis.Verdict) bool {
+func (v view) PublishMask(number int, reason *diagnosis.Diagnosis) bool {
 	news := v.publish(&v.r.g.masks[number], 1, reason)
 	if news {
 		v.r.checkMask(number, reason)

@@ -66,12 +66,12 @@ func newGroup(w *world, m *memory, t *round.Topology, recoveries int, first layo
 		r := &rank{g: g, number: number, device: m.device(number), next: first, tempo: w.tempo()}
 		r.proxyTempo, r.plans = w.tempo(), map[*layer]*routed{}
 		r.regions[proxy.ControlRegion], r.regions[proxy.WireRegion] = m.take(controlBytes), m.slots(g.Room.Wire, stride.Wire)
-		r.slots, r.mail = m.slots(g.Room.Slot, stride.Slot), mem.Ptr[layout.Mail](m.take(int64(t.MostMembers)*layout.Slots*mem.SizeOf[layout.Mail]()))
+		r.slots, r.mailbox = m.slots(g.Room.Slot, stride.Slot), mem.Ptr[layout.Mailbox](m.take(int64(t.MostMembers)*layout.Slots*mem.SizeOf[layout.Mailbox]()))
 		r.control, _ = g.Control(r.regions[proxy.ControlRegion])
-		r.links, r.board = t.Links(number), r.control.Board.At(0)
-		r.board.Roster = t.Roster(number, func(int) bool { return false })
-		t.ChooseRelays(r.board, number, func(int) bool { return false })
-		r.board.Roster.Number = uint32(recoveries)
+		r.links, r.controlBlock = t.Links(number), r.control.ControlBlock.At(0)
+		r.controlBlock.ActiveMask = t.ActiveMask(number, func(int) bool { return false })
+		t.ChooseRelays(r.controlBlock, number, func(int) bool { return false })
+		r.controlBlock.ActiveMask.Number = uint32(recoveries)
 		g.ranks[number], g.live, g.nodes[node] = r, append(g.live, r), append(g.nodes[node], r)
 	}
 	for _, r := range g.live {
@@ -94,19 +94,19 @@ func (r *rank) fillTables(stride round.Room) {
 	r.tables = layout.Group{
 		Rank: int32(r.number), Ranks: int32(g.Ranks()), Node: int32(node), Nodes: int32(g.Nodes()), NodeSize: int32(len(g.Members[node])),
 		LinkCount: int32(len(r.links)), LinkRoom: int32(g.LinkRoom), TimeoutNs: int64(g.waitTime()), SlotBytes: stride.Slot, WireBytes: stride.Wire,
-		Board: r.control.Board, LinkMail: r.control.LinkMail, Waybills: r.control.Waybills, Counts: r.control.Counts,
+		ControlBlock: r.control.ControlBlock, LinkMailbox: r.control.LinkMailbox, SendDescriptors: r.control.SendDescriptors, Counts: r.control.Counts,
 	}
 	if g.Shrinks {
 		r.tables.Shrinks = 1
 	}
-	for other, lane := range g.Lanes(node) {
-		bin := mem.PtrTo(r.board.Bin[:])
-		p := layout.Peer{Node: int32(g.Node[other]), Local: int32(g.Local[other]), Via: int32(other), Lane: int32(lane), Mail: bin, Post: bin}
+	for other, channel := range g.Channels(node) {
+		bin := mem.PtrTo(r.controlBlock.Bin[:])
+		p := layout.Peer{Node: int32(g.Node[other]), Local: int32(g.Local[other]), Via: int32(other), Channel: int32(channel), Mailbox: bin, Post: bin}
 		if !g.Lost(other) {
 			via := g.ranks[g.Via(other, node)]
 			p.Via, p.Slots, p.Wire = int32(via.number), via.slots, via.regions[proxy.WireRegion]
-			if lane < 0 {
-				p.Mail, p.Post = r.mail.Add(g.Local[other]*layout.Slots), via.mail.Add(g.Local[r.number]*layout.Slots)
+			if channel < 0 {
+				p.Mailbox, p.Post = r.mailbox.Add(g.Local[other]*layout.Slots), via.mailbox.Add(g.Local[r.number]*layout.Slots)
 			} else {
 				p.Post = 0
 			}
@@ -117,13 +117,13 @@ func (r *rank) fillTables(stride round.Room) {
 		r.members = append(r.members, int32(member))
 	}
 	r.tables.Peers, r.tables.Members, r.tables.Links = mem.PtrTo(r.peers), mem.PtrTo(r.members), mem.PtrTo(r.links)
-	g.FindLinkMail(&r.tables, func(member int) mem.Ptr[layout.Mail] { return g.ranks[member].control.LinkMail })
+	g.FindLinkMailbox(&r.tables, func(member int) mem.Ptr[layout.Mailbox] { return g.ranks[member].control.LinkMailbox })
 }
 
-// linkMail returns where the letters of a linked rank arrive, by slot.
-func (r *rank) linkMail(from int) mem.Ptr[layout.Mail] {
+// linkMailbox returns where the headers of a linked rank arrive, by slot.
+func (r *rank) linkMailbox(from int) mem.Ptr[layout.Mailbox] {
 	index := slices.IndexFunc(r.links, func(l layout.Link) bool { return int(l.Rank) == from })
-	return r.control.LinkMail.Add(index * layout.Slots)
+	return r.control.LinkMailbox.Add(index * layout.Slots)
 }
 
 // over reports whether every rank that can has ended its calls, with a verdict if

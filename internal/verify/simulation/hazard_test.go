@@ -37,14 +37,14 @@ func (r *rank) beginReads(t task) {
 		switch p := &r.peers[rank]; {
 		case r.g.Lost(rank) || r.g.shrunk:
 		case t.kind == layout.KindDispatch:
-			box, entry := g.ParcelOf(c, p, n)
-			parcel := box.Add(int64(geometry.ParcelAt))
-			entries := min(uint32(mem.At[layout.Parcel](parcel).Entries), uint32(c.Terms().WaveTokens))
-			s.spans = append(s.spans, bytesAt(parcel, int64(geometry.EntryAt(box, entry, int(entries))-parcel)))
+			box, entry := g.PacketOf(c, p, n)
+			packet := box.Add(int64(geometry.PacketAt))
+			entries := min(uint32(mem.At[layout.Packet](packet).Entries), uint32(c.Signature().WaveTokens))
+			s.spans = append(s.spans, bytesAt(packet, int64(geometry.EntryAt(box, entry, int(entries))-packet)))
 		case t.kind == layout.KindCount || int(p.Via) != r.number:
-		case t.Scope == layout.ScopeNode && p.Lane >= 0:
+		case t.Scope == layout.ScopeNode && p.Channel >= 0:
 			s.spans = append(s.spans, bytesAt(g.BlockOf(c, p, n), geometry.BlockBytes()))
-		case t.Scope == layout.ScopeAll && p.Lane < 0:
+		case t.Scope == layout.ScopeAll && p.Channel < 0:
 			s.spans = append(s.spans, bytesAt(g.Slot(p, n), geometry.BlockBytes()), bytesAt(g.Wire(p, n), geometry.OutAt))
 		}
 	}
@@ -67,7 +67,7 @@ func (f *flight) checkLanding() {
 	if !f.g.buffered && fingerprint(f.data) != f.sum {
 		violate("a slot was written while the network read it, in round %d of rank %d", f.round, f.from.number)
 	}
-	tag := f.to.linkMail(f.from.number).At(f.round.Slot()).Tag
+	tag := f.to.linkMailbox(f.from.number).At(f.round.Slot()).Tag
 	if tag != 0 && int32(tag-f.round.Tag()) >= 0 {
 		violate("a write of round %d from rank %d landed on rank %d after that message was announced", f.round, f.from.number, f.to.number)
 	}

@@ -25,12 +25,12 @@ func (h host) Mask(number int) {
 	r.masked.Add(number)
 	r.maskOrder = append(r.maskOrder, number)
 	if r.g.ranks[number].stopped && r.g.bereaved {
-		r.board.Dead.Add(number)
+		r.controlBlock.Dead.Add(number)
 	}
 	masked := func(other int) bool { return r.masked.Has(other) || r.masked.Has(r.number) }
-	r.g.ChooseRelays(r.board, r.number, masked)
-	roster := r.g.Roster(r.number, masked)
-	r.board.Roster.Amend(&roster)
+	r.g.ChooseRelays(r.controlBlock, r.number, masked)
+	active := r.g.ActiveMask(r.number, masked)
+	r.controlBlock.ActiveMask.Amend(&active)
 	r.wakeProxy()
 }
 
@@ -83,7 +83,7 @@ func (r *rank) mayGoOn() bool {
 }
 
 // checkMask requires a culprit, and a side that may go on.
-func (r *rank) checkMask(number int, reason *diagnosis.Verdict) {
+func (r *rank) checkMask(number int, reason *diagnosis.Diagnosis) {
 	g := r.g
 	if !r.mayBlame(number) || !g.fits(reason.Cause) {
 		violate("wrong mask of rank %d: the fault was %q of the ranks %v, but %s", number, g.cause, g.culprits, reason.Loss(anyHost))

@@ -45,7 +45,7 @@ var mistakes = []mistake{
 		"p.Slots.Add(int64(r.Slot()) * g.SlotBytes)", "p.Slots.Add(int64(r%2) * g.SlotBytes)",
 	},
 	{
-		"dropping the round tag of a letter", "protocol/round/wait.go",
+		"dropping the round tag of a header", "protocol/round/wait.go",
 		"atomic.LoadUint32(word) == w.Round.Tag()", "atomic.LoadUint32(word) != 0",
 	},
 	{
@@ -66,11 +66,11 @@ var mistakes = []mistake{
 	},
 	{
 		"sending to a masked relay", "protocol/round/standby.go",
-		"!t.Lost(relay) && !struck(relay)", "!t.Lost(relay)",
+		"!t.Lost(relay) && !evicted(relay)", "!t.Lost(relay)",
 	},
 	{
 		"summing rows that a masked relay has not brought", "protocol/round/standby.go",
-		"; !route.Serves(c, roster) {\n\t\t\t*route = 0", "; !route.Serves(c, roster) {",
+		"; !route.Serves(c, active) {\n\t\t\t*route = 0", "; !route.Serves(c, active) {",
 	},
 	{
 		"a masked rank's link stays open", "network/proxy/mask.go",

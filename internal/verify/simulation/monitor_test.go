@@ -16,7 +16,7 @@ type watch struct {
 	stepAt time.Duration
 	// verdict is the one that has ended the rank's waits, and failedAt the running time
 	// at which a wait failed.
-	verdict  *diagnosis.Verdict
+	verdict  *diagnosis.Diagnosis
 	failedAt time.Duration
 }
 
@@ -43,7 +43,7 @@ func (r *rank) stepMonitor() {
 	if r.stepAt = never; r.stopped || r.paused() {
 		return
 	}
-	// A real wait keeps the board up to date, and ends by itself.
+	// A real wait keeps the control block up to date, and ends by itself.
 	r.poke()
 	now := r.runningTime()
 	rest := r.monitor.Step(now, time.Duration(r.clock.Resumed()))
@@ -65,11 +65,11 @@ func (h host) Describe(t *diagnosis.Testimony) {
 	}
 }
 
-func (h host) Fail(v *diagnosis.Verdict) {
+func (h host) Fail(v *diagnosis.Diagnosis) {
 	h.r.checkAgreement(v)
-	h.r.verdict, h.r.board.Abort = v, 1
+	h.r.verdict, h.r.controlBlock.Abort = v, 1
 }
 
-func (h host) WarnOfDelay(v *diagnosis.Verdict) { h.r.checkWarning(v) }
+func (h host) WarnOfDelay(v *diagnosis.Diagnosis) { h.r.checkWarning(v) }
 
-func (host) WarnOfLoss(*diagnosis.Verdict) {}
+func (host) WarnOfLoss(*diagnosis.Diagnosis) {}

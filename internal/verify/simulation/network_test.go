@@ -49,8 +49,8 @@ type port struct {
 	events []transport.Event
 	// due and watching say that the proxy is scheduled to run, soon and at its vigil.
 	due, watching bool
-	// bells has the latest round that was rung in each slot.
-	bells [layout.Slots]layout.Round
+	// doorbells has the latest round that was rung in each slot.
+	doorbells [layout.Slots]layout.Round
 }
 
 type end struct {
@@ -145,9 +145,9 @@ func (r *rank) Write(w transport.Write) error {
 	switch {
 	case w.Bytes == 0:
 	case w.Src.Region == proxy.WireRegion:
-		f.round = r.bells[w.Src.Offset/r.tables.WireBytes]
+		f.round = r.doorbells[w.Src.Offset/r.tables.WireBytes]
 	default:
-		f.round = r.bells[int64(mem.Of(f.data)-mem.Addr(r.tables.Waybills))/mem.SizeOf[layout.Waybill]()%layout.Slots]
+		f.round = r.doorbells[int64(mem.Of(f.data)-mem.Addr(r.tables.SendDescriptors))/mem.SizeOf[layout.SendDescriptor]()%layout.Slots]
 	}
 	if g.buffered {
 		f.data = bytes.Clone(f.data)

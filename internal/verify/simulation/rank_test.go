@@ -19,11 +19,11 @@ type rank struct {
 	device *cpu.Device
 	tempo  time.Duration
 
-	regions [2]mem.Addr
-	slots   mem.Addr
-	mail    mem.Ptr[layout.Mail]
-	control round.Control
-	board   *layout.Board
+	regions      [2]mem.Addr
+	slots        mem.Addr
+	mailbox      mem.Ptr[layout.Mailbox]
+	control      round.Control
+	controlBlock *layout.ControlBlock
 	// tables points into the three slices.
 	tables  layout.Group
 	peers   []layout.Peer
@@ -61,7 +61,7 @@ type task struct {
 	last bool
 }
 
-func (r *rank) failed() bool { return r.board.Failed != 0 }
+func (r *rank) failed() bool { return r.controlBlock.Failed != 0 }
 
 func (r *rank) resume() { r.g.after(r.g.delay(r.tempo), r.advance) }
 
@@ -118,7 +118,7 @@ func (r *rank) run(t task) {
 		}
 	}
 	if sound && t.Signals&layout.SignalLinks != 0 {
-		r.bells[n.Slot()] = *n
+		r.doorbells[n.Slot()] = *n
 	}
 	r.g.note(r.number, "does op %d in round %d, for wave %d", int64(t.Op), int64(*n), int64(t.Wave))
 	if sound {
@@ -146,7 +146,7 @@ func (r *rank) await(t task) bool {
 	if r.blocked = !r.waitIsOver(); r.blocked {
 		return false
 	}
-	if mail, _ := r.wait.Pending(); mail == nil {
+	if mailbox, _ := r.wait.Pending(); mailbox == nil {
 		r.wait.Hide()
 	}
 	r.wait = nil
@@ -154,22 +154,22 @@ func (r *rank) await(t task) bool {
 }
 
 func (r *rank) waitIsOver() bool {
-	if mail, _ := r.wait.Pending(); mail == nil {
+	if mailbox, _ := r.wait.Pending(); mailbox == nil {
 		return true
 	}
 	waited := r.runningTime() - r.waitStart
 	r.wait.Show(int64(waited))
-	if waited >= r.g.waitTime() || r.board.Abort != 0 {
+	if waited >= r.g.waitTime() || r.controlBlock.Abort != 0 {
 		return true
 	}
 	if !r.g.bereaved && !r.g.severed {
 		return false
 	}
 	verdict, _ := r.wait.Hopeless()
-	return verdict != layout.VerdictNone
+	return verdict != layout.WaitNone
 }
 
-// poke has a blocked rank look at its mail.
+// poke has a blocked rank look at its mailbox.
 func (r *rank) poke() {
 	if r.blocked && !r.stopped && !r.paused() && r.waitIsOver() {
 		r.blocked = false
@@ -177,7 +177,7 @@ func (r *rank) poke() {
 	}
 }
 
-// stir tells a rank's node that there is new mail.
+// stir tells a rank's node that there is new mailbox.
 func (g *group) stir(by *rank) {
 	for _, r := range g.nodes[g.Node[by.number]] {
 		if r.poke(); r.machine.Rung() {

@@ -62,7 +62,7 @@ func (g *group) exposed() bool {
 // checkLateLanding requires that no write lands in a slot which ranks of other nodes use again.
 func (f *flight) checkLateLanding() {
 	g, to := f.g, f.to
-	heeds := func(r *rank) bool { return r.board.Roster.Alone == 0 && !r.masked.Has(to.number) }
+	heeds := func(r *rank) bool { return r.controlBlock.ActiveMask.Alone == 0 && !r.masked.Has(to.number) }
 	for _, r := range g.live {
 		if heeds(to) && heeds(r) && g.Node[r.number] != g.Node[to.number] && int32(r.next-f.round) > layout.Slots && to.masked.Has(f.from.number) {
 			violate("a write of round %d from the masked rank %d landed on rank %d, whose slot is in use again", f.round, f.from.number, to.number)
@@ -72,9 +72,9 @@ func (f *flight) checkLateLanding() {
 
 // playExperts checks the rows that a dispatch has brought by its plan, and replaces them by the experts'.
 func (r *rank) playExperts(c *call) {
-	p, roster := &c.Plan, &r.board.Roster
+	p, active := &c.Plan, &r.controlBlock.ActiveMask
 	for source := range r.g.Ranks() {
-		if _, ok := r.tables.Source(&c.Call, roster, source); !ok || roster.Alone != 0 && source != r.number {
+		if _, ok := r.tables.Source(&c.Call, active, source); !ok || active.Alone != 0 && source != r.number {
 			continue
 		}
 		for index := *p.Bases.At(source); index < *p.Bases.At(source + 1); index++ {
@@ -102,7 +102,7 @@ func (r *rank) checkSums(c *call, sums []uint16) {
 		return c.rows.Output(r.number, token, rank, choice)
 	}}
 	known := r.maskOrder[:r.plans[c.layer].masks]
-	interrupted := r.board.Roster.Alone != 0 || slices.ContainsFunc(r.g.live, func(other *rank) bool {
+	interrupted := r.controlBlock.ActiveMask.Alone != 0 || slices.ContainsFunc(r.g.live, func(other *rank) bool {
 		return other.side == r.side && slices.ContainsFunc(other.maskOrder, func(number int) bool { return !slices.Contains(known, number) })
 	})
 	for token := range layer.Tokens(r.number) {
@@ -114,9 +114,9 @@ func (r *rank) checkSums(c *call, sums []uint16) {
 			sum.Token(want, token)
 			right = slices.Equal(got, want)
 		}
-		switch spoiled := !slices.ContainsFunc(got, func(v uint16) bool { return v != layout.NaN }); {
+		switch poisoned := !slices.ContainsFunc(got, func(v uint16) bool { return v != layout.NaN }); {
 		case right:
-		case spoiled && (interrupted || r.lacksRoom(c)):
+		case poisoned && (interrupted || r.lacksRoom(c)):
 			r.g.seen["tokens that a loss has made NaN"]++
 		default:
 			violate("wrong result in layer %d: token %d of rank %d is %x, with the mask %v", c.number, token, r.number, got, r.maskOrder)
@@ -132,8 +132,8 @@ func (r *rank) checkSums(c *call, sums []uint16) {
 	}
 }
 
-// lacksRoom reports whether the slots have no lane for a standby that the rank needs.
+// lacksRoom reports whether the slots have no relay channel for a standby that the rank needs.
 func (r *rank) lacksRoom(c *call) bool {
-	lanes := min(c.Geometry.Lanes, r.plans[c.layer].lanes)
-	return slices.ContainsFunc(r.board.Routes[:r.tables.Nodes], func(route layout.Route) bool { return route.Lane() >= lanes })
+	channels := min(c.Geometry.Channels, r.plans[c.layer].channels)
+	return slices.ContainsFunc(r.controlBlock.Routes[:r.tables.Nodes], func(route layout.Route) bool { return route.Channel() >= channels })
 }

@@ -120,19 +120,19 @@ func drawScript(w *world, t *round.Topology, layers int, shrinks bool) (script [
 	return script
 }
 
-// terms returns the part of the call that all ranks share, before it is scheduled.
-func (a action) terms() layout.Terms {
-	terms := a.shape.Terms(a.want.Ranks)
-	if terms.Kind = a.kind; a.kind != layout.KindCount {
-		terms.RowBytes = int32(2 * a.hidden)
+// signature returns the part of the call that all ranks share, before it is scheduled.
+func (a action) signature() layout.Signature {
+	signature := a.shape.Signature(a.want.Ranks)
+	if signature.Kind = a.kind; a.kind != layout.KindCount {
+		signature.RowBytes = int32(2 * a.hidden)
 	}
-	return terms
+	return signature
 }
 
 // drawScheduler returns one whose slots are so small that many calls take waves.
 func drawScheduler(w *world, t *round.Topology, script []action, shrinks bool) *round.Scheduler {
 	s := &round.Scheduler{
-		Budget: round.Budget{Topology: t, Granule: 1024, HostMail: true}, Room: round.Room{Slot: 256 << w.IntN(5), Wire: 512 << w.IntN(6)},
+		Budget: round.Budget{Topology: t, Granule: 1024, HostMailbox: true}, Room: round.Room{Slot: 256 << w.IntN(5), Wire: 512 << w.IntN(6)},
 		Staged: w.oneIn(4), Lockstep: w.oneIn(4), WaveBytes: pick[int64](w, 0, 0, 32), Shrinks: shrinks,
 	}
 	tight := func() bool { return slices.ContainsFunc(script, func(a action) bool { return !fits(s, a) }) }
@@ -151,6 +151,6 @@ func drawScheduler(w *world, t *round.Topology, script []action, shrinks bool) *
 // message of several pieces.
 func fits(s *round.Scheduler, a action) bool {
 	var c layout.Call
-	*c.Terms() = a.terms()
+	*c.Signature() = a.signature()
 	return s.Schedule(&c, round.Request{MostTokens: 8}, new(round.Schedule)) == nil && (a.hidden < mostHidden || c.Waves == 1)
 }

@@ -22,9 +22,9 @@ func (g *group) settled() bool {
 func (r *rank) waitFailed() {
 	g := r.g
 	if g.cause == "" {
-		violate("the wait of rank %d for round %d has failed without a cause: %v", r.number, r.board.Failure.Round, r.machine.Failure())
+		violate("the wait of rank %d for round %d has failed without a cause: %v", r.number, r.controlBlock.Failure.Round, r.machine.Failure())
 	}
-	g.note(r.number, "fails in round %d", int64(r.board.Failure.Round))
+	g.note(r.number, "fails in round %d", int64(r.controlBlock.Failure.Round))
 	if !g.inTrouble() {
 		g.disturbDiagnosis()
 	}
@@ -49,7 +49,7 @@ func (g *group) fits(cause diagnosis.Cause) bool {
 }
 
 // checkVerdict requires the cause of the fault, and none but its culprits.
-func (r *rank) checkVerdict(v *diagnosis.Verdict) {
+func (r *rank) checkVerdict(v *diagnosis.Diagnosis) {
 	g, innocent := r.g, func(number int) bool { return !r.mayBlame(number) }
 	wrong := !g.fits(v.Cause) || len(v.Ranks) == 0 || slices.ContainsFunc(v.Ranks, innocent)
 	if g.sleeping != nil && v.Cause == diagnosis.CauseLink {
@@ -79,7 +79,7 @@ func (r *rank) checkVerdict(v *diagnosis.Verdict) {
 }
 
 // checkAgreement requires that the ranks of a side all return the same error.
-func (r *rank) checkAgreement(v *diagnosis.Verdict) {
+func (r *rank) checkAgreement(v *diagnosis.Diagnosis) {
 	i := slices.IndexFunc(r.g.live, func(other *rank) bool { return other.verdict != nil && other.side == r.side && !other.stopped })
 	if i >= 0 && r.g.live[i].verdict != v && r.g.live[i].verdict.Failure(anyHost) != v.Failure(anyHost) {
 		violate("rank %d says %q, but rank %d %q", r.number, v.Failure(anyHost), r.g.live[i].number, r.g.live[i].verdict.Failure(anyHost))
@@ -87,7 +87,7 @@ func (r *rank) checkAgreement(v *diagnosis.Verdict) {
 }
 
 // checkWarning requires that only culprits are named, unless others have been slowed.
-func (r *rank) checkWarning(v *diagnosis.Verdict) {
+func (r *rank) checkWarning(v *diagnosis.Diagnosis) {
 	if !r.g.slowed && slices.ContainsFunc(v.Ranks, func(number int) bool { return !r.mayBlame(number) }) {
 		violate("wrong warning: the fault was %q of the ranks %v, but %s", r.g.cause, r.g.culprits, v.Warning(anyHost))
 	}

@@ -238,7 +238,7 @@ func TestOnTheCPU(t *testing.T) {
 
 func TestWatchingASoundGroupAllocatesNothing(t *testing.T) {
 	join(t, spec{Device: device.CPU, Nodes: []int{2}, Timeout: 3 * time.Second, Meshed: true})
-	// In each second, both ranks send a heartbeat and look at their boards. The
+	// In each second, both ranks send a heartbeat and look at their control blocks. The
 	// runtime allocates for itself now and then, so one second without will do.
 	var counts []float64
 	for len(counts) < 8 {
@@ -272,7 +272,7 @@ func TestOnTheGPU(t *testing.T) {
 	t.Parallel()
 	needGPU(t)
 	scenarios := []scenario{
-		{"absent, with the mail on the device", []int{2}, false, absentRank(0)},
+		{"absent, with the mailbox on the device", []int{2}, false, absentRank(0)},
 		{"cut link", []int{1, 1}, false, cutLink(1, 0)},
 	}
 	if long {
@@ -304,7 +304,7 @@ func testManyRanksOnFewCores(t *testing.T) {
 }
 
 // BenchmarkIdle reports the processor time that an idle rank uses in a second, for
-// its heartbeats and its looks at the board. It is alone in its process.
+// its heartbeats and its looks at the control block. It is alone in its process.
 func BenchmarkIdle(b *testing.B) {
 	var sum time.Duration
 	for b.Loop() {

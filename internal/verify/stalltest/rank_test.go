@@ -54,7 +54,7 @@ func newRank(g *engine.Group, s spec) (r *rank, err error) {
 		}
 		return s
 	}
-	r.plan.Home, r.plan.Away = alloc(r.plan.HomeBytes()), alloc(r.plan.AwayBytes())
+	r.plan.SendTable, r.plan.RecvTable = alloc(r.plan.SendTableBytes()), alloc(r.plan.RecvTableBytes())
 	r.ids, r.home, r.rows = alloc(8), alloc(2*hidden), alloc(int64(2*hidden*r.plan.Rows()))
 	if err != nil {
 		return nil, err

@@ -47,7 +47,7 @@ func (r *rank) echo(ctx context.Context) error {
 }
 
 // mustRecover has the ranks recover, and checks that they work without the lost ones.
-func mustRecover(t *testing.T, ranks []*rank, wish cluster.Wish, lost ...int) {
+func mustRecover(t *testing.T, ranks []*rank, wish cluster.RecoveryOptions, lost ...int) {
 	t.Helper()
 	must(t, each(ranks, func(r *rank) error {
 		if err := r.Recover(t.Context(), wish); err != nil {
@@ -65,7 +65,7 @@ func recoverFromACutLink(t *testing.T, s spec) {
 	m := join(t, s)
 	m.links[0].Set(faulty.Faults{Cut: []faulty.Link{{Peer: 2, Rail: faulty.Any}}})
 	wantSame(t, stall(t, s, m.ranks, (*rank).untilFailure), diagnosis.CauseLink, 0, 2)
-	mustRecover(t, m.ranks, cluster.Wish{})
+	mustRecover(t, m.ranks, cluster.RecoveryOptions{})
 }
 
 func recoverFromACancelledCall(t *testing.T, s spec) {
@@ -75,7 +75,7 @@ func recoverFromACancelledCall(t *testing.T, s spec) {
 	if err := m.ranks[1].dispatch(ctx); outcomeOf(err).Cause != diagnosis.CauseCancelled {
 		t.Fatalf("got %v", err)
 	}
-	mustRecover(t, m.ranks, cluster.Wish{})
+	mustRecover(t, m.ranks, cluster.RecoveryOptions{})
 }
 
 // cancelRecoveries ends one rank's recovery at later and later points, while the
@@ -84,7 +84,7 @@ func cancelRecoveries(t *testing.T, s spec) {
 	m := join(t, s)
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
-	err := m.ranks[0].Recover(ended, cluster.Wish{})
+	err := m.ranks[0].Recover(ended, cluster.RecoveryOptions{})
 	if !errors.Is(err, context.Canceled) || !errors.Is(m.ranks[0].dispatch(t.Context()), engine.ErrBroken) {
 		t.Fatalf("a cancelled recovery gave %v, or left the group unbroken", err)
 	}
@@ -93,16 +93,16 @@ func cancelRecoveries(t *testing.T, s spec) {
 			if r.Rank() == turn%r.Size() {
 				ctx, cancel := context.WithTimeout(t.Context(), time.Duration(turn*turn)*200*time.Microsecond)
 				defer cancel()
-				if err := r.Recover(ctx, cluster.Wish{}); err != nil && !errors.Is(err, context.DeadlineExceeded) {
+				if err := r.Recover(ctx, cluster.RecoveryOptions{}); err != nil && !errors.Is(err, context.DeadlineExceeded) {
 					return err
 				}
-			} else if err := r.Recover(t.Context(), cluster.Wish{}); err != nil {
+			} else if err := r.Recover(t.Context(), cluster.RecoveryOptions{}); err != nil {
 				return err
 			}
 			// The others may have finished without noticing, and then do in their next round.
 			err := r.echo(t.Context())
 			if errors.Is(err, engine.ErrBroken) {
-				err = errors.Join(r.Recover(t.Context(), cluster.Wish{}), r.echo(t.Context()))
+				err = errors.Join(r.Recover(t.Context(), cluster.RecoveryOptions{}), r.echo(t.Context()))
 			}
 			if err == nil && r.Lost() != nil {
 				err = fmt.Errorf("rank %d has lost %v", r.Rank(), r.Lost())
@@ -118,13 +118,13 @@ func closeDuringRecoveries(t *testing.T, s spec) {
 		m, victim := join(t, s), turn%4
 		closed := make(chan error)
 		time.AfterFunc(time.Duration(turn*turn)*400*time.Microsecond, func() { closed <- m.ranks[victim].Close() })
-		for rank, err := range each(m.ranks, func(r *rank) error { return r.Recover(t.Context(), cluster.Wish{}) }) {
+		for rank, err := range each(m.ranks, func(r *rank) error { return r.Recover(t.Context(), cluster.RecoveryOptions{}) }) {
 			if err != nil && (rank != victim || !errors.Is(err, engine.ErrClosed)) {
 				t.Errorf("rank %d closed, and rank %d got %v", victim, rank, err)
 			}
 		}
 		must(t, <-closed)
-		mustRecover(t, without(m.ranks, victim), cluster.Wish{}, victim)
+		mustRecover(t, without(m.ranks, victim), cluster.RecoveryOptions{}, victim)
 	}
 }
 
@@ -136,18 +136,18 @@ func loseARankThatHangsInTheRecovery(t *testing.T, s spec) {
 			<-woken
 		}
 	}
-	go func() { ended <- m.ranks[3].Recover(t.Context(), cluster.Wish{}) }()
+	go func() { ended <- m.ranks[3].Recover(t.Context(), cluster.RecoveryOptions{}) }()
 	defer func() {
 		if close(woken); outcomeOf(<-ended).Cause != engine.CauseExcluded {
 			t.Error("rank 3 was not told that it is excluded")
 		}
 	}()
-	mustRecover(t, m.ranks[:3], cluster.Wish{}, 3)
+	mustRecover(t, m.ranks[:3], cluster.RecoveryOptions{}, 3)
 }
 
 func timeTheTransportWithoutRank0(t *testing.T, s spec) {
 	rest := join(t, s).ranks[1:]
-	mustRecover(t, rest, cluster.Wish{Ranks: []int{1, 2, 3}}, 0)
+	mustRecover(t, rest, cluster.RecoveryOptions{Ranks: []int{1, 2, 3}}, 0)
 	must(t, each(rest, func(r *rank) error {
 		_, err := r.BareTime(t.Context(), 4096)
 		return errors.Join(err, r.echo(t.Context()))
@@ -194,11 +194,11 @@ func TestRecoveriesLeakNothing(t *testing.T) {
 			must(t, each(m.ranks, func(r *rank) error { _, err := r.AllocShared(t.Context(), 4096); return err })...)
 			loseAndRegain := func(out int) {
 				all := []int{0, 1, 2}
-				mustRecover(t, without(m.ranks, out), cluster.Wish{Ranks: without(all, out)}, out)
-				if o := outcomeOf(m.ranks[out].Recover(t.Context(), cluster.Wish{})); o.Cause != engine.CauseExcluded {
+				mustRecover(t, without(m.ranks, out), cluster.RecoveryOptions{Ranks: without(all, out)}, out)
+				if o := outcomeOf(m.ranks[out].Recover(t.Context(), cluster.RecoveryOptions{})); o.Cause != engine.CauseExcluded {
 					t.Fatalf("rank %d was left out, and got %+v", out, o)
 				}
-				mustRecover(t, m.ranks, cluster.Wish{Ranks: all})
+				mustRecover(t, m.ranks, cluster.RecoveryOptions{Ranks: all})
 			}
 			loseAndRegain(0)
 			// The connections of the epoch before end in the background.
@@ -259,13 +259,13 @@ func TestTheRecorderCountsOnAcrossRecoveries(t *testing.T) {
 					t.Errorf("rank %d serves %q as its rounds and whether it is broken, wanted %d and %s", r.Rank(), got, len(rounds), broken)
 				}
 			}
-			mustRecover(t, m.ranks[1:], cluster.Wish{Ranks: []int{1, 2}}, 0)
+			mustRecover(t, m.ranks[1:], cluster.RecoveryOptions{Ranks: []int{1, 2}}, 0)
 			expect(m.ranks[1], "0", 0, 1, 2, 3)
-			if err := m.ranks[0].Recover(t.Context(), cluster.Wish{}); err == nil {
+			if err := m.ranks[0].Recover(t.Context(), cluster.RecoveryOptions{}); err == nil {
 				t.Fatal("rank 0 has recovered by itself")
 			}
 			expect(m.ranks[0], "1", 0, 1)
-			mustRecover(t, m.ranks, cluster.Wish{Ranks: []int{0, 1, 2}})
+			mustRecover(t, m.ranks, cluster.RecoveryOptions{Ranks: []int{0, 1, 2}})
 			expect(m.ranks[0], "0", 0, 1, 4, 5)
 			expect(m.ranks[2], "0", 0, 1, 2, 3, 4, 5)
 

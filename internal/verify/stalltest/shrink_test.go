@@ -94,7 +94,7 @@ func TestAReportAfterARecoveryNamesTheDeadRank(t *testing.T) {
 	}
 }
 
-// shrunk returns a group that has struck rank 4 off, and has yet to recover.
+// shrunk returns a group that has evicted rank 4 off, and has yet to recover.
 func shrunk(t *testing.T, timeout time.Duration) *team {
 	m := join(t, spec{Device: device.CPU, Nodes: []int{5}, Timeout: timeout, Shrink: true})
 	must(t, m.ranks[4].Close())
@@ -182,7 +182,7 @@ func TestARankThatWasLeftOutDoesNotOutvoteTheRest(t *testing.T) {
 			must(t, ranks[3].Close())
 			wantMask(t, ranks[1:3], 0, 3)
 			wantMask(t, ranks[1:2], 0, 2, 3)
-			// Only a rank that has been struck off goes on alone.
+			// Only a rank that has been evicted off goes on alone.
 			wantMask(t, ranks[2:3], 0, 1, 3)
 		})
 	}

@@ -8,5 +8,5 @@
 #include "route.cu"
 #include "signal.cu"
 #include "sum.cu"
-#include "survey.cu"
+#include "dispatch_layout.cu"
 #include "wait.cu"

@@ -46,7 +46,7 @@ class Caster {
   // load_channels gives zeros beyond the row's end.
   SHUNTER_INLINE uint4 load_channels(const char* row, int first) const {
     if (first >= p.call.hidden) return make_uint4(0, 0, 0, 0);
-    if (p.grain.width == 16) return ptx::load16(row + 2 * first);
+    if (p.tiling.width == 16) return ptx::load16(row + 2 * first);
     uint32_t pairs[4] = {};
 #pragma unroll
     for (int i = 0; i < kChannels; i++) {
@@ -66,8 +66,8 @@ class Caster {
 #pragma unroll
     for (int step = 1; step < kScaleBlock / kChannels; step *= 2) maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, step));
     uint32_t scale = __float_as_uint(__fmul_rn(maximum, 1 / kLargest));
-    if (terms_of(p).cast != kCastPlain) scale = (scale + 0x7FFFFF) & 0xFF800000;
-    const float factor = terms_of(p).cast == kCastPlain ? __fdiv_rn(kLargest, maximum) : __fdiv_rn(1, __uint_as_float(scale));
+    if (signature_of(p).cast != kCastPlain) scale = (scale + 0x7FFFFF) & 0xFF800000;
+    const float factor = signature_of(p).cast == kCastPlain ? __fdiv_rn(kLargest, maximum) : __fdiv_rn(1, __uint_as_float(scale));
     uint32_t bytes[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) bytes[i] = ptx::pack_e4m3(__fmul_rn(x[2 * i], factor), __fmul_rn(x[2 * i + 1], factor));
@@ -78,9 +78,9 @@ class Caster {
   SHUNTER_INLINE void store_scale(char* scales, int turn) const {
     const int block = channel(turn) / kScaleBlock;
     const bool exists = channel(turn) < p.call.hidden;
-    if (terms_of(p).cast != kCastUE8M0) {
+    if (signature_of(p).cast != kCastUE8M0) {
       if (exists) at<uint32_t>(scales, 4 * block) = scales_[turn];
-    } else if (block < 4 * terms_of(p).scale_words) {
+    } else if (block < 4 * signature_of(p).scale_words) {
       at<uint8_t>(scales, block) = exists ? scales_[turn] >> 23 : 0;
     }
   }

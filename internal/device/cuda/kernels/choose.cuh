@@ -21,19 +21,19 @@ struct Routed {
 // choose returns a choice with its expert, which is its rank under a mask, and
 // with that expert's rank and node. It notes a bad id in first_bad.
 SHUNTER_INLINE Choice choose(const Params& p, int token, int slot, int* first_bad) {
-  const int index = token * terms_of(p).top_k + slot;
-  const bool shorthanded = roster_of(p).shorthanded;
+  const int index = token * signature_of(p).top_k + slot;
+  const bool degraded = active_mask_of(p).degraded;
   Choice choice = {};
-  choice.slot = slot, choice.id = choice.expert = kNoExpert;
+  choice.column = slot, choice.id = choice.expert = kNoExpert;
   if (has(p, kMasked)) {
     if (p.call.mask[index]) choice.expert = choice.rank = slot;
-  } else if (const int64_t id = p.call.ids[index]; id >= 0 && id < terms_of(p).experts) {
-    choice.id = choice.expert = id, choice.rank = owner_of(id, p.group.ranks, terms_of(p).experts);
+  } else if (const int64_t id = p.call.ids[index]; id >= 0 && id < signature_of(p).experts) {
+    choice.id = choice.expert = id, choice.rank = owner_of(id, p.group.ranks, signature_of(p).experts);
     if (p.call.mask && !p.call.mask[token * p.group.ranks + choice.rank]) choice.expert = kNoExpert, choice.rank = 0;
   } else if (id != -1) {
     atomicMin(first_bad, index);
   }
-  if (shorthanded && unreached(p, choice.rank)) choice.expert = kNoExpert, choice.rank = 0;
+  if (degraded && unroutable(p, choice.rank)) choice.expert = kNoExpert, choice.rank = 0;
   if (choice.expert != kNoExpert) choice.node = node_of(p, choice.rank);
   return choice;
 }
@@ -43,7 +43,7 @@ SHUNTER_INLINE Choice choose(const Params& p, int token, int slot, int* first_ba
 SHUNTER_INLINE uint32_t key_of(const Params& p, const Choice& choice, int last_of_rank, int last_of_node) {
   const bool by_last = has(p, kByLastChoice);
   const uint32_t node = !has(p, kSumNodes) ? 0 : by_last ? last_of_node : choice.node;
-  return (node << kKeyBits | (by_last ? last_of_rank : choice.rank)) << kKeyBits | choice.slot;
+  return (node << kKeyBits | (by_last ? last_of_rank : choice.rank)) << kKeyBits | choice.column;
 }
 
 // Kin has a bit for each of up to 32 choices of a token that go somewhere, as
@@ -82,8 +82,8 @@ SHUNTER_INLINE void add_counts(const Params& p, Choice& choice, const int32_t* c
 // Batch is a run of tokens whose choices all fit in a warp, one in each lane.
 class Batch {
  public:
-  SHUNTER_INLINE Batch(const Params& p, Range tokens, int* first_bad) : p(p), slot_(lane_id() % terms_of(p).top_k) {
-    const int top_k = terms_of(p).top_k;
+  SHUNTER_INLINE Batch(const Params& p, Range tokens, int* first_bad) : p(p), slot_(lane_id() % signature_of(p).top_k) {
+    const int top_k = signature_of(p).top_k;
     Choice& choice = me_.choice;
     choice.expert = kNoExpert;
     if (const int token = tokens.first + lane_id() / top_k; token < tokens.end) {
@@ -99,11 +99,11 @@ class Batch {
 
   // route returns this lane's choice, numbered as if the batch came first.
   SHUNTER_INLINE Routed route() const {
-    const int top_k = terms_of(p).top_k, base = lane_id() - slot_;
+    const int top_k = signature_of(p).top_k, base = lane_id() - slot_;
     Routed me = me_;
     Choice& choice = me.choice;
     const uint32_t below = lanes_below(lane_id()), earlier_tokens = lanes_below(base), kin = going_ & mates_;
-    const uint32_t to_expert = has(p, kMasked) ? 0 : lanes_with(choice.expert, bits_for(terms_of(p).experts)) & going_;
+    const uint32_t to_expert = has(p, kMasked) ? 0 : lanes_with(choice.expert, bits_for(signature_of(p).experts)) & going_;
     const uint32_t abroad = lanes_where(choice.rank != p.group.rank);
     const uint32_t key = key_of(p, choice, last_lane(to_rank_ & mates_) - base, last_lane(to_node_ & mates_) - base);
     uint32_t lower_key = 0;
@@ -152,10 +152,10 @@ static_assert(sizeof(Chosen) == kChosenBytes);
 // route_wide routes and stores one token that has more choices than the warp has
 // lanes, with room for them in shared memory.
 SHUNTER_INLINE void route_wide(const Params& p, int token, int32_t* counts, Chosen* all, int* first_bad) {
-  const int top_k = terms_of(p).top_k;
+  const int top_k = signature_of(p).top_k;
   const auto choice_at = [&](int slot) {
     Choice choice = {};
-    choice.slot = slot, choice.expert = all[slot].expert, choice.rank = all[slot].rank, choice.node = all[slot].node;
+    choice.column = slot, choice.expert = all[slot].expert, choice.rank = all[slot].rank, choice.node = all[slot].node;
     return choice;
   };
   for (int slot = lane_id(); slot < top_k; slot += kLanes) {

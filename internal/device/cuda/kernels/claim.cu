@@ -1,5 +1,5 @@
 // The claim step, which keeps a masked rank from writing to the slots of its node.
-#include "roster.cuh"
+#include "active_mask.cuh"
 
 namespace shunter {
 
@@ -9,11 +9,11 @@ SHUNTER_INLINE void announce_intent(const Params& p, uint32_t round, uint32_t in
   }
 }
 
-// It does not release its successor early, which reads the roster as soon as it starts.
+// It does not release its successor early, which reads the active mask as soon as it starts.
 SHUNTER_KERNEL(claim, kLanes) {
   ptx::await_predecessor();
   const uint32_t round = p.group.state->next;
-  if (p.group.state->broken || (p.step.wave > 0 && ticket_of(p).stopped)) return;
+  if (p.group.state->broken || (p.step.wave > 0 && call_state_of(p).stopped)) return;
   announce_intent(p, round, tag_of(round));
   // Only this fence, which is sequentially consistent, keeps a load behind a store.
   __threadfence_system();

@@ -1,6 +1,6 @@
-// The deliver step: copies a wave's tokens for this rank from its node's parcels
+// The deliver step: copies a wave's tokens for this rank from its node's packets
 // into the output, or this rank's own into the shared buffers of its node.
-#include "clerk.cuh"
+#include "metadata.cuh"
 #include "fan_out.cuh"
 #include "step.cuh"
 
@@ -18,11 +18,11 @@ class Deliverer {
   SHUNTER_INLINE explicit Deliverer(const Params& p) : p(p), rows_(p) {}
 
   SHUNTER_INLINE void move(const Source& from, Item item) {
-    const bool near = from.lane < 0, own = item.source == p.group.rank, pushed = near && has(p, kDirect);
+    const bool near = from.channel < 0, own = item.source == p.group.rank, pushed = near && has(p, kDirect);
     if (pushed && !own) return;
     const Entry& parts = entry_parts(p, near);
     const Piece piece = piece_of(p, item.part);
-    const int top_k = terms_of(p).top_k, words = item.part ? 0 : terms_of(p).scale_words;
+    const int top_k = signature_of(p).top_k, words = item.part ? 0 : signature_of(p).scale_words;
     char* entry = entry_at(p, from.base, parts, item.index);
     const int token = from.first + item.index;
     bool loaded = false;
@@ -72,7 +72,7 @@ class Deliverer {
   SHUNTER_INLINE Target in_window(const Choice& choice) const {
     const Window window = p.group.windows[local_of(p, choice.rank)];
     const int row = p.call.plan.mine[rank_bucket(p, choice.rank)] + (choice.place & kPlaceOrdinal);
-    return {row_at(p, window.rows, row), &at<uint32_t>(window.scales, 4 * int64_t(row) * terms_of(p).scale_words)};
+    return {row_at(p, window.rows, row), &at<uint32_t>(window.scales, 4 * int64_t(row) * signature_of(p).scale_words)};
   }
 
   const Params& p;
@@ -84,8 +84,8 @@ class Deliverer {
 // they are written a word at a time, and the cache must read the rest of each sector.
 SHUNTER_INLINE void prefetch_scales(const Params& p) {
   constexpr int kBlocks = 4, kSectorRows = 8;
-  const int local = blockIdx.x / kBlocks, i = threadIdx.x - 2 * kLanes, stride = terms_of(p).expert_stride;
-  if (!p.grain.brief || !stride || local >= p.call.plan.local_experts || i < 0 || i >= 2 * terms_of(p).scale_words) return;
+  const int local = blockIdx.x / kBlocks, i = threadIdx.x - 2 * kLanes, stride = signature_of(p).expert_stride;
+  if (!p.tiling.small || !stride || local >= p.call.plan.local_experts || i < 0 || i >= 2 * signature_of(p).scale_words) return;
   const int row = min(int(blockIdx.x % kBlocks + i % 2 * kBlocks) * kSectorRows, stride - 1);
   ptx::prefetch(scales_at(p.call.out_scales, local * stride + row, local) + i / 2 * p.call.out_scales.column_stride);
 }
@@ -94,33 +94,33 @@ template <class Mover>
 SHUNTER_INLINE void deliver(const Params& p) {
   __shared__ Work work;
   Deliverer<Mover> deliverer(p);
-  // No kernel starts before the wait in front of it has all its mail, or has
-  // failed. So the parcels can be read, past the L1 cache, while that wait reads
+  // No kernel starts before the wait in front of it has all its mailbox, or has
+  // failed. So the packets can be read, past the L1 cache, while that wait reads
   // their counts. After a failure they may hold anything, and are not used.
-  const uint32_t round = ptx::load_relaxed(&ticket_of(p).rounds[p.step.wave & 1]);
+  const uint32_t round = ptx::load_relaxed(&call_state_of(p).rounds[p.step.wave & 1]);
   const Peer first = first_peer(p);
   work.reset();
   prefetch_scales(p);
   work.gather(p.group.ranks, [&](int source) {
     const Peer peer = source_of(p, source, source == threadIdx.x ? first : p.group.peers[source]);
-    if (!peer.slots || peer.lane >= p.call.geometry.lanes) return Source{};
+    if (!peer.slots || peer.channel >= p.call.geometry.channels) return Source{};
     // What a rank has in its slots after it has masked this one may be anything.
     if (p.group.shrinks && has_revoked(p, peer.via)) return Source{};
-    char* box = parcel_of(p, peer, round);
-    const volatile Parcel& parcel = at<Parcel>(box, p.call.geometry.parcel_at);
-    return Source{box, parcel.first, parcel.entries, peer.lane, peer.via != p.group.rank};
+    char* staging = packet_of(p, peer, round);
+    const volatile Packet& packet = at<Packet>(staging, p.call.geometry.packet_at);
+    return Source{staging, packet.first, packet.entries, peer.channel, peer.via != p.group.rank};
   });
-  const Work::Share share = {p.group.rank, has(p, kDirect) && p.group.nodes == 1 ? 1 : p.group.ranks, p.group.ranks, p.grain.pieces};
+  const Work::Share share = {p.group.rank, has(p, kDirect) && p.group.nodes == 1 ? 1 : p.group.ranks, p.group.ranks, p.tiling.pieces};
   const Progress progress = begin_move(p);
-  // Some warps do the recorder's and the clerk's work first, while the others keep memory busy.
-  constexpr int kClerkWarps = 8;
-  if (progress.live() && p.step.wave == 0 && blockIdx.x == gridDim.x - 1 && warp_id() == warp_count() - 1 - kClerkWarps) note_load(p, round);
+  // Some warps do the recorder's and the warp's work first, while the others keep memory busy.
+  constexpr int kMetadataWarps = 8;
+  if (progress.live() && p.step.wave == 0 && blockIdx.x == gridDim.x - 1 && warp_id() == warp_count() - 1 - kMetadataWarps) note_load(p, round);
   if (progress.live() && progress.fault(p).code == kFaultNone) {
-    if (const int index = warp_count() - 1 - warp_id(); index < kClerkWarps) {
-      const int clerk = index * gridDim.x + blockIdx.x, clerks = kClerkWarps * gridDim.x;
-      deliverer.moved = file_entries(p, work, clerk, clerks);
-      if (p.step.wave == 0 && p.call.out_ids) blank_ids(p, p.call.plan.bases[p.group.ranks], clerk * kLanes + lane_id(), clerks * kLanes);
-      if (p.step.wave == 0 && opts(p, kZeroPadding)) zero_padding(p, clerk, clerks);
+    if (const int index = warp_count() - 1 - warp_id(); index < kMetadataWarps) {
+      const int warp = index * gridDim.x + blockIdx.x, warps = kMetadataWarps * gridDim.x;
+      deliverer.moved = file_entries(p, work, warp, warps);
+      if (p.step.wave == 0 && p.call.out_ids) blank_ids(p, p.call.plan.bases[p.group.ranks], warp * kLanes + lane_id(), warps * kLanes);
+      if (p.step.wave == 0 && opts(p, kZeroPadding)) zero_padding(p, warp, warps);
     }
     work.each(p, share, [&](Item item) { deliverer.move(work.sources[item.source], item); });
     deliverer.finish();

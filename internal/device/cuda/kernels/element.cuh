@@ -20,7 +20,7 @@ struct BF16 {
 // A word of FP32 has only the low value, and its high one means nothing.
 class IEEE {
  public:
-  SHUNTER_INLINE explicit IEEE(const Params& p) : fp32_(terms_of(p).element == kElementFP32) {}
+  SHUNTER_INLINE explicit IEEE(const Params& p) : fp32_(signature_of(p).element == kElementFP32) {}
 
   SHUNTER_INLINE int bytes() const { return fp32_ ? 4 : 2; }
   SHUNTER_INLINE float low(uint32_t word) const { return __uint_as_float(either(word, __float_as_uint(ptx::widen_fp16(uint16_t(word))))); }

@@ -81,7 +81,7 @@ SHUNTER_INLINE void spread(uint4 vector, uint32_t* pairs) {
 template <class Type, int kVectors, bool kNested>
 class PlainSummer {
  public:
-  SHUNTER_INLINE explicit PlainSummer(const Params& p) : type_(p), wide_(p.grain.width == 16) {}
+  SHUNTER_INLINE explicit PlainSummer(const Params& p) : type_(p), wide_(p.tiling.width == 16) {}
 
   template <class TermOf>
   SHUNTER_INLINE void sum(char* to, Piece piece, int n, TermOf term_of) {
@@ -208,18 +208,18 @@ class BulkSummer {
 
 #endif  // SHUNTER_HOPPER
 
-// sum_sides adds up the side values beside the terms' rows. It follows the
+// sum_weights adds up the side values beside the terms' rows. It follows the
 // brackets, which are at most one deep here, but neither weights nor rounds.
 template <class TermOf>
-SHUNTER_INLINE void sum_sides(const Params& p, float* to, int n, TermOf term_of) {
-  const int top_k = terms_of(p).top_k;
+SHUNTER_INLINE void sum_weights(const Params& p, float* to, int n, TermOf term_of) {
+  const int top_k = signature_of(p).top_k;
   for (int base = 0; base < top_k; base += kLanes) {
     const int slot = base + lane_id();
     float outer = 0, sum = 0;
     for (int first = 0; first < n; first += kLanes) {
       const Term mine = first + lane_id() < n ? term_of(first + lane_id()) : Term{};
       for (uint32_t left = lanes_where(mine.row != nullptr); left; left &= left - 1) {
-        const float* side = reinterpret_cast<const float*>(from_lane(mine.row, first_lane(left)) + p.call.geometry.side_at);
+        const float* side = reinterpret_cast<const float*>(from_lane(mine.row, first_lane(left)) + p.call.geometry.weights_at);
         const uint32_t brackets = from_lane(mine.brackets, first_lane(left));
         if (brackets % kClose) outer = sum, sum = 0;
         if (slot < top_k) sum = __fadd_rn(sum, side[slot]);

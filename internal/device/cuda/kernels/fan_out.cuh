@@ -12,7 +12,7 @@ namespace shunter {
 // PlainMover moves a piece through registers, at any alignment.
 class PlainMover {
  public:
-  SHUNTER_INLINE explicit PlainMover(const Params& p) : width_(p.grain.width) {}
+  SHUNTER_INLINE explicit PlainMover(const Params& p) : width_(p.tiling.width) {}
 
   SHUNTER_INLINE void load(const char* from, int bytes) {
     from_ = from;
@@ -89,7 +89,7 @@ class BulkMover {
         // The output would drive out the rows that other ranks have yet to read,
         stores_once_(p.step.op == kOpDeliver),
         // and the experts' rows would drive out their own copies.
-        loads_once_(p.step.op == kOpReturn && p.grain.brief),
+        loads_once_(p.step.op == kOpReturn && p.tiling.small),
         signals_(p.step.signals) {
     __shared__ uint64_t barriers[kCopyWarps];
     barrier_ = &barriers[warp_id()];

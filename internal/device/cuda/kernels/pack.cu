@@ -1,4 +1,4 @@
-// The pack step: fills this rank's parcels with a wave of tokens.
+// The pack step: fills this rank's packets with a wave of tokens.
 #include "cast.cuh"
 #include "fan_out.cuh"
 #include "router.cuh"
@@ -10,54 +10,54 @@ namespace shunter {
 SHUNTER_INLINE void write_choice(const Params& p, char* entry, int node, const Routed& it) {
   const Entry& parts = entry_parts(p, node == p.group.node);
   const Choice& choice = it.choice;
-  at<uint16_t>(entry, parts.ids_at + 2 * choice.slot) = choice.expert;
-  at<uint32_t>(entry, parts.places_at + 4 * choice.slot) = choice.place;
-  if (has(p, kByExpert)) at<uint32_t>(entry, parts.rows_at + 4 * choice.slot) = choice.row;
-  if (has(p, kWeighted)) at<float>(entry, parts.weights_at + 4 * choice.slot) = it.weight;
+  at<uint16_t>(entry, parts.ids_at + 2 * choice.column) = choice.expert;
+  at<uint32_t>(entry, parts.places_at + 4 * choice.column) = choice.place;
+  if (has(p, kByExpert)) at<uint32_t>(entry, parts.rows_at + 4 * choice.column) = choice.row;
+  if (has(p, kWeighted)) at<float>(entry, parts.weights_at + 4 * choice.column) = it.weight;
   if (choice.marks & kMarkFirstOfNode && choice.node == node) {
     at<Relayed>(entry, parts.record_at) = {it.token, int32_t(choice.return_at), choice.returns};
   }
 }
 
-// Packer knows this rank's parcels, by node, in shared memory.
+// Packer knows this rank's packets, by node, in shared memory.
 struct Packer {
-  struct Box {
+  struct Staging {
     char* base;
     int first;
   };
-  Box boxes[kMaxRanks];
+  Staging stagings[kMaxRanks];
 
-  // open fills the boxes, which the block may use once it has synchronized.
+  // open fills the staging buffers, which the block may use once it has synchronized.
   SHUNTER_INLINE void open(const Params& p, const Peer& self, const Progress& progress) {
     for (int node = threadIdx.x; node < p.group.nodes && progress.live(); node += blockDim.x) {
       const Range range = node == p.group.node ? wave_range(p) : packed_window(p, node);
-      boxes[node] = {parcel_for(p, self, node, progress.round), range.first};
-      if (blockIdx.x == 0) at<Parcel>(boxes[node].base, p.call.geometry.parcel_at) = {range.first, range.end - range.first};
+      stagings[node] = {packet_for(p, self, node, progress.round), range.first};
+      if (blockIdx.x == 0) at<Packet>(stagings[node].base, p.call.geometry.packet_at) = {range.first, range.end - range.first};
     }
   }
 
   SHUNTER_INLINE char* own_entry(const Params& p, int token) const {
-    const Box& box = boxes[p.group.node];
-    return entry_at(p, box.base, p.call.geometry.near, token - box.first);
+    const Staging& staging = stagings[p.group.node];
+    return entry_at(p, staging.base, p.call.geometry.near, token - staging.first);
   }
 
   SHUNTER_INLINE char* far_entry(const Params& p, const Choice& choice) const {
-    const Box& box = boxes[choice.node];
-    return entry_at(p, box.base, p.call.geometry.far, choice.packed - box.first);
+    const Staging& staging = stagings[choice.node];
+    return entry_at(p, staging.base, p.call.geometry.far, choice.packed - staging.first);
   }
 
   // write_routing writes the counts and the records, a thread for each value.
   SHUNTER_INLINE void write_routing(const Params& p) const {
     const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-    const int buckets = p.call.plan.buckets, top_k = terms_of(p).top_k;
+    const int buckets = p.call.plan.buckets, top_k = signature_of(p).top_k;
     for (int i = thread; i < p.group.nodes * buckets && p.step.wave == 0; i += threads) {
-      at<int32_t>(boxes[i / buckets].base, 4 * (i % buckets)) = p.call.plan.counts[i % buckets];
+      at<int32_t>(stagings[i / buckets].base, 4 * (i % buckets)) = p.call.plan.counts[i % buckets];
     }
     const Range tokens = wave_range(p);
     for (int i = thread; i < (tokens.end - tokens.first) * top_k; i += threads) {
       Routed it = {{}, tokens.first + i / top_k};
       it.choice = load_choice(p, it.token, i % top_k);
-      if (has(p, kWeighted)) it.weight = p.call.weights[it.token * top_k + it.choice.slot];
+      if (has(p, kWeighted)) it.weight = p.call.weights[it.token * top_k + it.choice.column];
       write_choice(p, own_entry(p, it.token), p.group.node, it);
       for (int turn = 0; turn < top_k && p.group.nodes > 1; turn++) {
         const Choice first = load_choice(p, it.token, turn);
@@ -68,7 +68,7 @@ struct Packer {
 
   // target returns the entry that needs a token's row for one of its choices.
   SHUNTER_INLINE char* target(const Params& p, int token, int turn) const {
-    if (turn >= terms_of(p).top_k) return nullptr;
+    if (turn >= signature_of(p).top_k) return nullptr;
     const Choice choice = load_choice(p, token, turn);
     if (!(choice.marks & kMarkFirstOfNode)) return nullptr;
     if (choice.node != p.group.node) return far_entry(p, choice);
@@ -81,7 +81,7 @@ struct Packer {
   SHUNTER_INLINE void fan_out(const Params& p, Copier copier) const {
     each_piece(p, wave_range(p), blockIdx.x, gridDim.x, [&](int token, int number) {
       bool loaded = false;
-      for (int base = 0; base < terms_of(p).top_k; base += kLanes) {
+      for (int base = 0; base < signature_of(p).top_k; base += kLanes) {
         char* entry = target(p, token, base + lane_id());
         if (!lanes_where(entry != nullptr)) continue;
         if (!loaded) copier.load(token, piece_of(p, number));
@@ -103,7 +103,7 @@ class RowCopier {
   SHUNTER_INLINE void load(int token, Piece piece) {
     offset_ = piece.offset;
     rows_.load(row_at(p, p.call.in, token) + offset_, piece.bytes);
-    scales_.load(scales_at(p.call.in_scales, token, 0), p.call.in_scales.column_stride, offset_ ? 0 : terms_of(p).scale_words);
+    scales_.load(scales_at(p.call.in_scales, token, 0), p.call.in_scales.column_stride, offset_ ? 0 : signature_of(p).scale_words);
   }
 
   SHUNTER_INLINE void store(char* entry) {
@@ -122,7 +122,7 @@ class RowCopier {
 
 SHUNTER_INLINE Progress begin_pack(const Params& p) {
   const Range tokens = wave_range(p);
-  const int64_t bytes = terms_of(p).cast == kCastNone ? terms_of(p).row_bytes : 2 * p.call.hidden;
+  const int64_t bytes = signature_of(p).cast == kCastNone ? signature_of(p).row_bytes : 2 * p.call.hidden;
   prefetch(p, p.call.in + tokens.first * bytes, (tokens.end - tokens.first) * bytes);
   return begin_move(p);
 }
@@ -136,7 +136,7 @@ SHUNTER_INLINE void pack(const Params& p) {
   packer.open(p, self, progress);
   __syncthreads();
   if (progress.live()) {
-    post_letters(p, progress);
+    post_headers(p, progress);
     packer.write_routing(p);
     if (p.group.nodes > 1 || !has(p, kDirect)) packer.fan_out(p, Copier(p));
   }
@@ -150,7 +150,7 @@ SHUNTER_INLINE void pack_rows(const Params& p) {
   Copier copier(p);
   const Peer self = self_of(p);
   const Progress progress = begin_pack(p);
-  each_piece(p, wave_range(p), blockIdx.x - p.grain.routers, gridDim.x - p.grain.routers, [&](int token, int number) {
+  each_piece(p, wave_range(p), blockIdx.x - p.tiling.routers, gridDim.x - p.tiling.routers, [&](int token, int number) {
     copier.load(token, piece_of(p, number));
     const bool stores = progress.live() && lane_id() == 0;
     copier.store(stores ? entry_at(p, slot_in(p, self, progress.round), p.call.geometry.near, token) : nullptr);
@@ -159,20 +159,20 @@ SHUNTER_INLINE void pack_rows(const Params& p) {
 }
 
 // route_and_pack makes the plan of a few tokens on one node, and writes all of
-// the parcel but its rows. The first block counts all tokens. Each other one
+// the packet but its rows. The first block counts all tokens. Each other one
 // routes a batch, and counts the tokens before that again to depend on no block.
 SHUNTER_INLINE void route_and_pack(const Params& p) {
   __shared__ Faults faults;
   int32_t* counts = reinterpret_cast<int32_t*>(ptx::dynamic_shared());
   const Peer self = self_of(p);
   const int each = tokens_per_batch(p), tokens = p.call.plan.tokens, own = blockIdx.x == 0 ? tokens : (blockIdx.x - 1) * each;
-  if (const int i = threadIdx.x * 16; blockIdx.x == 0 && i < tokens * terms_of(p).top_k) {
+  if (const int i = threadIdx.x * 16; blockIdx.x == 0 && i < tokens * signature_of(p).top_k) {
     if (p.call.ids) ptx::prefetch(p.call.ids + i);
     if (p.call.weights) ptx::prefetch(p.call.weights + i);
   }
   prepare_route(p, faults, 1);
   Progress progress = begin_move(p);
-  // The letters' places come into the L1 cache while the tokens are counted.
+  // The headers' places come into the L1 cache while the tokens are counted.
   if (blockIdx.x == 0 && threadIdx.x < p.group.ranks) ptx::prefetch_near(&p.group.peers[threadIdx.x].post);
   Routed routed;
   for (int token = warp_id() * each; token <= own && token < tokens; token += warp_count() * each) {
@@ -181,22 +181,22 @@ SHUNTER_INLINE void route_and_pack(const Params& p) {
     else batch.count(counts);
   }
   __syncthreads();
-  char* box = slot_in(p, self, progress.round);
+  char* staging = slot_in(p, self, progress.round);
   if (routed.token >= 0) {
     add_counts(p, routed.choice, counts);
     store_choice(p, routed.token, routed.turn, routed.choice);
-    if (progress.live()) write_choice(p, entry_at(p, box, p.call.geometry.near, routed.token), 0, routed);
+    if (progress.live()) write_choice(p, entry_at(p, staging, p.call.geometry.near, routed.token), 0, routed);
   }
   if (blockIdx.x == 0) {
     for (int bucket = threadIdx.x; bucket < p.call.plan.buckets; bucket += blockDim.x) {
       const int count = faults.total(p, bucket, counts[bucket]);
-      if (progress.live()) at<int32_t>(box, 4 * bucket) = count;
+      if (progress.live()) at<int32_t>(staging, 4 * bucket) = count;
     }
-    if (progress.live() && threadIdx.x == 0) at<Parcel>(box, p.call.geometry.parcel_at) = {0, tokens};
+    if (progress.live() && threadIdx.x == 0) at<Packet>(staging, p.call.geometry.packet_at) = {0, tokens};
     __syncthreads();
     faults.write_head(p);
     progress.head.fault = faults.first(p);
-    post_letters(p, progress);
+    post_headers(p, progress);
   }
   end_move(p, progress.round, progress.live(), 0);
 }
@@ -205,8 +205,8 @@ SHUNTER_KERNEL(pack, kPlainWarps* kLanes) { pack<RowCopier<PlainMover>>(p); }
 SHUNTER_KERNEL(pack_cast, kRouteWarps* kLanes) { pack<Caster>(p); }
 
 SHUNTER_KERNEL(route_and_pack, kRouteWarps* kLanes) {
-  if (blockIdx.x < p.grain.routers) return route_and_pack(p);
-  terms_of(p).cast == kCastNone ? pack_rows<RowCopier<PlainMover>>(p) : pack_rows<Caster>(p);
+  if (blockIdx.x < p.tiling.routers) return route_and_pack(p);
+  signature_of(p).cast == kCastNone ? pack_rows<RowCopier<PlainMover>>(p) : pack_rows<Caster>(p);
 }
 
 #if SHUNTER_HOPPER

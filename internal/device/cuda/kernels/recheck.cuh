@@ -8,24 +8,24 @@ namespace shunter {
 
 SHUNTER_INLINE void prefetch_ids(const Params& p) {
   if (!p.call.ids) return;
-  const int choices = p.call.plan.tokens * terms_of(p).top_k;
+  const int choices = p.call.plan.tokens * signature_of(p).top_k;
   prefetch(p, p.call.plan.choices, choices * sizeof(Choice));
   prefetch(p, p.call.ids, choices * sizeof(int64_t));
 }
 
-// recheck_ids notes in the ticket the first id that has changed to anything but -1.
+// recheck_ids notes in the call state the first id that has changed to anything but -1.
 // The whole grid calls it before end_move, whose signal then refuses the call. It
 // begins with the warps that are the last to be dealt rows, which in decode get none.
 SHUNTER_INLINE void recheck_ids(const Params& p, const Progress& progress) {
   if (!p.call.ids || p.step.wave > 0 || !progress.sound(p)) return;
-  const int top_k = terms_of(p).top_k, threads = gridDim.x * blockDim.x;
+  const int top_k = signature_of(p).top_k, threads = gridDim.x * blockDim.x;
 #pragma unroll 1
   for (int i = threads - (warp_id() * gridDim.x + blockIdx.x + 1) * kLanes + lane_id(); i < p.call.plan.tokens * top_k; i += threads) {
     const Choice& choice = p.call.plan.choices[i];
-    const int index = i - i % top_k + choice.slot, planned = int16_t(choice.id);
+    const int index = i - i % top_k + choice.column, planned = int16_t(choice.id);
     if (const int64_t id = p.call.ids[index]; id == planned || id == -1) continue;
-    atomicMax(&ticket_of(p).changed, ~uint32_t(index));
-    atomicOr(&ticket_of(p).finished, kIDChanged);
+    atomicMax(&call_state_of(p).changed, ~uint32_t(index));
+    atomicOr(&call_state_of(p).finished, kIDChanged);
   }
 }
 

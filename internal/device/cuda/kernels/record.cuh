@@ -20,7 +20,7 @@ SHUNTER_INLINE void note_begin() {
 // host saw missing last. The first thread calls it.
 SHUNTER_INLINE int note_gate(const Params& p) {
   begin_ns() = p.group.recorder->armed_ns;
-  return int(ptx::load_relaxed(&p.group.board->gate.awaited)) - 1;
+  return int(ptx::load_relaxed(&p.group.control_block->gate.awaited)) - 1;
 }
 
 SHUNTER_INLINE void add_total(uint64_t& total, uint64_t n) { atomicAdd(reinterpret_cast<unsigned long long*>(&total), static_cast<unsigned long long>(n)); }
@@ -45,7 +45,7 @@ SHUNTER_INLINE void prefetch_awaited(const Params& p) {
 // stamp notes the end of the step. One thread calls it, in the first block.
 SHUNTER_INLINE void stamp(const Params& p, uint32_t round, int awaited = -1) {
   const int64_t begin = begin_ns(), end = ptx::now_ns();
-  stamp_of(p, round) = {begin, end, p.step.wave, terms_of(p).kind, uint16_t(terms_of(p).experts), int16_t(awaited), round};
+  stamp_of(p, round) = {begin, end, p.step.wave, signature_of(p).kind, uint16_t(signature_of(p).experts), int16_t(awaited), round};
   Totals& totals = p.group.recorder->totals;
   add_total(totals.steps[phase_of(p)], 1);
   add_total(totals.step_ns[phase_of(p)], end - begin);
@@ -66,8 +66,8 @@ SHUNTER_INLINE void stamp_route(const Params& p, bool second) {
 SHUNTER_INLINE void note_load(const Params& p, uint32_t round) {
   const Plan& plan = p.call.plan;
   Recorder& recorder = *p.group.recorder;
-  const int experts = min(plan.local_experts, kRecordedExperts), bytes = terms_of(p).row_bytes + 4 * terms_of(p).scale_words;
-  if (lane_id() == 0) recorder.labels[round % kRecordedRounds] = {uint16_t(p.call.options >> kLayerShift), terms_of(p).placer};
+  const int experts = min(plan.local_experts, kRecordedExperts), bytes = signature_of(p).row_bytes + 4 * signature_of(p).scale_words;
+  if (lane_id() == 0) recorder.labels[round % kRecordedRounds] = {uint16_t(p.call.options >> kLayerShift), signature_of(p).placer};
 #pragma unroll 1
   for (int i = lane_id(); i < max(experts, p.group.ranks); i += kLanes) {
     const int rows = i < experts ? plan.totals[plan.first_expert + i] : 0;

@@ -15,18 +15,18 @@ SHUNTER_INLINE void relay(const Params& p) {
       const Link link = p.group.links[i];
       const Peer source = source_of(p, link.rank, p.group.peers[link.rank]);
       if (!source.slots || source.via != p.group.rank) return Source{};
-      const Range range = relayed_window(p, link.lane);
-      return Source{block_of(p, source, progress.round), range.first, range.end - range.first, link.lane, 0};
+      const Range range = relayed_window(p, link.channel);
+      return Source{block_of(p, source, progress.round), range.first, range.end - range.first, link.channel, 0};
     });
     Summer summer(p);
-    char* boxes = wire_in(p, self_of(p), progress.round) + p.call.geometry.out_at;
-    work.each(p, {0, links, links, p.grain.pieces}, [&](Item item) {
+    char* stagings = wire_in(p, self_of(p), progress.round) + p.call.geometry.out_at;
+    work.each(p, {0, links, links, p.tiling.pieces}, [&](Item item) {
       const Source& from = work.sources[item.source];
-      const Relayed token = lane_tokens(p, from.lane)[from.first + item.index];
-      char* to = ring_row(p, boxes + from.lane * p.call.geometry.box_bytes, from.first + item.index, terms_of(p).wave_tokens);
+      const Relayed token = channel_tokens(p, from.channel)[from.first + item.index];
+      char* to = ring_row(p, stagings + from.channel * p.call.geometry.staging_bytes, from.first + item.index, signature_of(p).wave_tokens);
       const auto term_of = [&](int i) { return Term{block_row(p, from.base, token.return_at + i), 1, 0}; };
       summer.sum(to, piece_of(p, item.part), token.returns, term_of);
-      if (has(p, kSided) && item.part == 0) sum_sides(p, &at<float>(to, p.call.geometry.side_at), token.returns, term_of);
+      if (has(p, kSumsWeights) && item.part == 0) sum_weights(p, &at<float>(to, p.call.geometry.weights_at), token.returns, term_of);
     });
   }
   end_move(p, progress.round, progress.live(), 0);

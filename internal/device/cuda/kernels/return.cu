@@ -7,20 +7,20 @@
 namespace shunter {
 
 // moves_rows tells whether a source's rows go through its block at all.
-SHUNTER_INLINE bool moves_rows(const Params& p, int source, int lane) {
-  return !(source == p.group.rank && opts(p, kInPlace)) && !(lane < 0 && has(p, kDirect));
+SHUNTER_INLINE bool moves_rows(const Params& p, int source, int channel) {
+  return !(source == p.group.rank && opts(p, kInPlace)) && !(channel < 0 && has(p, kDirect));
 }
 
-// return_sides writes the side values beside an arrival's returned rows.
-SHUNTER_INLINE int return_sides(const Params& p, char* block, int index, int slot) {
-  const int top_k = terms_of(p).top_k;
+// return_weights writes the side values beside an arrival's returned rows.
+SHUNTER_INLINE int return_weights(const Params& p, char* block, int index, int slot) {
+  const int top_k = signature_of(p).top_k;
   const int32_t* arrival = arrival_at(p, index);
   const int row = arrival[kArrivalRows + slot];
   float value = 0;
-  if (has(p, kByExpert) && row >= 0) value = p.call.in_side[row];
-  if (!has(p, kByExpert) && (row >= 0 || !opts(p, kOwnSide))) value = p.call.in_side[int64_t(index) * top_k + slot];
+  if (has(p, kByExpert) && row >= 0) value = p.call.weights_in[row];
+  if (!has(p, kByExpert) && (row >= 0 || !opts(p, kOwnWeights))) value = p.call.weights_in[int64_t(index) * top_k + slot];
   const auto side = [&](int sent) -> float& {
-    return at<float>(block_row(p, block, arrival[kArrivalReturn] + sent), p.call.geometry.side_at + 4 * slot);
+    return at<float>(block_row(p, block, arrival[kArrivalReturn] + sent), p.call.geometry.weights_at + 4 * slot);
   };
   if (has(p, kSumRanks)) return side(0) = value, 1;
   int sent = 0;
@@ -36,9 +36,9 @@ SHUNTER_INLINE void prefetch_rows(const Params& p) {
 #if SHUNTER_HOPPER
   const Plan& plan = p.call.plan;
   const uint32_t words = plan.arrival_words, i = threadIdx.x * gridDim.x + blockIdx.x;
-  if (p.grain.width < 16 || i >= plan.most_arrivals * words || i % words < kArrivalRows) return;
+  if (p.tiling.width < 16 || i >= plan.most_arrivals * words || i % words < kArrivalRows) return;
   const uint32_t arrivals = static_cast<volatile int32_t*>(plan.bases)[p.group.ranks], row = static_cast<volatile int32_t*>(plan.arrivals)[i];
-  if (i / words < arrivals && row < plan.max_rows) ptx::bulk_prefetch(row_at(p, p.call.in, row), terms_of(p).row_bytes);
+  if (i / words < arrivals && row < plan.max_rows) ptx::bulk_prefetch(row_at(p, p.call.in, row), signature_of(p).row_bytes);
 #endif
 }
 
@@ -60,29 +60,29 @@ SHUNTER_INLINE void return_briefly(const Params& p, const Progress& progress, ui
 template <bool kRechecks, class Move, class Finish>
 SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish finish) {
   __shared__ Work work;
-  // A source that is struck off in the middle of a dispatch leaves gaps in the arrivals.
-  const bool briefly = p.grain.brief && p.call.waves == 1 && !has(p, kSided) && !(p.group.shrinks && peek(roster_of(p).struck));
+  // A source that is evicted off in the middle of a dispatch leaves gaps in the arrivals.
+  const bool briefly = p.tiling.small && p.call.waves == 1 && !has(p, kSumsWeights) && !(p.group.shrinks && peek(active_mask_of(p).evicted));
   if (threadIdx.x == 0) ptx::prefetch(p.call.plan.bases);
   if (briefly) prefetch_rows(p);
   if (kRechecks) prefetch_ids(p);
   work.reset();
   work.gather(p.group.ranks, [&](int source) {
     const Peer peer = source_of(p, source, p.group.peers[source]);
-    return Source{block_of(p, peer, 0), 0, 0, peer.lane, peer.via != p.group.rank};
+    return Source{block_of(p, peer, 0), 0, 0, peer.channel, peer.via != p.group.rank};
   });
   const Progress progress = begin_move(p);
   // The sources have their blocks in the first slot.
   const auto block_for = [&](const Source& to) {
-    return to.base + slot_of(progress.round) * (to.lane >= 0 && p.call.geometry.lanes_on_wire ? p.group.wire_bytes : p.group.slot_bytes);
+    return to.base + slot_of(progress.round) * (to.channel >= 0 && p.call.geometry.channels_on_wire ? p.group.wire_bytes : p.group.slot_bytes);
   };
   uint32_t moved = 0;
   const auto move_item = [&](int source, int index, int part) {
     const Source& to = work.sources[source];
-    if (!moves_rows(p, source, to.lane) || (p.group.shrinks && !to.base)) return;
+    if (!moves_rows(p, source, to.channel) || (p.group.shrinks && !to.base)) return;
     const int bytes = move(block_for(to), index, part);
     if (to.remote && lane_id() == 0) moved += bytes;
   };
-  post_letters(p, progress);
+  post_headers(p, progress);
   if (briefly) {
     return_briefly(p, progress, parts, move_item);
   } else if (progress.sound(p)) {
@@ -92,12 +92,12 @@ SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish fini
       to.first = range.first, to.count = range.end - range.first;
       return to;
     });
-    const int top_k = terms_of(p).top_k;
-    const int64_t cells = int64_t(work.most) * top_k, all = has(p, kSided) ? cells * p.group.ranks : 0;
+    const int top_k = signature_of(p).top_k;
+    const int64_t cells = int64_t(work.most) * top_k, all = has(p, kSumsWeights) ? cells * p.group.ranks : 0;
     for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < all; i += gridDim.x * blockDim.x) {
       const Source& to = work.sources[i / cells];
       const int cell = i % cells;
-      if (cell / top_k < to.count) moved += 4 * to.remote * return_sides(p, block_for(to), to.first + cell / top_k, cell % top_k);
+      if (cell / top_k < to.count) moved += 4 * to.remote * return_weights(p, block_for(to), to.first + cell / top_k, cell % top_k);
     }
     work.each(p, {p.group.rank, p.group.ranks, p.group.ranks, parts},
               [&](Item item) { move_item(item.source, work.sources[item.source].first + item.index, item.part); });
@@ -110,11 +110,11 @@ SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish fini
 template <class Mover>
 SHUNTER_INLINE void return_copies(const Params& p) {
   Mover rows(p);
-  const int forks = p.grain.forks;
+  const int forks = p.tiling.forks;
   const auto move = [&](char* block, int index, int part) {
     const Piece piece = piece_of(p, part / forks);
     const int32_t* arrival = arrival_at(p, index);
-    const int top_k = terms_of(p).top_k;
+    const int top_k = signature_of(p).top_k;
     const uint32_t position = arrival[kArrivalReturn];
     int sent = 0, bytes = 0;
     // By rank the arrival is the one row. By expert each choice of this rank has
@@ -131,7 +131,7 @@ SHUNTER_INLINE void return_copies(const Params& p) {
     }
     return bytes;
   };
-  give_back<true>(p, p.grain.pieces * forks, move, [&] { rows.finish(); });
+  give_back<true>(p, p.tiling.pieces * forks, move, [&] { rows.finish(); });
 }
 
 template <class Summer>
@@ -140,14 +140,14 @@ SHUNTER_INLINE void return_sums(const Params& p) {
   const auto move = [&](char* block, int index, int part) {
     const Piece piece = piece_of(p, part);
     const int32_t* arrival = arrival_at(p, index);
-    summer.sum(block_row(p, block, arrival[kArrivalReturn]), piece, terms_of(p).top_k, [&](int slot) {
+    summer.sum(block_row(p, block, arrival[kArrivalReturn]), piece, signature_of(p).top_k, [&](int slot) {
       const int row = arrival[kArrivalRows + slot];
       if (row < 0) return Term{};
       return Term{row_at(p, p.call.in, row), p.call.row_weights ? p.call.row_weights[row] : 1, 0};
     });
     return piece.bytes;
   };
-  give_back<false>(p, p.grain.pieces, move, [] {});
+  give_back<false>(p, p.tiling.pieces, move, [] {});
 }
 
 SHUNTER_KERNEL(return_copies, kPlainWarps* kLanes) { return_copies<PlainMover>(p); }

@@ -8,8 +8,8 @@ SHUNTER_INLINE int32_t* scratch_of(const Params& p, int block) { return p.call.p
 
 // note_strays notes the block's tokens that their mask sends to a rank with none of their experts.
 SHUNTER_INLINE void note_strays(const Params& p, Faults& faults) {
-  const Range tokens = tokens_of(p, blockIdx.x * p.grain.route_warps, p.grain.route_warps);
-  const int ranks = p.group.ranks, top_k = terms_of(p).top_k, experts = terms_of(p).experts;
+  const Range tokens = tokens_of(p, blockIdx.x * p.tiling.route_warps, p.tiling.route_warps);
+  const int ranks = p.group.ranks, top_k = signature_of(p).top_k, experts = signature_of(p).experts;
   for (int i = tokens.first * ranks + threadIdx.x; i < tokens.end * ranks; i += blockDim.x) {
     if (!p.call.mask[i]) continue;
     const int token = i / ranks, first = first_of(i % ranks, ranks, experts), end = first_of(i % ranks + 1, ranks, experts);
@@ -24,7 +24,7 @@ SHUNTER_INLINE void note_strays(const Params& p, Faults& faults) {
 
 SHUNTER_KERNEL(route, kRouteWarps* kLanes) {
   __shared__ Faults faults;
-  prepare_route(p, faults, p.grain.route_warps);
+  prepare_route(p, faults, p.tiling.route_warps);
   begin_move(p);
   if (p.call.mask && !has(p, kMasked)) note_strays(p, faults);
   const bool alone = gridDim.x == 1;
@@ -42,7 +42,7 @@ SHUNTER_KERNEL(route_join, kRouteWarps* kLanes) {
   begin_move(p);
   __shared__ Faults faults;
   int32_t* earlier = reinterpret_cast<int32_t*>(ptx::dynamic_shared());
-  const int buckets = p.call.plan.buckets, block = blockIdx.x, warps = p.grain.route_warps;
+  const int buckets = p.call.plan.buckets, block = blockIdx.x, warps = p.tiling.route_warps;
   const bool last = blockIdx.x == gridDim.x - 1;
   if (threadIdx.x == 0) faults.reset();
   __syncthreads();

@@ -11,13 +11,13 @@ constexpr int kNoIndex = 0x7FFFFFFF;
 constexpr int kStray = 1 << 30;
 
 // tokens_per_batch returns the number of tokens that a warp routes at once.
-SHUNTER_INLINE int tokens_per_batch(const Params& p) { return max(kLanes / terms_of(p).top_k, 1); }
+SHUNTER_INLINE int tokens_per_batch(const Params& p) { return max(kLanes / signature_of(p).top_k, 1); }
 
 SHUNTER_INLINE Range batch_from(const Params& p, int token) { return {token, min(token + tokens_per_batch(p), p.call.plan.tokens)}; }
 
 // tokens_of returns the tokens of a run of warps, counted over all blocks.
 SHUNTER_INLINE Range tokens_of(const Params& p, int first_warp, int warps) {
-  const int tokens = p.call.plan.tokens, each = p.grain.route_tokens;
+  const int tokens = p.call.plan.tokens, each = p.tiling.route_tokens;
   return {min(first_warp * each, tokens), min((first_warp + warps) * each, tokens)};
 }
 
@@ -25,7 +25,7 @@ SHUNTER_INLINE Range tokens_of(const Params& p, int first_warp, int warps) {
 // this thread takes every stride-th. It gives each choice to visit.
 template <class Visit>
 SHUNTER_INLINE void renumber(const Params& p, Range tokens, const int32_t* earlier, int thread, int stride, Visit visit) {
-  const int top_k = terms_of(p).top_k;
+  const int top_k = signature_of(p).top_k;
   for (int i = thread; i < (tokens.end - tokens.first) * top_k; i += stride) {
     Routed it = {{}, tokens.first + i / top_k, i % top_k};
     it.choice = load_choice(p, it.token, it.turn);
@@ -49,8 +49,8 @@ struct Faults {
 
   // total stores a bucket's final count, and returns it.
   SHUNTER_INLINE int total(const Params& p, int bucket, int count) {
-    if (bucket < terms_of(p).experts && p.call.mask_counts) count = p.call.mask_counts[bucket];
-    if (bucket < terms_of(p).experts && terms_of(p).expert_stride && count > terms_of(p).cap) atomicMin(&crowded, bucket);
+    if (bucket < signature_of(p).experts && p.call.mask_counts) count = p.call.mask_counts[bucket];
+    if (bucket < signature_of(p).experts && signature_of(p).expert_stride && count > signature_of(p).cap) atomicMin(&crowded, bucket);
     return p.call.plan.counts[bucket] = count;
   }
 
@@ -62,7 +62,7 @@ struct Faults {
   }
 
   SHUNTER_INLINE void write_head(const Params& p) const {
-    if (threadIdx.x == 0) *p.call.plan.head = {0, first(p), 0, roster_of(p).number};
+    if (threadIdx.x == 0) *p.call.plan.head = {0, first(p), 0, active_mask_of(p).number};
   }
 };
 
@@ -78,7 +78,7 @@ SHUNTER_INLINE void prepare_route(const Params& p, Faults& faults, int sets) {
 // bucket's count to counted, and then each choice to visit.
 template <class Counted, class Visit>
 SHUNTER_INLINE void route_block(const Params& p, Faults& faults, Counted counted, Visit visit) {
-  const int warps = p.grain.route_warps, buckets = p.call.plan.buckets, top_k = terms_of(p).top_k;
+  const int warps = p.tiling.route_warps, buckets = p.call.plan.buckets, top_k = signature_of(p).top_k;
   int32_t *counts = reinterpret_cast<int32_t*>(ptx::dynamic_shared()), *own = counts + warp_id() * buckets;
   const Range tokens = warp_id() < warps ? tokens_of(p, blockIdx.x * warps + warp_id(), 1) : Range{};
   // The latest batch stays in registers, and only those before it are stored twice.

@@ -6,7 +6,7 @@ namespace shunter {
 SHUNTER_KERNEL(signal, kLanes) {
   prefetch_ids(p);
   const Progress progress = begin_move(p);
-  post_letters(p, progress);
+  post_headers(p, progress);
   recheck_ids(p, progress);
   end_move<true>(p, progress.round, progress.live(), 0);
 }

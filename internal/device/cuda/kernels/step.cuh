@@ -8,7 +8,7 @@
 namespace shunter {
 
 // planned is false for a call that the host refuses, and in a pack that makes the plan.
-SHUNTER_INLINE bool planned(const Params& p) { return p.call.plan.head && !p.grain.routers; }
+SHUNTER_INLINE bool planned(const Params& p) { return p.call.plan.head && !p.tiling.routers; }
 
 // Progress is what a kernel learns from the steps before it. It keeps the words
 // as they were read, so that other loads can start before these have landed. Even
@@ -16,9 +16,9 @@ SHUNTER_INLINE bool planned(const Params& p) { return p.call.plan.head && !p.gra
 struct Progress {
   uint32_t round, broken, stopped;
   Head head;
-  // These are the roster's.
-  uint32_t number, shorthanded;
-  int lanes;
+  // These are the active mask's.
+  uint32_t number, degraded;
+  int channels;
 
   // live is false once the call or the group has failed.
   SHUNTER_INLINE bool live() const { return !(broken | stopped); }
@@ -26,9 +26,9 @@ struct Progress {
   // fault returns this rank's reason to refuse the call, if it has one.
   SHUNTER_INLINE Fault fault(const Params& p) const {
     int code = head.fault.code;
-    if (code == kFaultNone && planned(p) && head.roster != number) code = kFaultStale;
-    if (code == kFaultNone && p.call.geometry.lanes < lanes) code = kFaultCramped;
-    if (code == kFaultNone && !head.dispatched && terms_of(p).kind == kKindCombine) code = kFaultUndispatched;
+    if (code == kFaultNone && planned(p) && head.active_mask != number) code = kFaultStale;
+    if (code == kFaultNone && p.call.geometry.channels < channels) code = kFaultCramped;
+    if (code == kFaultNone && !head.dispatched && signature_of(p).kind == kKindCombine) code = kFaultUndispatched;
     return {code, head.fault.where, head.fault.value};
   }
 
@@ -38,26 +38,26 @@ struct Progress {
 
 SHUNTER_INLINE Progress progress_of(const Params& p) {
   const State& state = *p.group.state;
-  const Ticket& ticket = ticket_of(p);
+  const CallState& call_state = call_state_of(p);
   const bool sends = (p.step.signals & kSignalNode) != 0;
-  const Roster& roster = state.roster;
-  Progress progress = {*(sends ? &state.next : &ticket.rounds[p.step.wave & 1]), state.broken, 0,
-                       {0, p.call.letter.header.fault, 0, 0}, roster.number, roster.shorthanded, roster.lanes};
-  if (!sends || p.step.wave > 0) progress.stopped = ticket.stopped;
+  const ActiveMask& active = state.active_mask;
+  Progress progress = {*(sends ? &state.next : &call_state.rounds[p.step.wave & 1]), state.broken, 0,
+                       {0, p.call.header.fixed.fault, 0, 0}, active.number, active.degraded, active.channels};
+  if (!sends || p.step.wave > 0) progress.stopped = call_state.stopped;
   if (planned(p)) progress.head = *p.call.plan.head;
   return progress;
 }
 
 SHUNTER_INLINE void prefetch_progress(const Params& p) {
   if (threadIdx.x != 0) return;
-  ptx::prefetch(p.group.state), ptx::prefetch(&ticket_of(p));
+  ptx::prefetch(p.group.state), ptx::prefetch(&call_state_of(p));
   if (p.call.plan.head) ptx::prefetch(p.call.plan.head);
   prefetch_stamp(p);
 }
 
 // prefetch has the whole grid of a brief step ask for some bytes, if they exist.
 SHUNTER_INLINE void prefetch(const Params& p, const void* from, int64_t bytes) {
-  if (!p.grain.brief || !from) return;
+  if (!p.tiling.small || !from) return;
   for (int64_t i = (threadIdx.x * gridDim.x + blockIdx.x) * 128; i < bytes; i += gridDim.x * blockDim.x * 128) {
     ptx::prefetch(static_cast<const char*>(from) + i);
   }
@@ -67,63 +67,63 @@ SHUNTER_INLINE void prefetch(const Params& p, const void* from, int64_t bytes) {
 SHUNTER_INLINE Progress begin_move(const Params& p) {
   prefetch_progress(p);
   ptx::await_predecessor();
-  if (p.grain.brief) ptx::release_successor();
+  if (p.tiling.small) ptx::release_successor();
   const Progress progress = progress_of(p);
   note_begin();
   return progress;
 }
 
 // header_of completes the call's header.
-SHUNTER_INLINE Header header_of(const Params& p, const Progress& progress) {
-  Header header = p.call.letter.header;
-  header.fault = progress.fault(p);
-  header.plan = progress.head.name;
-  return header;
+SHUNTER_INLINE FixedHeader header_of(const Params& p, const Progress& progress) {
+  FixedHeader fixed = p.call.header.fixed;
+  fixed.fault = progress.fault(p);
+  fixed.plan = progress.head.name;
+  return fixed;
 }
 
-SHUNTER_INLINE void write_letter(const Params& p, Letter& to, const Header& header) {
-  to.header = header;
-  if (header.fault.code != kFaultReason) return;
+SHUNTER_INLINE void write_header(const Params& p, Header& to, const FixedHeader& fixed) {
+  to.fixed = fixed;
+  if (fixed.fault.code != kFaultReason) return;
 #pragma unroll 1
-  for (int i = 0; i < kReasonBytes; i++) to.reason[i] = p.call.letter.reason[i];
+  for (int i = 0; i < kReasonBytes; i++) to.reason[i] = p.call.header.reason[i];
 }
 
-SHUNTER_INLINE Mail* post_to(const Params& p, int local, uint32_t round) {
+SHUNTER_INLINE Mailbox* post_to(const Params& p, int local, uint32_t round) {
   return local < p.group.node_size ? &p.group.peers[member(p, local)].post[slot_of(round)] : nullptr;
 }
 
-// post_letters has the last warp of the first block write the letters of a step
+// post_headers has the last warp of the first block write the headers of a step
 // that sends. Nobody reads them before end_move adds the tags.
-SHUNTER_INLINE void post_letters(const Params& p, const Progress& progress) {
+SHUNTER_INLINE void post_headers(const Params& p, const Progress& progress) {
   if (blockIdx.x != 0 || warp_id() != warp_count() - 1 || !progress.live() || !(p.step.signals & kSignalNode)) return;
   for (int local = lane_id(); local < p.group.node_size; local += kLanes) {
-    Mail* mail = post_to(p, local, progress.round);
-    write_letter(p, mail->letter, header_of(p, progress));
-    mail->settled = 0;
+    Mailbox* mailbox = post_to(p, local, progress.round);
+    write_header(p, mailbox->header, header_of(p, progress));
+    mailbox->settled = 0;
   }
 }
 
-SHUNTER_INLINE Run parcel_run(const Params& p, const Link& link) {
+SHUNTER_INLINE Run packet_run(const Params& p, const Link& link) {
   const Geometry& geometry = p.call.geometry;
   const Range packed = packed_window(p, link.node);
-  const int64_t skip = p.step.wave > 0 ? geometry.parcel_at : 0;
-  return {geometry.out_at + other(link.node, p.group.node) * geometry.box_bytes + skip, link.my_lane * geometry.box_bytes + skip,
+  const int64_t skip = p.step.wave > 0 ? geometry.packet_at : 0;
+  return {geometry.out_at + other(link.node, p.group.node) * geometry.staging_bytes + skip, link.my_channel * geometry.staging_bytes + skip,
           geometry.entries_at + int64_t(packed.end - packed.first) * geometry.far.stride - skip};
 }
 
 SHUNTER_INLINE void return_runs(const Params& p, const Link& link, Run (&runs)[2]) {
   const Geometry& geometry = p.call.geometry;
-  const Range range = relayed_window(p, link.lane);
+  const Range range = relayed_window(p, link.channel);
   if (range.first == range.end) return;
-  int start = range.first, rows = range.end - range.first, ring = terms_of(p).wave_tokens;
+  int start = range.first, rows = range.end - range.first, ring = signature_of(p).wave_tokens;
   if (has(p, kForward)) {
-    const Relayed* tokens = lane_tokens(p, link.lane);
+    const Relayed* tokens = channel_tokens(p, link.channel);
     start = tokens[range.first].return_at;
     rows = tokens[range.end - 1].return_at + tokens[range.end - 1].returns - start;
     ring = geometry.block_rows;
   }
   start %= ring;
-  const int64_t from = geometry.out_at + link.lane * geometry.box_bytes, to = other(p.group.node, link.node) * geometry.box_bytes;
+  const int64_t from = geometry.out_at + link.channel * geometry.staging_bytes, to = other(p.group.node, link.node) * geometry.staging_bytes;
   const int64_t stride = geometry.return_stride, before = min(rows, ring - start);
   runs[0] = {from + start * stride, to + start * stride, before * stride};
   runs[1] = {from, to, (rows - before) * stride};
@@ -133,54 +133,54 @@ SHUNTER_INLINE void return_runs(const Params& p, const Link& link, Run (&runs)[2
 SHUNTER_INLINE void take_routes(const Params& p) {
 #pragma unroll 1
   for (int node = lane_id(); node < p.group.nodes; node += kLanes) {
-    const uint32_t route = ptx::load_relaxed(&p.group.board->routes[node]);
-    own_route(p, node) = lane_of(route) < p.call.geometry.lanes ? route : 0;
+    const uint32_t route = ptx::load_relaxed(&p.group.control_block->routes[node]);
+    own_route(p, node) = channel_of(route) < p.call.geometry.channels ? route : 0;
   }
   __syncwarp();
 }
 
-// ring writes a waybill for every link and rings the proxy's bell. It is given the
+// ring writes a send descriptor for every link and rings the proxy's doorbell. It is given the
 // fault that the step itself has found, if any.
 SHUNTER_INLINE void ring(const Params& p, const Fault& found) {
   const Progress progress = progress_of(p);
-  Header header = header_of(p, progress);
-  if (found.code != kFaultNone) header.fault = found;
+  FixedHeader fixed = header_of(p, progress);
+  if (found.code != kFaultNone) fixed.fault = found;
   const uint32_t round = progress.round;
-  const bool sends = p.step.wave > 0 || header.fault.code == kFaultNone, combine = header.terms.kind == kKindCombine;
+  const bool sends = p.step.wave > 0 || fixed.fault.code == kFaultNone, combine = fixed.signature.kind == kKindCombine;
   const int64_t slot = slot_of(round) * p.group.wire_bytes;
   const bool routed = sends && !combine && p.call.plan.routes;
   if (routed && !progress.head.name) take_routes(p);
   for (int i = lane_id(), links = link_count(p); i < links; i += kLanes) {
     const Link link = p.group.links[i];
     Run runs[2] = {};
-    if (routed) header.route = own_route(p, link.node);
-    if (sends && !combine && link.my_lane >= 0 && (!routed || relay_of(header.route) == link.rank)) runs[0] = parcel_run(p, link);
-    if (sends && combine && link.lane >= 0 && link.lane < p.call.geometry.lanes) return_runs(p, link, runs);
-    Waybill& bill = p.group.waybills[i * kSlots + slot_of(round)];
-    write_letter(p, bill.letter, header);
-    for (int j = 0; j < 2; j++) bill.runs[j] = {runs[j].from + slot, runs[j].to + slot, runs[j].bytes};
+    if (routed) fixed.route = own_route(p, link.node);
+    if (sends && !combine && link.my_channel >= 0 && (!routed || relay_of(fixed.route) == link.rank)) runs[0] = packet_run(p, link);
+    if (sends && combine && link.channel >= 0 && link.channel < p.call.geometry.channels) return_runs(p, link, runs);
+    SendDescriptor& descriptor = p.group.send_descriptors[i * kSlots + slot_of(round)];
+    write_header(p, descriptor.header, fixed);
+    for (int j = 0; j < 2; j++) descriptor.runs[j] = {runs[j].from + slot, runs[j].to + slot, runs[j].bytes};
   }
   __syncwarp();
   if (lane_id() != 0) return;
-  p.group.board->after_node[slot_of(round)] = header.terms.flags & kForward;
-  ptx::store_release(&p.group.board->bells[slot_of(round)], tag_of(round));
+  p.group.control_block->after_node[slot_of(round)] = fixed.signature.flags & kForward;
+  ptx::store_release(&p.group.control_block->doorbells[slot_of(round)], tag_of(round));
 }
 
 SHUNTER_INLINE void count_moved(const Params& p, unsigned long long bytes) {
   atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes[blockIdx.x % kCounters]), bytes);
 }
 
-// kIDChanged is set in a ticket's count of finished blocks by a block that has found a
+// kIDChanged is set in a call state's count of finished blocks by a block that has found a
 // changed id. The last block thus learns of it with no load of its own.
 constexpr uint32_t kIDChanged = 1u << 31;
 
 // refuse_changed_id is for the warp that signals. It takes the changed id off the
-// ticket, adds the fault to the letters that are about to be tagged, and returns it.
+// call state, adds the fault to the headers that are about to be tagged, and returns it.
 SHUNTER_INLINE Fault refuse_changed_id(const Params& p, uint32_t round) {
-  const int index = ~from_lane(lane_id() == 0 ? atomicExch(&ticket_of(p).changed, 0) : 0, 0);
+  const int index = ~from_lane(lane_id() == 0 ? atomicExch(&call_state_of(p).changed, 0) : 0, 0);
   const Fault fault = {kFaultChangedID, index, p.call.ids[index]};
 #pragma unroll 1
-  for (int local = lane_id(); local < p.group.node_size; local += kLanes) post_to(p, local, round)->letter.header.fault = fault;
+  for (int local = lane_id(); local < p.group.node_size; local += kLanes) post_to(p, local, round)->header.fixed.fault = fault;
   return fault;
 }
 
@@ -191,24 +191,24 @@ SHUNTER_INLINE Fault refuse_changed_id(const Params& p, uint32_t round) {
 template <bool kRechecks>
 SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
   const uint32_t signals = p.step.signals;
-  Mail* mail = post_to(p, lane_id(), round);
+  Mailbox* mailbox = post_to(p, lane_id(), round);
   const bool counts = gridDim.x > 1 || (kRechecks && p.call.ids);
-  const uint32_t before = lane_id() == 0 && counts ? ptx::count_in(&ticket_of(p).finished) : 0;
+  const uint32_t before = lane_id() == 0 && counts ? ptx::count_in(&call_state_of(p).finished) : 0;
   const bool last = lane_id() == 0 && (kRechecks ? before & ~kIDChanged : before) == gridDim.x - 1;
   __syncwarp();
   if (!lanes_where(last)) return;
   const Fault found = kRechecks && lanes_where(before & kIDChanged) ? refuse_changed_id(p, round) : Fault{};
-  for (int local = lane_id(); mail && signals & (kSignalNode | kSignalSettled); mail = post_to(p, local += kLanes, round)) {
-    ptx::store_release(signals & kSignalNode ? &mail->tag : &mail->settled, tag_of(round));
+  for (int local = lane_id(); mailbox && signals & (kSignalNode | kSignalSettled); mailbox = post_to(p, local += kLanes, round)) {
+    ptx::store_release(signals & kSignalNode ? &mailbox->tag : &mailbox->settled, tag_of(round));
   }
   __syncwarp();
   if (signals & kSignalLinks) ring(p, found);
-  if (last) ticket_of(p).finished = 0;
+  if (last) call_state_of(p).finished = 0;
   if (!(signals & kSignalNode) || lane_id() != 0) return;
   p.group.state->next = round + 1;
-  ticket_of(p).rounds[p.step.wave & 1] = round;
-  ticket_of(p).stopped = 0;
-  count_moved(p, (p.group.node_size - 1) * sizeof(Header));
+  call_state_of(p).rounds[p.step.wave & 1] = round;
+  call_state_of(p).stopped = 0;
+  count_moved(p, (p.group.node_size - 1) * sizeof(FixedHeader));
 }
 
 // end_move ends a kernel whose stores, bulk ones too, have all completed. Each

@@ -6,7 +6,7 @@
 namespace shunter {
 
 // A checkpointer stops a kernel, which then sees its timer jump. A signal stops only
-// the host, whose clock on the board then stands still. A wait expires by both.
+// the host, whose clock on the control block then stands still. A wait expires by both.
 class Stopwatch {
  public:
   // read returns the nanoseconds for which the thread has run since it first read.
@@ -20,7 +20,7 @@ class Stopwatch {
   // expired goes by the latest reading. A short wait never looks at the host's clock.
   SHUNTER_INLINE bool expired(const Params& p, int64_t timeout_ns) {
     if (elapsed_ < kStallNs) return elapsed_ >= timeout_ns;
-    const uint32_t host_ms = ptx::load_relaxed(&p.group.board->clock_ms);
+    const uint32_t host_ms = ptx::load_relaxed(&p.group.control_block->clock_ms);
     if (!stalled_) stalled_ = true, stalled_ms_ = host_ms;
     return elapsed_ >= timeout_ns && kStallNs + int64_t(host_ms - stalled_ms_) * 1000000 >= timeout_ns;
   }

@@ -10,24 +10,24 @@ SHUNTER_INLINE Term term_for(const Params& p, char* slot, char* wire, int token,
   const Call& c = p.call;
   const Choice choice = load_choice(p, token, turn);
   if (choice.expert == kNoExpert) return {};
-  if (c.ids && c.ids[token * terms_of(p).top_k + choice.slot] == -1) return {};
+  if (c.ids && c.ids[token * signature_of(p).top_k + choice.column] == -1) return {};
   const bool near = choice.node == p.group.node, own = choice.rank == p.group.rank;
   if (p.group.shrinks) {
-    const bool masked = roster_of(p).struck && unheard(p, choice.rank);
-    if (masked && !roster_of(p).alone) return {};
+    const bool masked = active_mask_of(p).evicted && excluded(p, choice.rank);
+    if (masked && !active_mask_of(p).alone) return {};
     // The row is missing, though the mask does not show its rank. Any row will do for a NaN.
     if (masked || (!near && !own_route(p, choice.node))) return {slot, __uint_as_float(kNaN32), 0};
   }
   const bool first_of_rank = choice.place & kPlaceFirst, first_of_node = choice.marks & kMarkFirstOfNode;
-  char* block = near ? slot : wire + other(choice.node, p.group.node) * c.geometry.box_bytes;
-  if (!near && !has(p, kForward)) return first_of_node ? Term{ring_row(p, block, choice.packed, terms_of(p).wave_tokens), 1, 0} : Term{};
+  char* block = near ? slot : wire + other(choice.node, p.group.node) * c.geometry.staging_bytes;
+  if (!near && !has(p, kForward)) return first_of_node ? Term{ring_row(p, block, choice.packed, signature_of(p).wave_tokens), 1, 0} : Term{};
 
   const bool unmoved = near && (has(p, kDirect) || (in_place && own));
   // The rows of this rank's own experts are summed here, as a group.
   const bool grouped = unmoved && has(p, kByExpert) && has(p, kSumRanks);
   if (has(p, kSumRanks) && !grouped && !first_of_rank) return {};
   Term term;
-  if (c.weights) term.weight = c.weights[token * terms_of(p).top_k + choice.slot];
+  if (c.weights) term.weight = c.weights[token * signature_of(p).top_k + choice.column];
   if (unmoved) {
     const int row = has(p, kByExpert) ? c.plan.mine[choice.expert] + choice.row
                                       : c.plan.mine[rank_bucket(p, choice.rank)] + (choice.place & kPlaceOrdinal);
@@ -49,7 +49,7 @@ template <class Summer, class TermOf>
 SHUNTER_INLINE void keep_addends(const Params& p, Summer& summer, int token, Piece piece, TermOf term_of) {
   for (int addend = 0, turn = 0; addend < p.call.addends; addend++) {
     const int first = turn;
-    for (int found = 0, depth = 0; turn < terms_of(p).top_k && (!found || depth > 0); turn++) {
+    for (int found = 0, depth = 0; turn < signature_of(p).top_k && (!found || depth > 0); turn++) {
       const Term term = term_of(turn);
       found |= term.row != nullptr;
       depth += int(term.brackets % kClose) - int(term.brackets / kClose);
@@ -62,10 +62,10 @@ template <class Summer, bool kAddends = false>
 SHUNTER_INLINE void sum(const Params& p) {
   Summer summer(p);
   const Peer self = self_of(p);
-  const int top_k = terms_of(p).top_k;
+  const int top_k = signature_of(p).top_k;
   const Progress progress = begin_move(p);
   // The warp's first choices and ids come into the L1 cache while the round is being read.
-  const int first = wave_range(p).first + (warp_id() * gridDim.x + blockIdx.x) / p.grain.pieces;
+  const int first = wave_range(p).first + (warp_id() * gridDim.x + blockIdx.x) / p.tiling.pieces;
   if (first < wave_range(p).end && lane_id() < top_k) {
     ptx::prefetch_near(&p.call.plan.choices[first * top_k + lane_id()]);
     if (p.call.ids) ptx::prefetch_near(&p.call.ids[first * top_k + lane_id()]);
@@ -91,9 +91,9 @@ SHUNTER_INLINE void sum(const Params& p) {
           return term;
         });
       }
-      if (!has(p, kSided) || number != 0) return;
+      if (!has(p, kSumsWeights) || number != 0) return;
       // Side values always go through the slot, this rank's own too.
-      sum_sides(p, p.call.out_side + token * top_k, top_k, [&](int turn) {
+      sum_weights(p, p.call.weights_out + token * top_k, top_k, [&](int turn) {
         bool remote;
         return term_for(p, slot, wire, token, turn, false, remote);
       });

@@ -1,36 +1,36 @@
 // The wait step, the only kernel that depends on another rank. It has one block,
 // and ends on arrival, on abort or at its deadline. It is the twin of wait.go in
 // package round.
-#include "clerk.cuh"
-#include "roster.cuh"
+#include "metadata.cuh"
+#include "active_mask.cuh"
 #include "step.cuh"
 #include "stopwatch.cuh"
-#include "tally.cuh"
+#include "offsets.cuh"
 
 namespace shunter {
 
 // A spinning thread looks at the clock and at the host's words once in so many turns.
 constexpr int kSpinsPerCheck = 64;
 
-// Sender is a rank that a wait needs, with its mail by slot.
+// Sender is a rank that a wait needs, with its mailbox by slot.
 struct Sender {
-  // via is the relay that its letter needs, or the rank itself. If parcel is set, the
-  // two are a source and its relay, in either order, and the mail is that between them.
+  // via is the relay that its header needs, or the rank itself. If packet is set, the
+  // two are a source and its relay, in either order, and the mailbox is that between them.
   int rank, via;
-  const Mail* mail;
-  bool parcel;
+  const Mailbox* mailbox;
+  bool packet;
 
-  // excused tells whether a roster lets the wait end without this sender. A rank that is itself masked
+  // excused tells whether an active mask lets the wait end without this sender. A rank that is itself masked
   // must not run ahead of one of its node that has yet to learn of that, and still reads its slots.
-  SHUNTER_INLINE bool excused(const Params& p, const Roster& roster) const {
+  SHUNTER_INLINE bool excused(const Params& p, const ActiveMask& active) const {
     const auto in = [](const uint32_t* set, int rank) { return ptx::load_acquire(&set[rank / 32]) >> rank % 32 & 1; };
-    if (parcel && in(roster.unheard, via)) return true;
-    return in(roster.unheard, rank) &&
-           (!ptx::load_relaxed(&roster.alone) || node_of(p, rank) != p.group.node || in(p.group.board->out, rank) || has_revoked(p, rank));
+    if (packet && in(active.excluded, via)) return true;
+    return in(active.excluded, rank) &&
+           (!ptx::load_relaxed(&active.alone) || node_of(p, rank) != p.group.node || in(p.group.control_block->out, rank) || has_revoked(p, rank));
   }
 
   SHUNTER_INLINE const uint32_t* word(const Params& p, uint32_t round) const {
-    return p.step.scope == kScopeSettled ? &mail[slot_of(round)].settled : &mail[slot_of(round)].tag;
+    return p.step.scope == kScopeSettled ? &mailbox[slot_of(round)].settled : &mailbox[slot_of(round)].tag;
   }
 };
 
@@ -40,21 +40,21 @@ SHUNTER_INLINE int sender_count(const Params& p) {
 }
 
 SHUNTER_INLINE Sender sender_of(const Params& p, int i) {
-  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, p.group.links[link].rank, &p.group.link_mail[link * kSlots], false};
+  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, p.group.links[link].rank, &p.group.link_mailbox[link * kSlots], false};
   const int rank = p.step.scope == kScopeAll ? i : member(p, i);
-  return {rank, p.group.peers[rank].via, p.group.peers[rank].mail, false};
+  return {rank, p.group.peers[rank].via, p.group.peers[rank].mailbox, false};
 }
 
-// parcel_sender is for a group with standbys, where each letter comes directly and names the
-// relay that gets the parcel. It returns no mail if a link's letter is not there, or names none.
-SHUNTER_INLINE Sender parcel_sender(const Params& p, int link, uint32_t round) {
-  const Mail& mail = p.group.link_mail[link * kSlots + slot_of(round)];
-  const uint32_t route = ptx::load_acquire(&mail.tag) == tag_of(round) ? mail.letter.header.route : 0;
+// packet_sender is for a group with standbys, where each header comes directly and names the
+// relay that gets the packet. It returns no mailbox if a link's header is not there, or names none.
+SHUNTER_INLINE Sender packet_sender(const Params& p, int link, uint32_t round) {
+  const Mailbox& mailbox = p.group.link_mailbox[link * kSlots + slot_of(round)];
+  const uint32_t route = ptx::load_acquire(&mailbox.tag) == tag_of(round) ? mailbox.header.fixed.route : 0;
   if (!route) return {};
   const int source = p.group.links[link].rank, relay = relay_of(route);
   // A diagnosis looks at a source's own relay by itself, but knows of no standby.
   const bool standby = relay != p.group.peers[source].via;
-  return {standby ? relay : source, standby ? source : relay, &p.group.peers[relay].link_mail[lane_of(route) * kSlots], true};
+  return {standby ? relay : source, standby ? source : relay, &p.group.peers[relay].link_mailbox[channel_of(route) * kSlots], true};
 }
 
 // Glance is a thread's first look at a sender. Each sender has a thread for every
@@ -65,55 +65,55 @@ struct Glance {
   uint32_t word;
 };
 
-// Reader is a thread's part in comparing the letters with this rank's own. Each letter
+// Reader is a thread's part in comparing the headers with this rank's own. Each header
 // has a thread for every word that matters, which is quicker by far than one for all.
 class Reader {
  public:
   // This part may overlap with the predecessor.
-  SHUNTER_INLINE explicit Reader(const Params& p) : first_(p.group.peers[min(int(threadIdx.x / kReaders), p.group.ranks - 1)].mail) {
+  SHUNTER_INLINE explicit Reader(const Params& p) : first_(p.group.peers[min(int(threadIdx.x / kReaders), p.group.ranks - 1)].mailbox) {
     const int reader = min(int(threadIdx.x % kReaders), kFaultWord + 2);
     word_ = reader > kFaultWord ? kPlanWord + reader - kFaultWord - 1 : reader;
-    own_ = reader < kFaultWord ? reinterpret_cast<const uint32_t*>(&terms_of(p))[reader] : kFaultNone;
+    own_ = reader < kFaultWord ? reinterpret_cast<const uint32_t*>(&signature_of(p))[reader] : kFaultNone;
   }
 
-  // odd tells whether a letter has a fault, or differs.
-  SHUNTER_INLINE bool odd(const Params& p, const Progress& progress, bool shorthanded) const {
+  // odd tells whether a header has a fault, or differs.
+  SHUNTER_INLINE bool odd(const Params& p, const Progress& progress, bool degraded) const {
     const uint32_t own = word_ < kPlanWord ? own_ : progress.head.name >> 32 * (word_ - kPlanWord);
-    const auto differs = [&](const Mail* mail) { return reinterpret_cast<const uint32_t*>(&mail[slot_of(progress.round)].letter.header)[word_] != own; };
-    if (!shorthanded && p.group.ranks * kReaders <= blockDim.x) return differs(first_);
+    const auto differs = [&](const Mailbox* mailbox) { return reinterpret_cast<const uint32_t*>(&mailbox[slot_of(progress.round)].header.fixed)[word_] != own; };
+    if (!degraded && p.group.ranks * kReaders <= blockDim.x) return differs(first_);
     bool odd = false;
 #pragma unroll 1
     for (int rank = threadIdx.x / kReaders; rank < p.group.ranks; rank += blockDim.x / kReaders) {
-      if (!shorthanded || !unheard(p, rank)) odd |= differs(p.group.peers[rank].mail);
+      if (!degraded || !excluded(p, rank)) odd |= differs(p.group.peers[rank].mailbox);
     }
     return odd;
   }
 
  private:
-  static constexpr int kReaders = 16, kFaultWord = offsetof(Header, fault.code) / 4, kPlanWord = offsetof(Header, plan) / 4;
-  static_assert(kFaultWord == sizeof(Terms) / 4 && kFaultWord + 2 < kReaders && kFaultWord < kPlanWord);
+  static constexpr int kReaders = 16, kFaultWord = offsetof(FixedHeader, fault.code) / 4, kPlanWord = offsetof(FixedHeader, plan) / 4;
+  static_assert(kFaultWord == sizeof(Signature) / 4 && kFaultWord + 2 < kReaders && kFaultWord < kPlanWord);
 
-  const Mail* const first_;
+  const Mailbox* const first_;
   int word_;
   uint32_t own_;
 };
 
-SHUNTER_INLINE bool gone(const Params& p, int rank) { return ptx::load_acquire(&p.group.board->gone[rank / 32]) >> rank % 32 & 1; }
+SHUNTER_INLINE bool gone(const Params& p, int rank) { return ptx::load_acquire(&p.group.control_block->gone[rank / 32]) >> rank % 32 & 1; }
 
 SHUNTER_INLINE bool judges(const Params& p) { return p.step.wave == 0 && p.step.scope == kScopeAll; }
 
-SHUNTER_INLINE bool differ(const Header& a, const Header& b) {
-  uint32_t ours[sizeof(Terms) / 4], theirs[sizeof(Terms) / 4], difference = a.plan != b.plan;
-  memcpy(ours, &a.terms, sizeof ours);
-  memcpy(theirs, &b.terms, sizeof theirs);
+SHUNTER_INLINE bool differ(const FixedHeader& a, const FixedHeader& b) {
+  uint32_t ours[sizeof(Signature) / 4], theirs[sizeof(Signature) / 4], difference = a.plan != b.plan;
+  memcpy(ours, &a.signature, sizeof ours);
+  memcpy(theirs, &b.signature, sizeof theirs);
 #pragma unroll
-  for (int i = 0; i < int(sizeof(Terms) / 4); i++) difference |= ours[i] ^ theirs[i];
+  for (int i = 0; i < int(sizeof(Signature) / 4); i++) difference |= ours[i] ^ theirs[i];
   return difference != 0;
 }
 
 SHUNTER_INLINE int lowest_heard(const Params& p) {
   int rank = 0;
-  while (unheard(p, rank)) rank++;
+  while (excluded(p, rank)) rank++;
   return rank;
 }
 
@@ -123,44 +123,44 @@ struct Waiter {
   static constexpr int kRankShift = 8;
   uint32_t ending;
   int refusing, differing, unready, most_tokens;
-  // missing has a bit for each rank that is late, and shown tells whether the board may have
+  // missing has a bit for each rank that is late, and shown tells whether the control block may have
   // any. The keeper of a gate leaves them there if it gives up.
   uint32_t missing[kMaxRanks / 32];
   bool shown;
-  // struck is set if the host had struck a rank off when the kernel began, or has
-  // since excused one that was late. Any other strike is left to the next wait.
-  bool struck;
+  // evicted is set if the host had evicted a rank off when the kernel began, or has
+  // since excused one that was late. Any other evict is left to the next wait.
+  bool evicted;
   // awaited is the rank that any thread saw missing last, or -1.
   volatile int awaited;
   Summary summary;
-  char* boxes[kMaxRanks];
+  char* stagings[kMaxRanks];
 
   SHUNTER_INLINE void reset(const Params& p) {
     if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
     if (threadIdx.x != 0) return;
-    ending = kVerdictNone;
+    ending = kWaitNone;
     refusing = differing = unready = kMaxRanks;
     most_tokens = 0;
     shown = p.group.gated;
-    struck = p.group.shrinks && ptx::load_acquire(&p.group.board->roster.struck);
+    evicted = p.group.shrinks && ptx::load_acquire(&p.group.control_block->active_mask.evicted);
     awaited = -1;
   }
 
-  // show puts a late rank on the board, or takes it off. Threads may overwrite
+  // show puts a late rank on the control block, or takes it off. Threads may overwrite
   // each other's news there, which their next call mends.
   SHUNTER_INLINE void show(const Params& p, uint32_t round, int rank, bool late) {
-    Stall& stall = p.group.board->stall;
+    Stall& stall = p.group.control_block->stall;
     const uint32_t bit = 1u << rank % 32;
     const uint32_t others = late ? atomicOr(&missing[rank / 32], bit) : atomicAnd(&missing[rank / 32], ~bit);
     stall.missing[rank / 32] = late ? others | bit : others & ~bit;
-    stall.round = round, stall.kind = terms_of(p).kind, stall.scope = p.step.scope;
+    stall.round = round, stall.kind = signature_of(p).kind, stall.scope = p.step.scope;
     shown = true;
     ptx::store_release(&stall.waiting, 1);
   }
 
   SHUNTER_INLINE static void hide(const Params& p) {
-    if (threadIdx.x == 0) ptx::store_relaxed(&p.group.board->stall.waiting, 0);
-    if (threadIdx.x < kMaxRanks / 32) p.group.board->stall.missing[threadIdx.x] = 0;
+    if (threadIdx.x == 0) ptx::store_relaxed(&p.group.control_block->stall.waiting, 0);
+    if (threadIdx.x < kMaxRanks / 32) p.group.control_block->stall.missing[threadIdx.x] = 0;
   }
 
   // spin waits for a sender that has not arrived, and returns whether it did.
@@ -173,18 +173,18 @@ struct Waiter {
       if (charged || spins % kSpinsPerCheck == 0) waited = watch.read();
       if (spins % kSpinsPerCheck) continue;
       if (waited >= due) show(p, round, sender.rank, true), due += kStallNs;
-      if (p.group.shrinks && sender.excused(p, p.group.board->roster)) {
-        struck = true;
+      if (p.group.shrinks && sender.excused(p, p.group.control_block->active_mask)) {
+        evicted = true;
         break;
       }
-      uint32_t found = kVerdictNone;
-      // A rank is marked gone after its last letter, so look in that order.
-      if (gone(p, sender.rank)) found = kVerdictGone | sender.rank << kRankShift;
-      else if (gone(p, sender.via)) found = kVerdictGone | sender.via << kRankShift;
-      else if (watch.expired(p, timeout_ns)) found = kVerdictTimeout;
-      if (ptx::load_relaxed(&p.group.board->abort)) found = kVerdictAborted;
+      uint32_t found = kWaitNone;
+      // A rank is marked gone after its last header, so look in that order.
+      if (gone(p, sender.rank)) found = kWaitGone | sender.rank << kRankShift;
+      else if (gone(p, sender.via)) found = kWaitGone | sender.via << kRankShift;
+      else if (watch.expired(p, timeout_ns)) found = kWaitTimeout;
+      if (ptx::load_relaxed(&p.group.control_block->abort)) found = kWaitAborted;
       if (ptx::load_acquire(word) == tag_of(round)) break;
-      if (atomicCAS(&ending, kVerdictNone, found) != kVerdictNone || found != kVerdictNone) return false;
+      if (atomicCAS(&ending, kWaitNone, found) != kWaitNone || found != kWaitNone) return false;
     }
     if (due > kStallNs) show(p, round, sender.rank, false);
     if (charged) p.call.waited[sender.rank] += waited;
@@ -198,19 +198,19 @@ struct Waiter {
     Stopwatch watch;
     for (int i = glance.word == tag_of(round) ? first + stride : first; i < glance.senders && threadIdx.x % kSlots == slot_of(round); i += stride) {
       const Sender sender = i == first ? glance.sender : sender_of(p, i);
-      if (progress.shorthanded && sender.excused(p, roster_of(p))) continue;
+      if (progress.degraded && sender.excused(p, active_mask_of(p))) continue;
       watch.read();
       if (!spin(p, sender, round, watch, timeout_ns, p.call.waited && i < p.group.ranks)) return;
     }
   }
 
-  // await_parcels waits until the relays that the letters name have their parcels.
-  SHUNTER_INLINE void await_parcels(const Params& p, uint32_t round, int64_t timeout_ns) {
+  // await_packets waits until the relays that the headers name have their packets.
+  SHUNTER_INLINE void await_packets(const Params& p, uint32_t round, int64_t timeout_ns) {
     Stopwatch watch;
 #pragma unroll 1
     for (int i = threadIdx.x; i < link_count(p); i += blockDim.x) {
-      const Sender sender = parcel_sender(p, i, round);
-      if (!sender.mail || sender.excused(p, roster_of(p))) continue;
+      const Sender sender = packet_sender(p, i, round);
+      if (!sender.mailbox || sender.excused(p, active_mask_of(p))) continue;
       watch.read();
       if (!spin(p, sender, round, watch, timeout_ns, false)) return;
     }
@@ -219,101 +219,101 @@ struct Waiter {
   // follow_mask takes masked ranks out of the later steps, and returns whether there are any.
   SHUNTER_INLINE bool follow_mask(const Params& p, uint32_t round, int64_t timeout_ns) {
     // A combine reads only this rank's own slots, which others stop writing to once they mask it.
-    const bool outward = terms_of(p).kind != kKindCombine;
+    const bool outward = signature_of(p).kind != kKindCombine;
     if (outward && p.group.nodes > 1) {
-      if (!__syncthreads_or(ending != kVerdictNone)) await_parcels(p, round, timeout_ns);
+      if (!__syncthreads_or(ending != kWaitNone)) await_packets(p, round, timeout_ns);
       __syncthreads();
     }
-    if (!(outward && heed(p)) && !struck) return false;
+    if (!(outward && heed(p)) && !evicted) return false;
     amend(p);
-    if (threadIdx.x == 0 && ending == kVerdictNone) {
+    if (threadIdx.x == 0 && ending == kWaitNone) {
       // The end of this round would free a slot to which a masked rank may yet write.
       const Writer writer = p.group.state->writers[slot_of(round - 2)];
-      if (writer.found && int32_t(round - 2 - writer.round) >= 0) ending = kVerdictGone | writer.rank << kRankShift;
-      else if (has(p, kNeedsAll)) ending = kVerdictGone;
+      if (writer.found && int32_t(round - 2 - writer.round) >= 0) ending = kWaitGone | writer.rank << kRankShift;
+      else if (has(p, kNeedsAll)) ending = kWaitGone;
     }
     __syncthreads();
     return true;
   }
 
-  // find_boxes notes where each source's parcel will be. It begins with the threads that await takes last.
-  SHUNTER_INLINE void find_boxes(const Params& p, uint32_t round, const Peer& first) {
+  // find_stagings notes where each source's packet will be. It begins with the threads that await takes last.
+  SHUNTER_INLINE void find_stagings(const Params& p, uint32_t round, const Peer& first) {
     const int thread = blockDim.x - 1 - threadIdx.x;
-    if (thread < p.group.ranks) boxes[thread] = parcel_of(p, first, round);
+    if (thread < p.group.ranks) stagings[thread] = packet_of(p, first, round);
 #pragma unroll 1
-    for (int rank = thread + blockDim.x; rank < p.group.ranks; rank += blockDim.x) boxes[rank] = parcel_of(p, p.group.peers[rank], round);
+    for (int rank = thread + blockDim.x; rank < p.group.ranks; rank += blockDim.x) stagings[rank] = packet_of(p, p.group.peers[rank], round);
   }
 
-  // note_sources drops the boxes of sources that are not heard, and notes the tokens and
+  // note_sources drops the staging buffers of sources that are not heard, and notes the tokens and
   // the shared buffer of the others. Most decode calls need none of that.
-  SHUNTER_INLINE void note_sources(const Params& p, uint32_t round, bool shorthanded) {
-    if (!shorthanded && terms_of(p).kind != kKindCount && !has(p, kDirect)) return;
+  SHUNTER_INLINE void note_sources(const Params& p, uint32_t round, bool degraded) {
+    if (!degraded && signature_of(p).kind != kKindCount && !has(p, kDirect)) return;
 #pragma unroll 1
     for (int rank = blockDim.x - 1 - threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
-      if (shorthanded && unheard(p, rank)) {
-        boxes[rank] = nullptr;
+      if (degraded && excluded(p, rank)) {
+        stagings[rank] = nullptr;
         continue;
       }
       const Peer peer = p.group.peers[rank];
-      const Header& header = peer.mail[slot_of(round)].letter.header;
-      if (terms_of(p).kind == kKindCount) atomicMax(&most_tokens, int(header.tokens));
-      if (has(p, kDirect) && peer.lane < 0) {
+      const FixedHeader& fixed = peer.mailbox[slot_of(round)].header.fixed;
+      if (signature_of(p).kind == kKindCount) atomicMax(&most_tokens, int(fixed.tokens));
+      if (has(p, kDirect) && peer.channel < 0) {
         char* base = p.call.shared_bases[peer.local];
-        p.group.windows[peer.local] = {base + header.rows_at, base + header.scales_at};
+        p.group.windows[peer.local] = {base + fixed.rows_at, base + fixed.scales_at};
       }
     }
   }
 
-  // fail reports that the wait ended without its mail. Only then does it take the wait
-  // off the board, so that a roll call never finds it passed or lacking nobody.
+  // fail reports that the wait ended without its mailbox. Only then does it take the wait
+  // off the control block, so that a roll call never finds it passed or lacking nobody.
   SHUNTER_INLINE void fail(const Params& p, uint32_t round) {
     if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
     __syncthreads();
     for (int i = threadIdx.x; i < sender_count(p); i += blockDim.x) {
-      Sender sender = p.group.shrinks && i >= p.group.ranks ? parcel_sender(p, i - p.group.ranks, round) : Sender{};
-      if (!sender.mail) sender = sender_of(p, i);
-      if (ptx::load_acquire(sender.word(p, round)) == tag_of(round) || sender.excused(p, roster_of(p))) continue;
+      Sender sender = p.group.shrinks && i >= p.group.ranks ? packet_sender(p, i - p.group.ranks, round) : Sender{};
+      if (!sender.mailbox) sender = sender_of(p, i);
+      if (ptx::load_acquire(sender.word(p, round)) == tag_of(round) || sender.excused(p, active_mask_of(p))) continue;
       atomicOr(&missing[sender.rank / 32], 1u << sender.rank % 32);
     }
     __syncthreads();
     if (threadIdx.x != 0) return;
     p.group.state->broken = 1;
-    Report& report = p.group.board->failure;
+    Report& report = p.group.control_block->failure;
     describe(p, report, round, ending % (1 << kRankShift), ending >> kRankShift);
     for (int i = 0; i < kMaxRanks / 32; i++) report.missing[i] = missing[i];
-    ptx::store_release(&p.group.board->failed, 1);
-    ptx::store_release(&p.group.board->stall.waiting, 0);
+    ptx::store_release(&p.group.control_block->failed, 1);
+    ptx::store_release(&p.group.control_block->stall.waiting, 0);
   }
 
-  SHUNTER_INLINE static void describe(const Params& p, Report& report, uint32_t round, int verdict, int rank) {
-    report.verdict = verdict, report.round = round, report.kind = terms_of(p).kind, report.scope = p.step.scope, report.rank = rank;
+  SHUNTER_INLINE static void describe(const Params& p, Report& report, uint32_t round, int result, int rank) {
+    report.result = result, report.round = round, report.kind = signature_of(p).kind, report.scope = p.step.scope, report.rank = rank;
     report.serial = p.call.serial;
   }
 
-  // overwritten tells whether a letter that had arrived has since been wiped or replaced.
+  // overwritten tells whether a header that had arrived has since been wiped or replaced.
   // That happens to a rank that stands still while the others go on without it.
   SHUNTER_INLINE static bool overwritten(const Params& p, uint32_t round) {
     bool changed = false;
     ptx::fence_system();
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
-      changed |= !unheard(p, rank) && ptx::load_acquire(&p.group.peers[rank].mail[slot_of(round)].tag) != tag_of(round);
+      changed |= !excluded(p, rank) && ptx::load_acquire(&p.group.peers[rank].mailbox[slot_of(round)].tag) != tag_of(round);
     }
     return __syncthreads_or(changed);
   }
 
   enum Outcome { kAgreed, kRefused, kOverwritten };
 
-  // judge finds the rank to blame for a round with an odd letter, if there is one.
-  // All letters agree if only this rank's plan has changed since.
+  // judge finds the rank to blame for a round with an odd header, if there is one.
+  // All headers agree if only this rank's plan has changed since.
   SHUNTER_INLINE Outcome judge(const Params& p, uint32_t round) {
     const int lowest = lowest_heard(p);
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
-      if (unheard(p, rank)) continue;
-      const Header& header = letter_of(p, rank, round).header;
-      if (header.fault.code == kFaultUndispatched) atomicMin(&unready, rank);
-      else if (header.fault.code != kFaultNone && header.fault.code != kFaultStray) atomicMin(&refusing, rank);
-      else if (differ(header, letter_of(p, lowest, round).header)) atomicMin(&differing, rank);
-      else if (header.fault.code == kFaultStray) atomicMin(&unready, rank);
+      if (excluded(p, rank)) continue;
+      const FixedHeader& fixed = header_of(p, rank, round).fixed;
+      if (fixed.fault.code == kFaultUndispatched) atomicMin(&unready, rank);
+      else if (fixed.fault.code != kFaultNone && fixed.fault.code != kFaultStray) atomicMin(&refusing, rank);
+      else if (differ(fixed, header_of(p, lowest, round).fixed)) atomicMin(&differing, rank);
+      else if (fixed.fault.code == kFaultStray) atomicMin(&unready, rank);
     }
     __syncthreads();
     if (overwritten(p, round)) {
@@ -322,113 +322,113 @@ struct Waiter {
     }
     if (min(refusing, min(differing, unready)) == kMaxRanks) return kAgreed;
     if (threadIdx.x != 0) return kRefused;
-    const bool mismatch = refusing == kMaxRanks && differing < kMaxRanks && letter_of(p, lowest, round).header.fault.code != kFaultUndispatched;
-    ticket_of(p).stopped = 1;
-    refuse(p, round, mismatch ? kVerdictMismatch : kVerdictRefused, mismatch ? differing : refusing < kMaxRanks ? refusing : unready, nullptr);
+    const bool mismatch = refusing == kMaxRanks && differing < kMaxRanks && header_of(p, lowest, round).fixed.fault.code != kFaultUndispatched;
+    call_state_of(p).stopped = 1;
+    refuse(p, round, mismatch ? kWaitMismatch : kWaitRefused, mismatch ? differing : refusing < kMaxRanks ? refusing : unready, nullptr);
     return kRefused;
   }
 
-  // refuse is for one thread. It reports a refusal with the letter of a rank,
+  // refuse is for one thread. It reports a refusal with the header of a rank,
   // whose fault it replaces if it is given one.
-  SHUNTER_INLINE static void refuse(const Params& p, uint32_t round, int verdict, int rank, const Fault* fault) {
-    Board& board = *p.group.board;
-    const uint32_t reported = ptx::load_relaxed(&board.refusals);
+  SHUNTER_INLINE static void refuse(const Params& p, uint32_t round, int result, int rank, const Fault* fault) {
+    ControlBlock& control = *p.group.control_block;
+    const uint32_t reported = ptx::load_relaxed(&control.refusals);
     // A host that refuses a call has its error already.
-    if (reported != ptx::load_acquire(&board.collected) || p.call.letter.header.fault.code == kFaultReason) return;
-    describe(p, board.refusal, round, verdict, rank);
+    if (reported != ptx::load_acquire(&control.collected) || p.call.header.fixed.fault.code == kFaultReason) return;
+    describe(p, control.refusal, round, result, rank);
     const int lowest = lowest_heard(p);
-    board.refusal.lowest = lowest, board.refusal.first = letter_of(p, lowest, round).header;
-    const uint64_t* from = reinterpret_cast<const uint64_t*>(&letter_of(p, rank, round));
+    control.refusal.lowest = lowest, control.refusal.first = header_of(p, lowest, round).fixed;
+    const uint64_t* from = reinterpret_cast<const uint64_t*>(&header_of(p, rank, round));
 #pragma unroll 1
-    for (int i = 0; i < int(sizeof(Letter) / 8); i++) reinterpret_cast<uint64_t*>(&board.refusal.letter)[i] = from[i];
-    if (fault) board.refusal.letter.header.fault = *fault;
-    ptx::store_release(&board.refusals, reported + 1);
+    for (int i = 0; i < int(sizeof(Header) / 8); i++) reinterpret_cast<uint64_t*>(&control.refusal.header)[i] = from[i];
+    if (fault) control.refusal.header.fixed.fault = *fault;
+    ptx::store_release(&control.refusals, reported + 1);
   }
 
-  // read_counts tallies the plan, and returns whether the output has room.
+  // read_counts count_outputs the plan, and returns whether the output has room.
   SHUNTER_INLINE bool read_counts(const Params& p, const Progress& progress) {
     const Plan& plan = p.call.plan;
-    const bool fits = tally(p, boxes, summary), dispatch = terms_of(p).kind == kKindDispatch;
+    const bool fits = tally(p, stagings, summary), dispatch = signature_of(p).kind == kKindDispatch;
     if (threadIdx.x == 0) {
       if (!progress.head.name) plan.head->name = kNamed | p.group.plan_prefix | progress.round;
       if (fits && dispatch) plan.head->dispatched = 1;
-      if (fits && !dispatch) p.group.board->summary = {summary.rows, summary.arrivals, summary.relayed, most_tokens};
+      if (fits && !dispatch) p.group.control_block->summary = {summary.rows, summary.arrivals, summary.relayed, most_tokens};
       if (!fits) {
         plan.head->fault = {kFaultOverflow, int(plan.max_rows), summary.rows};
-        refuse(p, progress.round, kVerdictRefused, p.group.rank, &plan.head->fault);
+        refuse(p, progress.round, kWaitRefused, p.group.rank, &plan.head->fault);
       }
     }
     for (int i = threadIdx.x; i < plan.local_experts && !dispatch; i += blockDim.x) p.group.counts[i] = plan.totals[plan.first_expert + i];
     if (fits && !dispatch) {
       __syncthreads();
-      if (threadIdx.x == 0) ptx::store_release(&p.group.board->counted, 1);
+      if (threadIdx.x == 0) ptx::store_release(&p.group.control_block->counted, 1);
     }
     return fits;
   }
 
   // run returns whether the call has gone well so far, on this rank.
   SHUNTER_INLINE bool run(const Params& p, const Progress& progress, Glance glance, const Reader& reader, int64_t timeout_ns) {
-    // Overwritten letters prove nothing, so this rank then lacks them as if it had come late.
+    // Overwritten headers prove nothing, so this rank then lacks them as if it had come late.
 #pragma unroll 1
     for (Outcome outcome = kOverwritten; outcome == kOverwritten; glance.word = 0) {
       await(p, progress, glance, timeout_ns);
       __syncthreads();
-      const bool shorthanded = (p.group.shrinks && follow_mask(p, progress.round, timeout_ns)) || progress.shorthanded;
-      // In a group that shrinks, the roster and the routes are not final yet.
+      const bool degraded = (p.group.shrinks && follow_mask(p, progress.round, timeout_ns)) || progress.degraded;
+      // In a group that shrinks, the active mask and the routes are not final yet.
       if (!p.group.shrinks) ptx::release_successor();
       if (threadIdx.x == blockDim.x - 2 * kLanes) stamp(p, progress.round, awaited);
-      if (ending != kVerdictNone) return fail(p, progress.round), false;
+      if (ending != kWaitNone) return fail(p, progress.round), false;
       if (shown) hide(p);
       if (!judges(p)) break;
-      const bool odd = reader.odd(p, progress, shorthanded);
-      note_sources(p, progress.round, shorthanded);
+      const bool odd = reader.odd(p, progress, degraded);
+      note_sources(p, progress.round, degraded);
       outcome = __syncthreads_or(odd) ? judge(p, progress.round) : kAgreed;
       if (outcome == kRefused) return false;
     }
     if (p.group.shrinks && p.call.plan.routes && p.step.scope == kScopeAll) {
-      if (terms_of(p).kind != kKindCombine) {
-        if (judges(p)) note_routes(p, progress.round, boxes);
+      if (signature_of(p).kind != kKindCombine) {
+        if (judges(p)) note_routes(p, progress.round, stagings);
       } else if (!check_returns(p, progress.round) && has(p, kNeedsAll)) {
-        if (threadIdx.x == 0) ending = kVerdictGone;
+        if (threadIdx.x == 0) ending = kWaitGone;
         return fail(p, progress.round), false;
       }
     }
     if (p.group.shrinks) ptx::release_successor();
     if (!judges(p)) return progress.fault(p).code == kFaultNone;
-    return terms_of(p).kind == kKindCombine || read_counts(p, progress);
+    return signature_of(p).kind == kKindCombine || read_counts(p, progress);
   }
 };
 
-// spoil makes sure that nobody takes a failed call's outputs for results.
-SHUNTER_INLINE void spoil(const Params& p) {
+// poison makes sure that nobody takes a failed call's outputs for results.
+SHUNTER_INLINE void poison(const Params& p) {
   const Call& c = p.call;
-  if (terms_of(p).kind == kKindDispatch) {
+  if (signature_of(p).kind == kKindDispatch) {
     retract(p);
     blank_ids(p, 0, threadIdx.x, blockDim.x);
   }
-  if (terms_of(p).kind != kKindCombine) return;
+  if (signature_of(p).kind != kKindCombine) return;
   // In halves, a NaN of FP32 is one of all ones and then the NaN of the other types.
-  const uint16_t half = terms_of(p).element == kElementFP32 && threadIdx.x % 2 == 0 ? uint16_t(kNaN32) : kNaN;
-  for (int64_t i = threadIdx.x; i < int64_t(c.plan.tokens) * terms_of(p).row_bytes / 2; i += blockDim.x) at<uint16_t>(c.out, 2 * i) = half;
-  for (int i = threadIdx.x; i < c.plan.tokens * terms_of(p).top_k && c.out_side; i += blockDim.x) c.out_side[i] = __uint_as_float(kNaN32);
+  const uint16_t half = signature_of(p).element == kElementFP32 && threadIdx.x % 2 == 0 ? uint16_t(kNaN32) : kNaN;
+  for (int64_t i = threadIdx.x; i < int64_t(c.plan.tokens) * signature_of(p).row_bytes / 2; i += blockDim.x) at<uint16_t>(c.out, 2 * i) = half;
+  for (int i = threadIdx.x; i < c.plan.tokens * signature_of(p).top_k && c.weights_out; i += blockDim.x) c.weights_out[i] = __uint_as_float(kNaN32);
 }
 
 // prefetch_choices asks for what the sum after this wait reads first.
 SHUNTER_INLINE void prefetch_choices(const Params& p) {
-  const int top_k = terms_of(p).top_k, first = wave_range(p).first * top_k, choices = wave_range(p).end * top_k - first;
+  const int top_k = signature_of(p).top_k, first = wave_range(p).first * top_k, choices = wave_range(p).end * top_k - first;
   prefetch(p, p.call.plan.choices + first, choices * sizeof(Choice));
   if (p.call.weights) prefetch(p, p.call.weights + first, choices * sizeof(float));
 }
 
 // shut_gate shuts the gate behind the wait, and tells whether the host's wait expired.
 SHUNTER_INLINE bool shut_gate(const Params& p) {
-  uint32_t* open = &p.group.board->gate.open;
+  uint32_t* open = &p.group.control_block->gate.open;
   const bool expired = threadIdx.x == 0 && ptx::load_relaxed(open) == kGateExpired;
   if (threadIdx.x == 0) ptx::store_relaxed(open, kGateShut);
   return __syncthreads_or(expired);
 }
 
-SHUNTER_KERNEL(wait, kTallyWarps* kLanes) {
+SHUNTER_KERNEL(wait, kOffsetWarps* kLanes) {
   __shared__ Waiter waiter;
   waiter.reset(p);
   // What only the host changes is looked up while the predecessor ends.
@@ -436,14 +436,14 @@ SHUNTER_KERNEL(wait, kTallyWarps* kLanes) {
   const Peer source = p.group.peers[min(int(blockDim.x - 1 - threadIdx.x), p.group.ranks - 1)];
   Glance glance = {sender_count(p), {}, 0};
   if (threadIdx.x / kSlots < glance.senders) glance.sender = sender_of(p, threadIdx.x / kSlots);
-  const uint32_t* word = glance.sender.mail ? glance.sender.word(p, threadIdx.x) : nullptr;
-  for (int offset = 0; word && offset < offsetof(Mail, letter.reason); offset += 32) {
-    ptx::prefetch(reinterpret_cast<const char*>(&glance.sender.mail[slot_of(threadIdx.x)]) + offset);
+  const uint32_t* word = glance.sender.mailbox ? glance.sender.word(p, threadIdx.x) : nullptr;
+  for (int offset = 0; word && offset < offsetof(Mailbox, header.reason); offset += 32) {
+    ptx::prefetch(reinterpret_cast<const char*>(&glance.sender.mailbox[slot_of(threadIdx.x)]) + offset);
   }
   prefetch_progress(p);
   prefetch_awaited(p);
-  if (terms_of(p).kind == kKindDispatch && p.call.plan.head) prefetch_tallies(p);
-  if (terms_of(p).kind == kKindCombine && p.call.plan.head) prefetch_choices(p);
+  if (signature_of(p).kind == kKindDispatch && p.call.plan.head) prefetch_tallies(p);
+  if (signature_of(p).kind == kKindCombine && p.call.plan.head) prefetch_choices(p);
   __syncthreads();
   ptx::await_predecessor();
   const Progress progress = progress_of(p);
@@ -451,9 +451,9 @@ SHUNTER_KERNEL(wait, kTallyWarps* kLanes) {
   if (word) glance.word = ptx::load_acquire(word);
   if (p.group.gated && threadIdx.x == 0) waiter.awaited = note_gate(p);
   const bool expired = p.group.gated && shut_gate(p);
-  waiter.find_boxes(p, progress.round, source);
+  waiter.find_stagings(p, progress.round, source);
   const bool well = progress.live() && waiter.run(p, progress, glance, reader, expired ? 0 : p.group.timeout_ns);
-  if (!well && p.step.last) spoil(p);
+  if (!well && p.step.last) poison(p);
 }
 
 // arm asks the host to open the gate before a wait once that will not spin.
@@ -462,8 +462,8 @@ SHUNTER_KERNEL(arm, kLanes) {
   if (threadIdx.x != 0) return;
   const Progress progress = progress_of(p);
   p.group.recorder->armed_ns = ptx::now_ns();
-  Gate& gate = p.group.board->gate;
-  gate.round = progress.round, gate.scope = p.step.scope, gate.kind = terms_of(p).kind;
+  Gate& gate = p.group.control_block->gate;
+  gate.round = progress.round, gate.scope = p.step.scope, gate.kind = signature_of(p).kind;
   ptx::store_release(progress.live() ? &gate.armed : &gate.open, 1);
 }
 

@@ -5,13 +5,13 @@
 
 namespace shunter {
 
-// Source is a run of tokens that a step moves: those of one rank or lane.
+// Source is a run of tokens that a step moves: those of one rank or relay channel.
 struct Source {
-  // base is the box or the block that the tokens lie in or go to.
+  // base is the staging buffer or the block that the tokens lie in or go to.
   char* base;
   int first, count;
-  // lane is as in a Peer, and remote tells whether base is another rank's memory.
-  int lane, remote;
+  // channel is as in a Peer, and remote tells whether base is another rank's memory.
+  int channel, remote;
 };
 
 // Item is one part of one token, which one warp moves.
@@ -30,7 +30,7 @@ SHUNTER_INLINE void each_number(const Params& p, uint32_t n, int block, int bloc
   const uint32_t warps = warp_count() * blocks;
   for (uint32_t number = warp_id() * blocks + block; number < n;) {
     uint32_t drawn = n;
-    if (n > warps && lane_id() == 0) drawn = atomicInc(&ticket_of(p).taken, n - 1);
+    if (n > warps && lane_id() == 0) drawn = atomicInc(&call_state_of(p).taken, n - 1);
     move(number);
     number = warps + from_lane(drawn, 0);
   }
@@ -39,7 +39,7 @@ SHUNTER_INLINE void each_number(const Params& p, uint32_t n, int block, int bloc
 // each_piece deals out the pieces of some of this rank's tokens.
 template <class Move>
 SHUNTER_INLINE void each_piece(const Params& p, Range tokens, int block, int blocks, Move move) {
-  const uint32_t pieces = p.grain.pieces;
+  const uint32_t pieces = p.tiling.pieces;
   each_number(p, (tokens.end - tokens.first) * pieces, block, blocks,
               [&](uint32_t number) { move(tokens.first + int(number / pieces), int(number % pieces)); });
 }
@@ -87,8 +87,8 @@ struct Piece {
 };
 
 SHUNTER_INLINE Piece piece_of(const Params& p, int piece) {
-  const int offset = piece * p.grain.piece_bytes;
-  return {offset, min(p.grain.piece_bytes, terms_of(p).row_bytes - offset)};
+  const int offset = piece * p.tiling.piece_bytes;
+  return {offset, min(p.tiling.piece_bytes, signature_of(p).row_bytes - offset)};
 }
 
 }  // namespace shunter

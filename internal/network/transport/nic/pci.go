@@ -35,7 +35,7 @@ func locate(link string) place {
 	return p
 }
 
-// locateGPU takes a bus id as CUDA or NVML print it: in either letter case, and
+// locateGPU takes a bus id as CUDA or NVML print it: in either header case, and
 // with a domain of four or eight digits. A GPU that sysfs hides is far from all.
 func (s Sysfs) locateGPU(id string) (place, error) {
 	match := busID.FindStringSubmatch(strings.ToLower(id))

@@ -13,9 +13,9 @@ const (
 	queueDepth = 128
 	// gatherFrames is the most frames in one system call.
 	gatherFrames = 32
-	// A write of up to briefBytes waits for the next on its link, or else for the
+	// A write of up to smallBytes waits for the next on its link, or else for the
 	// next Poll, so that a header and its rows take one system call and one packet.
-	briefBytes = 512
+	smallBytes = 512
 )
 
 // sender is the outgoing half of a stream.
@@ -48,7 +48,7 @@ func (d *device) Post(l *link.Link, w transport.Write) error {
 	s.queue.Push(f)
 	switch {
 	case s.blocked || s.unheard:
-	case w.Bytes > briefBytes || s.queue.Len() > 1:
+	case w.Bytes > smallBytes || s.queue.Len() > 1:
 		d.send(s)
 	case !s.deferred:
 		s.deferred = true

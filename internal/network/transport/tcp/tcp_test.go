@@ -148,7 +148,7 @@ func TestTheReceiverRefusesAWriteOutsideARegion(t *testing.T) {
 func TestABriefWriteLeavesWithTheNextOrAtThePoll(t *testing.T) {
 	devices := make([]*device, 2)
 	ranks := transporttest.Connect(t, openHooked(func(d *device) { devices[d.layout.Job.Rank] = d }), transporttest.Jobs(2), 4096)
-	for i, c := range []struct{ bytes, queued int }{{briefBytes, 1}, {8, 0}, {briefBytes + 1, 0}, {0, 1}} {
+	for i, c := range []struct{ bytes, queued int }{{smallBytes, 1}, {8, 0}, {smallBytes + 1, 0}, {0, 1}} {
 		err := ranks[0].Write(transport.Write{Peer: 1, Bytes: int64(c.bytes)})
 		if queued := devices[0].streams[0].queue.Len(); err != nil || queued != c.queued {
 			t.Fatalf("after write %d, %d wait instead of %d, and the error is %v", i, queued, c.queued, err)
@@ -174,7 +174,7 @@ func TestAClosedPeerIsReportedAfterItsWrites(t *testing.T) {
 }
 
 func TestSetUpFailures(t *testing.T) {
-	for want, spoil := range map[string]func(*transport.Job, *transport.Region){
+	for want, poison := range map[string]func(*transport.Job, *transport.Region){
 		"rank 0: rail 0 to rank 1 (127.0.0.1 to 127.0.0.1): handshake": func(j *transport.Job, _ *transport.Region) { j.Secret = auth.NewSecret() },
 		"rank 1: TCP needs the address of one interface":               func(j *transport.Job, _ *transport.Region) { j.Listen = netip.IPv4Unspecified() },
 		"rank 1: region 0: TCP cannot reach GPU memory":                func(_ *transport.Job, r *transport.Region) { r.GPU = true },
@@ -182,7 +182,7 @@ func TestSetUpFailures(t *testing.T) {
 		jobs := transporttest.Jobs(2)
 		region, _ := transporttest.Region(t, 64)
 		regions := []transport.Region{region, region}
-		spoil(&jobs[1], &regions[1])
+		poison(&jobs[1], &regions[1])
 		for rank, err := range transporttest.Each(2, func(rank int) error {
 			_, err := open(t.Context(), jobs[rank], []int{1 - rank}, regions[rank:][:1])
 			return err

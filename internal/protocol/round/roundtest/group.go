@@ -1,4 +1,4 @@
-// Package roundtest gives the tests of waits a group that is nothing but its board and its mail.
+// Package roundtest gives the tests of waits a group that is nothing but its control block and its mailbox.
 package roundtest
 
 import (
@@ -15,10 +15,10 @@ import (
 func Group(t testing.TB, ranks int) *layout.Group {
 	g := &layout.Group{
 		Ranks: int32(ranks), TimeoutNs: int64(time.Minute),
-		Peers: pinned[layout.Peer](t, ranks), Board: pinned[layout.Board](t, 1),
+		Peers: pinned[layout.Peer](t, ranks), ControlBlock: pinned[layout.ControlBlock](t, 1),
 	}
 	for rank := range ranks {
-		*g.Peers.At(rank) = layout.Peer{Via: int32(rank), Lane: -1, Mail: pinned[layout.Mail](t, layout.Slots)}
+		*g.Peers.At(rank) = layout.Peer{Via: int32(rank), Channel: -1, Mailbox: pinned[layout.Mailbox](t, layout.Slots)}
 	}
 	return g
 }
@@ -31,20 +31,20 @@ func pinned[T any](t testing.TB, n int) mem.Ptr[T] {
 	return mem.PtrTo(values)
 }
 
-// Mail returns what a rank has sent in the slot of round 0.
-func Mail(g *layout.Group, rank int) *layout.Mail { return g.Peers.At(rank).Mail.At(0) }
+// Mailbox returns what a rank has sent in the slot of round 0.
+func Mailbox(g *layout.Group, rank int) *layout.Mailbox { return g.Peers.At(rank).Mailbox.At(0) }
 
-// Arrive makes the letters of those ranks arrive in round 0.
+// Arrive makes the headers of those ranks arrive in round 0.
 func Arrive(g *layout.Group, ranks ...int) {
 	for _, rank := range ranks {
-		Mail(g, rank).Tag = layout.Round(0).Tag()
+		Mailbox(g, rank).Tag = layout.Round(0).Tag()
 	}
 }
 
-// LongWait returns a wait of rank 0 of two, which the board shows to be lacking rank 1.
-func LongWait(t testing.TB) (*round.Wait, *layout.Board) {
+// LongWait returns a wait of rank 0 of two, which the control block shows to be lacking rank 1.
+func LongWait(t testing.TB) (*round.Wait, *layout.ControlBlock) {
 	w := &round.Wait{Group: Group(t, 2)}
 	Arrive(w.Group, 0)
 	w.Show(layout.StallNs)
-	return w, w.Group.Board.At(0)
+	return w, w.Group.ControlBlock.At(0)
 }

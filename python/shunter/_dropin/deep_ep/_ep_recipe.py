@@ -8,7 +8,7 @@ from deep_ep._ep_handle import Views
 from shunter._group import Fields, Group
 
 _PLAN_FIELDS = (
-    *("Queue.Stream", "Queue.SMs", "Shape.Tokens", "Home.Addr", "Away.Addr"),
+    *("Queue.Stream", "Queue.SMs", "Shape.Tokens", "SendTable.Addr", "RecvTable.Addr"),
     *("Size.Rows", "Size.Arrivals", "Size.Relayed", "Size.MostTokens"),
 )
 
@@ -34,7 +34,7 @@ _COMBINE_FIELDS = (
     *_PLAN_FIELDS,
     *_spans("Combine", "In", "Out"),
     *("Combine.Hidden", "Combine.Split", "Combine.Addends"),
-    *("Combine.Sided", *_spans("Combine", "InSide", "OutSide")),
+    *("Combine.SumsWeights", *_spans("Combine", "WeightsIn", "WeightsOut")),
     *_spans("Combine", "Biases.0", "Biases.1"),
 )
 _TALLIES = ("Counts", "ExpertEnds", "SourceEnds")
@@ -96,7 +96,7 @@ class Recipe:
         }
         self.worst_views = self.views(most.arrivals)
 
-        room = {"Home": {"Bytes": most.home_bytes}, "Away": {"Bytes": most.away_bytes}}
+        room = {"SendTable": {"Bytes": most.home_bytes}, "RecvTable": {"Bytes": most.away_bytes}}
         plan = {"Shape": self.shape, "Dense": self.exact, **room}
         first = {
             "KeepWeights": True,
@@ -112,7 +112,7 @@ class Recipe:
             *_spans("Dispatch", "RunningCounts"),
         )
         self.pack_again = group.prepare("dispatch", {**plan, "Dispatch": {"KeepWeights": True}}, *_DISPATCH_FIELDS)
-        self.pack_combine = group.prepare("combine", {**plan, "Combine": {"OwnSide": True}}, *_COMBINE_FIELDS)
+        self.pack_combine = group.prepare("combine", {**plan, "Combine": {"OwnWeights": True}}, *_COMBINE_FIELDS)
 
     def views(self, arrivals: int) -> Views:
         """Returns the parts of the tables that a handle shows. The engine's arrivals have DeepEP's format."""

@@ -57,7 +57,7 @@ class Plan:
     def fields(self, group: Group, extras: int) -> Fields:
         size = {"Rows": self.rows, "Arrivals": self.rows, "Relayed": self.relayed, "MostTokens": self.most_tokens}
         shape = {**self.route.shape(group), "Extras": extras}
-        return {"Shape": shape, "Size": size, "Home": self.home, "Away": self.away}
+        return {"Shape": shape, "Size": size, "SendTable": self.home, "RecvTable": self.away}
 
 
 def ends_shape(group: Group) -> tuple[int, ...]:

@@ -35,5 +35,5 @@ def survey(group: Group, detour: Detour, ids: torch.Tensor, experts: int, queue:
         "GroupCounts": layout.per_node,
         "ExpertCounts": layout.per_expert,
     }
-    group.call("survey", {"Survey": fields, "Queue": queue})
+    group.call("survey", {"DispatchLayout": fields, "Queue": queue})
     return layout

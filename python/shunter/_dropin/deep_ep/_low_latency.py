@@ -34,7 +34,7 @@ _OVERLAP_KEYWORDS = (
     "num_sms",
 )
 # Every call gives these, after the stream.
-_PLAN_FIELDS = ("Queue.Stream", "Shape.Tokens", "Home.Addr", "Away.Addr")
+_PLAN_FIELDS = ("Queue.Stream", "Shape.Tokens", "SendTable.Addr", "RecvTable.Addr")
 
 
 class _Cap(int):
@@ -57,7 +57,7 @@ class _Recipe:
         shape["Cap"] = cap
         sizes = group.measure({**shape, "Tokens": cap}, {"Stream": group.device.raw_stream()})
         self.away_at = round_up(sizes.home_bytes, 64)
-        self.plan: Fields = {"Shape": shape, "Home": {"Bytes": self.away_at}, "Away": {"Bytes": sizes.away_bytes}}
+        self.plan: Fields = {"Shape": shape, "SendTable": {"Bytes": self.away_at}, "RecvTable": {"Bytes": sizes.away_bytes}}
 
         # These are the arguments with which each tensor is allocated.
         self.rows_shape = (local, stride, hidden)

@@ -204,7 +204,7 @@ class Call:
         if weights is None or summed is None:
             self._sum(x, out, plan, options)
         elif weights.shape[1] == plan.route.topk > 0:
-            self._sum(x, out, plan, {**options, "Sided": True, "InSide": weights, "OutSide": summed})
+            self._sum(x, out, plan, {**options, "SumsWeights": True, "WeightsIn": weights, "WeightsOut": summed})
         else:
             self._sum(x, out, plan, options, _extras(weights.shape[1]))
             self._sum_as_digits(weights, summed, plan)

@@ -2,8 +2,8 @@ package plan
 
 import "github.com/shunter-ep/shunter/internal/protocol/layout"
 
-// Survey fills a survey's mask and counts.
-func Survey(s *layout.Survey) {
+// DispatchLayout fills a survey's mask and counts.
+func DispatchLayout(s *layout.DispatchLayout) {
 	ranks, topK := int(s.Ranks), int(s.TopK)
 	clear(s.Mask.Slice(int(s.Tokens) * ranks))
 	clear(s.RankCounts.Slice(ranks))

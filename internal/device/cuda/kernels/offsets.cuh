@@ -8,8 +8,8 @@ namespace shunter {
 
 // extent returns the rows that an aligned expert spans.
 SHUNTER_INLINE long long extent(const Params& p, int rows) {
-  const Terms& terms = terms_of(p);
-  return (long long)((uint32_t(rows) + terms.align - 1) / terms.align) * terms.align;
+  const Signature& signature = signature_of(p);
+  return (long long)((uint32_t(rows) + signature.align - 1) / signature.align) * signature.align;
 }
 
 // tallied tells whether this rank needs its place among a member's experts.
@@ -17,15 +17,15 @@ SHUNTER_INLINE bool tallied(const Params& p, int rank) {
   return rank == p.group.rank || (!has(p, kSumRanks) && node_of(p, rank) == p.group.node);
 }
 
-// count_of reads a count in a source's box, which is null if it is not heard.
-SHUNTER_INLINE uint32_t count_of(char* box, int bucket) { return box ? at<uint32_t>(box, 4 * bucket) : 0; }
+// count_of reads a count in a source's staging buffer, which is null if it is not heard.
+SHUNTER_INLINE uint32_t count_of(char* staging, int bucket) { return staging ? at<uint32_t>(staging, 4 * bucket) : 0; }
 
 // add_rows stops just past the limit on rows.
 SHUNTER_INLINE uint32_t add_rows(uint32_t a, uint32_t b) { return min(a + b, uint32_t(kMaxRows) + 1); }
 
 // start_expert notes where one of this rank's experts begins.
 SHUNTER_INLINE void start_expert(const Params& p, int local, int total, int start) {
-  const Tallies& out = p.call.tallies;
+  const CountOutputs& out = p.call.count_outputs;
   p.call.plan.starts[local] = start;
   if (out.counts) out.counts[local] = total;
   if (out.expert_ends) out.expert_ends[local] = start + int(has(p, kByExpert) ? total : extent(p, total));
@@ -37,7 +37,7 @@ struct Share {
 };
 
 SHUNTER_INLINE void file_rank_share(const Params& p, const Share& share, Summary& summary) {
-  const Tallies& out = p.call.tallies;
+  const CountOutputs& out = p.call.count_outputs;
   const int through = share.before + share.count;
   if (share.source == 0) p.call.plan.bases[0] = 0;
   p.call.plan.bases[share.source + 1] = through;
@@ -48,8 +48,8 @@ SHUNTER_INLINE void file_rank_share(const Params& p, const Share& share, Summary
 
 SHUNTER_INLINE void file_expert_share(const Params& p, int local, const Share& share) {
   const Plan& plan = p.call.plan;
-  const Tallies& out = p.call.tallies;
-  const int stride = terms_of(p).expert_stride, total = share.before + share.count;
+  const CountOutputs& out = p.call.count_outputs;
+  const int stride = signature_of(p).expert_stride, total = share.before + share.count;
   plan.expert_bases[share.source * plan.local_experts + local] = share.before;
   if (share.source == p.group.rank) plan.mine[plan.first_expert + local] = local * stride + share.before;
   if (out.spans) out.spans[local * p.group.ranks + share.source] = int64_t(share.before) << 32 | share.count;
@@ -62,7 +62,7 @@ SHUNTER_INLINE void file_expert_share(const Params& p, int local, const Share& s
 // tally_own gives each of this rank's experts, and then the rank itself, a team of
 // lanes with one for each source. The whole call waits for this, and a lone warp
 // takes several nanoseconds for each instruction.
-SHUNTER_INLINE void tally_own(const Params& p, char* const* boxes, Summary& summary) {
+SHUNTER_INLINE void tally_own(const Params& p, char* const* stagings, Summary& summary) {
   const int ranks = p.group.ranks, experts = p.call.plan.local_experts;
   const int bits = bits_for(min(ranks, kLanes)), mates = 1 << bits, mate = lane_id() & mates - 1;
 #pragma unroll 1
@@ -72,7 +72,7 @@ SHUNTER_INLINE void tally_own(const Params& p, char* const* boxes, Summary& summ
     uint32_t earlier = 0;
 #pragma unroll 1
     for (int source = mate; source - mate < ranks; source += kLanes) {
-      const uint32_t count = count_of(source < ranks ? boxes[source] : nullptr, bucket);
+      const uint32_t count = count_of(source < ranks ? stagings[source] : nullptr, bucket);
       uint32_t through = add_rows(count, mate ? 0 : earlier);
 #pragma unroll
       for (int step = 1; step < kLanes; step *= 2) {
@@ -92,7 +92,7 @@ struct Place {
   uint32_t before, total;
 };
 
-SHUNTER_INLINE Place place_in(const Params& p, char* const* boxes, int bucket) {
+SHUNTER_INLINE Place place_in(const Params& p, char* const* stagings, int bucket) {
   constexpr int kBatch = 8;
   Place place = {};
 #pragma unroll 1
@@ -100,10 +100,10 @@ SHUNTER_INLINE Place place_in(const Params& p, char* const* boxes, int bucket) {
     uint32_t counts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; i++) {
-      // Without a box it reads this rank's own count and drops it, since loads start sooner without branches.
-      char* box = boxes[first + i];
-      const bool heard = box && first + i < p.group.ranks;
-      counts[i] = (heard ? reinterpret_cast<int32_t*>(box) : p.call.plan.counts)[bucket] & -uint32_t(heard);
+      // Without a staging buffer it reads this rank's own count and drops it, since loads start sooner without branches.
+      char* staging = stagings[first + i];
+      const bool heard = staging && first + i < p.group.ranks;
+      counts[i] = (heard ? reinterpret_cast<int32_t*>(staging) : p.call.plan.counts)[bucket] & -uint32_t(heard);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; i++) {
@@ -116,39 +116,39 @@ SHUNTER_INLINE Place place_in(const Params& p, char* const* boxes, int bucket) {
 
 // tally_others finds this rank's place in the buckets of its node's other ranks,
 // and of their experts. It begins with the threads that tally_own takes last.
-SHUNTER_INLINE void tally_others(const Params& p, char* const* boxes) {
-  const int ranks = p.group.ranks, experts = terms_of(p).experts, members = p.group.node_size;
+SHUNTER_INLINE void tally_others(const Params& p, char* const* stagings) {
+  const int ranks = p.group.ranks, experts = signature_of(p).experts, members = p.group.node_size;
 #pragma unroll 1
   for (int i = blockDim.x - 1 - threadIdx.x; i < members + (has(p, kSumRanks) ? 0 : experts); i += blockDim.x) {
     const int expert = i - members, rank = expert < 0 ? member(p, i) : owner_of(expert, ranks, experts);
     if (rank == p.group.rank || node_of(p, rank) != p.group.node) continue;
     const int bucket = expert < 0 ? rank_bucket(p, rank) : expert;
-    const Place place = place_in(p, boxes, bucket);
-    p.call.plan.mine[bucket] = place.before + (expert < 0 ? 0 : (expert - first_of(rank, ranks, experts)) * terms_of(p).expert_stride);
+    const Place place = place_in(p, stagings, bucket);
+    p.call.plan.mine[bucket] = place.before + (expert < 0 ? 0 : (expert - first_of(rank, ranks, experts)) * signature_of(p).expert_stride);
     if (expert >= 0) p.call.plan.totals[expert] = place.total;
   }
 }
 
-// scan_lanes is for one warp. Lanes ascend with the links that they belong to.
-SHUNTER_INLINE int scan_lanes(const Params& p, char* const* boxes) {
+// scan_channels is for one warp. Lanes ascend with the links that they belong to.
+SHUNTER_INLINE int scan_channels(const Params& p, char* const* stagings) {
   const int links = link_count(p);
   int total = 0;
   for (int first = 0; first < links; first += kLanes) {
     const Link link = first + lane_id() < links ? p.group.links[first + lane_id()] : Link{0, 0, -1, -1};
-    const bool relayed = link.lane >= 0 && (!p.call.plan.routes || relay_of(p.call.plan.routes[link.rank]) == p.group.rank);
-    const int count = relayed ? count_of(boxes[link.rank], node_bucket(p, p.group.node)) : 0;
+    const bool relayed = link.channel >= 0 && (!p.call.plan.routes || relay_of(p.call.plan.routes[link.rank]) == p.group.rank);
+    const int count = relayed ? count_of(stagings[link.rank], node_bucket(p, p.group.node)) : 0;
     const int through = total + running_sum(count);
-    if (link.lane >= 0) p.call.plan.lane_bases[link.lane] = through - count;
+    if (link.channel >= 0) p.call.plan.channel_bases[link.channel] = through - count;
     total = from_lane(through, kLanes - 1);
   }
-  if (lane_id() == 0) p.call.plan.lane_bases[lane_count(p)] = total;
+  if (lane_id() == 0) p.call.plan.channel_bases[channel_count(p)] = total;
   return total;
 }
 
 // scan_experts is for one warp, and returns the rows that a rank's experts span.
 SHUNTER_INLINE long long scan_experts(const Params& p, int rank) {
   const Plan& plan = p.call.plan;
-  const int experts = terms_of(p).experts, end = first_of(rank + 1, p.group.ranks, experts);
+  const int experts = signature_of(p).experts, end = first_of(rank + 1, p.group.ranks, experts);
   long long rows = 0;
   for (int first = first_of(rank, p.group.ranks, experts); first < end; first += kLanes) {
     const int expert = first + lane_id();
@@ -164,16 +164,16 @@ SHUNTER_INLINE long long scan_experts(const Params& p, int rank) {
 
 // tally fills the plan, the outputs that follow from the counts, and all of the
 // summary, in shared memory, but its tokens. It returns whether the output has room.
-SHUNTER_INLINE bool tally(const Params& p, char* const* boxes, Summary& summary) {
+SHUNTER_INLINE bool tally(const Params& p, char* const* stagings, Summary& summary) {
   const Plan& plan = p.call.plan;
-  tally_own(p, boxes, summary);
-  tally_others(p, boxes);
+  tally_own(p, stagings, summary);
+  tally_others(p, stagings);
   if (warp_id() == warp_count() - 2) {
-    const int relayed = scan_lanes(p, boxes);
+    const int relayed = scan_channels(p, stagings);
     if (lane_id() == 0) summary.relayed = relayed;
   }
   // At a fixed stride every expert's start is known, and its rows fit.
-  if (terms_of(p).expert_stride) return true;
+  if (signature_of(p).expert_stride) return true;
   __syncthreads();
   for (int local = warp_id(); local < p.group.node_size; local += warp_count()) {
     const int rank = member(p, local);
@@ -183,8 +183,8 @@ SHUNTER_INLINE bool tally(const Params& p, char* const* boxes, Summary& summary)
   }
   __syncthreads();
   if (summary.rows > plan.max_rows) return false;
-  for (int i = threadIdx.x; i < plan.local_experts && p.call.tallies.running; i += blockDim.x) {
-    p.call.tallies.running[i] += plan.totals[plan.first_expert + i];
+  for (int i = threadIdx.x; i < plan.local_experts && p.call.count_outputs.running; i += blockDim.x) {
+    p.call.count_outputs.running[i] += plan.totals[plan.first_expert + i];
   }
   return true;
 }
@@ -193,18 +193,18 @@ SHUNTER_INLINE bool tally(const Params& p, char* const* boxes, Summary& summary)
 // which mostly serves to have their pages translated.
 SHUNTER_INLINE void prefetch_tallies(const Params& p) {
   const Plan& plan = p.call.plan;
-  const int local = threadIdx.x - 2 * kLanes, row = local * terms_of(p).expert_stride;
-  if (!p.grain.brief || !terms_of(p).expert_stride || local < 0 || local >= plan.local_experts) return;
+  const int local = threadIdx.x - 2 * kLanes, row = local * signature_of(p).expert_stride;
+  if (!p.tiling.small || !signature_of(p).expert_stride || local < 0 || local >= plan.local_experts) return;
   ptx::prefetch(row_at(p, p.call.out, row));
-  if (terms_of(p).scale_words) ptx::prefetch(scales_at(p.call.out_scales, row, local));
+  if (signature_of(p).scale_words) ptx::prefetch(scales_at(p.call.out_scales, row, local));
   ptx::prefetch(plan.expert_bases + local * p.group.ranks), ptx::prefetch(plan.starts + local), ptx::prefetch(plan.bases);
   ptx::prefetch(plan.mine + plan.first_expert + local), ptx::prefetch(plan.totals + plan.first_expert + local);
-  if (p.call.tallies.counts) ptx::prefetch(p.call.tallies.counts + local);
+  if (p.call.count_outputs.counts) ptx::prefetch(p.call.count_outputs.counts + local);
 }
 
 // retract writes the outputs that follow from the counts as if nothing had arrived.
 SHUNTER_INLINE void retract(const Params& p) {
-  const Tallies& out = p.call.tallies;
+  const CountOutputs& out = p.call.count_outputs;
   const int ranks = p.group.ranks, local = p.call.plan.local_experts;
   for (int i = threadIdx.x; i < local && out.counts; i += blockDim.x) out.counts[i] = 0;
   for (int i = threadIdx.x; i < local && out.expert_ends; i += blockDim.x) out.expert_ends[i] = 0;

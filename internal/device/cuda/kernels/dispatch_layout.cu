@@ -1,4 +1,4 @@
-// The survey: counts where ids lead, in one block. It is the twin of plan.Survey.
+// The survey: counts where ids lead, in one block. It is the twin of plan.DispatchLayout.
 #include "address.cuh"
 
 namespace shunter {
@@ -10,7 +10,7 @@ SHUNTER_INLINE bool first_time(uint32_t* set, int bit) {
   return set[bit / 32] != before;
 }
 
-extern "C" __global__ void __launch_bounds__(kRouteWarps* kLanes, 1) shunter_survey(const __grid_constant__ Survey s) {
+extern "C" __global__ void __launch_bounds__(kRouteWarps* kLanes, 1) shunter_dispatch_layout(const __grid_constant__ DispatchLayout s) {
   const int group_ranks = s.group_ranks, groups = (s.ranks + group_ranks - 1) / group_ranks;
   int32_t* experts = reinterpret_cast<int32_t*>(ptx::dynamic_shared());
   int32_t *ranks = experts + s.experts, *by_group = ranks + s.ranks;

@@ -25,7 +25,7 @@ SHUNTER_INLINE void file_choice(const Params& p, int source, int index, int toke
   const float weight = c.row_weights ? at<float>(entry, parts.weights_at + 4 * slot) : 0;
   int row = expert < 0 ? -1 : index;
   if (!has(p, kByExpert)) {
-    const int64_t cell = int64_t(index) * terms_of(p).top_k + slot;
+    const int64_t cell = int64_t(index) * signature_of(p).top_k + slot;
     if (c.out_ids) c.out_ids[cell] = expert;
     if (c.row_weights) c.row_weights[cell] = expert >= 0 || opts(p, kKeepWeights) ? weight : 0;
   } else if (expert >= 0) {
@@ -40,8 +40,8 @@ SHUNTER_INLINE void file_choice(const Params& p, int source, int index, int toke
 // ballot. A null source makes it only keep step with the warp's other teams. It
 // returns the bytes of another rank's memory that it read.
 SHUNTER_INLINE int file_entry(const Params& p, const Source* from, int source, int number, uint32_t team) {
-  const int top_k = terms_of(p).top_k, mate = lane_id() - first_lane(team), mates = __popc(team);
-  const Entry& parts = entry_parts(p, !from || from->lane < 0);
+  const int top_k = signature_of(p).top_k, mate = lane_id() - first_lane(team), mates = __popc(team);
+  const Entry& parts = entry_parts(p, !from || from->channel < 0);
   char* entry = from ? entry_at(p, from->base, parts, number) : nullptr;
   int first = -1;
   for (int base = 0; base < top_k; base += mates) {
@@ -50,8 +50,8 @@ SHUNTER_INLINE int file_entry(const Params& p, const Source* from, int source, i
   }
   if (!from) return 0;
   const Plan& plan = p.call.plan;
-  if (mate == 0 && from->lane >= 0 && !from->remote) {
-    plan.relayed[plan.lane_bases[from->lane] + from->first + number] = at<Relayed>(entry, parts.record_at);
+  if (mate == 0 && from->channel >= 0 && !from->remote) {
+    plan.relayed[plan.channel_bases[from->channel] + from->first + number] = at<Relayed>(entry, parts.record_at);
   }
   if (first >= 0) {
     const Relayed record = at<Relayed>(entry, parts.record_at);
@@ -67,13 +67,13 @@ SHUNTER_INLINE int file_entry(const Params& p, const Source* from, int source, i
   return mate == 0 && from->remote ? parts.bytes - (first >= 0 ? parts.record_at : parts.ids_at) : 0;
 }
 
-// file_entries is called by warp number clerk of that many, over all blocks.
-SHUNTER_INLINE uint32_t file_entries(const Params& p, const Work& work, int clerk, int clerks) {
-  const int bits = bits_for(min(terms_of(p).top_k, kLanes)), mates = 1 << bits, teams = kLanes >> bits;
+// file_entries is called by warp number warp of that many, over all blocks.
+SHUNTER_INLINE uint32_t file_entries(const Params& p, const Work& work, int warp, int warps) {
+  const int bits = bits_for(min(signature_of(p).top_k, kLanes)), mates = 1 << bits, teams = kLanes >> bits;
   const uint32_t team = (kAllLanes >> (kLanes - mates)) << (lane_id() & -mates);
   const uint32_t most = work.most, all = most * p.group.ranks;
   uint32_t moved = 0;
-  for (uint32_t base = clerk * teams; base < all; base += clerks * teams) {
+  for (uint32_t base = warp * teams; base < all; base += warps * teams) {
     const uint32_t i = base + (lane_id() >> bits), source = i / most, number = i % most;
     const bool exists = i < all && number < uint32_t(work.sources[source].count);
     moved += file_entry(p, exists ? &work.sources[source] : nullptr, source, number, team);
@@ -84,24 +84,24 @@ SHUNTER_INLINE uint32_t file_entries(const Params& p, const Work& work, int cler
 // blank_ids sets the ids of the output's rows from first on to -1.
 SHUNTER_INLINE void blank_ids(const Params& p, int first, int thread, int threads) {
   if (!p.call.out_ids) return;
-  const int64_t top_k = terms_of(p).top_k;
+  const int64_t top_k = signature_of(p).top_k;
   for (int64_t i = first * top_k + thread; i < p.call.plan.max_rows * top_k; i += threads) p.call.out_ids[i] = -1;
 }
 
 // zero_padding clears the rows between each expert's last and the next aligned one.
-SHUNTER_INLINE void zero_padding(const Params& p, int clerk, int clerks) {
+SHUNTER_INLINE void zero_padding(const Params& p, int warp, int warps) {
   const Call& c = p.call;
-  const int align = terms_of(p).align, bytes = terms_of(p).row_bytes;
-  for (int64_t i = clerk; i < int64_t(c.plan.local_experts) * align; i += clerks) {
+  const int align = signature_of(p).align, bytes = signature_of(p).row_bytes;
+  for (int64_t i = warp; i < int64_t(c.plan.local_experts) * align; i += warps) {
     const int expert = i / align, total = c.plan.totals[c.plan.first_expert + expert], number = total + i % align;
     if (number >= (total + align - 1) / align * align) continue;
     const int row = c.plan.starts[expert] + number;
-    if (p.grain.width == 16) {
+    if (p.tiling.width == 16) {
       for (int k = lane_id() * 16; k < bytes; k += kLanes * 16) at<uint4>(row_at(p, c.out, row), k) = make_uint4(0, 0, 0, 0);
     } else {
       for (int k = lane_id(); k < bytes; k += kLanes) row_at(p, c.out, row)[k] = 0;
     }
-    for (int k = lane_id(); k < terms_of(p).scale_words; k += kLanes) scales_at(c.out_scales, row, expert)[k * c.out_scales.column_stride] = 0;
+    for (int k = lane_id(); k < signature_of(p).scale_words; k += kLanes) scales_at(c.out_scales, row, expert)[k * c.out_scales.column_stride] = 0;
     if (c.row_weights && lane_id() == 0) c.row_weights[row] = 0;
   }
 }

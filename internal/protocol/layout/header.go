@@ -31,13 +31,13 @@ const (
 	Direct
 	// Forward has relays pass returned rows on without summing them.
 	Forward
-	// Sided returns a vector of top-k floats beside each row of a combine.
-	Sided
+	// SumsWeights returns a vector of top-k floats beside each row of a combine.
+	SumsWeights
 )
 
 // NeedsAll has the options with which a call cannot do without a masked rank, whose
 // part cannot be taken out of a sum that another has made.
-const NeedsAll = SumRanks | Sided
+const NeedsAll = SumRanks | SumsWeights
 
 // If returns f if on is true, and otherwise no flag.
 func (f Flags) If(on bool) Flags {
@@ -59,8 +59,8 @@ const (
 	CastUE8M0
 )
 
-// Terms describe a call. Ranks whose terms differ are in different calls.
-type Terms struct {
+// Signature describe a call. Ranks whose signature differ are in different calls.
+type Signature struct {
 	Kind          Kind
 	Flags         Flags
 	TopK, Experts int32
@@ -86,7 +86,7 @@ type Terms struct {
 // ExtrasWeighted says that each of the Extras is an id with a weight.
 const ExtrasWeighted = 1 << 7
 
-// Short fits a number that counts from 1 into the terms. Only 0 gives 0.
+// Short fits a number that counts from 1 into the signature. Only 0 gives 0.
 func Short(number int64) uint16 {
 	if number <= 0 {
 		return 0
@@ -95,7 +95,7 @@ func Short(number int64) uint16 {
 }
 
 // Has reports whether the call has the given option.
-func (t *Terms) Has(f Flags) bool { return t.Flags&f != 0 }
+func (t *Signature) Has(f Flags) bool { return t.Flags&f != 0 }
 
 // FaultCode says why a rank refuses a call.
 type FaultCode int32
@@ -103,7 +103,7 @@ type FaultCode int32
 // The reasons for a refusal, with the meaning of a Fault's numbers.
 const (
 	FaultNone FaultCode = iota
-	// FaultReason is a refusal by the host, which the letter spells out.
+	// FaultReason is a refusal by the host, which the header spells out.
 	FaultReason
 	// FaultBadID: choice Where, counted over all tokens, has the id Value.
 	FaultBadID
@@ -115,7 +115,7 @@ const (
 	FaultUndispatched
 	// FaultStale: the plan was routed before the latest recovery.
 	FaultStale
-	// FaultCramped: a graph has too few lanes for the relays that are left.
+	// FaultCramped: a graph has too few relay channels for the relays that are left.
 	FaultCramped
 	// FaultChangedID: a combine gives choice Where the id Value, which is neither the plan's nor -1.
 	FaultChangedID
@@ -130,17 +130,17 @@ type Fault struct {
 	Value int64
 }
 
-// Header is what a rank tells all others in every round.
-type Header struct {
-	Terms Terms
-	Fault Fault
+// FixedHeader is what a rank tells all others in every round.
+type FixedHeader struct {
+	Signature Signature
+	Fault     Fault
 	// Plan names the plan, or is 0 for one that is exchanged for the first time.
 	Plan uint64
 	// RowsAt and ScalesAt are offsets in the sender's shared buffer.
 	RowsAt, ScalesAt int64
 	Tokens           int64
-	// These two are for letters to another node in a group with standbys. Route says where
-	// on that node the sender's parcel goes. Absence, which the proxy adds, is the digest of
+	// These two are for headers to another node in a group with standbys. Route says where
+	// on that node the sender's packet goes. Absence, which the proxy adds, is the digest of
 	// the ranks of the sender's node whose rows it has not waited for.
 	Route   Route
 	Absence uint32
@@ -149,16 +149,16 @@ type Header struct {
 // ReasonBytes is the room for the text of a refusal.
 const ReasonBytes = 264
 
-// Letter is a header and, if that has FaultReason, a text padded with zeros.
-type Letter struct {
-	Header Header
+// Header is a header and, if that has FaultReason, a text padded with zeros.
+type Header struct {
+	Fixed  FixedHeader
 	Reason [ReasonBytes]uint8
 }
 
-// Mail is where one rank's letter for one slot arrives.
-type Mail struct {
+// Mailbox is where one rank's header for one slot arrives.
+type Mailbox struct {
 	// Tag is stored last, with release order. Once it shows the round, the
-	// letter and everything else that the sender wrote for the round are there.
+	// header and everything else that the sender wrote for the round are there.
 	Tag uint32
 	// Settled shows the round once the sender is done with shared buffers.
 	Settled uint32
@@ -167,7 +167,7 @@ type Mail struct {
 	// Intent, in a group that shrinks, has the tag of the latest round for which the
 	// sender has begun to write to its node's slots, or Revoked.
 	Intent uint32
-	Letter Letter
+	Header Header
 }
 
 // Run is a range of bytes to copy from this rank's wire slots to those of a
@@ -176,8 +176,8 @@ type Run struct {
 	From, To, Bytes int64
 }
 
-// Waybill is the message for one link in one round.
-type Waybill struct {
-	Letter Letter
+// SendDescriptor is the message for one link in one round.
+type SendDescriptor struct {
+	Header Header
 	Runs   [2]Run
 }

@@ -1,12 +1,12 @@
 package layout
 
-// Board is the head of a rank's control words in host memory, through which
+// ControlBlock is the head of a rank's control words in host memory, through which
 // its device, its host and its proxy talk to each other.
-type Board struct {
-	// Bells show a round's tag, by slot, once its waybills are written.
-	Bells [Slots]uint32
+type ControlBlock struct {
+	// Doorbells show a round's tag, by slot, once its send descriptors are written.
+	Doorbells [Slots]uint32
 	// AfterNode is not 0, by slot, if the round's runs are complete only when
-	// the mail of every rank of the node has arrived too.
+	// the mailbox of every rank of the node has arrived too.
 	AfterNode [Slots]uint32
 	// Abort ends every wait.
 	Abort uint32
@@ -26,9 +26,9 @@ type Board struct {
 	// Gone has a bit for each rank that will send nothing more.
 	Gone             RankSet
 	Refusal, Failure Report
-	Roster           Roster
-	// Bin stands in for the mail to and from a lost rank.
-	Bin [Slots]Mail
+	ActiveMask       ActiveMask
+	// Bin stands in for the mailbox to and from a lost rank.
+	Bin [Slots]Mailbox
 	// The rest is for a group that shrinks. Dead has the masked ranks that are known to have
 	// died. Out has, once this rank is masked, those of its node that are masked or gone too.
 	Dead, Out RankSet
@@ -41,9 +41,9 @@ type Scope int32
 
 // The scopes of a wait.
 const (
-	// ScopeAll waits for the letters of all ranks and links, and judges them.
+	// ScopeAll waits for the headers of all ranks and links, and judges them.
 	ScopeAll Scope = iota
-	// ScopeNode waits for the letters of this node, before a relay sums.
+	// ScopeNode waits for the headers of this node, before a relay sums.
 	ScopeNode
 	// ScopeSettled waits until this node is done with shared buffers.
 	ScopeSettled
@@ -70,7 +70,7 @@ type Gate struct {
 	Awaited uint32
 }
 
-// StallNs is how long a wait lasts before it shows on the board, and about how
+// StallNs is how long a wait lasts before it shows on the control block, and about how
 // often it is brought up to date there.
 const StallNs = 100_000_000
 
@@ -96,35 +96,35 @@ type Summary struct {
 	MostTokens int64
 }
 
-// Verdict says how a wait ended.
-type Verdict int32
+// WaitResult says how a wait ended.
+type WaitResult int32
 
 // The ways in which a wait ends.
 const (
-	VerdictNone Verdict = iota
-	// VerdictRefused: the letter of Rank has a fault.
-	VerdictRefused
-	// VerdictMismatch: the letter of Rank differs from that of Lowest.
-	VerdictMismatch
-	VerdictTimeout
-	VerdictAborted
-	// VerdictGone: Rank left before it had sent its letter.
-	VerdictGone
+	WaitNone WaitResult = iota
+	// WaitRefused: the header of Rank has a fault.
+	WaitRefused
+	// WaitMismatch: the header of Rank differs from that of Lowest.
+	WaitMismatch
+	WaitTimeout
+	WaitAborted
+	// WaitGone: Rank left before it had sent its header.
+	WaitGone
 )
 
 // Report describes a round that failed.
 type Report struct {
-	Verdict Verdict
-	Round   Round
-	Kind    Kind
-	Scope   Scope
+	Result WaitResult
+	Round  Round
+	Kind   Kind
+	Scope  Scope
 	// Serial is the call's.
 	Serial uint64
-	// Lowest is the lowest rank whose letter was read.
+	// Lowest is the lowest rank whose header was read.
 	Rank, Lowest int32
 	// Missing has a bit for each rank that had not arrived.
 	Missing RankSet
-	// First is the header of Lowest, and Letter is the letter of Rank.
-	First  Header
-	Letter Letter
+	// First is the header of Lowest, and Header is the header of Rank.
+	First  FixedHeader
+	Header Header
 }

@@ -8,18 +8,18 @@ import (
 // nothing is the counts of a source that is not heard.
 var nothing [layout.MaxExperts + 3*layout.MaxRanks]int32
 
-// Tally turns the counts that every source has put in its parcel into this
+// ComputeOffsets turns the counts that every source has put in its packet into this
 // rank's bases and starts. It returns the sizes that it found, and makes more
 // rows than the output has room for the plan's fault.
-func Tally(g *layout.Group, c *layout.Call, r layout.Round, roster *layout.Roster) layout.Summary {
-	terms, p := c.Terms(), &c.Plan
-	ranks, experts := int(g.Ranks), int(terms.Experts)
+func ComputeOffsets(g *layout.Group, c *layout.Call, r layout.Round, active *layout.ActiveMask) layout.Summary {
+	signature, p := c.Signature(), &c.Plan
+	ranks, experts := int(g.Ranks), int(signature.Experts)
 	bases := p.Bases.Slice(ranks + 1)
 	// A shared buffer is reached by the rows of its owner, so this rank needs
 	// its place among those wherever a call may be direct.
 	members := g.Members.Slice(int(g.NodeSize))
 	tallied := func(member int32) (first, end int) {
-		if member != g.Rank && terms.Has(layout.SumRanks) {
+		if member != g.Rank && signature.Has(layout.SumRanks) {
 			return 0, 0
 		}
 		return layout.FirstOf(int(member), ranks, experts), layout.FirstOf(int(member)+1, ranks, experts)
@@ -27,27 +27,27 @@ func Tally(g *layout.Group, c *layout.Call, r layout.Round, roster *layout.Roste
 	totals, mine := p.Totals.Slice(experts), p.Mine.Slice(experts+ranks)
 	clear(totals)
 	clear(mine)
-	laneBases := p.LaneBases.Slice(int(g.LaneCount) + 1)
-	clear(laneBases)
+	channelBases := p.ChannelBases.Slice(int(g.ChannelCount) + 1)
+	clear(channelBases)
 	var sum layout.Summary
 	for source := range ranks {
 		counts := nothing[:]
-		if peer, ok := g.Source(c, roster, source); ok {
-			box, _ := g.ParcelOf(c, &peer, r)
+		if peer, ok := g.Source(c, active, source); ok {
+			box, _ := g.PacketOf(c, &peer, r)
 			counts = mem.Slice[int32](box, int(p.Buckets))
-			if peer.Via == g.Rank && peer.Lane >= 0 {
-				laneBases[peer.Lane] = counts[terms.NodeBucket(g, int(g.Node))]
+			if peer.Via == g.Rank && peer.Channel >= 0 {
+				channelBases[peer.Channel] = counts[signature.NodeBucket(g, int(g.Node))]
 			}
 		}
 		bases[source] = sum.Arrivals
-		sum.Arrivals += counts[terms.RankBucket(int(g.Rank))]
+		sum.Arrivals += counts[signature.RankBucket(int(g.Rank))]
 		local := int(p.LocalExperts)
 		copy(p.ExpertBases.Add(source*local).Slice(local), totals[p.FirstExpert:])
 		if source == int(g.Rank) {
 			copy(mine, totals)
 		}
 		for _, member := range members {
-			if bucket := terms.RankBucket(int(member)); source < int(g.Rank) {
+			if bucket := signature.RankBucket(int(member)); source < int(g.Rank) {
 				mine[bucket] += counts[bucket]
 			}
 			for expert, end := tallied(member); expert < end; expert++ {
@@ -57,8 +57,8 @@ func Tally(g *layout.Group, c *layout.Call, r layout.Round, roster *layout.Roste
 		}
 	}
 	bases[ranks] = sum.Arrivals
-	for lane, tokens := range laneBases {
-		laneBases[lane], sum.Relayed = sum.Relayed, sum.Relayed+tokens
+	for channel, tokens := range channelBases {
+		channelBases[channel], sum.Relayed = sum.Relayed, sum.Relayed+tokens
 	}
 
 	sum.Rows = int64(sum.Arrivals)
@@ -69,9 +69,9 @@ func Tally(g *layout.Group, c *layout.Call, r layout.Round, roster *layout.Roste
 				*p.Starts.At(expert - int(p.FirstExpert)) = int32(start)
 			}
 			mine[expert] += int32(start)
-			start += extent(terms, totals[expert])
+			start += extent(signature, totals[expert])
 		}
-		if member == g.Rank && terms.Has(layout.ByExpert) {
+		if member == g.Rank && signature.Has(layout.ByExpert) {
 			sum.Rows = start
 		}
 	}
@@ -82,16 +82,16 @@ func Tally(g *layout.Group, c *layout.Call, r layout.Round, roster *layout.Roste
 }
 
 // extent returns the rows from the start of an expert to that of the next.
-func extent(terms *layout.Terms, rows int32) int64 {
-	if terms.ExpertStride > 0 {
-		return int64(terms.ExpertStride)
+func extent(signature *layout.Signature, rows int32) int64 {
+	if signature.ExpertStride > 0 {
+		return int64(signature.ExpertStride)
 	}
-	return mem.Align(int64(rows), int64(terms.Align))
+	return mem.Align(int64(rows), int64(signature.Align))
 }
 
 // Publish writes the outputs that follow from a tallied plan's counts.
 func Publish(g *layout.Group, c *layout.Call) {
-	terms, p, out := c.Terms(), &c.Plan, &c.Tallies
+	signature, p, out := c.Signature(), &c.Plan, &c.CountOutputs
 	ranks, local := int(g.Ranks), int(p.LocalExperts)
 	for l, total := range p.Totals.Add(int(p.FirstExpert)).Slice(local) {
 		if out.Counts != 0 {
@@ -102,8 +102,8 @@ func Publish(g *layout.Group, c *layout.Call) {
 		}
 		if out.ExpertEnds != 0 {
 			rows := total
-			if !terms.Has(layout.ByExpert) {
-				rows = int32(extent(terms, total))
+			if !signature.Has(layout.ByExpert) {
+				rows = int32(extent(signature, total))
 			}
 			*out.ExpertEnds.At(l) = *p.Starts.At(l) + rows
 		}
@@ -120,7 +120,7 @@ func Publish(g *layout.Group, c *layout.Call) {
 
 // Retract writes those outputs as if nothing had arrived.
 func Retract(g *layout.Group, c *layout.Call) {
-	out, ranks, local := &c.Tallies, int(g.Ranks), int(c.Plan.LocalExperts)
+	out, ranks, local := &c.CountOutputs, int(g.Ranks), int(c.Plan.LocalExperts)
 	for _, perExpert := range [...]mem.Ptr[int32]{out.Counts, out.ExpertEnds} {
 		if perExpert != 0 {
 			clear(perExpert.Slice(local))

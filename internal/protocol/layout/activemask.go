@@ -18,78 +18,80 @@ func (s *RankSet) Include(other *RankSet) {
 	}
 }
 
-// Roster says which ranks take part in rounds. The zero Roster has them all.
+// ActiveMask says which ranks take part in rounds. The zero ActiveMask has them all.
 //
 // A recovery replaces it while the device is idle. In a group that shrinks, the
-// host also strikes ranks off the board's copy at any time. It then writes Struck
-// first and Unheard last, and the next wait hands the sets on to later steps.
-type Roster struct {
+// host also strikes ranks off the control block's copy at any time. It then writes Evicted
+// first and Excluded last, and the next wait hands the sets on to later steps.
+type ActiveMask struct {
 	// Number counts the recoveries. A plan serves under one number only.
 	Number uint32
-	// Lanes is the most that a call's geometry must have room for.
-	Lanes int32
-	// Shorthanded is set if Unheard has a rank, and Struck if it got there since the
+	// Channels is the most that a call's geometry must have room for.
+	Channels int32
+	// Degraded is set if Excluded has a rank, and Evicted if it got there since the
 	// last recovery.
-	Shorthanded, Struck uint32
+	Degraded, Evicted uint32
 	// Alone is set if this rank is itself masked. A token whose plan has a choice on
 	// another rank is then NaN.
 	Alone uint32
-	// Unheard has the ranks with which nothing is exchanged. Unreached has those of them
+	// Excluded has the ranks with which nothing is exchanged. Unroutable has those of them
 	// that the mask shows, and a choice of their experts counts as -1. The two differ
 	// only while this rank is alone.
-	Unheard, Unreached RankSet
+	Excluded, Unroutable RankSet
 }
 
-// Amend adds the ranks that another roster has struck off.
-func (r *Roster) Amend(by *Roster) {
-	atomic.StoreUint32(&r.Struck, 1)
-	atomic.StoreUint32(&r.Shorthanded, 1)
-	// Whoever sees the ranks that Alone has brought must see Alone too, in either roster.
+// Amend adds the ranks that another active mask has evicted off.
+func (r *ActiveMask) Amend(by *ActiveMask) {
+	atomic.StoreUint32(&r.Evicted, 1)
+	atomic.StoreUint32(&r.Degraded, 1)
+	// Whoever sees the ranks that Alone has brought must see Alone too, in either active mask.
 	atomic.OrUint32(&r.Alone, atomic.LoadUint32(&by.Alone))
-	r.Unreached.Include(&by.Unreached)
-	r.Unheard.Include(&by.Unheard)
+	r.Unroutable.Include(&by.Unroutable)
+	r.Excluded.Include(&by.Excluded)
 	atomic.OrUint32(&r.Alone, atomic.LoadUint32(&by.Alone))
 }
 
-// Route names the relay that holds a source's tokens on a node, and the source's lane
+// Route names the relay that holds a source's tokens on a node, and the source's relay channel
 // there. The zero Route names none.
 type Route uint32
 
-// RouteLaneShift is where a Route has its lane. Below it is one more than the relay's rank.
-const RouteLaneShift = 16
+// RouteChannelShift is where a Route has its relay channel. Below it is one more than the relay's rank.
+const RouteChannelShift = 16
 
-// NewRoute returns the route through a lane of a relay.
-func NewRoute(relay int, lane int32) Route { return Route(relay+1) | Route(lane)<<RouteLaneShift }
+// NewRoute returns the route through a relay channel of a relay.
+func NewRoute(relay int, channel int32) Route {
+	return Route(relay+1) | Route(channel)<<RouteChannelShift
+}
 
 // Relay returns the relay's rank, or -1.
-func (r Route) Relay() int { return int(r%(1<<RouteLaneShift)) - 1 }
+func (r Route) Relay() int { return int(r%(1<<RouteChannelShift)) - 1 }
 
-// Lane returns the source's lane at the relay.
-func (r Route) Lane() int32 { return int32(r >> RouteLaneShift) }
+// Channel returns the source's relay channel at the relay.
+func (r Route) Channel() int32 { return int32(r >> RouteChannelShift) }
 
-// Serves reports whether a route has a relay that is heard, and a lane that a call has room for.
-func (r Route) Serves(c *Call, roster *Roster) bool {
-	return r != 0 && !roster.Unheard.Has(r.Relay()) && r.Lane() < c.Geometry.Lanes
+// Serves reports whether a route has a relay that is heard, and a relay channel that a call has room for.
+func (r Route) Serves(c *Call, active *ActiveMask) bool {
+	return r != 0 && !active.Excluded.Has(r.Relay()) && r.Channel() < c.Geometry.Channels
 }
 
 // HasStandbys reports whether any rank of a node may stand in for a masked relay.
 func (g *Group) HasStandbys() bool { return g.Shrinks != 0 && g.Nodes > 1 }
 
 // Source says where this node has a rank's tokens of a call, or returns false if it has none.
-func (g *Group) Source(c *Call, roster *Roster, rank int) (Peer, bool) {
+func (g *Group) Source(c *Call, active *ActiveMask, rank int) (Peer, bool) {
 	peer := *g.Peers.At(rank)
-	if roster.Unheard.Has(rank) {
+	if active.Excluded.Has(rank) {
 		return peer, false
 	}
-	if c.Plan.Routes == 0 || peer.Lane < 0 {
+	if c.Plan.Routes == 0 || peer.Channel < 0 {
 		return peer, true
 	}
 	route := *c.Plan.Routes.At(rank)
-	if !route.Serves(c, roster) {
+	if !route.Serves(c, active) {
 		return peer, false
 	}
 	relay := g.Peers.At(route.Relay())
-	peer.Via, peer.Lane, peer.Slots, peer.Wire = relay.Via, route.Lane(), relay.Slots, relay.Wire
+	peer.Via, peer.Channel, peer.Slots, peer.Wire = relay.Via, route.Channel(), relay.Slots, relay.Wire
 	return peer, true
 }
 
@@ -99,10 +101,10 @@ func (g *Group) OwnRoute(c *Call, node int32) *Route { return c.Plan.Routes.At(i
 // AbsenceFactor spreads the ranks of an Absence over all bits.
 const AbsenceFactor = 0x9E3779B1
 
-// Absence returns a digest of the ranks of a node that a roster does not hear, which is 0 for none.
-func (g *Group) Absence(roster *Roster, node int32) (digest uint32) {
+// Absence returns a digest of the ranks of a node that an active mask does not hear, which is 0 for none.
+func (g *Group) Absence(active *ActiveMask, node int32) (digest uint32) {
 	for rank, peer := range g.Peers.Slice(int(g.Ranks)) {
-		if peer.Node == node && roster.Unheard.Has(rank) {
+		if peer.Node == node && active.Excluded.Has(rank) {
 			digest = (digest + uint32(rank) + 1) * AbsenceFactor
 		}
 	}
