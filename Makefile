@@ -45,6 +45,7 @@ test-python:
 	scripts/python-tests.sh test -rfEs
 
 test-long: export SHUNTER_TEST_LONG = 1
+test-long: export SHUNTER_TEST_TIER = long
 test-long: $(GOTESTSUM)
 	$(GO_TEST) -timeout=2h -run='TestCalls|TestOverflow' ./internal/verify/conformance
 	$(GO_TEST) -timeout=2h ./internal/device/cpu/simd ./internal/command/report ./internal/verify/simulation ./internal/command/soak ./internal/verify/stalltest

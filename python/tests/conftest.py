@@ -1,16 +1,33 @@
-"""A test whose first argument is `rank` runs on every rank of the pool, once for each device."""
+"""A test whose first argument is `rank` runs on every rank of the pool, once for each device.
+
+A test or a parameter marked `tier("full")` or `tier("long")` runs only if SHUNTER_TEST_TIER names that tier or a
+later one.
+"""
 
 import inspect
+import os
 
 import pytest
 import torch
 from ranks import Pool
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
+TIERS = ["quick", "full", "long"]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu_only: has no meaning on the CPU")
+    config.addinivalue_line("markers", "tier(name): runs from the full or the long tier on")
+
+
+def pytest_collection_modifyitems(items):
+    current = os.environ.get("SHUNTER_TEST_TIER") or "quick"
+    if current not in TIERS:
+        raise pytest.UsageError(f"SHUNTER_TEST_TIER is {current!r}, but must be one of {TIERS}")
+    for item in items:
+        tier = max((mark.args[0] for mark in item.iter_markers("tier")), key=TIERS.index, default="quick")
+        if TIERS.index(tier) > TIERS.index(current):
+            item.add_marker(pytest.mark.skip(reason=f"runs in the {tier} tier: make test-{tier}"))
 
 
 def pytest_generate_tests(metafunc):

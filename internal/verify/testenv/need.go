@@ -1,5 +1,5 @@
-// Package testenv gives tests what they need from the machine: a rule for
-// missing prerequisites, and network namespaces of their own.
+// Package testenv gives tests what they need from their surroundings: the tier of
+// the run, a rule for missing prerequisites, and network namespaces of their own.
 package testenv
 
 import (
