@@ -22,9 +22,9 @@ const (
 
 // Progressor lets a rank on the CPU move its own messages between nodes.
 type Progressor interface {
-	// Carry moves messages for a wait that has lasted that long, or sleeps for up
+	// Progress moves messages for a wait that has lasted that long, or sleeps for up
 	// to nap until there are some. It returns false if it did neither.
-	Carry(scope layout.Scope, r layout.Round, waited, nap time.Duration) bool
+	Progress(scope layout.Scope, r layout.Round, waited, nap time.Duration) bool
 	// Release hands the network back, at the end of a run of steps.
 	Release()
 }
@@ -46,7 +46,7 @@ func Await(ctx context.Context, w *round.Wait, timeout time.Duration, progressor
 		waited = clock.Since(start)
 		w.Charge(int64(waited - before))
 		if waited < spinTime {
-			if progressor == nil || !progressor.Carry(w.Scope, w.Round, waited, 0) {
+			if progressor == nil || !progressor.Progress(w.Scope, w.Round, waited, 0) {
 				runtime.Gosched()
 			}
 			continue
@@ -61,7 +61,7 @@ func Await(ctx context.Context, w *round.Wait, timeout time.Duration, progressor
 		if waited > timeout {
 			return layout.WaitTimeout, 0
 		}
-		if progressor != nil && progressor.Carry(w.Scope, w.Round, waited, napTime) {
+		if progressor != nil && progressor.Progress(w.Scope, w.Round, waited, napTime) {
 			continue
 		}
 		atomic.AddUint32(&mailbox.Sleepers, 1)

@@ -175,7 +175,7 @@ func (g *Group) blame(culprits []int) {
 		cause    diagnosis.Cause
 	}{{cluster.Silent, diagnosis.CauseFrozen}, {cluster.Closed, diagnosis.CauseClosed}, {cluster.Dead, diagnosis.CauseDead}} {
 		if ranks := slices.DeleteFunc(slices.Clone(culprits), func(rank int) bool {
-			return g.member.Attendance(rank).Presence != weightier.presence
+			return g.member.Peer(rank).Presence != weightier.presence
 		}); len(ranks) > 0 {
 			v.Cause, v.Ranks = weightier.cause, ranks
 		}

@@ -27,23 +27,23 @@ var peerStates = [...]monitor.PeerState{
 }
 
 func (g gossip) Peer(rank int) monitor.Peer {
-	a := g.member.Attendance(rank)
+	a := g.member.Peer(rank)
 	return monitor.Peer{
-		State: peerStates[a.Presence], Masked: g.member.Evicted(rank) != nil, Poll: a.Call, Readiness: monitor.Readiness(g.member.MarkOf(rank)),
+		State: peerStates[a.Presence], Masked: g.member.Evicted(rank) != nil, Poll: a.Poll, Readiness: monitor.Readiness(g.member.Readiness(rank)),
 	}
 }
 
 func (g gossip) SameProcess(rank int) bool { return g.member.SameProcess(rank) }
 
 func (g gossip) LatestPoll() uint64 {
-	poll, _ := g.member.Roll()
+	poll, _ := g.member.LatestPoll()
 	return poll
 }
 
 func (g gossip) Answer(poll uint64, s monitor.Status) { g.member.Answer(poll, encode(s)) }
 
 func (g gossip) Status(rank int) (monitor.Status, bool) {
-	if s := decode[monitor.Status](g.member.Attendance(rank).Answer); s != nil {
+	if s := decode[monitor.Status](g.member.Peer(rank).Answer); s != nil {
 		return *s, true
 	}
 	return monitor.Status{}, false
@@ -90,7 +90,7 @@ func (g gossip) PublishMask(rank int, reason *diagnosis.Diagnosis) bool {
 	return g.member.Evict(rank, encode(reason))
 }
 
-func (g gossip) PublishReadiness(r monitor.Readiness) { g.member.Mark(uint64(r)) }
+func (g gossip) PublishReadiness(r monitor.Readiness) { g.member.PublishReadiness(uint64(r)) }
 
 // encode is for types that cannot fail to be encoded.
 func encode(value any) []byte {

@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/control/launchenv"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
@@ -22,7 +23,7 @@ func Join(ctx context.Context, s Settings) (*Group, error) {
 		return nil, err
 	}
 	if s.Size == 0 {
-		launch, ok, err := cluster.FromLauncher(s.Getenv)
+		launch, ok, err := launchenv.Read(s.Getenv)
 		switch {
 		case s.Invitation != "":
 			s.Size, err = cluster.InvitedSize(s.Invitation)

@@ -60,7 +60,7 @@ func (m *monitorDriver) run() {
 	timer := time.NewTimer(time.Hour)
 	defer timer.Stop()
 	for {
-		_, changed := m.gossip.member.Roll()
+		_, changed := m.gossip.member.LatestPoll()
 		timer.Reset(clock.UntilTick(m.step()))
 		select {
 		case <-timer.C:
@@ -127,7 +127,7 @@ func (m *monitorDriver) pronounce(v *diagnosis.Diagnosis) { m.gossip.PublishDiag
 // await returns the group's verdict, or nil if none comes in time.
 func (m *monitorDriver) await(ctx context.Context) *Error {
 	m.poke()
-	ctx, cancel := clock.WithTimeout(ctx, monitor.VerdictTime)
+	ctx, cancel := clock.WithTimeout(ctx, monitor.DiagnosisTime)
 	defer cancel()
 	select {
 	case <-m.ruled.Done():
@@ -140,7 +140,7 @@ func (m *monitorDriver) await(ctx context.Context) *Error {
 // latestWait returns the wait that failed, or else the latest that was long.
 func (g *Group) latestWait() (diagnosis.Wait, bool) { return monitor.LatestWait(&g.tables) }
 
-func (m *monitorDriver) Describe(t *diagnosis.Testimony) {
+func (m *monitorDriver) Describe(t *diagnosis.RankStatus) {
 	if call := m.call.Load(); call != nil {
 		t.Call = *call
 	}
@@ -179,7 +179,7 @@ func (m *monitorDriver) CheckQuorum(side, leaving []int, done func(ok bool)) {
 	m.running.Go(func() {
 		ctx, cancel := clock.WithTimeout(m.life, monitor.QuorumTime)
 		defer cancel()
-		if ok := m.gossip.member.Quorate(ctx, side, leaving); m.life.Err() == nil {
+		if ok := m.gossip.member.HasQuorum(ctx, side, leaving); m.life.Err() == nil {
 			m.tell(func(*monitor.Machine) { done(ok) })
 		}
 	})

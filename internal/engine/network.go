@@ -116,7 +116,7 @@ func (g *Group) connect(ctx context.Context) error {
 		return errors.Join(err, endpoint.Close())
 	}
 	g.swap(func() { n.proxy = started })
-	if doorbells == proxy.Carried {
+	if doorbells == proxy.Inline {
 		g.device.(*cpu.Device).Employ(n.proxy)
 	}
 	n.bare = bare
@@ -144,19 +144,19 @@ func (g *Group) neighbours() (inProcess, onHost int) {
 
 // doorbells says how the proxy is to learn of a round, which depends on whether each
 // rank can have a second core for it, and whether this rank is alone in its process.
-func (g *Group) doorbells() (_ proxy.Doorbells, alone bool) {
+func (g *Group) doorbells() (_ proxy.Mode, alone bool) {
 	inProcess, onHost := g.neighbours()
 	alone, crowded := inProcess == 1, 2*inProcess > runtime.GOMAXPROCS(0)
 	switch _, onCPU := g.device.(*cpu.Device); {
 	case onCPU && (crowded || 2*onHost > runtime.NumCPU()):
-		return proxy.Carried, alone
+		return proxy.Inline, alone
 	case onCPU:
-		return proxy.Told, alone
+		return proxy.Notified, alone
 	case crowded:
-		return proxy.Watched, alone
+		return proxy.Polling, alone
 	}
 	// A spinning proxy gives way to other processes, but not to other goroutines.
-	return proxy.Spun, alone
+	return proxy.Spinning, alone
 }
 
 func (n *network) connected() bool { return n != nil && n.proxy != nil }

@@ -75,7 +75,7 @@ func (g *Group) recoverAndWarn(ctx context.Context, wish cluster.RecoveryOptions
 			continue
 		}
 		v := diagnosis.Diagnosis{Cause: diagnosis.CauseAbsent, Ranks: []int{rank}, Timeout: g.settings.Timeout}
-		switch presence := past.Attendance(rank).Presence; {
+		switch presence := past.Peer(rank).Presence; {
 		case presence == cluster.Closed:
 			v.Cause = diagnosis.CauseClosed
 		case presence == cluster.Dead || g.member.Void(rank):

@@ -35,7 +35,7 @@ func (g *Group) setUp(ctx context.Context) error {
 	}
 	info := g.device.Info()
 	mine := card{Kind: info.Kind, UUID: info.UUID, Heap: g.settings.Heap, Granule: info.Granule}
-	if doorbells, _ := g.doorbells(); doorbells == proxy.Carried {
+	if doorbells, _ := g.doorbells(); doorbells == proxy.Inline {
 		mine.Crowded = true
 	}
 	inProcess, onHost := g.neighbours()

@@ -87,7 +87,7 @@ func (g *Group) Mirror(to mem.Span) error {
 
 // evict takes a rank out of this rank's waits and sums.
 func (g *Group) evict(rank int, byOthers bool) {
-	dead := g.member.Attendance(rank).Presence == cluster.Dead
+	dead := g.member.Peer(rank).Presence == cluster.Dead
 	g.onControlBlock(func(b *layout.ControlBlock) {
 		g.shrink.ousted = g.shrink.ousted || byOthers && rank == g.rank
 		g.shrink.evicted.Add(rank)

@@ -18,7 +18,7 @@ func (g *Group) fixTables() {
 	t.PlanPrefix = uint64(crc32.ChecksumIEEE([]byte(g.nonce))) << 33
 	if g.settings.Shrink {
 		// A wait must outlast the finding of whom to evict off at its deadline.
-		t.Shrinks, t.TimeoutNs = 1, t.TimeoutNs+int64(monitor.VerdictTime)
+		t.Shrinks, t.TimeoutNs = 1, t.TimeoutNs+int64(monitor.DiagnosisTime)
 	}
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/command/support/cli"
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
 	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/control/launchenv"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/nic"
@@ -43,7 +44,7 @@ type exam struct {
 	shrink func(args []string) []string
 
 	settings engine.Settings
-	launcher cluster.Launch
+	launcher launchenv.Launch
 	member   *cluster.Member
 	gpus     []gpu
 	// own is what this rank has to tell, and cards what all have told so far.

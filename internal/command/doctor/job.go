@@ -42,7 +42,7 @@ func (e *exam) watch(ctx context.Context) error {
 		case <-time.After(period):
 		}
 		for rank := range silences {
-			if e.member.Attendance(rank).Presence != cluster.Silent {
+			if e.member.Peer(rank).Presence != cluster.Silent {
 				silences[rank] = 0
 			} else if silences[rank] += period; silences[rank] >= e.timeout() {
 				return fmt.Errorf("rank %d on %s is frozen, or cut off from the others", rank, e.member.Host(rank))

@@ -30,7 +30,7 @@ func (e *exam) checkNICs() (rdma bool) {
 	}
 	// Survey fails too if the ports cannot be listed.
 	all, _ := e.sysfs.List(settings)
-	survey, err := e.sysfs.Survey(settings)
+	survey, err := e.sysfs.Scan(settings)
 	switch {
 	case err != nil:
 		e.warn("nic", err.Error(), "Bring a port up, or correct NCCL_IB_HCA, or a job of several nodes will not start. "+withoutRDMA)

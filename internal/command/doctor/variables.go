@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/control/launchenv"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/network/transport/nic"
 	"github.com/shunter-ep/shunter/internal/verify/api"
@@ -43,8 +43,8 @@ func (e *exam) checkVariables() {
 	e.settings.Getenv, e.own.RanksPerNode = e.getenv, e.settings.RanksPerNode
 	_, _ = nic.ReadSettings(spy) // The check of the NICs reports its error.
 
-	e.launcher = cluster.Launch{Size: 1}
-	if launcher, launched, err := cluster.FromLauncher(e.getenv); err != nil {
+	e.launcher = launchenv.Launch{Size: 1}
+	if launcher, launched, err := launchenv.Read(e.getenv); err != nil {
 		e.fail("launch", err.Error(), "Correct the variable that is named; docs/cluster.md has a command for each launcher.")
 	} else if launched {
 		e.launcher = launcher

@@ -14,7 +14,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/command/support/cli"
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
-	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/control/launchenv"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
@@ -103,7 +103,7 @@ func (o *options) resolve() (err error) {
 		o.Rails = 2
 	}
 	// A launcher's job brings its own topology.
-	if launcher, launched, err := cluster.FromLauncher(os.Getenv); err != nil || launched && launcher.Size > 1 {
+	if launcher, launched, err := launchenv.Read(os.Getenv); err != nil || launched && launcher.Size > 1 {
 		return err
 	}
 	if o.Nodes = cmp.Or(o.Nodes, s.nodes); o.Nodes == "" && o.faults.onNetwork() != "" {

@@ -54,7 +54,7 @@ func TestHandshake(t *testing.T) {
 		"other text":    {job, ParseSecret("jab"), "data", ErrSecret},
 		"one has none":  {Secret{}, job, "data", ErrSecret},
 		"derived":       {job.Derive("a"), job, "data", ErrSecret},
-		"random":        {NewSecret(), NewSecret(), "data", ErrSecret},
+		"other label":   {job.Derive("a"), job.Derive("b"), "data", ErrSecret},
 		"other purpose": {job, job, "control", ErrSecret},
 	} {
 		dialed, accepted := shake(c.dialer, c.acceptor, "data", c.purpose)
@@ -92,7 +92,7 @@ func TestDeadlineEndsASilentHandshake(t *testing.T) {
 		if err := conn.SetDeadline(time.Now().Add(5 * time.Millisecond)); err != nil {
 			t.Fatal(err)
 		}
-		if err := side(conn, NewSecret(), "data"); !errors.Is(err, os.ErrDeadlineExceeded) {
+		if err := side(conn, ParseSecret("another job"), "data"); !errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Errorf("got %v", err)
 		}
 		silent.Close()
@@ -120,7 +120,7 @@ func FuzzHandshake(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		stranger := len(data) >= len(magic) && !bytes.HasPrefix(data, []byte(magic))
 		for _, side := range []func(net.Conn, Secret, string) error{Dial, Accept} {
-			if err := side(recording{in: bytes.NewReader(data)}, s, "data"); err == nil || errors.Is(err, ErrStranger) != stranger {
+			if err := side(recording{in: bytes.NewReader(data)}, s, "data"); err == nil || errors.Is(err, ErrProtocol) != stranger {
 				t.Errorf("got %v", err)
 			}
 		}

@@ -30,8 +30,8 @@ const (
 var (
 	// ErrSecret means that the peer has another secret or another purpose.
 	ErrSecret = errors.New("the peer has a different secret: give every rank the same SHUNTER_SECRET")
-	// ErrStranger means that the peer does not speak this handshake.
-	ErrStranger = errors.New("the peer is not a Shunter rank")
+	// ErrProtocol means that the peer does not speak this handshake.
+	ErrProtocol = errors.New("the peer is not a Shunter rank")
 )
 
 // Dial runs the handshake on the side that opened conn. It returns nil if the
@@ -91,7 +91,7 @@ func readChallenge(conn net.Conn) ([]byte, error) {
 	case limits.NoticePrefix:
 		return nil, limits.ReadNotice(conn)
 	}
-	return nil, ErrStranger
+	return nil, ErrProtocol
 }
 
 func checkProof(conn net.Conn, want []byte) error {

@@ -5,7 +5,6 @@ package auth
 
 import (
 	"crypto/hmac"
-	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
 	"log/slog"
@@ -19,9 +18,6 @@ type Secret struct {
 	// stays hidden even in an unexported field of a struct that is printed.
 	key unique.Handle[string]
 }
-
-// NewSecret returns a random secret.
-func NewSecret() Secret { return ParseSecret(rand.Text()) }
 
 // ParseSecret derives a secret from text. Equal texts give equal secrets, and
 // the empty text gives the zero Secret.

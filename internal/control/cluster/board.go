@@ -17,7 +17,7 @@ type gossip struct {
 	oldest     uint64 // Every reader has left the rounds before this one.
 	bulletins  map[key]frame
 	call       uint64        // The latest roll call.
-	stirred    chan struct{} // It is closed and replaced as Member.Roll says.
+	stirred    chan struct{} // It is closed and replaced as Member.LatestPoll says.
 	offered    chan struct{} // It is closed as Member.Participants says, and nil if nobody has asked.
 }
 

@@ -5,11 +5,13 @@ import (
 	"fmt"
 	"os"
 	"time"
+
+	"github.com/shunter-ep/shunter/internal/control/launchenv"
 )
 
 const (
 	// maxSize bounds the tables that are sized by the number of ranks.
-	maxSize        = 1 << 16
+	maxSize        = launchenv.MaxSize
 	defaultTimeout = 300 * time.Second
 )
 

@@ -106,7 +106,7 @@ func during(ctx context.Context, conn net.Conn, f func() error) error {
 // that was dialled, as opposed to being slow or out of reach.
 func turnedAway(err error) bool {
 	for _, sign := range []error{
-		syscall.ECONNREFUSED, syscall.ECONNRESET, syscall.EPIPE, io.EOF, io.ErrUnexpectedEOF, auth.ErrSecret, auth.ErrStranger,
+		syscall.ECONNREFUSED, syscall.ECONNRESET, syscall.EPIPE, io.EOF, io.ErrUnexpectedEOF, auth.ErrSecret, auth.ErrProtocol,
 	} {
 		if errors.Is(err, sign) {
 			return true

@@ -166,3 +166,13 @@ func openDescriptors(t testing.TB) int {
 	must(t, err)
 	return len(names)
 }
+
+// environment returns a getenv for assignments that are separated by spaces.
+func environment(assignments string) func(string) string {
+	values := map[string]string{}
+	for _, a := range strings.Fields(assignments) {
+		name, value, _ := strings.Cut(a, "=")
+		values[name] = value
+	}
+	return func(name string) string { return values[name] }
+}

@@ -173,7 +173,7 @@ func pester(t *testing.T, network, address string, secret auth.Secret, purpose s
 	connect()
 	write(connect(), []byte("GET / HTTP/1.1\r\n\r\n"))
 	write(connect(), []byte("shunt"))
-	if err := auth.Dial(connect(), auth.NewSecret(), purpose); !errors.Is(err, auth.ErrSecret) {
+	if err := auth.Dial(connect(), auth.ParseSecret("another job"), purpose); !errors.Is(err, auth.ErrSecret) {
 		t.Errorf("another secret got %v", err)
 	}
 	for _, junk := range [][]byte{nil, bytes.Repeat([]byte{0xff}, 40), frame{kind: framePart}.appendTo(nil)} {

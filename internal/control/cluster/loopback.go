@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/shunter-ep/shunter/internal/control/auth"
+	"github.com/shunter-ep/shunter/internal/control/launchenv"
 	"github.com/shunter-ep/shunter/internal/sys/nofork"
 )
 
@@ -64,7 +65,7 @@ func dialPrivately(ctx context.Context, cfg Config, address string, greet func(n
 	}
 	conn.Close()
 	if !strings.HasPrefix(string(named.body), socketPrefix) {
-		return nil, auth.ErrStranger
+		return nil, auth.ErrProtocol
 	}
 	conn, err = dial(ctx, "unix", string(named.body), func(conn net.Conn) error {
 		if err := checkPeer(conn, cfg); err != nil {
@@ -89,7 +90,7 @@ func checkPeer(conn net.Conn, cfg Config) error {
 	} else if err != nil {
 		return err
 	}
-	ours := jobOf(cfg.Getenv, cfg.Size)
+	ours := launchenv.Job(cfg.Getenv, cfg.Size)
 	// Whoever holds one job's port could otherwise send its ranks on to another job.
 	_, ours["the rendezvous port"], _ = net.SplitHostPort(cfg.Addr)
 	message, _ := json.Marshal(ours) // A map of strings always encodes.
@@ -102,7 +103,7 @@ func checkPeer(conn net.Conn, cfg Config) error {
 	}
 	var theirs map[string]string
 	if err := json.Unmarshal(f.body, &theirs); err != nil {
-		return auth.ErrStranger
+		return auth.ErrProtocol
 	}
 	for _, name := range slices.AppendSeq(slices.Sorted(maps.Keys(ours)), maps.Keys(theirs)) {
 		if theirs[name] != ours[name] {

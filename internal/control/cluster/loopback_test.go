@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"maps"
 	"os"
 	"strings"
 	"testing"
@@ -70,37 +69,5 @@ func TestAnotherUserIsTurnedAwayInBothDirections(t *testing.T) {
 				}
 			}
 		})
-	}
-}
-
-func TestWhichVariablesTellJobsApart(t *testing.T) {
-	for _, c := range []struct {
-		shared, differs string
-		apart           bool
-	}{
-		{"WORLD_SIZE=4", "TORCHELASTIC_RUN_ID", true},
-		{"WORLD_SIZE=4", "MASTER_PORT", true},
-		{"WORLD_SIZE=8", "MASTER_PORT", true},
-		{"WORLD_SIZE=4 LOCAL_WORLD_SIZE=4", "SLURM_STEP_ID", true},
-		{"OMPI_COMM_WORLD_SIZE=4", "PMIX_NAMESPACE", true},
-		{"OMPI_COMM_WORLD_SIZE=4", "OMPI_MCA_ess_base_jobid", true},
-		{"PMI_SIZE=4", "PMI_KVSNAME", true},
-		{"PMI_SIZE=4", "PMI_JOBID", true},
-		{"SLURM_STEP_NUM_TASKS=4", "SLURM_STEP_ID", true},
-		{"", "SLURM_JOB_ID", true},
-		{"", "PBS_JOBID", true},
-		{"", "LSB_JOBID", true},
-		// These ranks were started one by one, or by several launchers.
-		{"WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=1", "SLURM_STEP_ID", false},
-		{"WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", "SLURM_STEP_ID", false},
-		{"WORLD_SIZE=2", "TORCHELASTIC_RUN_ID", false},
-		{"OMPI_COMM_WORLD_SIZE=2", "PMIX_NAMESPACE", false},
-		{"WORLD_SIZE=4", "MASTER_ADDR", false},
-		{"WORLD_SIZE=4", "TORCHELASTIC_RESTART_COUNT", false},
-	} {
-		job := func(value string) map[string]string { return jobOf(environment(c.shared+" "+c.differs+"="+value), 4) }
-		if apart := !maps.Equal(job("1"), job("2")); apart != c.apart {
-			t.Errorf("with %q, does %s tell jobs apart? %v", c.shared, c.differs, apart)
-		}
 	}
 }

@@ -8,15 +8,15 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/membership"
 )
 
-// Quorate reports whether a side may go on within this epoch. The ranks in leaving are
+// HasQuorum reports whether a side may go on within this epoch. The ranks in leaving are
 // in touch with it, and so will learn that they are evicted off. If ranks that are lost,
 // evicted off or dead would decide the count, it asks at their doors until ctx ends.
-func (m *Member) Quorate(ctx context.Context, side, leaving []int) (quorum bool) {
+func (m *Member) HasQuorum(ctx context.Context, side, leaving []int) (quorum bool) {
 	var dead []int
 	void := slices.Clone(leaving)
 	for rank := range m.Size() {
 		// A broken connection proves nothing, so only its door can show that a rank is dead.
-		if presence := m.Attendance(rank).Presence; presence == Closed {
+		if presence := m.Peer(rank).Presence; presence == Closed {
 			void = append(void, rank)
 		} else if presence == Dead {
 			dead = append(dead, rank)

@@ -9,7 +9,7 @@ import (
 func quorate(t *testing.T, members []*Member, side ...int) bool {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 	defer cancel()
-	return members[side[0]].Quorate(ctx, side, nil)
+	return members[side[0]].HasQuorum(ctx, side, nil)
 }
 
 // withoutRank0 runs a test on a group that has left rank 0 out, and has not told it.

@@ -8,11 +8,11 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/control/auth"
+	"github.com/shunter-ep/shunter/internal/control/launchenv"
 	"github.com/shunter-ep/shunter/internal/sys/clock"
 	"github.com/shunter-ep/shunter/internal/sys/limits"
 	"github.com/shunter-ep/shunter/internal/sys/nofork"
@@ -42,7 +42,7 @@ func meet(ctx context.Context, cfg Config) (meeting, error) {
 	if cfg.Addr == "" {
 		return nil, errors.New("there is no rendezvous address: set SHUNTER_ADDR to a host:port of rank 0, or use torchrun, mpirun or srun")
 	}
-	host, port, err := splitAddr(cfg.Addr)
+	host, port, err := launchenv.SplitAddr(cfg.Addr)
 	if err != nil {
 		return nil, err
 	}
@@ -63,14 +63,6 @@ func meet(ctx context.Context, cfg Config) (meeting, error) {
 		host = ""
 	}
 	return openHub(ctx, cfg, net.JoinHostPort(host, port))
-}
-
-func splitAddr(addr string) (host, port string, err error) {
-	host, port, err = net.SplitHostPort(addr)
-	if n, bad := strconv.ParseUint(port, 10, 16); err != nil || bad != nil || n == 0 || host == "" {
-		return "", "", fmt.Errorf("the rendezvous address %q is not host:port with a port from 1 to 65535: correct SHUNTER_ADDR", addr)
-	}
-	return host, port, nil
 }
 
 // resolveLoopback returns an address of host if all of them are on loopback.

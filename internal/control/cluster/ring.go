@@ -61,7 +61,7 @@ func (m *mesh) awaitLost(peers []int) {
 		call, stirred := m.gossip.roll()
 		if !slices.ContainsFunc(peers, func(peer int) bool {
 			a := m.gossip.attendance(peer)
-			return a.Presence == Present && a.Call >= due
+			return a.Presence == Present && a.Poll >= due
 		}) {
 			return
 		}

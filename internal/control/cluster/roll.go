@@ -7,7 +7,7 @@ import (
 
 // A roll call pools what the ranks know when something is amiss. Unlike a
 // collective call it needs no rank in particular: any rank may open one at any
-// time, and each answer reaches every rank that is still running. Roll calls are
+// time, and each answer reaches every rank that is still running. LatestPoll calls are
 // numbered from 1, and ranks that open one at the same moment share its number.
 
 // revisionBits are the low bits of an answer's number, which order a rank's
@@ -34,18 +34,18 @@ const (
 	Lost
 )
 
-// Attendance is what is known of one rank.
-type Attendance struct {
+// Peer is what is known of one rank.
+type Peer struct {
 	Presence Presence
-	// Answer is the rank's latest, which must not be changed, and Call is the
+	// Answer is the rank's latest, which must not be changed, and Poll is the
 	// roll call that it was for, or 0 if there is none.
-	Call   uint64
+	Poll   uint64
 	Answer []byte
 }
 
-// Roll returns the number of the latest roll call. The channel is closed at the
+// LatestPoll returns the number of the latest roll call. The channel is closed at the
 // next roll call, other bulletin or change in a rank's presence, but not at an answer.
-func (m *Member) Roll() (call uint64, stirred <-chan struct{}) { return m.gossip.roll() }
+func (m *Member) LatestPoll() (call uint64, stirred <-chan struct{}) { return m.gossip.roll() }
 
 // Answer gives all ranks this one's answer to a roll call, in place of its
 // earlier one, and takes the bytes over. Answering the roll call after the latest
@@ -55,8 +55,8 @@ func (m *Member) Answer(call uint64, answer []byte) {
 	m.publish(frame{frameAnswer, m.rank, max(call<<revisionBits, earlier.number+1), answer})
 }
 
-// Attendance returns what is known of a rank, this one included.
-func (m *Member) Attendance(rank int) Attendance { return m.gossip.attendance(rank) }
+// Peer returns what is known of a rank, this one included.
+func (m *Member) Peer(rank int) Peer { return m.gossip.attendance(rank) }
 
 // Announce gives all ranks a notice, and reports whether it is news here. On each
 // rank, the first notice to arrive with the highest number stands.
@@ -156,11 +156,11 @@ func (b *gossip) appendBulletins(encoded []byte) []byte {
 	return encoded
 }
 
-func (b *gossip) attendance(rank int) Attendance {
+func (b *gossip) attendance(rank int) Peer {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	answer := b.bulletins[key{frameAnswer, rank}]
-	a := Attendance{Call: answer.number >> revisionBits, Answer: answer.body}
+	a := Peer{Poll: answer.number >> revisionBits, Answer: answer.body}
 	switch state := b.statuses[rank].state; {
 	case state == lost:
 		a.Presence = Lost

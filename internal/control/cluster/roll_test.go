@@ -34,7 +34,7 @@ func freeze(group []*Member, ranks ...int) (running []*Member, thaw func()) {
 
 func TestTheLatestAnswerAndTheFirstNoticeStand(t *testing.T) {
 	eachKind(t, Config{Size: 6}, func(t *testing.T, group []*Member) {
-		_, stirred := group[0].Roll()
+		_, stirred := group[0].LatestPoll()
 		group[5].Answer(1, []byte("first"))
 		group[5].Answer(1, []byte("second"))
 		if !group[5].Announce(7, 2, []byte("kept")) || group[5].Announce(7, 2, []byte("equal")) || group[5].Announce(7, 1, nil) {
@@ -42,11 +42,11 @@ func TestTheLatestAnswerAndTheFirstNoticeStand(t *testing.T) {
 		}
 		<-stirred
 		eventually(t, group, "the answer and the notice", func(m *Member) bool {
-			call, _ := m.Roll()
-			a := m.Attendance(5)
+			call, _ := m.LatestPoll()
+			a := m.Peer(5)
 			number, body := m.Notice(7)
 			other, _ := m.Notice(0)
-			return call == 1 && a.Call == 1 && string(a.Answer) == "second" && number == 2 && string(body) == "kept" && other == 0
+			return call == 1 && a.Poll == 1 && string(a.Answer) == "second" && number == 2 && string(body) == "kept" && other == 0
 		})
 	})
 }
@@ -59,12 +59,12 @@ func TestARollCallFindsItsWayRoundFrozenRanks(t *testing.T) {
 	running[0].Answer(1, []byte(fmt.Sprint(running[0].Rank())))
 	eventually(t, running, "all answers", func(m *Member) bool {
 		for _, other := range running {
-			if call, _ := other.Roll(); other.Attendance(other.Rank()).Call < call {
+			if call, _ := other.LatestPoll(); other.Peer(other.Rank()).Poll < call {
 				other.Answer(call, []byte(fmt.Sprint(other.Rank())))
 			}
 		}
 		return !slices.ContainsFunc(running, func(other *Member) bool {
-			return string(m.Attendance(other.Rank()).Answer) != fmt.Sprint(other.Rank())
+			return string(m.Peer(other.Rank()).Answer) != fmt.Sprint(other.Rank())
 		})
 	})
 }
@@ -74,7 +74,7 @@ func TestAFrozenRankIsSilentUntilItWakes(t *testing.T) {
 	silent := func(want ...int) func(*Member) bool {
 		return func(m *Member) bool {
 			for rank := range m.Size() {
-				if p := m.Attendance(rank).Presence; (p == Silent) != slices.Contains(want, rank) || p > Silent {
+				if p := m.Peer(rank).Presence; (p == Silent) != slices.Contains(want, rank) || p > Silent {
 					return false
 				}
 			}

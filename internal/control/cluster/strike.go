@@ -12,8 +12,10 @@ func (m *Member) Evict(rank int, reason []byte) bool {
 // Evicted returns a reason for which a rank was evicted off, or nil if it was not.
 func (m *Member) Evicted(rank int) []byte { return m.gossip.bulletin(key{frameEvict, rank}).body }
 
-// Mark raises a number of this rank's that all can see.
-func (m *Member) Mark(number uint64) { m.publish(frame{kind: frameMark, rank: m.rank, number: number}) }
+// PublishReadiness raises a number of this rank's that all can see.
+func (m *Member) PublishReadiness(number uint64) {
+	m.publish(frame{kind: frameMark, rank: m.rank, number: number})
+}
 
-// MarkOf returns the highest mark of a rank that has come here, or 0.
-func (m *Member) MarkOf(rank int) uint64 { return m.gossip.bulletin(key{frameMark, rank}).number }
+// Readiness returns the highest mark of a rank that has come here, or 0.
+func (m *Member) Readiness(rank int) uint64 { return m.gossip.bulletin(key{frameMark, rank}).number }

@@ -35,7 +35,7 @@ func spin(d time.Duration) {
 // benchmarkDoorbell times from a plain store to the doorbell, as a GPU makes it, until
 // the proxy's first write. The benchmark's own goroutine stands in for the GPU,
 // and takes a core.
-func benchmarkDoorbell(b *testing.B, doorbells Doorbells, pause func()) {
+func benchmarkDoorbell(b *testing.B, doorbells Mode, pause func()) {
 	ranks := newRanks(b, 0, 1<<20, 0, 1)
 	endpoints := connect(b, ranks)
 	watch := &stopwatch{Endpoint: endpoints[0], epoch: time.Now()}
@@ -80,13 +80,13 @@ func benchmarkDoorbell(b *testing.B, doorbells Doorbells, pause func()) {
 // BenchmarkActiveDoorbell rings up to a millisecond after the last round.
 func BenchmarkActiveDoorbell(b *testing.B) {
 	pause := func() { spin(rand.N(time.Millisecond)) }
-	b.Run("spun", func(b *testing.B) { benchmarkDoorbell(b, Spun, pause) })
-	b.Run("watched", func(b *testing.B) { benchmarkDoorbell(b, Watched, pause) })
+	b.Run("spun", func(b *testing.B) { benchmarkDoorbell(b, Spinning, pause) })
+	b.Run("watched", func(b *testing.B) { benchmarkDoorbell(b, Polling, pause) })
 }
 
 // BenchmarkIdleDoorbell rings after a second of idleness. Run it with -benchtime 30x.
 func BenchmarkIdleDoorbell(b *testing.B) {
-	benchmarkDoorbell(b, Spun, func() {
+	benchmarkDoorbell(b, Spinning, func() {
 		time.Sleep(time.Second)
 		spin(2*time.Millisecond + rand.N(2*time.Millisecond))
 	})
@@ -101,7 +101,7 @@ func BenchmarkIdleCost(b *testing.B) {
 		}
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
-	for name, doorbells := range map[string]Doorbells{"cpu": Told, "gpu": Spun} {
+	for name, doorbells := range map[string]Mode{"cpu": Notified, "gpu": Spinning} {
 		b.Run(name, func(b *testing.B) {
 			ranks := newRanks(b, 0, 4096, 0, 1)
 			start(b, ranks[0], connect(b, ranks)[0], doorbells)

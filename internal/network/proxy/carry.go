@@ -8,7 +8,7 @@ import (
 
 // Where threads outnumber cores, handing each message to another goroutine costs
 // more than sending it, and that goroutine may wait a whole time slice for its
-// turn. So under Carried the rank drives the machine itself while it is in a call.
+// turn. So under Inline the rank drives the machine itself while it is in a call.
 
 // Between the waves of a bulk call, a rank yields its core instead of sleeping.
 // Whoever it waits for gets the core at once, and need not wake it. A yield can
@@ -23,10 +23,10 @@ func (p *Proxy) tryCarrying() bool {
 	return p.carrying
 }
 
-// Carry moves messages for a rank that has waited that long for a round's mailbox.
+// Progress moves messages for a rank that has waited that long for a round's mailbox.
 // If nothing moves and the network is what the rank waits for, it sleeps for up
 // to nap. It returns false if it did neither.
-func (p *Proxy) Carry(scope layout.Scope, n layout.Round, waited, nap time.Duration) bool {
+func (p *Proxy) Progress(scope layout.Scope, n layout.Round, waited, nap time.Duration) bool {
 	if !p.tryCarrying() {
 		p.wanted.Store(true)
 		p.endpoint.Wake()
@@ -78,7 +78,7 @@ func (p *Proxy) done() bool { return !p.machine.Rung() && p.machine.Quiet() }
 func (p *Proxy) finishLeftovers() {
 	// A peer may need pieces again while this rank is between calls.
 	var vigil <-chan time.Time
-	if period := p.machine.Vigil(); period > 0 {
+	if period := p.machine.CheckInterval(); period > 0 {
 		ticker := time.NewTicker(period)
 		defer ticker.Stop()
 		vigil = ticker.C

@@ -102,9 +102,9 @@ type entry struct {
 
 func (l *link) allRails() railSet { return 1<<len(l.rails) - 1 }
 
-// Vigil returns how often the machine must be told the time and given its events,
+// CheckInterval returns how often the machine must be told the time and given its events,
 // even between rounds, or 0 if no link has a rail to spare.
-func (m *Machine) Vigil() time.Duration { return m.vigil }
+func (m *Machine) CheckInterval() time.Duration { return m.vigil }
 
 // Tick tells the machine the time, on a clock that never goes back.
 func (m *Machine) Tick(now time.Duration) {

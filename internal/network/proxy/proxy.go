@@ -11,21 +11,21 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
-// Doorbells says how a proxy learns that its doorbell has rung.
-type Doorbells int
+// Mode says how a proxy learns that its doorbell has rung.
+type Mode int
 
 const (
-	// Told is for a device that calls Ring after each doorbell, and wakes those who
+	// Notified is for a device that calls Ring after each doorbell, and wakes those who
 	// sleep on its node's mailbox.
-	Told Doorbells = iota
-	// Carried is Told for a rank that has no core to spare. It moves its own
-	// messages in Ring and Carry, and the goroutine only finishes what is left at
+	Notified Mode = iota
+	// Inline is Notified for a rank that has no core to spare. It moves its own
+	// messages in Ring and Progress, and the goroutine only finishes what is left at
 	// Release.
-	Carried
-	// Watched is for a device that only stores to memory. The proxy naps.
-	Watched
-	// Spun is Watched with a core to spare: the proxy spins while it is in use.
-	Spun
+	Inline
+	// Polling is for a device that only stores to memory. The proxy naps.
+	Polling
+	// Spinning is Polling with a core to spare: the proxy spins while it is in use.
+	Spinning
 )
 
 const (
@@ -50,17 +50,17 @@ const (
 )
 
 // Proxy is a goroutine that drives a Machine over an endpoint. Its methods must
-// not overlap, apart from Bytes, Loads, Failure and, unless the doorbells are Carried, Ring.
+// not overlap, apart from Bytes, Loads, Failure and, unless the doorbells are Inline, Ring.
 type Proxy struct {
 	machine   *Machine
 	endpoint  transport.Endpoint
-	doorbells Doorbells
+	doorbells Mode
 	alone     bool
 	start     time.Time
 	events    [64]transport.Event
 
 	rung, stop atomic.Bool
-	// driver is held by whoever uses the machine and the endpoint. Under Carried
+	// driver is held by whoever uses the machine and the endpoint. Under Inline
 	// that may be the rank: carrying says that it is, and wanted that it waits to
 	// be. leftovers gives the goroutine work.
 	driver    sync.Mutex
@@ -72,7 +72,7 @@ type Proxy struct {
 }
 
 // Start takes the endpoint over, unless it fails.
-func Start(c Config, endpoint transport.Endpoint, doorbells Doorbells) (*Proxy, error) {
+func Start(c Config, endpoint transport.Endpoint, doorbells Mode) (*Proxy, error) {
 	machine, err := NewMachine(c, endpoint, shm.Wake)
 	if err != nil {
 		return nil, err
@@ -84,7 +84,7 @@ func Start(c Config, endpoint transport.Endpoint, doorbells Doorbells) (*Proxy, 
 
 // Ring says that the doorbell has rung, or is about to.
 func (p *Proxy) Ring() {
-	if p.doorbells == Carried && p.tryCarrying() {
+	if p.doorbells == Inline && p.tryCarrying() {
 		p.step()
 		return
 	}
@@ -111,7 +111,7 @@ func (p *Proxy) Resume() {
 	p.stop.Store(false)
 	go func() {
 		defer close(stopped)
-		if p.doorbells == Carried {
+		if p.doorbells == Inline {
 			p.finishLeftovers()
 		} else {
 			p.run()
@@ -191,13 +191,13 @@ func napAfter(idle time.Duration) time.Duration {
 func (p *Proxy) rest(idle, longest time.Duration) {
 	m, nap := p.machine, napAfter(idle)
 	switch mailbox := m.Held(); {
-	case p.doorbells == Spun && idle < spinTime:
+	case p.doorbells == Spinning && idle < spinTime:
 		yield()
-	case (p.doorbells == Spun || p.doorbells == Watched) && idle > dormantTime && !m.Rung():
+	case (p.doorbells == Spinning || p.doorbells == Polling) && idle > dormantTime && !m.Rung():
 		p.endpoint.Sleep(dormantNap)
-	case p.doorbells == Spun && m.Quiet():
+	case p.doorbells == Spinning && m.Quiet():
 		doze(nap)
-	case p.doorbells == Spun || p.doorbells == Watched:
+	case p.doorbells == Spinning || p.doorbells == Polling:
 		p.endpoint.Sleep(nap)
 	case mailbox != nil && m.Quiet():
 		atomic.AddUint32(&mailbox.Sleepers, 1)
@@ -212,8 +212,8 @@ func (p *Proxy) rest(idle, longest time.Duration) {
 	case !m.Flushed():
 		// A transport may find room in a queue without an event to say so.
 		p.endpoint.Sleep(mailboxNap)
-	case m.Vigil() > 0 && !m.Quiet():
-		p.endpoint.Sleep(min(longest, m.Vigil()))
+	case m.CheckInterval() > 0 && !m.Quiet():
+		p.endpoint.Sleep(min(longest, m.CheckInterval()))
 	default:
 		p.endpoint.Sleep(longest)
 	}

@@ -19,7 +19,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var allDoorbells = map[string]Doorbells{"told": Told, "carried": Carried, "watched": Watched, "spun": Spun}
+var allDoorbells = map[string]Mode{"told": Notified, "carried": Inline, "watched": Polling, "spun": Spinning}
 
 // connect links ranks over TCP.
 func connect(t testing.TB, ranks []*rank) []transport.Endpoint { return connectRails(t, ranks, 1) }
@@ -42,7 +42,7 @@ func connectRails(t testing.TB, ranks []*rank, rails int) []transport.Endpoint {
 }
 
 // start returns a proxy that runs until the test ends.
-func start(t testing.TB, r *rank, endpoint transport.Endpoint, doorbells Doorbells) *Proxy {
+func start(t testing.TB, r *rank, endpoint transport.Endpoint, doorbells Mode) *Proxy {
 	t.Helper()
 	p, err := Start(r.Config, endpoint, doorbells)
 	if err != nil {
@@ -55,9 +55,9 @@ func start(t testing.TB, r *rank, endpoint transport.Endpoint, doorbells Doorbel
 // ringFor rings as the kind of device that the proxy expects.
 func (r *rank) ringFor(p *Proxy, n layout.Round, afterNode bool) {
 	switch r.ring(n, afterNode); p.doorbells {
-	case Told:
+	case Notified:
 		p.Ring()
-	case Carried:
+	case Inline:
 		p.Ring()
 		p.Release()
 	default:
@@ -103,7 +103,7 @@ func TestARankAndItsGoroutineTakeTurns(t *testing.T) {
 	ranks := newRanks(t, 0, 2*bytes, 0, 1)
 	endpoints := connect(t, ranks)
 	ranks[0].Alone = true
-	proxies := []*Proxy{start(t, ranks[0], endpoints[0], Carried), start(t, ranks[1], endpoints[1], Carried)}
+	proxies := []*Proxy{start(t, ranks[0], endpoints[0], Inline), start(t, ranks[1], endpoints[1], Inline)}
 	transporttest.Must(t, transporttest.Each(2, func(i int) error {
 		r, p, random := ranks[i], proxies[i], rand.New(rand.NewPCG(uint64(i), 0))
 		defer p.Release()
@@ -117,7 +117,7 @@ func TestARankAndItsGoroutineTakeTurns(t *testing.T) {
 			for start, carries := time.Now(), random.IntN(2) == 0; !r.arrived(0, n); {
 				if time.Since(start) > time.Minute {
 					return fmt.Errorf("round %d did not arrive", n)
-				} else if !carries || !p.Carry(layout.ScopeAll, n, time.Since(start), time.Millisecond) {
+				} else if !carries || !p.Progress(layout.ScopeAll, n, time.Since(start), time.Millisecond) {
 					p.Release()
 					time.Sleep(20 * time.Microsecond)
 				}
@@ -133,7 +133,7 @@ func TestLateMailboxOfTheNodeIsNoticed(t *testing.T) {
 			ranks := newRanks(t, 0, 4096, 0, 1)
 			endpoints := connect(t, ranks)
 			p := start(t, ranks[0], endpoints[0], doorbells)
-			start(t, ranks[1], endpoints[1], Told)
+			start(t, ranks[1], endpoints[1], Notified)
 			// The second round is held while the first has yet to be answered.
 			for n := range layout.Round(2) {
 				before := p.Bytes()
@@ -152,7 +152,7 @@ func TestCloseSendsWhatHasBeenRung(t *testing.T) {
 	const bytes = 32 << 20
 	ranks := newRanks(t, 0, bytes, 0, 1)
 	endpoints := connect(t, ranks)
-	leaving, staying := start(t, ranks[0], endpoints[0], Told), start(t, ranks[1], endpoints[1], Told)
+	leaving, staying := start(t, ranks[0], endpoints[0], Notified), start(t, ranks[1], endpoints[1], Notified)
 	ranks[0].memory[WireRegion][bytes-1] = 7
 	ranks[0].address(0, bytes)
 	ranks[0].ring(0, false)
@@ -191,7 +191,7 @@ func TestPauseEndsWithItsContext(t *testing.T) {
 	for name, afterNode := range map[string]bool{"the peer is frozen": false, "the node never posts": true} {
 		t.Run(name, func(t *testing.T) {
 			ranks := newRanks(t, 0, 256<<20, 0, 1)
-			p := start(t, ranks[0], connect(t, ranks)[0], Told)
+			p := start(t, ranks[0], connect(t, ranks)[0], Notified)
 			ranks[0].address(0, 256<<20)
 			ranks[0].ringFor(p, 0, afterNode)
 			ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)

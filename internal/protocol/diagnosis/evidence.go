@@ -41,11 +41,11 @@ const (
 // gave, if any. That of a Silent rank is ignored.
 type StatusReport struct {
 	Presence Presence
-	Testimony
+	RankStatus
 }
 
-// Testimony is what a rank says of itself.
-type Testimony struct {
+// RankStatus is what a rank says of itself.
+type RankStatus struct {
 	// Wait is its latest wait that was long or failed.
 	Wait *Wait `json:",omitempty"`
 	// Timeout is the deadline of its waits.
@@ -56,8 +56,8 @@ type Testimony struct {
 	// Both mean nothing in a group on one node.
 	Unsent layout.Round
 	Held   Set `json:",omitempty"`
-	// Unheard lists its links that owe it a message of a round before Unsent.
-	Unheard []Debt `json:",omitempty"`
+	// Undelivered lists its links that owe it a message of a round before Unsent.
+	Undelivered []MissingMessage `json:",omitempty"`
 	// Network is the first failure that its transport has reported.
 	Network string `json:",omitempty"`
 
@@ -67,8 +67,8 @@ type Testimony struct {
 	Device string `json:",omitempty"`
 }
 
-// Debt is the first round whose message has not arrived from a rank.
-type Debt struct {
+// MissingMessage is the first round whose message has not arrived from a rank.
+type MissingMessage struct {
 	Rank  int
 	Round layout.Round
 }

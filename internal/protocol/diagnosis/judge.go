@@ -60,11 +60,11 @@ type Link struct {
 	Report   string `json:",omitempty"`
 }
 
-// Judge returns the verdict on the evidence.
+// Diagnose returns the verdict on the evidence.
 //
 // Ranks do not testify at one instant, so a message that is still on its way looks
 // lost. Believe CauseLink only if a later roll call gives it again.
-func Judge(e Evidence) Diagnosis {
+func Diagnose(e Evidence) Diagnosis {
 	h := newHearing(e)
 	v := h.trace()
 	links := v.Links
@@ -122,10 +122,10 @@ func newHearing(e Evidence) *hearing {
 	for rank := range h.Reports {
 		w := &h.Reports[rank]
 		if w.Presence == Silent || w.Presence == Lost {
-			w.Testimony = Testimony{}
+			w.RankStatus = RankStatus{}
 		} else if w.Presence != Answered && !w.stopped() {
 			// What it has sent stays true, but it waits no longer.
-			w.Testimony = Testimony{Timeout: w.Timeout, Unsent: w.Unsent}
+			w.RankStatus = RankStatus{Timeout: w.Timeout, Unsent: w.Unsent}
 		}
 		if w.Wait != nil && w.Wait.State != Passed {
 			h.waits = append(h.waits, waiter{rank, *w.Wait})
@@ -256,7 +256,7 @@ func (h *hearing) explain(w waiter, missed int) (charge, Link) {
 			// A relay need not take messages in before it has sent its own.
 			return none, Link{}
 		}
-		if slices.ContainsFunc(receiver.Unheard, func(d Debt) bool { return d.Rank == missed && !earlier(w.Round, d.Round) }) {
+		if slices.ContainsFunc(receiver.Undelivered, func(d MissingMessage) bool { return d.Rank == missed && !earlier(w.Round, d.Round) }) {
 			return lost, Link{From: missed, To: to}
 		}
 	}

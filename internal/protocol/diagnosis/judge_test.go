@@ -21,7 +21,7 @@ const node, all, settled = layout.ScopeNode, layout.ScopeAll, layout.ScopeSettle
 
 // running is a rank that has sent the rounds before unsent, and is in no wait.
 func running(unsent layout.Round) StatusReport {
-	return StatusReport{Testimony: Testimony{Timeout: time.Minute, Unsent: unsent}}
+	return StatusReport{RankStatus: RankStatus{Timeout: time.Minute, Unsent: unsent}}
 }
 
 // waiting is a rank in a wait, which has sent all that comes before that.
@@ -45,7 +45,10 @@ func (w StatusReport) is(p Presence) StatusReport { w.Presence = p; return w }
 
 func (w StatusReport) holding(ranks ...int) StatusReport { w.Held = SetOf(ranks...); return w }
 
-func (w StatusReport) owed(rank int) StatusReport { w.Unheard = []Debt{{rank, r}}; return w }
+func (w StatusReport) owed(rank int) StatusReport {
+	w.Undelivered = []MissingMessage{{rank, r}}
+	return w
+}
 
 func (w StatusReport) in(call string) StatusReport { w.Call = call; return w }
 
@@ -111,7 +114,7 @@ func TestJudge(t *testing.T) {
 			[]StatusReport{running(next), running(next), waiting(r, settled, 3), waiting(r, all, 1).owed(1)}, CauseLink, []int{1, 3},
 		},
 	} {
-		v := Judge(Evidence{round.NewTopology([]int{0, 0, 1, 1}), c.witnesses})
+		v := Diagnose(Evidence{round.NewTopology([]int{0, 0, 1, 1}), c.witnesses})
 		if v.Cause != c.cause || !slices.Equal(v.Ranks, c.ranks) || v.Timeout != time.Minute {
 			t.Errorf("%s: got %+v, want %q of the ranks %v", name, v, c.cause, c.ranks)
 		}
@@ -121,7 +124,7 @@ func TestJudge(t *testing.T) {
 	}
 }
 
-// Testimony comes from other processes, and is taken at different moments.
+// RankStatus comes from other processes, and is taken at different moments.
 func TestAnyEvidenceHasOneVerdict(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		nodes := rapid.SampledFrom([][]int{{0}, {0, 0, 0}, {0, 1, 0, 1}, {0, 0, 0, 1, 2}}).Draw(t, "nodes")
@@ -134,8 +137,8 @@ func TestAnyEvidenceHasOneVerdict(t *testing.T) {
 			}
 			e.Reports = append(e.Reports, w)
 		}
-		before, v := slices.Clone(e.Reports), Judge(e)
-		if again := Judge(e); !reflect.DeepEqual(v, again) || !reflect.DeepEqual(before, e.Reports) {
+		before, v := slices.Clone(e.Reports), Diagnose(e)
+		if again := Diagnose(e); !reflect.DeepEqual(v, again) || !reflect.DeepEqual(before, e.Reports) {
 			t.Fatalf("got %+v and then %+v, or the evidence changed", v, again)
 		}
 		needed := slices.ContainsFunc(e.Reports, func(w StatusReport) bool { return w.Presence == Answered && w.stopped() })

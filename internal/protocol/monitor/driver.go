@@ -44,7 +44,7 @@ type Gossip interface {
 // Host is the rest of the monitor's own rank. No method blocks, or calls the Machine.
 type Host interface {
 	// Describe adds what the control block does not show to a status: the Call and the Network.
-	Describe(t *diagnosis.Testimony)
+	Describe(t *diagnosis.RankStatus)
 	// Fail ends the rank's waits, with the error that a verdict gives. It is called once.
 	Fail(v *diagnosis.Diagnosis)
 	// WarnOfDelay and WarnOfLoss log a verdict that breaks nothing.
@@ -95,7 +95,7 @@ func (p Peer) gone() bool { return p.State >= Closed }
 
 // Status is a rank's answer to a poll.
 type Status struct {
-	diagnosis.Testimony
+	diagnosis.RankStatus
 	// Dead has the dead ranks that its wait needs masked, in a group that shrinks.
 	Dead []int `json:",omitempty"`
 }

@@ -16,9 +16,9 @@ import (
 const (
 	// catchUpTime is how long after a mask no rank is masked for lateness. One that was
 	// waiting for the culprit is as overdue in the next round, through no fault of its
-	// own. It must leave room for two verdicts within VerdictTime.
+	// own. It must leave room for two verdicts within DiagnosisTime.
 	catchUpTime = 2 * time.Second
-	// QuorumTime bounds Host.CheckQuorum. With longestPoll it must fit into VerdictTime.
+	// QuorumTime bounds Host.CheckQuorum. With longestPoll it must fit into DiagnosisTime.
 	QuorumTime = time.Second
 )
 

@@ -24,9 +24,9 @@ const (
 	// reminderTime is how long a rank that a warning has named gets no other.
 	reminderTime = 10 * time.Minute
 
-	// VerdictTime is how long a rank whose wait has failed may have to wait for the
+	// DiagnosisTime is how long a rank whose wait has failed may have to wait for the
 	// verdict. It covers the loss of one coordinator.
-	VerdictTime = 2*retryTime + time.Second
+	DiagnosisTime = 2*retryTime + time.Second
 )
 
 // poll is a monitor's part in polls.
@@ -166,9 +166,9 @@ func (m *Machine) collect() *result {
 	for rank := range e.Reports {
 		w, p := &e.Reports[rank], m.peer(rank)
 		s, ok := m.gossip.Status(rank)
-		switch w.Testimony = s.Testimony; {
+		switch w.RankStatus = s.RankStatus; {
 		case p.State == Lost:
-			w.Presence, w.Testimony = diagnosis.Lost, diagnosis.Testimony{}
+			w.Presence, w.RankStatus = diagnosis.Lost, diagnosis.RankStatus{}
 		case p.State == Dead:
 			w.Presence = diagnosis.Dead
 		case p.State == Closed:
@@ -183,7 +183,7 @@ func (m *Machine) collect() *result {
 	}
 	slices.Sort(r.dead)
 	r.dead = slices.DeleteFunc(slices.Compact(r.dead), m.masked)
-	r.verdict = diagnosis.Judge(e)
+	r.verdict = diagnosis.Diagnose(e)
 	return r
 }
 

@@ -16,7 +16,7 @@ func (m *Machine) control() *layout.ControlBlock { return m.Tables.ControlBlock.
 
 // status returns what this rank has sent, has received and is waiting for.
 func (m *Machine) status() Status {
-	s := Status{Testimony: diagnosis.Testimony{Timeout: m.Timeout, Device: m.device}}
+	s := Status{RankStatus: diagnosis.RankStatus{Timeout: m.Timeout, Device: m.device}}
 	if wait, ok := LatestWait(m.Tables); ok {
 		wait.Missing = slices.Clone(wait.Missing)
 		if wait.State = m.stateOf(wait); m.Shrink {
@@ -29,9 +29,9 @@ func (m *Machine) status() Status {
 	}
 	if m.Tables.LinkCount > 0 {
 		s.Unsent, s.Held = m.unsent()
-		s.Unheard = m.debts(s.Unsent)
+		s.Undelivered = m.debts(s.Unsent)
 	}
-	m.host.Describe(&s.Testimony)
+	m.host.Describe(&s.RankStatus)
 	return s
 }
 
@@ -82,12 +82,12 @@ func (m *Machine) unsent() (layout.Round, diagnosis.Set) {
 }
 
 // debts returns the links that owe this rank a message of a round before unsent.
-func (m *Machine) debts(unsent layout.Round) (debts []diagnosis.Debt) {
+func (m *Machine) debts(unsent layout.Round) (debts []diagnosis.MissingMessage) {
 	for i, link := range m.Tables.Links.Slice(int(m.Tables.LinkCount)) {
 		// No rank sends a round before it has finished the last but one.
 		for r := unsent - 2; r != unsent; r++ {
 			if m.begun(r) && m.expected(int(link.Rank)) && !reached(m.Tables.LinkMailbox.Add(i*layout.Slots), r) {
-				debts = append(debts, diagnosis.Debt{Rank: int(link.Rank), Round: r})
+				debts = append(debts, diagnosis.MissingMessage{Rank: int(link.Rank), Round: r})
 				break
 			}
 		}

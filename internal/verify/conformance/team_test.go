@@ -16,6 +16,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
+	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
@@ -67,7 +68,7 @@ func (s spec) settings() engine.Settings {
 	}
 	if s.Faulty {
 		settings.WrapEndpoint = func(rank int, inner transport.Endpoint) transport.Endpoint {
-			return faulty.Wrap(inner, uint64(rank), faulty.Lossless())
+			return faulty.Wrap(inner, uint64(rank), transporttest.LosslessFaults())
 		}
 	}
 	return settings

@@ -15,6 +15,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
+	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
 )
 
 // meter counts the bytes that each rail of an endpoint accepts.
@@ -70,7 +71,7 @@ func TestRoundsWrapOnABadNetwork(t *testing.T) {
 	exerciseAll(t, joinLocal(t, engine.Settings{
 		Rails: 3, FirstRound: math.MaxUint32 - 5,
 		WrapEndpoint: func(rank int, inner transport.Endpoint) transport.Endpoint {
-			return faulty.Wrap(inner, uint64(rank), faulty.Lossless())
+			return faulty.Wrap(inner, uint64(rank), transporttest.LosslessFaults())
 		},
 	}, 3, 1, 2))
 }

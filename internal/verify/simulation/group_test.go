@@ -43,7 +43,7 @@ type group struct {
 // waitTime returns when a wait fails, which in a group that shrinks is after the time for a mask.
 func (g *group) waitTime() time.Duration {
 	if g.Shrinks {
-		return timeout + monitor.VerdictTime
+		return timeout + monitor.DiagnosisTime
 	}
 	return timeout
 }

@@ -50,7 +50,7 @@ func (r *rank) stepMonitor() {
 	if r.poke(); r.blocked {
 		rest = min(rest, r.waitStart+r.g.waitTime()-now)
 	}
-	if r.failedAt != 0 && r.verdict == nil && now-r.failedAt > monitor.VerdictTime {
+	if r.failedAt != 0 && r.verdict == nil && now-r.failedAt > monitor.DiagnosisTime {
 		violate("rank %d has had no verdict in time", r.number)
 	}
 	r.stepMonitorIn(rest)
@@ -59,7 +59,7 @@ func (r *rank) stepMonitor() {
 // host is one rank's monitor.Host.
 type host struct{ r *rank }
 
-func (h host) Describe(t *diagnosis.Testimony) {
+func (h host) Describe(t *diagnosis.RankStatus) {
 	if err := h.r.machine.Failure(); err != nil {
 		t.Network = err.Error()
 	}

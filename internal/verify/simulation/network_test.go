@@ -233,9 +233,9 @@ func (r *rank) runProxy() {
 		}
 		r.wakeProxy()
 		g.stir(r)
-	} else if m.Vigil() > 0 && !r.watching && !m.Quiet() {
+	} else if m.CheckInterval() > 0 && !r.watching && !m.Quiet() {
 		r.watching = true
-		g.after(m.Vigil(), func() {
+		g.after(m.CheckInterval(), func() {
 			r.watching = false
 			r.wakeProxy()
 		})

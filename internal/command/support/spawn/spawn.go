@@ -9,7 +9,7 @@ import (
 	"io"
 	"os"
 
-	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/control/launchenv"
 	"github.com/shunter-ep/shunter/internal/engine"
 )
 
@@ -48,7 +48,7 @@ func (c *Command[J]) Start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	launcher, launched, err := cluster.FromLauncher(os.Getenv)
+	launcher, launched, err := launchenv.Read(os.Getenv)
 	if err != nil {
 		return err
 	}
@@ -91,7 +91,7 @@ func (c *Command[J]) run(ctx context.Context, settings engine.Settings, job J, g
 }
 
 // launched runs this process as one rank of a launcher's job.
-func (c *Command[J]) launched(ctx context.Context, settings engine.Settings, launcher cluster.Launch) error {
+func (c *Command[J]) launched(ctx context.Context, settings engine.Settings, launcher launchenv.Launch) error {
 	if c.Flags.Processes {
 		return fmt.Errorf("%s has started the processes already; leave out --processes", launcher.Name)
 	}

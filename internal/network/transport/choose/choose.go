@@ -100,7 +100,7 @@ func (m machine) choose(ctx context.Context, job transport.Job, want string, tri
 	return c, nil
 }
 
-func (m machine) openDriver(job transport.Job, own proposal, tenancy nic.Tenancy) (_ link.Driver, err error) {
+func (m machine) openDriver(job transport.Job, own proposal, tenancy nic.LocalRanks) (_ link.Driver, err error) {
 	var ports []nic.Port
 	if len(own.survey.Ports) > 0 {
 		if ports, err = m.sysfs.Assign(own.survey.Ports, own.settings, tenancy, job.Rails); err != nil {

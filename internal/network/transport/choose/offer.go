@@ -26,7 +26,7 @@ type offer struct {
 type proposal struct {
 	offer
 	settings nic.Settings
-	survey   nic.Survey
+	survey   nic.ScanResult
 	// why is set if TCP is used although nobody asked for it by name.
 	why string
 }
@@ -48,7 +48,7 @@ func (m machine) propose(job transport.Job, want string) (p proposal, err error)
 	if p.settings, err = nic.ReadSettings(job.Getenv); err != nil {
 		return p, err
 	}
-	if p.survey, err = m.sysfs.Survey(p.settings); err != nil {
+	if p.survey, err = m.sysfs.Scan(p.settings); err != nil {
 		return p, withTCPHint(err)
 	}
 	ports := p.survey.Ports
@@ -98,7 +98,7 @@ func lowest(all [][]byte) int {
 
 // compareOffers checks that all ranks would use one network, and finds those that
 // share this rank's ports. Every rank reaches the same verdict.
-func compareOffers(all [][]byte, rank int) (tenancy nic.Tenancy, err error) {
+func compareOffers(all [][]byte, rank int) (tenancy nic.LocalRanks, err error) {
 	offers := make([]offer, len(all))
 	first := lowest(all)
 	for i, data := range all {

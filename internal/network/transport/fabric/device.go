@@ -87,7 +87,7 @@ func (d *device) addPort(from *driver, index int) error {
 	return nil
 }
 
-func (d *device) Card() ([]byte, error) {
+func (d *device) PeerInfo() ([]byte, error) {
 	var cards []portCard
 	for _, p := range d.ports {
 		cards = append(cards, p.card)

@@ -39,7 +39,7 @@ func TestContractOnSoftRoCE(t *testing.T) {
 	if !transporttest.InGuest(t) {
 		return
 	}
-	survey, err := nic.Host.Survey(nic.Settings{})
+	survey, err := nic.Host.Scan(nic.Settings{})
 	if err != nil {
 		t.Fatal(err)
 	}

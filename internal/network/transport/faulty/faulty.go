@@ -53,15 +53,6 @@ type Faults struct {
 	Slowness time.Duration
 }
 
-// Lossless returns faults of every kind that a correct caller must survive.
-func Lossless() Faults {
-	return Faults{
-		Delay: 500 * time.Microsecond, Reorder: 300 * time.Microsecond,
-		StallChance: 0.01, Stall: 10 * time.Millisecond,
-		SentDelay: 300 * time.Microsecond, RepeatChance: 0.05,
-	}
-}
-
 func takes(w transport.Write, links []Link) bool {
 	return slices.ContainsFunc(links, func(l Link) bool {
 		return (l.Peer == Any || l.Peer == w.Peer) && (l.Rail == Any || l.Rail == w.Rail)

@@ -1,4 +1,4 @@
-package faulty
+package faulty_test
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/network/transport"
+	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
 	"github.com/shunter-ep/shunter/internal/network/transport/link"
 	"github.com/shunter-ep/shunter/internal/network/transport/tcp"
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
@@ -19,7 +20,7 @@ func TestContract(t *testing.T) {
 		if err != nil {
 			return nil, err
 		}
-		return Wrap(inner, uint64(job.Rank), Lossless()), nil
+		return faulty.Wrap(inner, uint64(job.Rank), transporttest.LosslessFaults()), nil
 	})
 }
 
@@ -55,7 +56,7 @@ const writes = 400
 
 // play spreads writes over two rails to each of two peers, and returns the tags
 // of each kind of event in the following second.
-func play(t *testing.T, e *Endpoint) (sent, arrived []transport.Tag) {
+func play(t *testing.T, e *faulty.Endpoint) (sent, arrived []transport.Tag) {
 	for i := range writes {
 		if err := e.Write(transport.Write{Peer: i / 2 % 2, Rail: i % 2, Tag: transport.Tag(i)}); err != nil {
 			t.Fatal(err)
@@ -79,9 +80,9 @@ func play(t *testing.T, e *Endpoint) (sent, arrived []transport.Tag) {
 
 func TestSeedFixesTheHistory(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		_, a := play(t, Wrap(new(mirror), 1, Lossless()))
-		_, b := play(t, Wrap(new(mirror), 1, Lossless()))
-		_, c := play(t, Wrap(new(mirror), 2, Lossless()))
+		_, a := play(t, faulty.Wrap(new(mirror), 1, transporttest.LosslessFaults()))
+		_, b := play(t, faulty.Wrap(new(mirror), 1, transporttest.LosslessFaults()))
+		_, c := play(t, faulty.Wrap(new(mirror), 2, transporttest.LosslessFaults()))
 		if !slices.Equal(a, b) || slices.Equal(a, c) {
 			t.Error("the order of arrivals is not a function of the seed")
 		}
@@ -97,16 +98,16 @@ func TestSeedFixesTheHistory(t *testing.T) {
 func TestLinksHaveUnequalDelaysAndReadLate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		inner, start := new(mirror), time.Now()
-		play(t, Wrap(inner, 1, Faults{Delay: time.Millisecond}))
-		delays := map[Link]time.Duration{}
+		play(t, faulty.Wrap(inner, 1, faulty.Faults{Delay: time.Millisecond}))
+		delays := map[faulty.Link]time.Duration{}
 		for i, w := range inner.writes {
-			delay, l := inner.times[i].Sub(start), Link{w.Peer, w.Rail}
+			delay, l := inner.times[i].Sub(start), faulty.Link{Peer: w.Peer, Rail: w.Rail}
 			if earlier, ok := delays[l]; delay <= 0 || delay > time.Millisecond || ok && earlier != delay {
 				t.Fatalf("a write on %+v was let go after %v, and the one before after %v", l, delay, earlier)
 			}
 			delays[l] = delay
 		}
-		if delays[Link{0, 0}] == delays[Link{0, 1}] {
+		if delays[faulty.Link{Peer: 0, Rail: 0}] == delays[faulty.Link{Peer: 0, Rail: 1}] {
 			t.Errorf("the rails have equal delays: %v", delays)
 		}
 	})
@@ -115,11 +116,11 @@ func TestLinksHaveUnequalDelaysAndReadLate(t *testing.T) {
 func TestStallsAndLateSentEvents(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		inner, start := new(mirror), time.Now()
-		play(t, Wrap(inner, 1, Faults{StallChance: 0.1, Stall: time.Second / 2}))
+		play(t, faulty.Wrap(inner, 1, faulty.Faults{StallChance: 0.1, Stall: time.Second / 2}))
 		if first := slices.IndexFunc(inner.times, start.Add(time.Second/2).Equal); first < writes*8/10 || first > writes*95/100 {
 			t.Errorf("%d of %d writes were not stalled, want about 90%%", first, writes)
 		}
-		if sent, arrived := play(t, Wrap(new(mirror), 1, Faults{SentDelay: time.Millisecond})); slices.IsSorted(sent) || !slices.IsSorted(arrived) {
+		if sent, arrived := play(t, faulty.Wrap(new(mirror), 1, faulty.Faults{SentDelay: time.Millisecond})); slices.IsSorted(sent) || !slices.IsSorted(arrived) {
 			t.Error("SentDelay must reorder Sent events, and only those")
 		}
 	})
@@ -127,12 +128,12 @@ func TestStallsAndLateSentEvents(t *testing.T) {
 
 func TestDropsCanBeSwitched(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		e := Wrap(new(mirror), 1, Faults{DropChance: 0.25})
+		e := faulty.Wrap(new(mirror), 1, faulty.Faults{DropChance: 0.25})
 		if _, arrived := play(t, e); len(arrived) < 270 || len(arrived) > 330 {
 			t.Errorf("%d of %d writes arrived, want about 300", len(arrived), writes)
 		}
-		for cut, survivors := range map[Link][]transport.Tag{{1, 0}: {0, 1, 3}, {Any, 1}: {0, 2}, {0, Any}: {2, 3}, {5, 5}: {0, 1, 2, 3}} {
-			e.Set(Faults{Cut: []Link{cut}})
+		for cut, survivors := range map[faulty.Link][]transport.Tag{{Peer: 1, Rail: 0}: {0, 1, 3}, {Peer: faulty.Any, Rail: 1}: {0, 2}, {Peer: 0, Rail: faulty.Any}: {2, 3}, {Peer: 5, Rail: 5}: {0, 1, 2, 3}} {
+			e.Set(faulty.Faults{Cut: []faulty.Link{cut}})
 			if _, arrived := play(t, e); len(arrived) != len(survivors)*writes/4 || !slices.Equal(arrived[:len(survivors)], survivors) {
 				t.Errorf("with %+v cut, the arrivals were %v", cut, arrived)
 			}

@@ -77,7 +77,7 @@ func (e *endpoint) open(job transport.Job, driver Driver, own outline, outlines 
 		return c, err
 	}
 	e.device = device
-	c.Device, err = device.Card()
+	c.Device, err = device.PeerInfo()
 	return c, err
 }
 
@@ -91,7 +91,7 @@ func (e *endpoint) join(ctx context.Context, cards [][]byte) error {
 		p.probeOffset = int64(c.FirstLinks[p.RemoteIndex]) * probeStride
 		details = append(details, c.Device)
 	}
-	ctx, cancel := clock.WithTimeout(ctx, Patience(e.layout.Job))
+	ctx, cancel := clock.WithTimeout(ctx, ConnectTimeout(e.layout.Job))
 	defer cancel()
 	return e.device.Join(ctx, details)
 }
@@ -108,9 +108,9 @@ func parseCard(data []byte, index int) (card, error) {
 	return c, nil
 }
 
-// Patience is how long set-up waits for a link. It is less than the job's
+// ConnectTimeout is how long set-up waits for a link. It is less than the job's
 // timeout, so that the other ranks are still listening when the cause is known.
-func Patience(job transport.Job) time.Duration {
+func ConnectTimeout(job transport.Job) time.Duration {
 	return min(job.Timeout/2, time.Minute)
 }
 

@@ -21,12 +21,12 @@ type Driver interface {
 	Open(layout *Layout) (Device, error)
 }
 
-// Device is an open transport. Set-up calls Card, Join and Start, and between
+// Device is an open transport. Set-up calls PeerInfo, Join and Start, and between
 // them waits for all ranks. Close may come at any point, and comes once. The
 // other methods are those of transport.Endpoint.
 type Device interface {
-	// Card returns what peers need to reach this device.
-	Card() ([]byte, error)
+	// PeerInfo returns what peers need to reach this device.
+	PeerInfo() ([]byte, error)
 	// Join connects the links, given the card of each of Layout.Peers.
 	Join(ctx context.Context, cards [][]byte) error
 	// Start readies the data path.

@@ -57,7 +57,7 @@ func (e *endpoint) probe(ctx context.Context) error {
 
 func (e *endpoint) testLinks(ctx context.Context) error {
 	y := e.layout
-	ctx, cancel := clock.WithTimeout(ctx, Patience(y.Job))
+	ctx, cancel := clock.WithTimeout(ctx, ConnectTimeout(y.Job))
 	defer cancel()
 	states := make([]probeState, len(y.Links))
 	for _, l := range y.Links {
@@ -132,7 +132,7 @@ func (e *endpoint) probeError(states []probeState) error {
 		return nil
 	}
 	return fmt.Errorf("%d of %d links failed a test write, given %v: %s; check the cabling, routes and MTU between these ports, or leave them out with NCCL_IB_HCA",
-		len(faults), len(states), Patience(e.layout.Job), strings.Join(faults[:min(len(faults), namedLinks)], "; "))
+		len(faults), len(states), ConnectTimeout(e.layout.Job), strings.Join(faults[:min(len(faults), namedLinks)], "; "))
 }
 
 // fillPattern fills b with bytes that differ for each direction of each link.

@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// Tenancy describes the ranks that share a set of ports.
-type Tenancy struct {
+// LocalRanks describes the ranks that share a set of ports.
+type LocalRanks struct {
 	// GPUs holds each rank's PCI bus id, or "" for a rank without a GPU.
 	GPUs []string
 	// Self is the index of this rank.
@@ -31,10 +31,10 @@ type claim struct {
 	taken    []*card
 }
 
-// Assign returns the ports that one rank uses, out of those of a Survey. All ranks
+// Assign returns the ports that one rank uses, out of those of a ScanResult. All ranks
 // of the tenancy work out the same deal. If rails is positive, the rank's share is
 // cut to its fastest ports, or filled up with the next nearest.
-func (s Sysfs) Assign(ports []Port, settings Settings, tenancy Tenancy, rails int) ([]Port, error) {
+func (s Sysfs) Assign(ports []Port, settings Settings, tenancy LocalRanks, rails int) ([]Port, error) {
 	var here place
 	share, err := slices.Clone(ports), error(nil)
 	if gpu := tenancy.GPUs[tenancy.Self]; gpu != "" {
@@ -65,7 +65,7 @@ func (s Sysfs) Assign(ports []Port, settings Settings, tenancy Tenancy, rails in
 
 // deal gives each GPU one of its nearest cards, the least used, and then hands out
 // the cards that are left. A GPU never takes a farther card to avoid sharing.
-func (s Sysfs) deal(ports []Port, tenancy Tenancy) []Port {
+func (s Sysfs) deal(ports []Port, tenancy LocalRanks) []Port {
 	cards := groupCards(ports)
 	var claims []*claim
 	for _, gpu := range slices.Compact(slices.Sorted(slices.Values(tenancy.GPUs))) {

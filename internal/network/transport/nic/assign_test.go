@@ -24,7 +24,7 @@ func deals(tree *nictest.Tree, env string, rails int, gpus ...string) (string, e
 	settings, _ := ReadSettings(nictest.Env(env))
 	var shares []string
 	for self := range gpus {
-		ports, err := Sysfs(tree.Root).Assign(s.Ports, settings, Tenancy{gpus, self}, rails)
+		ports, err := Sysfs(tree.Root).Assign(s.Ports, settings, LocalRanks{gpus, self}, rails)
 		if err != nil {
 			return "", err
 		}

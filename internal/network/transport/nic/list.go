@@ -13,7 +13,7 @@ type Status struct {
 	BusID string
 }
 
-// List describes every port of the host, those that Survey leaves out included.
+// List describes every port of the host, those that Scan leaves out included.
 func (s Sysfs) List(settings Settings) ([]Status, error) {
 	ports, err := s.scan()
 	list := make([]Status, len(ports))

@@ -120,8 +120,8 @@ func (s Sysfs) describe(device string, number int) Port {
 	return p
 }
 
-// Survey is what a rank can use.
-type Survey struct {
+// ScanResult is what a rank can use.
+type ScanResult struct {
 	// Ports are active, allowed and of one kind. There are none if the host has
 	// no RDMA NIC or the settings exclude them all, and Why then says which.
 	Ports []Port
@@ -130,18 +130,18 @@ type Survey struct {
 	Warnings []string
 }
 
-// Survey finds the ports that the settings allow. It is an error if there are
+// Scan finds the ports that the settings allow. It is an error if there are
 // such ports and none works, or if a setting cannot be honoured.
-func (s Sysfs) Survey(settings Settings) (Survey, error) {
+func (s Sysfs) Scan(settings Settings) (ScanResult, error) {
 	all, err := s.scan()
 	if err != nil {
-		return Survey{}, err
+		return ScanResult{}, err
 	}
-	survey := Survey{Why: "the host has no RDMA NIC"}
+	survey := ScanResult{Why: "the host has no RDMA NIC"}
 	if settings.Disabled != "" {
 		// The variable turns off InfiniBand and RoCE, and is often set beside EFA.
 		if all = slices.DeleteFunc(all, func(p Port) bool { return p.Kind != EFA }); len(all) == 0 {
-			return Survey{Why: settings.Disabled + " is set"}, nil
+			return ScanResult{Why: settings.Disabled + " is set"}, nil
 		}
 	}
 	f := settings.filter

@@ -8,12 +8,12 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/nic/nictest"
 )
 
-func survey(tree *nictest.Tree, env string) (Survey, error) {
+func survey(tree *nictest.Tree, env string) (ScanResult, error) {
 	settings, err := ReadSettings(nictest.Env(env))
 	if err != nil {
-		return Survey{}, err
+		return ScanResult{}, err
 	}
-	return Sysfs(tree.Root).Survey(settings)
+	return Sysfs(tree.Root).Scan(settings)
 }
 
 // expect compares an outcome with want, which starts with "error: " for an error

@@ -103,7 +103,7 @@ func (d *door) accept(ctx context.Context) {
 }
 
 func (d *door) admit(ctx context.Context, conn *net.TCPConn) error {
-	ctx, cancel := clock.WithTimeout(ctx, link.Patience(d.layout.Job))
+	ctx, cancel := clock.WithTimeout(ctx, link.ConnectTimeout(d.layout.Job))
 	defer cancel()
 	defer interrupt(ctx, conn)()
 	if err := auth.Accept(conn, d.layout.Job.Secret, d.card.purpose()); err != nil {
@@ -140,7 +140,7 @@ func (d *door) keep(l *link.Link, direction int, conn *net.TCPConn) bool {
 	return true
 }
 
-func (d *device) Card() ([]byte, error) { return json.Marshal(d.door.card) }
+func (d *device) PeerInfo() ([]byte, error) { return json.Marshal(d.door.card) }
 
 func (d *device) Join(ctx context.Context, cards [][]byte) error {
 	ctx, cancel := context.WithCancel(ctx)

@@ -92,7 +92,10 @@ func TestStrayConnectionsAreDropped(t *testing.T) {
 			func(net.Conn) {},
 			func(c net.Conn) { _, _ = io.WriteString(c, strings.Repeat("GET / HTTP/1.1\r\n", 20)) },
 			func(c net.Conn) { _, _ = c.Write(encodeFrame(0, 0, 1, "wagon")) },
-			func(c net.Conn) { _ = auth.Dial(c, auth.NewSecret(), purpose); _, _ = c.Write(make([]byte, 8)) },
+			func(c net.Conn) {
+				_ = auth.Dial(c, auth.ParseSecret("another job"), purpose)
+				_, _ = c.Write(make([]byte, 8))
+			},
 			func(c net.Conn) {
 				_ = auth.Dial(c, jobs[0].Secret, "data of another group")
 				_, _ = c.Write(make([]byte, 8))
@@ -175,7 +178,7 @@ func TestAClosedPeerIsReportedAfterItsWrites(t *testing.T) {
 
 func TestSetUpFailures(t *testing.T) {
 	for want, poison := range map[string]func(*transport.Job, *transport.Region){
-		"rank 0: rail 0 to rank 1 (127.0.0.1 to 127.0.0.1): handshake": func(j *transport.Job, _ *transport.Region) { j.Secret = auth.NewSecret() },
+		"rank 0: rail 0 to rank 1 (127.0.0.1 to 127.0.0.1): handshake": func(j *transport.Job, _ *transport.Region) { j.Secret = auth.ParseSecret("another job") },
 		"rank 1: TCP needs the address of one interface":               func(j *transport.Job, _ *transport.Region) { j.Listen = netip.IPv4Unspecified() },
 		"rank 1: region 0: TCP cannot reach GPU memory":                func(_ *transport.Job, r *transport.Region) { r.GPU = true },
 	} {

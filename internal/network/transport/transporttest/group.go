@@ -16,7 +16,7 @@ import (
 // They see no environment variable.
 func Jobs(n int) []transport.Job {
 	shared := &meeting{size: n}
-	secret := auth.NewSecret()
+	secret := auth.ParseSecret("the job under test")
 	jobs := make([]transport.Job, n)
 	for rank := range jobs {
 		jobs[rank] = transport.Job{

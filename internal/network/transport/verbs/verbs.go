@@ -105,7 +105,7 @@ type portCard struct {
 
 type pairCard struct{ Number, PSN uint32 }
 
-func (d *device) Card() ([]byte, error) {
+func (d *device) PeerInfo() ([]byte, error) {
 	c := card{Pairs: make([][]pairCard, len(d.layout.Peers))}
 	for _, r := range d.layout.Regions {
 		c.RegionAddrs = append(c.RegionAddrs, uint64(r.Addr))

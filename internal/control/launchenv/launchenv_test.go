@@ -1,19 +1,10 @@
-package cluster
+package launchenv
 
 import (
+	"maps"
 	"strings"
 	"testing"
 )
-
-// environment returns a getenv for assignments that are separated by spaces.
-func environment(assignments string) func(string) string {
-	values := map[string]string{}
-	for _, a := range strings.Fields(assignments) {
-		name, value, _ := strings.Cut(a, "=")
-		values[name] = value
-	}
-	return func(name string) string { return values[name] }
-}
 
 const (
 	torchrunEnv = "RANK=9 WORLD_SIZE=16 LOCAL_RANK=1 LOCAL_WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500 "
@@ -22,7 +13,7 @@ const (
 		"SLURM_STEP_NODELIST=gpu[007-008] SLURM_JOB_NODELIST=gpu[001-008] SLURM_JOB_ID=42 SLURM_STEP_ID=0 "
 )
 
-func TestFromLauncher(t *testing.T) {
+func TestRead(t *testing.T) {
 	// An address that ends in a colon stands for any port derived from the job.
 	for env, want := range map[string]Launch{
 		torchrunEnv:                            {9, 16, 1, "head:29517", "torchrun"},
@@ -40,7 +31,7 @@ func TestFromLauncher(t *testing.T) {
 		openMPIEnv + "OMPI_COMM_WORLD_LOCAL_SIZE=4":                 {3, 4, 1, "127.0.0.1:", "mpirun"},
 		"PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2": {1, 2, 1, "127.0.0.1:", "mpirun"},
 	} {
-		got, ok, err := FromLauncher(environment(env))
+		got, ok, err := Read(environment(env))
 		if strings.HasSuffix(want.Addr, ":") && strings.HasPrefix(got.Addr, want.Addr+"2") {
 			got.Addr = want.Addr
 		}
@@ -52,7 +43,7 @@ func TestFromLauncher(t *testing.T) {
 
 func TestNoLauncher(t *testing.T) {
 	for _, env := range []string{"", "RANK=0", "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=42"} {
-		if _, ok, err := FromLauncher(environment(env)); ok || err != nil {
+		if _, ok, err := Read(environment(env)); ok || err != nil {
 			t.Errorf("%q: got %v, %v", env, ok, err)
 		}
 	}
@@ -67,15 +58,19 @@ func TestBadLaunch(t *testing.T) {
 		openMPIEnv:                           "set SHUNTER_ADDR",
 		srunEnv + "SLURM_STEP_NODELIST=a[1-": "a[1-",
 	} {
-		_, _, err := FromLauncher(environment(env))
-		wantError(t, err, words)
+		_, _, err := Read(environment(env))
+		if err == nil || !strings.Contains(err.Error(), words) {
+			t.Errorf("got error %v, want one with %q", err, words)
+		}
 	}
 }
 
 func TestPortFollowsTheJobAlone(t *testing.T) {
 	addr := func(more string) string {
-		l, _, err := FromLauncher(environment(srunEnv + more))
-		must(t, err)
+		l, _, err := Read(environment(srunEnv + more))
+		if err != nil {
+			t.Fatal(err)
+		}
 		return l.Addr
 	}
 	if a := addr(""); a != addr("SLURM_PROCID=0") || a == addr("SLURM_JOB_ID=43") || a == addr("SLURM_STEP_ID=1") {
@@ -105,4 +100,46 @@ func FuzzFirstHost(f *testing.F) {
 			t.Errorf("got host %q", host)
 		}
 	})
+}
+
+func TestWhichVariablesTellJobsApart(t *testing.T) {
+	for _, c := range []struct {
+		shared, differs string
+		apart           bool
+	}{
+		{"WORLD_SIZE=4", "TORCHELASTIC_RUN_ID", true},
+		{"WORLD_SIZE=4", "MASTER_PORT", true},
+		{"WORLD_SIZE=8", "MASTER_PORT", true},
+		{"WORLD_SIZE=4 LOCAL_WORLD_SIZE=4", "SLURM_STEP_ID", true},
+		{"OMPI_COMM_WORLD_SIZE=4", "PMIX_NAMESPACE", true},
+		{"OMPI_COMM_WORLD_SIZE=4", "OMPI_MCA_ess_base_jobid", true},
+		{"PMI_SIZE=4", "PMI_KVSNAME", true},
+		{"PMI_SIZE=4", "PMI_JOBID", true},
+		{"SLURM_STEP_NUM_TASKS=4", "SLURM_STEP_ID", true},
+		{"", "SLURM_JOB_ID", true},
+		{"", "PBS_JOBID", true},
+		{"", "LSB_JOBID", true},
+		// These ranks were started one by one, or by several launchers.
+		{"WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=1", "SLURM_STEP_ID", false},
+		{"WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", "SLURM_STEP_ID", false},
+		{"WORLD_SIZE=2", "TORCHELASTIC_RUN_ID", false},
+		{"OMPI_COMM_WORLD_SIZE=2", "PMIX_NAMESPACE", false},
+		{"WORLD_SIZE=4", "MASTER_ADDR", false},
+		{"WORLD_SIZE=4", "TORCHELASTIC_RESTART_COUNT", false},
+	} {
+		job := func(value string) map[string]string { return Job(environment(c.shared+" "+c.differs+"="+value), 4) }
+		if apart := !maps.Equal(job("1"), job("2")); apart != c.apart {
+			t.Errorf("with %q, does %s tell jobs apart? %v", c.shared, c.differs, apart)
+		}
+	}
+}
+
+// environment returns a getenv for assignments that are separated by spaces.
+func environment(assignments string) func(string) string {
+	values := map[string]string{}
+	for _, a := range strings.Fields(assignments) {
+		name, value, _ := strings.Cut(a, "=")
+		values[name] = value
+	}
+	return func(name string) string { return values[name] }
 }

@@ -1,4 +1,7 @@
-package cluster
+// Package launchenv reads the environment variables that torchrun, mpirun and srun set:
+// a process's rank, the group's size, the rendezvous address and the job's identity. It
+// starts no process and opens no socket.
+package launchenv
 
 import (
 	"cmp"
@@ -9,6 +12,9 @@ import (
 	"strconv"
 	"strings"
 )
+
+// MaxSize is the most ranks that the control plane takes.
+const MaxSize = 1 << 16
 
 // Launch is what a launcher tells one of its processes.
 type Launch struct {
@@ -49,12 +55,12 @@ var launchers = []launcher{
 	{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", slurmJob},
 }
 
-// jobOf returns the variables that all ranks of a job of that size have in common, and
+// Job returns the variables that all ranks of a job of that size have in common, and
 // that tell it from other jobs.
 //
 // A launcher counts only if it has started enough processes for the whole group. One
 // that started fewer, as when each rank is a step of its own, says nothing of the others.
-func jobOf(getenv func(string) string, size int) map[string]string {
+func Job(getenv func(string) string, size int) map[string]string {
 	job := map[string]string{}
 	read := func(counts bool, names ...string) {
 		for _, name := range names {
@@ -79,14 +85,14 @@ func jobOf(getenv func(string) string, size int) map[string]string {
 	return job
 }
 
-// FromLauncher reads the variables of torchrun, mpirun (Open MPI or MPICH) or
+// Read reads the variables of torchrun, mpirun (Open MPI or MPICH) or
 // srun. ok is false if none of them started this process.
 //
 // The rendezvous is SHUNTER_ADDR if that is set. Otherwise its host is loopback if
 // the launcher says that all ranks are on this host, else MASTER_ADDR, else under
 // srun the step's first node. Its port is MASTER_PORT + 17 (or − 17 at the top of
 // the range), or else one from 20000 to 28999 that follows from the job's id.
-func FromLauncher(getenv func(string) string) (launch Launch, ok bool, err error) {
+func Read(getenv func(string) string) (launch Launch, ok bool, err error) {
 	for _, l := range launchers {
 		if getenv(l.rank) == "" || getenv(l.size) == "" {
 			continue
@@ -105,19 +111,19 @@ func FromLauncher(getenv func(string) string) (launch Launch, ok bool, err error
 
 func (l launcher) read(getenv func(string) string) (launch Launch, err error) {
 	launch.Name = l.name
-	if launch.Size, err = integer(getenv, l.size, 1, maxSize); err != nil {
+	if launch.Size, err = integer(getenv, l.size, 1, MaxSize); err != nil {
 		return launch, err
 	}
 	if launch.Rank, err = integer(getenv, l.rank, 0, launch.Size-1); err != nil {
 		return launch, err
 	}
 	if getenv(l.localRank) != "" {
-		if launch.LocalRank, err = integer(getenv, l.localRank, 0, maxSize-1); err != nil {
+		if launch.LocalRank, err = integer(getenv, l.localRank, 0, MaxSize-1); err != nil {
 			return launch, err
 		}
 	}
 	if launch.Addr = getenv("SHUNTER_ADDR"); launch.Addr != "" {
-		_, _, err = splitAddr(launch.Addr)
+		_, _, err = SplitAddr(launch.Addr)
 		return launch, err
 	}
 	if launch.Size == 1 {
@@ -136,7 +142,7 @@ func (l launcher) host(getenv func(string) string) (string, error) {
 	srun := l.name == "srun"
 	switch master := getenv("MASTER_ADDR"); {
 	case srun && getenv("SLURM_STEP_NUM_NODES") == "1", !srun && getenv(l.localSize) == getenv(l.size):
-		return loopback.String(), nil
+		return "127.0.0.1", nil
 	case master != "":
 		return strings.Trim(master, "[]"), nil
 	case srun:
@@ -195,4 +201,13 @@ func firstHost(list string) (string, error) {
 		return "", malformed
 	}
 	return host, nil
+}
+
+// SplitAddr checks a rendezvous address and returns its parts.
+func SplitAddr(addr string) (host, port string, err error) {
+	host, port, err = net.SplitHostPort(addr)
+	if n, bad := strconv.ParseUint(port, 10, 16); err != nil || bad != nil || n == 0 || host == "" {
+		return "", "", fmt.Errorf("the rendezvous address %q is not host:port with a port from 1 to 65535: correct SHUNTER_ADDR", addr)
+	}
+	return host, port, nil
 }
