@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/placementfile"
 	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
 
@@ -39,14 +40,14 @@ func PlanPlacement(a PlacementArgs) (*Placement, error) {
 
 // ReadPlacement loads a file with one table, which Write or the command "shunter place" made.
 func ReadPlacement(path string) (*Placement, error) {
-	t, err := placement.Read(path)
+	t, err := placementfile.Read(path)
 	return (*Placement)(t), public(err)
 }
 
 // ReadPlacements loads a table for each of a model's layers, under the layer's number. The
 // file is Shunter's, SGLang's or vllm-ascend's. Only SGLang's needs the number of ranks.
 func ReadPlacements(path string, ranks int) (map[int]*Placement, error) {
-	m, err := placement.ReadModel(path, ranks)
+	m, err := placementfile.ReadModel(path, ranks)
 	if err != nil {
 		return nil, public(err)
 	}
@@ -58,7 +59,9 @@ func ReadPlacements(path string, ranks int) (map[int]*Placement, error) {
 }
 
 // Write checks the table, and saves it whole or not at all.
-func (p *Placement) Write(path string) error { return public((*placement.Table)(p).Write(path)) }
+func (p *Placement) Write(path string) error {
+	return public(placementfile.Write(path, (*placement.Table)(p)))
+}
 
 // Placer keeps a placement table at a fixed address on the rank's device, and turns
 // experts' ids into seats. With S seats per rank, seat i of rank r has the number

@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 
+	"github.com/shunter-ep/shunter/internal/placementfile"
 	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
 
@@ -27,12 +28,12 @@ func (r *balanceRequest) answer() (_ response, err error) {
 	}
 	var m *placement.Model
 	if r.From != nil {
-		m, err = placement.ReadModel(string(*r.From), r.Ranks)
+		m, err = placementfile.ReadModel(string(*r.From), r.Ranks)
 	}
 	if err == nil && r.Plan != nil {
 		r.Plan.Previous = m
 		if m, err = placement.PlanModel(*r.Plan); err == nil && r.To != nil {
-			err = m.Write(string(*r.To), r.Plan.Format)
+			err = placementfile.WriteModel(string(*r.To), m, r.Plan.Format)
 		}
 	}
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/placementfile"
 	"github.com/shunter-ep/shunter/internal/protocol/placement"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
@@ -29,10 +30,10 @@ func (r *tableRequest) answer() (_ response, err error) {
 			err = errors.New("placement table: " + err.Error())
 		}
 	default:
-		t, err = placement.Read(string(r.From))
+		t, err = placementfile.Read(string(r.From))
 	}
 	if err == nil && r.To != nil {
-		err = t.Write(string(*r.To))
+		err = placementfile.Write(string(*r.To), t)
 	}
 	if err != nil {
 		return response{}, err

@@ -7,7 +7,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/command/support/inputfile"
 	"github.com/shunter-ep/shunter/internal/command/support/workload"
-	"github.com/shunter-ep/shunter/internal/protocol/placement"
+	"github.com/shunter-ep/shunter/internal/placementfile"
 )
 
 // drawFromLoads takes the experts and their odds from a layer's loads: the chosen, or else
@@ -43,7 +43,7 @@ func (j *job) drawFromLoads(o *options, modelTopK int) error {
 
 // readTable takes the table of the job's layer from a file of any format.
 func (j *job) readTable(path string, ranks int) error {
-	model, err := placement.ReadModel(path, ranks)
+	model, err := placementfile.ReadModel(path, ranks)
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/shunter-ep/shunter/internal/placementfile"
 	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
 
@@ -42,7 +43,7 @@ func TestEveryFormatIsReadBackAsPlanned(t *testing.T) {
 	inFolder(t, recorded)
 	for _, format := range placement.Formats {
 		r := planned(t, "-o t.json --format "+format)
-		model, err := placement.ReadModel("t.json", 2)
+		model, err := placementfile.ReadModel("t.json", 2)
 		if err != nil || r.Experts != 4 || r.Layers != 2 || r.DefaultRankImbalance != 1.875 {
 			t.Fatalf("%s: %+v and %v", format, r, err)
 		}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/command/support/cli"
 	"github.com/shunter-ep/shunter/internal/command/support/inputfile"
+	"github.com/shunter-ep/shunter/internal/placementfile"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
@@ -127,7 +128,7 @@ func (o *options) request() (r placement.ModelRequest, err error) {
 		return r, err
 	}
 	if r.Loads = loads.Layers; o.previous != "" {
-		r.Previous, err = placement.ReadModel(o.previous, o.ranks)
+		r.Previous, err = placementfile.ReadModel(o.previous, o.ranks)
 	}
 	return r, err
 }
@@ -152,7 +153,7 @@ func (o *options) run(out io.Writer) error {
 			return fmt.Errorf("cannot write the picture: %w", err)
 		}
 	}
-	if err := model.Write(o.output, request.Format); err != nil {
+	if err := placementfile.WriteModel(o.output, model, request.Format); err != nil {
 		return err
 	}
 	if o.json {

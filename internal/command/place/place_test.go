@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
-	"github.com/shunter-ep/shunter/internal/protocol/placement"
+	"github.com/shunter-ep/shunter/internal/placementfile"
 )
 
 func inFolder(t *testing.T, files map[string]string) {
@@ -37,7 +37,7 @@ func TestFilesAddUpToOneTable(t *testing.T) {
 	if err := json.Unmarshal([]byte(out), &got); err != nil || status != 0 {
 		t.Fatal(out, err)
 	}
-	table, err := placement.Read("t.json")
+	table, err := placementfile.Read("t.json")
 	if err != nil {
 		t.Fatal(err)
 	}

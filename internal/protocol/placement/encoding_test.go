@@ -1,18 +1,10 @@
 package placement
 
 import (
-	"os"
-	"path/filepath"
 	"reflect"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
-
-	"golang.org/x/text/encoding/unicode"
 )
-
-const sample = "testdata/version1.json"
 
 var sampleTable = &Table{Experts: 6, Ranks: [][]int{{0, 1}, {2, 0}, {3, 4, 5}, {0}}, Shares: [][]int{{1, 1}, {1, 1}, {1, 1, 1}, {2}}}
 
@@ -21,32 +13,6 @@ func must[T any](value T, err error) T {
 		panic(err)
 	}
 	return value
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func TestVersion1IsReadHoweverItWasSaved(t *testing.T) {
-	text := string(must(os.ReadFile(sample)))
-	if got := string(sampleTable.Encode()); got != text {
-		t.Errorf("the table is written as %s", got)
-	}
-	for name, saved := range map[string]string{
-		"as committed": text,
-		"Notepad":      "\uFEFF" + strings.ReplaceAll(text, "\n", "\r\n"),
-		"PowerShell":   must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)),
-		"floats":       strings.ReplaceAll(text, "2", "2.0"),
-	} {
-		path := filepath.Join(t.TempDir(), "table")
-		check(t, os.WriteFile(path, []byte(saved), 0o600))
-		if got, err := Read(path); !reflect.DeepEqual(got, sampleTable) {
-			t.Errorf("%s: got %v and %v", name, got, err)
-		}
-	}
 }
 
 func TestMalformedTablesAreNamed(t *testing.T) {
@@ -90,55 +56,8 @@ func TestMalformedTablesAreNamed(t *testing.T) {
 	}
 }
 
-func TestAReaderNeverSeesPartOfATable(t *testing.T) {
-	folder := t.TempDir()
-	path, link := filepath.Join(folder, "table"), filepath.Join(folder, "link")
-	check(t, sampleTable.Write(path))
-	check(t, os.Symlink(path, link))
-	var done atomic.Bool
-	var reader sync.WaitGroup
-	reader.Go(func() {
-		for !done.Load() {
-			if _, err := Read(path); err != nil {
-				t.Error(err)
-				return
-			}
-		}
-	})
-	for experts := 1000; experts <= 1020; experts++ {
-		if err := Default(experts, 8).Write(link); err != nil {
-			t.Error(err)
-		}
-	}
-	done.Store(true)
-	reader.Wait()
-	if (&Table{Experts: 2, Ranks: [][]int{{0}}}).Write(path) == nil {
-		t.Error("a table with an orphan was written")
-	}
-	if got, files := must(Read(path)), must(os.ReadDir(folder)); got.Experts != 1020 || len(files) != 2 {
-		t.Errorf("the table has %d experts, and the folder has %v", got.Experts, files)
-	}
-}
-
-func TestVersion2HasATableForEachLayer(t *testing.T) {
-	const path = "testdata/version2.json"
-	want := &Model{Layers: []Layer{
-		{3, &Table{Experts: 3, Ranks: [][]int{{0, 1}, {2, 0}}, Shares: [][]int{{3, 1}, {1, 1}}}},
-		{4, &Table{Experts: 3, Ranks: [][]int{{2}, {0, 1}}}},
-	}}
-	if got := must(ReadModel(path, 0)); !reflect.DeepEqual(got, want) || string(want.Encode()) != string(must(os.ReadFile(path))) {
-		t.Errorf("got %v, and wrote %s", got, want.Encode())
-	}
-	if _, err := Read(path); err == nil || !strings.Contains(err.Error(), "it has 2 layers") {
-		t.Errorf("reading it as one table gave %v", err)
-	}
-	if layer, found := must(ReadModel(sample, 0)).Find(7); !found || !reflect.DeepEqual(layer.Table, sampleTable) {
-		t.Errorf("version 1 has %v for a layer", layer)
-	}
-}
-
 func TestAServersSecondCopyOnARankBecomesAShare(t *testing.T) {
-	got := must(decodeModel([]byte(`{"physical_to_logical_map": [[0, 1, 0, 2, 0, 3]]}`), 2)).Layers[0].Merged()
+	got := must(DecodeModel([]byte(`{"physical_to_logical_map": [[0, 1, 0, 2, 0, 3]]}`), 2)).Layers[0].Merged()
 	if want := (&Table{Experts: 4, Ranks: [][]int{{0, 1}, {2, 0, 3}}, Shares: [][]int{{2, 1}, {1, 1, 1}}}); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %v", got)
 	}
@@ -159,7 +78,7 @@ func TestMalformedModelsAreNamed(t *testing.T) {
 		`{"moe_layer_count": 2, "layer_list": [{"device_list": []}]}`:   `"moe_layer_count" is 2`,
 		`{"moe_layer_count": 1, "layer_list": [{"device_list": [{}]}]}`: "device_list[0]: device_expert must be a list",
 	} {
-		if _, err := decodeModel([]byte(text), 2); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := DecodeModel([]byte(text), 2); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: wanted %q, got %v", text, want, err)
 		}
 	}

@@ -6,19 +6,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
 	"math"
-	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/dustin/go-humanize/english"
-	"github.com/google/renameio/v2"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
 
 // A file of version 1 has one table, and one of version 2 has a table for each layer.
@@ -27,43 +20,9 @@ const (
 	modelVersion = 2
 )
 
-// maxFileBytes is far more than the largest tables take.
-const maxFileBytes = 128 << 20
-
-// Read loads the table of a file that has only one, and checks it.
-func Read(path string) (*Table, error) {
-	m, err := ReadModel(path, 0)
-	if err != nil {
-		return nil, err
-	}
-	if len(m.Layers) > 1 {
-		return nil, fmt.Errorf("placement table %s: it has %d layers; read it with ReadPlacements in Go, or shunter.eplb.load_placements in Python", path, len(m.Layers))
-	}
-	return m.Layers[0].Merged(), nil
-}
-
-// ReadModel loads a file of any format, and checks it. Only SGLang's needs the number of
-// ranks, which is otherwise ignored.
-func ReadModel(path string, ranks int) (*Model, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, fmt.Errorf("placement table: %w", err)
-	}
-	defer f.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), maxFileBytes+1))
-	if err != nil {
-		return nil, fmt.Errorf("placement table: %w", err)
-	}
-	m, err := decodeModel(text, ranks)
-	if err != nil {
-		return nil, fmt.Errorf("placement table %s: %w", path, err)
-	}
-	return m, nil
-}
-
 // Decode reads the text that Encode returns, and checks it.
 func Decode(text []byte) (*Table, error) {
-	m, err := decodeModel(text, 0)
+	m, err := DecodeModel(text, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -73,8 +32,10 @@ func Decode(text []byte) (*Table, error) {
 	return m.Layers[0].Table, nil
 }
 
-func decodeModel(text []byte, ranks int) (*Model, error) {
-	if len(text) > maxFileBytes || !bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) {
+// DecodeModel reads the UTF-8 text of any format, and checks it. Only SGLang's format
+// needs the number of ranks, which is otherwise ignored.
+func DecodeModel(text []byte, ranks int) (*Model, error) {
+	if !bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) {
 		return nil, errors.New("it is not a table, which is a JSON object such as `shunter place` writes")
 	}
 	fields, err := object(text)
@@ -260,47 +221,13 @@ func (m *Model) Encode() []byte {
 	return fmt.Appendf(nil, "{\n  \"version\": %d,\n  \"experts\": %d,\n%s\n}\n", modelVersion, m.Layers[0].Experts, listField("  ", "layers", layers))
 }
 
-// Write checks the table and saves it. A reader sees the old file or the new one,
-// and never a part, whenever this process ends.
-func (t *Table) Write(path string) error {
-	if err := t.Check(); err != nil {
-		return cannotWrite(path, err)
-	}
-	return cannotWrite(path, replace(path, t.Encode()))
-}
-
-// Write saves tables that PlanModel made for a format, whole or not at all.
-func (m *Model) Write(path string, format Format) error {
-	encode := m.Encode
+// EncodeAs returns the text of tables that PlanModel made for a format.
+func (m *Model) EncodeAs(format Format) []byte {
 	switch format {
 	case SGLang:
-		encode = m.encodeSGLang
+		return m.encodeSGLang()
 	case Ascend:
-		encode = m.encodeAscend
+		return m.encodeAscend()
 	}
-	return cannotWrite(path, replace(path, encode()))
-}
-
-func cannotWrite(path string, err error) error {
-	if err == nil {
-		return nil
-	}
-	// The temporary file's name would only mislead.
-	if failed, ok := errors.AsType[*fs.PathError](err); ok {
-		err = failed.Err
-	}
-	return fmt.Errorf("cannot write the placement table %s: %w", path, err)
-}
-
-func replace(path string, text []byte) error {
-	if info, err := os.Stat(path); err == nil {
-		if !info.Mode().IsRegular() {
-			return errors.New("it is not a regular file")
-		}
-		// Renaming would replace a link, and leave what it points to.
-		if path, err = filepath.EvalSymlinks(path); err != nil {
-			return err
-		}
-	}
-	return renameio.WriteFile(path, text, 0o666, renameio.WithTempDir(filepath.Dir(path)))
+	return m.Encode()
 }
