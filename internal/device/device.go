@@ -35,9 +35,12 @@ type Stream uintptr
 // Queue says where steps run.
 type Queue struct {
 	Stream Stream
-	// SMs limits the multiprocessors that move rows; 0 means all, or a share where
-	// several ranks of the process have one GPU.
+	// SMs is the caller's limit on the multiprocessors that a call uses at any one
+	// time. With 0 the device chooses them for each step.
 	SMs int
+	// Overlaps says that the caller runs other kernels beside the call. Without a
+	// limit, the call then takes only as many multiprocessors as fill the link.
+	Overlaps bool
 	// Lasting promises that the stream outlives the group, which saves an event
 	// per call for as long as no other stream is used.
 	Lasting bool
