@@ -57,7 +57,11 @@ class _Recipe:
         shape["Cap"] = cap
         sizes = group.measure({**shape, "Tokens": cap}, {"Stream": group.device.raw_stream()})
         self.away_at = round_up(sizes.home_bytes, 64)
-        self.plan: Fields = {"Shape": shape, "SendTable": {"Bytes": self.away_at}, "RecvTable": {"Bytes": sizes.away_bytes}}
+        self.plan: Fields = {
+            "Shape": shape,
+            "SendTable": {"Bytes": self.away_at},
+            "RecvTable": {"Bytes": sizes.away_bytes},
+        }
 
         # These are the arguments with which each tensor is allocated.
         self.rows_shape = (local, stride, hidden)
