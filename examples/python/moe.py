@@ -43,8 +43,8 @@ def main() -> None:
 
     results = torch.zeros_like(rows, dtype=torch.float32)
     for local in range(EXPERTS_PER_RANK):
-        row, slot = torch.where(local_ids == local)
-        results[row] += local_weights[row, slot, None] * expert(rank * EXPERTS_PER_RANK + local, rows[row])
+        row, column = torch.where(local_ids == local)
+        results[row] += local_weights[row, column, None] * expert(rank * EXPERTS_PER_RANK + local, rows[row])
     y, _, _ = buffer.combine(results.bfloat16(), handle)
 
     unsplit = sum((weights * (ids == e)).sum(dim=1, keepdim=True) * expert(e, x) for e in range(experts))

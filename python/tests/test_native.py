@@ -318,7 +318,7 @@ def test_a_closed_group_says_so(rank):
 
 
 def test_the_short_example_runs(rank):
-    with rank.settings(4), mock.patch.object(dist, "init_process_group"):
+    with rank.settings(4), variables(LOCAL_RANK="0"), mock.patch.object(dist, "init_process_group"):
         names = runpy.run_path(Path(__file__).parents[2] / "examples/python/layer.py")
     assert names["y"].shape == names["x"].shape and names["mine"].grad.any()
     dist.barrier()
