@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class ShunterError(RuntimeError):
-    """Any failure. That of a collective call also says why and where it struck.
+    """The base of Shunter's errors. The error of a collective call has fields that say why and where it failed.
 
     `cause` is "refused", "mismatch", "absent", "frozen", "dead", "closed", "link", "device", "cancelled", "masked",
     "excluded" or "partition". `ranks` are those at fault; for a link, its sender and its receiver. `round` counts the

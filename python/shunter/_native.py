@@ -25,8 +25,11 @@ _CASTS = {"fp8": int(Cast.PLAIN), "fp8_pow2": int(Cast.POWER_OF_TWO), "fp8_ue8m0
 class ExpertGroup:
     """This rank's part of an expert-parallel group. One serves all the layers of a model.
 
-    The constructor and the calls that move rows are collective: all ranks make them, in the same order. The ranks meet
-    through `group`, by default the world, which is not used afterwards.
+    `experts` is the number of experts in a layer, over all ranks. The ranks find each other through the process group
+    `group`, which is the world by default, and is not used afterwards.
+
+    The constructor and the calls that move rows are collective: all ranks make them, in the same order. In a `with`
+    statement, the group closes at the end.
     """
 
     def __init__(self, experts: int, group: dist.ProcessGroup | None = None) -> None:
@@ -40,20 +43,22 @@ class ExpertGroup:
 
     @property
     def rank(self) -> int:
+        """This rank's number in the group, from 0."""
         return self._group.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks, including any that are lost."""
         return self._group.size
 
     @property
     def device(self) -> torch.device:
-        """Is where all tensors must be: the GPU that was current when the group was made, or else the CPU."""
+        """The device of all tensors: the GPU that was current when the group was made, or else the CPU."""
         return self._group.where
 
     @property
     def local_experts(self) -> range:
-        """Has the ids of this rank's experts, unless a dispatch is given a seating."""
+        """The ids of this rank's experts, unless a dispatch is given a seating."""
         return range(self.rank * self._experts // self.size, (self.rank + 1) * self._experts // self.size)
 
     def dispatch(
@@ -115,7 +120,7 @@ class ExpertGroup:
         cast: str | None = None,
         layer: int | None = None,
     ) -> Pending[Routed]:
-        """Is `dispatch`, but the work before the wait overlaps with it, as their backward passes do.
+        """Starts a `dispatch`, so that other work can run until you wait for it. The backward pass overlaps too.
 
         The arguments must stay unchanged until the wait.
         """
@@ -130,7 +135,7 @@ class ExpertGroup:
         return Pending(lambda: routed_from(wait(), terms, number))
 
     def start_combine(self, rows: Tensor, routed: Routed, *, weighted: bool = True) -> Pending[Tensor]:
-        """Is to `combine` what `start_dispatch` is to `dispatch`."""
+        """Starts a `combine`, so that other work can run until you wait for it. Leave `rows` unchanged until then."""
         if torch.compiler.is_compiling():
             y = self.combine(rows, routed, weighted=weighted)
             return Pending(lambda: y)
@@ -139,9 +144,10 @@ class ExpertGroup:
         return Pending(_overlap.start_combine(self._calls, self._name, style, rows, plan, bool(weighted)))
 
     def shared_buffer(self, rows: int, width: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        """Is collective, and returns [rows, width] for the experts' outputs. It lasts as long as the group.
+        """Returns a tensor [rows, width] for the experts' outputs, which the other ranks of the node can read.
 
-        After a dispatch with `shared`, a combine of its leading rows reads them where they lie.
+        After a dispatch with `shared=True`, pass its first rows to the combine, which then does not copy them. This
+        call is collective, and the tensor lasts as long as the group.
         """
         try:
             if not isinstance(dtype, torch.dtype):
@@ -152,9 +158,10 @@ class ExpertGroup:
         return self._calls.shared.make(size).view(dtype).view(rows, width)
 
     def seat(self, placement: Placement, seats: int | None = None) -> Seating:
-        """Is collective, and puts a placement table on the device, for the dispatches of one layer or of several.
+        """Puts a placement table in force, for the dispatches of one layer or of several. It is collective.
 
-        `seats` is the number of experts for which each rank has room, by default the most that the table gives one.
+        `seats` is the number of experts for which each rank has room. The default is the most that the table gives
+        any rank. No weights move, so each rank loads the seating's `local_experts` itself.
         """
         return Seating(self._calls, self._name, self._experts, placement, seats)
 
@@ -192,7 +199,7 @@ class ExpertGroup:
         return self._group.invitation()
 
     def close(self) -> None:
-        """Releases the group, as collecting it or exiting does. It is not collective."""
+        """Releases the group, as garbage collection or the end of the process does. It is not collective."""
         if self._calls.shared.in_use():
             raise ShunterError("a tensor still lies in a shared buffer, which closing would free; delete it first")
         self._group.close()

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Pending(Generic[T]):
-    """A call that has been started."""
+    """A call that `start_dispatch` or `start_combine` has started."""
 
     def __init__(self, finish: Callable[[], T]) -> None:
         self._finish: Callable[[], T] | None = finish

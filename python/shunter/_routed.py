@@ -15,10 +15,10 @@ SCALE_BLOCK = 128
 
 @dataclass(frozen=True, eq=False)
 class Routed:
-    """What a dispatch brought to this rank. It serves any number of combines.
+    """The rows that a dispatch has brought to this rank. Any number of combines can use it.
 
     `rows` is [rows, hidden], ordered by local expert, source rank and token. `ends` is int32 [local experts], and has
-    the row after each expert's last, as `offs` of `torch.nn.functional.grouped_mm` wants it.
+    the index after each expert's last row. Pass it to `torch.nn.functional.grouped_mm` as `offs`.
 
     Rows of FP8 come with `scales`, and have no gradient themselves. After a cast, `placeholder` stands for them in
     autograd: it is BF16 [rows, hidden], holds zeros and takes no memory, and its gradient goes back to `x`.
@@ -33,12 +33,12 @@ class Routed:
 
     @property
     def weights(self) -> Tensor:
-        """Is float32 [rows], the weight of each row's choice. It is differentiable, and 0 for padding."""
+        """The weight of each row's choice, as float32 [rows]. It is differentiable, and 0 for padding."""
         return self._plan[1]
 
     @property
     def experts(self) -> Tensor:
-        """Is int32 [rows], each row's index into `ends`. From `ends[-1]` on it is the length of `ends`."""
+        """Each row's local expert, as int32 [rows]. Unused rows, from `ends[-1]` on, have `len(ends)`."""
         rows = torch.arange(self.rows.shape[0], dtype=torch.int32, device=self.rows.device)
         return torch.searchsorted(self.ends, rows, right=True, out_int32=True)
 

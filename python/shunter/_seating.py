@@ -14,11 +14,13 @@ from shunter._placement import Placement, Placer
 
 
 class Seating:
-    """Gives every rank the same number of seats, each with a copy of an expert or nothing. ExpertGroup.seat makes one.
+    """A placement table that is in force, as `ExpertGroup.seat` returns it.
 
-    A rank keeps its experts in tensors whose first dimension is its seats. The methods are collective. If one raises
-    BrokenError, the recovery leaves all survivors with the old tensors and table or all with the new, and it is safe to
-    repeat the call after that.
+    Every rank has the same number of seats. A seat is room for one expert's weights, and holds a copy of an expert or
+    is empty. A rank keeps its experts in tensors whose first dimension runs over its seats.
+
+    The methods are collective. If one raises `BrokenError`, the recovery leaves all survivors with the old tensors and
+    table, or all with the new ones. It is then safe to repeat the call.
     """
 
     def __init__(self, calls: Calls, name: str, experts: int, placement: Placement, seats: int | None) -> None:
@@ -39,21 +41,22 @@ class Seating:
 
     @property
     def placement(self) -> Placement:
+        """The table that is in force."""
         return self._placer.placement
 
     @property
     def seats(self) -> int:
-        """Is the number of seats on each rank."""
+        """The number of seats on each rank."""
         return self._placer.seats_per_rank
 
     @property
     def local_experts(self) -> tuple[int, ...]:
-        """Has the ids of the experts in this rank's first seats. Any further seats are empty."""
+        """The ids of the experts in this rank's first seats. Any further seats are empty."""
         return self.placement.ranks[self._group.rank]
 
     @property
     def steps(self) -> int:
-        """Counts the sums of gradients that have taken effect. After a recovery it is the same on all ranks."""
+        """The number of `sum_gradients` calls that have taken effect. After a recovery all ranks have the same."""
         return self._placer.steps
 
     def plan(self, counts: Tensor, replicas: int | None = None) -> Placement:

@@ -1,4 +1,4 @@
-"""Expert placement for all of a model's layers, planned from their loads. See docs/placement.md.
+"""Expert placement for all of a model's layers, planned from their loads.
 
 Nothing here needs a group, a GPU or torch.distributed.
 """
@@ -25,13 +25,14 @@ def rebalance_experts(
     num_gpus: int,
     previous: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Takes the place of the function of this name in DeepSeek's EPLB, and never leaves a busier GPU than it does.
+    """Replaces the function of this name in DeepSeek's EPLB. Its busiest GPU never has more load than EPLB's.
 
-    `weight` has the loads as [layers, experts], and `num_replicas` counts all copies of a layer's experts. If the nodes
-    divide the groups, each group stays on one node. Given the `previous` first result, few experts move.
+    `weight` has the loads as [layers, experts], and `num_replicas` counts all copies of a layer's experts. If
+    `num_groups` is a multiple of `num_nodes`, each group of experts stays on one node. If `previous` is the first
+    tensor that an earlier call returned, few experts move.
 
-    It returns int64 tensors on the CPU: the expert in each slot as [layers, num_replicas], each expert's slots padded
-    with -1 as [layers, experts, most copies], and their number as [layers, experts].
+    It returns three int64 tensors on the CPU: the expert in each seat as [layers, num_replicas], each expert's seats
+    padded with -1 as [layers, experts, most copies], and the number of each expert's copies as [layers, experts].
     """
     request = {
         "Loads": _loads("weight", weight),
