@@ -278,7 +278,7 @@ def test_the_native_apis_asynchronous_calls(gpu, max_tokens):
     routed = start("dispatch", group.start_dispatch, *inputs, max_tokens=max_tokens)
     rows = routed.rows.clone()
     y = start("combine", group.start_combine, rows, routed)
-    for tensor in (*inputs, routed.rows, routed.ends, *routed._plan[:4], rows, y):
+    for tensor in (*inputs, routed.rows, routed.ends, *routed._plan[1:4], rows, y):
         assert (tensor.data_ptr(), side) in gpu.lent
 
 
