@@ -33,7 +33,7 @@ build() {
 
 # part NAME SECONDS COMMAND... runs a command for at most that long, or for what is left.
 part() {
-	local name=$1 limit=$2 start=$SECONDS status=0 verdict=ok log=$logs/$1.log
+	local name=$1 limit=$2 start=$SECONDS status=0 result=ok log=$logs/$1.log
 	shift 2
 	[[ " $wanted " = *" $suite "* || " $wanted " = *" $name "* ]] || return 0
 	ran+=("$suite" "$name")
@@ -46,11 +46,11 @@ part() {
 	# At SIGQUIT a Go program prints where it was.
 	timeout --signal=QUIT --kill-after=5 $limit "$@" >"$log" 2>&1 || status=$?
 	case $status in
-	0) if grep -q 'no tests to run' "$log"; then status=1 verdict="FAILED: no test has that name"; fi ;;
-	124 | 137) verdict="FAILED: killed, with a limit of $limit s" ;;
-	*) verdict="FAILED: exit status $status" ;;
+	0) if grep -q 'no tests to run' "$log"; then status=1 result="FAILED: no test has that name"; fi ;;
+	124 | 137) result="FAILED: killed, with a limit of $limit s" ;;
+	*) result="FAILED: exit status $status" ;;
 	esac
-	printf '%-10s %3d s  %s\n' "$name" $((SECONDS - start)) "$verdict"
+	printf '%-10s %3d s  %s\n' "$name" $((SECONDS - start)) "$result"
 	grep -e '--- SKIP' "$log" || true
 	if [ $status != 0 ]; then
 		failed=1

@@ -182,7 +182,7 @@ func TestBadFlagsAreRefused(t *testing.T) {
 		"--device tpu":                            "one of auto, cpu, cuda",
 		"--mode decode --layout rank":             "always by expert",
 		"--late-weights --layout rank":            "needs --layout expert",
-		"--routing " + path + " --experts 7":      "token 1, slot 0 has the id 7",
+		"--routing " + path + " --experts 7":      "token 1, choice 0 has the id 7",
 		"--routing " + path + " --topk 3":         "2 ids per token",
 		"--routing " + path + " --tokens 3":       "leave out --tokens",
 		"--routing " + path + ".gone --processes": "routing.csv.gone",

@@ -29,7 +29,7 @@ type run struct {
 }
 
 // commands returns the runs for this job.
-func (e *exam) commands() (commands [][]string) {
+func (e *checker) commands() (commands [][]string) {
 	faults, ranks := "late", ""
 	if slices.Max(e.expectedTopology().Node) > 0 {
 		faults = "delay,reorder,late"
@@ -53,7 +53,7 @@ func (e *exam) commands() (commands [][]string) {
 
 // collect is collective. Each rank starts each run as a process of its own, which
 // inherits the launcher's variables, so a crash there costs that run only.
-func (e *exam) collect(ctx context.Context) error {
+func (e *checker) collect(ctx context.Context) error {
 	// A job that runs out of time still leaves what it has found. If the file
 	// cannot be written, the last attempt says so.
 	_ = e.save()
@@ -88,7 +88,7 @@ func (e *exam) collect(ctx context.Context) error {
 	return e.exchange(ctx)
 }
 
-func (e *exam) judgeRun(r run, kind string) {
+func (e *checker) judgeRun(r run, kind string) {
 	e.runs = append(e.runs, r)
 	first, _, _ := strings.Cut(r.Error, "\n")
 	switch text := r.Command + " failed: " + first; {
@@ -102,7 +102,7 @@ func (e *exam) judgeRun(r run, kind string) {
 }
 
 // execute runs this program, and returns its output and how it failed, if it did.
-func (e *exam) execute(ctx context.Context, args []string) (stdout []byte, failed string) {
+func (e *checker) execute(ctx context.Context, args []string) (stdout []byte, failed string) {
 	const mostBytes = 4 << 10
 	program, err := os.Executable()
 	if err != nil {
@@ -128,7 +128,7 @@ func (e *exam) execute(ctx context.Context, args []string) (stdout []byte, faile
 }
 
 // tryFile has rank 0 see that it can write the file, without losing what is in it.
-func (e *exam) tryFile() error {
+func (e *checker) tryFile() error {
 	if e.file == "" || e.launcher.Rank != 0 {
 		return nil
 	}
@@ -140,7 +140,7 @@ func (e *exam) tryFile() error {
 }
 
 // save has rank 0 write the report to the file of --collect.
-func (e *exam) save() error {
+func (e *checker) save() error {
 	if e.file == "" || e.launcher.Rank != 0 {
 		return nil
 	}

@@ -26,8 +26,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/nic"
 )
 
-// exam is one rank's part in a run of the command.
-type exam struct {
+// checker holds one rank's state during a run of the command.
+type checker struct {
 	json bool
 	// file is where --collect writes.
 	file           string
@@ -35,8 +35,8 @@ type exam struct {
 
 	env   map[string]string
 	sysfs nic.Sysfs
-	// patience is how long a link may be silent before it counts as dead.
-	patience time.Duration
+	// linkTimeout is how long a link may be silent before it counts as dead.
+	linkTimeout time.Duration
 	// peerBytes is the size of a timed copy between two GPUs.
 	peerBytes int64
 	// wrap lets a test put faults on the links, and shrink make the runs small.
@@ -47,18 +47,18 @@ type exam struct {
 	launcher launchenv.Launch
 	member   *cluster.Member
 	gpus     []gpu
-	// own is what this rank has to tell, and cards what all have told so far.
-	own   card
-	cards []card
+	// own is this rank's information, and infos has that of all ranks as of the latest exchange.
+	own   rankInfo
+	infos []rankInfo
 	// links and runs are complete on rank 0.
 	links []link
 	runs  []run
 }
 
-func newExam(environ []string, stdout, stderr io.Writer) *exam {
-	e := &exam{
+func newChecker(environ []string, stdout, stderr io.Writer) *checker {
+	e := &checker{
 		stdout: stdout, stderr: stderr, env: map[string]string{}, sysfs: nic.Host,
-		patience: 10 * time.Second, peerBytes: 64 << 20, own: card{Alike: map[string]string{}},
+		linkTimeout: 10 * time.Second, peerBytes: 64 << 20, own: rankInfo{Alike: map[string]string{}},
 	}
 	for _, assignment := range environ {
 		name, value, _ := strings.Cut(assignment, "=")
@@ -67,13 +67,13 @@ func newExam(environ []string, stdout, stderr io.Writer) *exam {
 	return e
 }
 
-func (e *exam) getenv(name string) string { return e.env[name] }
+func (e *checker) getenv(name string) string { return e.env[name] }
 
 // Command returns the doctor command.
-func Command() *cobra.Command { return command(func(*exam) {}) }
+func Command() *cobra.Command { return command(func(*checker) {}) }
 
-// command lets a test adjust the exam.
-func command(adjust func(*exam)) *cobra.Command {
+// command lets a test adjust the checker.
+func command(adjust func(*checker)) *cobra.Command {
 	var asJSON bool
 	var file string
 	cmd := &cobra.Command{
@@ -89,7 +89,7 @@ also sets up a group and measures every link, and rank 0 prints.`,
   srun --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 shunter doctor --collect result.json`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			e := newExam(os.Environ(), cmd.OutOrStdout(), cmd.ErrOrStderr())
+			e := newChecker(os.Environ(), cmd.OutOrStdout(), cmd.ErrOrStderr())
 			e.json, e.file = asJSON, file
 			adjust(e)
 			return e.run(cmd.Context())
@@ -100,7 +100,7 @@ also sets up a group and measures every link, and rank 0 prints.`,
 	return cmd
 }
 
-func (e *exam) run(ctx context.Context) error {
+func (e *checker) run(ctx context.Context) error {
 	e.own.Collects = e.file != ""
 	e.checkSystem()
 	e.checkVariables()
@@ -111,7 +111,7 @@ func (e *exam) run(ctx context.Context) error {
 	}
 	e.checkGPUs()
 	e.checkLimits(e.checkNICs())
-	err := e.examineJob(ctx)
+	err := e.checkJob(ctx)
 	if e.member != nil {
 		defer e.member.Close()
 	}
@@ -144,7 +144,7 @@ func (e *exam) run(ctx context.Context) error {
 	return printErr
 }
 
-func (e *exam) print(r *report) error {
+func (e *checker) print(r *report) error {
 	if e.json {
 		return json.NewEncoder(e.stdout).Encode(r)
 	}
@@ -157,7 +157,7 @@ func (e *exam) print(r *report) error {
 }
 
 // progress tells the user of a step that can take long.
-func (e *exam) progress(format string, args ...any) {
+func (e *checker) progress(format string, args ...any) {
 	if e.launcher.Rank == 0 && (e.launcher.Size > 1 || e.file != "") {
 		fmt.Fprintf(e.stderr, "shunter doctor: "+format+"\n", args...)
 	}

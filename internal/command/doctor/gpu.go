@@ -14,11 +14,11 @@ import (
 // gpu is one that this process sees.
 type gpu struct {
 	driver.Properties
-	// strangers are the GPUs whose memory it cannot use.
-	strangers []int
+	// noAccess are the GPUs whose memory it cannot use.
+	noAccess []int
 }
 
-func (e *exam) checkGPUs() {
+func (e *checker) checkGPUs() {
 	if e.settings.Device == device.CPU {
 		e.note("gpu", "the variables choose the CPU, so no GPU was checked")
 		return
@@ -63,7 +63,7 @@ func listGPUs() ([]gpu, error) {
 			if can, err := d.CanAccessPeer(peer); err != nil {
 				return nil, err
 			} else if !can {
-				gpus[i].strangers = append(gpus[i].strangers, j)
+				gpus[i].noAccess = append(gpus[i].noAccess, j)
 			}
 		}
 	}
@@ -72,7 +72,7 @@ func listGPUs() ([]gpu, error) {
 
 const peerFix = "Look at nvidia-smi topo -p2p r. Show each process all the host's GPUs, turn MIG off, and on PCIe turn off ACS and the IOMMU."
 
-func (e *exam) judgeGPUs() {
+func (e *checker) judgeGPUs() {
 	var models []string
 	numbers, reachable := map[string][]int{}, true
 	for i, g := range e.gpus {
@@ -85,9 +85,9 @@ func (e *exam) judgeGPUs() {
 			e.warn("gpu", fmt.Sprintf("GPU %d, %s, is below compute capability 8.0 or cannot share its memory", i, g.Name),
 				"Leave it out of CUDA_VISIBLE_DEVICES, or set SHUNTER_DEVICE=cpu.")
 		}
-		if len(g.strangers) > 0 {
+		if len(g.noAccess) > 0 {
 			reachable = false
-			e.warn("peers", fmt.Sprintf("GPU %d has no peer access to GPU %s, so rows between them take the network", i, spans(g.strangers)), peerFix)
+			e.warn("peers", fmt.Sprintf("GPU %d has no peer access to GPU %s, so rows between them take the network", i, spans(g.noAccess)), peerFix)
 		}
 		e.checkWidth("gpu", fmt.Sprint("GPU ", i), g.PCIBusID)
 	}

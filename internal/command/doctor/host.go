@@ -19,7 +19,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
-func (e *exam) checkSystem() {
+func (e *checker) checkSystem() {
 	var system unix.Utsname
 	_ = unix.Uname(&system)
 	e.own.Host, _ = os.Hostname()
@@ -29,14 +29,14 @@ func (e *exam) checkSystem() {
 }
 
 // attribute returns a file of sysfs, or "" if there is none.
-func (e *exam) attribute(path ...string) string {
+func (e *checker) attribute(path ...string) string {
 	data, _ := os.ReadFile(filepath.Join(string(e.sysfs), filepath.Join(path...)))
 	return strings.TrimSpace(string(data))
 }
 
-// checkWidth warns of a PCIe link that lacks lanes. Its speed says nothing, since
+// checkWidth warns of a PCIe link that is narrower than its device allows. Its speed says nothing, since
 // an idle device lowers it.
-func (e *exam) checkWidth(check, name, busID string) {
+func (e *checker) checkWidth(check, name, busID string) {
 	lanes := func(file string) int {
 		n, _ := strconv.Atoi(e.attribute("bus/pci/devices", busID, file))
 		return n
@@ -56,7 +56,7 @@ type limits struct {
 	sharing error
 }
 
-func (e *exam) checkLimits(rdma bool) {
+func (e *checker) checkLimits(rdma bool) {
 	soft := func(resource int) uint64 {
 		limit := unix.Rlimit{Cur: unlimited}
 		_ = unix.Getrlimit(resource, &limit)
@@ -85,7 +85,7 @@ func mayLockAll(status []byte) bool {
 	return held&(1<<ipcLock) != 0
 }
 
-func (e *exam) judgeLimits(l limits, rdma bool) {
+func (e *checker) judgeLimits(l limits, rdma bool) {
 	const fewDescriptors = 1024
 	size := func(bytes uint64) string {
 		if bytes >= unlimited {

@@ -35,7 +35,7 @@ func TestVariables(t *testing.T) {
 }
 
 func TestNICs(t *testing.T) {
-	const slot = "pci0000:00/0000:00:01.0/0000:01:00.0"
+	const use = "pci0000:00/0000:00:01.0/0000:01:00.0"
 	good, down := nictest.NIC{Name: "a"}, nictest.NIC{Name: "b", State: "1: DOWN"}
 	roce := nictest.NIC{Name: "r", Ethernet: true, Gbps: 100, GIDs: []string{"fe80::1 v1", "fe80::1 v2", "10.0.0.1 v1", "10.0.0.1 v2"}}
 	for _, c := range []struct {
@@ -58,13 +58,13 @@ func TestNICs(t *testing.T) {
 		{"NCCL_IB_GID_INDEX=1", []nictest.NIC{roce}, true, []string{"GID 1, which is link-local or RoCE v1"}},
 		{"NCCL_IB_GID_INDEX=2", []nictest.NIC{roce}, true, []string{"GID 2, which is link-local or RoCE v1"}},
 		{"", []nictest.NIC{roce, {Name: "s", Ethernet: true, GIDs: []string{""}}}, true, []string{"1 warning", "s:1 cannot be used: it has no GID"}},
-		{"", []nictest.NIC{{Name: "a", Path: slot}}, true, []string{"a at 0000:01:00.0 has 8 of its 16 PCIe lanes"}},
+		{"", []nictest.NIC{{Name: "a", Path: use}}, true, []string{"a at 0000:01:00.0 has 8 of its 16 PCIe lanes"}},
 		{"NCCL_SOCKET_IFNAME=nosuch", nil, false, []string{"warning network", "nosuch"}},
 	} {
 		e := onHost(t, c.variables, c.nics...)
 		if len(c.nics) > 0 && c.nics[0].Path != "" {
 			for file, lanes := range map[string]string{"current_link_width": "8\n", "max_link_width": "16\n"} {
-				if err := os.WriteFile(filepath.Join(string(e.sysfs), "devices", slot, file), []byte(lanes), 0o644); err != nil {
+				if err := os.WriteFile(filepath.Join(string(e.sysfs), "devices", use, file), []byte(lanes), 0o644); err != nil {
 					t.Fatal(err)
 				}
 			}

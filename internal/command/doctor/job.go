@@ -17,22 +17,22 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
-// examineJob is collective. Its error means that the ranks are out of touch; all
+// checkJob is collective. Its error means that the ranks are out of touch; all
 // other trouble becomes findings.
-func (e *exam) examineJob(ctx context.Context) error {
+func (e *checker) checkJob(ctx context.Context) error {
 	if err := e.join(ctx); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	go func() { cancel(e.watch(ctx)) }()
-	err := e.examineRanks(ctx)
+	err := e.checkRanks(ctx)
 	return cmp.Or(context.Cause(ctx), err)
 }
 
 // watch returns once a rank has been frozen for the timeout. The waits for other
 // ranks are far longer, since a rank that runs may have much to do.
-func (e *exam) watch(ctx context.Context) error {
+func (e *checker) watch(ctx context.Context) error {
 	const period = 250 * time.Millisecond
 	silences := make([]time.Duration, e.launcher.Size)
 	for {
@@ -51,7 +51,7 @@ func (e *exam) watch(ctx context.Context) error {
 	}
 }
 
-func (e *exam) examineRanks(ctx context.Context) error {
+func (e *checker) checkRanks(ctx context.Context) error {
 	if err := e.exchange(ctx); err != nil {
 		return err
 	}
@@ -72,11 +72,11 @@ func (e *exam) examineRanks(ctx context.Context) error {
 }
 
 // timeout is the user's, or a minute if the variables cannot be read.
-func (e *exam) timeout() time.Duration { return cmp.Or(e.settings.Timeout, time.Minute) }
+func (e *checker) timeout() time.Duration { return cmp.Or(e.settings.Timeout, time.Minute) }
 
 // join makes a control plane that asks less than a real group's, so that ranks
 // whose versions or settings differ still meet.
-func (e *exam) join(ctx context.Context) (err error) {
+func (e *checker) join(ctx context.Context) (err error) {
 	e.progress("waiting for %s", cli.Count(e.launcher.Size, "rank"))
 	ctx, cancel := clock.WithTimeout(ctx, e.timeout())
 	defer cancel()
@@ -91,27 +91,27 @@ func (e *exam) join(ctx context.Context) (err error) {
 	return err
 }
 
-func (e *exam) barrier(ctx context.Context) error { return e.member.Agree(ctx, nil) }
+func (e *checker) barrier(ctx context.Context) error { return e.member.Agree(ctx, nil) }
 
 // exchange is collective, and brings every rank's findings up to date.
-func (e *exam) exchange(ctx context.Context) error {
-	cards, err := cluster.Gather(ctx, e.member, e.own)
+func (e *checker) exchange(ctx context.Context) error {
+	infos, err := cluster.Gather(ctx, e.member, e.own)
 	if err != nil {
 		return err
 	}
-	e.cards = cards
-	if odd := slices.IndexFunc(cards, func(c card) bool { return c.Collects != cards[0].Collects }); odd >= 0 {
+	e.infos = infos
+	if odd := slices.IndexFunc(infos, func(c rankInfo) bool { return c.Collects != infos[0].Collects }); odd >= 0 {
 		return fmt.Errorf("only one of ranks 0 and %d was given --collect", odd)
 	}
 	return nil
 }
 
 // compareRanks warns of each way in which this rank differs from most.
-func (e *exam) compareRanks() {
+func (e *checker) compareRanks() {
 	show := func(value string) string { return cmp.Or(value, "unset") }
 	for _, what := range slices.Sorted(maps.Keys(e.own.Alike)) {
 		ranks, usual := map[string]int{}, ""
-		for _, c := range e.cards {
+		for _, c := range e.infos {
 			if value, has := c.Alike[what]; has {
 				if ranks[value]++; ranks[value] > ranks[usual] {
 					usual = value
@@ -126,7 +126,7 @@ func (e *exam) compareRanks() {
 }
 
 // tryGroup sets up a group as a job would, and measures the links that it needs.
-func (e *exam) tryGroup(ctx context.Context) error {
+func (e *checker) tryGroup(ctx context.Context) error {
 	e.progress("setting up a group")
 	settings := e.settings
 	settings.Rank, settings.Size, settings.Addr = e.launcher.Rank, e.launcher.Size, e.launcher.Addr
@@ -141,7 +141,7 @@ func (e *exam) tryGroup(ctx context.Context) error {
 	topology := e.expectedTopology()
 	if first := slices.IndexFunc(causes, func(cause string) bool { return cause != "" }); first >= 0 {
 		// Each rank words the same cause in its own way.
-		e.fail("set-up", causes[first], "Mend what this names. The other findings may give its cause; docs/cluster.md and docs/transports.md have more.")
+		e.fail("set-up", causes[first], "Fix what this names. The other findings may give its cause; docs/cluster.md and docs/transports.md have more.")
 		return e.checkLinks(ctx, topology, nil)
 	}
 	info := g.Device().Info()
@@ -160,7 +160,7 @@ func (e *exam) tryGroup(ctx context.Context) error {
 }
 
 // describe returns an error's text without the secret, or "" for nil.
-func (e *exam) describe(err error) string {
+func (e *checker) describe(err error) string {
 	if err == nil {
 		return ""
 	}
@@ -168,10 +168,10 @@ func (e *exam) describe(err error) string {
 }
 
 // expectedTopology has the nodes that the job would have with full peer access.
-func (e *exam) expectedTopology() *round.Topology {
+func (e *checker) expectedTopology() *round.Topology {
 	hosts := round.NewTopology(e.member.Nodes())
-	most := cmp.Or(e.cards[0].RanksPerNode, len(e.cards))
-	numbers, nodes := map[[2]int]int{}, make([]int, len(e.cards))
+	most := cmp.Or(e.infos[0].RanksPerNode, len(e.infos))
+	numbers, nodes := map[[2]int]int{}, make([]int, len(e.infos))
 	for rank := range nodes {
 		part := [2]int{hosts.Node[rank], hosts.Local[rank] / most}
 		if _, seen := numbers[part]; !seen {

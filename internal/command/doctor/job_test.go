@@ -37,7 +37,7 @@ func working(l link) bool { return l.Error == "" && l.GBps > 0 }
 func dead(l link) bool    { return l.Error != "" }
 
 func TestEveryLinkOfTheJobIsMeasured(t *testing.T) {
-	r := runJob(t, 5, func(rank int, e *exam) {
+	r := runJob(t, 5, func(rank int, e *checker) {
 		e.env["SHUNTER_RANKS_PER_NODE"] = "3"
 		if rank == 1 || rank == 2 {
 			e.env["NCCL_IB_TC"] = "106"
@@ -72,8 +72,8 @@ func (e *throttled) Write(w transport.Write) error {
 
 func TestASlowRailAndADeadOne(t *testing.T) {
 	t.Parallel()
-	r := runJob(t, 3, func(rank int, e *exam) {
-		e.env["SHUNTER_RANKS_PER_NODE"], e.env["SHUNTER_RAILS"], e.patience = "1", "2", 3*time.Second
+	r := runJob(t, 3, func(rank int, e *checker) {
+		e.env["SHUNTER_RANKS_PER_NODE"], e.env["SHUNTER_RAILS"], e.linkTimeout = "1", "2", 3*time.Second
 		e.wrap = func(inner transport.Endpoint) transport.Endpoint {
 			if rank == 0 {
 				return faulty.Wrap(inner, 1, faulty.Faults{Cut: []faulty.Link{{Peer: 1, Rail: 0}}})
@@ -97,15 +97,15 @@ func TestAJobThatCannotStart(t *testing.T) {
 		{"SHUNTER_RANKS_PER_NODE", "1", "ranks per node is"},
 		{"SHUNTER_RAILS", "many", "failure variables [rank 1 on "},
 	} {
-		expect(t, runJob(t, 2, func(rank int, e *exam) {
+		expect(t, runJob(t, 2, func(rank int, e *checker) {
 			if rank == 1 {
 				e.env[c.name] = c.value
 			}
 		}), false, c.want, "1 failure")
 	}
-	expect(t, runJob(t, 1, func(_ int, e *exam) { e.env["WORLD_SIZE"], e.env["SHUNTER_TIMEOUT"] = "3", "0.2" }), false, "failure launch", "rank 1, rank 2")
-	expect(t, runJob(t, 2, func(rank int, e *exam) { e.file = []string{"", "x"}[rank] }), false, "was given --collect")
-	expect(t, runJob(t, 2, func(_ int, e *exam) { e.file = "no/such/file" }), false, "failure collect", "no/such/file")
+	expect(t, runJob(t, 1, func(_ int, e *checker) { e.env["WORLD_SIZE"], e.env["SHUNTER_TIMEOUT"] = "3", "0.2" }), false, "failure launch", "rank 1, rank 2")
+	expect(t, runJob(t, 2, func(rank int, e *checker) { e.file = []string{"", "x"}[rank] }), false, "was given --collect")
+	expect(t, runJob(t, 2, func(_ int, e *checker) { e.file = "no/such/file" }), false, "failure collect", "no/such/file")
 }
 
 // trigger calls a function when a text is written to it.
@@ -135,7 +135,7 @@ func testAFrozenRank(t *testing.T) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = frozen.Wait() })
-	e := newExam(append(variables(0), "SHUNTER_RANKS_PER_NODE=1", "SHUNTER_TIMEOUT=5"), io.Discard,
+	e := newChecker(append(variables(0), "SHUNTER_RANKS_PER_NODE=1", "SHUNTER_TIMEOUT=5"), io.Discard,
 		trigger{"measuring", func() { _ = frozen.Process.Signal(syscall.SIGSTOP) }})
 	if err := e.run(t.Context()); err == nil {
 		t.Error("the run passed")
@@ -189,7 +189,7 @@ func TestGPUs(t *testing.T) {
 
 func TestGPUDirect(t *testing.T) {
 	for direct, want := range map[bool]string{true: "ok gpudirect", false: "staged in host memory: rank 3: no peermem fix: On every host"} {
-		e, log := onHost(t, ""), new(reasons)
+		e, log := onHost(t, ""), new(lastWarning)
 		e.checkVariables()
 		log.logger().Warn("staged", "rank", 3, "reason", "no peermem")
 		e.checkGPUDirect(&choose.Choice{DirectGPU: direct}, true, log.last)
@@ -240,7 +240,7 @@ func testSoftRoCE(t *testing.T) {
 	if !transporttest.InGuest(t) {
 		return
 	}
-	r := runJob(t, 2, func(_ int, e *exam) {
+	r := runJob(t, 2, func(_ int, e *checker) {
 		e.env["SHUNTER_RANKS_PER_NODE"], e.env["SHUNTER_TRANSPORT"], e.sysfs = "1", "auto", "/sys"
 	})
 	expect(t, r, true, "rxe0:1 is active: RoCE", "verbs opens the RDMA ports", "4 verbs links")

@@ -45,9 +45,9 @@ func (l link) route() string {
 	return text
 }
 
-func (e *exam) hosts() []string {
-	hosts := make([]string, len(e.cards))
-	for rank, c := range e.cards {
+func (e *checker) hosts() []string {
+	hosts := make([]string, len(e.infos))
+	for rank, c := range e.infos {
 		hosts[rank] = c.Host
 	}
 	return hosts
@@ -85,7 +85,7 @@ func (l link) ends(hosts []string) (from, to end) {
 }
 
 // judgeLinks has rank 0 keep marked links of one kind, and report on them.
-func (e *exam) judgeLinks(links []link) {
+func (e *checker) judgeLinks(links []link) {
 	if e.launcher.Rank != 0 || len(links) == 0 {
 		return
 	}
@@ -102,7 +102,7 @@ func (e *exam) judgeLinks(links []link) {
 		e.add(fine, "links", e.everyone(), fmt.Sprintf("%s, each direction apart: %.3g to %.3g GB/s, with a median of %.3g",
 			cli.Count(len(rates), links[0].Kind+" link"), rates[0], rates[len(rates)-1], rates[len(rates)/2]), "")
 	}
-	for _, c := range culprits(links, hosts, func(l link) bool { return l.Error != "" }) {
+	for _, c := range locateFaults(links, hosts, func(l link) bool { return l.Error != "" }) {
 		// Whether a job survives the loss of one rail of several is for set-up to say.
 		severity := warning
 		if slices.ContainsFunc(c.links, func(l link) bool { return !alive[pairOf(l.From, l.To)] }) {
@@ -110,7 +110,7 @@ func (e *exam) judgeLinks(links []link) {
 		}
 		e.add(severity, "links", c.ranks, fmt.Sprintf("%s is dead: %s, %s", c.name, c.links[0].route(), c.links[0].Error), linkFix(c.links[0]))
 	}
-	for _, c := range culprits(links, hosts, func(l link) bool { return l.Slow }) {
+	for _, c := range locateFaults(links, hosts, func(l link) bool { return l.Slow }) {
 		worst := slices.MinFunc(c.links, func(a, b link) int { return cmp.Compare(a.GBps, b.GBps) })
 		e.add(warning, "links", c.ranks, fmt.Sprintf("%s is slow: %.3g GB/s %s, where %.3g is usual", c.name, worst.GBps, worst.route(), worst.usual), linkFix(worst))
 	}
@@ -130,40 +130,40 @@ func linkFix(l link) string {
 	return "Check the cable, the port's error counters, its PCIe link and NCCL_IB_TC, or leave the port out with NCCL_IB_HCA."
 }
 
-// culprit is an end or a path, with the bad links that it explains.
-type culprit struct {
+// fault is an end or a path, with the bad links that it explains.
+type fault struct {
 	name  string
 	ranks []int
 	links []link
 }
 
-// culprits explains the bad links. An end is to blame if it has bad links with
+// locateFaults explains the bad links. An end is to blame if it has bad links with
 // every other end that it meets, and those are several. What is left is blamed
 // on the paths between two ends.
-func culprits(links []link, hosts []string, bad func(link) bool) (found []culprit) {
-	// meets says for each two ends whether a link between them is bad.
-	meets := map[end]map[end]bool{}
+func locateFaults(links []link, hosts []string, bad func(link) bool) (found []fault) {
+	// pairs says for each two ends whether a link between them is bad.
+	pairs := map[end]map[end]bool{}
 	var left []link
 	for _, l := range links {
 		from, to := l.ends(hosts)
-		meet(meets, from, to, bad(l))
-		// A pair that never connected has ranks for its ends, which any other link clears.
+		addPair(pairs, from, to, bad(l))
+		// A pair that never connected has ranks for its ends, and any other link of such a rank shows that it is not at fault.
 		if l.Rail != unknownRail {
 			from, to = link{From: l.From, To: l.To}.ends(hosts)
-			meet(meets, from, to, false)
+			addPair(pairs, from, to, false)
 		}
 		if bad(l) {
 			left = append(left, l)
 		}
 	}
 	widestFirst := func(a, b end) int {
-		return cmp.Or(len(meets[b])-len(meets[a]), strings.Compare(a.String(), b.String()))
+		return cmp.Or(len(pairs[b])-len(pairs[a]), strings.Compare(a.String(), b.String()))
 	}
-	for _, suspect := range slices.SortedFunc(maps.Keys(meets), widestFirst) {
-		if len(meets[suspect]) < 2 || slices.Contains(slices.Collect(maps.Values(meets[suspect])), false) {
+	for _, suspect := range slices.SortedFunc(maps.Keys(pairs), widestFirst) {
+		if len(pairs[suspect]) < 2 || slices.Contains(slices.Collect(maps.Values(pairs[suspect])), false) {
 			continue
 		}
-		c := culprit{name: suspect.String() + ", whatever the peer,"}
+		c := fault{name: suspect.String() + ", whatever the peer,"}
 		left = slices.DeleteFunc(left, func(l link) bool {
 			switch from, to := l.ends(hosts); suspect {
 			case from:
@@ -186,7 +186,7 @@ func culprits(links []link, hosts []string, bad func(link) bool) (found []culpri
 		a, b := from.String(), to.String()
 		name := fmt.Sprintf("the link between %s and %s", min(a, b), max(a, b))
 		if _, seen := index[name]; !seen {
-			index[name], found = len(found), append(found, culprit{name: name})
+			index[name], found = len(found), append(found, fault{name: name})
 		}
 		c := &found[index[name]]
 		c.ranks, c.links = union(c.ranks, []int{l.From, l.To}), append(c.links, l)
@@ -194,14 +194,14 @@ func culprits(links []link, hosts []string, bad func(link) bool) (found []culpri
 	return found
 }
 
-func meet(meets map[end]map[end]bool, a, b end, bad bool) {
+func addPair(pairs map[end]map[end]bool, a, b end, bad bool) {
 	if a == b {
 		return
 	}
 	for _, ends := range [][2]end{{a, b}, {b, a}} {
-		if meets[ends[0]] == nil {
-			meets[ends[0]] = map[end]bool{}
+		if pairs[ends[0]] == nil {
+			pairs[ends[0]] = map[end]bool{}
 		}
-		meets[ends[0]][ends[1]] = meets[ends[0]][ends[1]] || bad
+		pairs[ends[0]][ends[1]] = pairs[ends[0]][ends[1]] || bad
 	}
 }

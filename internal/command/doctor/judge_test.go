@@ -13,7 +13,7 @@ func judge(t *testing.T, hosts int, seed uint64, plant func(*link)) *report {
 	e.launcher.Size, e.own.Host = hosts, "h0"
 	var links []link
 	for from := range hosts {
-		e.cards = append(e.cards, card{Host: fmt.Sprint("h", from)})
+		e.infos = append(e.infos, rankInfo{Host: fmt.Sprint("h", from)})
 		for to := range hosts {
 			for rail := 0; rail < 2 && from != to; rail++ {
 				port := fmt.Sprint("p", rail)

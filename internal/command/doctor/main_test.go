@@ -39,8 +39,8 @@ func TestMain(m *testing.M) {
 		os.Exit(m.Run())
 	}
 	root := &cobra.Command{Use: "shunter"}
-	root.AddCommand(bench.Command(), soak.Command(), command(func(e *exam) {
-		e.peerBytes, e.patience, e.shrink = 1<<20, 3*time.Second, shrink
+	root.AddCommand(bench.Command(), soak.Command(), command(func(e *checker) {
+		e.peerBytes, e.linkTimeout, e.shrink = 1<<20, 3*time.Second, shrink
 	}))
 	status := spawn.Execute(root)
 	if plant := os.Getenv(plantVariable); slices.Contains(os.Args, plant) && os.Getenv("RANK") == "1" {
@@ -77,26 +77,26 @@ func launcherVariables(t *testing.T, size int) func(rank int) []string {
 	return nil
 }
 
-// onHost returns an exam with only these variables, on a made-up host.
-func onHost(t *testing.T, variables string, nics ...nictest.NIC) *exam {
-	e := newExam(strings.Fields(variables), io.Discard, io.Discard)
+// onHost returns a checker with only these variables, on a made-up host.
+func onHost(t *testing.T, variables string, nics ...nictest.NIC) *checker {
+	e := newChecker(strings.Fields(variables), io.Discard, io.Discard)
 	e.sysfs = nic.Sysfs(nictest.New(t, nics...).Root)
 	return e
 }
 
 // runJob runs the ranks as goroutines.
-func runJob(t *testing.T, size int, adjust func(rank int, e *exam)) *report {
+func runJob(t *testing.T, size int, adjust func(rank int, e *checker)) *report {
 	t.Helper()
 	variables, outputs, failed := launcherVariables(t, size), make([]bytes.Buffer, size), make([]bool, size)
 	var running sync.WaitGroup
 	for rank := range size {
-		e := newExam(variables(rank), &outputs[rank], io.Discard)
+		e := newChecker(variables(rank), &outputs[rank], io.Discard)
 		e.json, e.sysfs = true, nic.Sysfs(t.TempDir())
 		adjust(rank, e)
 		running.Go(func() { failed[rank] = e.run(t.Context()) != nil })
 	}
 	running.Wait()
-	return verdict(t, outputs, failed)
+	return checkedReport(t, outputs, failed)
 }
 
 // runProcesses runs the ranks as processes, whose commands adjust may change.
@@ -118,7 +118,7 @@ func runProcesses(t *testing.T, size int, flags []string, adjust func(rank int, 
 		})
 	}
 	running.Wait()
-	return verdict(t, outputs, failed)
+	return checkedReport(t, outputs, failed)
 }
 
 func with(variables string) func(int, *exec.Cmd) *exec.Cmd {
@@ -128,8 +128,8 @@ func with(variables string) func(int, *exec.Cmd) *exec.Cmd {
 	}
 }
 
-// verdict returns rank 0's report, having checked what must hold of every run.
-func verdict(t *testing.T, outputs []bytes.Buffer, failed []bool) *report {
+// checkedReport returns rank 0's report, having checked what must hold of every run.
+func checkedReport(t *testing.T, outputs []bytes.Buffer, failed []bool) *report {
 	t.Helper()
 	r := parse(t, outputs[0].Bytes())
 	for rank := range outputs {
@@ -159,7 +159,7 @@ func expect(t *testing.T, r *report, canRun bool, parts ...string) {
 		}
 	}
 	if r.CanRun != canRun {
-		t.Errorf("the wrong verdict:\n%s", r.text())
+		t.Errorf("can_run is wrong in:\n%s", r.text())
 	}
 	for _, f := range r.Findings {
 		if (f.Level == fine) != (f.Fix == "") {

@@ -15,40 +15,40 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
-// witness is the control plane of a transport's set-up. That tells all ranks of
-// one failure only, so the witness keeps this rank's own. It also waits out a
-// slow rank, so that the short deadline falls on links alone.
-type witness struct {
+// setUpGroup is the control plane that the doctor gives to a transport's set-up. Agree
+// tells all ranks of only one failure, so this type also keeps the rank's own. It waits for
+// other ranks under the doctor's long deadline, so that the short one applies only to links.
+type setUpGroup struct {
 	ctx    context.Context
 	member *cluster.Member
 	own    error
 }
 
-func (w *witness) AllGather(_ context.Context, data []byte) ([][]byte, error) {
+func (w *setUpGroup) AllGather(_ context.Context, data []byte) ([][]byte, error) {
 	return w.member.AllGather(w.ctx, data)
 }
 
-func (w *witness) Agree(_ context.Context, err error) error {
+func (w *setUpGroup) Agree(_ context.Context, err error) error {
 	if w.own == nil {
 		w.own = err
 	}
 	return w.member.Agree(w.ctx, err)
 }
 
-// reasons is a log handler that keeps the rank and the reason of the last warning.
-type reasons struct {
+// lastWarning is a log handler that keeps the rank and the reason of the last warning.
+type lastWarning struct {
 	slog.Handler
 	last string
 }
 
-func (r *reasons) logger() *slog.Logger {
+func (r *lastWarning) logger() *slog.Logger {
 	r.Handler = slog.DiscardHandler
 	return slog.New(r)
 }
 
-func (r *reasons) Enabled(_ context.Context, l slog.Level) bool { return l >= slog.LevelWarn }
+func (r *lastWarning) Enabled(_ context.Context, l slog.Level) bool { return l >= slog.LevelWarn }
 
-func (r *reasons) Handle(_ context.Context, record slog.Record) error {
+func (r *lastWarning) Handle(_ context.Context, record slog.Record) error {
 	for attr := range record.Attrs {
 		switch attr.Key {
 		case "rank":
@@ -62,12 +62,12 @@ func (r *reasons) Handle(_ context.Context, record slog.Record) error {
 
 // checkLinks is collective. It opens the transport, even on one node, and measures
 // the links between nodes. g is nil if set-up failed.
-func (e *exam) checkLinks(ctx context.Context, topology *round.Topology, g *engine.Group) error {
+func (e *checker) checkLinks(ctx context.Context, topology *round.Topology, g *engine.Group) error {
 	self, several := e.launcher.Rank, len(topology.Members) > 1
-	w, log := &witness{ctx: ctx, member: e.member}, new(reasons)
+	w, log := &setUpGroup{ctx: ctx, member: e.member}, new(lastWarning)
 	job := transport.Job{
 		Rank: self, Group: w, Secret: e.member.Secret(), Listen: e.member.Address(), Rails: e.settings.Rails,
-		GPU: e.busID(), Getenv: e.getenv, Timeout: 2 * min(e.patience, e.timeout()), Log: log.logger(),
+		GPU: e.busID(), Getenv: e.getenv, Timeout: 2 * min(e.linkTimeout, e.timeout()), Log: log.logger(),
 	}
 	host, err := shm.Private(regionBytes)
 	if err := e.member.Agree(ctx, err); err != nil {
@@ -82,7 +82,7 @@ func (e *exam) checkLinks(ctx context.Context, topology *round.Topology, g *engi
 	if err != nil {
 		// A job that needs the transport has failed in set-up, with this error.
 		if !several {
-			e.warn("transport", "a job of several nodes would not start: "+err.Error(), "Mend what this names; docs/transports.md has each cure.")
+			e.warn("transport", "a job of several nodes would not start: "+err.Error(), "Fix what this names; see docs/transports.md.")
 		}
 		return e.barrier(ctx)
 	}
@@ -90,8 +90,8 @@ func (e *exam) checkLinks(ctx context.Context, topology *round.Topology, g *engi
 	case choice.Name != choose.TCP:
 		e.note("transport", choice.Name+" opens the RDMA ports")
 		e.checkGPUDirect(choice, onGPU != nil, log.last)
-	case several && e.own.Apart != "":
-		e.warn("transport", "rows cross between nodes by TCP, which is much slower than RDMA: "+e.own.Apart,
+	case several && e.own.WhyNoRDMA != "":
+		e.warn("transport", "rows cross between nodes by TCP, which is much slower than RDMA: "+e.own.WhyNoRDMA,
 			"If the hosts have RDMA NICs, load their drivers and give the container /dev/infiniband. Otherwise set SHUNTER_TRANSPORT=tcp.")
 	}
 	if !several {
@@ -100,13 +100,13 @@ func (e *exam) checkLinks(ctx context.Context, topology *round.Topology, g *engi
 	if choice.DirectGPU && onGPU != nil {
 		region = *onGPU
 	}
-	links, err := (&survey{exam: e, choice: choice, witness: w, region: region}).run(ctx, topology)
+	links, err := (&linkProbe{checker: e, choice: choice, setUpGroup: w, region: region}).run(ctx, topology)
 	e.judgeLinks(links)
 	return err
 }
 
 // busID returns the GPU that set-up gives this rank, which decides its ports.
-func (e *exam) busID() string {
+func (e *checker) busID() string {
 	if len(e.gpus) == 0 {
 		return ""
 	}
@@ -120,7 +120,7 @@ func (e *exam) busID() string {
 }
 
 // gpuRegion returns GPU memory for the NICs, or nil if there is none to offer.
-func (e *exam) gpuRegion(g *engine.Group) (_ *transport.Region, release func()) {
+func (e *checker) gpuRegion(g *engine.Group) (_ *transport.Region, release func()) {
 	if g == nil || g.Device().Info().Kind != device.CUDA || e.settings.Transport == choose.TCP {
 		return nil, func() {}
 	}
@@ -138,7 +138,7 @@ func (e *exam) gpuRegion(g *engine.Group) (_ *transport.Region, release func()) 
 }
 
 // checkGPUDirect reports the trial of GPU memory. Only rank 0 hears why it failed.
-func (e *exam) checkGPUDirect(choice *choose.Choice, offered bool, reason string) {
+func (e *checker) checkGPUDirect(choice *choose.Choice, offered bool, reason string) {
 	switch {
 	case !offered:
 	case choice.DirectGPU:
@@ -149,7 +149,7 @@ func (e *exam) checkGPUDirect(choice *choose.Choice, offered bool, reason string
 	}
 }
 
-func (e *exam) everyone() []int {
+func (e *checker) everyone() []int {
 	ranks := make([]int, e.launcher.Size)
 	for rank := range ranks {
 		ranks[rank] = rank

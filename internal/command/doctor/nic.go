@@ -14,7 +14,7 @@ const withoutRDMA = "SHUNTER_TRANSPORT=tcp does without RDMA."
 
 // checkNICs reports whether the rank has an RDMA port to use. What it finds
 // harms only a job of several nodes.
-func (e *exam) checkNICs() (rdma bool) {
+func (e *checker) checkNICs() (rdma bool) {
 	// The route to the rendezvous is left to the join, which shows the address.
 	if _, err := netif.Choose(e.getenv, ""); err != nil {
 		e.warn("network", err.Error(), "Name an interface that is up on this host, or unset the variable.")
@@ -28,42 +28,42 @@ func (e *exam) checkNICs() (rdma bool) {
 		e.warn("variables", err.Error(), "Correct or unset what is named, or a job of several nodes will not start.")
 		return false
 	}
-	// Survey fails too if the ports cannot be listed.
+	// Scan fails too if the ports cannot be listed.
 	all, _ := e.sysfs.List(settings)
-	survey, err := e.sysfs.Scan(settings)
+	scan, err := e.sysfs.Scan(settings)
 	switch {
 	case err != nil:
 		e.warn("nic", err.Error(), "Bring a port up, or correct NCCL_IB_HCA, or a job of several nodes will not start. "+withoutRDMA)
-	case len(survey.Ports) == 0:
-		e.note("nic", survey.Why)
-		e.own.Apart = e.hide(survey.Why)
+	case len(scan.Ports) == 0:
+		e.note("nic", scan.Why)
+		e.own.WhyNoRDMA = e.hide(scan.Why)
 	}
-	for _, text := range survey.Warnings {
+	for _, text := range scan.Warnings {
 		// The others are about one port each, which checkPort reports.
 		if !slices.ContainsFunc(all, func(p nic.Status) bool { return strings.HasPrefix(text, p.String()+" ") }) {
 			e.warn("nic", text, "Bring that port up, or take it off the list.")
 		}
 	}
 	fastest := 0.0
-	for _, p := range survey.Ports {
+	for _, p := range scan.Ports {
 		fastest = max(fastest, p.Gbps)
 	}
 	for _, p := range all {
-		used := slices.ContainsFunc(survey.Ports, func(q nic.Port) bool { return q.String() == p.String() })
+		used := slices.ContainsFunc(scan.Ports, func(q nic.Port) bool { return q.String() == p.String() })
 		e.checkPort(p, used, fastest)
 	}
-	e.own.Alike["the number of usable RDMA ports"] = fmt.Sprint(len(survey.Ports))
-	return len(survey.Ports) > 0
+	e.own.Alike["the number of usable RDMA ports"] = fmt.Sprint(len(scan.Ports))
+	return len(scan.Ports) > 0
 }
 
-func (e *exam) checkPort(p nic.Status, used bool, fastest float64) {
+func (e *checker) checkPort(p nic.Status, used bool, fastest float64) {
 	name := p.String()
 	switch {
 	case !p.Allowed:
 		e.note("nic", name+" is left out by the variables")
 		return
 	case p.Fault != nil:
-		e.warn("nic", fmt.Sprintf("%s cannot be used: %v", name, p.Fault), "Mend it, or if it is spare, leave it out with NCCL_IB_HCA=^="+name+".")
+		e.warn("nic", fmt.Sprintf("%s cannot be used: %v", name, p.Fault), "Repair it, or if it is spare, leave it out with NCCL_IB_HCA=^="+name+".")
 		return
 	case !used:
 		e.note("nic", fmt.Sprintf("%s is left out, since %s is not this host's main network", name, p.Kind))

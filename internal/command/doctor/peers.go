@@ -20,7 +20,7 @@ import (
 const peerKind = "peer"
 
 // checkPeers is collective, and times a copy between each two GPUs of a node.
-func (e *exam) checkPeers(ctx context.Context, g *engine.Group) error {
+func (e *checker) checkPeers(ctx context.Context, g *engine.Group) error {
 	gpu, self, topology := g.Device(), g.Rank(), g.Topology()
 	infos, err := cluster.Gather(ctx, e.member, gpu.Info())
 	if err != nil {
@@ -93,7 +93,7 @@ func (e *exam) checkPeers(ctx context.Context, g *engine.Group) error {
 	return err
 }
 
-// copyRate returns the rate of a train of copies in GB/s, by the GPU's own clock.
+// copyRate returns the rate of a batch of copies in GB/s, by the GPU's own clock.
 func copyRate(ctx context.Context, gpu device.Device, dst, src mem.Addr, bytes int64) (float64, error) {
 	const copies = 8
 	d, err := driver.GetDevice(gpu.Info().Ordinal)
@@ -117,7 +117,7 @@ func copyRate(ctx context.Context, gpu device.Device, dst, src mem.Addr, bytes i
 		}
 		defer func() { _ = c.DestroyEvent(marks[i]) }()
 	}
-	// The first train wakes the link, and keeps the GPU busy while the second is queued.
+	// The first batch warms up the link, and keeps the GPU busy while the second is queued.
 	for _, mark := range marks {
 		for range copies {
 			err = cmp.Or(err, c.MemcpyAsync(dst, src, bytes, stream))

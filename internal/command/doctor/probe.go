@@ -28,12 +28,12 @@ const (
 // on the same rail, since a write that is Sent may still lie in a buffer.
 type prober struct {
 	transport.Endpoint
-	patience time.Duration
+	linkTimeout time.Duration
 
 	bursts transport.Tag
-	// owed are the answers that have found no room yet.
-	owed   []transport.Write
-	events [64]transport.Event
+	// unanswered are the answers that have found no room yet.
+	unanswered []transport.Write
+	events     [64]transport.Event
 }
 
 // measure returns the link to a peer that answers, without its kind and sender.
@@ -101,8 +101,8 @@ func (p *prober) burst(ctx context.Context, peer, rail int, bytes int64) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if clock.Since(heard) > p.patience {
-			return fmt.Errorf("a write of %d bytes got no answer in %v", w.Bytes, p.patience)
+		if clock.Since(heard) > p.linkTimeout {
+			return fmt.Errorf("a write of %d bytes got no answer in %v", w.Bytes, p.linkTimeout)
 		}
 	}
 	return nil
@@ -113,17 +113,17 @@ func (p *prober) step() []transport.Event {
 	events := p.events[:p.Poll(p.events[:])]
 	for _, event := range events {
 		if event.Kind == transport.Arrived && event.Tag&answerBit == 0 {
-			p.owed = append(p.owed, transport.Write{Peer: event.Peer, Rail: event.Rail, Tag: event.Tag | answerBit})
+			p.unanswered = append(p.unanswered, transport.Write{Peer: event.Peer, Rail: event.Rail, Tag: event.Tag | answerBit})
 		}
 	}
-	kept := p.owed[:0]
-	for _, w := range p.owed {
+	kept := p.unanswered[:0]
+	for _, w := range p.unanswered {
 		// After any other error, the sender finds the link dead.
 		if errors.Is(p.Write(w), transport.ErrFull) {
 			kept = append(kept, w)
 		}
 	}
-	if p.owed = kept; len(events) == 0 {
+	if p.unanswered = kept; len(events) == 0 {
 		p.Sleep(10 * time.Millisecond)
 	}
 	return events

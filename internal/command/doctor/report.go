@@ -43,32 +43,33 @@ type finding struct {
 	Fix   string `json:"fix,omitempty"`
 }
 
-// card is what a rank tells the others about itself.
-type card struct {
+// rankInfo is what a rank tells the others about itself.
+type rankInfo struct {
 	Host     string
 	Findings []finding
 	// Alike has what should not differ among the ranks of a job.
 	Alike map[string]string
-	// RanksPerNode is the setting. Apart says that it has no RDMA port to use,
-	// although it was not told to do without, and why.
+	// RanksPerNode is the rank's setting. WhyNoRDMA says why it has no RDMA port to use. It is
+	// empty if the rank has one, or was told to use TCP.
 	RanksPerNode int
-	Apart        string
+	WhyNoRDMA    string
 	// Collects says that it was given --collect.
 	Collects bool
 }
 
 // add notes a finding about the given ranks. Nil stands for this rank.
-func (e *exam) add(l level, check string, ranks []int, text, fix string) {
+func (e *checker) add(l level, check string, ranks []int, text, fix string) {
 	e.own.Findings = append(e.own.Findings, finding{l, check, ranks, e.hide(text), e.hide(fix)})
 }
 
-func (e *exam) note(check, text string)      { e.add(fine, check, nil, text, "") }
-func (e *exam) warn(check, text, fix string) { e.add(warning, check, nil, text, fix) }
-func (e *exam) fail(check, text, fix string) { e.add(failure, check, nil, text, fix) }
+func (e *checker) note(check, text string)      { e.add(fine, check, nil, text, "") }
+func (e *checker) warn(check, text, fix string) { e.add(warning, check, nil, text, fix) }
+func (e *checker) fail(check, text, fix string) { e.add(failure, check, nil, text, fix) }
 
-// hide takes the secret out of a text, where a slip may have put it: an error
-// quotes a bad value. To blank a few letters would only give them away.
-func (e *exam) hide(text string) string {
+// hide removes the secret from a text. An error quotes a bad value, which may be the secret
+// assigned to the wrong variable. A very short secret is left, since blanking its letters
+// in ordinary words would reveal it.
+func (e *checker) hide(text string) string {
 	const shortest = 4
 	if secret := strings.TrimSpace(e.getenv("SHUNTER_SECRET")); len(secret) >= shortest {
 		quoted := strconv.Quote(secret)
@@ -78,13 +79,13 @@ func (e *exam) hide(text string) string {
 }
 
 // report merges the findings that ranks have in common, and puts the worst first.
-func (e *exam) report() *report {
+func (e *checker) report() *report {
 	r := &report{Format: format, Version: engine.Version, CanRun: true, Links: append([]link{}, e.links...), Runs: e.runs}
-	cards := make([]card, e.launcher.Size)
-	copy(cards, e.cards)
-	cards[e.launcher.Rank] = e.own
+	infos := make([]rankInfo, e.launcher.Size)
+	copy(infos, e.infos)
+	infos[e.launcher.Rank] = e.own
 	index := map[[4]string]int{}
-	for rank, c := range cards {
+	for rank, c := range infos {
 		r.Hosts = append(r.Hosts, c.Host)
 		for _, f := range c.Findings {
 			if f.Ranks == nil {

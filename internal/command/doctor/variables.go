@@ -30,18 +30,18 @@ var fabricVariables = []string{
 
 // checkVariables reads the settings and the launcher's variables. It shows the
 // values of known variables only: any other may be a secret.
-func (e *exam) checkVariables() {
+func (e *checker) checkVariables() {
 	known := slices.Concat(api.Variables(), foreignVariables)
-	spy := func(name string) string {
+	recordingGetenv := func(name string) string {
 		known = append(known, name)
 		return e.getenv(name)
 	}
-	e.settings = engine.Settings{Getenv: spy, Log: slog.New(slog.DiscardHandler)}
+	e.settings = engine.Settings{Getenv: recordingGetenv, Log: slog.New(slog.DiscardHandler)}
 	if err := e.settings.Resolve(); err != nil {
 		e.fail("variables", err.Error(), "Correct that variable, or unset it.")
 	}
 	e.settings.Getenv, e.own.RanksPerNode = e.getenv, e.settings.RanksPerNode
-	_, _ = nic.ReadSettings(spy) // The check of the NICs reports its error.
+	_, _ = nic.ReadSettings(recordingGetenv) // The check of the NICs reports its error.
 
 	e.launcher = launchenv.Launch{Size: 1}
 	if launcher, launched, err := launchenv.Read(e.getenv); err != nil {
@@ -74,7 +74,7 @@ func (e *exam) checkVariables() {
 }
 
 // checkSpelling warns of an unknown variable that looks meant for Shunter.
-func (e *exam) checkSpelling(name string, known []string) {
+func (e *checker) checkSpelling(name string, known []string) {
 	upper, nearest, least := strings.ToUpper(name), "", len(name)
 	for _, candidate := range known {
 		if d := distance(upper, candidate); d < least && strings.HasPrefix(candidate, prefix) {

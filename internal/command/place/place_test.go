@@ -64,7 +64,7 @@ func TestBadInputLeavesTheOldTable(t *testing.T) {
 		"--routing a.csv --ranks 2000 -o t.json":              "from 1 to 1024",
 		"--routing a.csv --ranks 2 --replicas 5 -o t.json":    "4 experts on 2 ranks can have from 0 to 4",
 		"--routing a.csv --ranks 2 --replicas -1 -o t.json":   "0 or more",
-		"--routing a.csv --ranks 2 --experts 3 -o t.json":     "token 1, slot 1 has the id 3, but there are 3 experts",
+		"--routing a.csv --ranks 2 --experts 3 -o t.json":     "token 1, choice 1 has the id 3, but there are 3 experts",
 		"--routing a.csv --ranks 2 --experts 99999 -o t.json": "from 1 to 16384",
 		"--routing a.csv --ranks 2 -o ./a.csv":                "would overwrite the input",
 		"--routing a.csv none.csv --ranks 2 -o t.json":        "--routing before each",

@@ -6,15 +6,15 @@ import (
 	"slices"
 )
 
-// lineUp gives every rank the offset that puts its times on one timeline, which
-// starts at 0. No wait ends before every rank has sent its letter, so each round
+// alignClocks gives every rank the offset that puts its times on one timeline, which
+// starts at 0. No wait ends before every rank has sent its header, so each round
 // bounds the difference between two clocks from both sides.
-func (g *group) lineUp() {
+func (g *group) alignClocks() {
 	ranks := slices.DeleteFunc(g.traced(), func(r *rank) bool { return len(r.Rounds) == 0 })
 	if len(ranks) == 0 {
 		return
 	}
-	reference := slices.MaxFunc(ranks, func(a, b *rank) int { return cmp.Compare(len(a.turns), len(b.turns)) })
+	reference := slices.MaxFunc(ranks, func(a, b *rank) int { return cmp.Compare(len(a.byNumber), len(b.byNumber)) })
 	start := int64(math.MaxInt64)
 	for _, r := range ranks {
 		r.offsetNs = r.offsetFrom(reference)
@@ -30,11 +30,11 @@ func (g *group) lineUp() {
 func (r *rank) offsetFrom(reference *rank) int64 {
 	low, high, bounded := int64(math.MinInt64), int64(math.MaxInt64), false
 	for _, round := range slices.Backward(r.Rounds) {
-		ours, theirs := r.turns[round.Number], reference.turns[round.Number]
-		if !ours.heard || !theirs.heard {
+		ours, theirs := r.byNumber[round.Number], reference.byNumber[round.Number]
+		if !ours.received || !theirs.received {
 			continue
 		}
-		atLeast, atMost := max(low, theirs.sentNs-ours.heardNs), min(high, theirs.heardNs-ours.sentNs)
+		atLeast, atMost := max(low, theirs.sentNs-ours.receivedNs), min(high, theirs.receivedNs-ours.sentNs)
 		if atLeast > atMost && bounded {
 			break
 		}

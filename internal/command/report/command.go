@@ -59,8 +59,8 @@ func (o *options) run(dir string, stdout io.Writer) error {
 	if err != nil {
 		return errors.New(cli.Printable(err.Error()))
 	}
-	g.lineUp()
-	v := g.judge()
+	g.alignClocks()
+	v := g.analyze()
 	if err := writeFile(o.page, func(w io.Writer) error { return g.writePage(w, v) }); err != nil {
 		return err
 	}
@@ -83,7 +83,7 @@ func writeFile(path string, write func(io.Writer) error) error {
 	return errors.Join(write(file), file.Close())
 }
 
-func (v *verdict) text() string {
+func (v *analysis) text() string {
 	var text strings.Builder
 	if len(v.Findings) == 0 {
 		fmt.Fprintf(&text, "%s\n  %s\n", v.Outcome.Title, v.Outcome.Why)

@@ -10,13 +10,14 @@ import (
 	"github.com/shunter-ep/shunter/internal/observe/trace"
 )
 
-// A rank delays a round by as much as it has taken longer than the usual rank
-// since its previous send, and has then waited less. A slow link makes ranks wait
-// without that, and a barrier outside Shunter takes time without making them wait.
+// A rank delays a round if it has worked longer than the usual rank since its previous send,
+// and has then waited less. The delay is the smaller of those two differences. Both are needed:
+// a slow link changes the waits but not the work, and a barrier outside Shunter changes the
+// time between sends but not the waits.
 
 // delay is a rank's part in the lateness of one round.
 type delay struct {
-	turn
+	rankRound
 	rank int
 	ns   int64
 	// usualNs and usualOutsideNs are the ownNs and outsideNs of the usual rank.
@@ -38,9 +39,9 @@ func (d delay) lostNs() int64 {
 func (g *group) delays() [][]delay {
 	byNumber := map[uint32][]delay{}
 	for _, r := range g.traced() {
-		for number, t := range r.turns {
-			if t.timed && t.heard {
-				byNumber[number] = append(byNumber[number], delay{turn: t, rank: r.Rank})
+		for number, t := range r.byNumber {
+			if t.timed && t.received {
+				byNumber[number] = append(byNumber[number], delay{rankRound: t, rank: r.Rank})
 			}
 		}
 	}
@@ -56,8 +57,8 @@ func (g *group) compareRanks(round []delay) {
 	unwaited := each(round, func(d delay) int64 { return -d.waitNs })
 	outside := each(round, func(d delay) int64 { return d.outsideNs })
 	usualRows := max(median(each(round, func(d delay) int64 { return rowsOf(d.load) })), 1)
-	// The usual rank is the median one, which is on time if half are. A delay that no
-	// noise explains is also seen beside the fastest quarter, in case most are late.
+	// The usual rank is the median one. If most ranks are late, the median one is late too. So
+	// each rank is also compared with the fastest quarter, where only a delay above noise counts.
 	for _, share := range []float64{0.5, 0.25} {
 		usual, wait, usualOutside := quantile(own, share), -quantile(unwaited, share), quantile(outside, share)
 		for i := range round {
@@ -118,10 +119,10 @@ func longest(rounds [][]delay) (worst delay) {
 // arrive, unless it is a relay that spent most of the time waiting for its own node.
 func (g *group) behind(waiter int, round uint32, wait trace.Step) int {
 	last := *wait.Last
-	if g.ranks[last] == nil || g.ranks[last].turns[round].Round == nil || wait.Name != trace.Wait {
+	if g.ranks[last] == nil || g.ranks[last].byNumber[round].Round == nil || wait.Name != trace.Wait {
 		return last
 	}
-	for _, step := range g.ranks[last].turns[round].Steps {
+	for _, step := range g.ranks[last].byNumber[round].Steps {
 		if step.Name == trace.WaitNode && step.Last != nil && 2*step.Ns >= wait.Ns && g.Nodes[last] != g.Nodes[waiter] {
 			return *step.Last
 		}
@@ -177,7 +178,7 @@ func (g *group) lateRanks(rounds [][]delay, t *times) []*lateness {
 	return late
 }
 
-// slowRanks blames the late ranks whose experts' load is no excuse, host by host.
+// slowRanks has a finding for each host with late ranks, unless their experts' load explains them.
 func (g *group) slowRanks(late []*lateness, e *experts, t *times) (findings []finding) {
 	var hosts []string
 	slow := map[string][]int{}

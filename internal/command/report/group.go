@@ -2,7 +2,7 @@
 // up, and shows it on a page.
 //
 // Every finding rests on differences between the times of one rank, so the ranks'
-// clocks need not agree. They are lined up only to draw the timeline.
+// clocks need not agree. They are aligned only to draw the timeline.
 package report
 
 import (

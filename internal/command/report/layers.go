@@ -36,14 +36,14 @@ type dispatch struct {
 func (g *group) dispatches() (all []dispatch) {
 	byNumber := map[uint32][]*rank{}
 	for _, r := range g.traced() {
-		for number, t := range r.turns {
+		for number, t := range r.byNumber {
 			if t.Load != nil && len(t.Load.Rows) > 0 {
 				byNumber[number] = append(byNumber[number], r)
 			}
 		}
 	}
 	for _, number := range slices.Sorted(maps.Keys(byNumber)) {
-		loads := each(byNumber[number], func(r *rank) *trace.Load { return r.turns[number].Load })
+		loads := each(byNumber[number], func(r *rank) *trace.Load { return r.byNumber[number].Load })
 		rows := each(loads, rowsOf)
 		at, total := slices.Index(rows, slices.Max(rows)), float64(max(sum(rows), 1))
 		busiest, most := loads[at], slices.Max(loads[at].Rows)

@@ -173,7 +173,7 @@ func (g *group) unattendedNs(ends [2]int, round uint32) int64 {
 	if g.Device != device.CPU || g.ranks[ends[0]] == nil || g.ranks[ends[1]] == nil {
 		return 0
 	}
-	a, b := g.ranks[ends[0]].turns[round].ownNs, g.ranks[ends[1]].turns[round].ownNs
+	a, b := g.ranks[ends[0]].byNumber[round].ownNs, g.ranks[ends[1]].byNumber[round].ownNs
 	return max(a, b) - min(a, b)
 }
 

@@ -11,15 +11,15 @@ import (
 const (
 	// mostChance is how often a sound group may have a rank that seems to be late.
 	mostChance = 1e-4
-	// soleShare of all the lost time makes a rank its one cause.
+	// A rank that causes soleShare of all the lost time counts as its only cause.
 	soleShare = 0.8
 )
 
 func worstLoss(round []delay) int64 { return slices.Max(each(round, delay.lostNs)) }
 
-// costlyRanks returns, by rank, the delays that cost much time and are no accident, or nil.
-// They are none if the rank has far more than chance would deal it, or if they are too long
-// for noise and nearly all that the group has lost.
+// costlyRanks returns, by rank, the delays that cost much time and are not random, or nil.
+// Delays are not random if the rank has far more of them than chance would give it, or if they
+// are too long to be noise and make up nearly all the time that the group has lost.
 func (g *group) costlyRanks(rounds [][]delay, t *times) []*lateness {
 	own := make([][]delay, len(g.ranks))
 	for _, round := range rounds {
@@ -114,7 +114,7 @@ func (g *group) movingDelays(rounds [][]delay, findings []finding, t *times) []f
 	costs := make([]int64, len(g.ranks))
 	for _, round := range rounds {
 		worst := worstLoss(round)
-		// Where ranks share processors, some of their delays are their turns.
+		// Where ranks share processors, short delays are only waits for a time slice.
 		if d := round[slices.IndexFunc(round, func(d delay) bool { return d.lostNs() == worst })]; worst > 0 && !blamed[d.rank] && (g.dedicated() || worst >= g.noiseNs()/4) {
 			delays = append(delays, worst)
 			costs[d.rank] += worst

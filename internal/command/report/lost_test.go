@@ -64,7 +64,7 @@ func TestRareDelaysAreJudgedByTheirCost(t *testing.T) {
 		},
 	} {
 		c.nodes, c.nodeSize, c.layers = 2, 4, 120
-		if v := groupOf(c.traces()).judge(); summary(v) != c.want || !strings.Contains(v.text(), c.evidence) {
+		if v := groupOf(c.traces()).analyze(); summary(v) != c.want || !strings.Contains(v.text(), c.evidence) {
 			t.Errorf("%s: wanted %q with %q, got:\n%s", name, c.want, c.evidence, v.text())
 		}
 	}
@@ -78,7 +78,7 @@ func TestLongWaitsAreNeverCalledNothing(t *testing.T) {
 		"% for rank 1":        groupOf(slices.Delete(oneSlowRank.traces(), 1, 2)),
 		"Too little to judge": groupOf(oneSlowRank.traces()[:1]),
 	} {
-		if v := g.judge(); strings.Contains(v.text(), "Nothing to blame") || !strings.Contains(v.text(), want) || len(v.Findings) > 0 {
+		if v := g.analyze(); strings.Contains(v.text(), "Nothing to blame") || !strings.Contains(v.text(), want) || len(v.Findings) > 0 {
 			t.Errorf("wanted %q, got:\n%s", want, v.text())
 		}
 	}
@@ -95,7 +95,7 @@ func TestNoiseBlamesNobody(t *testing.T) {
 				return int64(random.ExpFloat64() * float64(40*us+only(random.IntN(100) == 0, 3*ms)))
 			},
 		}
-		if v := groupOf(m.traces()).judge(); slices.ContainsFunc(v.Findings, func(f finding) bool { return f.Ranks != nil }) {
+		if v := groupOf(m.traces()).analyze(); slices.ContainsFunc(v.Findings, func(f finding) bool { return f.Ranks != nil }) {
 			t.Errorf("seed %d:\n%s", seed, v.text())
 		}
 	}

@@ -29,7 +29,7 @@ const (
 
 // page is what the template shows.
 type page struct {
-	*verdict
+	*analysis
 	Header        trace.Header
 	Nodes, Rounds int
 	// First are the findings that are always shown, and Rest the others.
@@ -82,11 +82,11 @@ type charts struct {
 	Mean     float64
 }
 
-// writePage needs the ranks to have been lined up.
-func (g *group) writePage(w io.Writer, v *verdict) error {
+// writePage needs the ranks to have had their clocks aligned.
+func (g *group) writePage(w io.Writer, v *analysis) error {
 	shown := min(len(v.Findings), 3)
 	p := &page{
-		verdict: v, Header: g.Header, Nodes: len(slices.Compact(slices.Sorted(slices.Values(g.Nodes)))),
+		analysis: v, Header: g.Header, Nodes: len(slices.Compact(slices.Sorted(slices.Values(g.Nodes)))),
 		First: v.Findings[:shown], Rest: v.Findings[shown:], Charts: charts{Hosts: g.Hosts, Nodes: g.Nodes},
 		Style: template.CSS(pageCSS), Script: template.JS(pageJS),
 	}
@@ -219,7 +219,7 @@ func (p *page) addRanks(g *group) {
 				row.File = "cut short"
 			}
 			var moving, waiting, elsewhere int64
-			for _, t := range r.turns {
+			for _, t := range r.byNumber {
 				moving, waiting, elsewhere = moving+t.ownNs-t.outsideNs, waiting+t.waitNs, elsewhere+t.outsideNs
 			}
 			row.Moving, row.Waiting, row.Elsewhere = duration(moving), duration(waiting), duration(max(elsewhere, 0))

@@ -88,8 +88,8 @@ func TestThePageShows160Ranks(t *testing.T) {
 	must(t, err)
 	document, shot := browse(t, page)
 	wantAll(t, document, drawn("timeline", "waits", "rails", "experts", "bytes")...)
-	verdict, _, _ := strings.Cut(document, `<section id="timeline">`)
-	wantAll(t, verdict, "Rank 117 (node14) is slow", "Rail 1 between rank 42 (node5) and ranks 2, 10,", "Expert 301 on rank 75 (node9) is hot", "no trace of rank 159")
+	analysis, _, _ := strings.Cut(document, `<section id="timeline">`)
+	wantAll(t, analysis, "Rank 117 (node14) is slow", "Rail 1 between rank 42 (node5) and ranks 2, 10,", "Expert 301 on rank 75 (node9) is hot", "no trace of rank 159")
 	// Every rank has a row of its own in the timeline, and the whole page fits the window.
 	if rows := rowsWith(shot, color.RGBA{0xf3, 0xc5, 0x7a, 0xff}, 100); rows < 3*158 {
 		t.Errorf("waits fill %d rows of pixels", rows)

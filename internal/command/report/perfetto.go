@@ -20,7 +20,7 @@ type event struct {
 }
 
 // writePerfetto writes every step, with a process for each rank. The ranks must
-// have been lined up.
+// have had their clocks aligned.
 func (g *group) writePerfetto(w io.Writer) error {
 	// The buffer keeps the first error for Flush.
 	buffered := bufio.NewWriter(w)

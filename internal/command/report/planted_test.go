@@ -215,8 +215,8 @@ func TestThePlantedCauseIsNamed(t *testing.T) {
 				p.run(t, dir)
 				g, err := open(dir, "")
 				must(t, err)
-				if v := g.judge(); !p.named(slices.Clone(v.Findings)) || !enoughRounds(g.delays()) {
-					t.Errorf("planted %+v, but the verdict is:\n%s", *p, v.text())
+				if v := g.analyze(); !p.named(slices.Clone(v.Findings)) || !enoughRounds(g.delays()) {
+					t.Errorf("planted %+v, but the report says:\n%s", *p, v.text())
 				}
 			})
 		}
@@ -233,7 +233,7 @@ func TestAHundredSoundRunsBlameNobody(t *testing.T) {
 		p.run(t, dir)
 		g, err := open(dir, "")
 		must(t, err)
-		v := g.judge()
+		v := g.analyze()
 		if t.Log(seed, strings.SplitN(v.text(), "\n", 2)[0]); !p.named(slices.Clone(v.Findings)) {
 			t.Errorf("seed %d: %s", seed, v.text())
 		}

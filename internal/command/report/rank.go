@@ -12,22 +12,23 @@ const planning, combine = "plan", "combine"
 // rank is a trace with what follows from it alone.
 type rank struct {
 	*trace.Trace
-	turns map[uint32]turn
+	// byNumber has the rounds that the rank has sent.
+	byNumber map[uint32]rankRound
 	// offsetNs moves the rank's times to the timeline.
 	offsetNs int64
 }
 
-// turn is a rank's part in a round that it has sent.
-type turn struct {
+// rankRound is a rank's part in a round that it has sent.
+type rankRound struct {
 	*trace.Round
-	// sentNs is when the letter went out, and heardNs when the wait for all others'
-	// ended, if heard.
-	sentNs, heardNs int64
-	heard           bool
+	// sentNs is when the header went out, and receivedNs when the wait for all other
+	// ranks' headers ended. The latter is valid only if received is set.
+	sentNs, receivedNs int64
+	received           bool
 	// waitNs is the time of the round's waits.
 	waitNs int64
 	// ownNs is the time since the previous round's send in which the rank did not
-	// wait, and outsideNs the part of that between steps. Both need timed.
+	// wait, and outsideNs the part of that between steps. Both are valid only if timed is set.
 	ownNs, outsideNs int64
 	timed            bool
 	// load is that of the dispatch which the round belongs to, or nil. A combine
@@ -36,11 +37,11 @@ type turn struct {
 }
 
 func newRank(t *trace.Trace) *rank {
-	r := &rank{Trace: t, turns: map[uint32]turn{}}
+	r := &rank{Trace: t, byNumber: map[uint32]rankRound{}}
 	var load *trace.Load
 	for i := range t.Rounds {
 		load = cmp.Or(t.Rounds[i].Load, load)
-		now, sent := turn{Round: &t.Rounds[i], load: load}, false
+		now, sent := rankRound{Round: &t.Rounds[i], load: load}, false
 		if now.Kind == planning {
 			now.load = t.Rounds[min(i+1, len(t.Rounds)-1)].Load
 		}
@@ -51,16 +52,16 @@ func newRank(t *trace.Trace) *rank {
 			case step.Waits():
 				now.waitNs += step.Ns
 			}
-			// The last waits before a failure may have ended without their letters.
+			// The last waits before a failure may have ended without their headers.
 			if step.Name == trace.Wait && (t.Failure == nil || i < len(t.Rounds)-2) {
-				now.heardNs, now.heard = step.EndNs(), true
+				now.receivedNs, now.received = step.EndNs(), true
 			}
 		}
-		if before, ok := r.turns[now.Number-1]; ok && sent {
+		if before, ok := r.byNumber[now.Number-1]; ok && sent {
 			now.timeSince(before.sentNs, t.Rounds[max(i-overlapping, 0):i+1])
 		}
 		if sent {
-			r.turns[now.Number] = now
+			r.byNumber[now.Number] = now
 		}
 	}
 	return r
@@ -69,7 +70,7 @@ func newRank(t *trace.Trace) *rank {
 // overlapping is how many earlier rounds may still take steps between two sends.
 const overlapping = 2
 
-func (t *turn) timeSince(fromNs int64, rounds []trace.Round) {
+func (t *rankRound) timeSince(fromNs int64, rounds []trace.Round) {
 	t.ownNs, t.outsideNs, t.timed = t.sentNs-fromNs, t.sentNs-fromNs, true
 	for _, round := range rounds {
 		for _, step := range round.Steps {

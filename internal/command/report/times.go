@@ -8,7 +8,7 @@ import (
 
 // Shares of the recorded time.
 const (
-	// muchShare of waiting is never called sound.
+	// A run that waits for muchShare of its time is never called sound.
 	muchShare = 0.25
 	// costlyShare is the loss that is worth a finding.
 	costlyShare = 0.1

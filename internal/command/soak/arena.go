@@ -20,7 +20,7 @@ const (
 type arena struct {
 	*engine.Group
 	span mem.Span
-	// image is the host's twin of span. What is put there before upload goes to
+	// image is the host's copy of span. What is put there before upload goes to
 	// the device, and what is put there later is expected of the round.
 	image []byte
 	// window takes the outputs, in pieces if they are larger.

@@ -46,7 +46,7 @@ type options struct {
 func Command() *cobra.Command { return command(nil) }
 
 // command lets a test tamper with a rank before each round is checked.
-func command(tamper func(*rank, *trip)) *cobra.Command {
+func command(tamper func(*rank, *iteration)) *cobra.Command {
 	var o options
 	cmd := &cobra.Command{
 		Use:   "soak",
@@ -68,10 +68,10 @@ one rank, and rank 0 prints.`,
 			if err := o.resolve(); err != nil {
 				return err
 			}
-			c := &crew{options: &o, stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), tamper: tamper}
+			c := &localRanks{options: &o, stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), tamper: tamper}
 			ranks := spawn.Command[*job]{
 				Flags: o.Flags, Tune: c.tune, Prepare: o.prepare, Stdout: c.stdout, Stderr: c.stderr,
-				Run: c.run, Doomed: (*job).kills,
+				Run: c.run, KillsItself: (*job).kills,
 			}
 			return ranks.Start(cmd.Context())
 		},
@@ -112,7 +112,7 @@ func (o *options) resolve() (err error) {
 	if s.nodes != "" && !strings.Contains(o.Nodes, ",") {
 		o.RanksPerNode = cmp.Or(o.RanksPerNode, scenarioRanksPerNode)
 	}
-	if s.crowd && os.Getenv("SHUNTER_DEVICE") == "" {
+	if s.manyRanks && os.Getenv("SHUNTER_DEVICE") == "" {
 		o.Device = cmp.Or(o.Device, device.CPU)
 	}
 	return nil

@@ -41,32 +41,32 @@ const railFault = "rail"
 // loseRail takes one rail from every rank of one node, early in the run. Half of
 // them get an error from it, and the others' writes vanish in silence.
 func loseRail(_ context.Context, r *rank, round, call int) {
-	j, t := r.crew.job, r.Topology()
+	j, t := r.local.job, r.Topology()
 	random := j.random(forRails, 0)
 	if round != min(1+random.IntN(4), j.Rounds) || call != 0 || t.Node[r.Rank()] != random.IntN(t.Nodes()) {
 		return
 	}
-	choice, faults := random.IntN(transport.MaxRails), r.crew.faults.network()
+	choice, faults := random.IntN(transport.MaxRails), r.local.faults.network()
 	links := &faults.Cut
 	if (t.Local[r.Rank()]+random.IntN(2))%2 == 0 {
 		links = &faults.Dead
 	}
 	for _, peer := range t.Linked(r.Rank()) {
-		if rails := len(r.tap.Rails(peer)); rails > 1 {
+		if rails := len(r.endpoint.Rails(peer)); rails > 1 {
 			*links = append(*links, faulty.Link{Peer: peer, Rail: choice % rails})
 		}
 	}
-	r.tap.Set(faults)
+	r.endpoint.Set(faults)
 }
 
 // comeLate holds one rank back before one call in eight, well within the deadline.
 func comeLate(ctx context.Context, r *rank, round, call int) {
-	random := r.crew.job.random(forLateness, 2*round+call)
+	random := r.local.job.random(forLateness, 2*round+call)
 	if random.IntN(8) != 0 || random.IntN(r.Size()) != r.Rank() {
 		return
 	}
 	r.found.LateCalls++
-	longest := min(100*time.Millisecond, r.crew.settings.Timeout/4)
+	longest := min(100*time.Millisecond, r.local.settings.Timeout/4)
 	select {
 	case <-time.After(time.Duration(random.Float64() * float64(longest))):
 	case <-ctx.Done():
@@ -117,6 +117,6 @@ func (list faults) network() (all faulty.Faults) {
 }
 
 // wrap puts the faults between a rank and its network.
-func (list faults) wrap(inner transport.Endpoint, seed uint64) *tap {
-	return &tap{Endpoint: faulty.Wrap(inner, seed, list.network()), unacknowledged: map[faulty.Link]int64{}}
+func (list faults) wrap(inner transport.Endpoint, seed uint64) *countingEndpoint {
+	return &countingEndpoint{Endpoint: faulty.Wrap(inner, seed, list.network()), unacknowledged: map[faulty.Link]int64{}}
 }

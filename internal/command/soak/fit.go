@@ -8,7 +8,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 )
 
-// fullShape is that of the reports. Tests make it smaller.
+// fullShape is DeepSeek-V3's shape in training. Tests make it smaller.
 var fullShape = struct{ tokens, hidden int }{4096, 7168}
 
 const (

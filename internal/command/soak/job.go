@@ -28,7 +28,7 @@ func (j *job) nodes() int { return slices.Max(j.Nodes) + 1 }
 func (o *options) prepare(site *spawn.Site) (*job, error) {
 	j := &job{
 		Nodes: site.Nodes, Seed: o.seed, Rounds: o.rounds, FullEvery: o.fullEvery,
-		Tokens: o.tokens, Hidden: o.hidden, Fixed: o.scenario.crowd,
+		Tokens: o.tokens, Hidden: o.hidden, Fixed: o.scenario.manyRanks,
 	}
 	if site.Device == device.CUDA && !o.given.Changed("full-every") {
 		j.FullEvery = gpuFullEvery

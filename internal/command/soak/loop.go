@@ -11,25 +11,25 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
-// meetEvery is the most rounds between two meetings, at which the ranks pool their
-// findings and stop if one has a failure.
-const meetEvery = 100
+// gatherEvery is the most rounds between two gathers of the ranks' findings. All ranks stop
+// at a gather if any has a failure.
+const gatherEvery = 100
 
-// run plays the rounds until they end or some rank has a failure. If the ranks
-// cannot meet, it stops the others of its process.
+// run runs the rounds until they end or some rank has a failure. If the ranks
+// cannot gather their findings, it stops the others of its process.
 func (r *rank) run(ctx context.Context, stopAll context.CancelCauseFunc) (err error) {
 	defer func() { err = errors.Join(err, shm.Free(r.host)) }()
 	if err := r.setUp(ctx); err != nil {
 		return err
 	}
-	c := r.crew
+	c := r.local
 	rounds, first := c.job.Rounds, r == c.ranks[0]
 	if first {
 		c.meter.Begin(fmt.Sprint(rounds, " rounds"))
 		c.meter.Expect(rounds)
 	}
-	// The first meeting ends the warm-up, so a short run has it early.
-	every := min((rounds+1)/2, meetEvery)
+	// The first gather ends the warm-up, so a short run has it early.
+	every := min((rounds+1)/2, gatherEvery)
 	for number := 1; number <= rounds; number++ {
 		usable := r.round(ctx, c.schedule.round(number))
 		if r.dead {
@@ -38,13 +38,13 @@ func (r *rank) run(ctx context.Context, stopAll context.CancelCauseFunc) (err er
 		if usable && number%every != 0 && number != rounds {
 			continue
 		}
-		sound, err := r.meet(ctx, usable)
+		sound, err := r.gatherFindings(ctx, usable)
 		if sound && (number == every || number == rounds) {
-			// The other ranks wait in the next meeting meanwhile.
+			// The other ranks wait in the next gather meanwhile.
 			if first {
-				r.weigh()
+				r.checkUsage()
 			}
-			sound, err = r.meet(ctx, true)
+			sound, err = r.gatherFindings(ctx, true)
 		}
 		if err != nil {
 			stopAll(fmt.Errorf("rank %d has stopped: %w", r.Rank(), err))
@@ -57,7 +57,7 @@ func (r *rank) run(ctx context.Context, stopAll context.CancelCauseFunc) (err er
 }
 
 func (r *rank) setUp(ctx context.Context) error {
-	c := r.crew
+	c := r.local
 	mine := fmt.Sprintf("%+v, scenario %q, faults %v", *c.job, c.scenario.name, c.faults.names())
 	jobs, err := r.Member().AllGather(ctx, []byte(mine))
 	if err != nil {
@@ -71,20 +71,20 @@ func (r *rank) setUp(ctx context.Context) error {
 			return err
 		}
 	}
-	c.beats.Add(1)
+	c.progress.Add(1)
 	// An allocation can wait for a whole GPU, so no rank may be waiting there yet.
 	return r.Member().Agree(ctx, r.allocate(ctx))
 }
 
-// round plays a round and notes its result. It reports whether the rank can go on.
-func (r *rank) round(ctx context.Context, x *recipe) bool {
-	c, start := r.crew, clock.Now()
+// round runs a round and notes its result. It reports whether the rank can go on.
+func (r *rank) round(ctx context.Context, x *roundSpec) bool {
+	c, start := r.local, clock.Now()
 	if r == c.ranks[0] {
 		c.begun.Store(int64(x.number))
 		defer c.meter.Step()
 	}
-	wrong, err := r.endure(ctx, x)
-	if c.beats.Add(1); r.dead {
+	wrong, err := r.runWithOutage(ctx, x)
+	if c.progress.Add(1); r.dead {
 		return false
 	}
 	note := func(kind kind, what any) {
@@ -108,14 +108,14 @@ func (r *rank) round(ctx context.Context, x *recipe) bool {
 			c.modes[trait]++
 		}
 	}
-	c.learn(r.Rank(), r.found)
+	c.record(r.Rank(), r.found)
 	return err == nil
 }
 
-// meet pools the findings of all ranks, and reports whether none has a failure. A
+// gatherFindings collects the findings of all ranks, and reports whether none has a failure. A
 // rank that cannot go on does not wait long, since the others may be waiting for it.
-func (r *rank) meet(ctx context.Context, usable bool) (sound bool, err error) {
-	c := r.crew
+func (r *rank) gatherFindings(ctx context.Context, usable bool) (sound bool, err error) {
+	c := r.local
 	if !usable {
 		var cancel context.CancelFunc
 		ctx, cancel = clock.WithTimeout(ctx, grace)
@@ -123,29 +123,29 @@ func (r *rank) meet(ctx context.Context, usable bool) (sound bool, err error) {
 	}
 	start := clock.Now()
 	all, err := cluster.Gather(ctx, r.Member(), r.found)
-	c.beats.Add(1)
+	c.progress.Add(1)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err != nil {
 		if usable {
-			f := failure{callError, r.found.Rounds, fmt.Sprintf("after round %d, rank %d could not meet the others: %v", r.found.Rounds, r.Rank(), err)}
+			f := failure{callError, r.found.Rounds, fmt.Sprintf("after round %d, rank %d could not reach the others: %v", r.found.Rounds, r.Rank(), err)}
 			if clock.Since(start) >= c.settings.Timeout {
 				f.Kind = hang
 			}
 			r.found.Failures = append(r.found.Failures, f)
-			c.learn(r.Rank(), r.found)
+			c.record(r.Rank(), r.found)
 		}
 		return false, err
 	}
 	for rank, f := range all {
-		c.learn(rank, f)
+		c.record(rank, f)
 	}
 	return !slices.ContainsFunc(all, func(f findings) bool { return len(f.Failures) > 0 }), nil
 }
 
-// weigh takes the process's baseline, or compares its usage with that.
-func (r *rank) weigh() {
-	c := r.crew
+// checkUsage takes the process's baseline, or compares its usage with that.
+func (r *rank) checkUsage() {
+	c := r.local
 	now, err := measure(c.gpus)
 	if err != nil {
 		r.found.Failures = append(r.found.Failures, failure{callError, r.found.Rounds, fmt.Sprintf("rank %d %v", r.Rank(), err)})

@@ -41,7 +41,7 @@ func TestMain(m *testing.M) {
 
 var leaked []any
 
-func plant(r *rank, t *trip) {
+func plant(r *rank, t *iteration) {
 	what := os.Getenv(plantVariable)
 	if r.Rank() != r.Size()-1 || t.number != plantedRound {
 		return
@@ -78,8 +78,8 @@ func plant(r *rank, t *trip) {
 // small keeps a run short. Later flags override it.
 const small = "--device cpu --nodes 2 --ranks-per-node 2 --tokens 12 --hidden 200 --heap 16MiB "
 
-// outlasted is the deadline of a run that may have to wait for it.
-const outlasted = "SHUNTER_TIMEOUT=12"
+// shortDeadline is the deadline of a run that may have to wait for it.
+const shortDeadline = "SHUNTER_TIMEOUT=12"
 
 func execute(t *testing.T, flags string, env ...string) (stdout, stderr string, status int) {
 	t.Helper()

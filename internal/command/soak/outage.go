@@ -21,7 +21,7 @@ import (
 )
 
 // An outage takes one rank out of one round. The others must name it, recover, and
-// then play that round exactly.
+// then run that round exactly.
 type outage struct {
 	Kind outageKind
 	// Call is 0 for before the dispatch, and 1 for before the combine.
@@ -31,10 +31,10 @@ type outage struct {
 type outageKind int
 
 const (
-	// lingers is late by half of the deadline, which fails nothing.
-	lingers outageKind = iota
-	// staysAway misses the deadline, and then recovers with the others.
-	staysAway
+	// isLate is late by half of the deadline, which fails nothing.
+	isLate outageKind = iota
+	// missesDeadline misses the deadline, and then recovers with the others.
+	missesDeadline
 	// freezes is left out for a round, and then let in again.
 	freezes
 	// dies is lost for good.
@@ -49,7 +49,7 @@ const (
 )
 
 // planOutages gives each outage a round of its own in the first hundred. They
-// spare rank 0, which prints. Those of a scenario all evict one rank.
+// spare rank 0, which prints. Those of a scenario all affect the same rank.
 func (j *job) planOutages(list faults, ofScenario []outageKind) error {
 	kinds := slices.Clone(ofScenario)
 	for _, f := range list {
@@ -66,16 +66,16 @@ func (j *job) planOutages(list faults, ofScenario []outageKind) error {
 		return fmt.Errorf("the faults need a round each; use --rounds %d or more", len(kinds))
 	}
 	random := j.random(forOutages, 0)
-	victim, span := 1+random.IntN(len(j.Nodes)-1), min(j.Rounds, meetEvery)/len(kinds)
+	target, span := 1+random.IntN(len(j.Nodes)-1), min(j.Rounds, gatherEvery)/len(kinds)
 	for i, kind := range kinds {
 		if kind >= freezes {
-			victim = 1 + random.IntN(len(j.Nodes)-1)
+			target = 1 + random.IntN(len(j.Nodes)-1)
 		}
-		j.Outages = append(j.Outages, outage{kind, 1 + i*span + random.IntN(span), random.IntN(2), victim})
+		j.Outages = append(j.Outages, outage{kind, 1 + i*span + random.IntN(span), random.IntN(2), target})
 	}
 	for round := freezeEvery; round < j.Rounds && slices.Contains(kinds, freezes); round += freezeEvery {
-		if victim = 1 + random.IntN(len(j.Nodes)-1); !j.kills(victim) {
-			j.Outages = append(j.Outages, outage{freezes, round + 1, random.IntN(2), victim})
+		if target = 1 + random.IntN(len(j.Nodes)-1); !j.kills(target) {
+			j.Outages = append(j.Outages, outage{freezes, round + 1, random.IntN(2), target})
 		}
 	}
 	return nil
@@ -91,7 +91,7 @@ func (j *job) outageIn(first, last int) bool {
 }
 
 // prepareForOutages keeps them short, and has the warnings counted.
-func (c *crew) prepareForOutages(s *engine.Settings) {
+func (c *localRanks) prepareForOutages(s *engine.Settings) {
 	if os.Getenv("SHUNTER_TIMEOUT") == "" {
 		s.Timeout = outageTimeout
 	}
@@ -126,12 +126,12 @@ func (w *warnings) naming(rank int) (n int) {
 	return n
 }
 
-// endure plays a round, through its outage if it has one.
-func (r *rank) endure(ctx context.Context, x *recipe) (wrong string, err error) {
-	c := r.crew
+// runWithOutage runs a round, through its outage if it has one.
+func (r *rank) runWithOutage(ctx context.Context, x *roundSpec) (wrong string, err error) {
+	c := r.local
 	i := slices.IndexFunc(c.job.Outages, func(o outage) bool { return o.Round == x.number })
 	if i < 0 {
-		return r.play(ctx, x)
+		return r.runRound(ctx, x)
 	}
 	o := &c.job.Outages[i]
 	if r.Rank() == o.Rank {
@@ -142,39 +142,40 @@ func (r *rank) endure(ctx context.Context, x *recipe) (wrong string, err error) 
 			r.found.Warnings = c.warnings.naming(o.Rank)
 		}
 	}()
-	// No rank is in an earlier round then. If the victim ends this too, the round says so.
+	// After this barrier no rank is in an earlier round. If the outage makes the barrier fail,
+	// the round fails too, and its error is the one to check.
 	_ = r.Member().Agree(ctx, nil)
 	start := time.Now()
-	wrong, err = r.play(ctx, x)
+	wrong, err = r.runRound(ctx, x)
 	switch {
 	case r.dead || wrong != "":
 		return wrong, err
-	case o.Kind == lingers:
-		return "", errors.Join(err, r.timedIt(o))
+	case o.Kind == isLate:
+		return "", errors.Join(err, r.checkRecordedWait(o))
 	case r.Rank() != o.Rank:
-		if err := r.namesRightly(o, err); err != nil {
+		if err := r.checkDiagnosis(o, err); err != nil {
 			return "", err
 		}
 	}
 	if wrong, err = r.recoverFrom(ctx, o, x); wrong != "" || err != nil {
 		return wrong, err
 	}
-	if wrong, err = r.play(ctx, x); o.Kind == dies {
+	if wrong, err = r.runRound(ctx, x); o.Kind == dies {
 		r.found.LongestRecovery = time.Since(start)
 	}
 	return wrong, err
 }
 
 // ownsProcess reports whether the rank has a process to itself.
-func (c *crew) ownsProcess() bool { return len(c.ranks) == 1 }
+func (c *localRanks) ownsProcess() bool { return len(c.ranks) == 1 }
 
-// suffer plays the victim's part. A goroutine cannot be frozen or killed, and a
+// causeOutage takes this rank out. A goroutine cannot be frozen or killed, and a
 // launcher would end the job for a kill, so those sleep and close instead.
-func (r *rank) suffer(ctx context.Context, kind outageKind) {
-	c := r.crew
+func (r *rank) causeOutage(ctx context.Context, kind outageKind) {
+	c := r.local
 	away := c.settings.Timeout + 3*time.Second
 	switch {
-	case kind == lingers:
+	case kind == isLate:
 		away = c.settings.Timeout / 2
 	case kind == dies && c.Processes:
 		_ = syscall.Kill(os.Getpid(), syscall.SIGKILL) // A process may always signal itself.
@@ -194,10 +195,10 @@ func (r *rank) suffer(ctx context.Context, kind outageKind) {
 	}
 }
 
-// namesRightly checks the error that an outage has given another rank.
-func (r *rank) namesRightly(o *outage, err error) error {
+// checkDiagnosis checks the error that an outage has given another rank.
+func (r *rank) checkDiagnosis(o *outage, err error) error {
 	want := diagnosis.CauseAbsent
-	switch c := r.crew; {
+	switch c := r.local; {
 	case o.Kind == dies && c.Processes:
 		want = diagnosis.CauseDead
 	case o.Kind == dies:
@@ -211,9 +212,9 @@ func (r *rank) namesRightly(o *outage, err error) error {
 	return nil
 }
 
-// timedIt checks that the rank's own record shows whom it has waited for.
-func (r *rank) timedIt(o *outage) error {
-	if nodes := r.crew.job.Nodes; r.Rank() == o.Rank || nodes[r.Rank()] != nodes[o.Rank] || r.crew.job.nodes() > 1 {
+// checkRecordedWait checks that the rank's own record shows whom it has waited for.
+func (r *rank) checkRecordedWait(o *outage) error {
+	if nodes := r.local.job.Nodes; r.Rank() == o.Rank || nodes[r.Rank()] != nodes[o.Rank] || r.local.job.nodes() > 1 {
 		return nil
 	}
 	t, err := r.Trace()
@@ -222,7 +223,7 @@ func (r *rank) timedIt(o *outage) error {
 	}
 	for _, round := range t.Rounds {
 		if slices.ContainsFunc(round.Steps, func(s trace.Step) bool {
-			return s.Last != nil && *s.Last == o.Rank && time.Duration(s.Ns) > r.crew.settings.Timeout/8
+			return s.Last != nil && *s.Last == o.Rank && time.Duration(s.Ns) > r.local.settings.Timeout/8
 		}) {
 			return nil
 		}
@@ -231,8 +232,8 @@ func (r *rank) timedIt(o *outage) error {
 }
 
 // recoverFrom brings the group to where it is to be after an outage. While a frozen
-// rank is left out, the others play the round without it.
-func (r *rank) recoverFrom(ctx context.Context, o *outage, x *recipe) (wrong string, err error) {
+// rank is left out, the others run the round without it.
+func (r *rank) recoverFrom(ctx context.Context, o *outage, x *roundSpec) (wrong string, err error) {
 	want := r.Lost()
 	var all cluster.RecoveryOptions
 	for rank := range r.Size() {
@@ -247,7 +248,7 @@ func (r *rank) recoverFrom(ctx context.Context, o *outage, x *recipe) (wrong str
 		if err := r.recover(ctx, cluster.RecoveryOptions{Skip: []int{o.Rank}}); err != nil || slices.Equal(r.Lost(), want) {
 			return "", err
 		}
-		if wrong, err = r.play(ctx, x); wrong != "" || err != nil {
+		if wrong, err = r.runRound(ctx, x); wrong != "" || err != nil {
 			return wrong, err
 		}
 	}
@@ -257,9 +258,9 @@ func (r *rank) recoverFrom(ctx context.Context, o *outage, x *recipe) (wrong str
 	return "", err
 }
 
-func (r *rank) recover(ctx context.Context, wish cluster.RecoveryOptions) error {
-	defer r.crew.beats.Add(1)
-	defer r.findTap()
+func (r *rank) recover(ctx context.Context, options cluster.RecoveryOptions) error {
+	defer r.local.progress.Add(1)
+	defer r.findEndpoint()
 	r.found.Recoveries++
-	return r.Recover(ctx, wish)
+	return r.Recover(ctx, options)
 }

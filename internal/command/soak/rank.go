@@ -19,12 +19,12 @@ import (
 // cpuWindowBytes keeps what the CPU compares in its cache.
 const cpuWindowBytes = 256 << 10
 
-// rank plays the rounds of one rank, in memory that it allocates once.
+// rank runs the rounds of one rank, in memory that it allocates once.
 type rank struct {
 	*engine.Group
-	crew *crew
-	// tap is nil unless the network has faults.
-	tap *tap
+	local *localRanks
+	// endpoint is nil unless the network has faults.
+	endpoint *countingEndpoint
 
 	// A round's buffers all lie in private, or all in shared.
 	private mem.Span
@@ -43,21 +43,21 @@ type rank struct {
 // livePlan is a plan, with memory for the tables of any other.
 type livePlan struct {
 	engine.Plan
-	home, away mem.Span
-	place      *reference.Placement
+	sendTable, recvTable mem.Span
+	place                *reference.Placement
 }
 
-// findTap is for after each set-up or recovery, which connects the rank anew.
-func (r *rank) findTap() {
-	if t, ok := r.crew.taps.Load(r.Rank()); ok {
-		r.tap = t.(*tap)
+// findEndpoint is for after each set-up or recovery, which connects the rank anew.
+func (r *rank) findEndpoint() {
+	if t, ok := r.local.endpoints.Load(r.Rank()); ok {
+		r.endpoint = t.(*countingEndpoint)
 	}
 }
 
 // allocate takes all the memory of the run and touches it, so that later use does
 // not look like growth.
 func (r *rank) allocate(ctx context.Context) (err error) {
-	j, window := r.crew.job, cpuWindowBytes
+	j, window := r.local.job, cpuWindowBytes
 	if r.Device().Info().Kind == device.CUDA {
 		window = j.smallBytes()
 	}
@@ -72,7 +72,7 @@ func (r *rank) allocate(ctx context.Context) (err error) {
 	if r.private, err = r.Alloc(int64(j.privateBytes())); err != nil {
 		return err
 	}
-	var home, away int64
+	var sendTable, recvTable int64
 	for _, masked := range []bool{false, true} {
 		p, err := r.NewPlan(plan.Shape{
 			Tokens: j.mostTokens(), Cap: j.mostTokens(), Capacity: true, TopK: mostTopK, Experts: j.mostExperts(), Masked: masked,
@@ -80,25 +80,25 @@ func (r *rank) allocate(ctx context.Context) (err error) {
 		if err != nil {
 			return err
 		}
-		home, away = max(home, p.SendTableBytes()), max(away, p.RecvTableBytes())
+		sendTable, recvTable = max(sendTable, p.SendTableBytes()), max(recvTable, p.RecvTableBytes())
 	}
 	for i := range r.plans {
 		p := &r.plans[i]
-		if p.home, err = r.Alloc(home); err != nil {
+		if p.sendTable, err = r.Alloc(sendTable); err != nil {
 			return err
 		}
-		if p.away, err = r.Alloc(away); err != nil {
+		if p.recvTable, err = r.Alloc(recvTable); err != nil {
 			return err
 		}
 	}
 	return r.Write(r.private.Addr, r.arena.image)
 }
 
-// play runs a round. It returns the first wrong byte, if there is one.
-func (r *rank) play(ctx context.Context, x *recipe) (wrong string, err error) {
+// runRound runs a round. It returns the first wrong byte, if there is one.
+func (r *rank) runRound(ctx context.Context, x *roundSpec) (wrong string, err error) {
 	x = x.without(r.Lost())
 	p, q := &r.plans[x.number%livePlans], r.Queue()
-	if x.sms != 0 && r.crew.settings.SMs == 0 {
+	if x.sms != 0 && r.local.settings.SMs == 0 {
 		q.SMs = x.sms
 	}
 	if !x.reused {
@@ -107,12 +107,12 @@ func (r *rank) play(ctx context.Context, x *recipe) (wrong string, err error) {
 		if p.Plan, err = r.NewPlan(shape); err != nil {
 			return "", err
 		}
-		p.SendTable, p.RecvTable = p.home, p.away
+		p.SendTable, p.RecvTable = p.sendTable, p.recvTable
 	}
 	if r.arena.reset(r.private); x.shared {
 		r.arena.reset(r.shared.Span)
 	}
-	t := newTrip(x, r.Rank(), p.place, r.crew.pool, &r.arena)
+	t := newIteration(x, r.Rank(), p.place, r.local.pool, &r.arena)
 	if x.shared {
 		t.dispatch.Shared, t.combine.Shared = r.shared, r.shared
 	}
@@ -128,14 +128,14 @@ func (r *rank) play(ctx context.Context, x *recipe) (wrong string, err error) {
 	if err := r.Sync(ctx, q.Stream); err != nil {
 		return "", err
 	}
-	if r.crew.tamper != nil {
-		r.crew.tamper(r, t)
+	if r.local.tamper != nil {
+		r.local.tamper(r, t)
 	}
 	return r.arena.verify()
 }
 
 // calls makes the calls of a round, which a GPU only queues.
-func (r *rank) calls(ctx context.Context, t *trip, p *livePlan, q device.Queue) (wrong string, err error) {
+func (r *rank) calls(ctx context.Context, t *iteration, p *livePlan, q device.Queue) (wrong string, err error) {
 	r.inject(ctx, t.number, 0)
 	if !t.shape.Capacity && !t.reused {
 		if err := r.Count(ctx, &p.Plan, t.dispatch.Routing, q); err != nil {
@@ -156,22 +156,22 @@ func (r *rank) calls(ctx context.Context, t *trip, p *livePlan, q device.Queue) 
 		return "", err
 	}
 	r.inject(ctx, t.number, 1)
-	if err := finish(r.Combine(ctx, &p.Plan, &t.combine, q)); err != nil || r.tap == nil {
+	if err := finish(r.Combine(ctx, &p.Plan, &t.combine, q)); err != nil || r.endpoint == nil {
 		return "", err
 	}
 	err = r.Sync(ctx, q.Stream)
-	r.found.LateAcks += r.tap.late.Load()
-	r.found.ShutRails = max(r.found.ShutRails, r.tap.shut.Load())
-	r.found.Rails = max(r.found.Rails, bits.OnesCount32(r.tap.rails.Load()))
+	r.found.LateAcks += r.endpoint.late.Load()
+	r.found.ShutRails = max(r.found.ShutRails, r.endpoint.shut.Load())
+	r.found.Rails = max(r.found.Rails, bits.OnesCount32(r.endpoint.rails.Load()))
 	return "", err
 }
 
 func (r *rank) inject(ctx context.Context, round, call int) {
 	if o := r.due; o != nil && o.Call == call {
 		r.due = nil
-		r.suffer(ctx, o.Kind)
+		r.causeOutage(ctx, o.Kind)
 	}
-	for _, f := range r.crew.faults {
+	for _, f := range r.local.faults {
 		if f.beforeCall != nil {
 			f.beforeCall(ctx, r, round, call)
 		}

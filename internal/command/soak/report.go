@@ -84,7 +84,7 @@ type report struct {
 // seconds rounds to milliseconds.
 func seconds(d time.Duration) float64 { return float64(d.Milliseconds()) / 1000 }
 
-func (c *crew) report(took time.Duration) *report {
+func (c *localRanks) report(took time.Duration) *report {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	g := c.ranks[0]
@@ -123,8 +123,8 @@ func (c *crew) report(took time.Duration) *report {
 		r.Failure, rounds = failures[0].Text, max(failures[0].Round, 1)
 	} else if slices.Contains(r.Faults, railFault) && r.LostRails == 0 {
 		r.Failure = "no rail was lost; run more rounds, and use --rails 2 or more, with --transport tcp if a rank has one port"
-	} else if c.scenario.held != nil {
-		if err := c.scenario.held(r); err != nil {
+	} else if c.scenario.checkHazard != nil {
+		if err := c.scenario.checkHazard(r); err != nil {
 			r.Failure = fmt.Sprintf("the run does not prove the scenario %s: %v", c.scenario.name, err)
 		}
 	}
@@ -177,11 +177,11 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 		line("", "on the GPU: pool %s, mapped %s, all processes together %s",
 			cli.Size(float64(g.GPUPoolBytes)), cli.Size(float64(g.GPUMappedBytes)), cli.Size(float64(g.GPUTotalBytes)))
 	}
-	verdict := "passed"
+	result := "passed"
 	if !r.Passed {
-		verdict = "FAILED"
+		result = "FAILED"
 	}
-	line(verdict, "%s in %.1f s with seed %d: wrong %d, hangs %d, errors %d", cli.Count(r.Rounds, "round"), r.Seconds, r.Seed, r.WrongRounds, r.Hangs, r.Errors)
+	line(result, "%s in %.1f s with seed %d: wrong %d, hangs %d, errors %d", cli.Count(r.Rounds, "round"), r.Seconds, r.Seed, r.WrongRounds, r.Hangs, r.Errors)
 	_, err := io.WriteString(w, text.String())
 	return err
 }

@@ -22,21 +22,21 @@ type scenario struct {
 	rounds, tokens, hidden, rails int
 	faults                        []string
 	outages                       []outageKind
-	// crowd marks one with more ranks than a GPU can hold. Unless told otherwise,
+	// manyRanks marks a scenario with more ranks than a GPU can hold. Unless told otherwise,
 	// it runs on the CPU, in the least heap that set-up accepts, at a fixed shape.
-	crowd bool
+	manyRanks bool
 	// first runs on every rank before the rounds.
 	first func(context.Context, *rank) error
-	// held says why a run without a failure still does not prove the promise.
-	held func(*report) error
+	// checkHazard returns an error if the run passed without meeting the scenario's conditions.
+	checkHazard func(*report) error
 }
 
 var scenarios = []scenario{
 	{name: "soak", nodes: "2", rounds: 10_000},
-	{name: "scale", nodes: "20", rounds: 20, tokens: 32, hidden: 256, crowd: true, faults: []string{"delay"}, held: acknowledgedLate},
-	{name: "config", nodes: "16", rounds: 20, tokens: 32, hidden: 256, crowd: true, first: refusesTinyHeap},
-	{name: "reorder", nodes: "2", rounds: 200, rails: 4, faults: []string{"delay", "reorder"}, held: striped},
-	{name: "stall", nodes: "1", rounds: 20, outages: []outageKind{lingers, staysAway}, held: warnedOnce},
+	{name: "scale", nodes: "20", rounds: 20, tokens: 32, hidden: 256, manyRanks: true, faults: []string{"delay"}, checkHazard: acknowledgedLate},
+	{name: "config", nodes: "16", rounds: 20, tokens: 32, hidden: 256, manyRanks: true, first: refusesTinyHeap},
+	{name: "reorder", nodes: "2", rounds: 200, rails: 4, faults: []string{"delay", "reorder"}, checkHazard: striped},
+	{name: "stall", nodes: "1", rounds: 20, outages: []outageKind{isLate, missesDeadline}, checkHazard: warnedOnce},
 }
 
 func scenarioNames() (names []string) {
@@ -78,9 +78,9 @@ func warnedOnce(r *report) error {
 // refusesTinyHeap tries to set up a second group of the same ranks with a heap of
 // one byte. That must fail, with the size that would do.
 func refusesTinyHeap(ctx context.Context, r *rank) error {
-	s := r.crew.settings
+	s := r.local.settings
 	s.Rank, s.Size, s.Addr, s.AllGather = r.Rank(), r.Size(), "", r.Member().AllGather
-	spawn.SetNodes(&s, spawn.NodeSizes(r.crew.job.Nodes))
+	spawn.SetNodes(&s, spawn.NodeSizes(r.local.job.Nodes))
 	s.Device, s.Heap, s.RaiseHeap, s.WrapEndpoint = r.Device().Info().Kind, 1, false, nil
 	g, err := engine.Join(ctx, s)
 	if err == nil {

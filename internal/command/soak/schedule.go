@@ -51,8 +51,8 @@ type routing struct {
 	rows int
 }
 
-// recipe says all that the ranks do in one round. They only read it.
-type recipe struct {
+// roundSpec says all that the ranks do in one round. They only read it.
+type roundSpec struct {
 	*routing
 	// number counts from 1.
 	number int
@@ -62,7 +62,7 @@ type recipe struct {
 	fp8                                bool
 	cast                               layout.Cast
 	weighted, keepWeights, zeroPadding bool
-	weigh, bias, sided                 bool
+	weigh, bias, sumsWeights           bool
 	full, reused, shared, split        bool
 	// element is the type of the combine's rows. drops gives it the ids again, some as -1.
 	element layout.Element
@@ -72,7 +72,7 @@ type recipe struct {
 }
 
 // without returns the round as it goes once those ranks are lost.
-func (x *recipe) without(lost []int) *recipe {
+func (x *roundSpec) without(lost []int) *roundSpec {
 	if lost == nil {
 		return x
 	}
@@ -86,10 +86,10 @@ func (x *recipe) without(lost []int) *recipe {
 type schedule struct {
 	*job
 	mu     sync.Mutex
-	recent [2 * livePlans]*recipe
+	recent [2 * livePlans]*roundSpec
 }
 
-func (s *schedule) round(number int) *recipe {
+func (s *schedule) round(number int) *roundSpec {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	kept := &s.recent[number%len(s.recent)]
@@ -100,9 +100,9 @@ func (s *schedule) round(number int) *recipe {
 }
 
 // draw makes up a round, which may reuse the plan of an earlier one.
-func (j *job) draw(number int, earlier *recipe) *recipe {
+func (j *job) draw(number int, earlier *roundSpec) *roundSpec {
 	random := j.random(forRounds, number)
-	x := &recipe{number: number, seed: random.Uint64(), hidden: j.Hidden, full: j.FullEvery > 0 && number%j.FullEvery == 0}
+	x := &roundSpec{number: number, seed: random.Uint64(), hidden: j.Hidden, full: j.FullEvery > 0 && number%j.FullEvery == 0}
 	room := j.smallBytes()
 	switch {
 	case x.full:
@@ -135,7 +135,7 @@ func (j *job) draw(number int, earlier *recipe) *recipe {
 	x.weighted, x.keepWeights = !oneIn(random, 3) && !x.shape.Masked, oneIn(random, 2)
 	x.zeroPadding = oneIn(random, 2) && x.ByExpert && x.ExpertStride == 0
 	x.weigh, x.bias = !oneIn(random, 3) && x.ByExpert, oneIn(random, 4)
-	x.sided = oneIn(random, 4) && !x.shape.Masked
+	x.sumsWeights = oneIn(random, 4) && !x.shape.Masked
 	x.shared, x.split = oneIn(random, 4) && !x.full, oneIn(random, 3)
 	if !x.full {
 		x.sms = pick(random, 0, 0, 1, 3, 8)
@@ -262,7 +262,7 @@ func (r *routing) bytes(hidden int) int {
 func scaleWords(hidden int) int { return (hidden + layout.ScaleBlock - 1) / layout.ScaleBlock }
 
 // traits names what the round does, for a report.
-func (x *recipe) traits() (names []string) {
+func (x *roundSpec) traits() (names []string) {
 	for _, trait := range []struct {
 		name string
 		has  bool
@@ -281,7 +281,7 @@ func (x *recipe) traits() (names []string) {
 	return names
 }
 
-func (x *recipe) String() string {
+func (x *roundSpec) String() string {
 	return fmt.Sprintf("round %d (up to %d tokens, hidden %d, top-%d of %d, %s)",
 		x.number, x.shape.Tokens, x.hidden, x.TopK, x.Experts, strings.Join(x.traits(), ", "))
 }

@@ -50,7 +50,7 @@ func TestTheGroupOutlivesFreezesAndKills(t *testing.T) {
 	for name, flags := range map[string]string{"goroutines": "--nodes 3", "processes": "--processes"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r, _ := soak(t, true, small+"--rounds 24 --fault freeze,kill,reorder "+flags, outlasted)
+			r, _ := soak(t, true, small+"--rounds 24 --fault freeze,kill,reorder "+flags, shortDeadline)
 			if r.Rounds != 24 || r.Errors != 0 || r.Recoveries < 2 || len(r.LostRanks) != 1 || r.RecoverySeconds == 0 {
 				t.Errorf("got %+v", r)
 			}
@@ -72,11 +72,11 @@ func TestEachScenarioPassesAndCanFail(t *testing.T) {
 	for _, name := range scenarioNames() {
 		t.Run(name, func(t *testing.T) {
 			flags := "--device cpu --nodes 2 --ranks-per-node 2 --tokens 12 --hidden 200 --rounds 6 --scenario " + name
-			if !findScenario(name).crowd {
+			if !findScenario(name).manyRanks {
 				flags += " --heap 16MiB"
 			}
-			soak(t, true, flags, outlasted, "SHUNTER_RANKS_PER_NODE=2")
-			r, _ := soak(t, false, flags, outlasted, plantVariable+"=byte")
+			soak(t, true, flags, shortDeadline, "SHUNTER_RANKS_PER_NODE=2")
+			r, _ := soak(t, false, flags, shortDeadline, plantVariable+"=byte")
 			if r.WrongRounds != 1 || r.Hangs+r.Errors != 0 || !strings.Contains(r.Failure, "rank 3") {
 				t.Errorf("got %+v", r)
 			}

@@ -40,7 +40,7 @@ func (r *EqualRequest) prepare() error {
 	if err := cmp.Or(checkSize(experts, r.Ranks), checkLoads(r.Loads)); err != nil {
 		return err
 	}
-	stray := slices.IndexFunc(r.Previous, func(expert int) bool { return expert < nobody || expert >= experts })
+	stray := slices.IndexFunc(r.Previous, func(expert int) bool { return expert < none || expert >= experts })
 	switch {
 	case r.Replicas < 0 || seats < 0:
 		return fmt.Errorf("there are %d experts, and room for %d", experts, seats)
@@ -65,8 +65,8 @@ func (r *EqualRequest) prepare() error {
 // PlanEqual returns the expert in each seat, rank by rank. The same request always gives
 // the same plan.
 //
-// Its yardstick is the greedy plan, which is the method of DeepSeek's EPLB: deal the groups
-// to the nodes, copy each node's busiest experts, and deal the copies to its ranks, always
+// Its baseline is the greedy plan, which is the method of DeepSeek's EPLB: assign the groups
+// to the nodes, copy each node's busiest experts, and assign the copies to its ranks, always
 // the heaviest first and to the lightest. With Twice, the busiest rank is never above that plan's.
 func PlanEqual(r EqualRequest) ([]int, error) {
 	if err := r.prepare(); err != nil {
@@ -85,14 +85,14 @@ func (r *EqualRequest) plan() []int {
 	// The search squares loads, which must stay in range.
 	r.Loads = scaledTo(r.Loads, 0)
 	groups := r.groupProblem(nil)
-	dealt := groups.deal(groups.copies(nil, 1), nil, false)
+	assigned := groups.assign(groups.copies(nil, 1), nil, false)
 	greedy := 0.0
-	for node := range slices.Chunk(dealt.slots, groups.size) {
+	for node := range slices.Chunk(assigned.positions, groups.size) {
 		greedy = max(greedy, r.nodeProblem(r.members(node), nil).greedy().peak()*rounding)
 	}
-	best, peak := r.planNodes(dealt.slots, greedy)
-	if swapped := dealt.clone().search(groups.mean()); swapped.peak() < dealt.peak() {
-		if other, otherPeak := r.planNodes(swapped.slots, greedy); otherPeak < peak {
+	best, peak := r.planNodes(assigned.positions, greedy)
+	if swapped := assigned.clone().search(groups.mean()); swapped.peak() < assigned.peak() {
+		if other, otherPeak := r.planNodes(swapped.positions, greedy); otherPeak < peak {
 			best, peak = other, otherPeak
 		}
 	}
@@ -136,7 +136,7 @@ func indices(experts, seats []int) []int {
 	return each(seats, func(expert int) int { return after[expert] - 1 })
 }
 
-func (p *problem) greedy() *packing { return p.deal(p.copies(nil, p.bins*p.size), nil, true) }
+func (p *problem) greedy() *packing { return p.assign(p.copies(nil, p.bins*p.size), nil, true) }
 
 // planNodes returns the best seats that it finds for the nodes' groups, and the busiest rank's load.
 func (r *EqualRequest) planNodes(groups []int, greedy float64) (seats []int, peak float64) {
@@ -146,14 +146,14 @@ func (r *EqualRequest) planNodes(groups []int, greedy float64) (seats []int, pea
 		goal := min(p.mean()*(1+1.0/tolerance), greedy)
 		var k *packing
 		if p.size <= len(experts) {
-			k = p.deal(p.copies(nil, p.bins), nil, false).search(goal)
+			k = p.assign(p.copies(nil, p.bins), nil, false).search(goal)
 		}
 		if r.Twice && (k == nil || k.peak() > greedy) {
 			if other := p.greedy().improve(goal); k == nil || other.peak() < k.peak() {
 				k = other
 			}
 		}
-		seats, peak = append(seats, pick(experts, k.slots)...), max(peak, k.peak())
+		seats, peak = append(seats, pick(experts, k.positions)...), max(peak, k.peak())
 	}
 	return seats, peak
 }
@@ -168,8 +168,8 @@ func (r *EqualRequest) adapt(best []int, goal float64) []int {
 		experts := slices.Compact(slices.Sorted(slices.Values(planned)))
 		near := r.adaptNode(experts, previous[node], goal)
 		if near == nil {
-			p, slots := r.nodeProblem(experts, previous[node]), indices(experts, slices.Concat(matched(planned, previous[node], r.seats())...))
-			near = pick(experts, p.deal(p.copies(slots, len(slots)), slots, true).restore(goal).slots)
+			p, positions := r.nodeProblem(experts, previous[node]), indices(experts, slices.Concat(matched(planned, previous[node], r.seats())...))
+			near = pick(experts, p.assign(p.copies(positions, len(positions)), positions, true).restore(goal).positions)
 		}
 		seats = append(seats, near...)
 	}
@@ -177,9 +177,9 @@ func (r *EqualRequest) adapt(best []int, goal float64) []int {
 	if r.Groups > r.Nodes && r.Nodes > 1 {
 		var kept []int
 		groups := r.groupProblem(r.previousGroups())
-		k := groups.deal(groups.copies(nil, 1), groups.previous, false).search(goal * float64(r.Ranks/r.Nodes))
+		k := groups.assign(groups.copies(nil, 1), groups.previous, false).search(goal * float64(r.Ranks/r.Nodes))
 		for node := range r.Nodes {
-			kept = append(kept, r.adaptNode(r.members(groups.bin(k.slots, node)), previous[node], goal)...)
+			kept = append(kept, r.adaptNode(r.members(groups.bin(k.positions, node)), previous[node], goal)...)
 		}
 		if len(kept) == len(seats) && Moves(r.Previous, kept, r.seats()) <= Moves(r.Previous, seats, r.seats()) {
 			seats = kept
@@ -193,7 +193,7 @@ func (r *EqualRequest) previousGroups() (groups []int) {
 	for node := range slices.Chunk(r.Previous, len(r.Previous)/r.Nodes) {
 		held := make([]int, r.Groups)
 		for _, expert := range node {
-			if expert != nobody {
+			if expert != none {
 				held[expert/(len(r.Loads)/r.Groups)]++
 			}
 		}
@@ -211,7 +211,7 @@ func (r *EqualRequest) adaptNode(experts, previous []int, goal float64) (seats [
 	}
 	// The search takes a rank's second copy of an expert away, which may be needless.
 	if r.Twice {
-		if k := p.deal(p.copies(p.previous, len(previous)), p.previous, true); k.peak() <= goal && slices.Equal(k.slots, p.previous) {
+		if k := p.assign(p.copies(p.previous, len(previous)), p.previous, true); k.peak() <= goal && slices.Equal(k.positions, p.previous) {
 			return previous
 		}
 	}
@@ -223,27 +223,27 @@ func (r *EqualRequest) adaptNode(experts, previous []int, goal float64) (seats [
 			break
 		}
 		tried = counts
-		k := p.deal(counts, p.previous, p.size > len(experts)).search(goal).restore(goal)
-		if near := pick(experts, k.slots); k.peak() <= goal && (seats == nil || Moves(previous, near, p.size) < Moves(previous, seats, p.size)) {
+		k := p.assign(counts, p.previous, p.size > len(experts)).search(goal).restore(goal)
+		if near := pick(experts, k.positions); k.peak() <= goal && (seats == nil || Moves(previous, near, p.size) < Moves(previous, seats, p.size)) {
 			seats = near
 		}
 	}
 	return seats
 }
 
-// matched returns the bins of some slots, each in the place of the previous bin with which
+// matched returns the bins of some positions, each in the place of the previous bin with which
 // it has much in common.
-func matched(slots, previous []int, size int) [][]int {
+func matched(positions, previous []int, size int) [][]int {
 	where, common := map[int][]int{}, map[[2]int]int{}
-	for slot, item := range previous {
-		where[item] = append(where[item], slot/size)
+	for position, item := range previous {
+		where[item] = append(where[item], position/size)
 	}
-	for slot, item := range slots {
+	for position, item := range positions {
 		for _, place := range slices.Compact(slices.Clone(where[item])) {
-			common[[2]int{slot / size, place}]++
+			common[[2]int{position / size, place}]++
 		}
 	}
-	bins := slices.Collect(slices.Chunk(slots, size))
+	bins := slices.Collect(slices.Chunk(positions, size))
 	placed := make([][]int, len(bins))
 	for _, pair := range slices.SortedFunc(maps.Keys(common), func(a, b [2]int) int {
 		return cmp.Or(cmp.Compare(common[b], common[a]), slices.Compare(a[:], b[:]))

@@ -36,14 +36,14 @@ func busiest(loads []float64, seats []int, ranks int) float64 {
 
 // heaviestFirst deals weights to bins of equal size, and returns each bin's indices.
 func heaviestFirst(weights []float64, bins int) [][]int {
-	dealt := make([][]int, bins)
+	assigned := make([][]int, bins)
 	for _, i := range ascending(len(weights), func(i int) float64 { return -weights[i] }) {
-		open := slices.DeleteFunc(ascending(bins, func(bin int) float64 { return sum(pick(weights, dealt[bin])) }), func(bin int) bool {
-			return len(dealt[bin]) == len(weights)/bins
+		open := slices.DeleteFunc(ascending(bins, func(bin int) float64 { return sum(pick(weights, assigned[bin])) }), func(bin int) bool {
+			return len(assigned[bin]) == len(weights)/bins
 		})
-		dealt[open[0]] = append(dealt[open[0]], i)
+		assigned[open[0]] = append(assigned[open[0]], i)
 	}
-	return dealt
+	return assigned
 }
 
 // greedyPeak is the busiest rank of the greedy plan, worked out the plain way.

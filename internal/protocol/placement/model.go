@@ -17,8 +17,8 @@ type Model struct {
 	Unnumbered bool
 }
 
-// Layer is a table with its layer's number. A server's rank may hold an expert twice, so
-// only Merged is sure to be sound.
+// Layer is a table with its layer's number. In a server's file a rank may hold an expert twice,
+// which Table.Check refuses. Merged returns a table without such repeats.
 type Layer struct {
 	ID int
 	*Table

@@ -25,10 +25,10 @@ const (
 	// wholeShare is about what the shares of an expert add up to.
 	wholeShare = 10_000
 	// The search ends once no rank is above the mean by more than one part in
-	// tolerance, after so many shakes, or after looking at so many copies.
-	tolerance  = 2000
-	mostShakes = 400
-	mostWork   = 20_000_000
+	// tolerance, after mostPerturbations random swaps, or after looking at mostWork copies.
+	tolerance         = 2000
+	mostPerturbations = 400
+	mostWork          = 20_000_000
 )
 
 func (r *Request) check() error {
@@ -56,18 +56,18 @@ func Plan(r Request) (*Table, error) {
 	if err := r.check(); err != nil {
 		return nil, fmt.Errorf("cannot plan a placement: %w", err)
 	}
-	s := newSeating(&r)
-	s.deal()
-	// Equal shares cross nodes least, so others are a last resort.
-	if s.trade(); s.even() {
+	s := newPlanner(&r)
+	s.assign()
+	// With equal shares the fewest tokens cross nodes, so unequal ones are a last resort.
+	if s.swapAll(); s.even() {
 		return s.table(false), nil
 	}
-	s.settle()
+	s.optimize()
 	random := rand.NewPCG(1, 2)
-	for shakes := 0; shakes < mostShakes && !s.done(); shakes++ {
+	for tries := 0; tries < mostPerturbations && !s.done(); tries++ {
 		trial := s.clone()
-		trial.shake(random)
-		if trial.settle(); trial.better(s) {
+		trial.perturb(random)
+		if trial.optimize(); trial.better(s) {
 			s = trial
 		}
 	}
@@ -104,8 +104,8 @@ func replicate(loads []int64, replicas, ranks int) []int64 {
 	return copies
 }
 
-// table returns the seating, with each rank's experts in ascending order.
-func (s *seating) table(withShares bool) *Table {
+// table returns the plan, with each rank's experts in ascending order.
+func (s *planner) table(withShares bool) *Table {
 	t := &Table{Experts: len(s.first) - 1, Ranks: make([][]int, len(s.on))}
 	if withShares {
 		t.Shares = make([][]int, len(s.on))

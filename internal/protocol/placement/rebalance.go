@@ -53,7 +53,7 @@ func Rebalance(r Rebalancing) (*Rebalanced, error) {
 	}
 	for _, byExpert := range result.ExpertSeats {
 		for expert, seats := range byExpert {
-			byExpert[expert] = append(seats, slices.Repeat([]int{nobody}, most-len(seats))...)
+			byExpert[expert] = append(seats, slices.Repeat([]int{none}, most-len(seats))...)
 		}
 	}
 	return result, nil

@@ -23,10 +23,10 @@ func MostForks(experts, seats int) int { return experts + seats }
 
 // Forks returns the table as a rank's device reads it.
 //
-// Each copy is due its share of the expert's tokens, and all living ranks are taken
-// to send alike. A node's tokens go to its own copies as far as those are due any,
-// and only the rest leave, for the copies that their own nodes cannot fill. An expert
-// whose copies are all lost keeps its first seat.
+// Each copy should get its share of the expert's tokens. The split assumes that all living
+// ranks send the expert equally many. A node's tokens go to its own copies until those have
+// their share. The rest go to the copies whose own nodes send too few. An expert whose copies
+// are all lost keeps its first seat.
 func (t *Table) Forks(v View) []layout.Fork {
 	senders, living := make([]int64, slices.Max(v.Nodes)+1), int64(0)
 	for rank, node := range v.Nodes {
@@ -70,12 +70,12 @@ func (v *View) parts(copies []held, senders []int64, living int64) []float64 {
 	for node := range shares {
 		allUnmet += unmet(node)
 	}
-	home := v.Nodes[v.Rank]
-	stays := min(float64(shares[home]*living)/float64(senders[home]*total), 1)
+	own := v.Nodes[v.Rank]
+	stays := min(float64(shares[own]*living)/float64(senders[own]*total), 1)
 	parts := make([]float64, len(copies))
 	for i, c := range copies {
 		node, toNode := v.Nodes[c.rank], stays
-		if node != home {
+		if node != own {
 			toNode = (1 - stays) * float64(unmet(node)) / float64(max(allUnmet, 1))
 		}
 		parts[i] = toNode * float64(c.share) / float64(shares[node])
@@ -83,7 +83,7 @@ func (v *View) parts(copies []held, senders []int64, living int64) []float64 {
 	return parts
 }
 
-// Place turns ids into seats, in host memory. The GPU has a twin of it.
+// Place turns ids into seats, in host memory. A kernel does the same on the GPU.
 func Place(p *layout.Placing) {
 	topK := int(p.TopK)
 	ids, out := p.IDs.Slice(int(p.Tokens)*topK), p.Out.Slice(int(p.Tokens)*topK)

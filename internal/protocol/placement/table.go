@@ -47,7 +47,7 @@ func (t *Table) SeatsPerRank() (seats int) {
 // Padded returns the experts in all ranks' seats, with -1 for an empty one.
 func (t *Table) Padded(seatsPerRank int) (seats []int) {
 	for _, experts := range t.Ranks {
-		seats = append(append(seats, experts...), slices.Repeat([]int{nobody}, seatsPerRank-len(experts))...)
+		seats = append(append(seats, experts...), slices.Repeat([]int{none}, seatsPerRank-len(experts))...)
 	}
 	return seats
 }
@@ -97,10 +97,10 @@ func (t *Table) Check() error {
 			holder[expert] = rank
 		}
 	}
-	return cmp.Or(orphans(holder), t.checkShares())
+	return cmp.Or(checkAllPlaced(holder), t.checkShares())
 }
 
-func orphans(holder []int) error {
+func checkAllPlaced(holder []int) error {
 	first := slices.Index(holder, -1)
 	if first < 0 {
 		return nil

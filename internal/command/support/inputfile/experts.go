@@ -17,7 +17,7 @@ const useLoads = "if it holds counts by layer and expert, give it to --loads"
 func (t *Table) Experts(path string, given int, planning bool) (int, error) {
 	largest := slices.Max(t.IDs)
 	at := slices.Index(t.IDs, largest)
-	where := fmt.Sprintf("%s: token %d, slot %d has the id %d", path, at/t.TopK, at%t.TopK, largest)
+	where := fmt.Sprintf("%s: token %d, choice %d has the id %d", path, at/t.TopK, at%t.TopK, largest)
 	switch {
 	case largest >= layout.MaxExperts:
 		return 0, fmt.Errorf("%s, but the limit is %d experts; %s", where, layout.MaxExperts, useLoads)

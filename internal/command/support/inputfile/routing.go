@@ -89,9 +89,9 @@ func parse(data []byte) (*Table, error) {
 	if err != nil {
 		return nil, err
 	}
-	const maskColumns = 8
-	if t.TopK >= maskColumns && slices.Min(t.IDs) == 0 && slices.Max(t.IDs) == 1 {
-		return nil, fmt.Errorf("its %d columns hold only 0 and 1, like a token-by-expert mask; save the experts' ids instead", t.TopK)
+	const routingMapColumns = 8
+	if t.TopK >= routingMapColumns && slices.Min(t.IDs) == 0 && slices.Max(t.IDs) == 1 {
+		return nil, fmt.Errorf("its %d columns hold only 0 and 1, like a routing map of tokens by experts; save the experts' ids instead", t.TopK)
 	}
 	return t, nil
 }

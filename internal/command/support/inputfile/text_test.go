@@ -120,7 +120,7 @@ func TestTextRefusals(t *testing.T) {
 		"layer,e0,e1\n13,5,6\n13,8,9\n":        `line 1: column 1, "layer", may not hold expert ids`,
 		"token,expert\n0,5\n0,6\n1,8\n":        "line 3: token 0 has more than one row",
 		"token,id\n0,5\n":                      "named like an index",
-		"1,0,0,0,1,0,0,0\n":                    "mask",
+		"1,0,0,0,1,0,0,0\n":                    "routing map",
 		"PK\x03\x04":                           "ZIP archive",
 		toUTF16("\uFEFF5,6\n8,91", false)[:17]: "line 2: column 2",
 		toUTF16("5,6\n8,9", false):             "as CSV in UTF-8",

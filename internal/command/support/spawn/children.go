@@ -27,10 +27,10 @@ const childVariable = "SHUNTER_CHILD_RANK"
 // again once they have been told to.
 const grace = 3 * time.Second
 
-// orders reach a child on its standard input, which keeps the secret out of its
+// childConfig reaches a child on its standard input, which keeps the secret out of its
 // environment. The input then stays open: its end tells the child to stop, even
 // if the parent was killed.
-type orders[J any] struct {
+type childConfig[J any] struct {
 	Addr, Secret, Device string
 	Nodes                []int
 	Job                  J
@@ -41,7 +41,7 @@ func (c *Command[J]) child(ctx context.Context, rank string) error {
 	if err != nil {
 		return err
 	}
-	var o orders[J]
+	var o childConfig[J]
 	if settings.Rank, err = strconv.Atoi(rank); err == nil {
 		err = gob.NewDecoder(os.Stdin).Decode(&o)
 	}
@@ -64,7 +64,7 @@ func (c *Command[J]) child(ctx context.Context, rank string) error {
 }
 
 // spawn starts a process per rank, and has reaped them all when it returns.
-func (c *Command[J]) spawn(ctx context.Context, o orders[J]) error {
+func (c *Command[J]) spawn(ctx context.Context, o childConfig[J]) error {
 	program, err := os.Executable()
 	if err != nil {
 		return err
@@ -79,7 +79,7 @@ func (c *Command[J]) spawn(ctx context.Context, o orders[J]) error {
 	}
 	stopped, stop := context.WithCancel(ctx)
 	defer stop()
-	// Rank 0 speaks for the group, so the others are heard only if it is silent.
+	// Rank 0 reports for the group, so the others' errors are shown only if it has printed none.
 	logs, failures := make([]bytes.Buffer, len(o.Nodes)), make([]error, len(o.Nodes))
 	var running sync.WaitGroup
 	var once sync.Once
@@ -92,7 +92,7 @@ func (c *Command[J]) spawn(ctx context.Context, o orders[J]) error {
 		}
 		running.Go(func() {
 			failures[rank] = supervise(cmd, message.Bytes())
-			if failures[rank] != nil && (c.Doomed == nil || !c.Doomed(o.Job, rank) || !exitedWith(failures[rank], -1)) {
+			if failures[rank] != nil && (c.KillsItself == nil || !c.KillsItself(o.Job, rank) || !exitedWith(failures[rank], -1)) {
 				once.Do(func() {
 					culprit = rank
 					time.AfterFunc(grace, stop)
@@ -122,7 +122,7 @@ func supervise(cmd *exec.Cmd, message []byte) error {
 	if err := cmd.Start(); err != nil {
 		return err
 	}
-	// A child that does not take its orders fails, and says so itself.
+	// A child that does not read its configuration fails, and says so itself.
 	_, _ = input.Write(message)
 	return cmd.Wait()
 }

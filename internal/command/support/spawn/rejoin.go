@@ -8,10 +8,10 @@ import (
 	"github.com/shunter-ep/shunter/internal/engine"
 )
 
-// Settings returns what the ranks of this process have joined with. It is for Run.
+// Settings returns what the ranks of this process have joined with. Only Run may call it.
 func (c *Command[J]) Settings() engine.Settings { return c.joined }
 
-// Rejoin is collective, and for Run. It calls f with new groups of the same ranks,
+// Rejoin is collective, and only Run may call it. It calls f with new groups of the same ranks,
 // which have joined with those variables set, and closes them. A variable must not
 // be one whose setting a flag or the environment has given.
 //

@@ -29,10 +29,10 @@ type Site struct {
 	GPUs                int
 }
 
-// survey describes the ranks that this process is about to start, and puts them
+// prepareSite describes the ranks that this process is about to start, and puts them
 // in the settings. Until release is called it holds the GPU's context, which is
 // slow to make again.
-func survey(f *Flags, s *engine.Settings) (site *Site, release func(), err error) {
+func prepareSite(f *Flags, s *engine.Settings) (site *Site, release func(), err error) {
 	site, release = &Site{Device: device.CPU, Processes: f.Processes}, func() {}
 	if s.Device != device.CPU {
 		switch err := cuda.Load(!f.Processes); {

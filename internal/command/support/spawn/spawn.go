@@ -26,8 +26,8 @@ type Command[J any] struct {
 	// Run is called once in each process that holds ranks, with those ranks. They
 	// are closed when it returns.
 	Run func(ctx context.Context, job J, groups []*engine.Group) error
-	// Doomed, if set, reports whether a job has a rank's process kill itself.
-	Doomed func(job J, rank int) bool
+	// KillsItself, if set, reports whether a job has a rank's process kill itself.
+	KillsItself func(job J, rank int) bool
 	// Stdout and Stderr are given to child processes.
 	Stdout, Stderr io.Writer
 
@@ -56,7 +56,7 @@ func (c *Command[J]) Start(ctx context.Context) error {
 	if launched && launcher.Size > 1 {
 		return c.launched(ctx, settings, launcher)
 	}
-	site, release, err := survey(&c.Flags, &settings)
+	site, release, err := prepareSite(&c.Flags, &settings)
 	if err != nil {
 		return err
 	}
@@ -67,7 +67,7 @@ func (c *Command[J]) Start(ctx context.Context) error {
 	}
 	if c.Flags.Processes {
 		release()
-		return c.spawn(ctx, orders[J]{Device: settings.Device, Nodes: site.Nodes, Job: job})
+		return c.spawn(ctx, childConfig[J]{Device: settings.Device, Nodes: site.Nodes, Job: job})
 	}
 	groups, err := engine.JoinLocal(ctx, settings)
 	if err != nil {

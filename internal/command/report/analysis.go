@@ -33,8 +33,8 @@ type finding struct {
 	costNs int64
 }
 
-// verdict is all that the report concludes.
-type verdict struct {
+// analysis is all that the report concludes.
+type analysis struct {
 	// Findings has failures first, and then the costliest. Without any, Outcome
 	// stands in their place.
 	Findings []finding
@@ -47,7 +47,7 @@ type verdict struct {
 	experts *experts
 }
 
-// outcome is the verdict on a run without a finding. Calm is set if it has waited little.
+// outcome describes a run without a finding. Calm is set if the ranks have waited little.
 type outcome struct {
 	Title, Why string
 	Calm       bool
@@ -73,8 +73,8 @@ const timeSlice = int64(2 * time.Millisecond)
 // dedicated reports whether every rank has a GPU to itself.
 func (g *group) dedicated() bool { return g.Device == device.CUDA && g.Sharing <= 1 }
 
-func (g *group) judge() *verdict {
-	v := &verdict{Notes: slices.Clone(g.notes), rails: g.rails(), experts: g.experts()}
+func (g *group) analyze() *analysis {
+	v := &analysis{Notes: slices.Clone(g.notes), rails: g.rails(), experts: g.experts()}
 	rounds, dispatches := g.delays(), g.dispatches()
 	t := g.times(rounds)
 	late := g.lateRanks(rounds, t)
@@ -125,7 +125,7 @@ func (g *group) outcome(rounds [][]delay, t *times) outcome {
 
 // failures has a finding for each cause that the ranks give, the commonest first.
 func (g *group) failures() (findings []finding) {
-	witnesses, at := [][]int{}, map[string]int{}
+	reporters, at := [][]int{}, map[string]int{}
 	for _, r := range g.traced() {
 		f := r.Failure
 		if f == nil {
@@ -133,14 +133,14 @@ func (g *group) failures() (findings []finding) {
 		}
 		key := fmt.Sprint(f.Cause, f.Ranks)
 		if _, ok := at[key]; !ok {
-			at[key], witnesses = len(findings), append(witnesses, nil)
+			at[key], reporters = len(findings), append(reporters, nil)
 			findings = append(findings, finding{Cause: failure, Ranks: f.Ranks, Title: g.failureTitle(f.Cause, f.Ranks), Evidence: f.Message})
 		}
-		witnesses[at[key]] = append(witnesses[at[key]], r.Rank)
+		reporters[at[key]] = append(reporters[at[key]], r.Rank)
 	}
 	for i := range findings {
-		findings[i].Advice = "Reported by " + g.names(witnesses[i]...) + "."
-		findings[i].costNs = int64(len(witnesses[i]))
+		findings[i].Advice = "Reported by " + g.names(reporters[i]...) + "."
+		findings[i].costNs = int64(len(reporters[i]))
 	}
 	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.costNs, a.costNs) })
 	return findings

@@ -12,11 +12,11 @@ type piece struct {
 	load         int64
 }
 
-// nobody is the rank of a piece that has none yet, and the piece in an empty seat.
-const nobody = -1
+// none is the rank of a piece that has none yet, and the piece in an empty seat.
+const none = -1
 
-// seating is a table that is being planned.
-type seating struct {
+// planner is the state of the search for a table with unequal shares.
+type planner struct {
 	// pieces are ordered by expert, and first has where each expert's begin.
 	pieces      []piece
 	first       []int
@@ -32,8 +32,8 @@ type seating struct {
 	work *int
 }
 
-func newSeating(r *Request) *seating {
-	s := &seating{
+func newPlanner(r *Request) *planner {
+	s := &planner{
 		expertLoads: scaled(r.Counts), on: make([][]int, r.Ranks), loads: make([]int64, r.Ranks),
 		nodes: r.Nodes, seats: r.seatsPerRank(), work: new(int),
 	}
@@ -43,7 +43,7 @@ func newSeating(r *Request) *seating {
 	for expert, copies := range replicate(s.expertLoads, r.Replicas, r.Ranks) {
 		s.first = append(s.first, len(s.pieces))
 		for i := range copies {
-			s.pieces = append(s.pieces, piece{expert, nobody, (s.expertLoads[expert] + i) / copies})
+			s.pieces = append(s.pieces, piece{expert, none, (s.expertLoads[expert] + i) / copies})
 		}
 		s.goal += s.expertLoads[expert]
 	}
@@ -52,7 +52,7 @@ func newSeating(r *Request) *seating {
 	return s
 }
 
-func (s *seating) clone() *seating {
+func (s *planner) clone() *planner {
 	c := *s
 	c.pieces, c.loads, c.on = slices.Clone(s.pieces), slices.Clone(s.loads), slices.Clone(s.on)
 	for rank := range c.on {
@@ -62,31 +62,31 @@ func (s *seating) clone() *seating {
 	return &c
 }
 
-func (s *seating) copiesOf(expert int) []piece { return s.pieces[s.first[expert]:s.first[expert+1]] }
+func (s *planner) copiesOf(expert int) []piece { return s.pieces[s.first[expert]:s.first[expert+1]] }
 
-func (s *seating) even() bool { return slices.Max(s.loads) <= s.goal }
+func (s *planner) even() bool { return slices.Max(s.loads) <= s.goal }
 
-func (s *seating) spent() bool { return *s.work > mostWork }
+func (s *planner) outOfWork() bool { return *s.work > mostWork }
 
-func (s *seating) done() bool { return s.spent() || s.even() }
+func (s *planner) done() bool { return s.outOfWork() || s.even() }
 
-func (s *seating) squares() (sum int64) {
+func (s *planner) squares() (sum int64) {
 	for _, load := range s.loads {
 		sum += load * load
 	}
 	return sum
 }
 
-func (s *seating) better(than *seating) bool {
+func (s *planner) better(than *planner) bool {
 	return cmp.Or(cmp.Compare(slices.Max(s.loads), slices.Max(than.loads)), cmp.Compare(s.squares(), than.squares())) < 0
 }
 
-func (s *seating) move(i, to int) {
-	if i == nobody {
+func (s *planner) move(i, to int) {
+	if i == none {
 		return
 	}
 	p := &s.pieces[i]
-	if p.rank != nobody {
+	if p.rank != none {
 		s.on[p.rank] = slices.DeleteFunc(s.on[p.rank], func(other int) bool { return other == i })
 		s.loads[p.rank] -= p.load
 	}
@@ -94,22 +94,22 @@ func (s *seating) move(i, to int) {
 	s.loads[to] += p.load
 }
 
-func (s *seating) holds(rank, expert int) bool {
+func (s *planner) holds(rank, expert int) bool {
 	return slices.ContainsFunc(s.copiesOf(expert), func(p piece) bool { return p.rank == rank })
 }
 
-// mayMove reports whether a piece can go to a rank without meeting a twin there,
-// and without crowding its expert's copies on fewer nodes.
-func (s *seating) mayMove(i, to int) bool {
-	if i == nobody {
+// mayMove reports whether a piece can go to a rank. That rank must not hold its expert
+// already, and the expert's copies must stay spread over as many nodes.
+func (s *planner) mayMove(i, to int) bool {
+	if i == none {
 		return true
 	}
 	p := s.pieces[i]
 	from, lead := s.nodes[p.rank], 0
 	*s.work += len(s.copiesOf(p.expert))
-	for _, twin := range s.copiesOf(p.expert) {
-		switch node := s.nodes[twin.rank]; {
-		case twin.rank == to:
+	for _, other := range s.copiesOf(p.expert) {
+		switch node := s.nodes[other.rank]; {
+		case other.rank == to:
 			return false
 		case node == from:
 			lead++
@@ -120,23 +120,23 @@ func (s *seating) mayMove(i, to int) bool {
 	return lead > 0
 }
 
-// deal gives the pieces, heaviest first, each to the lightest rank with a free seat,
+// assign gives the pieces, heaviest first, each to the lightest rank with a free seat,
 // on a node that has the fewest copies of its expert.
-func (s *seating) deal() {
+func (s *planner) assign() {
 	experts := ascending(len(s.expertLoads), func(expert int) int64 { return -s.copiesOf(expert)[0].load })
 	onNode, has := make([]int, len(s.on)), make([]bool, len(s.on))
 	for _, expert := range experts {
 		clear(onNode)
 		clear(has)
 		for i := s.first[expert]; i < s.first[expert+1]; i++ {
-			best := nobody
+			best := none
 			for rank := range s.on {
-				if !has[rank] && len(s.on[rank]) < s.seats && (best == nobody ||
+				if !has[rank] && len(s.on[rank]) < s.seats && (best == none ||
 					cmp.Or(cmp.Compare(onNode[s.nodes[rank]], onNode[s.nodes[best]]), cmp.Compare(s.loads[rank], s.loads[best])) < 0) {
 					best = rank
 				}
 			}
-			if best == nobody {
+			if best == none {
 				best = slices.Index(has, false)
 				s.vacate(best)
 			}
@@ -149,7 +149,7 @@ func (s *seating) deal() {
 
 // vacate frees a seat on a full rank. A rank with a free seat has fewer experts, and
 // so lacks one of these.
-func (s *seating) vacate(rank int) {
+func (s *planner) vacate(rank int) {
 	to := slices.IndexFunc(s.on, func(pieces []int) bool { return len(pieces) < s.seats })
 	s.move(s.on[rank][slices.IndexFunc(s.on[rank], func(i int) bool { return !s.holds(to, s.pieces[i].expert) })], to)
 }
@@ -164,26 +164,26 @@ func ascending[K cmp.Ordered](n int, key func(int) K) []int {
 	return order
 }
 
-// trade swaps pieces between ranks above the goal and lighter ones, while that helps.
-func (s *seating) trade() {
-	for traded := true; traded && !s.done(); {
-		traded = false
+// swapAll swaps pieces between ranks above the goal and lighter ones, while that helps.
+func (s *planner) swapAll() {
+	for swapped := true; swapped && !s.done(); {
+		swapped = false
 		ranks := ascending(len(s.on), func(rank int) int64 { return s.loads[rank] })
 		for at, heavy := range slices.Backward(ranks) {
 			for _, light := range ranks[:at] {
-				if s.loads[heavy] <= s.goal || s.spent() {
+				if s.loads[heavy] <= s.goal || s.outOfWork() {
 					break
 				}
-				traded = s.tradeBetween(heavy, light) || traded
+				swapped = s.swapBetween(heavy, light) || swapped
 			}
 		}
 	}
 }
 
-// tradeBetween makes the swap, or the move to a free seat, that brings two ranks closest.
-func (s *seating) tradeBetween(heavy, light int) bool {
+// swapBetween makes the swap, or the move to a free seat, that brings two ranks closest.
+func (s *planner) swapBetween(heavy, light int) bool {
 	gap := s.loads[heavy] - s.loads[light]
-	give, take, left := nobody, nobody, gap-s.goal/tolerance/4
+	give, take, left := none, none, gap-s.goal/tolerance/4
 	try := func(i, j int, moved int64) {
 		if after := max(gap-2*moved, 2*moved-gap); after < left && s.mayMove(i, light) && s.mayMove(j, heavy) {
 			give, take, left = i, j, after
@@ -191,64 +191,65 @@ func (s *seating) tradeBetween(heavy, light int) bool {
 	}
 	for _, i := range s.on[heavy] {
 		if len(s.on[light]) < s.seats {
-			try(i, nobody, s.pieces[i].load)
+			try(i, none, s.pieces[i].load)
 		}
 		for _, j := range s.on[light] {
 			try(i, j, s.pieces[i].load-s.pieces[j].load)
 		}
-		if *s.work += 1 + len(s.on[light]); s.spent() {
+		if *s.work += 1 + len(s.on[light]); s.outOfWork() {
 			break
 		}
 	}
 	s.move(give, light)
 	s.move(take, heavy)
-	return give != nobody
+	return give != none
 }
 
-// pour splits an expert's load anew, so that its ranks are as level as can be.
-func (s *seating) pour(expert int) {
+// levelShares splits an expert's load anew, by water-filling, so that its ranks' loads are as even as can be.
+func (s *planner) levelShares(expert int) {
 	copies := s.copiesOf(expert)
 	for _, p := range copies {
 		s.loads[p.rank] -= p.load
 	}
 	order := ascending(len(copies), func(i int) int64 { return s.loads[copies[i].rank] })
-	// The lowest ranks are wet, and end with volume between them.
-	volume, wet := s.expertLoads[expert], int64(0)
+	// The lightest ranks, of which there are filled, get all of the expert's load. They end with
+	// equal loads that add up to total.
+	total, filled := s.expertLoads[expert], int64(0)
 	for _, i := range order {
-		if floor := s.loads[copies[i].rank]; wet == 0 || floor*wet < volume {
-			volume, wet = volume+floor, wet+1
+		if floor := s.loads[copies[i].rank]; filled == 0 || floor*filled < total {
+			total, filled = total+floor, filled+1
 		}
 	}
 	for at, i := range order {
 		p := &copies[i]
-		if p.load = 0; int64(at) < wet {
-			p.load = (volume+wet-1-int64(at))/wet - s.loads[p.rank]
+		if p.load = 0; int64(at) < filled {
+			p.load = (total+filled-1-int64(at))/filled - s.loads[p.rank]
 		}
 		s.loads[p.rank] += p.load
 	}
 	*s.work += 16 * len(copies)
 }
 
-// settle pours and trades in turn, until they gain next to nothing.
-func (s *seating) settle() {
+// optimize alternates between leveling shares and swapping pieces, until that gains next to nothing.
+func (s *planner) optimize() {
 	least := s.goal / tolerance * s.goal / tolerance / 16
 	for gain := least + 1; gain > least && !s.even(); {
 		gain = s.squares()
 		for expert := range s.expertLoads {
 			if len(s.copiesOf(expert)) > 1 {
-				s.pour(expert)
+				s.levelShares(expert)
 			}
 		}
-		s.trade()
-		if gain -= s.squares(); s.spent() {
+		s.swapAll()
+		if gain -= s.squares(); s.outOfWork() {
 			return
 		}
 	}
 }
 
-// shake swaps a piece of the heaviest rank with any other. That can join ranks
-// between which no load could be poured.
-func (s *seating) shake(random *rand.PCG) {
+// perturb swaps a piece of the heaviest rank with any other. That can give two ranks an
+// expert in common, so that levelShares can then move load between them.
+func (s *planner) perturb(random *rand.PCG) {
 	heavy := slices.Index(s.loads, slices.Max(s.loads))
 	i, j := s.on[heavy][random.Uint64()%uint64(len(s.on[heavy]))], int(random.Uint64()%uint64(len(s.pieces)))
 	if other := s.pieces[j].rank; s.mayMove(i, other) && s.mayMove(j, heavy) {

@@ -23,15 +23,15 @@ import (
 // of hangs make it shorter.
 var grace = 5 * time.Second
 
-// crew is the ranks of this process, which are all of the group or just one.
-type crew struct {
+// localRanks is the ranks of this process, which are all of the group or just one.
+type localRanks struct {
 	*options
 	stdout, stderr io.Writer
-	tamper         func(*rank, *trip)
+	tamper         func(*rank, *iteration)
 	settings       engine.Settings
-	// taps maps a rank's number to its *tap.
-	taps     sync.Map
-	warnings warnings
+	// endpoints maps a rank's number to its *countingEndpoint.
+	endpoints sync.Map
+	warnings  warnings
 
 	job      *job
 	schedule schedule
@@ -40,11 +40,11 @@ type crew struct {
 	meter    cli.Meter
 	// gpus has the numbers of those that the ranks use.
 	gpus []int
-	// baseline is the process's usage at the first meeting.
+	// baseline is the process's usage at the first gather.
 	baseline *usage
-	// begun is the latest round that the first rank has begun, and beats counts
-	// what the watchdog takes for progress.
-	begun, beats atomic.Int64
+	// begun is the latest round that the first rank has begun, and progress counts
+	// the events that show the watchdog that the ranks are not stuck.
+	begun, progress atomic.Int64
 
 	mu sync.Mutex
 	// known has the latest findings of each rank, as far as they have come here.
@@ -53,14 +53,14 @@ type crew struct {
 }
 
 // tune adds what the scenario and the faults need to the settings.
-func (c *crew) tune(s *engine.Settings) {
-	if c.scenario.crowd && s.Heap == 0 {
+func (c *localRanks) tune(s *engine.Settings) {
+	if c.scenario.manyRanks && s.Heap == 0 {
 		s.Heap, s.RaiseHeap = 1, true
 	}
 	if c.faults.onNetwork() != "" {
 		s.WrapEndpoint = func(rank int, inner transport.Endpoint) transport.Endpoint {
 			t := c.faults.wrap(inner, (&job{Seed: c.seed}).random(forNetwork, rank).Uint64())
-			c.taps.Store(rank, t)
+			c.endpoints.Store(rank, t)
 			return t
 		}
 	}
@@ -71,12 +71,12 @@ func (c *crew) tune(s *engine.Settings) {
 }
 
 // run is the soak in one process.
-func (c *crew) run(ctx context.Context, j *job, groups []*engine.Group) error {
+func (c *localRanks) run(ctx context.Context, j *job, groups []*engine.Group) error {
 	c.job, c.schedule.job, c.known, c.modes = j, j, make([]findings, len(j.Nodes)), map[string]int{}
 	c.pool = workload.NewRows(j.Seed, max(j.Hidden, fullShape.hidden)+2)
 	for _, g := range groups {
-		r := &rank{Group: g, crew: c}
-		r.findTap()
+		r := &rank{Group: g, local: c}
+		r.findEndpoint()
 		c.ranks = append(c.ranks, r)
 		if info := g.Device().Info(); info.Kind == device.CUDA && !slices.Contains(c.gpus, info.Ordinal) {
 			c.gpus = append(c.gpus, info.Ordinal)
@@ -111,25 +111,25 @@ func (c *crew) run(ctx context.Context, j *job, groups []*engine.Group) error {
 // watch runs the ranks, and reports whether they have ended. A call must end by
 // the group's deadline, so it gives up on ranks that take much longer for a round.
 // The error is one of set-up.
-func (c *crew) watch(ctx context.Context) (ended bool, err error) {
+func (c *localRanks) watch(ctx context.Context) (ended bool, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	done := make(chan error, 1)
 	go func() {
 		done <- spawn.Each(len(c.ranks), func(i int) error { return c.ranks[i].run(ctx, cancel) })
 	}()
-	patience := 2*max(c.settings.Timeout, c.settings.SetUpTimeout) + grace
-	ticker := time.NewTicker(patience / 16)
+	limit := 2*max(c.settings.Timeout, c.settings.SetUpTimeout) + grace
+	ticker := time.NewTicker(limit / 16)
 	defer ticker.Stop()
-	for beats, since := int64(0), clock.Now(); ; {
+	for progress, since := int64(0), clock.Now(); ; {
 		select {
 		case err := <-done:
 			return true, err
 		case <-ticker.C:
 		}
-		if now := c.beats.Load(); now != beats {
-			beats, since = now, clock.Now()
-		} else if clock.Since(since) > patience {
+		if now := c.progress.Load(); now != progress {
+			progress, since = now, clock.Now()
+		} else if clock.Since(since) > limit {
 			break
 		}
 	}
@@ -137,12 +137,12 @@ func (c *crew) watch(ctx context.Context) (ended bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.known[self].Failures = append(slices.Clip(c.known[self].Failures), failure{hang, round,
-		fmt.Sprintf("round %d: the process of rank %d has made no progress for %v, although the deadline is %v", round, self, patience, c.settings.Timeout)})
+		fmt.Sprintf("round %d: the process of rank %d has made no progress for %v, although the deadline is %v", round, self, limit, c.settings.Timeout)})
 	return false, nil
 }
 
-// learn keeps a rank's findings, unless later ones are known. The caller holds mu.
-func (c *crew) learn(rank int, f findings) {
+// record keeps a rank's findings, unless later ones are known. The caller holds mu.
+func (c *localRanks) record(rank int, f findings) {
 	if old := &c.known[rank]; f.Rounds >= old.Rounds && len(f.Failures) >= len(old.Failures) {
 		f.Growth = f.Growth.atLeast(old.Growth)
 		*old = f

@@ -10,12 +10,12 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/reference"
 )
 
-// trip is one rank's part in a round: its buffers, and what they must hold.
+// iteration is one rank's part in a round: its buffers, and what they must hold.
 //
 // The experts' outputs are made up too, not computed from the rows that arrive.
 // So the inputs of both calls can go to the device at once.
-type trip struct {
-	*recipe
+type iteration struct {
+	*roundSpec
 	place        *reference.Placement
 	self, tokens int
 	// rows is the room in the dispatch's output.
@@ -31,13 +31,13 @@ type trip struct {
 
 	out, outScales, ids, weights, origins buffer
 	counts, expertEnds, sourceEnds        buffer
-	sums, sides                           buffer
+	sums, weightSums                      buffer
 }
 
-// newTrip lays out the buffers in the arena, and fills the inputs.
-func newTrip(x *recipe, self int, place *reference.Placement, pool *workload.Rows, a *arena) *trip {
-	t := &trip{
-		recipe: x, place: place, self: self, tokens: x.Tokens(self), rows: max(place.Size, x.shape.MaxRows),
+// newIteration lays out the buffers in the arena, and fills the inputs.
+func newIteration(x *roundSpec, self int, place *reference.Placement, pool *workload.Rows, a *arena) *iteration {
+	t := &iteration{
+		roundSpec: x, place: place, self: self, tokens: x.Tokens(self), rows: max(place.Size, x.shape.MaxRows),
 		values: pool.With(x.seed, x.hidden), scales: pool.With(^x.seed, 2*scaleWords(x.hidden)),
 	}
 	t.dispatchInputs(a)
@@ -46,7 +46,7 @@ func newTrip(x *recipe, self int, place *reference.Placement, pool *workload.Row
 	return t
 }
 
-func (t *trip) dispatchInputs(a *arena) {
+func (t *iteration) dispatchInputs(a *arena) {
 	d := &t.dispatch
 	*d = engine.Dispatch{
 		Route: t.shape.Capacity && !t.reused, RowBytes: 2 * t.hidden, Cast: t.cast,
@@ -80,35 +80,35 @@ func constant[T any](a *arena, values []T) mem.Span {
 }
 
 // sent returns the row and the scales that a source puts into the dispatch.
-func (t *trip) sent(source, token int) (row, scales []byte) {
+func (t *iteration) sent(source, token int) (row, scales []byte) {
 	return mem.Bytes(t.values.Token(source, token))[:t.dispatch.RowBytes], mem.Bytes(t.scales.Token(source, token))[:4*t.dispatch.ScaleWords]
 }
 
-func (t *trip) combineInputs(a *arena) {
+func (t *iteration) combineInputs(a *arena) {
 	// Rows of FP32 have half the values, so that no type needs more memory than BF16.
 	m, element := &t.combine, reference.Element(t.element)
-	*m = engine.Combine{Hidden: t.hidden / element.Words(), Element: t.element, Weighted: t.weigh, SumsWeights: t.sided, Split: t.split}
+	*m = engine.Combine{Hidden: t.hidden / element.Words(), Element: t.element, Weighted: t.weigh, SumsWeights: t.sumsWeights, Split: t.split}
 	t.sum = reference.Combine{Layer: &t.Layer, Rank: t.self, Hidden: m.Hidden, Element: element}
 	t.sumWords = m.Hidden * element.Words()
 	t.sum.Row = func(token, rank, choice int) []uint16 { return t.values.Output(t.self, token, rank, choice) }
 
-	in, weights, sides := a.input(t.rows, 2*t.sumWords), buffer{}, buffer{}
+	in, weights, weightSums := a.input(t.rows, 2*t.sumWords), buffer{}, buffer{}
 	if t.weigh && t.Tree.Ranks {
 		weights = a.input(t.rows, 4)
 	}
-	if t.sided {
-		sides = a.input(t.rows, 4*t.rowValues())
+	if t.sumsWeights {
+		weightSums = a.input(t.rows, 4*t.rowValues())
 	}
 	for _, row := range t.place.Rows {
 		copy(view[uint16](in)[row.At*t.sumWords:][:t.sumWords], t.values.Output(row.Source, row.Token, t.self, row.Choice))
 		if weights.Bytes > 0 {
 			view[float32](weights)[row.At] = workload.Weight(t.seed, row.Source, row.Token, row.Choice)
 		}
-		for i := range sides.rowBytes / 4 {
-			view[float32](sides)[row.At*t.rowValues()+i] = workload.Side(t.seed, row.Source, row.Token, t.self, max(i, row.Choice))
+		for i := range weightSums.rowBytes / 4 {
+			view[float32](weightSums)[row.At*t.rowValues()+i] = workload.Side(t.seed, row.Source, row.Token, t.self, max(i, row.Choice))
 		}
 	}
-	m.In, m.RowWeights, m.WeightsIn = in.Span, weights.Span, sides.Span
+	m.In, m.RowWeights, m.WeightsIn = in.Span, weights.Span, weightSums.Span
 
 	if t.weigh {
 		t.sum.Weights = workload.Weights(t.seed, t.self, t.tokens, t.TopK)
@@ -137,7 +137,7 @@ func (t *trip) combineInputs(a *arena) {
 
 // outputs lays out those of the dispatch first, so that a report names the
 // earlier call.
-func (t *trip) outputs(a *arena) {
+func (t *iteration) outputs(a *arena) {
 	d, local := &t.dispatch, len(t.place.Counts)
 	rowBytes, words := d.RowBytes, d.ScaleWords
 	if t.cast != layout.CastNone {
@@ -155,10 +155,10 @@ func (t *trip) outputs(a *arena) {
 	d.Counts, d.ExpertEnds, d.SourceEnds, d.Origins = t.counts.Span, t.expertEnds.Span, t.sourceEnds.Span, t.origins.Span
 	d.Out, d.OutScales.Span, d.OutIDs, d.OutWeights = t.out.Span, t.outScales.Span, t.ids.Span, t.weights.Span
 
-	if t.sums = a.output("the combine's rows", t.tokens, 2*t.sumWords); t.sided {
-		t.sides = a.output("the combine's side values", t.tokens, 4*t.TopK)
+	if t.sums = a.output("the combine's rows", t.tokens, 2*t.sumWords); t.sumsWeights {
+		t.weightSums = a.output("the combine's sums of weights", t.tokens, 4*t.TopK)
 	}
-	t.combine.Out, t.combine.WeightsOut = t.sums.Span, t.sides.Span
+	t.combine.Out, t.combine.WeightsOut = t.sums.Span, t.weightSums.Span
 }
 
 var scalings = map[layout.Cast]reference.Scaling{
@@ -167,7 +167,7 @@ var scalings = map[layout.Cast]reference.Scaling{
 
 // expectDispatch puts the dispatch's right results in the image. Rows that no
 // token has must keep their poison.
-func (t *trip) expectDispatch() {
+func (t *iteration) expectDispatch() {
 	copy(view[int32](t.counts), t.place.Counts)
 	copy(view[int32](t.expertEnds), t.place.ExpertEnds)
 	copy(view[int32](t.sourceEnds), t.place.SourceEnds)
@@ -205,11 +205,11 @@ func (t *trip) expectDispatch() {
 }
 
 // expectCombine puts the combine's right results in the image.
-func (t *trip) expectCombine() {
+func (t *iteration) expectCombine() {
 	for token := range t.tokens {
 		t.sum.Token(view[uint16](t.sums)[token*t.sumWords:], token)
-		for choice := range t.sides.rowBytes / 4 {
-			view[float32](t.sides)[token*t.TopK+choice] = t.sum.Side(token, choice, false,
+		for choice := range t.weightSums.rowBytes / 4 {
+			view[float32](t.weightSums)[token*t.TopK+choice] = t.sum.Side(token, choice, false,
 				func(rank int) float32 { return workload.Side(t.seed, t.self, token, rank, choice) })
 		}
 	}

@@ -7,9 +7,9 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
 )
 
-// tap watches a faulty endpoint from the rank's side, so that a scenario can tell
+// countingEndpoint watches a faulty endpoint from the rank's side, so that a scenario can tell
 // whether its hazard arose.
-type tap struct {
+type countingEndpoint struct {
 	*faulty.Endpoint
 	// rails has a bit for each rail that has taken a write.
 	rails atomic.Uint32
@@ -22,13 +22,13 @@ type tap struct {
 }
 
 // Shut implements transport.Endpoint.
-func (t *tap) Shut(peer, rail int, cause error) error {
+func (t *countingEndpoint) Shut(peer, rail int, cause error) error {
 	t.shut.Add(1)
 	return t.Endpoint.Shut(peer, rail, cause)
 }
 
 // Write implements transport.Endpoint.
-func (t *tap) Write(w transport.Write) error {
+func (t *countingEndpoint) Write(w transport.Write) error {
 	err := t.Endpoint.Write(w)
 	if err == nil {
 		t.rails.Or(1 << w.Rail)
@@ -39,7 +39,7 @@ func (t *tap) Write(w transport.Write) error {
 }
 
 // Poll implements transport.Endpoint.
-func (t *tap) Poll(events []transport.Event) int {
+func (t *countingEndpoint) Poll(events []transport.Event) int {
 	n := t.Endpoint.Poll(events)
 	for _, event := range events[:n] {
 		switch link := (faulty.Link{Peer: event.Peer, Rail: event.Rail}); event.Kind {

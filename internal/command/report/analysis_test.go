@@ -9,7 +9,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/observe/trace"
 )
 
-func summary(v *verdict) string {
+func summary(v *analysis) string {
 	return strings.Join(each(v.Findings, func(f finding) string { return fmt.Sprint(f.Cause, ": ", f.Title) }), "; ")
 }
 
@@ -38,7 +38,7 @@ func TestCausesAreToldApart(t *testing.T) {
 		{"slow rank: Rank 5 (node1) is slow; slow link: Rail 1 between rank 1 (node0) and rank 9 (node2) is slow", model{rankNs: slow(5), railNs: slowRail}},
 	} {
 		c.nodes, c.nodeSize, c.layers = 3, 4, 24
-		if got := summary(groupOf(c.traces()).judge()); got != c.want {
+		if got := summary(groupOf(c.traces()).analyze()); got != c.want {
 			t.Errorf("wanted %q, got %q", c.want, got)
 		}
 	}
@@ -50,7 +50,7 @@ func TestRanksThatARecoveryLeftOutAreNamed(t *testing.T) {
 		tr.Dead, tr.Lost = []int{3}, []int{2, 3}
 	}
 	want := "failure: Rank 3 (node1) died; failure: The group went on without rank 2 (node1)"
-	if got := summary(groupOf(traces).judge()); got != want {
+	if got := summary(groupOf(traces).analyze()); got != want {
 		t.Errorf("wanted %q, got %q", want, got)
 	}
 }
@@ -63,7 +63,7 @@ func TestFailuresComeFirst(t *testing.T) {
 	traces[0].Rails[1].Failed = true
 	// Every rail to a rank that has died is down, which is no news.
 	traces[1].Rails[0].Failed, traces[1].Rails[1].Failed = true, true
-	v := groupOf(traces[:3]).judge()
+	v := groupOf(traces[:3]).analyze()
 	want := "failure: The group broke over rank 3 (node1): dead; failure: Rail 1 between rank 0 (node0) and rank 2 (node1) is down; slow rank: Rank 0 (node0) is slow"
 	if got := summary(v); got != want || !strings.Contains(v.text(), "Reported by ranks 0, 1 and 2.") || !strings.Contains(v.text(), "no trace of rank 3 (node1)") {
 		t.Errorf("wanted %q, got:\n%s", want, v.text())
@@ -71,24 +71,24 @@ func TestFailuresComeFirst(t *testing.T) {
 }
 
 func TestTooFewRoundsAreNotCalledHealthy(t *testing.T) {
-	v := groupOf(model{nodes: 1, nodeSize: 4, layers: 3, rankNs: func(rank, _ int) int64 { return only(rank == 0, 900*us) }}.traces()).judge()
+	v := groupOf(model{nodes: 1, nodeSize: 4, layers: 3, rankNs: func(rank, _ int) int64 { return only(rank == 0, 900*us) }}.traces()).analyze()
 	if len(v.Findings) > 0 || !strings.Contains(v.Outcome.Why, "too few rounds") {
 		t.Errorf("got:\n%s", v.text())
 	}
 }
 
-// On the timeline no wait may end before the letter that ended it was sent.
+// On the timeline no wait may end before the header that ended it was sent.
 func TestClocksAreLinedUp(t *testing.T) {
 	g := groupOf(model{nodes: 3, nodeSize: 2, layers: 100, rankNs: func(rank, _ int) int64 { return only(rank == 4, 5000*us) }}.traces())
-	g.lineUp()
+	g.alignClocks()
 	for _, r := range g.ranks {
-		for number, ours := range r.turns {
+		for number, ours := range r.byNumber {
 			last := ours.Steps[1].Last
 			if last == nil {
 				continue
 			}
 			other := g.ranks[*last]
-			if ns := ours.heardNs + r.offsetNs - other.turns[number].sentNs - other.offsetNs; ns < -150*us || ns > 200*us {
+			if ns := ours.receivedNs + r.offsetNs - other.byNumber[number].sentNs - other.offsetNs; ns < -150*us || ns > 200*us {
 				t.Fatalf("in round %d, rank %d heard of rank %d after %d ns", number, r.Rank, other.Rank, ns)
 			}
 		}

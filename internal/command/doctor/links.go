@@ -12,28 +12,28 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/round"
 )
 
-// hopeless is the number of peers that a rank may fail to connect to, without one
-// success, before the rest go untried. Each failure costs the patience.
-const hopeless = 3
+// maxConnectFailures is the number of peers that a rank may fail to connect to, without one
+// success, before the rest go untried. Each failure takes as long as linkTimeout.
+const maxConnectFailures = 3
 
 // pair is two linked ranks, the lower first.
 type pair [2]int
 
 func pairOf(a, b int) pair { return pair{min(a, b), max(a, b)} }
 
-// survey measures the links between nodes. A rank is connected to one peer at a
+// linkProbe measures the links between nodes. A rank is connected to one peer at a
 // time, so that a failure names its link and leaves the others to be measured.
-type survey struct {
-	*exam
-	choice  *choose.Choice
-	witness *witness
-	region  transport.Region
+type linkProbe struct {
+	*checker
+	choice     *choose.Choice
+	setUpGroup *setUpGroup
+	region     transport.Region
 	// failures and successes count each rank's connections.
 	failures, successes map[int]int
 }
 
 // run is collective, and gives every rank all the links.
-func (s *survey) run(ctx context.Context, topology *round.Topology) ([]link, error) {
+func (s *linkProbe) run(ctx context.Context, topology *round.Topology) ([]link, error) {
 	s.failures, s.successes = map[int]int{}, map[int]int{}
 	var pairs []pair
 	for rank := range s.launcher.Size {
@@ -71,37 +71,38 @@ func (s *survey) run(ctx context.Context, topology *round.Topology) ([]link, err
 	return links, err
 }
 
-// schedule deals pairs into turns, in none of which two pairs have a seat in common.
-func schedule[S comparable](pairs []pair, seat func(rank int) S) (turns [][]pair) {
-	type slot struct {
-		turn int
-		seat S
+// schedule divides pairs into turns, so that no two pairs of a turn need the same resource,
+// such as a rank or a host.
+func schedule[S comparable](pairs []pair, resource func(rank int) S) (turns [][]pair) {
+	type use struct {
+		turn     int
+		resource S
 	}
-	busy := map[slot]bool{}
+	busy := map[use]bool{}
 	for _, p := range pairs {
-		turn, a, b := 0, seat(p[0]), seat(p[1])
-		for busy[slot{turn, a}] || busy[slot{turn, b}] {
+		turn, a, b := 0, resource(p[0]), resource(p[1])
+		for busy[use{turn, a}] || busy[use{turn, b}] {
 			turn++
 		}
 		if turn == len(turns) {
 			turns = append(turns, nil)
 		}
 		turns[turn] = append(turns[turn], p)
-		busy[slot{turn, a}], busy[slot{turn, b}] = true, true
+		busy[use{turn, a}], busy[use{turn, b}] = true, true
 	}
 	return turns
 }
 
-func (s *survey) measure(ctx context.Context, turns [][]pair) (links []link, err error) {
+func (s *linkProbe) measure(ctx context.Context, turns [][]pair) (links []link, err error) {
 	for _, turn := range turns {
 		turn = slices.DeleteFunc(turn, func(p pair) bool {
-			lost := func(rank int) bool { return s.failures[rank] >= hopeless && s.successes[rank] == 0 }
+			lost := func(rank int) bool { return s.failures[rank] >= maxConnectFailures && s.successes[rank] == 0 }
 			return lost(p[0]) || lost(p[1])
 		})
 		// Set-up fails for all if it fails for one, so the rest then try without it.
 		for len(turn) > 0 {
 			var found []link
-			if found, turn, err = s.take(ctx, turn); err != nil {
+			if found, turn, err = s.measureTurn(ctx, turn); err != nil {
 				return links, err
 			}
 			links = append(links, found...)
@@ -110,9 +111,9 @@ func (s *survey) measure(ctx context.Context, turns [][]pair) (links []link, err
 	return links, nil
 }
 
-// take is collective, and connects and measures the pairs of a turn. If some fail
+// measureTurn is collective, and connects and measures the pairs of a turn. If some fail
 // to connect, it returns those as dead links, and the others as left.
-func (s *survey) take(ctx context.Context, turn []pair) (links []link, left []pair, err error) {
+func (s *linkProbe) measureTurn(ctx context.Context, turn []pair) (links []link, left []pair, err error) {
 	self := s.launcher.Rank
 	var peers []int
 	for _, p := range turn {
@@ -120,16 +121,16 @@ func (s *survey) take(ctx context.Context, turn []pair) (links []link, left []pa
 			peers = []int{p[1-i]}
 		}
 	}
-	s.witness.own = nil
+	s.setUpGroup.own = nil
 	endpoint, failed := s.choice.Connect(ctx, peers, []transport.Region{s.region})
 	if failed != nil {
-		return s.blame(ctx, turn, failed)
+		return s.findUnconnected(ctx, turn, failed)
 	}
 	defer endpoint.Close()
 	if s.wrap != nil {
 		endpoint = s.wrap(endpoint)
 	}
-	p := &prober{Endpoint: endpoint, patience: s.patience}
+	p := &prober{Endpoint: endpoint, linkTimeout: s.linkTimeout}
 	// The lower rank of a pair sends first, while the other answers.
 	for side := range 2 {
 		if slices.ContainsFunc(turn, func(p pair) bool { return p[side] == self }) {
@@ -151,9 +152,9 @@ func (s *survey) take(ctx context.Context, turn []pair) (links []link, left []pa
 	return slices.Concat(all...), nil, err
 }
 
-// blame is collective, and finds the pairs for which a turn failed to connect.
-func (s *survey) blame(ctx context.Context, turn []pair, failed error) (dead []link, left []pair, err error) {
-	causes, err := cluster.Gather(ctx, s.member, s.describe(s.witness.own))
+// findUnconnected is collective, and finds the pairs for which a turn failed to connect.
+func (s *linkProbe) findUnconnected(ctx context.Context, turn []pair, failed error) (dead []link, left []pair, err error) {
+	causes, err := cluster.Gather(ctx, s.member, s.describe(s.setUpGroup.own))
 	if err != nil {
 		return nil, nil, err
 	}
