@@ -76,7 +76,7 @@ generate:
 api: export SHUNTER_TEST_REWRITE = 1
 api:
 	go test -count=1 -run=Listing ./internal/verify/api ./cmd/shunter
-	scripts/python-tests.sh test -q python/tests/test_api.py
+	scripts/python-tests.sh test -q python/tests/test_api.py python/tests/test_manual.py::test_the_reference_is_as_generated
 
 cross:
 	for system in $(SYSTEMS); do CGO_ENABLED=0 GOOS=$${system%/*} GOARCH=$${system#*/} go build ./... || exit; done
