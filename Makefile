@@ -1,11 +1,13 @@
-# make test        every routine test; needs Go, a C compiler and Python
-# make test-long   the long tests; needs about an hour on 2 cores, 9 GB of memory and QEMU
+# make test        the quick tier, which takes every API and code path once; needs Go, gcc, g++ and Python
+# make test-full   the full tier and the race detector; also needs root and QEMU
+# make test-long   the long tier; also needs 9 GB of memory
 # make lint        needs golangci-lint and ruff
 # make generate    needs nvcc 12.4, since other versions write other PTX
 # make api         rewrites the listings of the public API, in internal/verify/api
 # make cross       compiles for every supported system, without cgo
 #
-# A test that needs root or a missing program skips, and the summary says why.
+# A test skips if it is of a later tier, or needs root or a missing program.
+# The summary counts the skips by their reason.
 
 GOLANGCI_LINT ?= golangci-lint
 RUFF ?= ruff
@@ -19,37 +21,40 @@ FABRIC := $(shell $$(go env CC) $$(go env CGO_CPPFLAGS CGO_CFLAGS) -E -include r
 GENERATOR := internal/device/cpu/simd/_gen
 SYSTEMS := linux/amd64 linux/arm64 darwin/arm64
 
-# Unlike go test, gotestsum lists the skipped tests with their reasons.
 GOTESTSUM_VERSION := v1.13.0
 GOTESTSUM := .tools/gotestsum-$(GOTESTSUM_VERSION)/gotestsum
-# Packages run one at a time, since the ranks of each can keep every core busy.
-GO_TEST := $(GOTESTSUM) --format pkgname --format-hide-empty-pkg -- -count=1 -p=1 -timeout=30m
+# Many tests wait for a deadline, so several packages run at once even on 2 cores.
+GO_TEST := scripts/go-tests.sh $(GOTESTSUM) -p=4 -timeout=30m
+# These packages start no goroutines, so the race detector would only slow their tests.
+SEQUENTIAL := /protocol/|/simd$$|/inputfile$$|/place$$|/verify/(api|reference|simulation)$$
 
-.PHONY: test test-race test-plain test-python test-long lint lint-go lint-python generate api cross
+.PHONY: test test-full test-long test-go test-race test-no-cgo test-python lint lint-go lint-python generate api cross
 .NOTPARALLEL:
 
-test: test-race test-plain test-python
+test: test-go test-python
+
+test-full:
+	SHUNTER_TEST_TIER=full $(MAKE) test
+	SHUNTER_TEST_TIER=quick $(MAKE) test-race test-no-cgo
+
+test-long:
+	SHUNTER_TEST_TIER=long $(MAKE) test GO_TEST='$(GO_TEST) -p=2 -timeout=2h'
+
+test-go: $(GOTESTSUM)
+	$(GO_TEST) -tags=$(FABRIC) ./...
+	$(GO_TEST) -tags=portable ./internal/network/transport/poller ./internal/network/transport/tcp
 
 test-race: $(GOTESTSUM)
-	$(GO_TEST) -race -tags=$(FABRIC) ./...
+	$(GO_TEST) -p=2 -race -tags=$(FABRIC) $$(go list ./... | grep -vE '$(SEQUENTIAL)')
 	$(GO_TEST) -race -tags=portable ./internal/network/transport/poller ./internal/network/transport/tcp
 
-# Calls into C allocate under the race detector, so their allocations are counted
-# here. The detector also needs cgo, and a build without cgo calls C in another way.
-test-plain: $(GOTESTSUM)
+# A build without cgo calls C in another way.
+test-no-cgo: $(GOTESTSUM)
 	CGO_ENABLED=0 $(GO_TEST) . ./internal/device/cuda/driver ./internal/network/transport/verbs
 	CGO_ENABLED=0 $(GO_TEST) -run='TestCalls///allocations' ./internal/verify/conformance
-	$(if $(FABRIC),$(GO_TEST) -tags=fabric -run=TestContractOnTCP ./internal/network/transport/fabric)
 
 test-python:
 	scripts/python-tests.sh test -rfEs
-
-test-long: export SHUNTER_TEST_LONG = 1
-test-long: export SHUNTER_TEST_TIER = long
-test-long: $(GOTESTSUM)
-	$(GO_TEST) -timeout=2h -run='TestCalls|TestOverflow' ./internal/verify/conformance
-	$(GO_TEST) -timeout=2h ./internal/device/cpu/simd ./internal/command/report ./internal/verify/simulation ./internal/command/soak ./internal/verify/stalltest
-	$(GO_TEST) -timeout=2h -tags=$(FABRIC) ./internal/command/doctor ./internal/verify/nettest ./internal/network/transport/choose ./internal/network/transport/fabric ./internal/network/transport/verbs
 
 lint: lint-go lint-python
 

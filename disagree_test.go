@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
-	"os"
 	"reflect"
 	"slices"
 	"strings"
@@ -17,6 +16,7 @@ import (
 	"github.com/shunter-ep/shunter"
 	"github.com/shunter-ep/shunter/internal/command/support/workload"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // In these tests one rank, the odd one, changes one argument of a layer. Either all ranks
@@ -408,10 +408,7 @@ func sameMeaning(a, b arguments) bool {
 func TestOneRankChangesAnArgumentOfALayer(t *testing.T) {
 	onBothDevices(t, func(t *testing.T, device string) {
 		// Each field gets this many scenarios, on one node and on two in turn.
-		seeds := map[string]int{shunter.CPU: 12, shunter.CUDA: 1}[device]
-		if os.Getenv("SHUNTER_TEST_LONG") != "" {
-			seeds *= 25
-		}
+		seeds := map[string]int{shunter.CPU: testenv.ByTier(t, 4, 12, 300), shunter.CUDA: testenv.ByTier(t, 1, 1, 10)}[device]
 		var trios [2][]*player
 		for i := range trios {
 			trios[i] = newTrio(t, join(t, shunter.Config{Size: trioSize, Device: device, RanksPerNode: 2 * i, Transport: "tcp"}))

@@ -65,6 +65,7 @@ run() {
 	logs=$(realpath -m "${LOGS:-$dir/logs}")
 	mkdir -p "$logs"
 	cd "$dir"
+	export SHUNTER_TEST_TIER=${SHUNTER_TEST_TIER:-full}
 	# The first part also has the driver compile the PTX, which it then caches.
 	part bulk 60 ./shunter bench --device cuda --iters 5
 	part decode 30 ./shunter bench --device cuda --mode decode --dtype fp8 --iters 5
@@ -86,7 +87,7 @@ run() {
 	part shrinking 90 ./conformance.test -test.v -test.run="TestShrinking$gpu"
 	part stalls 30 ./stalltest.test -test.v -test.run=TestOnTheGPU
 	# These two freeze and kill processes in the middle of a round.
-	part kills 60 env SHUNTER_TEST_LONG=1 ./stalltest.test -test.v -test.run=TestFaultsOfProcessesOnOneGPU
+	part kills 60 env SHUNTER_TEST_TIER=long ./stalltest.test -test.v -test.run=TestFaultsOfProcessesOnOneGPU
 	part soak 60 ./shunter soak --device cuda --processes --nodes 2 --ranks-per-node 2 --rounds 24 --fault freeze,kill,reorder
 	part collect 120 ./shunter doctor --collect "$logs/doctor.json"
 	for name in $wanted; do

@@ -16,7 +16,7 @@ func TestVariables(t *testing.T) {
 		canRun    bool
 		want      []string
 	}{
-		{"HOME=/ SHELL=sh SHUNTER_TEST_LONG=1 SHUNTER_HEAP=", true, []string{"0 warnings", "none is set"}},
+		{"HOME=/ SHELL=sh SHUNTER_TEST_TIER=full SHUNTER_HEAP=", true, []string{"0 warnings", "none is set"}},
 		{"SHUNTER_HEAP=1GiB NCCL_IB_TC=106 SHUNTER_REPLACE_DEEP_EP=1 CUDA_VISIBLE_DEVICES=", true,
 			[]string{"0 warnings", `CUDA_VISIBLE_DEVICES=""; NCCL_IB_TC=106; SHUNTER_HEAP=1GiB; SHUNTER_REPLACE_DEEP_EP=1`}},
 		{"SHUNTER_TIMOUT=5", true, []string{"SHUNTER_TIMOUT is set, but", "meant SHUNTER_TIMEOUT"}},

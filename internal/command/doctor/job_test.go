@@ -122,12 +122,8 @@ func (w trigger) Write(data []byte) (int, error) {
 }
 
 func TestAFrozenRankIsNamed(t *testing.T) {
-	if long {
-		t.Run("long", testAFrozenRank)
-	}
-}
-
-func testAFrozenRank(t *testing.T) {
+	testenv.From(t, testenv.Full)
+	t.Parallel()
 	variables := launcherVariables(t, 2)
 	frozen := exec.CommandContext(t.Context(), os.Args[0], "doctor")
 	frozen.Env = append(variables(1), programVariable+"=1", "SHUNTER_RANKS_PER_NODE=1")
@@ -231,12 +227,7 @@ func TestCollectAloneTakesEveryGPU(t *testing.T) {
 }
 
 func TestTwoRailsOfSoftRoCE(t *testing.T) {
-	if long || os.Getenv("SHUNTER_IN_GUEST") == "1" {
-		t.Run("long", testSoftRoCE)
-	}
-}
-
-func testSoftRoCE(t *testing.T) {
+	testenv.From(t, testenv.Long)
 	if !transporttest.InGuest(t) {
 		return
 	}

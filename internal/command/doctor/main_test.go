@@ -32,8 +32,6 @@ const (
 	secret          = `open "sesame"`
 )
 
-var long = os.Getenv("SHUNTER_TEST_LONG") == "1"
-
 func TestMain(m *testing.M) {
 	if os.Getenv(programVariable) == "" {
 		os.Exit(m.Run())

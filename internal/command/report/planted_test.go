@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -20,6 +19,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
 	"github.com/shunter-ep/shunter/internal/protocol/round"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 const (
@@ -199,10 +199,7 @@ func (p *planted) named(findings []finding) bool {
 }
 
 func TestThePlantedCauseIsNamed(t *testing.T) {
-	seeds := uint64(4)
-	if os.Getenv("SHUNTER_TEST_LONG") == "1" {
-		seeds = 20
-	}
+	seeds := testenv.ByTier[uint64](t, 1, 4, 20)
 	for name, c := range map[string]cause{"healthy": "", "rank": slowRank, "step": slowRank, "rail": slowLink, "link": slowLink, "expert": hotExpert} {
 		for seed := range seeds {
 			t.Run(fmt.Sprint(name, "/", seed), func(t *testing.T) {
@@ -224,9 +221,7 @@ func TestThePlantedCauseIsNamed(t *testing.T) {
 }
 
 func TestAHundredSoundRunsBlameNobody(t *testing.T) {
-	if os.Getenv("SHUNTER_TEST_LONG") != "1" {
-		t.Skip("set SHUNTER_TEST_LONG=1")
-	}
+	testenv.From(t, testenv.Long)
 	for seed := range uint64(100) {
 		p, dir := plant("", seed), t.TempDir()
 		p.layers = 60

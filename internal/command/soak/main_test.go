@@ -25,8 +25,6 @@ const (
 	plantedRound    = 3
 )
 
-var long = os.Getenv("SHUNTER_TEST_LONG") == "1"
-
 func TestMain(m *testing.M) {
 	if os.Getenv(programVariable) == "" {
 		os.Exit(m.Run())

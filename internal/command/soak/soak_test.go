@@ -9,6 +9,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // says requires a run to pass, and its text to match each pattern.
@@ -193,12 +194,7 @@ func TestTheFullShapeIsNotCut(t *testing.T) {
 }
 
 func TestLongRuns(t *testing.T) {
-	if long {
-		t.Run("long", testLongRuns)
-	}
-}
-
-func testLongRuns(t *testing.T) {
+	testenv.From(t, testenv.Long)
 	for name, flags := range map[string]string{
 		"4x8":       "--nodes 4 --ranks-per-node 8 --rounds 10000",
 		"soak":      "--scenario soak",

@@ -9,6 +9,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/model"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // topic is a kind of test that any team can play.
@@ -115,6 +116,7 @@ func TestCalls(t *testing.T) {
 	onPaths(t, everyPath, func(t *testing.T, p path) {
 		for _, l := range lineups(p) {
 			t.Run(l.name, func(t *testing.T) {
+				testenv.From(t, l.tier)
 				l.Path = p
 				m := newTeam(t, l.spec)
 				// Calls into C draw on a pool, which the race detector drains on purpose.

@@ -13,6 +13,6 @@
 //	TestOverflow/PATH
 //
 // Cases follow from a seed, which -seed changes, and -cases multiplies their
-// number. SHUNTER_TEST_LONG=1 adds the largest. Nodes talk over loopback, by
-// SHUNTER_TRANSPORT or else by TCP.
+// number. The later tiers of SHUNTER_TEST_TIER add cases and larger teams. Nodes talk
+// over loopback, by SHUNTER_TRANSPORT or else by TCP.
 package conformance

@@ -3,6 +3,8 @@ package conformance
 import (
 	"slices"
 	"strings"
+
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // lineup is a team, and how hard the tests work it.
@@ -38,16 +40,49 @@ var (
 	threeOne   = spec{Nodes: []int{3, 1}, Heap: 1, FirstRound: 1<<31 - 6, Faulty: true}
 )
 
-func lineups(p path) []lineup {
-	switch {
-	case p.Emulated && long:
-		return append(gpuLineups(p), lineup{"1x35", spec{Nodes: nodes(1, 35), TwoGPUs: true}, 2, least})
-	case p.Emulated:
-		return emulatorLineups(p)
-	case p.GPU:
-		return gpuLineups(p)
+// tiered is a lineup, with the first tier that runs it.
+type tiered struct {
+	lineup
+	tier testenv.Tier
+}
+
+func from(tier testenv.Tier, lineups []lineup) (list []tiered) {
+	for _, l := range lineups {
+		list = append(list, tiered{l, tier})
 	}
-	return cpuLineups(p)
+	return list
+}
+
+// quickTeams are the teams of the quick tier. Between them they run every topic, on one node
+// and on several, as goroutines and as processes.
+var quickTeams = strings.Fields("1x1 1x2 1x3 1x4 1x3-least-heap 1x4-processes 3,1-faulty 3x2-least-heap 2x4-processes")
+
+// routine puts the quickTeams among the lineups in the quick tier, and the others in the full one.
+func routine(lineups []lineup) []tiered {
+	list := from(testenv.Full, lineups)
+	for i := range list {
+		if slices.Contains(quickTeams, list[i].name) {
+			list[i].tier = testenv.Quick
+		}
+	}
+	return list
+}
+
+func lineups(p path) []tiered {
+	switch {
+	case p.Emulated:
+		// The long tier also gives the emulator the work of a real GPU.
+		long := append(gpuLineups(p), lineup{"1x35", spec{Nodes: nodes(1, 35), TwoGPUs: true}, 2, least})
+		for i := range long {
+			long[i].name += "-long"
+		}
+		return append(routine(emulatorLineups(p)), from(testenv.Long, long)...)
+	case p.GPU:
+		return from(testenv.Quick, gpuLineups(p))
+	case p.leads():
+		return append(routine(cpuLineups(p)), from(testenv.Long, largeLineups())...)
+	}
+	return routine(cpuLineups(p))
 }
 
 func cpuLineups(p path) []lineup {
@@ -57,7 +92,7 @@ func cpuLineups(p path) []lineup {
 			{"3x2-least-heap", threeByTwo, 4, "mixed trees types"},
 		}
 	}
-	list := []lineup{
+	return []lineup{
 		{"1x1", spec{Nodes: nodes(1, 1)}, 6, brief},
 		{"1x4", spec{Nodes: nodes(1, 4)}, 10, all},
 		{"1x3-least-heap", oneByThree, 4, all},
@@ -76,17 +111,18 @@ func cpuLineups(p path) []lineup {
 		// The least heaps of this team take over 4 GB together.
 		{"20x8-faulty", spec{Nodes: nodes(20, 8), Heap: 1, Faulty: true}, 1, least},
 	}
-	if !long {
-		return list
-	}
+}
+
+func largeLineups() []lineup {
 	const small = least + " basic split empty shared trees"
-	return append(list,
-		lineup{"1x2", spec{Nodes: nodes(1, 2)}, 40, all + " large"},
-		lineup{"4x8", spec{Nodes: nodes(4, 8)}, 4, small},
-		lineup{"16x8", spec{Nodes: nodes(16, 8), Heap: 1}, 2, small},
-		lineup{"16x8-faulty", spec{Nodes: nodes(16, 8), Heap: 1, Faulty: true}, 2, small},
-		lineup{"20x8", spec{Nodes: nodes(20, 8), Heap: 1}, 2, small},
-		lineup{"1x1024", spec{Nodes: nodes(1, 1024), Heap: 1}, 1, least})
+	return []lineup{
+		{"1x2", spec{Nodes: nodes(1, 2)}, 40, all + " large"},
+		{"4x8", spec{Nodes: nodes(4, 8)}, 4, small},
+		{"16x8", spec{Nodes: nodes(16, 8), Heap: 1}, 2, small},
+		{"16x8-faulty", spec{Nodes: nodes(16, 8), Heap: 1, Faulty: true}, 2, small},
+		{"20x8", spec{Nodes: nodes(20, 8), Heap: 1}, 2, small},
+		{"1x1024", spec{Nodes: nodes(1, 1024), Heap: 1}, 1, least},
+	}
 }
 
 func emulatorLineups(p path) []lineup {

@@ -21,7 +21,6 @@ import (
 var (
 	seed      = flag.Int("seed", 1, "the seed of the random cases")
 	moreCases = flag.Float64("cases", 1, "a factor for the number of random cases")
-	long      = os.Getenv("SHUNTER_TEST_LONG") == "1"
 )
 
 func TestMain(m *testing.M) {
@@ -113,6 +112,13 @@ func onPaths(t *testing.T, wanted func(path) bool, test func(*testing.T, path)) 
 			test(t, p)
 		})
 	}
+}
+
+// needTier skips the test before a tier, which is one for the CPU and another for the
+// emulator. A real GPU runs the test in every tier.
+func (p path) needTier(t *testing.T, cpu, emulated testenv.Tier) {
+	t.Helper()
+	testenv.From(t, by(p, cpu, emulated, testenv.Quick))
 }
 
 func everyPath(path) bool { return true }

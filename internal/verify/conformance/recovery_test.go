@@ -9,6 +9,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 func (r *rank) expectLoss(ranks []int) {
@@ -104,10 +105,10 @@ func TestRecovery(t *testing.T) {
 			{"the least heap", spec{Nodes: []int{3, 2}, Heap: 1}, []int{3}, false},
 			{"all but one", spec{Nodes: []int{2, 1}}, []int{0, 2}, false},
 		} {
-			if p.Emulated && !test.emulated && !long {
-				continue
-			}
 			t.Run(test.name, func(t *testing.T) {
+				if !test.emulated {
+					p.needTier(t, testenv.Quick, testenv.Long)
+				}
 				test.Path = p
 				fault := map[bool]string{false: closed, true: killed}[test.Processes]
 				newTeam(t, test.spec).mustPlay(t, job{Script: recovers, Plans: variety(test.spec), Fault: fault, Culprits: test.culprits})
@@ -183,10 +184,10 @@ func TestShrinking(t *testing.T) {
 			{"absent", spec{Nodes: nodes(1, 4), Timeout: short}, absent, []int{0, 3}, false},
 			{"relays absent", spec{Nodes: nodes(2, 3), Timeout: short}, absent, []int{4, 0}, false},
 		} {
-			if p.Emulated && !test.emulated && !long {
-				continue
-			}
 			t.Run(test.name, func(t *testing.T) {
+				if !test.emulated {
+					p.needTier(t, testenv.Quick, testenv.Long)
+				}
 				test.Path, test.Shrink = p, true
 				newTeam(t, test.spec).mustPlay(t, job{Script: shrinks, Plans: lateWeights(test.spec), Fault: test.fault, Culprits: test.culprits, Repeats: 200})
 			})

@@ -10,6 +10,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 	"github.com/shunter-ep/shunter/internal/verify/reference"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // verifyOrNaN checks a combine that a loss has interrupted. A token must be right for the
@@ -107,10 +108,10 @@ func TestShrinkingWithoutARecovery(t *testing.T) {
 			{"a whole node", spec{Nodes: nodes(3, 2), Faulty: true}, []int{3, 2, 4}, false},
 			{"the least heap", spec{Nodes: nodes(2, 3), Heap: 1}, []int{5, 0}, false},
 		} {
-			if p.Emulated && !test.emulated && !long {
-				continue
-			}
 			t.Run(test.name, func(t *testing.T) {
+				if !test.emulated {
+					p.needTier(t, testenv.Quick, testenv.Long)
+				}
 				test.Path, test.Shrink = p, true
 				fault := map[bool]string{false: closed, true: killed}[test.Processes]
 				newTeam(t, test.spec).mustPlay(t, job{Script: standsIn, Plans: lateWeights(test.spec), Fault: fault, Culprits: test.culprits, Repeats: 200})
@@ -182,10 +183,10 @@ func TestShrinkingKeepsAMaskedRankOut(t *testing.T) {
 func TestShrinkingChangesNoResultOfAWholeGroup(t *testing.T) {
 	onPaths(t, path.leads, func(t *testing.T, p path) {
 		for name, s := range map[string]spec{"the least heap": {Nodes: []int{2, 1}, Heap: 1}, "reordered": {Nodes: []int{1, 2, 2}, Faulty: true}} {
-			if p.Emulated && s.Faulty && !long {
-				continue
-			}
 			t.Run(name, func(t *testing.T) {
+				if s.Faulty {
+					p.needTier(t, testenv.Quick, testenv.Long)
+				}
 				s.Path, s.Shrink = p, true
 				large := lateWeights(s)[0]
 				large.Tokens, large.RowBytes, large.Hidden = by(p, 40, 12, 40), 14336, 7168

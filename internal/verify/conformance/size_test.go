@@ -10,6 +10,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 	"github.com/shunter-ep/shunter/internal/verify/reference"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // TestHeaps makes the same calls in heaps from the least up. All must give the
@@ -33,7 +34,8 @@ func TestHeaps(t *testing.T) {
 // first with that many tokens on one rank, and then with that many choices.
 func TestOverflow(t *testing.T) {
 	// It needs 9 GB of memory, and is too slow on the other paths.
-	wanted := func(p path) bool { return long && (p.realGPU() || p.leads() && !p.GPU) }
+	testenv.From(t, testenv.Long)
+	wanted := func(p path) bool { return p.realGPU() || p.leads() && !p.GPU }
 	onPaths(t, wanted, func(t *testing.T, p path) {
 		// The tokens are on the first rank, and the one expert is on the second.
 		byRank := exchange{Tokens: 299_600, Spread: lastEmpty, Experts: 1, TopK: 1, RowBytes: 14336, Hidden: 7168}

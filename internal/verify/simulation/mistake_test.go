@@ -8,6 +8,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // mistake is a change to the product that the histories must catch.
@@ -105,30 +107,40 @@ var mistakes = []mistake{
 // caught matches the finding of a check, which a mere crash is not.
 var caught = regexp.MustCompile(`seed \d+, at .*`)
 
-// Each mistake is planted in a copy of its file, which the build takes instead. That
-// takes minutes, so a short run only checks that the mistakes still fit the code.
+// plant returns the path of the mistake's file, and its source with the mistake in it.
+func (m mistake) plant(t *testing.T) (file, source string) {
+	file, err := filepath.Abs(filepath.Join("..", "..", m.file))
+	if err != nil {
+		t.Fatal(err)
+	}
+	right, err := os.ReadFile(file)
+	if n := strings.Count(string(right), m.right); err != nil || n != 1 {
+		t.Fatalf("%s has %q %d times: %v", m.file, m.right, n, err)
+	}
+	return file, strings.Replace(string(right), m.right, m.wrong, 1)
+}
+
+func TestMistakesStillFitTheCode(t *testing.T) {
+	for _, m := range mistakes {
+		t.Run(m.name, func(t *testing.T) { m.plant(t) })
+	}
+}
+
+// Each mistake is planted in a copy of its file, which the build takes instead.
 func TestPlantedMistakesAreCaught(t *testing.T) {
+	testenv.From(t, testenv.Long)
 	for _, m := range mistakes {
 		t.Run(m.name, func(t *testing.T) {
-			file, err := filepath.Abs(filepath.Join("..", "..", m.file))
-			if err != nil {
-				t.Fatal(err)
-			}
-			source, err := os.ReadFile(file)
-			if n := strings.Count(string(source), m.right); err != nil || n != 1 {
-				t.Fatalf("%s has %q %d times: %v", m.file, m.right, n, err)
-			}
-			if long {
-				output := playWith(t, file, strings.Replace(string(source), m.right, m.wrong, 1))
-				if t.Log(caught.FindString(output)); !caught.MatchString(output) {
-					t.Errorf("no history caught it:\n%s", output)
-				}
+			file, source := m.plant(t)
+			output := playWith(t, file, source)
+			if t.Log(caught.FindString(output)); !caught.MatchString(output) {
+				t.Errorf("no history caught it:\n%s", output)
 			}
 		})
 	}
 }
 
-// playWith returns the output of the short run, given other source for a file.
+// playWith returns the output of the full tier's histories, given other source for a file.
 func playWith(t *testing.T, file, source string) string {
 	write := func(name string, data []byte) string {
 		path := filepath.Join(t.TempDir(), name)
@@ -141,8 +153,8 @@ func playWith(t *testing.T, file, source string) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	cmd := exec.CommandContext(t.Context(), "go", "test", "-count=1", "-vet=off", "-timeout=5m", "-run=Histories$", "-overlay="+write("overlay.json", overlay), ".")
-	cmd.Env = append(os.Environ(), "SHUNTER_TEST_LONG=0")
+	cmd := exec.CommandContext(t.Context(), "go", "test", "-count=1", "-failfast", "-vet=off", "-timeout=5m", "-run=Histories$", "-overlay="+write("overlay.json", overlay), ".")
+	cmd.Env = append(os.Environ(), "SHUNTER_TEST_TIER=full")
 	output, _ := cmd.CombinedOutput() // It is meant to fail, and the output says how.
 	return string(output)
 }

@@ -5,15 +5,14 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // playSeeds plays histories on all cores, and requires that each milestone is met by some.
 // newPlayer is called once for each core, with the tally in which its histories count.
 func playSeeds(t *testing.T, milestones []string, newPlayer func(seen map[string]int) func(seed uint64) error) {
-	seeds := uint64(2000)
-	if long {
-		seeds = 100_000
-	}
+	seeds := testenv.ByTier[uint64](t, 2000, 2000, 100_000)
 	var next, failures atomic.Uint64
 	var workers sync.WaitGroup
 	tallies := make([]map[string]int, runtime.GOMAXPROCS(0))

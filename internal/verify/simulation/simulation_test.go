@@ -4,15 +4,13 @@ import (
 	"flag"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 	"testing"
+
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
-var (
-	long     = os.Getenv("SHUNTER_TEST_LONG") == "1"
-	onlySeed = flag.Int("seed", -1, "play only the history of this seed, and print it")
-)
+var onlySeed = flag.Int("seed", -1, "play only the history of this seed, and print it")
 
 // milestones must each be met by some history, or the checks prove too little.
 var milestones = []string{
@@ -59,10 +57,7 @@ func TestOneSeedGivesOneHistory(t *testing.T) {
 }
 
 func TestLargeGroups(t *testing.T) {
-	nodes, size, seeds := 5, 8, uint64(4)
-	if long {
-		nodes, size, seeds = 16, 64, 12
-	}
+	nodes, size, seeds := testenv.ByTier(t, 5, 5, 16), testenv.ByTier(t, 8, 8, 64), testenv.ByTier[uint64](t, 1, 4, 12)
 	var layout []int
 	for node := range nodes {
 		layout = append(layout, slices.Repeat([]int{node}, size)...)

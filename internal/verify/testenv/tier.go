@@ -27,7 +27,7 @@ func (tier Tier) String() string { return tierNames[tier] }
 // From skips the test unless the run includes the tier.
 func From(t testing.TB, tier Tier) {
 	t.Helper()
-	if current(t, tier) < tier {
+	if current(t) < tier {
 		t.Skipf("runs in the %s tier: make test-%[1]s", tier)
 	}
 }
@@ -36,20 +36,14 @@ func From(t testing.TB, tier Tier) {
 // of cases. A test that would have nothing left to check calls From instead.
 func ByTier[T any](t testing.TB, quick, full, long T) T {
 	t.Helper()
-	return []T{quick, full, long}[current(t, Full)]
+	return []T{quick, full, long}[current(t)]
 }
 
-// current returns the run's tier. If that is earlier than the tier wanted, it
-// records the one wanted as the test's attribute "tier". That is how make test-full
-// finds the tests that have more to do than they did in make test.
-func current(t testing.TB, wanted Tier) Tier {
+func current(t testing.TB) Tier {
 	t.Helper()
 	tier, err := parseTier(os.Getenv("SHUNTER_TEST_TIER"))
 	if err != nil {
 		t.Fatal(err)
-	}
-	if tier < wanted {
-		t.Attr("tier", wanted.String())
 	}
 	return tier
 }

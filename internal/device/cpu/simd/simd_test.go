@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"os"
 	"reflect"
 	"slices"
 	"strings"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 func TestSelect(t *testing.T) {
@@ -298,11 +298,8 @@ func TestCastOfEveryBF16(t *testing.T) {
 	check(row)
 
 	// Every value is the largest of a block, in every lane in turn. The model is
-	// slow, so routine runs take every 61st value.
-	stride := 61
-	if os.Getenv("SHUNTER_TEST_LONG") == "1" {
-		stride = 1
-	}
+	// slow, so only the long tier takes more than every 61st value.
+	stride := testenv.ByTier(t, 61, 61, 1)
 	r := rand.New(rand.NewPCG(2, 0))
 	row = nil
 	for top := 0; top < 1<<16; top += stride {
