@@ -8,28 +8,29 @@ import (
 	"slices"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/control/frame"
 	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
-// A call is the first byte of a rank's part in a round. It lets ranks that are in
-// different calls find out.
-type call byte
+// An operation is the first byte of a rank's part in a collective. Ranks compare it to
+// find out whether they are all in the same call.
+type operation byte
 
 const (
-	callAllGather call = iota
-	callAgree
-	callSplit
-	callShare
-	callShareEnd
-	// callRefused stands for any call that its rank could not make. The rest of
-	// the part says why.
-	callRefused
+	opAllGather operation = iota
+	opAgree
+	opSplit
+	opShare
+	opShareEnd
+	// opRefused replaces any operation that its rank could not carry out. The rest of the part
+	// says why.
+	opRefused
 )
 
-func (c call) String() string {
+func (op operation) String() string {
 	names := [...]string{"an all-gather", "an agreement", "a split of nodes", "a sharing of memory", "the end of a sharing of memory"}
-	if int(c) < len(names) {
-		return names[c]
+	if int(op) < len(names) {
+		return names[op]
 	}
 	return "an unknown call"
 }
@@ -38,34 +39,34 @@ func (c call) String() string {
 // for a lost rank. A message has at most 16 MiB. The caller may reuse mine at once, but must not
 // write to the messages that it gets: ranks of one process may share them.
 func (m *Member) AllGather(ctx context.Context, mine []byte) ([][]byte, error) {
-	return m.gather(ctx, callAllGather, mine)
+	return m.gather(ctx, opAllGather, mine)
 }
 
 // Agree is collective, and returns nil if every rank passed nil. Otherwise every
 // rank gets an error with the lowest failing rank, its host and its message. On
 // that rank it wraps err.
 func (m *Member) Agree(ctx context.Context, err error) error {
-	return m.agree(ctx, callAgree, err)
+	return m.agree(ctx, opAgree, err)
 }
 
-func (m *Member) agree(ctx context.Context, c call, own error) error {
-	texts, err := m.gather(ctx, c, []byte(errorText(own)))
+func (m *Member) agree(ctx context.Context, op operation, own error) error {
+	texts, err := m.gather(ctx, op, []byte(errorText(own)))
 	if err != nil {
 		return errors.Join(own, err)
 	}
 	return firstFailure(m.hosts, texts, m.rank, own)
 }
 
-func (m *Member) gather(ctx context.Context, c call, mine []byte) ([][]byte, error) {
-	parts, err := m.exchange(ctx, c, mine)
+func (m *Member) gather(ctx context.Context, op operation, mine []byte) ([][]byte, error) {
+	parts, err := m.exchange(ctx, op, mine)
 	if err != nil {
 		return nil, err
 	}
 	return m.unwrap(parts)
 }
 
-// unwrap checks that all parts belong to one call and strips that byte. Every
-// rank reaches the same verdict.
+// unwrap checks that all parts belong to the same operation, and strips that byte. Every
+// rank gets the same result.
 func (m *Member) unwrap(parts [][]byte) ([][]byte, error) {
 	messages := make([][]byte, len(parts))
 	lowest := slices.IndexFunc(parts, func(part []byte) bool { return part != nil })
@@ -73,50 +74,50 @@ func (m *Member) unwrap(parts [][]byte) ([][]byte, error) {
 		if part == nil {
 			continue
 		}
-		switch c, first := call(part[0]), call(parts[lowest][0]); {
-		case c == callRefused:
+		switch op, first := operation(part[0]), operation(parts[lowest][0]); {
+		case op == opRefused:
 			return nil, fmt.Errorf("%s: %s", m.hosts.one(rank), part[1:])
-		case c != first:
+		case op != first:
 			return nil, fmt.Errorf("%s is in %v while %s is in %v: every rank must make the same calls in the same order",
-				m.hosts.one(lowest), first, m.hosts.one(rank), c)
+				m.hosts.one(lowest), first, m.hosts.one(rank), op)
 		}
 		messages[rank] = slices.Clip(part[1:])
 	}
 	return messages, nil
 }
 
-// exchange runs one round. It posts this rank's part even if ctx has ended, so
-// that the ranks go on numbering their rounds alike.
-func (m *Member) exchange(ctx context.Context, c call, mine []byte) ([][]byte, error) {
+// exchange runs one collective. It posts this rank's part even if ctx has ended, so that
+// all ranks go on numbering their collectives alike.
+func (m *Member) exchange(ctx context.Context, op operation, mine []byte) ([][]byte, error) {
 	if m.life.Err() != nil {
 		return nil, ErrClosed
 	}
 	var part []byte
-	if len(mine) <= maxMessageBytes {
-		part = append([]byte{byte(c)}, mine...)
+	if len(mine) <= frame.MaxMessageBytes {
+		part = append([]byte{byte(op)}, mine...)
 	} else {
-		part = fmt.Appendf([]byte{byte(callRefused)}, "its message of %d bytes is over the limit of %d", len(mine), maxMessageBytes)
+		part = fmt.Appendf([]byte{byte(opRefused)}, "its message of %d bytes is over the limit of %d", len(mine), frame.MaxMessageBytes)
 	}
 	number := m.entered
 	m.entered++
 	r := m.gossip.post(number, m.rank, part)
 	defer m.gossip.leave(number, r)
 	if m.mesh != nil {
-		m.mesh.relay(frame{framePart, m.rank, number, part}, nil)
+		m.mesh.relay(frame.Frame{Kind: frame.Part, Rank: m.rank, Number: number, Body: part}, nil)
 	}
 	if err := m.await(ctx, number, r); err != nil {
 		select {
 		case <-r.complete:
 		default:
-			return nil, fmt.Errorf("in %v: %w", c, err)
+			return nil, fmt.Errorf("in %v: %w", op, err)
 		}
 	}
 	m.completed.Store(number + 1)
 	return r.parts, nil
 }
 
-// await waits until the round is complete or cannot complete.
-func (m *Member) await(ctx context.Context, number uint64, r *round) error {
+// await waits until the collective is complete or cannot complete.
+func (m *Member) await(ctx context.Context, number uint64, r *collective) error {
 	deadline := clock.NewTimer(m.cfg.Timeout)
 	defer deadline.Stop()
 	late := clock.NewTimer(min(m.cfg.Timeout/4, time.Second))
@@ -126,7 +127,7 @@ func (m *Member) await(ctx context.Context, number uint64, r *round) error {
 		if m.life.Err() != nil {
 			return ErrClosed
 		}
-		if err := m.blame(gone, number, r); err != nil {
+		if err := m.departureError(gone, number, r); err != nil {
 			return err
 		}
 		select {
@@ -196,14 +197,15 @@ func gatherJSON[T any](mine T, gather func([]byte) ([][]byte, error)) ([]T, erro
 	return all, nil
 }
 
-// blame returns an error if a rank that has gone keeps the round from completing.
-// One that saw it complete before closing has passed on all that it had to.
-func (m *Member) blame(gone []status, number uint64, r *round) error {
+// departureError returns an error if a rank that has gone keeps the collective from
+// completing. A rank that saw it complete before closing is not at fault, because it has
+// forwarded all the parts that it had to.
+func (m *Member) departureError(gone []status, number uint64, r *collective) error {
 	var died, left []int
 	for _, s := range gone {
 		if s.state == dead {
 			died = append(died, s.rank)
-		} else if s.rounds <= number {
+		} else if s.collectives <= number {
 			left = append(left, s.rank)
 		}
 	}

@@ -12,26 +12,27 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/shunter-ep/shunter/internal/control/frame"
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
 func TestAllGather(t *testing.T) {
-	message := func(round, rank int) []byte {
-		return bytes.Repeat([]byte{byte(round), byte(rank)}, []int{0, 1, 150_000}[(round+rank)%3])
+	message := func(collective, rank int) []byte {
+		return bytes.Repeat([]byte{byte(collective), byte(rank)}, []int{0, 1, 150_000}[(collective+rank)%3])
 	}
 	for _, size := range []int{1, 2, 7} {
 		eachKind(t, Config{Size: size}, func(t *testing.T, group []*Member) {
 			must(t, together(group, func(m *Member) error {
-				for round := range 4 {
-					mine := message(round, m.Rank())
+				for collective := range 4 {
+					mine := message(collective, m.Rank())
 					all, err := m.AllGather(t.Context(), mine)
 					if err != nil {
 						return err
 					}
 					clear(mine)
 					for rank := range size {
-						if !bytes.Equal(all[rank], message(round, rank)) {
-							return fmt.Errorf("round %d: wrong message from rank %d", round, rank)
+						if !bytes.Equal(all[rank], message(collective, rank)) {
+							return fmt.Errorf("collective %d: wrong message from rank %d", collective, rank)
 						}
 					}
 				}
@@ -59,7 +60,7 @@ func TestAgreeNamesTheFirstFailure(t *testing.T) {
 	})
 }
 
-func TestRefusedRoundsFailEverywhereAndOnlyOnce(t *testing.T) {
+func TestRefusedCollectivesFailEverywhereAndOnlyOnce(t *testing.T) {
 	eachKind(t, Config{Size: 3}, func(t *testing.T, group []*Member) {
 		for _, err := range together(group, func(m *Member) error {
 			if m.Rank() == 1 {
@@ -70,7 +71,7 @@ func TestRefusedRoundsFailEverywhereAndOnlyOnce(t *testing.T) {
 			wantError(t, err, "rank 0", "an agreement", "rank 1", "a sharing of memory")
 		}
 		for _, err := range together(group, func(m *Member) error {
-			_, err := m.AllGather(t.Context(), make([]byte, m.Rank()/2*(maxMessageBytes+1)))
+			_, err := m.AllGather(t.Context(), make([]byte, m.Rank()/2*(frame.MaxMessageBytes+1)))
 			return err
 		}) {
 			wantError(t, err, "rank 2", "16777217 bytes")
@@ -157,7 +158,7 @@ func TestSplit(t *testing.T) {
 	})
 }
 
-func TestRefineKeepsOnlyMutualConsent(t *testing.T) {
+func TestRefineJoinsOnlyCompatibleRanks(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		size := rapid.IntRange(1, 20).Draw(t, "size")
 		answers := make([][]byte, size)

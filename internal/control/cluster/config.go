@@ -51,8 +51,8 @@ type Config struct {
 	// os.Getenv.
 	Getenv func(string) string
 
-	// beatTime, if not 0, stands in for the constant.
-	beatTime time.Duration
+	// heartbeatInterval, if not 0, replaces the constant of that name.
+	heartbeatInterval time.Duration
 }
 
 // complete checks c and fills in its defaults.
@@ -82,8 +82,8 @@ func (c *Config) complete() error {
 	if c.Timeout == 0 {
 		c.Timeout = defaultTimeout
 	}
-	if c.beatTime == 0 {
-		c.beatTime = beatTime
+	if c.heartbeatInterval == 0 {
+		c.heartbeatInterval = heartbeatInterval
 	}
 	if c.Getenv == nil {
 		c.Getenv = os.Getenv

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/control/auth"
+	"github.com/shunter-ep/shunter/internal/control/fdpass"
 	"github.com/shunter-ep/shunter/internal/protocol/membership"
 )
 
@@ -28,19 +29,20 @@ type Member struct {
 	secret     auth.Secret
 	address    netip.Addr
 	gossip     *gossip
-	door       *door
-	// candidacy is how the rank came into an epoch after the first.
-	candidacy *candidacy
+	listener   *listener
+	// viewChange is how the rank came into an epoch after the first.
+	viewChange *viewChange
 
-	// A member from Join has mesh and counter. One from Local has siblings.
-	mesh     *mesh
-	counter  *counter
-	siblings []*Member
+	// A member from Join has mesh and fds. One from Local has siblings.
+	mesh      *mesh
+	fds       *fdpass.Server
+	fdServers []string // The name of every rank's descriptor server.
+	siblings  []*Member
 
-	entered   uint64        // The number of the next round.
-	completed atomic.Uint64 // One more than the last round that completed.
-	offer     atomic.Pointer[offer]
-	nodes     atomic.Pointer[[]int]
+	entered     uint64        // The number of the next collective.
+	completed   atomic.Uint64 // One more than the number of the last collective that completed.
+	sharedFiles atomic.Pointer[sharedFiles]
+	nodes       atomic.Pointer[[]int]
 
 	life      context.Context // It ends when Close or Leave begins.
 	end       context.CancelFunc
@@ -51,8 +53,8 @@ type Member struct {
 	leaveErr  error
 }
 
-func newMember(cfg Config, v membership.View, processes []string, b *gossip) *Member {
-	m := &Member{rank: cfg.Rank, cfg: cfg, epoch: v.Epoch, lost: v.Lost, void: v.Void, hosts: hostNames(v.Hosts), processes: processes, gossip: b, address: loopback}
+func newMember(cfg Config, v membership.View, processes []string, g *gossip) *Member {
+	m := &Member{rank: cfg.Rank, cfg: cfg, epoch: v.Epoch, lost: v.Lost, void: v.Void, hosts: hostNames(v.Hosts), processes: processes, gossip: g, address: loopback}
 	m.life, m.end = context.WithCancel(context.Background())
 	return m
 }
@@ -65,13 +67,14 @@ func (m *Member) Rank() int { return m.rank }
 // Size returns the number of ranks in the group.
 func (m *Member) Size() int { return len(m.hosts) }
 
-// Epoch counts the group's musters.
+// Epoch counts the group's view changes.
 func (m *Member) Epoch() uint64 { return m.epoch }
 
 // Lost reports whether this epoch goes without a rank.
 func (m *Member) Lost(rank int) bool { return slices.Contains(m.lost, rank) }
 
-// Void reports whether a rank is lost, and can never be going on with another side.
+// Void reports whether a rank is lost, and cannot be going on with the other side of a
+// partition either.
 func (m *Member) Void(rank int) bool { return slices.Contains(m.void, rank) }
 
 // LostRanks returns the lost ranks in ascending order.
@@ -129,31 +132,53 @@ func (m *Member) Leave() {
 		m.mu.Unlock()
 		m.watchers.Wait()
 		m.left = make(chan struct{})
-		farewell := status{m.rank, closed, m.completed.Load()}
+		lastStatus := status{m.rank, closed, m.completed.Load()}
 		leave := func() {
 			defer close(m.left)
 			if m.mesh != nil {
-				m.mesh.close(farewell)
+				m.mesh.close(lastStatus)
 			} else {
-				m.gossip.learn(farewell)
+				m.gossip.learn(lastStatus)
 			}
-			if m.counter != nil {
-				m.leaveErr = m.counter.close()
+			if m.fds != nil {
+				m.leaveErr = m.fds.Close()
 			}
 		}
-		if m.mesh == nil || m.door == nil || !m.door.spawn(leave) {
+		if m.mesh == nil || m.listener == nil || !m.listener.spawn(leave) {
 			leave()
 		}
 	})
 }
 
-// Close tells the other ranks that this one is leaving, and releases everything.
-// It is not collective: it waits only for its neighbours to take the news, and
-// for at most 2 s if one is frozen. It ends a collective call in progress. Later
-// calls do nothing.
+// Close tells the other ranks that this one is leaving, and releases everything. It is not
+// collective. It waits only until its neighbours in the mesh have read that it has closed,
+// and for at most 2 s if one is frozen. It ends a collective call in progress. Later calls
+// do nothing.
 func (m *Member) Close() error {
 	m.Leave()
-	m.door.close()
+	m.listener.close()
 	<-m.left
 	return m.leaveErr
+}
+
+// Dead returns the ranks that are known to have gone without closing, in ascending order.
+// That includes earlier epochs, unless another process has taken the place since.
+func (m *Member) Dead() []int {
+	ranks := slices.Clone(m.died)
+	gone, _ := m.gossip.gone()
+	for _, s := range gone {
+		if s.state != closed {
+			ranks = append(ranks, s.rank)
+		}
+	}
+	slices.Sort(ranks)
+	return ranks
+}
+
+// inheritDead copies from the rank's previous member, if it had one, which of the lost
+// ranks have died.
+func (m *Member) inheritDead(past *Member) {
+	if past != nil {
+		m.died = slices.DeleteFunc(past.Dead(), func(rank int) bool { return !m.Lost(rank) })
+	}
 }

@@ -36,9 +36,9 @@ func assignNodes(cfg Config, reach []int, domains []string) []int {
 	return nodes
 }
 
-// Split is collective, and divides nodes until all the ranks of each have said
-// yes to each other. It asks compatible about each other rank of this node. In
-// rank order, each rank joins the first part of its node that it fits.
+// Split is collective, and divides nodes until any two ranks of a node are compatible in
+// both directions. It calls compatible for each other rank of this node. In rank order,
+// each rank joins the first part of its node with whose members it is compatible.
 func (m *Member) Split(ctx context.Context, compatible func(rank int) bool) error {
 	nodes := *m.nodes.Load()
 	mine := newRankSet(len(nodes))
@@ -47,7 +47,7 @@ func (m *Member) Split(ctx context.Context, compatible func(rank int) bool) erro
 			mine.add(rank)
 		}
 	}
-	answers, err := m.gather(ctx, callSplit, mine)
+	answers, err := m.gather(ctx, opSplit, mine)
 	if err != nil {
 		return err
 	}
@@ -59,9 +59,9 @@ func (m *Member) Split(ctx context.Context, compatible func(rank int) bool) erro
 	return nil
 }
 
-// refine returns each rank's node, given the rankSet to which each said yes.
+// refine returns each rank's node, given the rankSet with which each is compatible.
 func refine(answers [][]byte) ([]int, error) {
-	type part struct{ members, welcome rankSet }
+	type part struct{ members, accepted rankSet }
 	var parts []part
 	nodes := make([]int, len(answers))
 	want := len(newRankSet(len(answers)))
@@ -69,13 +69,13 @@ func refine(answers [][]byte) ([]int, error) {
 		if len(yes) != want {
 			return nil, fmt.Errorf("rank %d sent a set of ranks in %d bytes, not %d", rank, len(yes), want)
 		}
-		node := slices.IndexFunc(parts, func(p part) bool { return p.welcome.has(rank) && p.members.within(yes) })
+		node := slices.IndexFunc(parts, func(p part) bool { return p.accepted.has(rank) && p.members.within(yes) })
 		if node < 0 {
 			node = len(parts)
 			parts = append(parts, part{newRankSet(len(answers)), slices.Clone(yes)})
 		}
 		parts[node].members.add(rank)
-		parts[node].welcome.intersect(yes)
+		parts[node].accepted.intersect(yes)
 		nodes[rank] = node
 	}
 	return nodes, nil

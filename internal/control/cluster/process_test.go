@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/control/socket"
 	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
@@ -71,10 +72,10 @@ func joinAsChild(encoded string) (*Member, error) {
 }
 
 func fileAllGather(s childSpec) func(context.Context, []byte) ([][]byte, error) {
-	round := 0
+	collective := 0
 	return func(ctx context.Context, mine []byte) (all [][]byte, err error) {
-		round++
-		name := func(rank int) string { return filepath.Join(s.GatherDir, fmt.Sprint(round, "-", rank)) }
+		collective++
+		name := func(rank int) string { return filepath.Join(s.GatherDir, fmt.Sprint(collective, "-", rank)) }
 		draft := name(s.Rank) + ".draft"
 		if err := errors.Join(os.WriteFile(draft, mine, 0o600), os.Rename(draft, name(s.Rank))); err != nil {
 			return nil, err
@@ -82,7 +83,7 @@ func fileAllGather(s childSpec) func(context.Context, []byte) ([][]byte, error) 
 		for len(all) < s.Size {
 			if message, err := os.ReadFile(name(len(all))); err == nil {
 				all = append(all, message)
-			} else if !sleep(ctx, retryPause) {
+			} else if !socket.Sleep(ctx, socket.RetryPause) {
 				return nil, err
 			}
 		}
@@ -172,7 +173,7 @@ func TestDeathIsHeardAfterRankZeroHasClosed(t *testing.T) {
 }
 
 // Rank 2 dies along with all its neighbours, as when a host fails.
-func TestDeathsWithoutAWitnessAreFound(t *testing.T) {
+func TestADeathAmongDeadNeighboursIsFound(t *testing.T) {
 	members, children := mixedGroup(t, 6, 0, 1, 2, 3)
 	gone := column(members, watchGone)
 	for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGKILL} {
@@ -187,6 +188,7 @@ func TestDeathsWithoutAWitnessAreFound(t *testing.T) {
 
 // Rank 1 carries the parts of ranks 5 and 6, which must not share its blame.
 func TestFrozenRankIsNamedAloneAndIsNotDead(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	members, children := mixedGroup(t, 7, 1)
 	gone := watchGone(members[0])
 	must(t, children[1].Signal(syscall.SIGSTOP))
@@ -196,7 +198,7 @@ func TestFrozenRankIsNamedAloneAndIsNotDead(t *testing.T) {
 	}) {
 		wantError(t, err, ": rank 1 on "+hostName()+" did not arrive")
 	}
-	// News gets round the frozen rank, and closing does not wait for it for ever.
+	// Gossip gets past the frozen rank, and closing does not wait for it for ever.
 	must(t, members[4].Close())
 	wantGone(t, gone, departure{5, true})
 	must(t, children[1].Signal(syscall.SIGCONT), children[1].in.Close())

@@ -7,16 +7,14 @@ import (
 	"os"
 	"slices"
 
+	"github.com/shunter-ep/shunter/internal/control/fdpass"
 	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
-// maxFiles bounds the descriptors that one rank passes in one call.
-const maxFiles = 1024
-
-// An offer is the files that a rank gives out during one Share.
-type offer struct {
-	round uint64
-	files []*os.File
+// sharedFiles are the files that a rank gives out during one Share.
+type sharedFiles struct {
+	collective uint64
+	files      []*os.File
 }
 
 // Share is collective over the whole group, and passes descriptors within each
@@ -26,25 +24,26 @@ type offer struct {
 // Agree does.
 func (m *Member) Share(ctx context.Context, mine []*os.File, each func(rank int, files []*os.File) error) error {
 	var own error
-	if len(mine) > maxFiles {
-		own = fmt.Errorf("it shares %d descriptors, over the limit of %d", len(mine), maxFiles)
+	if len(mine) > fdpass.MaxFiles {
+		own = fmt.Errorf("it shares %d descriptors, over the limit of %d", len(mine), fdpass.MaxFiles)
 	} else if i := slices.Index(mine, nil); i >= 0 {
 		own = fmt.Errorf("descriptor %d of the %d that it shares is nil", i, len(mine))
 	}
 	number := m.entered
 	if own == nil {
-		m.offer.Store(&offer{number, slices.Clone(mine)})
-		defer m.offer.Store(nil)
+		m.sharedFiles.Store(&sharedFiles{number, slices.Clone(mine)})
+		defer m.sharedFiles.Store(nil)
 	}
 
-	// The first round says that every offer stands, and the second that nobody
-	// needs them any more.
-	parts, err := m.exchange(ctx, callShare, []byte(errorText(own)))
+	// The first collective says that every rank's files can be fetched, and the second that
+	// nobody needs them any more.
+	parts, err := m.exchange(ctx, opShare, []byte(errorText(own)))
 	if err != nil {
-		// Others may yet complete the first round, so use up the second.
+		// Other ranks may yet complete the first collective and enter the second. This rank enters
+		// it too, so that all go on numbering them alike.
 		ended, cancel := context.WithCancel(ctx)
 		cancel()
-		_ = m.agree(ended, callShareEnd, err)
+		_ = m.agree(ended, opShareEnd, err)
 		return err
 	}
 	texts, err := m.unwrap(parts)
@@ -54,10 +53,10 @@ func (m *Member) Share(ctx context.Context, mine []*os.File, each func(rank int,
 	if err != nil {
 		return err
 	}
-	return m.agree(ctx, callShareEnd, m.collect(ctx, number, each))
+	return m.agree(ctx, opShareEnd, m.collect(ctx, number, each))
 }
 
-// collect calls each with the offer of every rank of this node.
+// collect calls each with the files of every rank of this node.
 func (m *Member) collect(ctx context.Context, number uint64, each func(int, []*os.File) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -67,14 +66,14 @@ func (m *Member) collect(ctx context.Context, number uint64, each func(int, []*o
 		if node != nodes[m.rank] || m.Lost(rank) {
 			continue
 		}
-		if err := m.visit(ctx, rank, number, each); err != nil {
+		if err := m.fetchFrom(ctx, rank, number, each); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (m *Member) visit(ctx context.Context, rank int, number uint64, each func(int, []*os.File) error) error {
+func (m *Member) fetchFrom(ctx context.Context, rank int, number uint64, each func(int, []*os.File) error) error {
 	var files []*os.File
 	var err error
 	switch {
@@ -86,7 +85,7 @@ func (m *Member) visit(ctx context.Context, rank int, number uint64, each func(i
 		// The other half of the time is for telling the group who did not answer.
 		ctx, cancel := clock.WithTimeout(ctx, m.cfg.Timeout/2)
 		defer cancel()
-		files, err = m.counter.fetch(ctx, rank, number)
+		files, err = m.fds.Fetch(ctx, m.fdServers[rank], number)
 		defer closeFiles(files)
 	}
 	if err != nil {
@@ -95,10 +94,10 @@ func (m *Member) visit(ctx context.Context, rank int, number uint64, each func(i
 	return each(rank, files)
 }
 
-// offered returns the files of the Share that began with the given round.
+// offered returns the files of the Share that began with the given collective.
 func (m *Member) offered(number uint64) ([]*os.File, error) {
-	o := m.offer.Load()
-	if o == nil || o.round != number {
+	o := m.sharedFiles.Load()
+	if o == nil || o.collective != number {
 		return nil, errors.New("it has given up the call")
 	}
 	return o.files, nil

@@ -35,11 +35,11 @@ func spin(d time.Duration) {
 // benchmarkDoorbell times from a plain store to the doorbell, as a GPU makes it, until
 // the proxy's first write. The benchmark's own goroutine stands in for the GPU,
 // and takes a core.
-func benchmarkDoorbell(b *testing.B, doorbells Mode, pause func()) {
+func benchmarkDoorbell(b *testing.B, mode Mode, pause func()) {
 	ranks := newRanks(b, 0, 1<<20, 0, 1)
 	endpoints := connect(b, ranks)
 	watch := &stopwatch{Endpoint: endpoints[0], epoch: time.Now()}
-	start(b, ranks[0], watch, doorbells)
+	start(b, ranks[0], watch, mode)
 	// The peer runs only between the timed parts, so it needs no core.
 	peer, err := NewMachine(ranks[1].Config, endpoints[1], func(*uint32) {})
 	if err != nil {
@@ -80,8 +80,8 @@ func benchmarkDoorbell(b *testing.B, doorbells Mode, pause func()) {
 // BenchmarkActiveDoorbell rings up to a millisecond after the last round.
 func BenchmarkActiveDoorbell(b *testing.B) {
 	pause := func() { spin(rand.N(time.Millisecond)) }
-	b.Run("spun", func(b *testing.B) { benchmarkDoorbell(b, Spinning, pause) })
-	b.Run("watched", func(b *testing.B) { benchmarkDoorbell(b, Polling, pause) })
+	b.Run("spinning", func(b *testing.B) { benchmarkDoorbell(b, Spinning, pause) })
+	b.Run("polling", func(b *testing.B) { benchmarkDoorbell(b, Polling, pause) })
 }
 
 // BenchmarkIdleDoorbell rings after a second of idleness. Run it with -benchtime 30x.
@@ -101,10 +101,10 @@ func BenchmarkIdleCost(b *testing.B) {
 		}
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
-	for name, doorbells := range map[string]Mode{"cpu": Notified, "gpu": Spinning} {
+	for name, mode := range map[string]Mode{"cpu": Notified, "gpu": Spinning} {
 		b.Run(name, func(b *testing.B) {
 			ranks := newRanks(b, 0, 4096, 0, 1)
-			start(b, ranks[0], connect(b, ranks)[0], doorbells)
+			start(b, ranks[0], connect(b, ranks)[0], mode)
 			time.Sleep(dormantTime + spinTime)
 			before := used()
 			for b.Loop() {

@@ -10,21 +10,22 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
-// A link outlives all but the last of its rails. For each direction:
+// A link keeps working as long as one of its rails does. When a rail fails, each direction
+// takes three steps:
 //
-//  1. The sender gives the rail up, writes no more pieces to that peer for now, and
-//     asks it to shut the rail.
-//  2. The receiver shuts it, so that nothing more lands from it. It forgets the
-//     rail's pieces of the messages that are not whole, and tells which those are.
+//  1. The sender gives the rail up, writes no more pieces to that peer for now, and asks
+//     the peer to shut the rail.
+//  2. The receiver shuts it, so that nothing more lands from it. It forgets the pieces
+//     that the rail brought for incomplete messages, and replies which messages those are.
 //  3. The sender writes exactly those pieces again, over the other rails.
 //
-// So a message cannot become whole while a write of it is still on its way, and no
-// write lands in a slot that is being read or has been reused. The source is
+// So a message cannot become complete while a write of it is still on its way, and no
+// write lands in a slot that is being read or has been reused. The source of the pieces is
 // unchanged, since the sender cannot reuse a slot that the peer still waits for.
 //
-// A rail that swallows writes in silence is found by pings, which are sent only
-// over a link that is stuck. The rail is given up once the peer has answered
-// several times on another. A peer that is frozen or late thus loses no rail, and
+// A rail that loses writes without an error is found by pings, which are sent only over a
+// link that is stuck. The rail is given up once the peer has answered several pings on
+// another rail and none on this one. So a peer that is frozen or late loses no rail, and
 // the last rail is left to the diagnosis.
 
 const (
@@ -33,8 +34,8 @@ const (
 	checksPerTimeout = 64
 	shortestCheck    = 50 * time.Millisecond
 	longestCheck     = 250 * time.Millisecond
-	// mostStrikes is how often other rails answer before a silent one is given up.
-	mostStrikes = 6
+	// mostMissedPings is how many pings other rails answer before a silent rail is given up.
+	mostMissedPings = 6
 	// lost is the rail of a piece that must be written again.
 	lost = transport.MaxRails
 )
@@ -44,12 +45,12 @@ var (
 	errAsked  = errors.New("the peer has given it up")
 )
 
-// insight ranks what the two ends know of a rail's failure. The one that knows
-// more gives the warning.
-type insight uint8
+// evidence says how much one end of a link has seen of a rail's failure. The end that has
+// seen more logs the warning.
+type evidence uint8
 
 const (
-	sawNothing insight = iota
+	sawNothing evidence = iota
 	sawClose
 	sawSilence
 	sawError
@@ -62,34 +63,35 @@ func (s railSet) has(rail int) bool { return s>>rail&1 != 0 }
 
 // failover is a link's state apart from its messages.
 type failover struct {
-	// broken has the rails that this end has given up, and unsettled those of them
-	// for which it has yet to learn what was lost. shut has those that it has shut.
+	// broken has the rails that this end has given up. unsettled has those of them for which
+	// the peer has yet to say what was lost. shut has the rails from which nothing more can
+	// land here.
 	broken, unsettled, shut railSet
-	// due has, for each kind of notice, the rails on which one is to be given, and
-	// refused those on which one has found no room since the last check.
+	// due has, for each kind of notice, the rails about which one is to be sent. refused has
+	// those whose notice has found no room since the last check.
 	due, refused [noticeKinds]railSet
 	// moved says that a piece has been sent or has arrived since the last check, and
 	// answered has the rails that have answered a ping.
 	moved    bool
 	answered railSet
 
-	// ledgers are kept by slot, if there is more than one rail.
-	ledgers [layout.Slots]ledger
-	// owed counts their pieces that are lost.
-	owed int
+	// sentLogs has one log for each slot. They are kept only if there is more than one rail.
+	sentLogs [layout.Slots]sentLog
+	// toResend counts the pieces of those logs that are lost.
+	toResend int
 }
 
 // health is a rail's part of the failover.
 type health struct {
-	strikes int
-	cause   error
-	insight insight
-	// lack is what this end lacked when it shut the rail.
-	lack lack
+	missedPings int
+	cause       error
+	evidence    evidence
+	// incomplete names the messages that were incomplete when this end shut the rail.
+	incomplete incompleteSet
 }
 
-// ledger lists the pieces that have been written of one round's message.
-type ledger struct {
+// sentLog lists the pieces of one round's message that have been written.
+type sentLog struct {
 	round   layout.Round
 	entries []entry
 }
@@ -104,11 +106,11 @@ func (l *link) allRails() railSet { return 1<<len(l.rails) - 1 }
 
 // CheckInterval returns how often the machine must be told the time and given its events,
 // even between rounds, or 0 if no link has a rail to spare.
-func (m *Machine) CheckInterval() time.Duration { return m.vigil }
+func (m *Machine) CheckInterval() time.Duration { return m.checkInterval }
 
 // Tick tells the machine the time, on a clock that never goes back.
 func (m *Machine) Tick(now time.Duration) {
-	if m.now = now; m.vigil == 0 || now-m.checked < m.vigil {
+	if m.now = now; m.checkInterval == 0 || now-m.checked < m.checkInterval {
 		return
 	}
 	m.checked = now
@@ -119,16 +121,16 @@ func (m *Machine) Tick(now time.Duration) {
 	}
 }
 
-// check looks for a silent rail, and repeats the questions that have no answer.
+// check looks for a silent rail, and repeats the notices that have had no reply.
 func (m *Machine) check(l *link) {
 	working := l.allRails() &^ l.broken
 	stuck := !l.moved && (!l.flushed(m.next) || !l.received(m.next-1)) && bits.OnesCount32(uint32(working)) > 1
 	for rail := range l.rails {
 		switch r := &l.rails[rail]; {
 		case !stuck || l.answered.has(rail):
-			r.strikes = 0
+			r.missedPings = 0
 		case l.answered&working != 0 && working.has(rail):
-			if r.strikes++; r.strikes == mostStrikes {
+			if r.missedPings++; r.missedPings == mostMissedPings {
 				m.giveUp(l, rail, m.describe(l, rail, errSilent), sawSilence)
 			}
 		}
@@ -137,7 +139,7 @@ func (m *Machine) check(l *link) {
 	if l.moved, l.answered = false, 0; stuck {
 		m.schedule(l, ping, working)
 	}
-	m.schedule(l, ask, l.unsettled)
+	m.schedule(l, shutRequest, l.unsettled)
 }
 
 func (m *Machine) describe(l *link, rail int, cause error) error {
@@ -156,14 +158,14 @@ func (m *Machine) failRail(l *link, rail int, cause error) {
 	}
 }
 
-// giveUp stops writing to a rail. What the peer has sent over it may still arrive:
-// a peer that has closed the group will not send it again.
-func (m *Machine) giveUp(l *link, rail int, cause error, saw insight) {
+// giveUp stops writing to a rail. What the peer has sent over it is still accepted,
+// because a peer that has closed the group will not send it again.
+func (m *Machine) giveUp(l *link, rail int, cause error, saw evidence) {
 	if l.broken.has(rail) {
 		return
 	}
 	r := &l.rails[rail]
-	r.cause, r.insight = cause, saw
+	r.cause, r.evidence = cause, saw
 	r.down.Store(true)
 	r.failed.Store(saw >= sawSilence)
 	l.writes -= r.writes
@@ -173,9 +175,9 @@ func (m *Machine) giveUp(l *link, rail int, cause error, saw insight) {
 	if saw >= sawSilence && l.down {
 		m.record(cause)
 	} else if saw >= sawSilence {
-		m.ailment.CompareAndSwap(nil, &r.cause)
+		m.railFailure.CompareAndSwap(nil, &r.cause)
 	}
-	m.schedule(l, ask, 1<<rail)
+	m.schedule(l, shutRequest, 1<<rail)
 }
 
 func (m *Machine) schedule(l *link, kind noticeKind, rails railSet) {
@@ -183,13 +185,13 @@ func (m *Machine) schedule(l *link, kind noticeKind, rails railSet) {
 	m.noticesDue = m.noticesDue || rails != 0
 }
 
-// sendNotices gives those that are due, and tries again those that found no room.
+// sendNotices sends the notices that are due, and those that found no room before.
 func (m *Machine) sendNotices(l *link) {
 	for kind := range noticeKinds {
 		rails := l.due[kind] | l.refused[kind]
 		l.due[kind], l.refused[kind] = 0, 0
 		for ; rails != 0 && !l.down; rails &= rails - 1 {
-			if rail := bits.TrailingZeros32(uint32(rails)); !m.give(l, notice{kind, rail, l.rails[rail].insight, l.rails[rail].lack}) {
+			if rail := bits.TrailingZeros32(uint32(rails)); !m.sendNotice(l, notice{kind, rail, l.rails[rail].evidence, l.rails[rail].incomplete}) {
 				l.refused[kind] |= 1 << rail
 				m.noticesRefused = true
 			}
@@ -197,8 +199,8 @@ func (m *Machine) sendNotices(l *link) {
 	}
 }
 
-// give reports false if rails could carry the notice, but none has room for it.
-func (m *Machine) give(l *link, n notice) bool {
+// sendNotice reports false if some rails could carry the notice, but none has room for it.
+func (m *Machine) sendNotice(l *link, n notice) bool {
 	given, full := false, false
 	for rail := range l.rails {
 		// A ping and its answer test one rail. The others need any that works.
@@ -217,8 +219,8 @@ func (m *Machine) give(l *link, n notice) bool {
 	return given || !full
 }
 
-// hear takes in a notice, which may be a repeat.
-func (m *Machine) hear(l *link, n notice) {
+// handleNotice takes in a notice, which may be a repeat.
+func (m *Machine) handleNotice(l *link, n notice) {
 	if l.down || n.rail >= len(l.rails) || len(l.rails) == 1 {
 		return
 	}
@@ -227,20 +229,20 @@ func (m *Machine) hear(l *link, n notice) {
 		m.schedule(l, pong, 1<<n.rail)
 	case pong:
 		l.answered |= 1 << n.rail
-	case ask:
+	case shutRequest:
 		if !l.shut.has(n.rail) {
-			m.shutRail(l, n.rail, n.insight)
+			m.shutRail(l, n.rail, n.evidence)
 		}
-		m.schedule(l, tell, 1<<n.rail)
-	case tell:
+		m.schedule(l, shutReply, 1<<n.rail)
+	case shutReply:
 		if l.unsettled.has(n.rail) {
-			m.settle(l, n.rail, n.lack)
+			m.settle(l, n.rail, n.incomplete)
 		}
 	}
 }
 
 // shutRail is the receiver's part, given what the peer saw of the failure.
-func (m *Machine) shutRail(l *link, rail int, theirs insight) {
+func (m *Machine) shutRail(l *link, rail int, theirs evidence) {
 	m.giveUp(l, rail, m.describe(l, rail, errAsked), sawNothing)
 	r := &l.rails[rail]
 	if err := m.network.Shut(l.rank, rail, errAsked); err != nil {
@@ -250,22 +252,22 @@ func (m *Machine) shutRail(l *link, rail int, theirs insight) {
 		return
 	}
 	l.shut |= 1 << rail
-	r.lack = l.forget(rail)
-	if m.warn != nil && (r.insight > theirs || r.insight == theirs && int(m.group.Rank) < l.rank) {
+	r.incomplete = l.forget(rail)
+	if m.warn != nil && (r.evidence > theirs || r.evidence == theirs && int(m.group.Rank) < l.rank) {
 		m.warn(l.rank, r.cause)
 	}
 }
 
 // settle finds the pieces that were lost with a rail.
-func (m *Machine) settle(l *link, rail int, lack lack) {
+func (m *Machine) settle(l *link, rail int, incomplete incompleteSet) {
 	l.unsettled &^= 1 << rail
-	m.ailment.CompareAndSwap(&l.rails[rail].cause, nil)
-	for slot := range l.ledgers {
-		book := &l.ledgers[slot]
-		for i := range book.entries {
-			if e := &book.entries[i]; int(e.rail) == rail && lack.has(book.round) {
+	m.railFailure.CompareAndSwap(&l.rails[rail].cause, nil)
+	for slot := range l.sentLogs {
+		log := &l.sentLogs[slot]
+		for i := range log.entries {
+			if e := &log.entries[i]; int(e.rail) == rail && incomplete.has(log.round) {
 				e.rail = lost
-				l.owed++
+				l.toResend++
 			}
 		}
 	}
@@ -273,16 +275,16 @@ func (m *Machine) settle(l *link, rail int, lack lack) {
 
 // resend writes a lost piece again, and reports whether the transport took it.
 func (m *Machine) resend(l *link) bool {
-	for slot := range l.ledgers {
-		book := &l.ledgers[slot]
-		for number, e := range book.entries {
+	for slot := range l.sentLogs {
+		log := &l.sentLogs[slot]
+		for number, e := range log.entries {
 			if e.rail != lost {
 				continue
 			}
-			rail := m.post(l, piece{book.round, number, e.last}, e.part)
+			rail := m.post(l, piece{log.round, number, e.last}, e.part)
 			if rail >= 0 {
-				book.entries[number].rail = uint8(rail)
-				l.owed--
+				log.entries[number].rail = uint8(rail)
+				l.toResend--
 			}
 			return rail >= 0
 		}
@@ -290,8 +292,8 @@ func (m *Machine) resend(l *link) bool {
 	return false
 }
 
-// note enters a piece that has been written for the first time.
-func (f *failover) note(p piece, part layout.Run, rail int) {
-	book := &f.ledgers[p.round.Slot()]
-	book.round, book.entries = p.round, append(book.entries[:p.number], entry{part, uint8(rail), p.last})
+// logPiece records a piece that has been written for the first time.
+func (f *failover) logPiece(p piece, part layout.Run, rail int) {
+	log := &f.sentLogs[p.round.Slot()]
+	log.round, log.entries = p.round, append(log.entries[:p.number], entry{part, uint8(rail), p.last})
 }

@@ -12,7 +12,8 @@ type Load struct {
 	Name string
 	// Bytes counts those of the pieces that the transport has accepted.
 	Bytes int64
-	// Busy is how long the rail has had unfinished writes. A spell counts once it is over.
+	// Busy is how long the rail has had unfinished writes. A busy interval counts once it is
+	// over.
 	Busy time.Duration
 	// Down says that the rail has failed, or that the peer has closed it. Failed
 	// says that this rank has seen it fail.

@@ -1,17 +1,18 @@
 // Package proxy carries a rank's messages to and from other nodes.
 //
-// In every round a rank sends one message over each of its links: a header, and
-// up to two runs of its wire slots. The device writes a send descriptor for each and
-// rings a doorbell. The proxy cuts the messages into pieces and writes them to the
-// peers, whose proxies announce a message once they have the whole set.
+// In every round a rank sends one message over each of its links. A message is a header,
+// and up to two runs of bytes from the rank's wire slot. The device writes a send
+// descriptor for each message and rings a doorbell. The proxy then cuts the messages into
+// pieces and writes them to the peers. A peer's proxy sets the message's mailbox once all
+// its pieces have arrived.
 //
-// Machine is the protocol, with no I/O and no clock of its own. Proxy drives
-// one over an endpoint. Neither allocates in a round, nor calls CUDA.
+// Machine is the protocol, with no I/O and no clock of its own. Proxy drives a Machine
+// over an endpoint. Neither allocates in a round, nor calls CUDA.
 //
-// No message is acknowledged. A rank sends round n only after it has finished
-// round n-2, for which every peer must have finished round n-4. So a slot is
-// free at both ends by the time that it is used again. Only when a rail fails do
-// the two ends of a link compare notes, so that its pieces take the other rails.
+// No message is acknowledged. A rank sends round n only after it has finished round n-2,
+// for which every peer must have finished round n-4. There are four slots, so a slot is
+// free at both ends by the time that it is used again. The two ends of a link exchange
+// notices only when a rail fails or the link is stuck.
 package proxy
 
 import (
@@ -34,7 +35,7 @@ const (
 
 // Config describes one rank to its proxy.
 type Config struct {
-	// Group's tables, its control block and all mailbox must be in host memory.
+	// Group's tables, its control block and all mailboxes must be in host memory.
 	Group    *layout.Group
 	Topology *round.Topology
 	// Control is the start of the control region, which all ranks lay out alike.
@@ -44,7 +45,7 @@ type Config struct {
 	Alone bool
 	// SharedPorts says that the transport cannot shut one link without the others.
 	SharedPorts bool
-	// Warn, if not nil, hears of each rail that a link goes on without. Of the two
+	// Warn, if not nil, is called for each rail that a link goes on without. Of the link's two
 	// ends, only the one that knows more of the cause calls it.
 	Warn func(peer int, cause error)
 }
@@ -72,20 +73,21 @@ type Machine struct {
 	byRank []*link
 	// next is the first round that is not yet cleared for sending.
 	next layout.Round
-	// node follows the mailbox that round next waits for, if its doorbell has rung.
+	// node is the wait for the mailboxes of this node, which may hold round next back.
 	node round.Wait
 	// turn is the link that is served first.
 	turn int
 	// latestBytes is the size of the rows of the message that was begun last.
 	latestBytes int64
-	// now is the time that the machine was last told, and checked that at which it
-	// last checked its links.
-	now, checked, vigil time.Duration
-	// These say that some link may have notices of either sort.
+	// now is the time that the machine was last told, and checked is when it last checked its
+	// links. checkInterval is as CheckInterval returns it.
+	now, checked, checkInterval time.Duration
+	// These say that some link may have notices that are due, or that found no room.
 	noticesDue, noticesRefused bool
 
-	// failure has ended a link, and ailment a rail that is yet to be made up for.
-	failure, ailment atomic.Pointer[error]
+	// failure is the error that has ended a link. railFailure is that of a rail whose lost
+	// pieces are not yet known.
+	failure, railFailure atomic.Pointer[error]
 }
 
 // link is the state of the exchange with one peer.
@@ -95,15 +97,16 @@ type link struct {
 	index, remoteIndex int
 	// down is set once nothing more can be sent.
 	down bool
-	// outdated is set once the slot of the first message that a masked peer owes may be in use again.
+	// outdated is set once a late write of a masked peer could land in a slot that is in use
+	// again.
 	outdated bool
 	outbox
 	inbox
 	failover
-	crossings crossings
+	messageTimes messageTimes
 }
 
-// NewMachine returns a machine that calls wake on each word of mailbox that it has
+// NewMachine returns a machine. It calls wake on each word of a mailbox that it has
 // changed and that a thread sleeps on.
 func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error) {
 	g := c.Group
@@ -128,9 +131,9 @@ func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error)
 		}
 		m.byRank[rank] = &m.links[i]
 		if len(rails) > 1 {
-			m.vigil = min(max(time.Duration(g.TimeoutNs)/checksPerTimeout, shortestCheck), longestCheck)
+			m.checkInterval = min(max(time.Duration(g.TimeoutNs)/checksPerTimeout, shortestCheck), longestCheck)
 			for slot := range layout.Slots {
-				m.links[i].ledgers[slot].entries = make([]entry, 0, codec.pieces())
+				m.links[i].sentLogs[slot].entries = make([]entry, 0, codec.pieces())
 			}
 		}
 	}
@@ -142,7 +145,8 @@ func (m *Machine) Rung() bool {
 	return atomic.LoadUint32(&m.group.ControlBlock.At(0).Doorbells[m.next.Slot()]) == m.next.Tag()
 }
 
-// Held returns the mailbox of this node that a rung round waits for, or nil.
+// Held returns the mailbox of this node that keeps the next round from being sent although
+// its doorbell has rung, or nil.
 func (m *Machine) Held() *layout.Mailbox {
 	if !m.Rung() {
 		return nil
@@ -175,14 +179,14 @@ func (m *Machine) Send() bool {
 		m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
 		busy = true
 	}
-	// The device leaves out the rows of a rank that has been evicted off, so this
-	// must come after the look at its doorbell.
+	// The device leaves out the rows of a rank that has been evicted. So the active mask must
+	// be read after the doorbell.
 	m.dropMasked()
 	// Each link gets one piece in a pass, so that a long message holds up no other.
 	for more := true; more; {
 		more = false
 		for i := range m.links {
-			if l := &m.links[(m.turn+i)%len(m.links)]; !l.down && (l.sending != m.next || l.owed > 0) && m.serve(l) {
+			if l := &m.links[(m.turn+i)%len(m.links)]; !l.down && (l.sending != m.next || l.toResend > 0) && m.serve(l) {
 				more, busy = true, true
 			}
 		}
@@ -202,7 +206,7 @@ func (m *Machine) Handle(e transport.Event) {
 	switch l := m.byRank[e.Peer]; e.Kind {
 	case transport.Arrived:
 		if isNotice(e.Tag) {
-			m.hear(l, decodeNotice(e.Tag))
+			m.handleNotice(l, decodeNotice(e.Tag))
 		} else if !l.shut.has(e.Rail) && l.outdated {
 			m.landedLate()
 		} else if !l.shut.has(e.Rail) {
@@ -238,7 +242,7 @@ func (m *Machine) Flushed() bool {
 }
 
 func (l *link) flushed(next layout.Round) bool {
-	return l.sending == next && l.writes == 0 && l.owed == 0 && l.unsettled == 0
+	return l.sending == next && l.writes == 0 && l.toResend == 0 && l.unsettled == 0
 }
 
 func (l *link) received(n layout.Round) bool { return int32(l.oldest-n) > 0 }
@@ -270,7 +274,7 @@ func (m *Machine) Quiet() bool { return !m.noticesDue && m.Flushed() && m.Receiv
 // or nil. A peer that hangs up is none: the control plane knows whether it has left
 // or died.
 func (m *Machine) Failure() error {
-	if err := cmp.Or(m.failure.Load(), m.ailment.Load()); err != nil {
+	if err := cmp.Or(m.failure.Load(), m.railFailure.Load()); err != nil {
 		return *err
 	}
 	return nil

@@ -179,13 +179,13 @@ func TestLinksTakeTurnsAndAStuckOneHoldsUpNoOther(t *testing.T) {
 func TestAfterNodeHoldsAMessageForTheWholeNode(t *testing.T) {
 	r := newRanks(t, 8, 4096, 0, 0, 1, 1)[0]
 	m, network := newMachine(t, r, 1)
-	r.hear(0, 8)
-	r.hear(1, 4)
+	r.postHeader(0, 8)
+	r.postHeader(1, 4)
 	r.ring(8, true)
 	if len(flush(m, network)) > 0 || m.Held() != r.peers[1].Mailbox.At(0) {
 		t.Fatalf("the writes %v did not wait for rank 1", network.writes)
 	}
-	if r.hear(1, 8); len(flush(m, network)) != 1 || m.Held() != nil {
+	if r.postHeader(1, 8); len(flush(m, network)) != 1 || m.Held() != nil {
 		t.Fatalf("the writes are %v", network.writes)
 	}
 }
@@ -299,7 +299,7 @@ func FuzzEvents(f *testing.F) {
 		r := newRanks(t, first, 4096, 0, 1)[0]
 		m, _ := newMachine(t, r, 1)
 		seen := map[transport.Tag]bool{}
-		whole := func(n layout.Round) bool {
+		complete := func(n layout.Round) bool {
 			for number := 0; number < m.codec.pieces(); number++ {
 				if seen[m.codec.encode(piece{n, number, true})] {
 					return true
@@ -327,7 +327,7 @@ func FuzzEvents(f *testing.F) {
 			seen[e.Tag] = seen[e.Tag] || e.Kind == transport.Arrived && e.Peer == 1
 			m.Handle(e)
 			for slot := range layout.Round(layout.Slots) {
-				if tag := r.mailbox(0, slot).Tag; tag != 0 && !whole(layout.Round(tag)&^(layout.Slots-1)|slot) {
+				if tag := r.mailbox(0, slot).Tag; tag != 0 && !complete(layout.Round(tag)&^(layout.Slots-1)|slot) {
 					t.Fatalf("the event %+v announced the tag %#x in slot %d", e, tag, slot)
 				}
 			}

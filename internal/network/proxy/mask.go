@@ -11,7 +11,8 @@ import (
 
 var errMasked = errors.New("the rank is masked")
 
-// noteAbsence tells the homes of a round's rows which ranks of this node it has not waited for.
+// noteAbsence writes into a round's headers which ranks of this node the proxy has not
+// waited for. The source ranks then know whose rows are missing.
 func (m *Machine) noteAbsence(n layout.Round) {
 	g := &m.group
 	if active := &g.ControlBlock.At(0).ActiveMask; g.Shrinks != 0 && atomic.LoadUint32(&active.Degraded) != 0 {
@@ -22,8 +23,9 @@ func (m *Machine) noteAbsence(n layout.Round) {
 	}
 }
 
-// dropMasked stops sending to masked ranks. One that wakes may still send the messages that
-// it owes, so its link is shut before the round is sent that frees the first one's slot.
+// dropMasked stops sending to masked ranks. A masked rank that wakes may still write the
+// messages that it had yet to send. So its link is shut before this rank sends the round
+// that frees the slot of the first such message.
 func (m *Machine) dropMasked() {
 	controlBlock := m.group.ControlBlock.At(0)
 	for i := 0; atomic.LoadUint32(&controlBlock.ActiveMask.Evicted) != 0 && i < len(m.links); i++ {
@@ -33,7 +35,7 @@ func (m *Machine) dropMasked() {
 		}
 		l.down, l.outdated = true, int32(m.next-l.oldest) > 2 && atomic.LoadUint32(&controlBlock.ActiveMask.Alone) == 0
 		for rail := 0; l.outdated && !m.sharedPorts && rail < len(l.rails); rail++ {
-			// With the rail given up first, its failure is no news.
+			// Marking the rail as broken first keeps its failure from being reported.
 			if l.broken |= 1 << rail; m.network.Shut(l.rank, rail, errMasked) == nil {
 				l.shut |= 1 << rail
 			}

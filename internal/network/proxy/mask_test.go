@@ -41,14 +41,14 @@ func TestARelaySaysWhoseRowsItHasNotWaitedFor(t *testing.T) {
 	r := newRanks(t, 0, 4096, 0, 0, 1)[0]
 	r.Group.Shrinks, r.peers[2].Node = 1, 1
 	m, network := newMachine(t, r, 1)
-	r.hear(0, 0)
+	r.postHeader(0, 0)
 	if r.ring(0, true); len(flush(m, network)) > 0 {
 		t.Fatal("the rows have left without those of rank 1")
 	}
 	r.mask(1)
-	home := r.Topology.ActiveMask(2, func(rank int) bool { return rank == 1 })
+	source := r.Topology.ActiveMask(2, func(rank int) bool { return rank == 1 })
 	sent := len(flush(m, network))
-	if got := r.descriptor(0, 0).Header.Fixed.Absence; sent == 0 || got == 0 || got != r.Group.Absence(&home, 0) {
+	if got := r.descriptor(0, 0).Header.Fixed.Absence; sent == 0 || got == 0 || got != r.Group.Absence(&source, 0) {
 		t.Errorf("after the mask, %d writes have left with the absence %#x", sent, got)
 	}
 }

@@ -31,8 +31,9 @@ const (
 const (
 	// spinTime covers the gaps between the calls of a model that is running.
 	spinTime = 100 * time.Millisecond
-	// A nap is a share of the time for which nothing has happened, so it adds
-	// little to a gap. The longest one leaves room to wake within a millisecond.
+	// The proxy sleeps for one part in napShare of the time for which it has been idle, so the
+	// sleep adds little to a gap between calls. The longest nap leaves room to wake within a
+	// millisecond.
 	napShare    = 8
 	shortestNap = 20 * time.Microsecond
 	longestNap  = 850 * time.Microsecond
@@ -41,7 +42,7 @@ const (
 	// once; only the first replay of a graph waits for the nap's end.
 	dormantTime = 2 * time.Second
 	dormantNap  = 6 * time.Millisecond
-	// mailboxNap bounds how late a sleeper on mailbox notices that it must stop.
+	// mailboxNap bounds how late a proxy that sleeps on a mailbox notices that it must stop.
 	mailboxNap = 10 * time.Millisecond
 	// failedGrace is how long a rank whose wait has failed goes on sending.
 	failedGrace = 50 * time.Millisecond
@@ -49,22 +50,22 @@ const (
 	longSleep = time.Minute
 )
 
-// Proxy is a goroutine that drives a Machine over an endpoint. Its methods must
-// not overlap, apart from Bytes, Loads, Failure and, unless the doorbells are Inline, Ring.
+// Proxy is a goroutine that drives a Machine over an endpoint. Its methods must not
+// overlap, apart from Bytes, Loads, Failure and, unless the mode is Inline, Ring.
 type Proxy struct {
-	machine   *Machine
-	endpoint  transport.Endpoint
-	doorbells Mode
-	alone     bool
-	start     time.Time
-	events    [64]transport.Event
+	machine  *Machine
+	endpoint transport.Endpoint
+	mode     Mode
+	alone    bool
+	start    time.Time
+	events   [64]transport.Event
 
 	rung, stop atomic.Bool
-	// driver is held by whoever uses the machine and the endpoint. Under Inline
-	// that may be the rank: carrying says that it is, and wanted that it waits to
-	// be. leftovers gives the goroutine work.
+	// driver is held by whoever uses the machine and the endpoint. Under Inline that may be
+	// the rank: inline says that the rank holds it, and wanted that the rank is waiting for
+	// it. A value on leftovers has the goroutine take over.
 	driver    sync.Mutex
-	carrying  bool
+	inline    bool
 	wanted    atomic.Bool
 	leftovers chan struct{}
 	// stopped is closed when the goroutine has ended, and nil while paused.
@@ -72,20 +73,20 @@ type Proxy struct {
 }
 
 // Start takes the endpoint over, unless it fails.
-func Start(c Config, endpoint transport.Endpoint, doorbells Mode) (*Proxy, error) {
+func Start(c Config, endpoint transport.Endpoint, mode Mode) (*Proxy, error) {
 	machine, err := NewMachine(c, endpoint, shm.Wake)
 	if err != nil {
 		return nil, err
 	}
-	p := &Proxy{machine: machine, endpoint: endpoint, doorbells: doorbells, alone: c.Alone, start: time.Now(), leftovers: make(chan struct{}, 1)}
+	p := &Proxy{machine: machine, endpoint: endpoint, mode: mode, alone: c.Alone, start: time.Now(), leftovers: make(chan struct{}, 1)}
 	p.Resume()
 	return p, nil
 }
 
 // Ring says that the doorbell has rung, or is about to.
 func (p *Proxy) Ring() {
-	if p.doorbells == Inline && p.tryCarrying() {
-		p.step()
+	if p.mode == Inline && p.tryInline() {
+		p.progress()
 		return
 	}
 	p.rung.Store(true)
@@ -111,7 +112,7 @@ func (p *Proxy) Resume() {
 	p.stop.Store(false)
 	go func() {
 		defer close(stopped)
-		if p.doorbells == Inline {
+		if p.mode == Inline {
 			p.finishLeftovers()
 		} else {
 			p.run()
@@ -133,11 +134,11 @@ func (p *Proxy) Pause(ctx context.Context) error {
 	m, controlBlock := p.machine, p.machine.group.ControlBlock.At(0)
 	for start := time.Now(); ; {
 		m.dropGone()
-		busy, failed := p.step(), atomic.LoadUint32(&controlBlock.Failed) != 0
-		// The mailbox that a round is held for will not come once a wait has failed.
-		hopeless := failed || atomic.LoadUint32(&controlBlock.Abort) != 0
+		busy, failed := p.progress(), atomic.LoadUint32(&controlBlock.Failed) != 0
+		// Once a wait has failed, the mailbox that holds a round back will never be set.
+		abandoned := failed || atomic.LoadUint32(&controlBlock.Abort) != 0
 		switch {
-		case m.Flushed() && (!m.Rung() || hopeless):
+		case m.Flushed() && (!m.Rung() || abandoned):
 			return nil
 		case ctx.Err() != nil:
 			return fmt.Errorf("rank %d could not send its last messages: %w", m.group.Rank, ctx.Err())
@@ -157,8 +158,9 @@ func (p *Proxy) Close(ctx context.Context) error {
 	return p.endpoint.Close()
 }
 
-// step does all that can be done without waiting, and reports if that was anything.
-func (p *Proxy) step() bool {
+// progress does all that can be done without waiting, and reports whether there was
+// anything.
+func (p *Proxy) progress() bool {
 	p.machine.Tick(time.Since(p.start))
 	busy := p.machine.Send()
 	n := p.endpoint.Poll(p.events[:])
@@ -174,7 +176,7 @@ func (p *Proxy) step() bool {
 func (p *Proxy) run() {
 	active := time.Now().Add(-spinTime)
 	for !p.stop.Load() {
-		if rung := p.rung.Swap(false); p.step() || rung {
+		if rung := p.rung.Swap(false); p.progress() || rung {
 			active = time.Now()
 		} else {
 			p.rest(time.Since(active), longSleep)
@@ -186,18 +188,18 @@ func napAfter(idle time.Duration) time.Duration {
 	return min(max(idle/napShare, shortestNap), longestNap)
 }
 
-// rest waits until there may be work, when there has been none for a while. A
-// proxy that can count on being woken sleeps for longest.
+// rest waits until there may be work, given how long the proxy has been idle. A proxy that
+// can count on being woken sleeps for the time longest.
 func (p *Proxy) rest(idle, longest time.Duration) {
 	m, nap := p.machine, napAfter(idle)
 	switch mailbox := m.Held(); {
-	case p.doorbells == Spinning && idle < spinTime:
+	case p.mode == Spinning && idle < spinTime:
 		yield()
-	case (p.doorbells == Spinning || p.doorbells == Polling) && idle > dormantTime && !m.Rung():
+	case (p.mode == Spinning || p.mode == Polling) && idle > dormantTime && !m.Rung():
 		p.endpoint.Sleep(dormantNap)
-	case p.doorbells == Spinning && m.Quiet():
+	case p.mode == Spinning && m.Quiet():
 		doze(nap)
-	case p.doorbells == Spinning || p.doorbells == Polling:
+	case p.mode == Spinning || p.mode == Polling:
 		p.endpoint.Sleep(nap)
 	case mailbox != nil && m.Quiet():
 		atomic.AddUint32(&mailbox.Sleepers, 1)
@@ -208,7 +210,7 @@ func (p *Proxy) rest(idle, longest time.Duration) {
 	case mailbox != nil:
 		p.endpoint.Sleep(nap)
 	case m.Rung():
-		// The mailbox came after the last look, so there is work.
+		// The mailbox was set after the last look, so there is work.
 	case !m.Flushed():
 		// A transport may find room in a queue without an event to say so.
 		p.endpoint.Sleep(mailboxNap)

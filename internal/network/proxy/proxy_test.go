@@ -19,7 +19,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var allDoorbells = map[string]Mode{"told": Notified, "carried": Inline, "watched": Polling, "spun": Spinning}
+var allModes = map[string]Mode{"notified": Notified, "inline": Inline, "polling": Polling, "spinning": Spinning}
 
 // connect links ranks over TCP.
 func connect(t testing.TB, ranks []*rank) []transport.Endpoint { return connectRails(t, ranks, 1) }
@@ -42,9 +42,9 @@ func connectRails(t testing.TB, ranks []*rank, rails int) []transport.Endpoint {
 }
 
 // start returns a proxy that runs until the test ends.
-func start(t testing.TB, r *rank, endpoint transport.Endpoint, doorbells Mode) *Proxy {
+func start(t testing.TB, r *rank, endpoint transport.Endpoint, mode Mode) *Proxy {
 	t.Helper()
-	p, err := Start(r.Config, endpoint, doorbells)
+	p, err := Start(r.Config, endpoint, mode)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -54,7 +54,7 @@ func start(t testing.TB, r *rank, endpoint transport.Endpoint, doorbells Mode) *
 
 // ringFor rings as the kind of device that the proxy expects.
 func (r *rank) ringFor(p *Proxy, n layout.Round, afterNode bool) {
-	switch r.ring(n, afterNode); p.doorbells {
+	switch r.ring(n, afterNode); p.mode {
 	case Notified:
 		p.Ring()
 	case Inline:
@@ -73,17 +73,17 @@ func (r *rank) await(t testing.TB, n layout.Round) {
 }
 
 func TestRoundsAllocateNothing(t *testing.T) {
-	for name, doorbells := range allDoorbells {
+	for name, mode := range allModes {
 		t.Run(name, func(t *testing.T) {
 			ranks := newRanks(t, 0, 2<<20, 0, 1)
-			endpoints := connectRails(t, ranks, 1+int(doorbells)%2)
-			proxies := []*Proxy{start(t, ranks[0], endpoints[0], doorbells), start(t, ranks[1], endpoints[1], doorbells)}
+			endpoints := connectRails(t, ranks, 1+int(mode)%2)
+			proxies := []*Proxy{start(t, ranks[0], endpoints[0], mode), start(t, ranks[1], endpoints[1], mode)}
 			var n layout.Round
 			allocations := testing.AllocsPerRun(20, func() {
 				for i, r := range ranks {
 					r.address(n, int64(n%3)<<20)
 					r.ringFor(proxies[i], n, n%2 == 0)
-					r.hear(r.Group.Rank, n)
+					r.postHeader(r.Group.Rank, n)
 				}
 				ranks[0].await(t, n)
 				ranks[1].await(t, n)
@@ -96,8 +96,8 @@ func TestRoundsAllocateNothing(t *testing.T) {
 	}
 }
 
-// Each rank mixes rounds that it carries to their end with rounds that it leaves
-// to the goroutine, and takes back from it. A message is more than a socket holds.
+// Each rank mixes rounds that it drives to their end with rounds that it leaves to the
+// goroutine, and takes back from it. A message is more than a socket holds.
 func TestARankAndItsGoroutineTakeTurns(t *testing.T) {
 	const bytes = 8 << 20
 	ranks := newRanks(t, 0, 2*bytes, 0, 1)
@@ -128,11 +128,11 @@ func TestARankAndItsGoroutineTakeTurns(t *testing.T) {
 }
 
 func TestLateMailboxOfTheNodeIsNoticed(t *testing.T) {
-	for name, doorbells := range allDoorbells {
+	for name, mode := range allModes {
 		t.Run(name, func(t *testing.T) {
 			ranks := newRanks(t, 0, 4096, 0, 1)
 			endpoints := connect(t, ranks)
-			p := start(t, ranks[0], endpoints[0], doorbells)
+			p := start(t, ranks[0], endpoints[0], mode)
 			start(t, ranks[1], endpoints[1], Notified)
 			// The second round is held while the first has yet to be answered.
 			for n := range layout.Round(2) {
@@ -141,7 +141,7 @@ func TestLateMailboxOfTheNodeIsNoticed(t *testing.T) {
 				if time.Sleep(20 * time.Millisecond); p.Bytes() != before {
 					t.Fatalf("round %d did not wait", n)
 				}
-				ranks[0].hear(0, n)
+				ranks[0].postHeader(0, n)
 				ranks[1].await(t, n)
 			}
 		})
@@ -172,9 +172,9 @@ func TestCloseDoesNotWaitInVain(t *testing.T) {
 		"the peer is gone":  func(b *layout.ControlBlock) *uint32 { return &b.Gone[0] },
 		"a wait has failed": func(b *layout.ControlBlock) *uint32 { return &b.Failed },
 	} {
-		for _, doorbells := range allDoorbells {
+		for _, mode := range allModes {
 			ranks := newRanks(t, 0, 256<<20, 0, 1)
-			p := start(t, ranks[0], connectRails(t, ranks, 2)[0], doorbells)
+			p := start(t, ranks[0], connectRails(t, ranks, 2)[0], mode)
 			ranks[0].address(0, 256<<20)
 			ranks[0].ringFor(p, 0, false)
 			atomic.StoreUint32(hint(ranks[0].Group.ControlBlock.At(0)), 1<<1)

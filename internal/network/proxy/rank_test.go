@@ -82,8 +82,8 @@ func (r *rank) ring(n layout.Round, afterNode bool) {
 	atomic.StoreUint32(&controlBlock.Doorbells[n.Slot()], n.Tag())
 }
 
-// hear posts the header of a rank of the node to this one.
-func (r *rank) hear(member int32, n layout.Round) {
+// postHeader posts the header of a rank of the node to this one.
+func (r *rank) postHeader(member int32, n layout.Round) {
 	mailbox := r.peers[member].Mailbox.At(n.Slot())
 	round.Announce(mailbox, &mailbox.Tag, n, shm.Wake)
 }

@@ -38,7 +38,7 @@ func newInbox(first layout.Round, pieces int) inbox {
 	return in
 }
 
-func (s *message) whole() bool { return s.total > 0 && s.count == s.total }
+func (s *message) complete() bool { return s.total > 0 && s.count == s.total }
 
 // fits reports whether a piece agrees with the others on which is the last.
 func (s *message) fits(p piece) bool {
@@ -66,16 +66,16 @@ func (s *message) add(p piece, rail int) bool {
 	return true
 }
 
-// forget takes a rail's pieces out of the messages that are not whole, and returns
-// which those are.
-func (in *inbox) forget(rail int) lack {
-	lack := newLack(in.oldest)
+// forget takes a rail's pieces out of the messages that are incomplete, and returns which
+// messages those are.
+func (in *inbox) forget(rail int) incompleteSet {
+	incomplete := newIncompleteSet(in.oldest)
 	for ahead := range layout.Round(layout.Slots) {
 		s := &in.messages[(in.oldest + ahead).Slot()]
-		if s.whole() {
+		if s.complete() {
 			continue
 		}
-		lack |= 1 << ahead
+		incomplete |= 1 << ahead
 		for number, by := range s.rails {
 			if word, bit := &s.has[number/64], uint64(1)<<(number%64); *word&bit != 0 && int(by) == rail {
 				*word &^= bit
@@ -83,7 +83,7 @@ func (in *inbox) forget(rail int) lack {
 			}
 		}
 	}
-	return lack
+	return incomplete
 }
 
 func (m *Machine) receive(l *link, rail int, tag transport.Tag) {
@@ -100,13 +100,13 @@ func (m *Machine) receive(l *link, rail int, tag transport.Tag) {
 	if !s.add(p, rail) {
 		return
 	}
-	if l.moved = true; !s.whole() {
+	if l.moved = true; !s.complete() {
 		return
 	}
-	l.crossings.note(inward, p.round, m.now)
+	l.messageTimes.note(incoming, p.round, m.now)
 	mailbox := m.group.LinkMailbox.At(l.index*layout.Slots + p.round.Slot())
 	round.Announce(mailbox, &mailbox.Tag, p.round, m.wake)
-	for s = &l.messages[l.oldest.Slot()]; s.whole(); s = &l.messages[l.oldest.Slot()] {
+	for s = &l.messages[l.oldest.Slot()]; s.complete(); s = &l.messages[l.oldest.Slot()] {
 		clear(s.has)
 		*s = message{has: s.has, rails: s.rails}
 		l.oldest++

@@ -16,83 +16,85 @@ type BusyInterval struct {
 	Time  time.Duration
 }
 
-// keptSpells is how many the flight recorder has of each rail, and how many rounds
-// of each link.
-const keptSpells = 64
+// historyLength is how many busy intervals of each rail, and how many rounds of each link,
+// are kept for the flight recorder.
+const historyLength = 64
 
-// diary is a ring of a rail's latest spells.
-type diary struct {
-	// round is that of the latest write, and noted counts the bytes of ended spells.
+// busyLog is a ring of a rail's latest busy intervals.
+type busyLog struct {
+	// round is that of the latest write, and noted counts the bytes of the intervals that have
+	// ended.
 	round layout.Round
 	noted int64
 
-	mu     sync.Mutex
-	count  uint64
-	spells [keptSpells]spell
+	mu        sync.Mutex
+	count     uint64
+	intervals [historyLength]interval
 }
 
-type spell struct {
+type interval struct {
 	round layout.Round
 	bytes int64
 	time  time.Duration
 }
 
-// endSpell notes that the rail's last unfinished write has ended.
-func (r *rail) endSpell(now time.Duration) {
-	d, carried := &r.diary, r.carried.Load()
+// endInterval notes that the rail's last unfinished write has ended.
+func (r *rail) endInterval(now time.Duration) {
+	d, carried := &r.busyLog, r.carried.Load()
 	d.mu.Lock()
-	d.spells[d.count%keptSpells] = spell{d.round, carried - d.noted, now - r.since}
+	d.intervals[d.count%historyLength] = interval{d.round, carried - d.noted, now - r.busySince}
 	d.count++
 	d.mu.Unlock()
 	d.noted = carried
 }
 
-// BusyIntervals appends the latest spells of every rail. Any goroutine may call it.
-func (p *Proxy) BusyIntervals(spells []BusyInterval) []BusyInterval {
+// BusyIntervals appends the latest busy intervals of every rail. Any goroutine may call
+// it.
+func (p *Proxy) BusyIntervals(intervals []BusyInterval) []BusyInterval {
 	for i := range p.machine.links {
 		l := &p.machine.links[i]
 		for j := range l.rails {
-			d := &l.rails[j].diary
+			d := &l.rails[j].busyLog
 			d.mu.Lock()
-			for _, s := range d.spells[:min(d.count, keptSpells)] {
-				spells = append(spells, BusyInterval{l.rank, j, s.round, s.bytes, s.time})
+			for _, s := range d.intervals[:min(d.count, historyLength)] {
+				intervals = append(intervals, BusyInterval{l.rank, j, s.round, s.bytes, s.time})
 			}
 			d.mu.Unlock()
 		}
 	}
-	return spells
+	return intervals
 }
 
-// Lag is how long after a rank began its message of a round it had the whole of
-// a peer's. It may be negative. The lags of a link's two ends add up to the time
-// that both messages took, whatever their clocks say.
+// Lag is the time from when a rank began to send its message of a round until it had all
+// of a peer's message. It may be negative. The lags at a link's two ends add up to the
+// time that both messages took, however far the two clocks are apart.
 type Lag struct {
 	Peer  int
 	Round layout.Round
 	Time  time.Duration
 }
 
-// crossings is a ring of the times of a link's latest messages.
-type crossings struct {
+// messageTimes is a ring of the times of a link's latest messages.
+type messageTimes struct {
 	mu   sync.Mutex
-	ring [keptSpells][2]crossing
+	ring [historyLength][2]messageTime
 }
 
-// The directions of a crossing.
+// The directions of a message.
 const (
-	outward = iota
-	inward
+	outgoing = iota
+	incoming
 )
 
-type crossing struct {
+type messageTime struct {
 	round layout.Round
 	noted bool
 	at    time.Duration
 }
 
-func (c *crossings) note(direction int, n layout.Round, now time.Duration) {
+func (c *messageTimes) note(direction int, n layout.Round, now time.Duration) {
 	c.mu.Lock()
-	c.ring[n%keptSpells][direction] = crossing{n, true, now}
+	c.ring[n%historyLength][direction] = messageTime{n, true, now}
 	c.mu.Unlock()
 }
 
@@ -100,13 +102,13 @@ func (c *crossings) note(direction int, n layout.Round, now time.Duration) {
 func (p *Proxy) Lags(lags []Lag) []Lag {
 	for i := range p.machine.links {
 		l := &p.machine.links[i]
-		l.crossings.mu.Lock()
-		for _, both := range &l.crossings.ring {
-			if out, in := both[outward], both[inward]; out.noted && in.noted && out.round == in.round {
+		l.messageTimes.mu.Lock()
+		for _, both := range &l.messageTimes.ring {
+			if out, in := both[outgoing], both[incoming]; out.noted && in.noted && out.round == in.round {
 				lags = append(lags, Lag{l.rank, out.round, in.at - out.at})
 			}
 		}
-		l.crossings.mu.Unlock()
+		l.messageTimes.mu.Unlock()
 	}
 	return lags
 }

@@ -44,12 +44,12 @@ type outbox struct {
 type rail struct {
 	name  string
 	speed float64
-	// writes and bytes count the unfinished writes, of which there have been some
-	// ever since since.
-	writes int
-	bytes  int64
-	since  time.Duration
-	diary  diary
+	// writes and bytes count the unfinished writes. The rail has had some at all times from
+	// busySince on.
+	writes    int
+	bytes     int64
+	busySince time.Duration
+	busyLog   busyLog
 	meter
 	health
 }
@@ -68,7 +68,7 @@ func (m *Machine) serve(l *link) bool {
 	if l.unsettled != 0 {
 		return false
 	}
-	if l.owed > 0 {
+	if l.toResend > 0 {
 		return m.resend(l)
 	}
 	began := l.number == 0
@@ -80,18 +80,18 @@ func (m *Machine) serve(l *link) bool {
 
 func (m *Machine) sendHeader(l *link) bool {
 	slot := l.sending.Slot()
-	bill := m.group.SendDescriptors.Add(l.index*layout.Slots + slot)
-	if err := m.load(l, bill.At(0).Runs); err != nil {
+	descriptor := m.group.SendDescriptors.Add(l.index*layout.Slots + slot)
+	if err := m.load(l, descriptor.At(0).Runs); err != nil {
 		m.fail(l, err)
 		return false
 	}
 	bytes := mem.SizeOf[layout.FixedHeader]()
-	if bill.At(0).Header.Fixed.Fault.Code == layout.FaultReason {
+	if descriptor.At(0).Header.Fixed.Fault.Code == layout.FaultReason {
 		bytes = mem.SizeOf[layout.Header]()
 	}
 	// A header begins its send descriptor, and ends its mailbox.
 	to := mem.Addr(m.group.LinkMailbox.Add(l.remoteIndex*layout.Slots + slot + 1)).Add(-mem.SizeOf[layout.Header]())
-	return m.write(l, layout.Run{From: int64(mem.Addr(bill) - m.control), To: int64(to - m.control), Bytes: bytes}, l.left() == 0)
+	return m.write(l, layout.Run{From: int64(mem.Addr(descriptor) - m.control), To: int64(to - m.control), Bytes: bytes}, l.left() == 0)
 }
 
 // load checks a send descriptor's runs, and decides how to cut them.
@@ -144,10 +144,10 @@ func (m *Machine) write(l *link, part layout.Run, last bool) bool {
 		return false
 	}
 	if p.number == 0 {
-		l.crossings.note(outward, p.round, m.now)
+		l.messageTimes.note(outgoing, p.round, m.now)
 	}
 	if len(l.rails) > 1 {
-		l.note(p, part, rail)
+		l.logPiece(p, part, rail)
 	}
 	if p.number > 0 || last {
 		l.first = (rail + 1) % len(l.rails)
@@ -182,9 +182,9 @@ func (m *Machine) post(l *link, p piece, part layout.Run) int {
 	}
 	r := &l.rails[w.Rail]
 	if r.writes == 0 {
-		r.since = m.now
+		r.busySince = m.now
 	}
-	r.diary.round = p.round
+	r.busyLog.round = p.round
 	r.carried.Add(w.Bytes)
 	r.bytes += w.Bytes
 	r.writes++
@@ -215,7 +215,7 @@ func (o *outbox) sent(rail int, bytes int64, now time.Duration) {
 	r.bytes -= bytes
 	o.writes--
 	if r.writes--; r.writes == 0 {
-		r.busy.Add(int64(now - r.since))
-		r.endSpell(now)
+		r.busy.Add(int64(now - r.busySince))
+		r.endInterval(now)
 	}
 }

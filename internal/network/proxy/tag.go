@@ -25,11 +25,11 @@ type piece struct {
 	last   bool
 }
 
-// codec packs a piece into a tag: below noticeMark, the low bits of its round,
-// the mark of the last piece, and its number.
+// codec packs a piece into a tag. Below noticeMark come the low bits of its round, the
+// mark of the last piece, and its number.
 //
-// The round has 13 bits unless a slot is over 488 MiB, so a repeat is known for
-// one until it is 8,189 rounds late.
+// The round has 13 bits unless a slot is over 488 MiB. So a repeated piece is recognised
+// as a repeat until it is 8,189 rounds late.
 type codec struct{ numberBits int }
 
 // newCodec returns the codec for messages of up to that many bytes.

@@ -1,8 +1,8 @@
-// Package diagnosis finds why a round has stalled. It takes what every rank has
-// sent, received and is waiting for, and gives one verdict, which names the cause
-// and no rank that is itself only waiting.
+// Package diagnosis finds why a round has stalled. It takes what every rank has sent, has
+// received and is waiting for, and gives one diagnosis. That names the cause and the ranks
+// at fault, but no rank that is itself only waiting.
 //
-// It does no I/O and reads no clock: equal evidence gives an equal verdict.
+// It does no I/O and reads no clock, so equal evidence gives an equal diagnosis.
 package diagnosis
 
 import (
@@ -14,17 +14,17 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/round"
 )
 
-// Evidence is all that is known of a group at one roll call.
+// Evidence is all that is known of a group at one status poll.
 type Evidence struct {
 	Topology *round.Topology
 	// Reports has an entry for each rank.
 	Reports []StatusReport
 }
 
-// Presence says whether a rank took part in the roll call.
+// Presence says whether a rank took part in the status poll.
 type Presence int
 
-// The states of a witness.
+// The states of a rank.
 const (
 	Answered Presence = iota
 	// Silent: its connections stand, but it has not answered.
@@ -37,8 +37,8 @@ const (
 	Lost
 )
 
-// StatusReport is one rank. If it is Closed or Dead, its testimony is the last that it
-// gave, if any. That of a Silent rank is ignored.
+// StatusReport is what is known of one rank. For a Closed or Dead rank, the RankStatus is
+// the last that it gave, if any. That of a Silent rank is ignored.
 type StatusReport struct {
 	Presence Presence
 	RankStatus
@@ -105,10 +105,10 @@ func stage(scope layout.Scope) int {
 type Wait struct {
 	Step
 	State State
-	// Missing has the ranks whose mailbox it lacked when it last looked.
+	// Missing has the ranks whose mailboxes were not set when the wait last looked.
 	Missing Set
-	// Overdue is set if it counts as Expired but goes on, so that a group which
-	// shrinks can evict the culprit off.
+	// Overdue is set if the wait counts as Expired but goes on, so that a group which shrinks
+	// can evict the rank at fault and finish the round.
 	Overdue bool `json:",omitempty"`
 }
 
@@ -119,7 +119,7 @@ type State int
 const (
 	// Waiting: it goes on, and may yet succeed.
 	Waiting State = iota
-	// Passed: it got its mailbox in the end.
+	// Passed: all its mailboxes were set in the end.
 	Passed
 	// Cancelled: its caller gave up.
 	Cancelled

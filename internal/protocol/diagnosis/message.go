@@ -52,65 +52,65 @@ func (s Step) Say(verb string) string {
 	return fmt.Sprintf("round %d (%s) %s in the wait for %s", s.Round, KindName(s.Kind), verb, wait)
 }
 
-// Failure returns the message of the error that the verdict gives every rank.
-func (v *Diagnosis) Failure(hosts Hosts) string { return v.Say("failed") + ": " + v.finding(hosts) }
+// Failure returns the message of the error that the diagnosis gives every rank.
+func (d *Diagnosis) Failure(hosts Hosts) string { return d.Say("failed") + ": " + d.finding(hosts) }
 
 // Loss returns the message on a round that goes on without the culprits.
-func (v *Diagnosis) Loss(hosts Hosts) string { return v.Say("lost a rank") + ": " + v.finding(hosts) }
+func (d *Diagnosis) Loss(hosts Hosts) string { return d.Say("lost a rank") + ": " + d.finding(hosts) }
 
-func (v *Diagnosis) finding(hosts Hosts) string {
-	who, is, its, it := hosts.Names(v.Ranks), "is", "its", "it"
-	if len(v.Ranks) > 1 {
+func (d *Diagnosis) finding(hosts Hosts) string {
+	who, is, its, it := hosts.Names(d.Ranks), "is", "its", "it"
+	if len(d.Ranks) > 1 {
 		is, its, it = "are", "their", "them"
 	}
 	var finding string
-	switch v.Cause {
+	switch d.Cause {
 	case CauseDead:
 		finding = fmt.Sprintf("%s died or lost %s connection; see %[2]s log, and whether the host ran out of memory", who, its)
 	case CauseDevice:
-		finding = fmt.Sprintf("the device of %s failed: %s; see the driver's log on that host", who, v.Detail)
+		finding = fmt.Sprintf("the device of %s failed: %s; see the driver's log on that host", who, d.Detail)
 	case CauseCancelled:
-		if len(v.Awaited) > 0 {
-			finding = " on " + hosts.Names(v.Awaited)
+		if len(d.Awaited) > 0 {
+			finding = " on " + hosts.Names(d.Awaited)
 		}
 		finding = fmt.Sprintf("%s gave up%s; see what ended %s context or interrupted %s", who, finding, its, it)
 	case CauseClosed:
 		finding = fmt.Sprintf("%s closed the group, or began a recovery, without finishing the call; see %s log for an earlier error", who, its)
 	case CauseFrozen:
 		finding = fmt.Sprintf("%s %s frozen or cut off, with no heartbeat, and did not arrive within %v; "+
-			"look for a stopped process, or a host that swaps or is down", who, is, v.Timeout)
+			"look for a stopped process, or a host that swaps or is down", who, is, d.Timeout)
 	case CauseMismatch:
-		finding = fmt.Sprintf("%s %s in a different call, %s; make the same calls in the same order on all ranks", who, is, v.Detail)
+		finding = fmt.Sprintf("%s %s in a different call, %s; make the same calls in the same order on all ranks", who, is, d.Detail)
 	case CauseMasked:
 		finding = fmt.Sprintf("%s %s masked by a caller", who, is)
 	case CauseLink:
-		finding = v.links(hosts) + "; check the NICs, cables and switches on that path"
+		finding = d.links(hosts) + "; check the NICs, cables and switches on that path"
 	default:
 		finding = fmt.Sprintf("%s %s alive, but did not arrive within %v; "+
-			"see what keeps %s from making the call, or raise SHUNTER_TIMEOUT", who, is, v.Timeout, it)
+			"see what keeps %s from making the call, or raise SHUNTER_TIMEOUT", who, is, d.Timeout, it)
 	}
 	return finding
 }
 
 // Warning returns the message on a round that is still being waited for.
-func (v *Diagnosis) Warning(hosts Hosts) string {
-	finding := hosts.Names(v.Ranks) + " is late"
-	if len(v.Ranks) > 1 {
-		finding = hosts.Names(v.Ranks) + " are late"
+func (d *Diagnosis) Warning(hosts Hosts) string {
+	finding := hosts.Names(d.Ranks) + " is late"
+	if len(d.Ranks) > 1 {
+		finding = hosts.Names(d.Ranks) + " are late"
 	}
-	switch v.Cause {
+	switch d.Cause {
 	case CauseFrozen:
 		finding += ", with no heartbeat"
 	case CauseMismatch:
-		finding += ", and still in " + v.Detail
+		finding += ", and still in " + d.Detail
 	case CauseLink:
-		finding = v.links(hosts)
+		finding = d.links(hosts)
 	}
-	return fmt.Sprintf("%s: %s; the round fails if it has to wait for %v", v.Say("is held up"), finding, v.Timeout)
+	return fmt.Sprintf("%s: %s; the round fails if it has to wait for %v", d.Say("is held up"), finding, d.Timeout)
 }
 
-func (v *Diagnosis) links(hosts Hosts) string {
-	return list(v.Links, 3, "; ", func(l Link) string {
+func (d *Diagnosis) links(hosts Hosts) string {
+	return list(d.Links, 3, "; ", func(l Link) string {
 		text := fmt.Sprintf("the link from %s to %s loses data", hosts.Name(l.From), hosts.Name(l.To))
 		if l.Report != "" {
 			text += " (" + l.Report + ")"

@@ -10,19 +10,20 @@ import (
 const (
 	// spareTime is how long past its timeout a rank asks again when a coordinator, or
 	// one of the admitted, has gone or frozen.
-	spareTime = 4*Silence + StepTime
+	spareTime = 4*Silence + PhaseTime
 	// redirectTime is how long a rank is sent to another that it cannot reach before it
 	// gives up. A coordinator has found out by then if nobody can.
 	redirectTime = 3 * Silence
 )
 
-// ErrUnfinished marks the failure of one attempt, which another may mend.
+// ErrUnfinished marks an attempt that has failed, where another attempt may succeed.
 var ErrUnfinished = errors.New("a rank left or froze during the recovery")
 
-// A Candidate is one rank's way into the next epoch. Its caller waits for an Attempt or
-// an Err. In an attempt it makes the steps of connecting, installs the view, calls
-// Connected, sets the epoch up, and calls Close. If the attempt is aborted or fails before
-// Connected, it calls Retry; after that, it begins a new candidate.
+// A Candidate is one rank's request for a place in the next epoch. Its caller waits until
+// Attempt or Err is set. Given an Attempt, it runs the phases of connecting, installs the
+// view, calls Connected, sets the epoch up, and calls Close. If the attempt is aborted or
+// fails before Connected, the caller calls Retry. After Connected, it begins a new
+// Candidate instead.
 type Candidate struct {
 	// Attempt is set from when the rank is admitted until Retry.
 	Attempt *Attempt
@@ -39,16 +40,18 @@ type Candidate struct {
 	queue []Contact
 	next  time.Duration
 	// conn leads to the rank peer, which is given up on if it has said nothing by expiry.
-	conn             Conn
-	peer             Contact
-	expiry, nextBeat time.Duration
-	// answered is set once the peer has, and patient if it has Silence to do so.
+	conn                  Conn
+	peer                  Contact
+	expiry, nextHeartbeat time.Duration
+	// answered is set once the peer has answered. patient is set if the peer gets all of
+	// Silence for its first answer, and not only shortWait.
 	answered, patient bool
 	// redirect is where this rank has been sent, first at the time redirected.
 	redirect   Contact
 	redirected time.Duration
-	// short is when this process first failed to connect for want of means, or Never.
-	short time.Duration
+	// exhaustedSince is when this process first failed to connect for lack of descriptors,
+	// ports or memory, or Never.
+	exhaustedSince time.Duration
 }
 
 // An Attempt is an admission to an epoch, which has yet to be set up.
@@ -56,8 +59,8 @@ type Attempt struct {
 	Coordinator Contact
 	View        View
 	Nodes       []int
-	// Steps has every rank's part of the latest step, once all have come.
-	Steps [][]byte
+	// Parts has every rank's message in the latest phase, once all have come.
+	Parts [][]byte
 	// Aborted is set if a rank has left or frozen.
 	Aborted bool
 
@@ -79,20 +82,20 @@ func (n *Node) Join(now, timeout time.Duration, contacts []Contact) *Candidate {
 
 func (n *Node) begin(now time.Duration, c *Candidate) *Candidate {
 	n.candidate.Close()
-	n.now, n.candidate, c.node, c.short = now, c, n, Never
+	n.now, n.candidate, c.node, c.exhaustedSince = now, c, n, Never
 	c.search(Contact{}, 0)
 	n.Tick(now)
 	return c
 }
 
-// Step sends this rank's part of a step, which must not be nil.
-func (c *Candidate) Step(part []byte) {
-	if c.Attempt.Steps = nil; c.conn != nil {
-		c.conn.Send(&Message{Kind: KindStep, Steps: [][]byte{part}})
+// SendPart sends this rank's message in a phase. It must not be nil.
+func (c *Candidate) SendPart(part []byte) {
+	if c.Attempt.Parts = nil; c.conn != nil {
+		c.conn.Send(&Message{Kind: KindPhase, Parts: [][]byte{part}})
 	}
 }
 
-// Connected says that the last step is over.
+// Connected says that the last phase is over.
 func (c *Candidate) Connected() { c.Attempt.connected = true }
 
 // Retry gives the attempt up, and asks again unless it is too late for that.
@@ -110,7 +113,8 @@ func (c *Candidate) Close() {
 	}
 }
 
-// requesting reports whether the rank's vote is with the side that it is asking.
+// requesting reports whether the rank has a request under way. Its vote then belongs to
+// the side that it is asking, so it must not resign.
 func (c *Candidate) requesting() bool {
 	return c != nil && (c.Attempt == nil || !c.Attempt.connected)
 }
@@ -170,12 +174,12 @@ func (c *Candidate) advance() {
 	if c.conn == nil && c.Attempt == nil && c.Err == nil && n.due(c.next) {
 		c.request()
 	}
-	if c.conn != nil && n.beat(&c.nextBeat) && c.answered {
+	if c.conn != nil && n.heartbeatDue(&c.nextHeartbeat) && c.answered {
 		c.conn.Send(heartbeat)
 	}
 }
 
-// request sends one to the next rank of the queue.
+// request sends this rank's request to the next rank of the queue.
 func (c *Candidate) request() {
 	n := c.node
 	r := &Request{Rank: n.rank, Options: c.options, Wait: c.deadline - n.now}
@@ -189,11 +193,11 @@ func (c *Candidate) request() {
 		}
 	}
 	// A coordinator that finds a lower rank running after all sends this one back there.
-	c.peer, c.queue, c.answered, c.expiry = c.queue[0], c.queue[1:], false, n.now+glance
+	c.peer, c.queue, c.answered, c.expiry = c.queue[0], c.queue[1:], false, n.now+shortWait
 	if c.patient = c.peer == c.redirect || c.peer.Address == r.Address || r.isNew(); c.patient {
 		c.expiry = n.now + Silence
 	}
-	c.conn, c.nextBeat = n.open(c.peer, c, m), n.now+interval
+	c.conn, c.nextHeartbeat = n.open(c.peer, c, m), n.now+heartbeatInterval
 	n.due(c.expiry)
 }
 
@@ -220,21 +224,21 @@ func (c *Candidate) end(how Ending, err error) {
 		// ranks now, so the set-up has until the expiry.
 	case how != Exhausted:
 		c.lose(err)
-	case n.now-c.short >= Silence:
+	case n.now-c.exhaustedSince >= Silence:
 		c.fail(err)
 	default:
-		c.short = min(c.short, n.now)
-		c.search(c.redirect, interval)
+		c.exhaustedSince = min(c.exhaustedSince, n.now)
+		c.search(c.redirect, heartbeatInterval)
 	}
 }
 
 func (c *Candidate) receive(m *Message) {
 	n, a := c.node, c.Attempt
-	c.answered, c.expiry, c.short = true, n.now+Silence, Never
+	c.answered, c.expiry, c.exhaustedSince = true, n.now+Silence, Never
 	switch {
 	case m.Kind == KindHeartbeat:
-	case a != nil && m.Kind == KindStep && len(m.Steps) == n.size:
-		a.Steps = m.Steps
+	case a != nil && m.Kind == KindPhase && len(m.Parts) == n.size:
+		a.Parts = m.Parts
 	case a != nil:
 		n.suspect(m.Ranks...)
 		c.lose(nil)

@@ -9,19 +9,21 @@ import (
 
 // A change of state that the ranks share is committed in two phases.
 //
-//  1. Each rank stages the change, so that nothing can keep it from applying it, and
-//     sends all others its offer. It is then prepared.
+//  1. Each rank stages the change, so that nothing can keep it from applying it. It then
+//     sends all others its offer, which describes the change, and is prepared.
 //  2. A rank that has all offers, and finds them equal, adds the change to its log and
 //     says that it is ready. It applies the change once a quorum is ready.
 //
 // A rank that a failure stops in between is in doubt, and keeps what it has staged. In a
-// recovery all ranks take the log that was accepted last, and only when all have it do
-// they apply or drop what they staged. A log holds a change only if every rank has staged
-// it, so all can apply it. Any later quorum has a rank of the one that was ready, or of
-// the recovery, so no later recovery decides otherwise.
+// recovery, all ranks take the log that was accepted last. Only when all have that log do
+// they apply or drop what they have staged.
+//
+// This is safe for two reasons. A log holds a change only if every rank has staged it, so
+// every rank can apply it. And any later quorum shares a rank with the quorum that was
+// ready, or with the ranks of the recovery, so no later recovery decides otherwise.
 
-// Grace is how long a rank goes on with a commit after the group has failed. The last
-// messages of a rank that has died reach all others in that time, or none. So the
+// Grace is how long a rank goes on with a commit after the group has failed. In that time,
+// the last messages of a rank that has died reach either all other ranks or none. So the
 // survivors all apply the change or all stay in doubt, unless one of them is held up too.
 const Grace = 500 * time.Millisecond
 
@@ -111,7 +113,7 @@ type Outcome byte
 
 // The outcomes. All but Pending are final.
 const (
-	// Pending waits for news, or for the time Wake.
+	// Pending waits for another rank's message, or for the time Wake.
 	Pending Outcome = iota
 	// Apply has the rank apply the change.
 	Apply
@@ -131,7 +133,7 @@ type Commit struct {
 	// Culprits is set once the commit has stalled, to the ranks that have gone or are late.
 	// The caller then fails the group.
 	Culprits []int
-	// Wake is when Step is due without news.
+	// Wake is when Step must be called even if no message has arrived.
 	Wake time.Duration
 
 	ledger *Ledger
@@ -141,9 +143,9 @@ type Commit struct {
 	failing bool
 }
 
-// Prepare begins a commit among the ranks of a view. The caller then sends its offer, which
-// must differ from that of every able rank if it has staged nothing. The rank must not be
-// in doubt.
+// Prepare begins a commit among the ranks of a view. able says whether this rank has
+// staged the change. The caller then sends its offer. If the rank is not able, that offer
+// must differ from the offer of every rank that is. The rank must not be in doubt.
 func (l *Ledger) Prepare(now, timeout time.Duration, v *View, able bool) *Commit {
 	if l.begun.Epoch != v.Epoch {
 		l.begun = ID{Epoch: v.Epoch}

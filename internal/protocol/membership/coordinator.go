@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// StepTime is how long a rank that is running may take over one step of connecting.
-const StepTime = 20 * time.Second
+// PhaseTime is how long a rank that is running may take over one phase of connecting.
+const PhaseTime = 20 * time.Second
 
 // A coordinator serves the requests that come to this rank.
 type coordinator struct {
@@ -17,8 +17,8 @@ type coordinator struct {
 	queue  []*client
 	prober *prober
 	// sessions are the attempts that it has admitted ranks to.
-	sessions []*session
-	nextBeat time.Duration
+	sessions      []*session
+	nextHeartbeat time.Duration
 }
 
 // A client is the connection of a request.
@@ -28,16 +28,16 @@ type client struct {
 	conn            Conn
 	deadline, heard time.Duration
 	closed          bool
-	// step is its part of the step in progress, or nil.
-	step []byte
+	// part is its message in the phase in progress, or nil.
+	part []byte
 }
 
 func (c *client) receive(m *Message) {
 	switch c.heard = c.node.now; {
 	case m.Kind == KindHeartbeat:
-	// A rank sends a step only once it has the answer to the last.
-	case m.Kind == KindStep && len(m.Steps) == 1 && m.Steps[0] != nil && c.step == nil:
-		c.step = m.Steps[0]
+	// A rank sends a part only once it has the answer to its previous one.
+	case m.Kind == KindPhase && len(m.Parts) == 1 && m.Parts[0] != nil && c.part == nil:
+		c.part = m.Parts[0]
 	default:
 		c.dismiss(nil)
 	}
@@ -73,7 +73,7 @@ func (co *coordinator) advance() {
 	for co.decide() {
 	}
 	co.sessions = slices.DeleteFunc(co.sessions, func(s *session) bool { return !s.advance() })
-	if len(co.queue)+len(co.sessions) > 0 && co.node.beat(&co.nextBeat) {
+	if len(co.queue)+len(co.sessions) > 0 && co.node.heartbeatDue(&co.nextHeartbeat) {
 		sendAll(co.queue, heartbeat)
 		for _, s := range co.sessions {
 			sendAll(s.clients, heartbeat)
@@ -98,7 +98,7 @@ func (co *coordinator) decide() bool {
 		}
 		return false
 	}
-	k, unheard := co.knowledge()
+	k, probes := co.knowledge()
 	d := k.decide()
 	if err := co.prober.exhausted; err != nil {
 		d = decision{refused: map[*Request]error{}}
@@ -107,7 +107,7 @@ func (co *coordinator) decide() bool {
 	if co.carryOut(&k, &d) {
 		return true
 	}
-	for _, p := range unheard {
+	for _, p := range probes {
 		if slices.Contains(d.resign, p.rank) {
 			p.ask(d.side)
 		} else {
@@ -117,8 +117,9 @@ func (co *coordinator) decide() bool {
 	return false
 }
 
-// knowledge also returns the probes of the ranks that count and have sent no request.
-func (co *coordinator) knowledge() (k knowledge, unheard []*probe) {
+// knowledge returns what the coordinator knows now. It also returns the probes of the
+// ranks that have a vote and have sent no request.
+func (co *coordinator) knowledge() (k knowledge, probes []*probe) {
 	n := co.node
 	k = knowledge{coordinator: n.rank, view: n.view, states: make([]peerState, n.size)}
 	if co.prober != nil {
@@ -146,10 +147,10 @@ func (co *coordinator) knowledge() (k knowledge, unheard []*probe) {
 			p.forget()
 		} else if !slices.Contains(k.view.Void, rank) {
 			p.expire()
-			k.states[rank], unheard = p.state, append(unheard, p)
+			k.states[rank], probes = p.state, append(probes, p)
 		}
 	}
-	return k, unheard
+	return k, probes
 }
 
 // carryOut reports whether it has dealt with any request.
@@ -191,12 +192,12 @@ func (r *Refusal) Is(target error) bool {
 	return r.Excluded && target == ErrExcluded || r.NoQuorum && target == ErrNoQuorum
 }
 
-// A session is the coordinator's side of an attempt. It relays the steps by which the
-// admitted ranks connect, and then watches them until they have set the epoch up.
+// A session is the coordinator's side of an attempt. It forwards the messages by which the
+// admitted ranks connect, and then watches the ranks until they have set the epoch up.
 type session struct {
 	node    *Node
 	clients []*client
-	// deadline ends the step in progress. It is 0 until a rank has sent its part.
+	// deadline ends the phase in progress. It is 0 until a rank has sent its part.
 	deadline time.Duration
 }
 
@@ -209,27 +210,27 @@ func (s *session) advance() bool {
 		if c.silent() {
 			frozen = append(frozen, c.Rank)
 		}
-		if c.step != nil {
+		if c.part != nil {
 			parts++
 		}
 		if !c.closed {
 			open++
 		}
-		abandoned = abandoned || c.closed && c.step == nil
+		abandoned = abandoned || c.closed && c.part == nil
 	}
 	if parts > 0 && s.deadline == 0 {
-		s.deadline = s.node.now + StepTime
+		s.deadline = s.node.now + PhaseTime
 	}
 	switch {
 	case parts == len(s.clients):
 		all := make([][]byte, s.node.size)
 		for _, c := range s.clients {
-			all[c.Rank], c.step = c.step, nil
+			all[c.Rank], c.part = c.part, nil
 		}
 		s.deadline = 0
-		sendAll(s.clients, &Message{Kind: KindStep, Steps: all})
-	// Between steps, a rank that hangs up may have finished. If it has not, the others
-	// learn that from their own connections to it.
+		sendAll(s.clients, &Message{Kind: KindPhase, Parts: all})
+	// Between phases, a rank that hangs up may have finished. If it has not, the others learn
+	// that from their own connections to it.
 	case len(frozen) > 0, parts > 0 && (abandoned || s.node.due(s.deadline)):
 		s.node.suspect(frozen...)
 		abort := &Message{Kind: KindAbort, Ranks: frozen}

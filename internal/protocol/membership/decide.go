@@ -47,7 +47,8 @@ func (r *Request) isNew() bool { return r.Address == "" }
 // patient reports whether the rank would wait for a group that has gone on without it.
 func (r *Request) patient() bool { return r.isNew() || r.Readmit || len(r.Ranks) > 0 }
 
-// state is that of a rank which is not new.
+// state returns how the sender of the request counts in a vote. The sender must not be a
+// new process.
 func (r *Request) state() peerState {
 	if r.Resigned {
 		return resigned
@@ -98,7 +99,7 @@ func (k *knowledge) decide() (d decision) {
 	d.refused = map[*Request]error{}
 	byRank, voters := k.sort(d.refused)
 	for rank, s := range k.states {
-		// Nobody looks for a rank that is void.
+		// No rank sends its request to a void rank, so a void coordinator gives way to any other.
 		better := rank < k.coordinator || rank != k.coordinator && slices.Contains(k.view.Void, k.coordinator)
 		if better && s >= running && (byRank[rank] == nil || byRank[rank].isNew()) {
 			return decision{redirects: true, better: rank}
@@ -154,8 +155,9 @@ func (k *knowledge) sort(refused map[*Request]error) (byRank, voters []*Request)
 	return byRank, voters
 }
 
-// allAreHere reports whether a rank of the present epoch has asked, and all others
-// have too or can never go on. Nobody then needs a vote, since there is no other side.
+// allAreHere reports whether a rank of the present epoch has sent a request, and every
+// other rank has too or can never go on. No vote is needed then, since there is no other
+// side.
 func (k *knowledge) allAreHere(byRank []*Request) (some bool) {
 	for rank, r := range byRank {
 		if r != nil && !r.isNew() {
@@ -211,7 +213,7 @@ func (k *knowledge) decideOnNamed(d *decision, named []int, byRank, naming []*Re
 			d.admitted = append(d.admitted, r)
 			continue
 		}
-		// The caller answers for it that the others do not go on.
+		// A caller that names the ranks guarantees that the others do not go on.
 		d.next.Lost, d.next.Void = append(d.next.Lost, rank), append(d.next.Void, rank)
 		if r != nil {
 			d.refused[r] = fmt.Errorf("%w: rank %d is not among the ranks %v that were named", ErrExcluded, rank, named)

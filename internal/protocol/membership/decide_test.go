@@ -34,17 +34,18 @@ func TestTwoSidesNeverBothHaveAQuorum(t *testing.T) {
 	}
 }
 
-// knowledgeOf reads a header for each rank: a has sent a request, n is a new process whose
-// place's holder has ended, and the others are the states unknown, silent,
-// ended, running and resigned. A capital has been lost before.
+// knowledgeOf reads a letter for each rank. An a has sent a request, and an n is a new
+// process whose predecessor has ended. The letters u, s, e, r and x are the states
+// unknown, silent, ended, running and resigned. A capital marks a rank that is already
+// lost.
 func knowledgeOf(text string, options Options, overdue bool) *knowledge {
 	m := &knowledge{view: View{Addresses: strings.Split(text, ""), Hosts: make(Hosts, len(text))}, coordinator: strings.IndexAny(text, "aArx")}
-	for rank, header := range strings.ToLower(text) {
-		if text[rank] != byte(header) {
+	for rank, letter := range strings.ToLower(text) {
+		if text[rank] != byte(letter) {
 			m.view.Lost = append(m.view.Lost, rank)
 		}
-		m.states = append(m.states, map[rune]peerState{'s': silent, 'e': ended, 'n': ended, 'r': running, 'x': resigned}[header])
-		switch header {
+		m.states = append(m.states, map[rune]peerState{'s': silent, 'e': ended, 'n': ended, 'r': running, 'x': resigned}[letter])
+		switch letter {
 		case 'a':
 			m.requests = append(m.requests, &Request{Rank: rank, Address: m.view.Addresses[rank], Options: options, overdue: overdue})
 		case 'n':

@@ -9,11 +9,11 @@ import (
 const (
 	// Silence is how long a rank may say nothing in a recovery before it counts as frozen.
 	Silence = 3 * time.Second
-	// interval is the time between heartbeats, and between two probes of one rank.
-	interval = 200 * time.Millisecond
-	// glance is how long a rank gets to answer where a mistake costs little, or where
-	// it has just been silent for long enough.
-	glance = 250 * time.Millisecond
+	// heartbeatInterval is the time between heartbeats, and between two probes of one rank.
+	heartbeatInterval = 200 * time.Millisecond
+	// shortWait is how long a rank gets to answer if giving up on it too early costs little,
+	// or if it has just been silent for all of Silence.
+	shortWait = 250 * time.Millisecond
 	// retryPause is the least time between two tries of the same thing.
 	retryPause = 20 * time.Millisecond
 	// Never is when a node that has nothing to do wants to be woken.
@@ -25,8 +25,8 @@ type Kind byte
 
 // The kinds of message. A connection begins with KindProbe or KindRequest.
 const (
-	// KindProbe asks how a rank stands towards the Epoch. With Ranks, it asks the rank to
-	// resign for their sake.
+	// KindProbe asks whether a rank is running, and whether it knows an epoch later than
+	// Epoch. With Ranks, it also asks the rank to resign so that those ranks can go on.
 	KindProbe Kind = iota + 1
 	// KindStatus answers it, with Resigned, and with the rank's View if that is later.
 	KindStatus
@@ -40,8 +40,9 @@ const (
 	KindRefusal
 	// KindAdmission has the next View, and the Nodes of the ranks.
 	KindAdmission
-	// KindStep has one rank's part of a step in Steps, or else the parts of all ranks.
-	KindStep
+	// KindPhase has in Parts one rank's message for a phase or, from the coordinator, those of
+	// all ranks.
+	KindPhase
 	// KindAbort ends an attempt because the Ranks are silent.
 	KindAbort
 )
@@ -57,7 +58,7 @@ type Message struct {
 	Request  *Request `json:",omitempty"`
 	Contact  *Contact `json:",omitempty"`
 	Refusal  *Refusal `json:",omitempty"`
-	Steps    [][]byte `json:",omitempty"`
+	Parts    [][]byte `json:",omitempty"`
 }
 
 var heartbeat = &Message{Kind: KindHeartbeat}
@@ -74,13 +75,15 @@ type Ending byte
 
 // The ways in which a connection ends.
 const (
-	// Broken shows nothing.
+	// Broken says nothing about whether the peer is running.
 	Broken Ending = iota
 	// Rejected means that the peer hung up, or that its host refused the connection.
 	Rejected
-	// PeerExhausted means that the peer is running, but lacks the means to take a connection.
+	// PeerExhausted means that the peer is running, but has no descriptor left for the
+	// connection.
 	PeerExhausted
-	// Exhausted means that this process lacks the means to make one.
+	// Exhausted means that this process lacks the descriptors, ports or memory for a
+	// connection.
 	Exhausted
 )
 
@@ -90,9 +93,9 @@ type handler interface {
 	end(Ending, error)
 }
 
-// Node is one rank's part in changes of members. Its methods must not overlap. Those
-// that take the time must be followed by a call of Tick at the time that Wake gives.
-// The clock must not be negative, and should leave out pauses of the process.
+// Node is one rank's part in view changes. Its methods must not overlap. Those that take
+// the time must be followed by a call of Tick at the time that Wake gives. The clock must
+// not be negative, and should leave out pauses of the process.
 type Node struct {
 	rank, size int
 	dial       func(Contact) Conn
@@ -183,12 +186,12 @@ func (n *Node) due(at time.Duration) bool {
 	return at <= n.now
 }
 
-// beat reports whether heartbeats are due, and if so moves their time on.
-func (n *Node) beat(next *time.Duration) bool {
+// heartbeatDue reports whether heartbeats are due, and if so moves their time on.
+func (n *Node) heartbeatDue(next *time.Duration) bool {
 	if !n.due(*next) {
 		return false
 	}
-	*next = n.now + interval
+	*next = n.now + heartbeatInterval
 	n.due(*next)
 	return true
 }
@@ -226,10 +229,11 @@ func (n *Node) suspected(rank int) bool {
 	return n.suspects != nil && rank != n.rank && n.now < n.suspects[rank]
 }
 
-// status answers a rank that is counting the votes of an epoch. A rank that has no later
-// one, and no request of its own, gives up its vote if it has been masked, or to a side
-// with a rank that its own epoch needs: that epoch is then over. Numbers alone would not
-// show this, since the two sides of a partition count their epochs apart.
+// status answers a probe from a rank that is counting the votes of an epoch. If this rank
+// knows a later epoch, it returns that. Otherwise, unless it has a request of its own, it
+// resigns in two cases: it has been masked, or the asking side has a rank that this rank's
+// epoch needs. In both cases its epoch is over for it. Epoch numbers alone would not show
+// that, because the two sides of a partition number their epochs independently.
 func (n *Node) status(epoch uint64, side []int) *Message {
 	if v := n.view; v.Epoch > epoch {
 		return &Message{Kind: KindStatus, View: &v}

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// A prober keeps asking the ranks of one epoch how they stand.
+// A prober keeps asking the ranks of one epoch whether they are running.
 type prober struct {
 	node *Node
 	// newest is the latest view of which a rank has told.
@@ -56,12 +56,12 @@ func (p *probe) forget() {
 
 // expire ends a question whose time is up.
 func (p *probe) expire() {
-	patience := Silence
+	limit := Silence
 	if p.node.suspected(p.rank) && p.shortage == nil {
-		patience = glance
+		limit = shortWait
 	}
 	switch {
-	case !p.asking || !p.node.due(p.began+patience):
+	case !p.asking || !p.node.due(p.began+limit):
 	case p.shortage != nil:
 		p.exhausted = p.shortage
 		p.conclude(p.state)
@@ -78,7 +78,7 @@ func (p *probe) ask(side []int) {
 	}
 	if !p.asking {
 		p.asking, p.began, p.tries = true, n.now, 0
-		n.due(n.now + glance)
+		n.due(n.now + shortWait)
 	}
 	p.resigning = side != nil
 	p.conn = n.open(Contact{p.rank, p.view.Addresses[p.rank]}, p, &Message{Kind: KindProbe, Epoch: p.view.Epoch, Ranks: side})
@@ -86,7 +86,7 @@ func (p *probe) ask(side []int) {
 
 func (p *probe) conclude(s peerState) {
 	p.node.close(p.conn)
-	p.state, p.conn, p.asking, p.shortage, p.next = s, nil, false, nil, p.node.now+interval
+	p.state, p.conn, p.asking, p.shortage, p.next = s, nil, false, nil, p.node.now+heartbeatInterval
 }
 
 func (p *probe) concludeRunning() {
@@ -120,7 +120,8 @@ func (p *probe) end(how Ending, err error) {
 	case how == PeerExhausted:
 		p.concludeRunning()
 		return
-	// A rank that hangs up once may only have lost patience with one that was paused.
+	// One hang-up proves nothing, since the peer may have timed out while this process was
+	// paused. A second one shows that the peer has ended.
 	case how == Rejected && p.tries > 0:
 		p.conclude(ended)
 		return
@@ -144,8 +145,9 @@ type Poll struct {
 	open []int
 }
 
-// Poll begins one. The ranks in void have closed the group, or are in touch with the side
-// and so will learn that they are masked. Those in unreached may have died.
+// Poll begins a Poll for the ranks in side. The ranks in void have closed the group, or
+// are in touch with the side and so will learn that they are masked. Those in unreached
+// may have died.
 func (n *Node) Poll(now time.Duration, side, void, unreached []int) *Poll {
 	p := &Poll{prober: newProber(n, n.view), side: side, votes: make([]Vote, n.size)}
 	atBest := make([]Vote, n.size)

@@ -15,22 +15,25 @@ type Gossip interface {
 	LatestPoll() uint64
 	// Answer replaces this rank's status. Answering the poll after the latest opens it.
 	Answer(poll uint64, s Status)
-	// Status returns a rank's latest, if it has given one.
+	// Status returns a rank's latest answer, if it has given one.
 	Status(rank int) (_ Status, ok bool)
 
-	// Finding returns that of the highest poll, if this is above the given one.
+	// Finding returns the finding of the latest poll that has one, if that poll is later than
+	// after.
 	Finding(after uint64) (_ Finding, ok bool)
-	// PublishFinding reports whether it is the first here for its poll.
+	// PublishFinding gives all ranks a finding, and reports whether this rank knew none for
+	// that poll.
 	PublishFinding(f Finding) bool
 
-	// Trouble returns the highest that any rank has published.
+	// Trouble returns the highest Trouble that any rank has published.
 	Trouble() Trouble
-	// PublishTrouble reports whether it is higher than any known here.
+	// PublishTrouble gives all ranks a Trouble, and reports whether it is higher than any
+	// known here.
 	PublishTrouble(t Trouble) bool
 
-	// Diagnosis returns the first to have arrived, or nil.
+	// Diagnosis returns the first published diagnosis to have arrived here, or nil.
 	Diagnosis() *diagnosis.Diagnosis
-	PublishDiagnosis(v *diagnosis.Diagnosis)
+	PublishDiagnosis(d *diagnosis.Diagnosis)
 
 	// MaskReason returns why a rank is masked, or nil unless its Peer says that it is.
 	MaskReason(rank int) *diagnosis.Diagnosis
@@ -45,11 +48,11 @@ type Gossip interface {
 type Host interface {
 	// Describe adds what the control block does not show to a status: the Call and the Network.
 	Describe(t *diagnosis.RankStatus)
-	// Fail ends the rank's waits, with the error that a verdict gives. It is called once.
-	Fail(v *diagnosis.Diagnosis)
-	// WarnOfDelay and WarnOfLoss log a verdict that breaks nothing.
-	WarnOfDelay(v *diagnosis.Diagnosis)
-	WarnOfLoss(v *diagnosis.Diagnosis)
+	// Fail ends the rank's waits, with the error that a diagnosis gives. It is called once.
+	Fail(d *diagnosis.Diagnosis)
+	// WarnOfDelay and WarnOfLoss log a diagnosis that does not break the group.
+	WarnOfDelay(d *diagnosis.Diagnosis)
+	WarnOfLoss(d *diagnosis.Diagnosis)
 
 	// The rest is only for a group that shrinks.
 
@@ -57,11 +60,13 @@ type Host interface {
 	Mask(rank int)
 	// Masked reports whether Mask, or this rank's caller, has done that in this epoch.
 	Masked(rank int) bool
-	// SafePointsPassed counts those that this rank's caller has left behind in this epoch.
+	// SafePointsPassed counts the safe points that this rank's caller has passed in this
+	// epoch.
 	SafePointsPassed() uint64
-	// CheckQuorum finds out, within QuorumTime, whether a side may go on by the rule for
-	// partitions. The ranks in leaving are in touch with it, and will learn that they
-	// are masked. The driver later calls done as it would a method of the Machine.
+	// CheckQuorum finds out, within QuorumTime, whether the ranks in side may go on without
+	// the others. The ranks in leaving are in touch with the side, and will learn that they
+	// are masked. The driver later calls done, which must not overlap with a method of the
+	// Machine.
 	CheckQuorum(side, leaving []int, done func(ok bool))
 }
 
@@ -114,6 +119,7 @@ type Trouble uint64
 const (
 	// troubleQuit says that a rank has given up a wait or lost its device.
 	troubleQuit Trouble = 1 + iota
-	// troubleAlarm says that a rank needs a verdict, and is opening a poll.
+	// troubleAlarm says that a rank's wait has failed, and that it is opening a poll to learn
+	// why.
 	troubleAlarm
 )

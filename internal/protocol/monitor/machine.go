@@ -1,9 +1,9 @@
-// Package monitor decides when a rank's long or failed wait is worth a warning, an
-// error or a mask, and has all ranks come to the same result.
+// Package monitor decides when a rank's long or failed wait is worth a warning, an error
+// or a mask, and has all ranks come to the same result.
 //
-// A rank whose wait is long or has failed opens a poll, which every rank answers with
-// its status. The lowest rank that answers is the coordinator. It has package diagnosis
-// judge the answers and publishes the result, so that one warning is logged and all
+// A rank whose wait is long or has failed opens a status poll, which every rank answers
+// with its status. The lowest rank that answers is the coordinator. It passes the answers
+// to package diagnosis and publishes the result, so that one warning is logged and all
 // ranks return the same error.
 //
 // The Machine does no I/O and reads no clock. The engine drives it from a goroutine, and
@@ -57,7 +57,7 @@ type Machine struct {
 
 	// These are as Step was told. For all times here, zero means never.
 	now, resumed time.Duration
-	// failed is set once the host has been given a verdict.
+	// failed is set once Host.Fail has been called.
 	failed bool
 	// device is the failure of this rank's device, and quit is set once the others have
 	// been told of that or of a cancelled wait.
@@ -66,8 +66,8 @@ type Machine struct {
 	// departures are yet to be shown on the control block, and death is set if a rank has died.
 	departures []departure
 	death      bool
-	// troubled is when this rank learned that some rank will send nothing more, and
-	// alarmed when it came to need a verdict itself.
+	// troubled is when this rank learned that some rank will send nothing more, and alarmed is
+	// when its own wait was found to have failed.
 	troubled, alarmed time.Duration
 
 	stall
@@ -80,8 +80,8 @@ type Machine struct {
 // stall is the wait that the rank is in, if that is long.
 type stall struct {
 	step diagnosis.Step
-	// since is when the monitor first saw it, and unexplainedSince when it last did so or
-	// had a finding. The latter is zero if there is no such wait.
+	// since is when the monitor first saw the wait. unexplainedSince is the same, or when the
+	// latest finding came. It is zero if there is no such wait.
 	since, unexplainedSince time.Duration
 	// explained is set once a finding has named the ranks that hold it up.
 	explained bool
@@ -117,7 +117,7 @@ func (m *Machine) PeerGone(rank int, clean bool) {
 	m.departures, m.death = append(m.departures, d), m.death || !clean
 }
 
-// DeviceFailed says that this rank's device has, and how.
+// DeviceFailed says that this rank's device has failed, and how.
 func (m *Machine) DeviceFailed(failure string) { m.device = failure }
 
 // Step does all that is due, and returns the longest time until the next Step. One is
@@ -130,8 +130,8 @@ func (m *Machine) Step(now, resumed time.Duration) time.Duration {
 	return min(m.showDepartures(), m.stepSafePoint(), m.watch())
 }
 
-// Stop leaves a last status. What it says has been sent shows later whether a rank that
-// has left is at fault, or its link.
+// Stop publishes a last status, which says what this rank has sent. If a message is missed
+// later, that shows whether this rank or its link is at fault.
 func (m *Machine) Stop() {
 	if m.Tables.LinkCount > 0 {
 		m.gossip.Answer(m.answered, m.status())
@@ -241,9 +241,10 @@ func (m *Machine) follows(wait diagnosis.Wait) bool {
 	return m.unexplainedSince != 0 && wait.Step == m.step
 }
 
-// stateOf returns the state of a wait, which is hopeless too if it goes on after the
-// last message of a lost rank has had time to arrive. That rank may be a relay whose own
-// header is there. A wait for shared buffers depends on no relay.
+// stateOf returns the state of a wait. Once some rank will send nothing more and its last
+// message has had time to arrive, a wait that still goes on counts as Hopeless. That holds
+// even if the wait has that rank's header, because the rank may be the relay of others. A
+// wait for shared buffers depends on no relay, and is exempt.
 func (m *Machine) stateOf(wait diagnosis.Wait) diagnosis.State {
 	if wait.State == diagnosis.Waiting && wait.Scope != layout.ScopeSettled && m.troubled != 0 && m.now-m.troubled >= remoteGrace {
 		return diagnosis.Hopeless

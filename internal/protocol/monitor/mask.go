@@ -14,9 +14,9 @@ import (
 // going on beyond a partition, so only a coordinator masks it, and only with a quorum.
 
 const (
-	// catchUpTime is how long after a mask no rank is masked for lateness. One that was
-	// waiting for the culprit is as overdue in the next round, through no fault of its
-	// own. It must leave room for two verdicts within DiagnosisTime.
+	// catchUpTime is how long after a mask no other rank is masked for being late. A rank that
+	// was waiting for the masked one is late for the next round, through no fault of its own.
+	// The time must leave room for two diagnoses within DiagnosisTime.
 	catchUpTime = 2 * time.Second
 	// QuorumTime bounds Host.CheckQuorum. With longestPoll it must fit into DiagnosisTime.
 	QuorumTime = time.Second
@@ -24,7 +24,8 @@ const (
 
 func (m *Machine) masked(rank int) bool { return m.Shrink && m.host.Masked(rank) }
 
-// followMasks applies those of all ranks, and reports whether more is likely to happen soon.
+// followMasks applies the masks that any rank has published, and reports whether more is
+// likely to happen soon.
 func (m *Machine) followMasks() (unsettled bool) {
 	// The device may be the first to learn that a rank of the node has masked this one.
 	if atomic.LoadUint32(&m.control().ActiveMask.Alone) != 0 && !m.masked(m.rank) {
@@ -46,14 +47,14 @@ func (m *Machine) followMasks() (unsettled bool) {
 	return m.answerReadiness(highest) || unsettled
 }
 
-// publishMask tells all ranks of a verdict that masks some.
-func (m *Machine) publishMask(v *diagnosis.Diagnosis, ranks ...int) {
-	news := false
+// publishMask tells all ranks that some are masked, with the diagnosis as the reason.
+func (m *Machine) publishMask(d *diagnosis.Diagnosis, ranks ...int) {
+	fresh := false
 	for _, rank := range ranks {
-		news = m.gossip.PublishMask(rank, v) || news
+		fresh = m.gossip.PublishMask(rank, d) || fresh
 	}
-	if news {
-		m.host.WarnOfLoss(v)
+	if fresh {
+		m.host.WarnOfLoss(d)
 	}
 }
 
@@ -93,59 +94,59 @@ func (m *Machine) overdue(wait diagnosis.Wait) bool {
 
 // needsMask reports whether it is time to ask the coordinator for a mask, again.
 func (m *Machine) needsMask(wait diagnosis.Wait) bool {
-	interval := briefPoll
+	interval := shortPoll
 	if m.explained {
 		// This side had no quorum, which it may get if a rank wakes.
 		interval = longestTick
 	}
 	age := m.now - m.opened
-	return m.overdue(wait) && age >= briefPoll || (m.answered == 0 || age >= interval) && m.neededAndGone(wait, Dead) != nil
+	return m.overdue(wait) && age >= shortPoll || (m.answered == 0 || age >= interval) && m.neededAndGone(wait, Dead) != nil
 }
 
-// maskDead is the coordinator's, and needs no deadline to have passed. Without a quorum
-// the dead count as cut off, and the waits go on until their deadline.
+// maskDead masks dead ranks without waiting for a deadline. Only the coordinator calls it.
+// Without a quorum the dead count as cut off, and the waits go on until their deadline.
 func (m *Machine) maskDead(r *result) {
-	v := &diagnosis.Diagnosis{Cause: diagnosis.CauseDead, Ranks: r.dead, Step: r.verdict.Step, Timeout: r.verdict.Timeout}
-	m.maskWithQuorum(r.poll, v, v.Ranks, func() {
+	d := &diagnosis.Diagnosis{Cause: diagnosis.CauseDead, Ranks: r.dead, Step: r.diagnosis.Step, Timeout: r.diagnosis.Timeout}
+	m.maskWithQuorum(r.poll, d, d.Ranks, func() {
 		if r.final {
-			m.gossip.PublishDiagnosis(v)
+			m.gossip.PublishDiagnosis(d)
 			return
 		}
-		v.Cause = diagnosis.CauseFrozen
-		m.report(r.poll, v)
+		d.Cause = diagnosis.CauseFrozen
+		m.report(r.poll, d)
 	})
 }
 
-// maskCulprits is the coordinator's, once a wait has failed or is overdue. It breaks the
-// group if that cannot go on.
+// maskCulprits masks the ranks at fault once a wait has failed or is overdue. Only the
+// coordinator calls it. It breaks the group if that cannot go on without them.
 func (m *Machine) maskCulprits(r *result) {
-	v := &r.verdict
+	d := &r.diagnosis
 	switch {
 	case r.failed:
 		// A call that cannot do without a rank has failed, most likely for a mask.
 		for rank := range m.size {
 			if reason := m.gossip.MaskReason(rank); reason != nil {
-				step := v.Step
-				*v = *reason
-				v.Step = step
+				step := d.Step
+				*d = *reason
+				d.Step = step
 				break
 			}
 		}
-		m.gossip.PublishDiagnosis(v)
+		m.gossip.PublishDiagnosis(d)
 	case m.maskedAt != 0 && m.now-m.maskedAt < catchUpTime:
 		m.gossip.PublishFinding(Finding{Poll: r.poll})
-	case v.Cause == diagnosis.CauseMismatch:
-		m.gossip.PublishDiagnosis(v)
-	case v.Cause == diagnosis.CauseLink:
-		m.maskWithQuorum(r.poll, v, v.Ranks[:1], func() { m.gossip.PublishDiagnosis(v) })
+	case d.Cause == diagnosis.CauseMismatch:
+		m.gossip.PublishDiagnosis(d)
+	case d.Cause == diagnosis.CauseLink:
+		m.maskWithQuorum(r.poll, d, d.Ranks[:1], func() { m.gossip.PublishDiagnosis(d) })
 	default:
-		m.maskWithQuorum(r.poll, v, v.Ranks, func() { m.gossip.PublishDiagnosis(v) })
+		m.maskWithQuorum(r.poll, d, d.Ranks, func() { m.gossip.PublishDiagnosis(d) })
 	}
 }
 
 // maskWithQuorum masks the culprits and ends a poll, if the ranks that have answered it
 // may go on without them.
-func (m *Machine) maskWithQuorum(poll uint64, v *diagnosis.Diagnosis, culprits []int, otherwise func()) {
+func (m *Machine) maskWithQuorum(poll uint64, d *diagnosis.Diagnosis, culprits []int, otherwise func()) {
 	var side, leaving []int
 	for rank := range m.size {
 		switch p := m.gossip.Peer(rank); {
@@ -162,7 +163,7 @@ func (m *Machine) maskWithQuorum(poll uint64, v *diagnosis.Diagnosis, culprits [
 		case m.failed || m.gossip.Peer(m.rank).Masked || m.concluded >= poll:
 			// This rank stood still for so long that another has concluded the poll.
 		case ok:
-			m.publishMask(v, culprits...)
+			m.publishMask(d, culprits...)
 			m.gossip.PublishFinding(Finding{Poll: poll})
 		default:
 			otherwise()
@@ -172,11 +173,11 @@ func (m *Machine) maskWithQuorum(poll uint64, v *diagnosis.Diagnosis, culprits [
 
 // maskSelf is for a rank whose caller has given up, or whose device has failed.
 func (m *Machine) maskSelf(wait diagnosis.Wait) {
-	v := diagnosis.Diagnosis{Cause: diagnosis.CauseCancelled, Ranks: []int{m.rank}, Step: wait.Step}
+	d := diagnosis.Diagnosis{Cause: diagnosis.CauseCancelled, Ranks: []int{m.rank}, Step: wait.Step}
 	if m.device != "" {
-		v.Cause, v.Detail = diagnosis.CauseDevice, m.device
+		d.Cause, d.Detail = diagnosis.CauseDevice, m.device
 	}
-	m.publishMask(&v, m.rank)
+	m.publishMask(&d, m.rank)
 }
 
 // watchAlone is all that the monitor of a masked rank does. What fails on that rank now
@@ -193,12 +194,12 @@ func (m *Machine) watchAlone() {
 		return
 	}
 	// Only its own caller may know of the mask.
-	v := diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{m.rank}}
+	d := diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{m.rank}}
 	if reason := m.gossip.MaskReason(m.rank); reason != nil {
-		v = *reason
+		d = *reason
 	}
-	if m.reply(v); failed {
-		v.Step = wait.Step
-		m.fail(&v)
+	if m.reply(d); failed {
+		d.Step = wait.Step
+		m.fail(&d)
 	}
 }

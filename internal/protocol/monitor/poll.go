@@ -8,15 +8,16 @@ import (
 )
 
 const (
-	// resumeTime is how long a rank that has been paused reads the news before it judges.
+	// resumeTime is how long a rank that has been paused reads gossip before it concludes a
+	// poll.
 	resumeTime = 300 * time.Millisecond
 	// A poll ends when all ranks that are not known to be gone or silent have answered,
 	// when none has for quietTime, or after longestPoll.
 	quietTime   = longestTick + resumeTime
 	longestPoll = 2500 * time.Millisecond
-	// briefPoll is enough once a rank is known to be dead, and is also how old a poll may
-	// be and still serve a request.
-	briefPoll = 100 * time.Millisecond
+	// shortPoll is how long a poll stays open once a rank is known to be dead. It is also how
+	// old a poll may be and still serve a request.
+	shortPoll = 100 * time.Millisecond
 	// retryTime is when a poll that has had no result is opened anew.
 	retryTime = longestPoll + 2*resumeTime
 	// transitTime is how long a message may be under way before its link is blamed.
@@ -25,7 +26,7 @@ const (
 	reminderTime = 10 * time.Minute
 
 	// DiagnosisTime is how long a rank whose wait has failed may have to wait for the
-	// verdict. It covers the loss of one coordinator.
+	// diagnosis. It covers the loss of one coordinator.
 	DiagnosisTime = 2*retryTime + time.Second
 )
 
@@ -41,7 +42,7 @@ type poll struct {
 	// candidate is set while this rank may turn out to be its coordinator, and
 	// checkingQuorum while a coordinator waits for its host.
 	candidate, checkingQuorum bool
-	// suspect is a verdict on a link, which a poll at the time recheckAt must confirm.
+	// suspect is a diagnosis of a link, which a poll at the time recheckAt must confirm.
 	suspect   diagnosis.Diagnosis
 	recheckAt time.Duration
 	// warnedOf holds when each rank was last named in a warning.
@@ -56,16 +57,16 @@ type request struct {
 	served bool
 }
 
-// Diagnose asks what holds the group up now. A later Step calls reply with this rank's
-// own verdict on a fresh poll, unless the group fails first. A verdict of the cause fatal
-// is made that of the whole group instead.
+// Diagnose asks what holds the group up now. A later Step calls reply with this rank's own
+// diagnosis from a fresh poll, unless the group fails first. If that diagnosis has the
+// cause fatal, it breaks the whole group instead.
 func (m *Machine) Diagnose(fatal diagnosis.Cause, reply func(diagnosis.Diagnosis)) {
 	m.requests = append(m.requests, request{fatal: fatal, reply: reply})
 }
 
-func (m *Machine) reply(v diagnosis.Diagnosis) {
+func (m *Machine) reply(d diagnosis.Diagnosis) {
 	for _, r := range m.requests {
-		r.reply(v)
+		r.reply(d)
 	}
 	m.requests = nil
 }
@@ -83,14 +84,14 @@ func (m *Machine) wantsPoll() bool {
 	wanted := m.recheckAt != 0 && m.now >= m.recheckAt
 	for i := range m.requests {
 		r := &m.requests[i]
-		wanted = wanted || !r.served && (m.answered == 0 || m.now-m.opened >= briefPoll)
+		wanted = wanted || !r.served && (m.answered == 0 || m.now-m.opened >= shortPoll)
 		r.served = true
 	}
 	return wanted
 }
 
-// coordinate judges the latest poll once it is over, if that falls to this rank or its
-// caller has asked.
+// coordinate diagnoses the latest poll once it is over, if this rank is the coordinator or
+// its caller has asked.
 func (m *Machine) coordinate() {
 	m.candidate = m.candidate && m.concluded < m.answered
 	// lowest is set if no lower rank may yet answer.
@@ -104,18 +105,18 @@ func (m *Machine) coordinate() {
 		return
 	}
 	over := m.pollIsOver()
-	if !over && (!m.candidate || !lowest || !m.death || m.now-m.opened < briefPoll) {
+	if !over && (!m.candidate || !lowest || !m.death || m.now-m.opened < shortPoll) {
 		return
 	}
 	r := m.collect()
-	if !over && (!r.final || r.verdict.Cause != diagnosis.CauseDead) {
+	if !over && (!r.final || r.diagnosis.Cause != diagnosis.CauseDead) {
 		return
 	}
-	if slices.ContainsFunc(m.requests, func(q request) bool { return q.fatal != "" && q.fatal == r.verdict.Cause }) {
-		m.gossip.PublishDiagnosis(&r.verdict)
+	if slices.ContainsFunc(m.requests, func(q request) bool { return q.fatal != "" && q.fatal == r.diagnosis.Cause }) {
+		m.gossip.PublishDiagnosis(&r.diagnosis)
 		return
 	}
-	if m.reply(r.verdict); m.candidate {
+	if m.reply(r.diagnosis); m.candidate {
 		m.candidate = false
 		m.conclude(r)
 	}
@@ -123,7 +124,7 @@ func (m *Machine) coordinate() {
 
 func (m *Machine) justResumed() bool { return m.resumed != 0 && m.now-m.resumed < resumeTime }
 
-// peer is as in the gossip, but that a masked rank counts as lost.
+// peer returns what the gossip says of a rank, except that a masked rank counts as lost.
 func (m *Machine) peer(rank int) Peer {
 	if m.masked(rank) {
 		return Peer{State: Lost}
@@ -151,8 +152,8 @@ func (m *Machine) pollIsOver() bool {
 
 // result is what the answers to a poll come to.
 type result struct {
-	poll    uint64
-	verdict diagnosis.Diagnosis
+	poll      uint64
+	diagnosis diagnosis.Diagnosis
 	// final is set if some wait is past hope or its deadline, and failed if one of those
 	// cannot be saved by a mask.
 	final, failed bool
@@ -183,41 +184,42 @@ func (m *Machine) collect() *result {
 	}
 	slices.Sort(r.dead)
 	r.dead = slices.DeleteFunc(slices.Compact(r.dead), m.masked)
-	r.verdict = diagnosis.Diagnose(e)
+	r.diagnosis = diagnosis.Diagnose(e)
 	return r
 }
 
-// conclude is the coordinator's: it breaks the group, masks, warns, or only ends the poll.
+// conclude acts on a poll as its coordinator. It breaks the group, masks, warns, or only
+// ends the poll.
 func (m *Machine) conclude(r *result) {
-	v := &r.verdict
-	switch confirmed := m.suspect.Round == v.Round && slices.Equal(m.suspect.Ranks, v.Ranks); {
+	d := &r.diagnosis
+	switch confirmed := m.suspect.Round == d.Round && slices.Equal(m.suspect.Ranks, d.Ranks); {
 	case len(r.dead) > 0 && !r.failed:
 		m.maskDead(r)
-	case v.Cause == diagnosis.CauseLink && !confirmed:
-		m.suspect, m.recheckAt = *v, m.now+transitTime
+	case d.Cause == diagnosis.CauseLink && !confirmed:
+		m.suspect, m.recheckAt = *d, m.now+transitTime
 	case r.final && m.Shrink:
 		m.maskCulprits(r)
 	case r.final:
-		m.gossip.PublishDiagnosis(v)
+		m.gossip.PublishDiagnosis(d)
 	default:
-		m.report(r.poll, v)
+		m.report(r.poll, d)
 	}
 }
 
 // report ends a poll that breaks nothing, with a warning if some rank is newly late.
-func (m *Machine) report(poll uint64, v *diagnosis.Diagnosis) {
+func (m *Machine) report(poll uint64, d *diagnosis.Diagnosis) {
 	f := Finding{Poll: poll}
 	// The other causes end the round soon, and a request may come before its time.
-	switch v.Cause {
+	switch d.Cause {
 	case diagnosis.CauseAbsent, diagnosis.CauseFrozen, diagnosis.CauseMismatch, diagnosis.CauseLink:
-		f.Ranks = v.Ranks
+		f.Ranks = d.Ranks
 	}
 	f.Logged = slices.ContainsFunc(f.Ranks, func(rank int) bool {
 		at, ok := m.warnedOf[rank]
 		return !ok || m.now-at >= reminderTime
 	})
 	if m.gossip.PublishFinding(f) && f.Logged {
-		m.host.WarnOfDelay(v)
+		m.host.WarnOfDelay(d)
 	}
 }
 

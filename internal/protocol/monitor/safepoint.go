@@ -7,9 +7,10 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 )
 
-// A safe point is a call before which a group that has masked ranks can recover. All
-// ranks number their safe points alike, from 0. They recover at one only if all stop
-// there, which a rank does not if it has learned of the mask too late, or is in a graph.
+// A safe point is a call before which a group that has masked ranks can recover. All ranks
+// number their safe points alike, from 0. They recover at one only if all of them stop
+// there. A rank does not stop if it has learned of the mask too late, or if it is
+// replaying a CUDA graph.
 
 // Readiness is 2n+1 for a rank that has stopped at safe point n, and a higher number once
 // it cannot do so.
@@ -102,9 +103,9 @@ func (m *Machine) sortRanks(readiness Readiness) (a Agreement, ready, late []int
 	return a, ready, late
 }
 
-// maskLate tells the ranks that have missed a safe point that they go on alone. A side
-// without a quorum tells nobody, lest its word reach the other side later. Its recovery
-// then fails by the same rule.
+// maskLate masks the ranks that have missed a safe point. A side without a quorum
+// publishes no mask, because that could reach the other side once the network is back. Its
+// recovery then fails for the same lack of a quorum.
 func (m *Machine) maskLate(a Agreement, ready, late []int) {
 	s := m.safePoint
 	s.checkingQuorum, a.Skip = true, append(a.Skip, late...)
@@ -122,11 +123,11 @@ func (m *Machine) maskLate(a Agreement, ready, late []int) {
 	})
 }
 
-// lateness is the verdict on ranks that are running, or may be, and have not come.
+// lateness returns the diagnosis of ranks that are running, or may be, and have not come.
 func (m *Machine) lateness(ranks ...int) *diagnosis.Diagnosis {
-	v := &diagnosis.Diagnosis{Cause: diagnosis.CauseFrozen, Ranks: ranks, Timeout: m.Timeout}
+	d := &diagnosis.Diagnosis{Cause: diagnosis.CauseFrozen, Ranks: ranks, Timeout: m.Timeout}
 	if slices.ContainsFunc(ranks, func(rank int) bool { return m.gossip.Peer(rank).State != Silent }) {
-		v.Cause = diagnosis.CauseAbsent
+		d.Cause = diagnosis.CauseAbsent
 	}
-	return v
+	return d
 }

@@ -29,7 +29,7 @@ func (m *Machine) status() Status {
 	}
 	if m.Tables.LinkCount > 0 {
 		s.Unsent, s.Held = m.unsent()
-		s.Undelivered = m.debts(s.Unsent)
+		s.Undelivered = m.undelivered(s.Unsent)
 	}
 	m.host.Describe(&s.RankStatus)
 	return s
@@ -81,18 +81,19 @@ func (m *Machine) unsent() (layout.Round, diagnosis.Set) {
 	return next, nil
 }
 
-// debts returns the links that owe this rank a message of a round before unsent.
-func (m *Machine) debts(unsent layout.Round) (debts []diagnosis.MissingMessage) {
+// undelivered returns the links from which a message of a round before unsent has not
+// arrived.
+func (m *Machine) undelivered(unsent layout.Round) (undelivered []diagnosis.MissingMessage) {
 	for i, link := range m.Tables.Links.Slice(int(m.Tables.LinkCount)) {
 		// No rank sends a round before it has finished the last but one.
 		for r := unsent - 2; r != unsent; r++ {
 			if m.begun(r) && m.expected(int(link.Rank)) && !reached(m.Tables.LinkMailbox.Add(i*layout.Slots), r) {
-				debts = append(debts, diagnosis.MissingMessage{Rank: int(link.Rank), Round: r})
+				undelivered = append(undelivered, diagnosis.MissingMessage{Rank: int(link.Rank), Round: r})
 				break
 			}
 		}
 	}
-	return debts
+	return undelivered
 }
 
 // begun reports whether this rank has rung its doorbell for a round that is at most two
@@ -114,7 +115,8 @@ func (m *Machine) missingOnNode(r layout.Round) (ranks diagnosis.Set) {
 // expected reports whether a rank's headers are still waited for.
 func (m *Machine) expected(rank int) bool { return !m.control().ActiveMask.Excluded.Has(rank) }
 
-// roundOf returns the round whose tag is in a slot's word, unless that is fresh.
+// roundOf returns the round whose tag is in a slot's word. ok is false if no round has
+// used the slot yet.
 func roundOf(word *uint32, slot int) (_ layout.Round, ok bool) {
 	tag := atomic.LoadUint32(word)
 	return layout.Round(tag&^(layout.Slots-1)) + layout.Round(slot), tag != 0

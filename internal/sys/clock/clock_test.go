@@ -12,6 +12,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 func TestOnlyPausesAreLeftOut(t *testing.T) {
@@ -97,6 +99,7 @@ func TestADeadlineEndsAReadUntilItIsLifted(t *testing.T) {
 
 // The child has a timeout that passes in real time while it is stopped.
 func TestAStoppedProcessKeepsItsTime(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	const timeout, pause = 1500 * time.Millisecond, 2 * time.Second
 	if os.Getenv("CLOCK_TEST_CHILD") != "" {
 		start := time.Now()

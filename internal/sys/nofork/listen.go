@@ -39,9 +39,9 @@ type listener struct {
 	shortSince time.Time
 
 	mu sync.Mutex
-	// twin is a second descriptor of the socket, on which Accept waits. Closing it
-	// makes room for a connection that is to be told of a shortage.
-	twin *os.File
+	// duplicate is a second descriptor of the socket, on which Accept waits. Closing it makes
+	// room for a connection that is to be told of a shortage.
+	duplicate *os.File
 }
 
 // Listen listens over "tcp" or "unix" as package net does, with sockets that forked
@@ -64,7 +64,7 @@ func Listen(network, address string) (net.Listener, error) {
 		return nil, limits.Ports(err)
 	}
 	if err == nil {
-		if _, err = l.openTwin(); err == nil {
+		if _, err = l.openDuplicate(); err == nil {
 			return l, nil
 		}
 		l.Close()
@@ -72,30 +72,30 @@ func Listen(network, address string) (net.Listener, error) {
 	return nil, limits.Explain(err)
 }
 
-func (l *listener) openTwin() (_ *os.File, err error) {
+func (l *listener) openDuplicate() (_ *os.File, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.twin == nil {
+	if l.duplicate == nil {
 		Do(func() {
-			if l.twin, err = l.File(); err == nil {
-				MarkConn(l.twin)
+			if l.duplicate, err = l.File(); err == nil {
+				MarkConn(l.duplicate)
 			}
 		})
 	}
-	return l.twin, err
+	return l.duplicate, err
 }
 
-func (l *listener) closeTwin() {
+func (l *listener) closeDuplicate() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.twin != nil {
-		l.twin.Close()
-		l.twin = nil
+	if l.duplicate != nil {
+		l.duplicate.Close()
+		l.duplicate = nil
 	}
 }
 
 func (l *listener) Close() error {
-	defer l.closeTwin()
+	defer l.closeDuplicate()
 	return l.socket.Close()
 }
 
@@ -111,7 +111,7 @@ func (l *listener) Accept() (net.Conn, error) {
 		case l.shortSince.IsZero():
 			l.shortSince = time.Now()
 		case time.Since(l.shortSince) > shortageTime:
-			l.turnAway()
+			l.reject()
 			return nil, err
 		}
 		time.Sleep(retryTime)
@@ -120,11 +120,11 @@ func (l *listener) Accept() (net.Conn, error) {
 
 // next waits until a connection is queued or the listener is closed, and then accepts.
 func (l *listener) next() (net.Conn, error) {
-	twin, err := l.openTwin()
+	duplicate, err := l.openDuplicate()
 	if err != nil {
 		return nil, err
 	}
-	AwaitInput(twin)
+	AwaitInput(duplicate)
 	return l.accept()
 }
 
@@ -152,8 +152,8 @@ func (l *listener) accept() (conn net.Conn, err error) {
 	return conn, err
 }
 
-func (l *listener) turnAway() {
-	l.closeTwin()
+func (l *listener) reject() {
+	l.closeDuplicate()
 	if conn, err := l.accept(); err == nil {
 		_ = conn.SetDeadline(time.Now().Add(noticeTime))
 		_, _ = conn.Write(limits.Notice())
@@ -162,5 +162,5 @@ func (l *listener) turnAway() {
 		conn.Close()
 	}
 	// Taking the descriptor back at once keeps it from the rest of the process.
-	_, _ = l.openTwin()
+	_, _ = l.openDuplicate()
 }

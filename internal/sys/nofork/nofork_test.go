@@ -41,7 +41,7 @@ func TestBothEndsAndTheListenerAreMarked(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer accepted.Close()
-	for name, c := range map[string]any{"the listener": l, "its twin": l.(*listener).twin, "the dialled end": dialled, "the accepted end": accepted} {
+	for name, c := range map[string]any{"the listener": l, "its duplicate": l.(*listener).duplicate, "the dialled end": dialled, "the accepted end": accepted} {
 		if !marked(t, c) {
 			t.Errorf("%s is not marked", name)
 		}

@@ -101,11 +101,13 @@ func testProcessesSurviveACut(t *testing.T, env string) {
 }
 
 func TestProcessesSurviveACutRail(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	testProcessesSurviveACut(t, "")
 }
 
 func TestProcessesNameALinkWithEveryRailCut(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	reports, _ := launchAndCut(t, "SHUNTER_TIMEOUT=6", 4)
 	for _, r := range reports {

@@ -23,17 +23,20 @@ func TestTwoRailsOfLibfabricOnSoftRoCE(t *testing.T) {
 }
 
 func TestFailoverOnLibfabric(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Setenv("FI_PROVIDER", "tcp")
 	testFailover(t, engine.Settings{Transport: "fabric", Getenv: os.Getenv})
 }
 
 func TestProcessesSurviveACutRailOfLibfabric(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	testProcessesSurviveACut(t, "SHUNTER_TRANSPORT=fabric FI_PROVIDER=tcp")
 }
 
 func TestFailoverOfLibfabricOnSoftRoCE(t *testing.T) {
-	if long && transporttest.InGuest(t) {
+	testenv.From(t, testenv.Long)
+	if transporttest.InGuest(t) {
 		t.Setenv("FI_PROVIDER", "verbs")
 		s := engine.Settings{Transport: "fabric", Getenv: os.Getenv}
 		testFailover(t, s)

@@ -19,22 +19,19 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 )
 
-// long asks for the failovers in the guest, which take minutes there.
-var long = os.Getenv("SHUNTER_TEST_LONG") == "1"
-
-// journal collects what the ranks of one process log.
-type journal struct {
+// sharedLog collects what the ranks of one process log.
+type sharedLog struct {
 	mu   sync.Mutex
 	text strings.Builder
 }
 
-func (j *journal) Write(p []byte) (int, error) {
+func (j *sharedLog) Write(p []byte) (int, error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.text.Write(p)
 }
 
-func (j *journal) String() string {
+func (j *sharedLog) String() string {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.text.String()
@@ -64,8 +61,8 @@ func stripeAll(t *testing.T, groups []*engine.Group) {
 }
 
 // joinFaulty returns a group with two rails, whose endpoints take faults.
-func joinFaulty(t *testing.T, s engine.Settings, nodeSizes ...int) ([]*engine.Group, []*faulty.Endpoint, *journal) {
-	endpoints, log := make([]*faulty.Endpoint, 8), new(journal)
+func joinFaulty(t *testing.T, s engine.Settings, nodeSizes ...int) ([]*engine.Group, []*faulty.Endpoint, *sharedLog) {
+	endpoints, log := make([]*faulty.Endpoint, 8), new(sharedLog)
 	s.Rails, s.Log = max(s.Rails, 2), slog.New(slog.NewTextHandler(log, nil))
 	s.WrapEndpoint = func(rank int, inner transport.Endpoint) transport.Endpoint {
 		endpoints[rank] = faulty.Wrap(inner, uint64(rank), faulty.Faults{})
@@ -97,6 +94,7 @@ func TestFailoverOnTCP(t *testing.T) {
 
 // The rank whose message was lost has its results, and makes no further call.
 func TestAnIdleRankSendsItsPiecesAgain(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	groups, endpoints, log := joinFaulty(t, engine.Settings{}, 1, 1)
 	small := func(g *engine.Group) error {
@@ -110,6 +108,7 @@ func TestAnIdleRankSendsItsPiecesAgain(t *testing.T) {
 }
 
 func TestALateRankLosesNoRail(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	groups, _, log := joinFaulty(t, engine.Settings{}, 1, 1)
 	must(t, each(groups, func(g *engine.Group) error {
@@ -122,6 +121,7 @@ func TestALateRankLosesNoRail(t *testing.T) {
 }
 
 func TestTheLastRailIsLeftToTheDiagnosis(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	groups, endpoints, log := joinFaulty(t, engine.Settings{Rails: 3, Timeout: 5 * time.Second}, 1, 1)
 	faults := faulty.Faults{Dead: []faulty.Link{{Peer: 1, Rail: 0}}, Cut: []faulty.Link{{Peer: 1, Rail: 2}}}
@@ -143,7 +143,7 @@ func TestTheLastRailIsLeftToTheDiagnosis(t *testing.T) {
 // testSoftRoCERailDown takes a device's link down while rounds are under way.
 func testSoftRoCERailDown(t *testing.T, s engine.Settings) {
 	const command = "ip link set rail1 down"
-	log := new(journal)
+	log := new(sharedLog)
 	s.Rails, s.Log = 2, slog.New(slog.NewTextHandler(log, nil))
 	groups := joinLocal(t, s, 1, 1)
 	stripeAll(t, groups)

@@ -150,6 +150,7 @@ func TestLaunchers(t *testing.T) {
 }
 
 func TestTheSecret(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	hosts := testenv.Network(t, 2)
 	t.Run("is required off loopback", func(t *testing.T) {
 		for _, r := range launch(t, hosts, func(rank int) string { return torchrun(rank, 2, hosts[0]) }) {
@@ -166,6 +167,7 @@ func TestTheSecret(t *testing.T) {
 }
 
 func TestTCPIsAnnouncedUnlessAskedFor(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	cases := map[string]int{"tcp": 0}
 	// On a machine with RDMA devices, set-up would choose those.
 	if ports, _ := os.ReadDir("/sys/class/infiniband"); len(ports) == 0 {
@@ -212,6 +214,7 @@ func awaitCarrier(t *testing.T, host *testenv.Namespace, name string) {
 }
 
 func TestRowsTakeTheNamedInterface(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	const second = "fast0"
 	hosts := testenv.Network(t, 2)
 	hosts[0].IP(t, "link", "add", second, "type", "veth", "peer", "name", second, "netns", hosts[1].Path)

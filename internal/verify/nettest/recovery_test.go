@@ -56,20 +56,20 @@ func survive(ctx context.Context, wanted string, tell func(event)) error {
 		all.Ranks = append(all.Ranks, rank)
 	}
 	for {
-		wish := all
+		options := all
 		if err := runEpoch(ctx, g, wanted, tell); errors.Is(err, engine.ErrBroken) {
-			wish = cluster.RecoveryOptions{}
+			options = cluster.RecoveryOptions{}
 		} else if err != nil {
 			return err
 		}
 		if !bytes.Equal(kept, pattern) {
 			return errors.New("its shared buffer has changed")
 		}
-		if failure, ok := errors.AsType[*engine.Error](g.Recover(ctx, wish)); ok {
+		if failure, ok := errors.AsType[*engine.Error](g.Recover(ctx, options)); ok {
 			if failure.Cause == "" {
 				return failure
 			}
-			scribble(shared.Span.Addr)
+			overwriteMappings(shared.Span.Addr)
 			tell(event{Refused: failure.Cause})
 			if err := g.Recover(ctx, all); err != nil {
 				return err
@@ -96,9 +96,9 @@ func runEpoch(ctx context.Context, g *engine.Group, wanted string, tell func(eve
 	}
 }
 
-// scribble does the worst that a rank can when it wakes after its exclusion. It
+// overwriteMappings does the worst that a rank can when it wakes after its exclusion. It
 // overwrites all the slots and all the others' shared buffers that it has mapped.
-func scribble(own mem.Addr) {
+func overwriteMappings(own mem.Addr) {
 	maps, _ := os.ReadFile("/proc/self/maps")
 	for line := range strings.Lines(string(maps)) {
 		var from, to mem.Addr
@@ -113,9 +113,9 @@ func serveAsSurvivor(wanted string) {
 		e.At = time.Now()
 		_ = json.NewEncoder(os.Stdout).Encode(e) // The test sees the line missing.
 	}
-	if os.Getenv(remnantVariable) == "" {
+	if os.Getenv(shrinkingVariable) == "" {
 		tell(event{End: fmt.Sprint(survive(context.Background(), wanted, tell))})
-	} else if err := remain(context.Background(), tell); err != nil {
+	} else if err := runShrinking(context.Background(), tell); err != nil {
 		tell(event{End: err.Error()})
 	} else {
 		// Its end would prove it dead.
@@ -215,8 +215,8 @@ func (j *job) signal(s syscall.Signal, rank int) {
 	}
 }
 
-// reunite has the group ask for its lost ranks back.
-func (j *job) reunite() {
+// readmit has the group ask for its lost ranks back.
+func (j *job) readmit() {
 	j.t.Helper()
 	if err := os.WriteFile(j.wanted, nil, 0o600); err != nil {
 		j.t.Fatal(err)
@@ -229,31 +229,33 @@ func twoNodes(t *testing.T, ranksPerNode int) []*testenv.Namespace {
 	return slices.Concat(slices.Repeat(hosts[:1], ranksPerNode), slices.Repeat(hosts[1:], ranksPerNode))
 }
 
-// repeatedly runs a test once, or many times in the long suite.
-func repeatedly(t *testing.T, test func(t *testing.T, turn int)) {
+// repeatedly runs a test once in each tier from the given one, and ten times in the long
+// tier.
+func repeatedly(t *testing.T, tier testenv.Tier, test func(t *testing.T, turn int)) {
+	testenv.From(t, tier)
 	t.Parallel()
-	for turn := 0; turn < 1 || turn < 10 && os.Getenv("SHUNTER_TEST_LONG") == "1"; turn++ {
+	for turn := range testenv.ByTier(t, 1, 1, 10) {
 		t.Run(fmt.Sprint(turn), func(t *testing.T) { test(t, turn) })
 	}
 }
 
 func TestANewProcessTakesAKilledRanksPlace(t *testing.T) {
-	repeatedly(t, func(t *testing.T, turn int) {
+	repeatedly(t, testenv.Quick, func(t *testing.T, turn int) {
 		j, victim := startJob(t, time.Minute, twoNodes(t, 4)...), turn*rand.N(8)%8
 		killed := time.Now()
 		j.signal(syscall.SIGKILL, victim)
 		last := j.expect([]int{victim})
 		t.Logf("from the kill of rank %d to the next good layer: %v", victim, last.At.Sub(killed))
 		j.start(victim, "SHUNTER_INVITATION="+last.Invitation)
-		j.reunite()
+		j.readmit()
 	})
 }
 
 func TestASecondKillDuringTheRecovery(t *testing.T) {
-	repeatedly(t, func(t *testing.T, _ int) {
+	repeatedly(t, testenv.Full, func(t *testing.T, _ int) {
 		j := startJob(t, time.Minute, twoNodes(t, 3)...)
 		j.signal(syscall.SIGKILL, 4)
-		// Rank 0 is the chair, of the roll call and of the muster.
+		// Rank 0 is the coordinator of the status poll and of the view change.
 		time.Sleep(rand.N(300 * time.Millisecond))
 		j.signal(syscall.SIGKILL, 0)
 		j.expect([]int{0, 4})
@@ -261,18 +263,18 @@ func TestASecondKillDuringTheRecovery(t *testing.T) {
 }
 
 func TestAFrozenRankCorruptsNothingWhenItWakes(t *testing.T) {
-	repeatedly(t, func(t *testing.T, turn int) {
+	repeatedly(t, testenv.Full, func(t *testing.T, turn int) {
 		j, victim := startJob(t, 4*time.Second, twoNodes(t, 2)...), turn%4
 		j.signal(syscall.SIGSTOP, victim)
 		j.expect([]int{victim})
 		j.signal(syscall.SIGCONT, victim)
 		j.expectRefusal(engine.CauseExcluded, victim)
-		j.reunite()
+		j.readmit()
 	})
 }
 
 func TestOneSideOfAPartitionGoesOn(t *testing.T) {
-	repeatedly(t, func(t *testing.T, turn int) {
+	repeatedly(t, testenv.Full, func(t *testing.T, turn int) {
 		hosts := twoNodes(t, 2)
 		minority := []int{2, 3}
 		if turn%2 == 1 {
@@ -284,6 +286,6 @@ func TestOneSideOfAPartitionGoesOn(t *testing.T) {
 		j.expect(minority)
 		j.expectRefusal(engine.CausePartition, minority...)
 		hosts[2].IP(t, "link", "set", testenv.Interface, "up")
-		j.reunite()
+		j.readmit()
 	})
 }

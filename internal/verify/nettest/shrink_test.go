@@ -15,12 +15,12 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
-// remnantVariable makes a survivor a rank of a group that shrinks.
-const remnantVariable = "SHUNTER_TEST_AS_REMNANT"
+// shrinkingVariable makes a survivor a rank of a group that shrinks.
+const shrinkingVariable = "SHUNTER_TEST_AS_SHRINKING"
 
-// remain leaves rank 0 out, and dispatches until a call fails or masks another rank.
+// runShrinking leaves rank 0 out, and dispatches until a call fails or masks another rank.
 // It never combines, so no recovery starts by itself.
-func remain(ctx context.Context, tell func(event)) error {
+func runShrinking(ctx context.Context, tell func(event)) error {
 	g, err := engine.Join(ctx, engine.Settings{SetUpTimeout: time.Minute, Trace: engine.Off, Shrink: true})
 	if err != nil || g.Rank() == 0 {
 		return err
@@ -51,6 +51,7 @@ func remain(ctx context.Context, tell func(event)) error {
 }
 
 func TestAtMostOneSideMasksTheOtherAfterARecovery(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	for name, c := range map[string]struct {
 		hosts, masking []int
@@ -78,7 +79,7 @@ func TestAtMostOneSideMasksTheOtherAfterARecovery(t *testing.T) {
 				j.hosts = append(j.hosts, network[host])
 			}
 			for rank := range j.ranks {
-				j.start(rank, remnantVariable+"=1")
+				j.start(rank, shrinkingVariable+"=1")
 			}
 			j.expect([]int{0})
 			network[1].IP(t, "link", "set", testenv.Interface, "down")

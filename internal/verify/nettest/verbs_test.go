@@ -14,7 +14,7 @@ func TestTwoRailsOfSoftRoCE(t *testing.T) {
 }
 
 func TestFailoverOnSoftRoCE(t *testing.T) {
-	if long && transporttest.InGuest(t) {
+	if transporttest.InGuest(t) {
 		s := engine.Settings{Transport: "verbs"}
 		testFailover(t, s)
 		t.Run("port down", func(t *testing.T) { testSoftRoCERailDown(t, s) })

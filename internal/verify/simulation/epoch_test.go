@@ -201,13 +201,13 @@ func (p *peer) connect(c *membership.Candidate) bool {
 	id := len(p.epochs)
 	p.epochs = append(p.epochs, e)
 	for step, name := range []string{"introduced", "listening", "connected"} {
-		c.Step([]byte{byte(id), byte(id >> 8)})
-		if p.wait(func() bool { return a.Steps != nil || a.Aborted }); a.Steps == nil {
+		c.SendPart([]byte{byte(id), byte(id >> 8)})
+		if p.wait(func() bool { return a.Parts != nil || a.Aborted }); a.Parts == nil {
 			return false
 		}
 		if step == 1 {
 			e.view.Addresses = slices.Clone(e.view.Addresses)
-			for rank, part := range a.Steps {
+			for rank, part := range a.Parts {
 				if part != nil {
 					e.members[rank] = p.epochs[int(part[0])|int(part[1])<<8]
 					e.view.Addresses[rank] = e.members[rank].address

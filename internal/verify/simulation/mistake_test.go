@@ -32,7 +32,7 @@ var mistakes = []mistake{
 	},
 	{
 		"waiting twice for a frozen rank", "protocol/membership/probe.go",
-		"patience = glance", "patience = Silence",
+		"limit = shortWait", "limit = Silence",
 	},
 	{
 		"going on without a quorum", "protocol/membership/decide.go",
@@ -84,7 +84,7 @@ var mistakes = []mistake{
 	},
 	{
 		"resending pieces that have arrived", "network/proxy/failover.go",
-		" && lack.has(book.round)", "",
+		" && incomplete.has(log.round)", "",
 	},
 	{
 		"counting the time for which the process was paused", "sys/clock/clock.go",

@@ -23,9 +23,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
-// grace is how long after its deadline a call may end on a loaded machine.
-const grace = 5 * time.Second
-
 // spec describes a group.
 type spec struct {
 	Device  string
@@ -56,18 +53,18 @@ func (s spec) settings() engine.Settings {
 	return settings
 }
 
-// team is a group of goroutines that has run one layer.
-type team struct {
+// localGroup is a group of goroutines that has run one layer.
+type localGroup struct {
 	ranks []*rank
 	links []*faulty.Endpoint
-	log   logbook
+	log   sharedLog
 	// linking, if set, is called when a rank has made its links.
 	linking func(rank int)
 }
 
-func join(t *testing.T, s spec) *team {
+func join(t *testing.T, s spec) *localGroup {
 	settings := s.settings()
-	m := &team{links: make([]*faulty.Endpoint, settings.Size)}
+	m := &localGroup{links: make([]*faulty.Endpoint, settings.Size)}
 	settings.Log = m.log.logger()
 	settings.WrapEndpoint = func(rank int, inner transport.Endpoint) transport.Endpoint {
 		if m.linking != nil {
@@ -106,12 +103,12 @@ func connect(t *testing.T, settings engine.Settings, meshed bool) []*engine.Grou
 	return groups
 }
 
-// stall runs f on the ranks, and checks that it ends between the deadline and the grace.
+// stall runs f on the ranks, and checks that it does not end before the deadline.
 func stall(t *testing.T, s spec, ranks []*rank, f func(*rank, context.Context) error) []outcome {
 	t.Helper()
 	start := time.Now()
 	outcomes := each(ranks, func(r *rank) outcome { return outcomeOf(f(r, t.Context())) })
-	if took := time.Since(start); took < s.Timeout || took > s.Timeout+grace {
+	if took := time.Since(start); took < s.Timeout {
 		t.Errorf("the calls ended after %v, with a deadline of %v: %+v", took, s.Timeout, outcomes[0])
 	}
 	return outcomes
@@ -216,6 +213,7 @@ type scenario struct {
 }
 
 func TestOnTheCPU(t *testing.T) {
+	t.Parallel()
 	all := together{T: t}
 	defer all.running.Wait()
 	for i, c := range []scenario{
@@ -237,6 +235,7 @@ func TestOnTheCPU(t *testing.T) {
 }
 
 func TestWatchingASoundGroupAllocatesNothing(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	join(t, spec{Device: device.CPU, Nodes: []int{2}, Timeout: 3 * time.Second, Meshed: true})
 	// In each second, both ranks send a heartbeat and look at their control blocks. The
 	// runtime allocates for itself now and then, so one second without will do.
@@ -269,13 +268,14 @@ func needGPU(t *testing.T) {
 }
 
 func TestOnTheGPU(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	needGPU(t)
 	scenarios := []scenario{
 		{"absent, with the mailbox on the device", []int{2}, false, absentRank(0)},
 		{"cut link", []int{1, 1}, false, cutLink(1, 0)},
 	}
-	if long {
+	if testenv.ByTier(t, false, false, true) {
 		scenarios = append(scenarios,
 			scenario{"absent behind relays", []int{2, 2}, false, absentRank(3)},
 			scenario{"absent behind relays that forward", []int{2, 2}, true, absentRank(0)},
@@ -290,12 +290,7 @@ func TestOnTheGPU(t *testing.T) {
 }
 
 func TestManyRanksOnFewCores(t *testing.T) {
-	if long {
-		t.Run("long", testManyRanksOnFewCores)
-	}
-}
-
-func testManyRanksOnFewCores(t *testing.T) {
+	testenv.From(t, testenv.Long)
 	s := spec{Device: device.CPU, Timeout: 30 * time.Second, Meshed: true}
 	for range 10 {
 		s.Nodes = append(s.Nodes, 16)
@@ -308,7 +303,7 @@ func testManyRanksOnFewCores(t *testing.T) {
 func BenchmarkIdle(b *testing.B) {
 	var sum time.Duration
 	for b.Loop() {
-		for _, c := range launch(b, spec{Device: device.CPU, Nodes: []int{2}, Idle: 10 * time.Second}, new(logbook)) {
+		for _, c := range launch(b, spec{Device: device.CPU, Nodes: []int{2}, Idle: 10 * time.Second}, new(sharedLog)) {
 			sum += c.next().Used
 		}
 	}

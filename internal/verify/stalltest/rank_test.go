@@ -19,11 +19,9 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-var long = os.Getenv("SHUNTER_TEST_LONG") == "1"
-
 func TestMain(m *testing.M) {
-	if order := os.Getenv(childVariable); order != "" {
-		if err := serve(order); err != nil {
+	if text := os.Getenv(childVariable); text != "" {
+		if err := serve(text); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			os.Exit(1)
 		}
@@ -35,8 +33,8 @@ func TestMain(m *testing.M) {
 // rank makes the smallest calls that there are: one token for expert 0.
 type rank struct {
 	*engine.Group
-	plan            engine.Plan
-	ids, home, rows mem.Span
+	plan              engine.Plan
+	ids, tokens, rows mem.Span
 	// split has relays forward a combine's rows, instead of summing them.
 	split bool
 }
@@ -55,7 +53,7 @@ func newRank(g *engine.Group, s spec) (r *rank, err error) {
 		return s
 	}
 	r.plan.SendTable, r.plan.RecvTable = alloc(r.plan.SendTableBytes()), alloc(r.plan.RecvTableBytes())
-	r.ids, r.home, r.rows = alloc(8), alloc(2*hidden), alloc(int64(2*hidden*r.plan.Rows()))
+	r.ids, r.tokens, r.rows = alloc(8), alloc(2*hidden), alloc(int64(2*hidden*r.plan.Rows()))
 	if err != nil {
 		return nil, err
 	}
@@ -63,13 +61,13 @@ func newRank(g *engine.Group, s spec) (r *rank, err error) {
 }
 
 func (r *rank) dispatch(ctx context.Context) error {
-	d := engine.Dispatch{Route: true, Routing: engine.Routing{IDs: r.ids}, In: r.home, RowBytes: 2 * hidden, Out: r.rows, Split: r.split}
+	d := engine.Dispatch{Route: true, Routing: engine.Routing{IDs: r.ids}, In: r.tokens, RowBytes: 2 * hidden, Out: r.rows, Split: r.split}
 	sent, err := r.Dispatch(ctx, &r.plan, &d, r.Queue())
 	return r.finish(ctx, sent, err)
 }
 
 func (r *rank) combine(ctx context.Context) error {
-	sent, err := r.Combine(ctx, &r.plan, &engine.Combine{In: r.rows, Out: r.home, Hidden: hidden, Split: r.split}, r.Queue())
+	sent, err := r.Combine(ctx, &r.plan, &engine.Combine{In: r.rows, Out: r.tokens, Hidden: hidden, Split: r.split}, r.Queue())
 	return r.finish(ctx, sent, err)
 }
 
@@ -144,30 +142,30 @@ func wantNames(t *testing.T, message string, ranks ...int) {
 	}
 }
 
-// logbook collects the warnings of any number of ranks.
-type logbook struct {
+// sharedLog collects the warnings of any number of ranks.
+type sharedLog struct {
 	mu    sync.Mutex
 	lines []string
 }
 
-func (l *logbook) Write(line []byte) (int, error) {
+func (l *sharedLog) Write(line []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.lines = append(l.lines, string(line))
 	return len(line), nil
 }
 
-func (l *logbook) logger() *slog.Logger {
+func (l *sharedLog) logger() *slog.Logger {
 	return slog.New(slog.NewTextHandler(l, &slog.HandlerOptions{Level: slog.LevelWarn}))
 }
 
-func (l *logbook) warnings() []string {
+func (l *sharedLog) warnings() []string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return slices.Clone(l.lines)
 }
 
-func (l *logbook) forget() {
+func (l *sharedLog) forget() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.lines = nil

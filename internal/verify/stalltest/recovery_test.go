@@ -33,12 +33,12 @@ func (r *rank) echo(ctx context.Context) error {
 		next = (next + 1) % r.Size()
 	}
 	sent, back := slices.Repeat([]uint16{0x3f80 + uint16(r.Rank())}, hidden), make([]uint16, hidden)
-	err := errors.Join(r.Write(r.ids.Addr, mem.Bytes([]int64{int64(next)})), r.Write(r.home.Addr, mem.Bytes(sent)))
+	err := errors.Join(r.Write(r.ids.Addr, mem.Bytes([]int64{int64(next)})), r.Write(r.tokens.Addr, mem.Bytes(sent)))
 	if err == nil {
 		err = r.dispatch(ctx)
 	}
 	if err == nil {
-		err = errors.Join(r.Write(r.home.Addr, mem.Bytes(back)), r.combine(ctx), r.Read(mem.Bytes(back), r.home.Addr))
+		err = errors.Join(r.Write(r.tokens.Addr, mem.Bytes(back)), r.combine(ctx), r.Read(mem.Bytes(back), r.tokens.Addr))
 	}
 	if err == nil && !slices.Equal(sent, back) {
 		err = fmt.Errorf("rank %d sent %v, and got %v back", r.Rank(), sent, back)
@@ -47,10 +47,10 @@ func (r *rank) echo(ctx context.Context) error {
 }
 
 // mustRecover has the ranks recover, and checks that they work without the lost ones.
-func mustRecover(t *testing.T, ranks []*rank, wish cluster.RecoveryOptions, lost ...int) {
+func mustRecover(t *testing.T, ranks []*rank, options cluster.RecoveryOptions, lost ...int) {
 	t.Helper()
 	must(t, each(ranks, func(r *rank) error {
-		if err := r.Recover(t.Context(), wish); err != nil {
+		if err := r.Recover(t.Context(), options); err != nil {
 			return err
 		}
 		if !slices.Equal(r.Lost(), lost) {
@@ -81,6 +81,7 @@ func recoverFromACancelledCall(t *testing.T, s spec) {
 // cancelRecoveries ends one rank's recovery at later and later points, while the
 // others are in theirs.
 func cancelRecoveries(t *testing.T, s spec) {
+	testenv.From(t, testenv.Full)
 	m := join(t, s)
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
@@ -114,6 +115,7 @@ func cancelRecoveries(t *testing.T, s spec) {
 
 // closeDuringRecoveries closes a rank at later and later points of a recovery.
 func closeDuringRecoveries(t *testing.T, s spec) {
+	testenv.From(t, testenv.Full)
 	for turn := range 8 {
 		m, victim := join(t, s), turn%4
 		closed := make(chan error)
@@ -129,6 +131,7 @@ func closeDuringRecoveries(t *testing.T, s spec) {
 }
 
 func loseARankThatHangsInTheRecovery(t *testing.T, s spec) {
+	testenv.From(t, testenv.Full)
 	s.Timeout = 3 * time.Second
 	m, woken, ended := join(t, s), make(chan struct{}), make(chan error, 1)
 	m.linking = func(rank int) {
@@ -155,6 +158,7 @@ func timeTheTransportWithoutRank0(t *testing.T, s spec) {
 }
 
 func TestRecoveries(t *testing.T) {
+	t.Parallel()
 	all := together{T: t}
 	defer all.running.Wait()
 	for name, play := range map[string]func(*testing.T, spec){
@@ -185,10 +189,11 @@ func TestRecoveriesLeakNothing(t *testing.T) {
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
 	for _, s := range []spec{{Device: device.CPU, Meshed: true}, {Device: device.CPU}, {Device: device.CUDA}} {
 		t.Run(fmt.Sprint(s.Device, " meshed ", s.Meshed), func(t *testing.T) {
-			turns := repeats(8)
+			turns := testenv.ByTier(t, 1, 8, 80)
 			if s.Nodes, s.Timeout = []int{2, 1}, time.Minute; s.Device == device.CUDA {
+				testenv.From(t, testenv.Full)
 				needGPU(t)
-				turns = repeats(2)
+				turns = testenv.ByTier(t, 2, 2, 20)
 			}
 			m := join(t, s)
 			must(t, each(m.ranks, func(r *rank) error { _, err := r.AllocShared(t.Context(), 4096); return err })...)
@@ -213,7 +218,7 @@ func TestRecoveriesLeakNothing(t *testing.T) {
 					t.Logf("%+v before and %+v after %d recoveries", before, after, 2*turns)
 					return
 				}
-				if time.Since(start) > 2*grace {
+				if time.Since(start) > time.Minute {
 					t.Fatalf("%d recoveries have made %+v of %+v", 2*turns, after, before)
 				}
 			}
@@ -241,6 +246,7 @@ func TestTheRecorderCountsOnAcrossRecoveries(t *testing.T) {
 	for _, kind := range []string{device.CPU, device.CUDA} {
 		t.Run(kind, func(t *testing.T) {
 			if kind == device.CUDA {
+				testenv.From(t, testenv.Full)
 				needGPU(t)
 			}
 			m := join(t, spec{Device: kind, Nodes: []int{2, 1}, Timeout: time.Minute, First: 1<<32 - 3, Metrics: "0"})

@@ -56,17 +56,18 @@ func awaitMask(t *testing.T, children []child, epoch uint64, lost ...int) {
 	}
 }
 
-func lossWarnings(log *logbook) []string {
+func lossWarnings(log *sharedLog) []string {
 	return slices.DeleteFunc(log.warnings(), func(line string) bool { return !strings.Contains(line, "lost a rank") })
 }
 
 func TestAFrozenRankIsMaskedAndComesBack(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	all := together{T: t}
 	defer all.running.Wait()
 	for victim, nodes := range [][]int{{2, 2}, {3}} {
 		all.run(fmt.Sprint(nodes), func(t *testing.T) {
-			var log logbook
+			var log sharedLog
 			children := launch(t, spec{Device: device.CPU, Nodes: nodes, Timeout: 4 * time.Second, Shrink: true, Traces: t.TempDir()}, &log)
 			others := without(children, victim)
 			signal(t, children, syscall.SIGSTOP, victim)
@@ -86,7 +87,7 @@ func TestAFrozenRankIsMaskedAndComesBack(t *testing.T) {
 
 func TestAReportAfterARecoveryNamesTheDeadRank(t *testing.T) {
 	s := spec{Device: device.CPU, Nodes: []int{2, 2}, Timeout: time.Minute, Shrink: true, Traces: t.TempDir()}
-	children := launch(t, s, new(logbook))
+	children := launch(t, s, new(sharedLog))
 	signal(t, children, syscall.SIGKILL, 2)
 	awaitMask(t, without(children, 2), 1, 2)
 	if said := reportOn(t, s.Traces); !strings.HasPrefix(said, "Failure: Rank 2 ") || !strings.Contains(said, " died\n") {
@@ -94,8 +95,8 @@ func TestAReportAfterARecoveryNamesTheDeadRank(t *testing.T) {
 	}
 }
 
-// shrunk returns a group that has evicted rank 4 off, and has yet to recover.
-func shrunk(t *testing.T, timeout time.Duration) *team {
+// shrunk returns a group that has evicted rank 4, and has yet to recover.
+func shrunk(t *testing.T, timeout time.Duration) *localGroup {
 	m := join(t, spec{Device: device.CPU, Nodes: []int{5}, Timeout: timeout, Shrink: true})
 	must(t, m.ranks[4].Close())
 	m.ranks = m.ranks[:4]
@@ -131,6 +132,7 @@ func TestARecoveryThatStartsByItself(t *testing.T) {
 		wantOneWarning(t, m.log.warnings(), 0)
 	})
 	all.run("names a rank that stays away, which then goes on alone", func(t *testing.T) {
+		testenv.From(t, testenv.Full)
 		m := shrunk(t, 3*time.Second)
 		wantMask(t, m.ranks[1:], 0, 4)
 		warnings := m.log.warnings()
@@ -158,11 +160,12 @@ func TestARecoveryThatStartsByItself(t *testing.T) {
 
 // Rank 0 would win the tie with rank 1, if it still had a vote.
 func TestARankThatWasLeftOutDoesNotOutvoteTheRest(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	all := together{T: t}
 	defer all.running.Wait()
 	for kind, meshed := range map[string]bool{"local": false, "meshed": true} {
-		remnant := func(t *testing.T) []*rank {
+		withoutRank0 := func(t *testing.T) []*rank {
 			m := join(t, spec{Device: device.CPU, Nodes: []int{4}, Timeout: 3 * time.Second, Shrink: true, Meshed: meshed})
 			wantMask(t, m.ranks[1:], 0)
 			wantMask(t, m.ranks[1:], 0)
@@ -171,18 +174,18 @@ func TestARankThatWasLeftOutDoesNotOutvoteTheRest(t *testing.T) {
 			}
 			return m.ranks
 		}
-		all.run("in a call, "+kind, func(t *testing.T) { wantMask(t, remnant(t)[1:2], 0, 2, 3) })
+		all.run("in a call, "+kind, func(t *testing.T) { wantMask(t, withoutRank0(t)[1:2], 0, 2, 3) })
 		all.run("once it has closed, "+kind, func(t *testing.T) {
-			ranks := remnant(t)
+			ranks := withoutRank0(t)
 			must(t, ranks[0].Close())
 			wantMask(t, ranks[1:2], 0, 2, 3)
 		})
 		all.run("before a recovery, "+kind, func(t *testing.T) {
-			ranks := remnant(t)
+			ranks := withoutRank0(t)
 			must(t, ranks[3].Close())
 			wantMask(t, ranks[1:3], 0, 3)
 			wantMask(t, ranks[1:2], 0, 2, 3)
-			// Only a rank that has been evicted off goes on alone.
+			// Only a rank that has been evicted goes on alone.
 			wantMask(t, ranks[2:3], 0, 1, 3)
 		})
 	}
@@ -190,6 +193,7 @@ func TestARankThatWasLeftOutDoesNotOutvoteTheRest(t *testing.T) {
 
 // Rank 2 waits for the culprit in the dispatch, and so keeps rank 0 waiting in the combine.
 func TestARankThatWaitedForTheCulpritIsNotMaskedWithIt(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	t.Parallel()
 	m := join(t, spec{Device: device.CPU, Nodes: []int{1, 1, 1}, Timeout: 3 * time.Second, Shrink: true})
 	m.links[1].Set(faulty.Faults{Cut: []faulty.Link{{Peer: 2, Rail: faulty.Any}}})

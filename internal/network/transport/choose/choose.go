@@ -77,7 +77,7 @@ func (m machine) choose(ctx context.Context, job transport.Job, want string, tri
 	if err != nil {
 		return nil, err
 	}
-	tenancy, err := compareOffers(all, job.Rank)
+	locals, err := compareOffers(all, job.Rank)
 	if err != nil {
 		return nil, err
 	}
@@ -88,22 +88,22 @@ func (m machine) choose(ctx context.Context, job transport.Job, want string, tri
 		}
 		return c, nil
 	}
-	if tenancy.Self == 0 {
-		for _, warning := range own.survey.Warnings {
+	if locals.Self == 0 {
+		for _, warning := range own.scan.Warnings {
 			job.Log.Warn(warning, "rank", job.Rank)
 		}
 	}
-	c.driver, err = m.openDriver(job, own, tenancy)
+	c.driver, err = m.openDriver(job, own, locals)
 	if c.DirectGPU, err = agreeOnGPU(ctx, job, c.driver, trial, withTCPHint(err)); err != nil {
 		return nil, err
 	}
 	return c, nil
 }
 
-func (m machine) openDriver(job transport.Job, own proposal, tenancy nic.LocalRanks) (_ link.Driver, err error) {
+func (m machine) openDriver(job transport.Job, own proposal, locals nic.LocalRanks) (_ link.Driver, err error) {
 	var ports []nic.Port
-	if len(own.survey.Ports) > 0 {
-		if ports, err = m.sysfs.Assign(own.survey.Ports, own.settings, tenancy, job.Rails); err != nil {
+	if len(own.scan.Ports) > 0 {
+		if ports, err = m.sysfs.Assign(own.scan.Ports, own.settings, locals, job.Rails); err != nil {
 			return nil, err
 		}
 		ports = ports[:min(len(ports), transport.MaxRails)]

@@ -160,8 +160,8 @@ func FuzzOffers(f *testing.F) {
 		f.Add(valid, seed)
 	}
 	f.Fuzz(func(t *testing.T, a, b []byte) {
-		if tenancy, err := compareOffers([][]byte{a, b}, 1); err == nil && tenancy.Self >= len(tenancy.GPUs) {
-			t.Errorf("the rank is missing from %+v", tenancy)
+		if locals, err := compareOffers([][]byte{a, b}, 1); err == nil && locals.Self >= len(locals.GPUs) {
+			t.Errorf("the rank is missing from %+v", locals)
 		}
 	})
 }

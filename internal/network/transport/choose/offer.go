@@ -26,7 +26,7 @@ type offer struct {
 type proposal struct {
 	offer
 	settings nic.Settings
-	survey   nic.ScanResult
+	scan     nic.ScanResult
 	// why is set if TCP is used although nobody asked for it by name.
 	why string
 }
@@ -48,16 +48,16 @@ func (m machine) propose(job transport.Job, want string) (p proposal, err error)
 	if p.settings, err = nic.ReadSettings(job.Getenv); err != nil {
 		return p, err
 	}
-	if p.survey, err = m.sysfs.Scan(p.settings); err != nil {
+	if p.scan, err = m.sysfs.Scan(p.settings); err != nil {
 		return p, withTCPHint(err)
 	}
-	ports := p.survey.Ports
+	ports := p.scan.Ports
 	if len(ports) == 0 {
 		switch want {
 		case Verbs:
-			return p, withTCPHint(fmt.Errorf("verbs was asked for, but %s", p.survey.Why))
+			return p, withTCPHint(fmt.Errorf("verbs was asked for, but %s", p.scan.Why))
 		case Auto:
-			p.Name, p.Reason, p.why = TCP, p.survey.Why, p.survey.Why
+			p.Name, p.Reason, p.why = TCP, p.scan.Why, p.scan.Why
 		}
 		return p, nil
 	}
@@ -96,9 +96,9 @@ func lowest(all [][]byte) int {
 	return slices.IndexFunc(all, func(data []byte) bool { return data != nil })
 }
 
-// compareOffers checks that all ranks would use one network, and finds those that
-// share this rank's ports. Every rank reaches the same verdict.
-func compareOffers(all [][]byte, rank int) (tenancy nic.LocalRanks, err error) {
+// compareOffers checks that all ranks would use one network, and finds the ranks that
+// share this one's ports. Every rank gets the same error or none.
+func compareOffers(all [][]byte, rank int) (locals nic.LocalRanks, err error) {
 	offers := make([]offer, len(all))
 	first := lowest(all)
 	for i, data := range all {
@@ -106,21 +106,21 @@ func compareOffers(all [][]byte, rank int) (tenancy nic.LocalRanks, err error) {
 			continue
 		}
 		if err := json.Unmarshal(data, &offers[i]); err != nil {
-			return tenancy, fmt.Errorf("rank %d described its network wrongly: %w", i, err)
+			return locals, fmt.Errorf("rank %d described its network wrongly: %w", i, err)
 		}
 		if a, b := offers[first], offers[i]; a.Name != b.Name || a.Kind != b.Kind {
-			return tenancy, withTCPHint(fmt.Errorf("rank %d would use %s (%s), but rank %d would use %s (%s); NCCL_IB_HCA selects among ports", first, a.Name, a.Reason, i, b.Name, b.Reason))
+			return locals, withTCPHint(fmt.Errorf("rank %d would use %s (%s), but rank %d would use %s (%s); NCCL_IB_HCA selects among ports", first, a.Name, a.Reason, i, b.Name, b.Reason))
 		}
 	}
 	for i, o := range offers {
 		if i == rank {
-			tenancy.Self = len(tenancy.GPUs)
+			locals.Self = len(locals.GPUs)
 		}
 		if all[i] != nil && o.Site == offers[rank].Site {
-			tenancy.GPUs = append(tenancy.GPUs, o.GPU)
+			locals.GPUs = append(locals.GPUs, o.GPU)
 		}
 	}
-	return tenancy, nil
+	return locals, nil
 }
 
 // trialResult is how a rank fared with its piece of GPU memory.

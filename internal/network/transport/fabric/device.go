@@ -20,10 +20,10 @@ import (
 
 const (
 	// linkDepth bounds a link's unfinished writes, so that a dead peer cannot take
-	// all of a port's slots.
+	// all of a port's contexts.
 	linkDepth = 64
-	// blindSleep is the longest Sleep when no descriptor would end it.
-	blindSleep = 200 * time.Microsecond
+	// unwatchedSleep is the longest Sleep when no descriptor would end it.
+	unwatchedSleep = 200 * time.Microsecond
 	// A port is taken to be drained after quietPolls empty polls. Closing gives up
 	// on peers that keep writing after drainLimit.
 	quietPolls = 16
@@ -47,10 +47,11 @@ type device struct {
 // route is the far end of a link.
 type route struct {
 	address    C.fi_addr_t
-	card       portCard
+	remote     portInfo
 	unfinished int
-	// sender is what the far port knows the link by: this rank's index among the
-	// peers there, plus their number for each earlier link to the same port.
+	// sender is the number by which the peer's port knows the link. It is this rank's index
+	// among the peer's peers, plus the count of those peers for each earlier link to the same
+	// port.
 	sender int
 }
 
@@ -74,9 +75,9 @@ func (d *device) addPort(from *driver, index int) error {
 		return err
 	}
 	d.ports, d.open = append(d.ports, p), append(d.open, p)
-	p.card.Peers = len(d.layout.Peers)
+	p.own.Peers = len(d.layout.Peers)
 	if d.gpu >= 0 {
-		p.self, err = p.insert(p.card.Name)
+		p.self, err = p.insert(p.own.Name)
 	}
 	if err == nil && p.c.wait_fd >= 0 {
 		err = d.poller.Add(int(p.c.wait_fd), index)
@@ -88,44 +89,44 @@ func (d *device) addPort(from *driver, index int) error {
 }
 
 func (d *device) PeerInfo() ([]byte, error) {
-	var cards []portCard
+	var infos []portInfo
 	for _, p := range d.ports {
-		cards = append(cards, p.card)
+		infos = append(infos, p.own)
 	}
-	return json.Marshal(cards)
+	return json.Marshal(infos)
 }
 
-// parseCard returns one port of a peer's card.
-func parseCard(data []byte, port, regions int) (portCard, error) {
-	var cards []portCard
-	if err := json.Unmarshal(data, &cards); err != nil {
-		return portCard{}, err
+// parsePeerInfo returns one port of a peer's info.
+func parsePeerInfo(data []byte, port, regions int) (portInfo, error) {
+	var infos []portInfo
+	if err := json.Unmarshal(data, &infos); err != nil {
+		return portInfo{}, err
 	}
-	if port >= len(cards) || len(cards[port].Bases) != regions || len(cards[port].Keys) != regions {
-		return portCard{}, fmt.Errorf("port %d is missing or lacks a region", port)
+	if port >= len(infos) || len(infos[port].Bases) != regions || len(infos[port].Keys) != regions {
+		return portInfo{}, fmt.Errorf("port %d is missing or lacks a region", port)
 	}
-	return cards[port], nil
+	return infos[port], nil
 }
 
-func (d *device) Join(_ context.Context, cards [][]byte) (err error) {
+func (d *device) Join(_ context.Context, infos [][]byte) (err error) {
 	for i, l := range d.layout.Links {
 		p, r := d.ports[l.Port], &d.routes[i]
-		if r.card, err = parseCard(cards[l.Peer.Index], l.RemotePort, len(d.layout.Regions)); err != nil {
+		if r.remote, err = parsePeerInfo(infos[l.Peer.Index], l.RemotePort, len(d.layout.Regions)); err != nil {
 			return fmt.Errorf("rank %d described its endpoints wrongly: %w", l.Peer.Rank, err)
 		}
-		if r.card.Provider != p.card.Provider {
-			return fmt.Errorf("%v: this end uses the provider %s and that one %s; give all ranks the same FI_PROVIDER and libfabric", l, p.card.Provider, r.card.Provider)
+		if r.remote.Provider != p.own.Provider {
+			return fmt.Errorf("%v: this end uses the provider %s and that one %s; give all ranks the same FI_PROVIDER and libfabric", l, p.own.Provider, r.remote.Provider)
 		}
 		r.sender = l.Peer.RemoteIndex
 		for _, earlier := range l.Peer.Links[:l.Rail] {
 			if earlier.RemotePort == l.RemotePort {
-				r.sender += r.card.Peers
+				r.sender += r.remote.Peers
 			}
 		}
 		if r.sender < 0 || r.sender >= transport.MaxPeers {
 			return fmt.Errorf("%v: more than %d links end at that port; give all ranks the same number of rails", l, transport.MaxPeers)
 		}
-		if r.address, err = p.insert(r.card.Name); err != nil {
+		if r.address, err = p.insert(r.remote.Name); err != nil {
 			return fmt.Errorf("%v: %w", l, err)
 		}
 	}
@@ -145,9 +146,9 @@ func (d *device) Post(l *link.Link, w transport.Write) error {
 		w = d.layout.TestWrite(l)
 		w.Bytes = 1
 	}
-	slot := p.free[len(p.free)-1]
-	result := C.shim_write(p.c, slot, C.int(w.Src.Region), d.local(w.Src), C.size_t(w.Bytes),
-		r.address, C.uint64_t(r.card.Bases[w.Dst.Region]+uint64(w.Dst.Offset)), C.uint64_t(r.card.Keys[w.Dst.Region]),
+	index := p.free[len(p.free)-1]
+	result := C.shim_write(p.c, index, C.int(w.Src.Region), d.local(w.Src), C.size_t(w.Bytes),
+		r.address, C.uint64_t(r.remote.Bases[w.Dst.Region]+uint64(w.Dst.Offset)), C.uint64_t(r.remote.Keys[w.Dst.Region]),
 		C.uint32_t(r.sender)<<transport.TagBits|C.uint32_t(record.tag))
 	switch {
 	case result == -C.FI_EAGAIN:
@@ -156,7 +157,7 @@ func (d *device) Post(l *link.Link, w transport.Write) error {
 	case result < 0:
 		d.layout.Fail(l, fmt.Errorf("posting a write: %w", check(result)))
 	default:
-		p.writes[slot], p.free = record, p.free[:len(p.free)-1]
+		p.writes[index], p.free = record, p.free[:len(p.free)-1]
 		r.unfinished++
 	}
 	return nil
@@ -187,18 +188,18 @@ func (d *device) handle(p *port, e *C.shim_event) {
 		err = fmt.Errorf("%w (%s)", check(-e.error), C.GoString(&p.c.detail[0]))
 	}
 	switch y := d.layout; {
-	case e.slot < 0 && err != nil:
+	case e.index < 0 && err != nil:
 		// The error names no sender, whose own write fails too.
 		y.Job.Log.Debug("an incoming write failed", "port", p.name, "error", err)
-	case e.slot < 0:
+	case e.index < 0:
 		d.arrived(p, int(e.data>>transport.TagBits), transport.Tag(e.data)&transport.MaxTag)
-	case e.slot == flushSlot && err != nil:
+	case e.index == flushContext && err != nil:
 		d.fail(p, fmt.Errorf("the read that flushes GPU memory failed: %w", err))
-	case e.slot == flushSlot:
+	case e.index == flushContext:
 		p.flush.Finished(y)
 	default:
-		w := p.writes[e.slot]
-		p.free = append(p.free, e.slot)
+		w := p.writes[e.index]
+		p.free = append(p.free, e.index)
 		d.routes[w.link.Index].unfinished--
 		if err != nil {
 			y.Fail(w.link, fmt.Errorf("a write failed: %w", err))
@@ -224,7 +225,7 @@ func (d *device) arrived(p *port, sender int, tag transport.Tag) {
 
 func (d *device) startFlush(p *port) {
 	target := d.layout.FlushTarget()
-	switch result := C.shim_read_byte(p.c, flushSlot, C.int(target.Region), d.local(target), p.self, C.uint64_t(p.card.Bases[d.gpu]), C.uint64_t(p.card.Keys[d.gpu])); {
+	switch result := C.shim_read_byte(p.c, flushContext, C.int(target.Region), d.local(target), p.self, C.uint64_t(p.own.Bases[d.gpu]), C.uint64_t(p.own.Keys[d.gpu])); {
 	case result == -C.FI_EAGAIN:
 		d.refused = true
 	case result < 0:
@@ -245,19 +246,19 @@ func (d *device) fail(p *port, cause error) {
 }
 
 func (d *device) Sleep(timeout time.Duration) {
-	blind := d.refused
+	unwatched := d.refused
 	d.refused = false
 	for _, p := range d.open {
 		if p.c.wait_fd < 0 {
-			blind = true
+			unwatched = true
 		} else if result := C.shim_trywait(p.c); result == -C.FI_EAGAIN {
 			return
 		} else if result < 0 {
-			blind = true
+			unwatched = true
 		}
 	}
-	if blind {
-		timeout = min(timeout, blindSleep)
+	if unwatched {
+		timeout = min(timeout, unwatchedSleep)
 	}
 	d.poller.Sleep(timeout)
 }

@@ -39,12 +39,12 @@ func TestContractOnSoftRoCE(t *testing.T) {
 	if !transporttest.InGuest(t) {
 		return
 	}
-	survey, err := nic.Host.Scan(nic.Settings{})
+	scan, err := nic.Host.Scan(nic.Settings{})
 	if err != nil {
 		t.Fatal(err)
 	}
 	open := func(ctx context.Context, job transport.Job, peers []int, regions []transport.Region) (transport.Endpoint, error) {
-		driver, err := New(job, survey.Ports[:job.Rails])
+		driver, err := New(job, scan.Ports[:job.Rails])
 		if err != nil {
 			return nil, err
 		}
@@ -68,7 +68,7 @@ func (f flushing) Open(y *link.Layout) (link.Device, error) {
 	}
 	d, p := opened.(*device), opened.(*device).ports[0]
 	d.gpu, *f.layout = 0, y
-	p.self, err = p.insert(p.card.Name)
+	p.self, err = p.insert(p.own.Name)
 	return d, err
 }
 
@@ -132,12 +132,12 @@ func TestGoKeepsItsSignalHandlers(t *testing.T) {
 	*mem.At[int](0) = 1
 }
 
-func FuzzCard(f *testing.F) {
+func FuzzPeerInfo(f *testing.F) {
 	for _, seed := range transporttest.Mutations([]byte(`[{"Provider":"tcp","Name":"AAAA","Bases":[0,0],"Keys":[1,2]}]`)) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		if c, err := parseCard(data, 0, 2); err == nil && (len(c.Keys) != 2 || len(c.Bases) != 2) {
+		if c, err := parsePeerInfo(data, 0, 2); err == nil && (len(c.Keys) != 2 || len(c.Bases) != 2) {
 			t.Errorf("accepted %+v", c)
 		}
 	})

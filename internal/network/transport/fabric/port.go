@@ -23,8 +23,8 @@ import (
 // The shim has room for the caller's regions and the transport's own.
 var _ = [1]int{}[C.SHIM_REGIONS-transport.MaxRegions-1]
 
-// flushSlot is kept for the read that flushes GPU memory.
-const flushSlot = 0
+// flushContext is the index that is kept for the read that flushes GPU memory.
+const flushContext = 0
 
 // port is one endpoint.
 type port struct {
@@ -32,12 +32,12 @@ type port struct {
 	name string
 	// index is the port's place among the device's.
 	index int
-	card  portCard
+	own   portInfo
 	// closeErr is why shutting the port failed.
 	closeErr error
 
-	// writes holds the unfinished writes by slot, and free the other slots.
-	writes [C.SHIM_SLOTS]posted
+	// writes holds the unfinished writes by their context's index, and free the other indexes.
+	writes [C.SHIM_CONTEXTS]posted
 	free   []C.int
 	// self and flush are used if a region is on the GPU.
 	self  C.fi_addr_t
@@ -50,8 +50,8 @@ type posted struct {
 	bytes int64
 }
 
-// portCard holds what peers need to reach a port.
-type portCard struct {
+// portInfo holds what peers need to reach a port.
+type portInfo struct {
 	Provider string
 	Name     []byte
 	// Peers is the number of the rank's peers.
@@ -63,9 +63,9 @@ type portCard struct {
 
 func (d *driver) openPort(index int, regions []transport.Region) (*port, error) {
 	p := &port{c: (*C.shim_port)(C.calloc(1, C.sizeof_shim_port)), name: d.ports[index].Name, index: index}
-	for slot := range C.int(C.SHIM_SLOTS) {
-		if slot != flushSlot {
-			p.free = append(p.free, slot)
+	for index := range C.int(C.SHIM_CONTEXTS) {
+		if index != flushContext {
+			p.free = append(p.free, index)
 		}
 	}
 	gpu := slices.ContainsFunc(regions, func(r transport.Region) bool { return r.GPU })
@@ -96,22 +96,22 @@ func (p *port) open(info *C.struct_fi_info, gpu bool) error {
 	}
 	if C.shim_open(p.c, info, C.bool(gpu), true) < 0 {
 		C.shim_close(p.c)
-		if err := p.step(C.shim_open(p.c, info, C.bool(gpu), false)); err != nil {
+		if err := p.checkSetUp(C.shim_open(p.c, info, C.bool(gpu), false)); err != nil {
 			return err
 		}
 	}
-	p.card = portCard{Provider: C.GoString(info.fabric_attr.prov_name), Name: C.GoBytes(unsafe.Pointer(&p.c.name), C.int(p.c.name_bytes))}
+	p.own = portInfo{Provider: C.GoString(info.fabric_attr.prov_name), Name: C.GoBytes(unsafe.Pointer(&p.c.name), C.int(p.c.name_bytes))}
 	return nil
 }
 
-// step converts the result of a set-up function.
-func (p *port) step(result C.int) error {
+// checkSetUp converts the result of a set-up function.
+func (p *port) checkSetUp(result C.int) error {
 	err := check(result)
 	if result == -C.FI_ENOMEM || result == -C.FI_EPERM {
 		err = fmt.Errorf("%w; raise the locked-memory limit with `ulimit -l unlimited`, or in a container with --ulimit memlock=-1", err)
 	}
 	if err != nil {
-		return fmt.Errorf("%s: %w", C.GoString(p.c.step), err)
+		return fmt.Errorf("%s: %w", C.GoString(p.c.failed_call), err)
 	}
 	return nil
 }
@@ -122,7 +122,7 @@ func (p *port) register(index int, r transport.Region) error {
 	var key [8]byte
 	_, _ = rand.Read(key[:])
 	try := func(ordinal, dmabuf int) error {
-		return p.step(C.shim_register(p.c, C.int(index), C.uintptr_t(r.Addr), C.size_t(r.Bytes), C.int(ordinal), C.int(dmabuf), C.uint64_t(binary.LittleEndian.Uint64(key[:])>>1)))
+		return p.checkSetUp(C.shim_register(p.c, C.int(index), C.uintptr_t(r.Addr), C.size_t(r.Bytes), C.int(ordinal), C.int(dmabuf), C.uint64_t(binary.LittleEndian.Uint64(key[:])>>1)))
 	}
 	var err error
 	if !r.GPU {
@@ -137,7 +137,7 @@ func (p *port) register(index int, r transport.Region) error {
 	if p.c.info.domain_attr.mr_mode&C.FI_MR_VIRT_ADDR != 0 {
 		base = uint64(r.Addr)
 	}
-	p.card.Bases, p.card.Keys = append(p.card.Bases, base), append(p.card.Keys, uint64(p.c.keys[index]))
+	p.own.Bases, p.own.Keys = append(p.own.Bases, base), append(p.own.Keys, uint64(p.c.keys[index]))
 	return nil
 }
 

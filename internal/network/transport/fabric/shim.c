@@ -19,7 +19,7 @@
   do {                                     \
     int result = function(__VA_ARGS__);    \
     if (result < 0) {                      \
-      p->step = #function;                 \
+      p->failed_call = #function;                 \
       return result;                       \
     }                                      \
   } while (0)
@@ -129,10 +129,10 @@ static int restrict_endpoint(shim_port *p, bool gpu) {
 
 int shim_open(shim_port *p, struct fi_info *info, bool gpu, bool wait) {
   p->wait_fd = -1;
-  p->step = "fi_dupinfo";
+  p->failed_call = "fi_dupinfo";
   if (!(p->info = dupinfo(info))) return -FI_ENOMEM;
   p->split = strcmp(info->fabric_attr->prov_name, "tcp;ofi_rxm") == 0;
-  struct fi_cq_attr cq_attr = {.size = 4 * SHIM_SLOTS, .format = FI_CQ_FORMAT_DATA, .wait_obj = wait ? FI_WAIT_FD : FI_WAIT_NONE};
+  struct fi_cq_attr cq_attr = {.size = 4 * SHIM_CONTEXTS, .format = FI_CQ_FORMAT_DATA, .wait_obj = wait ? FI_WAIT_FD : FI_WAIT_NONE};
   struct fi_av_attr av_attr = {.type = FI_AV_TABLE};
   TRY(open_fabric, p->info->fabric_attr, &p->fabric, NULL);
   TRY(fi_domain, p->fabric, p->info, &p->domain, NULL);
@@ -218,12 +218,12 @@ int shim_insert(shim_port *p, const void *name, fi_addr_t *address) {
 
 // A write completes only when the peer's endpoint has it, so closing this one
 // afterwards loses nothing.
-int shim_write(shim_port *p, int slot, int region, uintptr_t local, size_t bytes, fi_addr_t peer, uint64_t remote, uint64_t key, uint32_t data) {
+int shim_write(shim_port *p, int index, int region, uintptr_t local, size_t bytes, fi_addr_t peer, uint64_t remote, uint64_t key, uint32_t data) {
   struct iovec source = {(void *)local, bytes};
   struct fi_rma_iov target = {remote, bytes, key};
   struct fi_msg_rma message = {
       .msg_iov = &source, .desc = &p->descriptors[region], .iov_count = 1, .addr = peer,
-      .rma_iov = &target, .rma_iov_count = 1, .context = &p->contexts[slot], .data = data,
+      .rma_iov = &target, .rma_iov_count = 1, .context = &p->contexts[index], .data = data,
   };
   const uint64_t flags = FI_REMOTE_CQ_DATA | FI_COMPLETION | FI_TRANSMIT_COMPLETE;
   if (!p->split) return fi_writemsg(p->ep, &message, flags);
@@ -231,19 +231,19 @@ int shim_write(shim_port *p, int slot, int region, uintptr_t local, size_t bytes
   int result = fi_writemsg(p->ep, &message, 0);
   if (result < 0) return result;
   source.iov_len = target.len = 0;
-  message.context = &p->contexts[slot];
+  message.context = &p->contexts[index];
   // The bytes are on their way, so the caller must not try them on another rail.
   result = fi_writemsg(p->ep, &message, flags);
   return result == -FI_EAGAIN ? -FI_ENOBUFS : result;
 }
 
-int shim_read_byte(shim_port *p, int slot, int region, uintptr_t local, fi_addr_t peer, uint64_t remote, uint64_t key) {
-  return fi_read(p->ep, (void *)local, 1, p->descriptors[region], peer, remote, key, &p->contexts[slot]);
+int shim_read_byte(shim_port *p, int index, int region, uintptr_t local, fi_addr_t peer, uint64_t remote, uint64_t key) {
+  return fi_read(p->ep, (void *)local, 1, p->descriptors[region], peer, remote, key, &p->contexts[index]);
 }
 
-static int32_t slot_of(shim_port *p, void *context) {
+static int32_t index_of(shim_port *p, void *context) {
   uintptr_t index = ((uintptr_t)context - (uintptr_t)p->contexts) / sizeof p->contexts[0];
-  return index < SHIM_SLOTS ? (int32_t)index : -1;
+  return index < SHIM_CONTEXTS ? (int32_t)index : -1;
 }
 
 static int poll_error(shim_port *p) {
@@ -256,7 +256,7 @@ static int poll_error(shim_port *p) {
   char buffer[sizeof p->detail] = "";
   const char *detail = fi_cq_strerror(p->cq, u.entry.prov_errno, u.entry.err_data, buffer, sizeof buffer);
   snprintf(p->detail, sizeof p->detail, "%s", detail ? detail : "");
-  p->events[0] = (shim_event){.slot = slot_of(p, u.entry.op_context), .error = u.entry.err ? abs(u.entry.err) : FI_EOTHER};
+  p->events[0] = (shim_event){.index = index_of(p, u.entry.op_context), .error = u.entry.err ? abs(u.entry.err) : FI_EOTHER};
   return 1;
 }
 
@@ -267,8 +267,8 @@ int shim_poll(shim_port *p) {
   if (n < 0) return n == -FI_EAGAIN ? 0 : n;
   int kept = 0;
   for (int i = 0; i < n; i++) {
-    int32_t slot = entries[i].flags & FI_REMOTE_WRITE ? -1 : slot_of(p, entries[i].op_context);
-    if (slot >= 0 || (entries[i].flags & FI_REMOTE_CQ_DATA)) p->events[kept++] = (shim_event){.slot = slot, .data = entries[i].data};
+    int32_t index = entries[i].flags & FI_REMOTE_WRITE ? -1 : index_of(p, entries[i].op_context);
+    if (index >= 0 || (entries[i].flags & FI_REMOTE_CQ_DATA)) p->events[kept++] = (shim_event){.index = index, .data = entries[i].data};
   }
   return kept;
 }

@@ -12,14 +12,14 @@
 
 enum {
   SHIM_REGIONS = 65,  // The caller's, and the transport's own.
-  SHIM_SLOTS = 1024,  // Unfinished operations on one port.
+  SHIM_CONTEXTS = 1024,  // Unfinished operations on one port.
   SHIM_BATCH = 64,    // Completions in one poll.
   SHIM_NAME_BYTES = 256,
 };
 
-// A shim_event is an arrival if slot is negative, and else the end of an operation.
+// A shim_event is an arrival if index is negative, and else the end of an operation.
 typedef struct {
-  int32_t slot;
+  int32_t index;
   uint32_t data;
   int32_t error;  // If this is not 0, the port's detail says more.
 } shim_event;
@@ -39,12 +39,12 @@ typedef struct {
   // It keeps writes in order, so there the data follows in an empty write.
   bool split;
   int wait_fd;       // It is -1 if the provider offers none.
-  const char *step;  // The call that failed during set-up.
+  const char *failed_call;  // The call that failed during set-up.
   char name[SHIM_NAME_BYTES];
   size_t name_bytes;
   char detail[256];
   shim_event events[SHIM_BATCH];
-  struct fi_context2 contexts[SHIM_SLOTS];
+  struct fi_context2 contexts[SHIM_CONTEXTS];
 } shim_port;
 
 // shim_load returns NULL, or why the library cannot be used. It is called once.
@@ -64,8 +64,8 @@ int shim_close(shim_port *p);
 int shim_register(shim_port *p, int region, uintptr_t addr, size_t bytes, int ordinal, int dmabuf, uint64_t key);
 int shim_insert(shim_port *p, const void *name, fi_addr_t *address);
 
-int shim_write(shim_port *p, int slot, int region, uintptr_t local, size_t bytes, fi_addr_t peer, uint64_t remote, uint64_t key, uint32_t data);
-int shim_read_byte(shim_port *p, int slot, int region, uintptr_t local, fi_addr_t peer, uint64_t remote, uint64_t key);
+int shim_write(shim_port *p, int index, int region, uintptr_t local, size_t bytes, fi_addr_t peer, uint64_t remote, uint64_t key, uint32_t data);
+int shim_read_byte(shim_port *p, int index, int region, uintptr_t local, fi_addr_t peer, uint64_t remote, uint64_t key);
 
 // shim_poll fills the port's events.
 int shim_poll(shim_port *p);

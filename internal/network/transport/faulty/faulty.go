@@ -67,8 +67,8 @@ type Endpoint struct {
 	random *rand.Rand
 	faults atomic.Pointer[Faults]
 	start  time.Time
-	writes agenda[transport.Write]
-	events agenda[transport.Event]
+	writes delayQueue[transport.Write]
+	events delayQueue[transport.Event]
 	// check is the inner endpoint's test of a write, which lets Write refuse at
 	// once what would be refused later.
 	check  func(transport.Write) error

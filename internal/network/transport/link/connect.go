@@ -15,8 +15,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// card is what a rank tells the others once its device is open.
-type card struct {
+// peerInfo is what a rank tells the others once its device is open.
+type peerInfo struct {
 	// FirstLinks holds, for each peer, the index of the first link to it.
 	FirstLinks []int
 	Device     []byte
@@ -35,20 +35,20 @@ func Connect(ctx context.Context, job transport.Job, driver Driver, peers []int,
 }
 
 func (e *endpoint) connect(ctx context.Context, job transport.Job, driver Driver, peers []int, regions []transport.Region) error {
-	own := outline{Peers: slices.Sorted(slices.Values(peers)), Ports: driver.Ports()}
+	own := linkRequest{Peers: slices.Sorted(slices.Values(peers)), Ports: driver.Ports()}
 	for _, r := range regions {
 		own.RegionBytes = append(own.RegionBytes, r.Bytes)
 	}
-	outlines, err := Exchange(ctx, job, own, own.check())
+	requests, err := Exchange(ctx, job, own, own.check())
 	if err != nil {
 		return err
 	}
-	ownCard, err := e.open(job, driver, own, outlines, regions)
-	cards, err := Exchange(ctx, job, ownCard, err)
+	ownInfo, err := e.open(job, driver, own, requests, regions)
+	infos, err := Exchange(ctx, job, ownInfo, err)
 	if err != nil {
 		return err
 	}
-	if err := Agree(ctx, job, e.join(ctx, cards)); err != nil {
+	if err := Agree(ctx, job, e.join(ctx, infos)); err != nil {
 		return err
 	}
 	if err := Agree(ctx, job, e.device.Start()); err != nil {
@@ -57,11 +57,11 @@ func (e *endpoint) connect(ctx context.Context, job transport.Job, driver Driver
 	return e.probe(ctx)
 }
 
-func (e *endpoint) open(job transport.Job, driver Driver, own outline, outlines [][]byte, regions []transport.Region) (c card, err error) {
-	if e.layout, err = newLayout(job, own, outlines); err != nil {
+func (e *endpoint) open(job transport.Job, driver Driver, own linkRequest, requests [][]byte, regions []transport.Region) (c peerInfo, err error) {
+	if e.layout, err = newLayout(job, own, requests); err != nil {
 		return c, err
 	}
-	e.byRank = make([]*Peer, len(outlines))
+	e.byRank = make([]*Peer, len(requests))
 	for _, p := range e.layout.Peers {
 		e.byRank[p.Rank] = p
 		c.FirstLinks = append(c.FirstLinks, p.Links[0].Index)
@@ -81,10 +81,10 @@ func (e *endpoint) open(job transport.Job, driver Driver, own outline, outlines 
 	return c, err
 }
 
-func (e *endpoint) join(ctx context.Context, cards [][]byte) error {
+func (e *endpoint) join(ctx context.Context, infos [][]byte) error {
 	var details [][]byte
 	for _, p := range e.layout.Peers {
-		c, err := parseCard(cards[p.Rank], p.RemoteIndex)
+		c, err := parsePeerInfo(infos[p.Rank], p.RemoteIndex)
 		if err != nil {
 			return fmt.Errorf("rank %d described its device wrongly: %w", p.Rank, err)
 		}
@@ -96,9 +96,10 @@ func (e *endpoint) join(ctx context.Context, cards [][]byte) error {
 	return e.device.Join(ctx, details)
 }
 
-// parseCard reads the card of a rank whose peer number index is this rank.
-func parseCard(data []byte, index int) (card, error) {
-	var c card
+// parsePeerInfo reads the peer info of a rank that has this rank at the given index among
+// its peers.
+func parsePeerInfo(data []byte, index int) (peerInfo, error) {
+	var c peerInfo
 	if err := json.Unmarshal(data, &c); err != nil {
 		return c, err
 	}

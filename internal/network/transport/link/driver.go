@@ -27,8 +27,8 @@ type Driver interface {
 type Device interface {
 	// PeerInfo returns what peers need to reach this device.
 	PeerInfo() ([]byte, error)
-	// Join connects the links, given the card of each of Layout.Peers.
-	Join(ctx context.Context, cards [][]byte) error
+	// Join connects the links, given the result of PeerInfo for each of Layout.Peers.
+	Join(ctx context.Context, infos [][]byte) error
 	// Start readies the data path.
 	Start() error
 	// Post starts a write that lies within its regions, on a link that has not

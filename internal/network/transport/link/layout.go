@@ -8,22 +8,22 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport"
 )
 
-// outline is what a rank tells the others before any link exists.
-type outline struct {
+// linkRequest is what a rank tells the others before any link exists.
+type linkRequest struct {
 	Peers       []int
 	RegionBytes []int64
 	Ports       []Port
 }
 
-func parseOutline(data []byte) (outline, error) {
-	var o outline
+func parseLinkRequest(data []byte) (linkRequest, error) {
+	var o linkRequest
 	if err := json.Unmarshal(data, &o); err != nil {
 		return o, err
 	}
 	return o, o.check()
 }
 
-func (o outline) check() error {
+func (o linkRequest) check() error {
 	switch {
 	case len(o.Peers) > transport.MaxPeers:
 		return fmt.Errorf("%d peers are more than the limit of %d", len(o.Peers), transport.MaxPeers)
@@ -50,14 +50,14 @@ func (o outline) check() error {
 	return nil
 }
 
-// newLayout pairs this rank with its peers, given every rank's outline.
-func newLayout(job transport.Job, own outline, all [][]byte) (*Layout, error) {
+// newLayout pairs this rank with its peers, given every rank's linkRequest.
+func newLayout(job transport.Job, own linkRequest, all [][]byte) (*Layout, error) {
 	y := &Layout{Job: job}
 	for i, rank := range own.Peers {
 		if rank == job.Rank || rank >= len(all) {
 			return nil, fmt.Errorf("rank %d cannot be a peer of rank %d in a job of %d ranks", rank, job.Rank, len(all))
 		}
-		other, err := parseOutline(all[rank])
+		other, err := parseLinkRequest(all[rank])
 		if err != nil {
 			return nil, fmt.Errorf("rank %d described its links wrongly: %w", rank, err)
 		}

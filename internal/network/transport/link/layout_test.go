@@ -44,11 +44,11 @@ func TestAFlushCoversOnlyEarlierArrivals(t *testing.T) {
 	}
 }
 
-func FuzzOutline(f *testing.F) {
+func FuzzLinkRequest(f *testing.F) {
 	for _, seed := range transporttest.Mutations([]byte(`{"Peers":[0,2],"RegionBytes":[64],"Ports":[{"Name":"a","Speed":1}]}`)) {
 		f.Add(seed)
 	}
-	own := outline{Peers: []int{1}, RegionBytes: []int64{64}, Ports: []Port{{"b", 1}}}
+	own := linkRequest{Peers: []int{1}, RegionBytes: []int64{64}, Ports: []Port{{"b", 1}}}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		y, err := newLayout(transport.Job{}, own, [][]byte{nil, data})
 		if err == nil && (len(y.Links) < 1 || len(y.Links) > transport.MaxRails || y.Peers[0].regionBytes[0] <= 0 || y.Peers[0].rails[0].Speed <= 0) {
@@ -57,12 +57,12 @@ func FuzzOutline(f *testing.F) {
 	})
 }
 
-func FuzzCard(f *testing.F) {
+func FuzzPeerInfo(f *testing.F) {
 	for _, seed := range transporttest.Mutations([]byte(`{"FirstLinks":[0,2],"Device":"AAAA"}`)) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		if c, err := parseCard(data, 1); err == nil && (c.FirstLinks[1] < 0 || c.FirstLinks[1] > 1<<20) {
+		if c, err := parsePeerInfo(data, 1); err == nil && (c.FirstLinks[1] < 0 || c.FirstLinks[1] > 1<<20) {
 			t.Errorf("accepted %+v", c)
 		}
 	})

@@ -11,32 +11,32 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
 )
 
-// A spoiler changes what a driver's device does with writes on rail 1 to rank 2.
-type spoiler struct {
+// A faultyDriver changes what its device does with writes on rail 1 to rank 2.
+type faultyDriver struct {
 	link.Driver
-	poison func(*link.Layout, *link.Link, *transport.Write) (send bool)
+	damage func(*link.Layout, *link.Link, *transport.Write) (send bool)
 }
 
-type spoiltDevice struct {
+type faultyDevice struct {
 	link.Device
-	spoiler
+	faultyDriver
 	layout *link.Layout
 }
 
-func (s spoiler) Open(y *link.Layout) (link.Device, error) {
+func (s faultyDriver) Open(y *link.Layout) (link.Device, error) {
 	d, err := s.Driver.Open(y)
-	return spoiltDevice{d, s, y}, err
+	return faultyDevice{d, s, y}, err
 }
 
-func (d spoiltDevice) Post(l *link.Link, w transport.Write) error {
-	if d.layout.Job.Rank == 1 && l.Peer.Rank == 2 && l.Rail == 1 && !d.poison(d.layout, l, &w) {
+func (d faultyDevice) Post(l *link.Link, w transport.Write) error {
+	if d.layout.Job.Rank == 1 && l.Peer.Rank == 2 && l.Rail == 1 && !d.damage(d.layout, l, &w) {
 		return nil
 	}
 	return d.Device.Post(l, w)
 }
 
 func TestSetUpNamesTheLinkThatFailsItsTest(t *testing.T) {
-	for want, poison := range map[string]func(*link.Layout, *link.Link, *transport.Write) bool{
+	for want, damage := range map[string]func(*link.Layout, *link.Link, *transport.Write) bool{
 		"rank 2: 1 of 4 links failed a test write, given 1s: rail 1 to rank 1 (127.0.0.1 to 127.0.0.1): the write from it did not arrive": func(y *link.Layout, l *link.Link, w *transport.Write) bool {
 			y.Sent(l, w.Tag, w.Bytes)
 			return false
@@ -53,7 +53,7 @@ func TestSetUpNamesTheLinkThatFailsItsTest(t *testing.T) {
 			for rank, err := range transporttest.Each(3, func(rank int) error {
 				job := jobs[rank]
 				job.Rails, job.Timeout = 2, 2*time.Second
-				_, err := link.Connect(t.Context(), job, spoiler{tcp.New(job), poison}, transporttest.Others(rank, 3), nil)
+				_, err := link.Connect(t.Context(), job, faultyDriver{tcp.New(job), damage}, transporttest.Others(rank, 3), nil)
 				return err
 			}) {
 				if err == nil || !strings.Contains(err.Error(), want) {

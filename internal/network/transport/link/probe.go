@@ -34,16 +34,16 @@ func (e *endpoint) probe(ctx context.Context) error {
 
 	// A peer's write may need this rank's polling to complete, so polling goes
 	// on until all ranks are done.
-	verdict := make(chan error, 1)
+	agreed := make(chan error, 1)
 	go func() {
-		verdict <- Agree(ctx, job, local)
+		agreed <- Agree(ctx, job, local)
 		e.Wake()
 	}()
-	for len(verdict) == 0 {
+	for len(agreed) == 0 {
 		e.device.Progress()
 		e.device.Sleep(10 * time.Millisecond)
 	}
-	if err := <-verdict; err != nil {
+	if err := <-agreed; err != nil {
 		return err
 	}
 	// No rank starts its own traffic, or closes, while another still polls here.

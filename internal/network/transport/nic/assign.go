@@ -15,36 +15,36 @@ type LocalRanks struct {
 	Self int
 }
 
-// card is a NIC. Its ports may be separate PCI functions, and so separate devices.
-type card struct {
+// adapter is a NIC. Its ports may be separate PCI functions, and so separate devices.
+type adapter struct {
 	id    string
 	ports []Port
 	gbps  float64
 	users int
 }
 
-// claim is one GPU's part in the deal.
-type claim struct {
+// gpuShare is the adapters that one GPU could take, and those that it has taken.
+type gpuShare struct {
 	gpu      string
 	distance int
-	nearest  []*card
-	taken    []*card
+	nearest  []*adapter
+	taken    []*adapter
 }
 
-// Assign returns the ports that one rank uses, out of those of a ScanResult. All ranks
-// of the tenancy work out the same deal. If rails is positive, the rank's share is
-// cut to its fastest ports, or filled up with the next nearest.
-func (s Sysfs) Assign(ports []Port, settings Settings, tenancy LocalRanks, rails int) ([]Port, error) {
+// Assign returns the ports that one rank uses, out of those of a ScanResult. All local
+// ranks work out the same assignment. If rails is positive, the rank's share is cut to its
+// fastest ports, or filled up with the next nearest.
+func (s Sysfs) Assign(ports []Port, settings Settings, locals LocalRanks, rails int) ([]Port, error) {
 	var here place
 	share, err := slices.Clone(ports), error(nil)
-	if gpu := tenancy.GPUs[tenancy.Self]; gpu != "" {
+	if gpu := locals.GPUs[locals.Self]; gpu != "" {
 		if here, err = s.locateGPU(gpu); err != nil {
 			return nil, err
 		}
-		share = s.deal(ports, tenancy)
+		share = s.distribute(ports, locals)
 	}
 	if settings.byLocalRank {
-		if share, err = settings.filter.mapped(ports, tenancy.Self); err != nil {
+		if share, err = settings.filter.mapped(ports, locals.Self); err != nil {
 			return nil, err
 		}
 	}
@@ -63,56 +63,56 @@ func (s Sysfs) Assign(ports []Port, settings Settings, tenancy LocalRanks, rails
 	return share, nil
 }
 
-// deal gives each GPU one of its nearest cards, the least used, and then hands out
-// the cards that are left. A GPU never takes a farther card to avoid sharing.
-func (s Sysfs) deal(ports []Port, tenancy LocalRanks) []Port {
-	cards := groupCards(ports)
-	var claims []*claim
-	for _, gpu := range slices.Compact(slices.Sorted(slices.Values(tenancy.GPUs))) {
+// distribute gives each GPU the least used of its nearest adapters, and then hands out the
+// adapters that are left. A GPU never takes a farther adapter to avoid sharing.
+func (s Sysfs) distribute(ports []Port, locals LocalRanks) []Port {
+	adapters := groupAdapters(ports)
+	var shares []*gpuShare
+	for _, gpu := range slices.Compact(slices.Sorted(slices.Values(locals.GPUs))) {
 		if at, err := s.locateGPU(gpu); err == nil {
-			claims = append(claims, newClaim(gpu, at, cards))
+			shares = append(shares, newGPUShare(gpu, at, adapters))
 		}
 	}
 	// GPUs with less choice go first.
-	slices.SortStableFunc(claims, func(a, b *claim) int { return cmp.Or(len(a.nearest)-len(b.nearest), a.distance-b.distance) })
-	for round, dealt := 0, true; dealt; round++ {
-		dealt = false
-		for _, c := range claims {
-			best := slices.MinFunc(c.nearest, func(a, b *card) int { return cmp.Or(a.users-b.users, cmp.Compare(b.gbps, a.gbps)) })
-			if round == 0 || best.users == 0 {
+	slices.SortStableFunc(shares, func(a, b *gpuShare) int { return cmp.Or(len(a.nearest)-len(b.nearest), a.distance-b.distance) })
+	for pass, assigned := 0, true; assigned; pass++ {
+		assigned = false
+		for _, c := range shares {
+			best := slices.MinFunc(c.nearest, func(a, b *adapter) int { return cmp.Or(a.users-b.users, cmp.Compare(b.gbps, a.gbps)) })
+			if pass == 0 || best.users == 0 {
 				best.users++
-				c.taken, dealt = append(c.taken, best), true
+				c.taken, assigned = append(c.taken, best), true
 			}
 		}
 	}
 	var share []Port
-	for _, c := range claims[slices.IndexFunc(claims, func(c *claim) bool { return c.gpu == tenancy.GPUs[tenancy.Self] })].taken {
+	for _, c := range shares[slices.IndexFunc(shares, func(c *gpuShare) bool { return c.gpu == locals.GPUs[locals.Self] })].taken {
 		share = append(share, c.ports...)
 	}
 	return share
 }
 
-func groupCards(ports []Port) []*card {
-	var cards []*card
+func groupAdapters(ports []Port) []*adapter {
+	var adapters []*adapter
 	for _, p := range ports {
-		slot, _, _ := strings.Cut(p.place.address(), ".")
-		if id := cmp.Or(slot, p.Device); len(cards) == 0 || cards[len(cards)-1].id != id {
-			cards = append(cards, &card{id: id})
+		bus, _, _ := strings.Cut(p.place.address(), ".")
+		if id := cmp.Or(bus, p.Device); len(adapters) == 0 || adapters[len(adapters)-1].id != id {
+			adapters = append(adapters, &adapter{id: id})
 		}
-		c := cards[len(cards)-1]
+		c := adapters[len(adapters)-1]
 		c.ports, c.gbps = append(c.ports, p), c.gbps+p.Gbps
 	}
-	return cards
+	return adapters
 }
 
-func newClaim(gpu string, at place, cards []*card) *claim {
-	c := &claim{gpu: gpu, distance: far}
-	for _, card := range cards {
-		switch d := at.distance(card.ports[0].place); {
+func newGPUShare(gpu string, at place, adapters []*adapter) *gpuShare {
+	c := &gpuShare{gpu: gpu, distance: far}
+	for _, adapter := range adapters {
+		switch d := at.distance(adapter.ports[0].place); {
 		case d < c.distance:
-			c.distance, c.nearest = d, append(c.nearest[:0], card)
+			c.distance, c.nearest = d, append(c.nearest[:0], adapter)
 		case d == c.distance:
-			c.nearest = append(c.nearest, card)
+			c.nearest = append(c.nearest, adapter)
 		}
 	}
 	return c

@@ -15,9 +15,9 @@ func below(pcieSwitch, slot, function int) string {
 	return fmt.Sprintf("pci0000:%02x/0000:%02[1]x:01.0/0000:%02x:00.0/0000:%02x:%02x.0/0000:%02x:00.%d", bus, bus+1, bus+2, slot, bus+10+slot, function)
 }
 
-// deals returns each rank's ports, separated by " | ".
-func deals(tree *nictest.Tree, env string, rails int, gpus ...string) (string, error) {
-	s, err := survey(tree, env)
+// assignments returns each rank's ports, separated by " | ".
+func assignments(tree *nictest.Tree, env string, rails int, gpus ...string) (string, error) {
+	s, err := scan(tree, env)
 	if err != nil {
 		return "", err
 	}
@@ -65,7 +65,7 @@ func TestTwoGPUsAndTwoNICsOnEachSwitch(t *testing.T) {
 		{"NVSHMEM_ENABLE_NIC_PE_MAPPING=1 NVSHMEM_HCA_PE_MAPPING=a:1:1,z:1:1", 0, gpus[:2], "error: gives z:1 to local rank 1"},
 		{"", 0, []string{"GPU-1234"}, `error: "GPU-1234" is not a PCI bus id`},
 	} {
-		got, err := deals(tree, c.env, c.rails, c.gpus...)
+		got, err := assignments(tree, c.env, c.rails, c.gpus...)
 		expect(t, fmt.Sprint(c.env, c.rails, c.gpus), got, err, c.want)
 	}
 }
@@ -75,16 +75,16 @@ func TestBothPortsOfACardAreRails(t *testing.T) {
 		nictest.NIC{Name: "a0", Path: below(0, 2, 0), Gbps: 100}, nictest.NIC{Name: "a1", Path: below(0, 2, 1), Gbps: 200},
 		nictest.NIC{Name: "b", Path: below(0, 3, 0), Gbps: 100}, nictest.NIC{Name: "b", Path: below(0, 3, 0), Port: 2, Gbps: 100})
 	gpus := []string{tree.AddDevice(below(0, 0, 0), 0), tree.AddDevice(below(0, 1, 0), 0)}
-	got, err := deals(tree, "", 0, gpus...)
+	got, err := assignments(tree, "", 0, gpus...)
 	expect(t, "all rails", got, err, "a0, a1 | b, b:2")
-	got, err = deals(tree, "", 1, gpus...)
+	got, err = assignments(tree, "", 1, gpus...)
 	expect(t, "the faster rail", got, err, "a1 | b")
 }
 
 func TestANICWithItsOwnSwitchIsNoFarther(t *testing.T) {
 	tree := nictest.New(t, nictest.NIC{Name: "plain", Path: below(0, 2, 0)},
 		nictest.NIC{Name: "deep", Path: below(0, 3, 0) + "/0000:30:00.0/0000:31:00.0"}, nictest.NIC{Name: "other", Path: below(1, 2, 0)})
-	got, err := deals(tree, "", 0, tree.AddDevice(below(0, 0, 0), 0))
+	got, err := assignments(tree, "", 0, tree.AddDevice(below(0, 0, 0), 0))
 	expect(t, "", got, err, "plain, deep")
 }
 
@@ -94,6 +94,6 @@ func TestAFlatTopologyIsDealtEvenly(t *testing.T) {
 		tree.AddNIC(nictest.NIC{Name: fmt.Sprint("ib", i), Path: fmt.Sprintf("pci010%d:00/010%[1]d:00:00.0", i), NUMA: -1})
 	}
 	// The second GPU is not in sysfs at all.
-	got, err := deals(tree, "", 0, tree.AddDevice("pci0001:00/0001:00:00.0", -1), "0002:00:00.0")
+	got, err := assignments(tree, "", 0, tree.AddDevice("pci0001:00/0001:00:00.0", -1), "0002:00:00.0")
 	expect(t, "", got, err, "ib0, ib2 | ib1, ib3")
 }

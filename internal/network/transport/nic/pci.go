@@ -35,8 +35,8 @@ func locate(link string) place {
 	return p
 }
 
-// locateGPU takes a bus id as CUDA or NVML print it: in either header case, and
-// with a domain of four or eight digits. A GPU that sysfs hides is far from all.
+// locateGPU takes a bus id as CUDA or NVML print it: in upper or lower case, and with a
+// domain of four or eight digits. A GPU that sysfs hides is far from all NICs.
 func (s Sysfs) locateGPU(id string) (place, error) {
 	match := busID.FindStringSubmatch(strings.ToLower(id))
 	if match == nil {

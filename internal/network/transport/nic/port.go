@@ -137,7 +137,7 @@ func (s Sysfs) Scan(settings Settings) (ScanResult, error) {
 	if err != nil {
 		return ScanResult{}, err
 	}
-	survey := ScanResult{Why: "the host has no RDMA NIC"}
+	scan := ScanResult{Why: "the host has no RDMA NIC"}
 	if settings.Disabled != "" {
 		// The variable turns off InfiniBand and RoCE, and is often set beside EFA.
 		if all = slices.DeleteFunc(all, func(p Port) bool { return p.Kind != EFA }); len(all) == 0 {
@@ -148,38 +148,38 @@ func (s Sysfs) Scan(settings Settings) (ScanResult, error) {
 	allowed := slices.DeleteFunc(slices.Clone(all), func(p Port) bool { return !f.allows(p) })
 	if len(allowed) == 0 {
 		if f.names() {
-			return survey, fmt.Errorf("%s matches no RDMA port; the host has: %s", f.source, Names(all))
+			return scan, fmt.Errorf("%s matches no RDMA port; the host has: %s", f.source, Names(all))
 		}
 		if len(all) > 0 {
-			survey.Why = f.source + " excludes every RDMA port"
+			scan.Why = f.source + " excludes every RDMA port"
 		}
-		return survey, nil
+		return scan, nil
 	}
 	var faults []string
 	for _, p := range allowed {
 		if p.fault == nil {
 			if p.GID, p.fault = s.chooseGID(p, settings); p.fault != nil {
-				survey.Warnings = append(survey.Warnings, fmt.Sprintf("%v is up but not used: %v", p, p.fault))
+				scan.Warnings = append(scan.Warnings, fmt.Sprintf("%v is up but not used: %v", p, p.fault))
 			}
 		}
 		if p.fault != nil {
 			faults = append(faults, fmt.Sprintf("%v: %v", p, p.fault))
 		} else {
-			survey.Ports = append(survey.Ports, p)
+			scan.Ports = append(scan.Ports, p)
 		}
 	}
-	if len(survey.Ports) == 0 {
-		return survey, fmt.Errorf("no RDMA port can be used: %s", strings.Join(faults, "; "))
+	if len(scan.Ports) == 0 {
+		return scan, fmt.Errorf("no RDMA port can be used: %s", strings.Join(faults, "; "))
 	}
-	survey.Ports, survey.Why = mainKind(survey.Ports), ""
+	scan.Ports, scan.Why = mainKind(scan.Ports), ""
 	if f.names() {
 		for _, e := range f.entries {
-			if !slices.ContainsFunc(survey.Ports, func(p Port) bool { return f.matches(e, p) }) {
-				survey.Warnings = append(survey.Warnings, fmt.Sprintf("%s names %s, which is missing, down or of another kind than the ports in use", f.source, e.text))
+			if !slices.ContainsFunc(scan.Ports, func(p Port) bool { return f.matches(e, p) }) {
+				scan.Warnings = append(scan.Warnings, fmt.Sprintf("%s names %s, which is missing, down or of another kind than the ports in use", f.source, e.text))
 			}
 		}
 	}
-	return survey, nil
+	return scan, nil
 }
 
 func (p Port) same(q Port) bool { return p.Device == q.Device && p.Number == q.Number }

@@ -25,9 +25,9 @@ type sender struct {
 	written int
 	// blocked says that the socket is full and the poller watches for room.
 	blocked bool
-	// unheard says that the peer has closed its end. What it sent before is still
-	// to be read, so the link fails only at the end of the input.
-	unheard bool
+	// peerClosed says that the peer has closed its end. What it sent before is still to be
+	// read, so the link fails only at the end of the input.
+	peerClosed bool
 	// deferred says that the stream is in the device's list of those to send.
 	deferred bool
 }
@@ -47,7 +47,7 @@ func (d *device) Post(l *link.Link, w transport.Write) error {
 	f.header.encode(w)
 	s.queue.Push(f)
 	switch {
-	case s.blocked || s.unheard:
+	case s.blocked || s.peerClosed:
 	case w.Bytes > smallBytes || s.queue.Len() > 1:
 		d.send(s)
 	case !s.deferred:
@@ -57,10 +57,10 @@ func (d *device) Post(l *link.Link, w transport.Write) error {
 	return nil
 }
 
-// sendDeferred sends the brief writes that no other has followed.
+// sendDeferred sends the small writes that no other has followed.
 func (d *device) sendDeferred() {
 	for _, s := range d.deferred {
-		if s.deferred = false; s.queue.Len() > 0 && !s.blocked && !s.unheard && s.link.Err == nil {
+		if s.deferred = false; s.queue.Len() > 0 && !s.blocked && !s.peerClosed && s.link.Err == nil {
 			d.send(s)
 		}
 	}
@@ -76,7 +76,7 @@ func (d *device) send(s *stream) {
 		d.vector.add(f.payload[max(skip-headerBytes, 0):])
 	}
 	n, err := d.vector.write(s.fds[outgoing])
-	if s.unheard = hungUp(err); err != nil && !s.unheard && !again(err) {
+	if s.peerClosed = hungUp(err); err != nil && !s.peerClosed && !again(err) {
 		d.fail(s, fmt.Errorf("sending: %w", err))
 		return
 	}
@@ -86,7 +86,7 @@ func (d *device) send(s *stream) {
 		s.written -= headerBytes + len(f.payload)
 		d.layout.Sent(s.link, f.tag, int64(len(f.payload)))
 	}
-	if blocked := s.queue.Len() > 0 && !s.unheard; blocked != s.blocked {
+	if blocked := s.queue.Len() > 0 && !s.peerClosed; blocked != s.blocked {
 		s.blocked = blocked
 		if !blocked {
 			d.Remove(s.fds[outgoing])

@@ -51,7 +51,7 @@ func (driver) Open(y *link.Layout) (link.Device, error) {
 	if d.Poller, err = poller.New(); err != nil {
 		return nil, err
 	}
-	if d.door, err = listen(y); err != nil {
+	if d.connector, err = listen(y); err != nil {
 		return nil, errors.Join(err, d.Poller.Close())
 	}
 	return d, nil
@@ -60,10 +60,10 @@ func (driver) Open(y *link.Layout) (link.Device, error) {
 // device is an open transport. Wake is the poller's.
 type device struct {
 	*poller.Poller
-	layout  *link.Layout
-	door    *door
-	streams []stream // Indexed like layout.Links.
-	// deferred lists the streams that may hold a brief write.
+	layout    *link.Layout
+	connector *connector
+	streams   []stream // Indexed like layout.Links.
+	// deferred lists the streams that may hold a small write.
 	deferred []*stream
 	vector   vector
 	// lookahead takes headers and small writes, so that they cost one read
@@ -89,11 +89,11 @@ type stream struct {
 
 // Start closes the listener and takes the sockets out of package net's hands.
 func (d *device) Start() (err error) {
-	d.door.shut()
+	d.connector.shut()
 	for i := range d.streams {
 		s := &d.streams[i]
 		for direction := range s.fds {
-			if s.fds[direction], err = d.door.take(s.link, direction); err != nil {
+			if s.fds[direction], err = d.connector.take(s.link, direction); err != nil {
 				return fmt.Errorf("%v: %w", s.link, err)
 			}
 		}
@@ -145,7 +145,7 @@ func (d *device) closeSockets(s *stream) {
 
 func (d *device) Close() error {
 	d.sendDeferred()
-	d.door.close()
+	d.connector.close()
 	for i := range d.streams {
 		d.closeSockets(&d.streams[i])
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/link"
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 func open(ctx context.Context, job transport.Job, peers []int, regions []transport.Region) (transport.Endpoint, error) {
@@ -50,6 +51,7 @@ func openHooked(opened func(*device)) transporttest.Opener {
 
 // Twenty nodes of eight ranks link each rank to its like on the other nodes.
 func TestTwentyNodesOfEight(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	const n, perNode, window = 160, 8, 16 << 10
 	peersOf := func(rank int) (peers []int) {
 		for peer := rank % perNode; peer < n; peer += perNode {
@@ -86,8 +88,8 @@ func TestStrayConnectionsAreDropped(t *testing.T) {
 		if d.layout.Job.Rank != 1 {
 			return
 		}
-		addr = d.door.card.Addr
-		purpose := d.door.card.purpose()
+		addr = d.connector.peerInfo.Addr
+		purpose := d.connector.peerInfo.purpose()
 		for _, behave := range []func(net.Conn){
 			func(net.Conn) {},
 			func(c net.Conn) { _, _ = io.WriteString(c, strings.Repeat("GET / HTTP/1.1\r\n", 20)) },
@@ -127,7 +129,7 @@ func TestTheListenerIsClosedAfterSetUp(t *testing.T) {
 	devices := make([]*device, 2)
 	transporttest.Connect(t, openHooked(func(d *device) { devices[d.layout.Job.Rank] = d }), transporttest.Jobs(2), 64)
 	for rank, d := range devices {
-		if err := d.door.listener.Close(); !errors.Is(err, net.ErrClosed) {
+		if err := d.connector.listener.Close(); !errors.Is(err, net.ErrClosed) {
 			t.Errorf("rank %d was still listening", rank)
 		}
 	}
@@ -148,7 +150,7 @@ func TestTheReceiverRefusesAWriteOutsideARegion(t *testing.T) {
 	}
 }
 
-func TestABriefWriteLeavesWithTheNextOrAtThePoll(t *testing.T) {
+func TestASmallWriteLeavesWithTheNextOrAtThePoll(t *testing.T) {
 	devices := make([]*device, 2)
 	ranks := transporttest.Connect(t, openHooked(func(d *device) { devices[d.layout.Job.Rank] = d }), transporttest.Jobs(2), 4096)
 	for i, c := range []struct{ bytes, queued int }{{smallBytes, 1}, {8, 0}, {smallBytes + 1, 0}, {0, 1}} {
@@ -177,7 +179,7 @@ func TestAClosedPeerIsReportedAfterItsWrites(t *testing.T) {
 }
 
 func TestSetUpFailures(t *testing.T) {
-	for want, poison := range map[string]func(*transport.Job, *transport.Region){
+	for want, damage := range map[string]func(*transport.Job, *transport.Region){
 		"rank 0: rail 0 to rank 1 (127.0.0.1 to 127.0.0.1): handshake": func(j *transport.Job, _ *transport.Region) { j.Secret = auth.ParseSecret("another job") },
 		"rank 1: TCP needs the address of one interface":               func(j *transport.Job, _ *transport.Region) { j.Listen = netip.IPv4Unspecified() },
 		"rank 1: region 0: TCP cannot reach GPU memory":                func(_ *transport.Job, r *transport.Region) { r.GPU = true },
@@ -185,7 +187,7 @@ func TestSetUpFailures(t *testing.T) {
 		jobs := transporttest.Jobs(2)
 		region, _ := transporttest.Region(t, 64)
 		regions := []transport.Region{region, region}
-		poison(&jobs[1], &regions[1])
+		damage(&jobs[1], &regions[1])
 		for rank, err := range transporttest.Each(2, func(rank int) error {
 			_, err := open(t.Context(), jobs[rank], []int{1 - rank}, regions[rank:][:1])
 			return err

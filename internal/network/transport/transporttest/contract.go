@@ -38,7 +38,7 @@ func Contract(t *testing.T, open Opener) {
 		{"CloseKeepsSentData", closeKeepsData},
 		{"SurvivesALostPeer", lostPeer},
 		{"NothingLandsFromAShutRail", shutRail},
-		{"NothingLandsAfterClose", closeUnderFire},
+		{"NothingLandsAfterClose", closeAmidBursts},
 		{"SetUpFailsOnAllRanks", setUpFails},
 		{"NoAllocations", noAllocations},
 		{"NoLeaks", noLeaks},
@@ -70,8 +70,8 @@ func (r *Rank) has(kind transport.Kind, peer int, tag transport.Tag) bool {
 	return slices.ContainsFunc(r.Events, func(e transport.Event) bool { return e.Kind == kind && e.Peer == peer && e.Tag == tag })
 }
 
-// allToAll runs each rank on its own goroutine. A piece is checked the moment it
-// arrives, and its source is spoilt the moment it is sent.
+// allToAll runs each rank on its own goroutine. A piece is checked the moment it arrives,
+// and its source is overwritten the moment it is sent.
 func allToAll(t *testing.T, open Opener) {
 	const n, pieces, pieceBytes = 3, 24, 20_001
 	ranks := Connect(t, open, twoRails(n), n*pieces*pieceBytes, n*pieces*pieceBytes)
@@ -93,7 +93,7 @@ func allToAll(t *testing.T, open Opener) {
 		}
 		events := make([]transport.Event, 5)
 		for left, start := len(awaited), time.Now(); finished.Load() < n; r.Sleep(time.Millisecond) {
-			if time.Since(start) > patience {
+			if time.Since(start) > waitLimit {
 				return fmt.Errorf("%d events never came", left)
 			}
 			for len(writes) > 0 && r.Write(writes[0]) == nil {
@@ -236,7 +236,7 @@ func arrivalEndsSleep(t *testing.T, open Opener) {
 	Must(t, Each(2, func(me int) error {
 		r, events, sent, arrived := ranks[me], make([]transport.Event, 1), 0, 0
 		for posted, start := 0, time.Now(); sent < turns || arrived < turns; {
-			if time.Since(start) > patience {
+			if time.Since(start) > waitLimit {
 				return fmt.Errorf("slept through an event after %d arrivals", arrived)
 			}
 			if posted < turns && posted <= arrived-me {
@@ -247,7 +247,7 @@ func arrivalEndsSleep(t *testing.T, open Opener) {
 			}
 			switch {
 			case r.Poll(events) == 0:
-				r.Sleep(patience)
+				r.Sleep(waitLimit)
 			case events[0].Kind == transport.Sent:
 				sent++
 			default:
@@ -278,15 +278,15 @@ func backlogEndsSleep(t *testing.T, open Opener) {
 	receiver.Go(func() {
 		defer done.Store(true)
 		events := make([]transport.Event, 64)
-		for seen := map[transport.Tag]bool{}; len(seen) < posted && time.Since(start) < patience; {
-			ranks[0].Sleep(patience)
+		for seen := map[transport.Tag]bool{}; len(seen) < posted && time.Since(start) < waitLimit; {
+			ranks[0].Sleep(waitLimit)
 			for _, e := range events[:ranks[0].Poll(events)] {
 				seen[e.Tag] = true
 			}
 		}
 	})
 	Until(t, ranks[1:], done.Load)
-	if time.Since(start) >= patience {
+	if time.Since(start) >= waitLimit {
 		t.Error("the receiver slept on writes that had arrived")
 	}
 }
@@ -295,15 +295,15 @@ func wakeEndsSleep(t *testing.T, open Opener) {
 	r := Connect(t, open, twoRails(2), 64)[0]
 	start := time.Now()
 	r.Wake()
-	r.Sleep(patience)
+	r.Sleep(waitLimit)
 	for range 100 {
 		var woken atomic.Bool
 		go func() { woken.Store(true); r.Wake() }()
 		for !woken.Load() {
-			r.Sleep(patience)
+			r.Sleep(waitLimit)
 		}
 	}
-	if time.Since(start) >= patience {
+	if time.Since(start) >= waitLimit {
 		t.Fatal("a Wake was lost")
 	}
 	// An idle endpoint really sleeps: it does not return at once, over and over.
@@ -428,7 +428,7 @@ func noAllocations(t *testing.T, open Opener) {
 					arrived = arrived || e.Tag == tag && e.Kind == transport.Arrived
 				}
 			}
-			if time.Since(start) > patience {
+			if time.Since(start) > waitLimit {
 				t.Fatal("a write never finished")
 			}
 		}
@@ -463,7 +463,7 @@ func measure(t *testing.T, open Opener) {
 	for i, r := range ranks {
 		copy(r.Memory[0], noise(window, uint64(i)))
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), waitLimit)
 	defer cancel()
 	Must(t, Each(2, func(me int) error {
 		_, err := transport.Measure(ctx, ranks[me], transport.Load{Peers: []int{1 - me}, BytesPerPeer: window - 5, Dst: at(1, 0), WindowBytes: window})

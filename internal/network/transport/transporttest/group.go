@@ -15,7 +15,7 @@ import (
 // Jobs returns the jobs of n ranks that meet in memory and listen on loopback.
 // They see no environment variable.
 func Jobs(n int) []transport.Job {
-	shared := &meeting{size: n}
+	shared := &allGather{size: n}
 	secret := auth.ParseSecret("the job under test")
 	jobs := make([]transport.Job, n)
 	for rank := range jobs {
@@ -39,8 +39,8 @@ func Each(n int, f func(rank int) error) []error {
 	return errs
 }
 
-// meeting is an all-gather among goroutines.
-type meeting struct {
+// allGather is an all-gather among goroutines.
+type allGather struct {
 	size    int
 	mu      sync.Mutex
 	current *gathering
@@ -53,7 +53,7 @@ type gathering struct {
 }
 
 type member struct {
-	*meeting
+	*allGather
 	rank int
 }
 

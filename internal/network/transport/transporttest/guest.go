@@ -12,18 +12,16 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
-// InGuest reports whether the test is running in the QEMU guest of the script
-// rdma-guest, which has the Soft-RoCE devices rxe0 and rxe1. If it is not, InGuest
-// runs the test there, passes the verdict on and returns false. t must be a
-// top-level test.
+// InGuest reports whether the test is running in the QEMU guest of the script rdma-guest,
+// which has the Soft-RoCE devices rxe0 and rxe1. If it is not, InGuest runs the test
+// there, fails t unless it passes, and returns false. Such a test belongs to the full
+// tier. t must be a top-level test.
 func InGuest(t *testing.T) bool {
 	t.Helper()
 	if os.Getenv("SHUNTER_IN_GUEST") == "1" {
 		return true
 	}
-	if os.Getenv("SHUNTER_TEST_LONG") != "1" && os.Getenv("CI") != "true" {
-		t.Skip("set SHUNTER_TEST_LONG=1 to boot a guest with Soft-RoCE")
-	}
+	testenv.From(t, testenv.Full)
 	_, err := exec.LookPath("qemu-system-x86_64")
 	testenv.Need(t, err == nil && runtime.GOOS == "linux" && runtime.GOARCH == "amd64", "Soft-RoCE needs qemu-system-x86_64 on x86-64 Linux")
 	module, err := exec.Command("go", "env", "GOMOD").Output()

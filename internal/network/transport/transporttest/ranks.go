@@ -15,8 +15,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// patience bounds every wait. It allows for an emulated machine.
-const patience = time.Minute
+// waitLimit bounds every wait. It allows for an emulated machine.
+const waitLimit = time.Minute
 
 // Opener connects one rank over the transport under test.
 type Opener func(ctx context.Context, job transport.Job, peers []int, regions []transport.Region) (transport.Endpoint, error)
@@ -114,11 +114,11 @@ func Until(t testing.TB, ranks []*Rank, done func() bool) {
 	t.Helper()
 	events := make([]transport.Event, 16)
 	for start := time.Now(); !done(); {
-		if time.Since(start) > patience {
+		if time.Since(start) > waitLimit {
 			for i, r := range ranks {
 				t.Logf("endpoint %d ended with the events %+v", i, r.Events[max(0, len(r.Events)-4):])
 			}
-			t.Fatalf("still waiting after %v", patience)
+			t.Fatalf("still waiting after %v", waitLimit)
 		}
 		for _, r := range ranks {
 			n := r.Poll(events)

@@ -129,7 +129,7 @@ func (p *port) sent(c *ibvWC) {
 func (p *port) startFlush() {
 	y := p.device.layout
 	p.flush.Started()
-	p.send = ibvSendWR{id: flushID, opcode: opRead, remoteAddr: uint64(y.Regions[p.gpu].Addr), rkey: p.card.Keys[p.gpu]}
+	p.send = ibvSendWR{id: flushID, opcode: opRead, remoteAddr: uint64(y.Regions[p.gpu].Addr), rkey: p.own.Keys[p.gpu]}
 	if err := p.post(p.loopback, y.FlushTarget(), 1); err != nil {
 		p.fail(fmt.Errorf("posting the read that flushes GPU memory: %w", err))
 	}

@@ -27,11 +27,11 @@ func softRoCE(job transport.Job) (link.Driver, error) {
 	if err != nil {
 		return nil, err
 	}
-	survey, err := nic.Host.Scan(settings)
+	scan, err := nic.Host.Scan(settings)
 	if err != nil {
 		return nil, err
 	}
-	ports, err := nic.Host.Assign(survey.Ports, settings, nic.LocalRanks{GPUs: []string{""}}, job.Rails)
+	ports, err := nic.Host.Assign(scan.Ports, settings, nic.LocalRanks{GPUs: []string{""}}, job.Rails)
 	if err != nil {
 		return nil, err
 	}

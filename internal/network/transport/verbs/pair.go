@@ -25,7 +25,7 @@ type pair struct {
 	port *port
 	link *link.Link // It is nil for a port's loopback.
 	qp   uintptr
-	card pairCard
+	own  pairInfo
 
 	remoteAddrs []uint64 // By region.
 	remoteKeys  []uint32
@@ -46,7 +46,7 @@ func (q *pair) open(p *port, l *link.Link) (err error) {
 	}
 	// A random first sequence number rejects packets for an earlier pair of the
 	// same number.
-	q.card = pairCard{Number: at[ibvQP](q.qp).number, PSN: rand.Uint32N(1 << 24)}
+	q.own = pairInfo{Number: at[ibvQP](q.qp).number, PSN: rand.Uint32N(1 << 24)}
 	access := uint32(accessRemoteWrite)
 	if l == nil {
 		access = accessRemoteRead
@@ -65,19 +65,19 @@ func (q *pair) modify(mask uintptr, attr ibvQPAttr) error {
 
 // route returns the way to a remote port. Within an InfiniBand subnet, which the
 // first half of a GID names, the LID is enough.
-func (p *port) route(remote portCard) ibvAHAttr {
+func (p *port) route(remote portInfo) ibvAHAttr {
 	route := ibvAHAttr{dlid: remote.LID, serviceLevel: uint8(p.settings.ServiceLevel), port: uint8(p.info.Number)}
-	if p.alwaysGlobal || [8]byte(remote.GID[:]) != [8]byte(p.card.GID[:]) {
+	if p.alwaysGlobal || [8]byte(remote.GID[:]) != [8]byte(p.own.GID[:]) {
 		route.isGlobal, route.dgid, route.sgidIndex = 1, remote.GID, uint8(p.info.GID.Index)
 		route.hopLimit, route.trafficClass = 255, uint8(p.settings.TrafficClass)
 	}
 	return route
 }
 
-func (q *pair) connect(remotePort portCard, remote pairCard) error {
+func (q *pair) connect(remotePort portInfo, remote pairInfo) error {
 	p := q.port
 	err := q.modify(maskAddress|maskPathMTU|maskDestQP|maskReceivePSN|maskMaxInboundReads|maskMinRNRTimer, ibvQPAttr{
-		state: qpStateReadyToReceive, address: p.route(remotePort), pathMTU: min(p.card.MTU, remotePort.MTU),
+		state: qpStateReadyToReceive, address: p.route(remotePort), pathMTU: min(p.own.MTU, remotePort.MTU),
 		destQP: remote.Number, receivePSN: remote.PSN, maxInboundReads: 1, minRNRTimer: rnrTimer,
 	})
 	if err != nil {
@@ -89,7 +89,7 @@ func (q *pair) connect(remotePort portCard, remote pairCard) error {
 	}
 	if err := q.modify(maskTimeout|maskRetryCount|maskRNRRetry|maskSendPSN|maskMaxReads, ibvQPAttr{
 		state: qpStateReadyToSend, timeout: uint8(p.settings.Timeout), retryCount: uint8(p.settings.RetryCount),
-		rnrRetry: rnrForever, sendPSN: q.card.PSN, maxReads: 1,
+		rnrRetry: rnrForever, sendPSN: q.own.PSN, maxReads: 1,
 	}); err != nil {
 		return fmt.Errorf("readying a queue pair to send: %w", err)
 	}

@@ -32,7 +32,7 @@ type port struct {
 	index    int
 	info     nic.Port
 	settings nic.Settings
-	card     portCard
+	own      portInfo
 
 	table            *ibvContext
 	channel, cq, srq uintptr
@@ -62,8 +62,8 @@ func (p *port) open(lib *library) error {
 		return err
 	}
 	p.table = at[ibvContext](p.context)
-	for _, step := range []func() error{p.query, p.registerRegions, p.makeQueues, p.makePairs} {
-		if err := step(); err != nil {
+	for _, prepare := range []func() error{p.query, p.registerRegions, p.makeQueues, p.makePairs} {
+		if err := prepare(); err != nil {
 			return err
 		}
 	}
@@ -81,7 +81,7 @@ func (p *port) query() error {
 	if attr.maxMessage < transport.MaxWriteBytes {
 		return fmt.Errorf("the port's largest message has %d bytes, and %d are needed", attr.maxMessage, transport.MaxWriteBytes)
 	}
-	p.card = portCard{GID: p.info.GID.Addr.As16(), LID: attr.lid, MTU: attr.activeMTU}
+	p.own = portInfo{GID: p.info.GID.Addr.As16(), LID: attr.lid, MTU: attr.activeMTU}
 	p.alwaysGlobal = p.info.Kind == nic.RoCE || attr.flags&portGRHRequired != 0
 	return nil
 }
@@ -92,7 +92,7 @@ func (p *port) registerRegions() error {
 		if err != nil {
 			return err
 		}
-		p.localKeys, p.card.Keys = append(p.localKeys, mr.lkey), append(p.card.Keys, mr.rkey)
+		p.localKeys, p.own.Keys = append(p.localKeys, mr.lkey), append(p.own.Keys, mr.rkey)
 	}
 	return nil
 }
@@ -146,7 +146,7 @@ func (p *port) makePairs() error {
 			if err := q.open(p, l); err != nil {
 				return err
 			}
-			p.byNumber[q.card.Number] = q
+			p.byNumber[q.own.Number] = q
 		}
 	}
 	if p.gpu = y.GPURegion(); p.gpu < 0 {
@@ -156,5 +156,5 @@ func (p *port) makePairs() error {
 	if err := p.loopback.open(p, nil); err != nil {
 		return err
 	}
-	return p.loopback.connect(p.card, p.loopback.card)
+	return p.loopback.connect(p.own, p.loopback.own)
 }

@@ -88,40 +88,40 @@ type device struct {
 	polls  uint
 }
 
-// card holds what peers need to reach a rank.
-type card struct {
-	Ports       []portCard
+// peerInfo holds what peers need to reach a rank.
+type peerInfo struct {
+	Ports       []portInfo
 	RegionAddrs []uint64
 	// Pairs holds the queue pairs' identities, by peer and then by rail.
-	Pairs [][]pairCard
+	Pairs [][]pairInfo
 }
 
-type portCard struct {
+type portInfo struct {
 	GID  [16]byte
 	LID  uint16
 	MTU  uint32
 	Keys []uint32 // By region.
 }
 
-type pairCard struct{ Number, PSN uint32 }
+type pairInfo struct{ Number, PSN uint32 }
 
 func (d *device) PeerInfo() ([]byte, error) {
-	c := card{Pairs: make([][]pairCard, len(d.layout.Peers))}
+	c := peerInfo{Pairs: make([][]pairInfo, len(d.layout.Peers))}
 	for _, r := range d.layout.Regions {
 		c.RegionAddrs = append(c.RegionAddrs, uint64(r.Addr))
 	}
 	for _, p := range d.ports {
-		c.Ports = append(c.Ports, p.card)
+		c.Ports = append(c.Ports, p.own)
 	}
 	for i, l := range d.layout.Links {
-		c.Pairs[l.Peer.Index] = append(c.Pairs[l.Peer.Index], d.pairs[i].card)
+		c.Pairs[l.Peer.Index] = append(c.Pairs[l.Peer.Index], d.pairs[i].own)
 	}
 	return json.Marshal(c)
 }
 
-// parseCard reads p's card, and checks that it covers all links to p.
-func parseCard(data []byte, p *link.Peer, regions int) (card, error) {
-	var c card
+// parsePeerInfo reads p's info, and checks that it covers all links to p.
+func parsePeerInfo(data []byte, p *link.Peer, regions int) (peerInfo, error) {
+	var c peerInfo
 	if err := json.Unmarshal(data, &c); err != nil {
 		return c, err
 	}
@@ -139,9 +139,9 @@ func parseCard(data []byte, p *link.Peer, regions int) (card, error) {
 	return c, nil
 }
 
-func (d *device) Join(_ context.Context, cards [][]byte) error {
+func (d *device) Join(_ context.Context, infos [][]byte) error {
 	for _, p := range d.layout.Peers {
-		c, err := parseCard(cards[p.Index], p, len(d.layout.Regions))
+		c, err := parsePeerInfo(infos[p.Index], p, len(d.layout.Regions))
 		if err != nil {
 			return fmt.Errorf("rank %d described its queue pairs wrongly: %w", p.Rank, err)
 		}

@@ -72,20 +72,20 @@ func TestRoute(t *testing.T) {
 	p := port{
 		info:     nic.Port{Number: 2, GID: nic.GID{Index: 3}},
 		settings: nic.Settings{TrafficClass: 106, ServiceLevel: 5},
-		card:     portCard{GID: subnet(1, 1)},
+		own:      portInfo{GID: subnet(1, 1)},
 	}
 	local := ibvAHAttr{dlid: 9, serviceLevel: 5, port: 2}
 	global := func(gid [16]byte) ibvAHAttr {
 		return ibvAHAttr{dlid: 9, serviceLevel: 5, port: 2, isGlobal: 1, dgid: gid, sgidIndex: 3, hopLimit: 255, trafficClass: 106}
 	}
-	if got := p.route(portCard{GID: subnet(1, 2), LID: 9}); got != local {
+	if got := p.route(portInfo{GID: subnet(1, 2), LID: 9}); got != local {
 		t.Errorf("within an InfiniBand subnet: %+v", got)
 	}
-	if got := p.route(portCard{GID: subnet(2, 2), LID: 9}); got != global(subnet(2, 2)) {
+	if got := p.route(portInfo{GID: subnet(2, 2), LID: 9}); got != global(subnet(2, 2)) {
 		t.Errorf("between InfiniBand subnets: %+v", got)
 	}
 	p.alwaysGlobal = true
-	if got := p.route(portCard{GID: subnet(1, 2), LID: 9}); got != global(subnet(1, 2)) {
+	if got := p.route(portInfo{GID: subnet(1, 2), LID: 9}); got != global(subnet(1, 2)) {
 		t.Errorf("on RoCE: %+v", got)
 	}
 }
@@ -108,13 +108,13 @@ func TestErrorsSayWhatToDo(t *testing.T) {
 	}
 }
 
-func FuzzCard(f *testing.F) {
+func FuzzPeerInfo(f *testing.F) {
 	for _, seed := range transporttest.Mutations([]byte(`{"Ports":[{},{"MTU":5,"Keys":[1,2]}],"RegionAddrs":[0,8],"Pairs":[[],[{"Number":3}]]}`)) {
 		f.Add(seed)
 	}
 	peer := &link.Peer{RemoteIndex: 1, Links: []*link.Link{{RemotePort: 1}}}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		c, err := parseCard(data, peer, 2)
+		c, err := parsePeerInfo(data, peer, 2)
 		if err == nil && (len(c.Pairs[1]) != 1 || len(c.Ports[1].Keys) != 2 || len(c.RegionAddrs) != 2 || c.Ports[1].MTU > mtu4096) {
 			t.Errorf("accepted %+v", c)
 		}
