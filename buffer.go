@@ -17,20 +17,20 @@ import (
 // The zero Buffer leaves an argument out. Any other gives it, even an empty one,
 // which is how a rank without tokens makes the same call as the others.
 type Buffer struct {
-	span  mem.Span
-	place place
+	span     mem.Span
+	location location
 	// slice keeps the memory from FromSlice alive.
 	slice []byte
 	// block is set for memory that a group has allocated.
 	block *block
-	// fault says why the buffer names no memory.
-	fault error
+	// invalid says why the buffer names no memory.
+	invalid error
 }
 
-type place uint8
+type location uint8
 
 const (
-	nowhere place = iota
+	nowhere location = iota
 	onHost
 	onGPU
 )
@@ -46,7 +46,7 @@ type block struct {
 	queued atomic.Uint64
 }
 
-// follow puts the group's own stream behind the calls that may still be using the block.
+// follow makes the group's own stream wait for the calls that may still be using the block.
 func (b *block) follow() error {
 	if g := b.group; b.queued.Load() > g.synced.Load() && !g.closed.Load() {
 		return g.engine.Follow()
@@ -59,8 +59,8 @@ type Number interface {
 	~int8 | ~int16 | ~int32 | ~int64 | ~uint8 | ~uint16 | ~uint32 | ~uint64 | ~float32 | ~float64
 }
 
-// escape is never on, which the compiler cannot know. A slice that might be stored
-// here is kept off the stack, where its address could change.
+// escape.on is never set, but the compiler cannot know that. It therefore keeps a slice that
+// might be stored here off the stack, where its address could change.
 var escape struct {
 	on    bool
 	slice []byte
@@ -73,22 +73,22 @@ func FromSlice[T Number](s []T) Buffer {
 	if escape.on {
 		escape.slice = bytes
 	}
-	return Buffer{span: mem.Span{Addr: mem.Of(bytes), Bytes: int64(len(bytes))}, place: onHost, slice: bytes}
+	return Buffer{span: mem.Span{Addr: mem.Of(bytes), Bytes: int64(len(bytes))}, location: onHost, slice: bytes}
 }
 
 // FromDevicePointer returns GPU memory that the caller has allocated, and keeps
 // valid for as long as calls use it.
 func FromDevicePointer(pointer uintptr, bytes int) Buffer {
 	if bytes < 0 || pointer == 0 && bytes > 0 {
-		return Buffer{place: onGPU, fault: fmt.Errorf("was made from the address %#x with %d bytes", pointer, bytes)}
+		return Buffer{location: onGPU, invalid: fmt.Errorf("was made from the address %#x with %d bytes", pointer, bytes)}
 	}
-	return Buffer{span: mem.Span{Addr: mem.Addr(pointer), Bytes: int64(bytes)}, place: onGPU}
+	return Buffer{span: mem.Span{Addr: mem.Addr(pointer), Bytes: int64(bytes)}, location: onGPU}
 }
 
 func (g *Group) buffer(span mem.Span, shared *engine.Shared) Buffer {
-	b := Buffer{span: span, place: onHost, block: &block{group: g, span: span, shared: shared}}
+	b := Buffer{span: span, location: onHost, block: &block{group: g, span: span, shared: shared}}
 	if g.onGPU {
-		b.place = onGPU
+		b.location = onGPU
 	}
 	return b
 }
@@ -127,17 +127,17 @@ func (b Buffer) Pointer() uintptr { return uintptr(b.span.Addr) }
 // Slice returns the bytes from start up to but not including end. If they are out
 // of range, it returns an empty Buffer that every call refuses with that reason.
 func (b Buffer) Slice(start, end int) Buffer {
-	if b.fault == nil && (start < 0 || end < start || end > b.Len()) {
-		return Buffer{place: max(b.place, onHost), fault: fmt.Errorf("is the slice [%d:%d] of a buffer of %d bytes", start, end, b.Len())}
+	if b.invalid == nil && (start < 0 || end < start || end > b.Len()) {
+		return Buffer{location: max(b.location, onHost), invalid: fmt.Errorf("is the slice [%d:%d] of a buffer of %d bytes", start, end, b.Len())}
 	}
-	if b.fault == nil {
+	if b.invalid == nil {
 		b.span = mem.Span{Addr: b.span.Addr.Add(int64(start)), Bytes: int64(end - start)}
 	}
 	return b
 }
 
 // given reports whether b is not the zero Buffer.
-func (b *Buffer) given() bool { return b.place != nowhere }
+func (b *Buffer) given() bool { return b.location != nowhere }
 
 func (b *Buffer) shared() *engine.Shared {
 	if b.block == nil {
@@ -148,11 +148,11 @@ func (b *Buffer) shared() *engine.Shared {
 
 var errFreed = errors.New("has been freed")
 
-// Free releases the whole allocation that b is part of. For a shared buffer it is
-// collective, and refused unless all ranks name the same one.
+// Free releases the whole allocation that b is part of. For a shared buffer it is collective,
+// and refused unless all ranks name the same one.
 //
-// Like Read, it follows the calls that use the memory. Free does nothing
-// the second time, after Close, or for memory that no group allocated.
+// Like Read, it waits for the calls that use the memory. Free does nothing the second time,
+// after Close, or for memory that no group allocated.
 func (b Buffer) Free(ctx context.Context) error {
 	if b.block == nil {
 		return nil
@@ -189,7 +189,7 @@ func (g *Group) free(ctx context.Context, b *block) error {
 	return public(g.engine.Free(b.span))
 }
 
-// Read fills dst from the start of src. On a GPU it follows the calls that have been
+// Read fills dst from the start of src. On a GPU it waits for the calls that have been
 // given the buffer, on any Stream, and returns when it is done. It cannot see the
 // caller's own kernels or the replays of a graph.
 func Read[T Number](dst []T, src Buffer) error {
@@ -211,7 +211,7 @@ func Write[T Number](dst Buffer, src []T) error {
 // used after Free or Close.
 func View[T Number](b Buffer) ([]T, error) {
 	size := mem.SizeOf[T]()
-	if b.place == onGPU {
+	if b.location == onGPU {
 		return nil, errors.New("shunter: the buffer is GPU memory; use Read and Write")
 	}
 	if err := b.access(0, func(*engine.Group) error { return nil }, func([]byte) {}); err != nil {
@@ -228,11 +228,11 @@ func View[T Number](b Buffer) ([]T, error) {
 // access checks that b has that many bytes, and calls the function for its kind.
 func (b *Buffer) access(bytes int, allocated func(*engine.Group) error, slice func([]byte)) error {
 	switch {
-	case b.fault != nil:
-		return fmt.Errorf("shunter: the buffer %w", b.fault)
+	case b.invalid != nil:
+		return fmt.Errorf("shunter: the buffer %w", b.invalid)
 	case bytes > b.Len():
 		return fmt.Errorf("shunter: the slice has %d bytes, but the buffer has only %d", bytes, b.Len())
-	case b.block == nil && b.place == onGPU:
+	case b.block == nil && b.location == onGPU:
 		return errors.New("shunter: the buffer was made from a device pointer; copy it with the library that allocated it")
 	case b.block == nil:
 		slice(b.slice[b.span.Addr-mem.Of(b.slice):])

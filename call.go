@@ -10,7 +10,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// mostBuffers is the most that a call names, with its plan's two.
+// mostBuffers is the most buffers that a call uses, including the two of its plan.
 const mostBuffers = 12
 
 // call collects the memory of a call, to keep it alive and from being freed, and
@@ -24,7 +24,7 @@ type call struct {
 	serial uint64
 }
 
-// begin takes the group's turn, which end gives up.
+// begin takes the group's lock, which end releases.
 func (g *Group) begin() *call {
 	g.mu.Lock()
 	g.current.group = g
@@ -44,23 +44,23 @@ func (c *call) refuse(reason error) {
 
 // use returns the memory of an argument.
 func (c *call) use(name string, b *Buffer) mem.Span {
-	var fault error
+	var reason error
 	switch {
 	case !b.given():
 		return mem.Span{}
-	case b.fault != nil:
-		fault = b.fault
+	case b.invalid != nil:
+		reason = b.invalid
 	case b.block != nil && b.block.group != c.group:
-		fault = errors.New("belongs to another group")
+		reason = errors.New("belongs to another group")
 	case b.block != nil && b.block.freed:
-		fault = errFreed
-	case b.Len() > 0 && b.place == onHost && c.group.onGPU:
-		fault = errors.New("is host memory, but the group is on a GPU; use Alloc and Write")
-	case b.Len() > 0 && b.place == onGPU && !c.group.onGPU:
-		fault = errors.New("is GPU memory, but the group is on the CPU")
+		reason = errFreed
+	case b.Len() > 0 && b.location == onHost && c.group.onGPU:
+		reason = errors.New("is host memory, but the group is on a GPU; use Alloc and Write")
+	case b.Len() > 0 && b.location == onGPU && !c.group.onGPU:
+		reason = errors.New("is GPU memory, but the group is on the CPU")
 	}
-	if fault != nil {
-		c.refuse(fmt.Errorf("%s %w", name, fault))
+	if reason != nil {
+		c.refuse(fmt.Errorf("%s %w", name, reason))
 	}
 	c.buffers[c.count] = *b
 	c.count++
@@ -72,7 +72,8 @@ func (c *call) use(name string, b *Buffer) mem.Span {
 	return b.span
 }
 
-// mark notes in the call's memory that the queued call with that number uses it.
+// mark records in each of the call's allocations that the queued call with that number uses
+// it.
 func (c *call) mark(number uint64) {
 	for _, b := range c.buffers[:c.count] {
 		if b.block != nil {
@@ -89,8 +90,8 @@ func (c *call) plan(p *Plan) *engine.Plan {
 	case p.group != c.group:
 		c.refuse(errors.New("its plan belongs to another group"))
 	default:
-		c.use("its plan", &p.home)
-		c.use("its plan", &p.away)
+		c.use("its plan", &p.sendTable)
+		c.use("its plan", &p.recvTable)
 		return &p.plan
 	}
 	return nil
@@ -99,30 +100,30 @@ func (c *call) plan(p *Plan) *engine.Plan {
 // refused tells the other ranks why this one cannot make the call.
 func (c *call) refused(ctx context.Context, kind layout.Kind, s Stream) error {
 	g := c.group
-	return g.ended(ctx, s, g.engine.Refuse(ctx, kind, c.reason, g.queue(s)))
+	return g.result(ctx, s, g.engine.Refuse(ctx, kind, c.reason, g.queue(s)))
 }
 
 // sent returns the results of a call that the engine has started.
 func (c *call) sent(ctx context.Context, s Stream, split bool, sent engine.Sent, err error) (Pending, error) {
 	g := c.group
-	if err = g.ended(ctx, s, err); !split || sent.Serial == 0 {
+	if err = g.result(ctx, s, err); !split || sent.Serial == 0 {
 		return Pending{}, err
 	}
 	// The engine has finished any call before the previous one.
-	if g.flights[1].serial != 0 {
-		g.flights[0] = g.flights[1]
+	if g.splitCalls[1].serial != 0 {
+		g.splitCalls[0] = g.splitCalls[1]
 	}
 	c.serial = sent.Serial
-	g.flights[1] = *c
+	g.splitCalls[1] = *c
 	return Pending{group: g, serial: sent.Serial, stream: s}, err
 }
 
 // inFlight reports whether a split call that is not finished uses the block.
 func (g *Group) inFlight(b *block) bool {
-	for i := range g.flights {
-		flight := &g.flights[i]
-		for j := range flight.count {
-			if flight.buffers[j].block == b {
+	for i := range g.splitCalls {
+		split := &g.splitCalls[i]
+		for j := range split.count {
+			if split.buffers[j].block == b {
 				return true
 			}
 		}
@@ -148,11 +149,11 @@ func (p Pending) Finish(ctx context.Context) error {
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	err := g.ended(ctx, p.stream, g.engine.Receive(ctx, p.serial, g.queue(p.stream).Stream))
-	for i := range g.flights {
-		if g.flights[i].serial == p.serial {
-			g.flights[i].mark(g.queued.Load())
-			g.flights[i] = call{}
+	err := g.result(ctx, p.stream, g.engine.Receive(ctx, p.serial, g.queue(p.stream).Stream))
+	for i := range g.splitCalls {
+		if g.splitCalls[i].serial == p.serial {
+			g.splitCalls[i].mark(g.queued.Load())
+			g.splitCalls[i] = call{}
 		}
 	}
 	return err

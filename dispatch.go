@@ -118,7 +118,7 @@ func (g *Group) dispatch(ctx context.Context, p *Plan, a *DispatchArgs, split bo
 		c.refuse(errors.New("it has Tokens, but neither IDs nor a Mask to route them by"))
 	case d.Route && !plan.Shape().Capacity:
 		c.refuse(errors.New("only a plan with a Cap can be routed anew; make another plan"))
-	case d.Route && g.inFlight(p.home.block):
+	case d.Route && g.inFlight(p.sendTable.block):
 		c.refuse(errors.New("a split call still uses its plan's routing; Finish that first, or use two plans"))
 	case d.Route:
 		d.Routing = c.routing(plan.Shape().Masked, &a.IDs, &a.Mask)

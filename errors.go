@@ -57,7 +57,7 @@ type Error struct {
 	// Ranks are those at fault, and never those that only wait for them.
 	Ranks []int
 	// Round counts the group's exchanges from 0, and Step is "plan", "dispatch" or
-	// "combine". They tell where the fault evicted, which may be before the call that
+	// "combine". They tell where the fault occurred, which may be before the call that
 	// returns the error. Either is zero if it is not known.
 	Round uint32
 	Step  string

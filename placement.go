@@ -63,9 +63,10 @@ func (p *Placement) Write(path string) error {
 	return public(placementfile.Write(path, (*placement.Table)(p)))
 }
 
-// Placer keeps a placement table at a fixed address on the rank's device, and turns
-// experts' ids into seats. With S seats per rank, seat i of rank r has the number
-// r*S + i. A plan takes the seats for its experts.
+// Placer keeps a placement table at a fixed address on the rank's device, and turns experts'
+// ids into seats. A seat is the place of one copy of an expert on one rank; other libraries
+// call it a physical expert. With S seats per rank, seat i of rank r has the number r*S + i. A
+// plan takes the seats as its experts.
 type Placer struct {
 	group  *Group
 	number engine.Placer
@@ -149,7 +150,7 @@ func (p *Placer) Place(ctx context.Context, a PlaceArgs) error {
 	if c.reason != nil {
 		return fmt.Errorf("shunter: cannot place the ids: %w", c.reason)
 	}
-	return g.ended(ctx, a.Stream, g.engine.Place(&placing, g.queue(a.Stream)))
+	return g.result(ctx, a.Stream, g.engine.Place(&placing, g.queue(a.Stream)))
 }
 
 // Free releases the table, which no queued call or graph may use any more. It is not

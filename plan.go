@@ -60,9 +60,9 @@ type PlanArgs struct {
 // Plan says where the rows of one routing go. Many can be alive, and each can serve
 // any number of dispatches and combines.
 type Plan struct {
-	group      *Group
-	plan       engine.Plan
-	home, away Buffer
+	group                *Group
+	plan                 engine.Plan
+	sendTable, recvTable Buffer
 }
 
 // shape returns the engine's shape. With a cap, it has room for that many tokens.
@@ -113,15 +113,15 @@ func (g *Group) Plan(ctx context.Context, a PlanArgs) (*Plan, error) {
 	p := &Plan{group: g}
 	err := p.count(ctx, c, &a)
 	if err == nil {
-		p.away, err = g.Alloc(int(p.plan.RecvTableBytes()))
+		p.recvTable, err = g.Alloc(int(p.plan.RecvTableBytes()))
 	}
 	if err != nil {
-		if p.home.block != nil {
-			_ = g.free(ctx, p.home.block)
+		if p.sendTable.block != nil {
+			_ = g.free(ctx, p.sendTable.block)
 		}
 		return nil, err
 	}
-	p.plan.RecvTable = p.away.span
+	p.plan.RecvTable = p.recvTable.span
 	return p, nil
 }
 
@@ -130,10 +130,10 @@ func (p *Plan) count(ctx context.Context, c *call, a *PlanArgs) (err error) {
 	g, shape := p.group, a.shape(c)
 	routing := c.routing(shape.Masked, &a.IDs, &a.Mask)
 	if p.plan, err = g.engine.NewPlan(shape); err == nil && c.reason == nil {
-		p.home, err = g.Alloc(int(p.plan.SendTableBytes()))
+		p.sendTable, err = g.Alloc(int(p.plan.SendTableBytes()))
 	}
 	c.refuse(err)
-	p.plan.SendTable = p.home.span
+	p.plan.SendTable = p.sendTable.span
 	counted := &p.plan
 	if c.reason == nil && shape.Capacity {
 		// There is nothing to count, but a count of no tokens still shows all ranks
@@ -141,7 +141,7 @@ func (p *Plan) count(ctx context.Context, c *call, a *PlanArgs) (err error) {
 		shape.Tokens, shape.Capacity, shape.ExpertStride = 0, false, 0
 		empty, err := g.engine.NewPlan(shape)
 		c.refuse(err)
-		empty.SendTable, counted = p.home.span, &empty
+		empty.SendTable, counted = p.sendTable.span, &empty
 	}
 	if c.reason != nil {
 		return c.refused(ctx, layout.KindCount, 0)
@@ -172,8 +172,8 @@ func (p *Plan) Free(ctx context.Context) error {
 	if p == nil {
 		return nil
 	}
-	if err := p.home.Free(ctx); err != nil {
+	if err := p.sendTable.Free(ctx); err != nil {
 		return err
 	}
-	return p.away.Free(ctx)
+	return p.recvTable.Free(ctx)
 }

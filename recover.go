@@ -25,7 +25,7 @@ func (g *Group) Recover(ctx context.Context, ranks ...int) error {
 	err := g.engine.Recover(ctx, cluster.RecoveryOptions{Ranks: ranks})
 	if err == nil {
 		// The engine has made their receive halves.
-		g.flights = [2]call{}
+		g.splitCalls = [2]call{}
 	}
 	return public(err)
 }

@@ -101,16 +101,16 @@ type Group struct {
 
 	// mu is held for the whole of a call, and while memory is freed.
 	mu sync.Mutex
-	// current is the call being made. flights are the split calls that have not
+	// current is the call being made. splitCalls are the split calls that have not
 	// been finished, the older first.
-	current call
-	flights [2]call
+	current    call
+	splitCalls [2]call
 
 	// queued counts the calls on the caller's streams, and latest is the stream of the
 	// last. Those up to synced are known to have ended.
 	queued, synced, latest atomic.Uint64
 
-	// memoryMu keeps memory from being freed while it is copied; it follows mu.
+	// memoryMu keeps memory from being freed while it is copied; it is taken after mu.
 	memoryMu sync.RWMutex
 }
 
@@ -192,8 +192,8 @@ func (g *Group) Sync(ctx context.Context, s Stream) error {
 	return public(err)
 }
 
-// ended returns the result of a call, after waiting for it if it has no stream.
-func (g *Group) ended(ctx context.Context, s Stream, err error) error {
+// result returns the result of a call, after waiting for it if it has no stream.
+func (g *Group) result(ctx context.Context, s Stream, err error) error {
 	if s != 0 && g.onGPU {
 		g.latest.Store(uint64(s))
 		g.current.mark(g.queued.Add(1))

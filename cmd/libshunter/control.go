@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/protocol/round"
 )
 
@@ -85,7 +86,7 @@ func control(text []byte) []byte {
 func (r *request) answer() (response, error) {
 	switch r.Verb {
 	case "about":
-		return response{Version: engine.Version, Fabric: builtWith("fabric")}, nil
+		return response{Version: config.Version, Fabric: builtWith("fabric")}, nil
 	case "form":
 		number, err := defineForm(r.Operation, r.Fields)
 		return response{Number: int64(number)}, err
@@ -108,7 +109,7 @@ func (r *request) answer() (response, error) {
 		if err != nil {
 			return response{}, err
 		}
-		bytes, err := s.HeapHint(r.Demand)
+		bytes, err := engine.HeapHint(&s, r.Demand)
 		return response{Number: bytes}, err
 	case "wave":
 		if g := findGroup(r.Number); g != nil {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 )
 
 // maxCPUHeap bounds the heap of a CPU, whose waves are small. Callers size their
@@ -39,7 +40,7 @@ func join(r *request) (response, error) {
 		return response{}, err
 	}
 	if s.Device != r.Device {
-		s.Device, s.Kernels = r.Device, engine.Auto
+		s.Device, s.Kernels = r.Device, config.Auto
 	}
 	if s.Heap == 0 && s.Device == device.CPU {
 		s.Heap = min(r.Heap, maxCPUHeap)

@@ -12,7 +12,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/command/report"
 	"github.com/shunter-ep/shunter/internal/command/soak"
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
-	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 )
 
 func main() { os.Exit(spawn.Execute(rootCommand())) }
@@ -21,7 +21,7 @@ func rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:     "shunter",
 		Short:   "Dispatch and combine for mixture-of-experts layers",
-		Version: engine.Version,
+		Version: config.Version,
 	}
 	root.AddCommand(bench.Command(), place.Command(), soak.Command(), doctor.Command(), report.Command())
 	return root

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
-	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 )
 
 func TestTheCommandLine(t *testing.T) {
@@ -13,7 +13,7 @@ func TestTheCommandLine(t *testing.T) {
 		args, want string
 		status     int
 	}{
-		{"--version", "shunter version " + engine.Version, 0},
+		{"--version", "shunter version " + config.Version, 0},
 		{"bench --help", "--ranks-per-node N", 0},
 		{"soak --help", "--scenario name", 0},
 		{"doctor --help", "--collect file", 0},

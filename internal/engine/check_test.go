@@ -9,6 +9,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 )
 
 // The timeout is an hour, so a question that waited for the call would hang the test.
@@ -20,7 +21,7 @@ func TestQuestionsAndCloseDoNotWaitForAnotherGoroutinesCall(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			groups, err := JoinLocal(t.Context(), Settings{
-				Size: 2, Device: device.CPU, Heap: 1, RaiseHeap: true, Timeout: time.Hour, Trace: Off,
+				Size: 2, Device: device.CPU, Heap: 1, RaiseHeap: true, Timeout: time.Hour, Trace: config.Off,
 				Log: slog.New(slog.DiscardHandler), Getenv: variables(""),
 			})
 			if err != nil {
@@ -51,7 +52,7 @@ func TestQuestionsAndCloseDoNotWaitForAnotherGoroutinesCall(t *testing.T) {
 
 func TestCheckReportsAFailureWhileAnotherGoroutineHoldsTheGroup(t *testing.T) {
 	groups, err := JoinLocal(t.Context(), Settings{
-		Size: 2, Device: device.CPU, Heap: 1, RaiseHeap: true, Trace: Off, Log: slog.New(slog.DiscardHandler), Getenv: variables(""),
+		Size: 2, Device: device.CPU, Heap: 1, RaiseHeap: true, Trace: config.Off, Log: slog.New(slog.DiscardHandler), Getenv: variables(""),
 	})
 	if err != nil {
 		t.Fatal(err)

@@ -24,7 +24,7 @@ type Combine struct {
 	// RowWeights has a float32 per row by expert, as a dispatch delivers them.
 	// Each rank applies them in its own sum, so the plan's tree must have those.
 	RowWeights mem.Span
-	// Weights has a float32 per token and choice. The home applies them, so the
+	// Weights has a float32 per token and choice. Its source rank applies them, so the
 	// plan's tree must return a row per choice.
 	Weights mem.Span
 	// Weighted says that the caller gives either kind of weights, which the spans of a rank
@@ -36,10 +36,10 @@ type Combine struct {
 	IDs mem.Span
 	// Biases are rows like Out, from which the sums start.
 	Biases [2]mem.Span
-	// Addends, if not 0, leaves the last sum of a split call to the caller, whose biases
-	// may not be ready when the receive half runs. Out then gets that many times its
-	// rows: each token's first addend, then each one's second, with zeros where it has
-	// no more. SumInstead takes that back.
+	// Addends, if not 0, leaves the last sum of a split call to the caller, whose biases may
+	// not be ready when the receive half runs. Out then has Addends blocks of one row per
+	// token. Block i has each token's addend number i, or zeros if the token has fewer.
+	// SumInstead cancels this.
 	Addends int
 
 	// SumsWeights also sums WeightsIn, which is shaped as a dispatch's OutWeights, into
@@ -60,21 +60,21 @@ type Combine struct {
 func (g *Group) Combine(ctx context.Context, p *Plan, m *Combine, q device.Queue) (Sent, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	c, err := g.begin(ctx, q)
+	c, err := g.calls.begin(ctx, q)
 	if err != nil {
 		return Sent{}, err
 	}
 	g.shrink.uncombined = max(g.shrink.uncombined-1, 0)
-	var need needs
-	request := p.bind(g, c, layout.KindCombine, &need)
-	if need.err == nil {
+	var args checker
+	request := p.bind(g, c, layout.KindCombine, &args)
+	if args.err == nil {
 		request.Split = m.Split
-		need.fail(m.check(p, c.Signature()))
+		args.fail(m.check(p, c.Signature()))
 	}
-	if need.err == nil {
-		m.bind(g, c, &need)
+	if args.err == nil {
+		m.bind(g, c, &args)
 	}
-	return g.send(ctx, c, request, need.err)
+	return g.calls.send(ctx, c, request, args.err)
 }
 
 func (m *Combine) check(p *Plan, signature *layout.Signature) error {
@@ -104,11 +104,11 @@ func (m *Combine) check(p *Plan, signature *layout.Signature) error {
 	return nil
 }
 
-// mostAddends returns the number of signature that the last sum of a token can have.
+// mostAddends returns the number of addends that the last sum of a token can have.
 func mostAddends(g *Group, signature *layout.Signature) int {
 	switch topK := int(signature.TopK); {
 	case signature.Has(layout.SumNodes):
-		return min(topK, int(g.tables.Nodes))
+		return min(topK, int(g.heap.tables.Nodes))
 	case signature.Has(layout.SumRanks):
 		return min(topK, g.Size())
 	default:
@@ -121,58 +121,59 @@ func mostAddends(g *Group, signature *layout.Signature) int {
 func (g *Group) SumInstead(serial uint64, out mem.Span, biases [2]mem.Span) (bool, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	c := &g.calls[serial%2]
+	c := &g.calls.latest[serial%2]
 	if c.Serial != serial || !c.pending || c.Addends == 0 {
 		return false, nil
 	}
-	var need needs
+	var args checker
 	summing := c.Call
 	summing.Addends = 0
-	if bindSum(&summing, out, biases, &need); need.err == nil {
+	if bindSum(&summing, out, biases, &args); args.err == nil {
 		c.Call = summing
 	}
-	return need.err == nil, need.err
+	return args.err == nil, args.err
 }
 
 // bindSum puts the output and the biases in a call, and returns the output's size.
-func bindSum(c *layout.Call, out mem.Span, biases [2]mem.Span, need *needs) int64 {
+func bindSum(c *layout.Call, out mem.Span, biases [2]mem.Span, args *checker) int64 {
 	size := c.Signature().Element.Bytes()
 	bytes := int64(c.Plan.Tokens) * int64(c.Signature().RowBytes) * int64(max(c.Addends, 1))
-	c.Out = need.span("the output rows", out, bytes, size)
+	c.Out = args.span("the output rows", out, bytes, size)
 	for i, bias := range biases {
 		if bias != (mem.Span{}) {
-			c.Biases[i] = need.span("the bias", bias, bytes, size)
+			c.Biases[i] = args.span("the bias", bias, bytes, size)
 		}
 	}
 	return bytes
 }
 
-func (m *Combine) bind(g *Group, c *call, need *needs) {
+func (m *Combine) bind(g *Group, c *call, args *checker) {
 	signature, size := c.Signature(), m.Element.Bytes()
 	bytes := size * int64(m.Hidden)
 	inBytes := c.Plan.MaxRows * bytes
 	choices := int64(c.Plan.Tokens) * int64(signature.TopK)
 	c.Hidden, signature.RowBytes, signature.Element = int32(m.Hidden), int32(bytes), m.Element
 	signature.Flags |= layout.Weighted.If(m.Weighted)
-	c.In = need.span("the experts' rows", m.In, inBytes, size)
+	c.In = args.span("the experts' rows", m.In, inBytes, size)
 	c.Addends = int32(m.Addends)
-	outBytes := bindSum(&c.Call, m.Out, m.Biases, need)
-	need.apart(c.In, c.Out, inBytes, outBytes)
-	c.RowWeights = optional[float32](need, "the rows' weights", m.RowWeights, c.Plan.MaxRows)
-	c.Weights = optional[float32](need, "the weights", m.Weights, choices)
-	c.IDs = optional[int64](need, "the ids", m.IDs, choices)
-	c.Waited = optional[int64](need, "the waiting times", m.Waited, int64(g.Size()))
+	outBytes := bindSum(&c.Call, m.Out, m.Biases, args)
+	args.apart(c.In, c.Out, inBytes, outBytes)
+	c.RowWeights = optional[float32](args, "the rows' weights", m.RowWeights, c.Plan.MaxRows)
+	c.Weights = optional[float32](args, "the weights", m.Weights, choices)
+	c.IDs = optional[int64](args, "the ids", m.IDs, choices)
+	c.Waited = optional[int64](args, "the waiting times", m.Waited, int64(g.Size()))
 	if m.SumsWeights {
 		signature.Flags |= layout.SumsWeights
 		c.Options = layout.OwnWeights.If(m.OwnWeights)
-		c.WeightsIn = array[float32](need, "the values to sum", m.WeightsIn, rowValues(c))
-		c.WeightsOut = array[float32](need, "the summed values", m.WeightsOut, choices)
+		c.WeightsIn = array[float32](args, "the values to sum", m.WeightsIn, rowValues(c))
+		c.WeightsOut = array[float32](args, "the summed values", m.WeightsOut, choices)
 	}
-	// Reading each expert's row where it lies would move more bytes between ranks
-	// than their sum does, and side values lie in ordinary memory.
+	// The shared buffer is not used in two cases. Reading each expert's row where it lies
+	// would move more bytes between ranks than sending their sum does. Weights to be summed
+	// lie in ordinary memory.
 	summed := signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks)
 	if m.Shared != nil && !summed && !m.SumsWeights {
-		g.direct(c, m.Shared, need)
-		c.Header.Fixed.RowsAt = need.within("the experts' rows", m.Shared, c.In, inBytes)
+		g.shared.bind(c, m.Shared, args)
+		c.Header.Fixed.RowsAt = args.within("the experts' rows", m.Shared, c.In, inBytes)
 	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 	"github.com/shunter-ep/shunter/internal/protocol/membership"
 	"github.com/shunter-ep/shunter/internal/protocol/placement"
@@ -52,7 +53,7 @@ var changingCalls = map[string]struct {
 	"a shared buffer": {3, func(ctx context.Context, g *Group) error {
 		_, err := g.AllocShared(ctx, 64)
 		return err
-	}, func(g *Group) bool { return len(g.deeds()) == 1 && len(g.inherited) == 0 }},
+	}, func(g *Group) bool { return len(g.shared.descriptors()) == 1 && len(g.shared.inherited) == 0 }},
 }
 
 // onRanks returns the error of f on each rank.
@@ -68,7 +69,7 @@ func onRanks(groups []*Group, f func(*Group) error) []error {
 
 func withAPlacer(t *testing.T) []*Group {
 	groups, err := JoinLocal(t.Context(), Settings{
-		Size: 4, Device: device.CPU, Heap: 1, RaiseHeap: true, Timeout: time.Minute, Trace: Off,
+		Size: 4, Device: device.CPU, Heap: 1, RaiseHeap: true, Timeout: time.Minute, Trace: config.Off,
 		Log: slog.New(slog.DiscardHandler), Getenv: func(string) string { return "" },
 	})
 	succeed(t, err)
@@ -179,7 +180,7 @@ func TestABufferThatOneRankHasFreedIsFreedForAll(t *testing.T) {
 	_ = groups[1].FreeShared(t.Context(), buffers[1]) // It releases the buffer whatever it returns.
 	recoverAll(t, groups[:3])
 	for _, g := range groups[:3] {
-		if len(g.deeds())+len(g.inherited) > 0 {
+		if len(g.shared.descriptors())+len(g.shared.inherited) > 0 {
 			t.Errorf("rank %d still has the buffer", g.rank)
 		}
 		succeed(t, g.FreeShared(t.Context(), buffers[g.rank]))

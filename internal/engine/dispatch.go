@@ -76,80 +76,80 @@ func (g *Group) Dispatch(ctx context.Context, p *Plan, d *Dispatch, q device.Que
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if d.Route {
-		g.mend(ctx, q)
+		g.recoverAtSafePoint(ctx, q)
 	}
-	c, err := g.begin(ctx, q)
+	c, err := g.calls.begin(ctx, q)
 	if err != nil {
 		return Sent{}, err
 	}
 	g.shrink.uncombined = min(g.shrink.uncombined+1, 2)
-	var need needs
-	request := p.bind(g, c, layout.KindDispatch, &need)
-	if need.err == nil {
+	var args checker
+	request := p.bind(g, c, layout.KindDispatch, &args)
+	if args.err == nil {
 		request.Route, request.Split = d.Route, d.Split
-		d.bindRouting(p, c, &need)
-		d.bindRows(p, c, &need)
-		d.bindExtras(g, c, &need)
+		d.bindRouting(p, c, &args)
+		d.bindRows(p, c, &args)
+		d.bindExtras(g, c, &args)
 	}
-	sent, err := g.send(ctx, c, request, need.err)
+	sent, err := g.calls.send(ctx, c, request, args.err)
 	// Scheduling may refuse a call too, which then leaves the plan's memory as it was.
-	if need.err == nil && c.routes() {
+	if args.err == nil && c.routes() {
 		p.routed = true
 	}
 	return sent, err
 }
 
-func (d *Dispatch) bindRouting(p *Plan, c *call, need *needs) {
+func (d *Dispatch) bindRouting(p *Plan, c *call, args *checker) {
 	switch {
 	case d.Route && !p.shape.Capacity:
-		need.fail(errors.New("only a plan with capacity sizing can be routed by its dispatch"))
+		args.fail(errors.New("only a plan with capacity sizing can be routed by its dispatch"))
 	case d.Route:
-		d.Routing.bind(c, p.group.Size(), need)
+		d.Routing.bind(c, p.group.Size(), args)
 	case !p.routed:
-		need.fail(errors.New("its plan has no routing yet"))
+		args.fail(errors.New("its plan has no routing yet"))
 	}
 }
 
-func (d *Dispatch) bindRows(p *Plan, c *call, need *needs) {
+func (d *Dispatch) bindRows(p *Plan, c *call, args *checker) {
 	signature, tokens, rows := c.Signature(), int64(c.Plan.Tokens), c.Plan.MaxRows
 	bytes, words, align := d.RowBytes, d.ScaleWords, int64(1)
 	switch {
 	case bytes < 1 || bytes > layout.MaxRowBytes:
-		need.fail(fmt.Errorf("a row has %d bytes, but must have from 1 to %d", bytes, layout.MaxRowBytes))
+		args.fail(fmt.Errorf("a row has %d bytes, but must have from 1 to %d", bytes, layout.MaxRowBytes))
 	case words < 0 || words > layout.MaxRowBytes/4:
-		need.fail(fmt.Errorf("a row has %d scales, but must have from 0 to %d", words, layout.MaxRowBytes/4))
+		args.fail(fmt.Errorf("a row has %d scales, but must have from 0 to %d", words, layout.MaxRowBytes/4))
 	case d.Cast > layout.CastUE8M0:
-		need.fail(fmt.Errorf("%d is not a cast", d.Cast))
+		args.fail(fmt.Errorf("%d is not a cast", d.Cast))
 	case d.Cast != layout.CastNone && (d.Element != layout.ElementBF16 || bytes%2 != 0 || words != 0):
-		need.fail(errors.New("a cast needs rows of BF16 without scales"))
+		args.fail(errors.New("a cast needs rows of BF16 without scales"))
 	case d.Cast != layout.CastNone:
 		bytes, align = bytes/2, 2
 		words, c.Hidden = CastScaleWords(d.Cast, bytes), int32(bytes)
 	}
-	if need.err != nil {
+	if args.err != nil {
 		return
 	}
 	signature.RowBytes, signature.ScaleWords, signature.Cast = int32(bytes), int32(words), d.Cast
 	if signature.Element = d.Element; d.ScaleWords > 0 {
 		signature.ScaleElement = d.ScaleElement
 	}
-	c.In = need.span("the input rows", d.In, tokens*int64(d.RowBytes), align)
-	c.Out = need.span("the output rows", d.Out, rows*int64(bytes), 1)
-	need.apart(c.In, c.Out, tokens*int64(d.RowBytes), rows*int64(bytes))
-	c.InScales = d.InScales.bind(need, "the input scales", tokens, int64(d.ScaleWords), 0)
-	c.OutScales = d.OutScales.bind(need, "the output scales", rows, int64(words), int64(signature.ExpertStride))
+	c.In = args.span("the input rows", d.In, tokens*int64(d.RowBytes), align)
+	c.Out = args.span("the output rows", d.Out, rows*int64(bytes), 1)
+	args.apart(c.In, c.Out, tokens*int64(d.RowBytes), rows*int64(bytes))
+	c.InScales = d.InScales.bind(args, "the input scales", tokens, int64(d.ScaleWords), 0)
+	c.OutScales = d.OutScales.bind(args, "the output scales", rows, int64(words), int64(signature.ExpertStride))
 	// A sender does not know another rank's room, so it would write beyond an
 	// output that is smaller than the worst case.
 	tight := p.shape.Capacity && p.shape.MaxRows > 0
 	if d.Shared == nil || signature.Has(layout.ByExpert) || d.Cast != layout.CastNone || tight {
 		return
 	}
-	p.group.direct(c, d.Shared, need)
+	p.group.shared.bind(c, d.Shared, args)
 	header := &c.Header.Fixed
-	header.RowsAt = need.within("the output rows", d.Shared, c.Out, rows*int64(bytes))
-	header.ScalesAt = need.within("the output scales", d.Shared, mem.Addr(c.OutScales.Words), 4*rows*int64(words))
+	header.RowsAt = args.within("the output rows", d.Shared, c.Out, rows*int64(bytes))
+	header.ScalesAt = args.within("the output scales", d.Shared, mem.Addr(c.OutScales.Words), 4*rows*int64(words))
 	if words > 0 && (c.OutScales.RowStride != int64(words) || c.OutScales.ColumnStride != 1) {
-		need.fail(errors.New("scales in a shared buffer must be row-major"))
+		args.fail(errors.New("scales in a shared buffer must be row-major"))
 	}
 }
 
@@ -164,7 +164,7 @@ func CastScaleWords(cast layout.Cast, hidden int) int {
 
 // bind checks the scales of that many rows, of which each expert has expertRows
 // if the stride between experts is fixed.
-func (s *Scales) bind(need *needs, name string, rows, words, expertRows int64) layout.Scales {
+func (s *Scales) bind(args *checker, name string, rows, words, expertRows int64) layout.Scales {
 	bound := layout.Scales{RowStride: s.RowStride, ColumnStride: s.ColumnStride}
 	if s.RowStride == 0 && s.ColumnStride == 0 {
 		bound.RowStride, bound.ColumnStride = words, 1
@@ -174,55 +174,55 @@ func (s *Scales) bind(need *needs, name string, rows, words, expertRows int64) l
 	}
 	// With larger strides, the end of the scales could overflow.
 	if min(s.RowStride, s.ColumnStride, s.ExpertStride) < 0 || max(s.RowStride, s.ColumnStride, s.ExpertStride) > 1<<29 {
-		need.fail(fmt.Errorf("the strides of %s must be from 0 to %d", name, 1<<29))
+		args.fail(fmt.Errorf("the strides of %s must be from 0 to %d", name, 1<<29))
 	}
 	last := (rows-1)*bound.RowStride + (words-1)*bound.ColumnStride
 	if s.ExpertStride != 0 && expertRows == 0 {
-		need.fail(fmt.Errorf("%s have a stride between experts, but their rows have none", name))
+		args.fail(fmt.Errorf("%s have a stride between experts, but their rows have none", name))
 	} else if s.ExpertStride != 0 {
 		bound.ExpertStride = s.ExpertStride - expertRows*bound.RowStride
 		last += (rows/expertRows - 1) * bound.ExpertStride
 	}
-	bound.Words = array[uint32](need, name, s.Span, last+1)
+	bound.Words = array[uint32](args, name, s.Span, last+1)
 	return bound
 }
 
-func (d *Dispatch) bindExtras(g *Group, c *call, need *needs) {
+func (d *Dispatch) bindExtras(g *Group, c *call, args *checker) {
 	signature, none := c.Signature(), mem.Span{}
 	rows, topK, local := c.Plan.MaxRows, int64(signature.TopK), int64(c.Plan.LocalExperts)
 	switch {
 	case signature.Has(layout.Masked) && (d.Weighted || d.OutIDs != none):
-		need.fail(errors.New("a plan that is made from a mask has neither ids nor weights"))
+		args.fail(errors.New("a plan that is made from a mask has neither ids nor weights"))
 	case signature.Has(layout.ByExpert) && d.OutIDs != none:
-		need.fail(errors.New("rows that are grouped by expert have no ids"))
+		args.fail(errors.New("rows that are grouped by expert have no ids"))
 	case !d.Weighted && d.OutWeights != none:
-		need.fail(errors.New("it asks for weights, but sends none"))
+		args.fail(errors.New("it asks for weights, but sends none"))
 	case d.ZeroPadding && (!signature.Has(layout.ByExpert) || signature.ExpertStride != 0):
-		need.fail(errors.New("only aligned experts have padding to clear"))
+		args.fail(errors.New("only aligned experts have padding to clear"))
 	case d.SourceStride < 0 || d.SourceStride > layout.MaxTokens:
-		need.fail(fmt.Errorf("%d is not a stride between sources", d.SourceStride))
+		args.fail(fmt.Errorf("%d is not a stride between sources", d.SourceStride))
 	}
 	if d.Weighted {
 		signature.Flags |= layout.Weighted
-		c.Weights = array[float32](need, "the weights", d.Weights, int64(c.Plan.Tokens)*topK)
+		c.Weights = array[float32](args, "the weights", d.Weights, int64(c.Plan.Tokens)*topK)
 	}
 	c.Options = layout.KeepWeights.If(d.KeepWeights) | layout.ZeroPadding.If(d.ZeroPadding)
 	if d.Named && (d.Layer < 0 || d.Layer >= layout.MaxLayers) {
-		need.fail(fmt.Errorf("its layer is %d, but must be from 0 to %d", d.Layer, layout.MaxLayers-1))
+		args.fail(fmt.Errorf("its layer is %d, but must be from 0 to %d", d.Layer, layout.MaxLayers-1))
 	} else if d.Named {
 		c.Options |= layout.Options(d.Layer+1) << layout.LayerShift
 	}
-	c.OutIDs = optional[int64](need, "the output ids", d.OutIDs, rows*topK)
-	c.RowWeights = optional[float32](need, "the output weights", d.OutWeights, rowValues(c))
-	c.Origins = optional[int32](need, "the origins", d.Origins, rows)
-	c.Waited = optional[int64](need, "the waiting times", d.Waited, int64(g.Size()))
+	c.OutIDs = optional[int64](args, "the output ids", d.OutIDs, rows*topK)
+	c.RowWeights = optional[float32](args, "the output weights", d.OutWeights, rowValues(c))
+	c.Origins = optional[int32](args, "the origins", d.Origins, rows)
+	c.Waited = optional[int64](args, "the waiting times", d.Waited, int64(g.Size()))
 	stride := int64(max(d.SourceStride, 1))
 	c.CountOutputs = layout.CountOutputs{
-		Counts:     optional[int32](need, "the counts", d.Counts, local),
-		Running:    optional[int32](need, "the running counts", d.RunningCounts, local),
-		ExpertEnds: optional[int32](need, "the experts' ends", d.ExpertEnds, local),
-		SourceEnds: optional[int32](need, "the sources' ends", d.SourceEnds, int64(g.Size()-1)*stride+1),
-		Spans:      optional[int64](need, "the spans", d.Spans, local*int64(g.Size())),
+		Counts:     optional[int32](args, "the counts", d.Counts, local),
+		Running:    optional[int32](args, "the running counts", d.RunningCounts, local),
+		ExpertEnds: optional[int32](args, "the experts' ends", d.ExpertEnds, local),
+		SourceEnds: optional[int32](args, "the sources' ends", d.SourceEnds, int64(g.Size()-1)*stride+1),
+		Spans:      optional[int64](args, "the spans", d.Spans, local*int64(g.Size())),
 
 		SourceStride: stride,
 	}

@@ -1,12 +1,9 @@
 package engine
 
 import (
-	"cmp"
 	"errors"
-	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
@@ -29,41 +26,7 @@ func variables(list string) func(string) string {
 	}
 }
 
-func TestSettingsComeFromFieldsThenVariablesThenDefaults(t *testing.T) {
-	for _, test := range []struct {
-		given     Settings
-		env, want string
-	}{
-		{Settings{}, "", "auto auto auto 0 5m0s 0"},
-		{Settings{}, "KERNELS= AVX2 ;HEAP=256MiB;TIMEOUT=90;SMS=4;TRANSPORT=tcp", "cpu avx2 tcp 268435456 1m30s 4"},
-		{Settings{}, "KERNELS=ampere;HEAP=1.5GB;TIMEOUT=250ms", "cuda ampere auto 1500000000 250ms 0"},
-		{Settings{Device: "cpu", Heap: 7, Timeout: time.Second}, "DEVICE=cuda;HEAP=junk;TIMEOUT=9", "cpu auto auto 7 1s 0"},
-	} {
-		s := test.given
-		s.Getenv = variables(test.env)
-		err := cmp.Or(s.Resolve(), s.Resolve())
-		if got := fmt.Sprintf("%s %s %s %d %v %d", s.Device, s.Kernels, s.Transport, s.Heap, s.Timeout, s.SMs); err != nil || got != test.want {
-			t.Errorf("%q: wanted %q, got %q and %v", test.env, test.want, got, err)
-		}
-	}
-}
-
-func TestBadSettingsAreNamed(t *testing.T) {
-	for env, want := range map[string]string{
-		"DEVICE=gpu":                `SHUNTER_DEVICE is "gpu", but must be one of auto, cpu, cuda`,
-		"DEVICE=cpu;KERNELS=hopper": "the hopper kernels run on the device cuda",
-		"TRANSPORT=udp":             "SHUNTER_TRANSPORT",
-		"HEAP=1,5GB":                `SHUNTER_HEAP: "1,5GB" is not a size`,
-		"HEAP=-1":                   "is not a size",
-		"HEAP=0":                    "is not a size",
-		"HEAP=9EiB":                 "is not a size",
-		"TIMEOUT=soon":              `SHUNTER_TIMEOUT: "soon" is not a time`,
-		"TIMEOUT=0":                 "is not a time",
-		"RANKS_PER_NODE=2.5":        "SHUNTER_RANKS_PER_NODE",
-		"SMS=-4":                    "SHUNTER_SMS",
-	} {
-		wantError(t, (&Settings{Getenv: variables(env)}).Resolve(), want)
-	}
+func TestJoinNamesBadSettings(t *testing.T) {
 	for want, s := range map[string]Settings{
 		"negative: heap -1":               {Size: 1, Heap: -1},
 		"ranks is 1025, but must be from": {Size: 1025},
@@ -180,7 +143,7 @@ func TestBadCombinesAreRefused(t *testing.T) {
 	}
 }
 
-// Whichever term two calls differ in, the message must tell them apart.
+// Whichever field two calls differ in, the message must tell them apart.
 func TestEveryDifferenceIsDescribed(t *testing.T) {
 	base := layout.FixedHeader{Signature: layout.Signature{Kind: layout.KindDispatch}}
 	changes := []func(*layout.FixedHeader){func(h *layout.FixedHeader) { h.Plan = layout.Named }}

@@ -13,7 +13,7 @@ type gossip struct{ member *cluster.Member }
 
 // The topics of the notices between monitors.
 const (
-	// topicDiagnosis has the verdict that breaks the group.
+	// topicDiagnosis has the diagnosis that breaks the group.
 	topicDiagnosis cluster.Topic = iota
 	// topicFinding has a monitor.Finding, under the number of its poll.
 	topicFinding

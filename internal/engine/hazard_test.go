@@ -44,7 +44,7 @@ func succeed(t *testing.T, errs ...error) {
 	}
 }
 
-func holding[T any](t *testing.T, g *Group, values ...T) mem.Span {
+func allocWith[T any](t *testing.T, g *Group, values ...T) mem.Span {
 	t.Helper()
 	s, err := g.Alloc(int64(len(mem.Bytes(values))))
 	succeed(t, err, g.Write(s.Addr, mem.Bytes(values)))
@@ -57,10 +57,10 @@ func twoTokens(t *testing.T, g *Group, maxRows int, ids [2]int64) (*Plan, Dispat
 	t.Helper()
 	p, err := g.NewPlan(plan.Shape{Tokens: 2, TopK: 1, Experts: g.Size(), Capacity: true, Cap: 2, MaxRows: maxRows})
 	succeed(t, err)
-	p.SendTable, p.RecvTable = holding(t, g, make([]byte, p.SendTableBytes())...), holding(t, g, make([]byte, p.RecvTableBytes())...)
+	p.SendTable, p.RecvTable = allocWith(t, g, make([]byte, p.SendTableBytes())...), allocWith(t, g, make([]byte, p.RecvTableBytes())...)
 	return &p, Dispatch{
-		Route: true, Routing: Routing{IDs: holding(t, g, ids[:]...)}, RowBytes: 16,
-		In: holding(t, g, ids[0]+1, 0, ids[1]+1, 0), Out: holding(t, g, make([]byte, 16*p.Rows())...),
+		Route: true, Routing: Routing{IDs: allocWith(t, g, ids[:]...)}, RowBytes: 16,
+		In: allocWith(t, g, ids[0]+1, 0, ids[1]+1, 0), Out: allocWith(t, g, make([]byte, 16*p.Rows())...),
 	}
 }
 
@@ -87,7 +87,7 @@ func TestADispatchThatFitsNoSlotRoutesNothing(t *testing.T) {
 		p, d := twoTokens(t, g, 0, [2]int64{0, 0})
 		huge := d
 		huge.RowBytes = 1 << 20
-		huge.In, huge.Out = holding(t, g, make([]byte, 2<<20)...), holding(t, g, make([]byte, 2<<20)...)
+		huge.In, huge.Out = allocWith(t, g, make([]byte, 2<<20)...), allocWith(t, g, make([]byte, 2<<20)...)
 		_, err := g.Dispatch(t.Context(), p, &huge, g.Queue())
 		wantError(t, err, "does not fit in a slot")
 		d.Route = false
@@ -104,7 +104,7 @@ func TestAPlanIsNotRoutedUnderAPendingCall(t *testing.T) {
 		_, err := g.Dispatch(ctx, p, &first, q)
 		succeed(t, err)
 		const one = 0x3F80
-		m := Combine{In: holding(t, g, slices.Repeat([]uint16{one}, 4)...), Out: holding[uint16](t, g, 0, 0), Hidden: 1, Split: true}
+		m := Combine{In: allocWith(t, g, slices.Repeat([]uint16{one}, 4)...), Out: allocWith[uint16](t, g, 0, 0), Hidden: 1, Split: true}
 		sent, err := g.Combine(ctx, p, &m, q)
 		succeed(t, err)
 		_, err = g.Dispatch(ctx, p, &next, q)
@@ -115,7 +115,7 @@ func TestAPlanIsNotRoutedUnderAPendingCall(t *testing.T) {
 	})
 }
 
-// A plan gets its name in the receive half of its first call. Ranks that had
+// A plan gets its id in the receive half of its first call. Ranks that had
 // and had not come so far would otherwise seem to use different plans.
 func TestAPlanCanBeUsedAgainBeforeItsFirstReceive(t *testing.T) {
 	onEach(t, 2, func(g *Group) {
@@ -135,14 +135,14 @@ func TestAPlanCanBeUsedAgainBeforeItsFirstReceive(t *testing.T) {
 	})
 }
 
-// queued stands in for a GPU whose stream is held by a wait for an absent rank.
-type queued struct {
+// blockedGPU stands in for a GPU whose stream is held by a wait for an absent rank.
+type blockedGPU struct {
 	device.Device
 	abort   *uint32
 	copying chan struct{}
 }
 
-func (d queued) Copy(_, _ mem.Addr, _ int64) error {
+func (d blockedGPU) Copy(_, _ mem.Addr, _ int64) error {
 	close(d.copying)
 	for start := time.Now(); atomic.LoadUint32(d.abort) == 0; time.Sleep(time.Millisecond) {
 		if time.Since(start) > 5*closeGrace {
@@ -154,7 +154,7 @@ func (d queued) Copy(_, _ mem.Addr, _ int64) error {
 
 func TestCloseEndsACopyBehindAQueuedWait(t *testing.T) {
 	onEach(t, 1, func(g *Group) {
-		stream := queued{g.device, &g.controlBlock.Load().Abort, make(chan struct{})}
+		stream := blockedGPU{g.device, &g.control.block.Load().Abort, make(chan struct{})}
 		g.device = stream
 		read := make(chan error)
 		go func() { read <- g.Read(make([]byte, 1), 0) }()
@@ -163,13 +163,13 @@ func TestCloseEndsACopyBehindAQueuedWait(t *testing.T) {
 	})
 }
 
-// busy stands in for a GPU whose stream has work, but no wait that would fail.
-type busy struct {
+// busyGPU stands in for a GPU whose stream has work, but no wait that would fail.
+type busyGPU struct {
 	device.Device
 	abort *uint32
 }
 
-func (d busy) Sync(ctx context.Context, _ device.Stream) error {
+func (d busyGPU) Sync(ctx context.Context, _ device.Stream) error {
 	if ctx.Err() != nil {
 		atomic.StoreUint32(d.abort, 1)
 	}
@@ -178,28 +178,28 @@ func (d busy) Sync(ctx context.Context, _ device.Stream) error {
 
 func TestAContextThatEndedAbortsNoLaterCall(t *testing.T) {
 	onEach(t, 1, func(g *Group) {
-		abort := &g.controlBlock.Load().Abort
-		g.device = busy{g.device, abort}
+		abort := &g.control.block.Load().Abort
+		g.device = busyGPU{g.device, abort}
 		ended, cancel := context.WithCancel(t.Context())
 		cancel()
 		if succeed(t, g.Sync(ended, 0)); atomic.LoadUint32(abort) != 0 {
 			t.Error("the group seems sound, but its next long wait would be aborted")
 		}
-		g.abort()
+		g.control.abort()
 		if succeed(t, g.Sync(ended, 0)); atomic.LoadUint32(abort) == 0 {
 			t.Error("the abort of Close was withdrawn")
 		}
 	})
 }
 
-// unseen stands in for a GPU in a process that sees no other, and so hopes to
+// isolatedGPU stands in for a GPU in a process that sees no other, and so hopes to
 // reach them all. It can map their memory only if it is linked.
-type unseen struct {
+type isolatedGPU struct {
 	device.Device
 	linked bool
 }
 
-func (d unseen) Open(key string, file *os.File, bytes int64) (device.Segment, error) {
+func (d isolatedGPU) Open(key string, file *os.File, bytes int64) (device.Segment, error) {
 	if !d.linked {
 		return nil, errors.New("peer access is not supported")
 	}
@@ -208,10 +208,10 @@ func (d unseen) Open(key string, file *os.File, bytes int64) (device.Segment, er
 
 func TestGPUsThatCannotMapEachOtherAreSeparateNodes(t *testing.T) {
 	onEach(t, 3, func(g *Group) {
-		g.device = unseen{g.device, g.Rank() < 2}
-		cards := []card{{UUID: "a"}, {UUID: "b"}, {UUID: "c"}}
+		g.device = isolatedGPU{g.device, g.Rank() < 2}
+		infos := []peerInfo{{UUID: "a"}, {UUID: "b"}, {UUID: "c"}}
 		budget := g.scheduler.Budget
-		if succeed(t, g.shareGPUs(t.Context(), cards, &budget)); !slices.Equal(g.member.Nodes(), []int{0, 0, 1}) {
+		if succeed(t, g.shareGPUs(t.Context(), infos, &budget)); !slices.Equal(g.member.Nodes(), []int{0, 0, 1}) {
 			t.Errorf("rank %d has the nodes %v", g.Rank(), g.member.Nodes())
 		}
 	})

@@ -7,8 +7,33 @@ import (
 	"os"
 
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
+
+// heap is the memory through which rows and headers travel: this rank's own, and that of the
+// other ranks of its node. It also has the tables that describe this memory to the device.
+type heap struct {
+	*rankInfo
+	// Heap has the sizes of the parts.
+	round.Heap
+	memory *memory
+
+	controlWords, mailboxes, slots, wire mapping
+	// mappings counts the mappings that the group has made. All ranks have the same count.
+	mappings int
+
+	// tables points into the three slices.
+	tables  layout.Group
+	peers   []layout.Peer
+	members []int32
+	links   []layout.Link
+}
+
+// HeapBytes returns what this rank has allocated for its heap.
+func (h *heap) HeapBytes() int64 { return h.Bytes() }
 
 // mapping is one segment from each rank of the node, by index in the node. That of
 // a lost rank is nil.
@@ -41,43 +66,44 @@ type segmentSpec struct {
 func each(bytes int64) func(int) int64 { return func(int) int64 { return bytes } }
 
 // mapNode is collective. Every rank makes a segment, and maps those of its node.
-func (g *Group) mapNode(ctx context.Context, spec segmentSpec) (mapping, error) {
-	g.mappings++
-	m := g.newMapping()
-	if err := g.completeMapping(ctx, m, g.mappings, spec); err != nil {
+func (h *heap) mapNode(ctx context.Context, spec segmentSpec) (mapping, error) {
+	h.mappings++
+	m := h.newMapping()
+	if err := h.completeMapping(ctx, m, h.mappings, spec); err != nil {
 		return nil, errors.Join(err, m.close())
 	}
 	return m, nil
 }
 
-func (g *Group) newMapping() mapping {
-	return make(mapping, len(g.scheduler.Members[g.scheduler.Node[g.Rank()]]))
+func (h *heap) newMapping() mapping {
+	return make(mapping, len(h.scheduler.Members[h.scheduler.Node[h.Rank()]]))
 }
 
 // completeMapping is collective, and fills a mapping that has at most this rank's
 // own segment. The number tells it from the group's others.
-func (g *Group) completeMapping(ctx context.Context, m mapping, number int, spec segmentSpec) (err error) {
-	self, local := g.Rank(), g.scheduler.Local
+func (h *heap) completeMapping(ctx context.Context, m mapping, number int, spec segmentSpec) (err error) {
+	self, local := h.Rank(), h.scheduler.Local
 	if m[local[self]] == nil {
-		m[local[self]], err = g.segment(number, spec, self, nil)
+		m[local[self]], err = h.segment(number, spec, self, nil)
 	}
-	if err = g.member.Agree(ctx, err); err != nil {
+	if err = h.member.Agree(ctx, err); err != nil {
 		return err
 	}
-	return g.member.Share(ctx, []*os.File{m[local[self]].File()}, func(rank int, files []*os.File) (err error) {
+	return h.member.Share(ctx, []*os.File{m[local[self]].File()}, func(rank int, files []*os.File) (err error) {
 		if rank != self {
-			m[local[rank]], err = g.segment(number, spec, rank, files[0])
+			m[local[rank]], err = h.segment(number, spec, rank, files[0])
 		}
 		return err
 	})
 }
 
 // segment maps a rank's segment from its descriptor, or makes it if there is none.
-func (g *Group) segment(number int, spec segmentSpec, rank int, file *os.File) (made device.Segment, err error) {
-	key, bytes := fmt.Sprint(g.nonce, " ", number, " ", rank), spec.bytes(rank)
-	if !g.member.SameProcess(rank) {
-		// A rank of this process that was left out may still map what its owner has since renewed.
-		key += fmt.Sprint(" ", g.member.Epoch())
+func (h *heap) segment(number int, spec segmentSpec, rank int, file *os.File) (made device.Segment, err error) {
+	key, bytes := fmt.Sprint(h.params.Nonce, " ", number, " ", rank), spec.bytes(rank)
+	if !h.member.SameProcess(rank) {
+		// An excluded rank of this process may still map the old memory of a segment that its
+		// owner has since renewed. The epoch keeps the two apart.
+		key += fmt.Sprint(" ", h.member.Epoch())
 	}
 	switch {
 	case spec.host && file == nil:
@@ -85,12 +111,12 @@ func (g *Group) segment(number int, spec segmentSpec, rank int, file *os.File) (
 	case spec.host:
 		made, err = device.HostSegment(shm.Open(file, bytes))
 	case file == nil:
-		made, err = g.device.Create(key, bytes, spec.clear)
+		made, err = h.device.Create(key, bytes, spec.clear)
 	default:
-		made, err = g.device.Open(key, file, bytes)
+		made, err = h.device.Open(key, file, bytes)
 	}
 	if err == nil && spec.host {
-		made, err = g.device.Pin(made, bytes)
+		made, err = h.device.Pin(made, bytes)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("cannot map the %d bytes of %s of rank %d: %w", bytes, spec.what, rank, err)
@@ -98,24 +124,51 @@ func (g *Group) segment(number int, spec segmentSpec, rank int, file *os.File) (
 	return made, nil
 }
 
-// mapHeaps makes this rank's heap, maps those of its node, and fills the tables.
+// mapAll makes this rank's heap, maps those of its node, and fills the tables.
 // Control words that the rank has already are kept.
-func (g *Group) mapHeaps(ctx context.Context) error {
-	if g.control == nil {
-		g.control = g.newMapping()
+func (h *heap) mapAll(ctx context.Context) error {
+	if h.controlWords == nil {
+		h.controlWords = h.newMapping()
 	}
-	err := g.completeMapping(ctx, g.control, 0, segmentSpec{what: "control words", bytes: each(g.heap.ControlBytes), host: true})
-	if err == nil && g.heap.MailboxBytes > 0 {
-		g.mailboxes, err = g.mapNode(ctx, segmentSpec{what: "mailboxes", bytes: each(g.heap.MailboxBytes), host: true})
-	}
-	if err == nil {
-		g.slots, err = g.mapNode(ctx, segmentSpec{what: "slots", bytes: each(g.heap.DeviceBytes), clear: g.heap.SlotsAt})
-	}
-	if err == nil && g.heap.WireBytes > 0 {
-		g.wire, err = g.mapNode(ctx, segmentSpec{what: "network slots", bytes: each(g.heap.WireBytes), host: g.scheduler.Staged})
+	err := h.completeMapping(ctx, h.controlWords, 0, segmentSpec{what: "control words", bytes: each(h.ControlBytes), host: true})
+	if err == nil && h.MailboxBytes > 0 {
+		h.mailboxes, err = h.mapNode(ctx, segmentSpec{what: "mailboxes", bytes: each(h.MailboxBytes), host: true})
 	}
 	if err == nil {
-		g.fillTables()
+		h.slots, err = h.mapNode(ctx, segmentSpec{what: "slots", bytes: each(h.DeviceBytes), clear: h.SlotsAt})
+	}
+	if err == nil && h.WireBytes > 0 {
+		h.wire, err = h.mapNode(ctx, segmentSpec{what: "network slots", bytes: each(h.WireBytes), host: h.scheduler.Staged})
+	}
+	if err == nil {
+		h.fillTables()
 	}
 	return err
+}
+
+// blankHeaders blanks the headers that this rank has sent to the ranks of its node that are lost or
+// replaced. A rank that is only late would otherwise find them and go on. blankHeaders reports
+// whether there is such a rank.
+func (h *heap) blankHeaders(gone func(rank int) bool) (found bool, err error) {
+	for local, rank := range h.members {
+		if h.controlWords[local] == nil || !gone(int(rank)) {
+			continue
+		}
+		if found = true; h.slots != nil && h.slots[local] != nil {
+			blank := make([]layout.Mailbox, layout.Slots)
+			err = errors.Join(err, h.memory.Write(mem.Addr(h.mailbox(h.rank, int(rank))), mem.Bytes(blank)))
+		}
+	}
+	return found, err
+}
+
+// unmap releases everything except this rank's own control words, which captured graphs point to.
+func (h *heap) unmap() error {
+	err := errors.Join(h.wire.close(), h.slots.close(), h.mailboxes.close(), h.controlWords.closeBut(h.scheduler.Local[h.rank]))
+	h.wire, h.slots, h.mailboxes = nil, nil, nil
+	return err
+}
+
+func (h *heap) close() error {
+	return errors.Join(h.wire.close(), h.slots.close(), h.mailboxes.close(), h.controlWords.close())
 }

@@ -14,7 +14,7 @@ const usualNodeSize = 8
 
 // HeapHint returns a budget with which the calls of a demand take one wave in a group
 // with these settings, within the limits of round.Hint. Experts may be 0 for any number.
-func (s *Settings) HeapHint(d round.Demand) (int64, error) {
+func HeapHint(s *Settings, d round.Demand) (int64, error) {
 	if s.Size < 1 || s.Size > layout.MaxRanks {
 		return 0, fmt.Errorf("the number of ranks is %d, but must be from 1 to %d", s.Size, layout.MaxRanks)
 	}

@@ -1,20 +1,22 @@
-// Package engine is one rank of a group: it sets the rank up, checks each call,
-// has package round turn it into steps, and gives those to the device.
+// Package engine is one rank of a group: it sets the rank up, checks each call, has package
+// round turn it into steps, and gives those to the device.
 //
-// Calls on a GPU only queue work. Their failures come back from Sync, from
-// Check, or from a later call, which is then made all the same.
+// Calls on a GPU only queue work. Their failures come back from Sync, from Check, or from a
+// later call. That later call is still made.
+//
+// Group is the entry point, and group.go lists its parts. A call passes through plan.go,
+// dispatch.go or combine.go, and then call.go. setup.go starts a group, and recover.go and
+// resume.go make a broken one work again.
 package engine
 
 import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/control/launchenv"
-	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
 // Join makes the caller one rank of a group, and returns once all ranks have.
@@ -39,11 +41,11 @@ func Join(ctx context.Context, s Settings) (*Group, error) {
 			return nil, err
 		}
 	}
-	config, err := s.cluster()
+	controlPlane, err := s.Cluster()
 	if err != nil {
 		return nil, err
 	}
-	member, err := cluster.Join(ctx, config)
+	member, err := cluster.Join(ctx, controlPlane)
 	if err != nil {
 		return nil, err
 	}
@@ -55,11 +57,11 @@ func JoinLocal(ctx context.Context, s Settings) ([]*Group, error) {
 	if err := s.Resolve(); err != nil {
 		return nil, err
 	}
-	config, err := s.cluster()
+	controlPlane, err := s.Cluster()
 	if err != nil {
 		return nil, err
 	}
-	members, err := cluster.Local(ctx, config)
+	members, err := cluster.Local(ctx, controlPlane)
 	if err != nil {
 		return nil, err
 	}
@@ -80,21 +82,9 @@ func JoinLocal(ctx context.Context, s Settings) ([]*Group, error) {
 	return nil, err
 }
 
-func (s *Settings) cluster() (cluster.Config, error) {
-	if s.Size < 1 || s.Size > layout.MaxRanks {
-		return cluster.Config{}, fmt.Errorf("the number of ranks is %d, but must be from 1 to %d", s.Size, layout.MaxRanks)
-	}
-	return cluster.Config{
-		Rank: s.Rank, Size: s.Size, Addr: s.Addr, Secret: s.Secret, AllGather: s.AllGather, Invitation: s.Invitation,
-		Timeout: max(s.Timeout, s.SetUpTimeout), RanksPerNode: s.RanksPerNode, NodeSizes: s.NodeSizes,
-		Settings: s.shared(), Getenv: s.Getenv,
-	}, nil
-}
-
-// start sets a rank up. It takes the member over.
+// start sets a rank up. The group owns the member from then on, and closes it.
 func start(ctx context.Context, member *cluster.Member, s Settings) (*Group, error) {
-	g := &Group{rank: member.Rank(), size: member.Size(), member: member, settings: s}
-	g.life, g.end = context.WithCancel(context.Background())
+	g := newGroup(member, s)
 	setUp := g.setUp
 	if member.Epoch() > 0 {
 		setUp = func(ctx context.Context) error { return member.SetUp(ctx, g.resume) }

@@ -13,8 +13,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
-// A roll call that found a rank waiting reads whom it lacks later, maybe after its wait has failed.
-func TestAFailedWaitStillShowsWhomItLacked(t *testing.T) {
+// A status poll that finds a rank waiting reads the missing ranks later, maybe after the wait has failed.
+func TestAFailedWaitStillShowsTheMissingRanks(t *testing.T) {
 	for _, kind := range []string{device.CPU, device.CUDA} {
 		t.Run(kind, func(t *testing.T) {
 			if kind == device.CUDA {
@@ -33,7 +33,7 @@ func TestAFailedWaitStillShowsWhomItLacked(t *testing.T) {
 			g := groups[0]
 			go func() {
 				for stalled := false; !stalled && t.Context().Err() == nil; time.Sleep(time.Millisecond) {
-					stalled, _ = g.state()
+					stalled, _ = g.control.state()
 				}
 				_ = groups[1].Close()
 			}()
@@ -41,7 +41,7 @@ func TestAFailedWaitStillShowsWhomItLacked(t *testing.T) {
 			if err := g.Sync(t.Context(), g.Queue().Stream); !errors.Is(err, ErrBroken) {
 				t.Fatalf("a call that rank 1 never made ended with %v", err)
 			}
-			if stall := &g.controlBlock.Load().Stall; stall.Waiting != 0 || !stall.Missing.Has(1) {
+			if stall := &g.control.block.Load().Stall; stall.Waiting != 0 || !stall.Missing.Has(1) {
 				t.Errorf("Waiting is %d, and the stall lacks %b", stall.Waiting, stall.Missing[0])
 			}
 		})

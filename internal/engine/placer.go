@@ -21,10 +21,14 @@ import (
 // have many, such as one per layer. All ranks number them alike, from 1.
 type Placer int64
 
-// placers are a group's tables. The group's mu guards them.
+// placers are a group's placement tables. The group's lock guards them.
 type placers struct {
-	// mu lets Place do without the group's. It is held as well to change all or a table
-	// on the device, and alone for placing. It follows memoryMu.
+	*rankInfo
+	memory   *memory
+	recorder *recorder
+
+	// mu lets Place run without the group's lock. It guards placing. Changing the map all, or
+	// a table on the device, needs both locks. It is taken after the memory's lock.
 	mu   sync.Mutex
 	all  map[Placer]*placer
 	last Placer
@@ -94,44 +98,45 @@ type Installation struct {
 	Reason error
 }
 
-// Install is collective, and puts a table in force on all ranks or on none. Every
-// Place with the old table must have run.
+// Install is collective, and puts a table in force on all ranks or on none. Every Place with
+// the old table must have run.
 //
-// If it fails the group, the recovery leaves all ranks with the old table or all with
-// the new. In that case the same call again returns at once, on the ranks that make it.
+// If the group breaks during the call, the recovery leaves all ranks with the old table or all
+// with the new one. In the second case, repeating the call returns at once, without waiting
+// for other ranks.
 func (g *Group) Install(ctx context.Context, in Installation) (Placer, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if err := g.unusable(); err != nil {
+	if err := g.health.unusable(); err != nil {
 		return 0, err
 	}
-	if number := g.installed(&in); number != 0 {
+	if number := g.placers.installed(&in); number != 0 {
 		g.placers.unclaimed = 0
 		return number, nil
 	}
-	p, reason := g.preparePlacer(&in)
+	p, reason := g.placers.prepare(&in)
 	c, number := &change{offer: newOffer(callInstall, reason), subject: in.Placer}, cmp.Or(in.Placer, g.placers.last+1)
 	if reason == nil {
-		c.Signature = []term{
+		c.Signature = []field{
 			{"gives its table to another placer", fmt.Sprint(number)},
 			{"holds another placement table", fmt.Sprintf("%x", sha256.Sum256(p.table.Encode()))},
 			{"asks for another number of seats", fmt.Sprint(p.seatsPerRank)},
 		}
-		c.apply = func(late bool) error { return g.putInForce(number, p, late) }
+		c.apply = func(late bool) error { return g.applyInstall(number, p, late) }
 		if in.Placer == 0 {
 			c.drop = func() error { return g.Free(p.forks) }
 		}
 	}
-	if err := g.commit(ctx, c); err != nil {
+	if err := g.commits.commit(ctx, c); err != nil {
 		return 0, err
 	}
 	return number, nil
 }
 
 // installed returns the placer for which a recovery has completed this very call, or 0.
-func (g *Group) installed(in *Installation) Placer {
-	number := cmp.Or(in.Placer, g.placers.unclaimed)
-	p := g.placers.all[number]
+func (ps *placers) installed(in *Installation) Placer {
+	number := cmp.Or(in.Placer, ps.unclaimed)
+	p := ps.all[number]
 	if p == nil || in.Reason != nil || in.Placer != 0 && !p.Completed {
 		return 0
 	}
@@ -142,8 +147,9 @@ func (g *Group) installed(in *Installation) Placer {
 	return number
 }
 
-// putInForce applies an installation. If it is late, the device gets the table from replan.
-func (g *Group) putInForce(number Placer, p *placer, late bool) error {
+// applyInstall applies an installation. If a recovery does so (late), rewriteTables copies the
+// table to the device afterwards.
+func (g *Group) applyInstall(number Placer, p *placer, late bool) error {
 	switch ps := &g.placers; {
 	case number > ps.last:
 		if ps.last = number; late {
@@ -157,11 +163,11 @@ func (g *Group) putInForce(number Placer, p *placer, late bool) error {
 	if g.placers.put(number, p); late {
 		return nil
 	}
-	g.recordTable(number, p, false)
-	if err := g.writeForks(p); err != nil {
-		g.failure = g.deviceFailure(err)
+	g.recorder.recordTable(number, p, false)
+	if err := g.placers.writeTable(p); err != nil {
+		g.health.failure = g.health.deviceFailure(err)
 	}
-	return g.failure
+	return g.health.failure
 }
 
 // Step is collective, and counts a step of training with a placer on all ranks or on
@@ -174,8 +180,8 @@ func (g *Group) Step(ctx context.Context, number Placer) error {
 	if p == nil {
 		reason = errNoPlacer
 	}
-	return g.commit(ctx, &change{
-		offer: newOffer(callStep, reason, term{"sums them for another placer", fmt.Sprint(number)}), subject: number,
+	return g.commits.commit(ctx, &change{
+		offer: newOffer(callStep, reason, field{"sums them for another placer", fmt.Sprint(number)}), subject: number,
 		apply: func(bool) error {
 			p.Steps, p.Applied, p.Completed = p.Steps+1, p.Applied+1, false
 			return nil
@@ -183,8 +189,8 @@ func (g *Group) Step(ctx context.Context, number Placer) error {
 	})
 }
 
-// preparePlacer returns what the placer is to become, and changes nothing that is in force.
-func (g *Group) preparePlacer(in *Installation) (*placer, error) {
+// prepare returns what the placer is to become, and changes nothing that is in force.
+func (ps *placers) prepare(in *Installation) (*placer, error) {
 	if in.Reason != nil {
 		return nil, in.Reason
 	}
@@ -193,7 +199,7 @@ func (g *Group) preparePlacer(in *Installation) (*placer, error) {
 		return nil, err
 	}
 	p := &placer{table: t, seatsPerRank: in.SeatsPerRank}
-	switch old := g.placers.all[in.Placer]; {
+	switch old := ps.all[in.Placer]; {
 	case in.Placer == 0 && in.SeatsPerRank == 0:
 		p.seatsPerRank = t.SeatsPerRank()
 	case in.Placer == 0:
@@ -205,33 +211,33 @@ func (g *Group) preparePlacer(in *Installation) (*placer, error) {
 		p.seatsPerRank, p.forks, p.Progress, p.latest = old.seatsPerRank, old.forks, old.Progress, old.latest
 	}
 	switch {
-	case len(t.Ranks) != g.Size():
-		return nil, fmt.Errorf("it is for %d ranks, but the group has %d", len(t.Ranks), g.Size())
+	case len(t.Ranks) != ps.Size():
+		return nil, fmt.Errorf("it is for %d ranks, but the group has %d", len(t.Ranks), ps.Size())
 	case t.SeatsPerRank() > p.seatsPerRank:
 		return nil, fmt.Errorf("it puts %d experts on a rank, but there are %d seats per rank; make a placer with more", t.SeatsPerRank(), p.seatsPerRank)
 	}
-	if err = placement.CheckSeats(g.Size(), p.seatsPerRank); err == nil && in.Placer == 0 {
-		p.forks, err = g.Alloc(int64(placement.MostForks(t.Experts, g.Size()*p.seatsPerRank)) * mem.SizeOf[layout.Fork]())
+	if err = placement.CheckSeats(ps.Size(), p.seatsPerRank); err == nil && in.Placer == 0 {
+		p.forks, err = ps.memory.Alloc(int64(placement.MostForks(t.Experts, ps.Size()*p.seatsPerRank)) * mem.SizeOf[layout.Fork]())
 	}
 	return p, err
 }
 
-func (g *Group) writeForks(p *placer) error {
-	view := placement.View{Rank: g.Rank(), SeatsPerRank: p.seatsPerRank, Nodes: g.Topology().Node, Lost: g.placers.lost}
+func (ps *placers) writeTable(p *placer) error {
+	view := placement.View{Rank: ps.Rank(), SeatsPerRank: p.seatsPerRank, Nodes: ps.Topology().Node, Lost: ps.lost}
 	forks := mem.Bytes(p.table.Forks(view))
-	g.placers.mu.Lock()
-	defer g.placers.mu.Unlock()
-	return mem.Pinned(forks, func(host mem.Addr) error { return g.device.Copy(p.forks.Addr, host, int64(len(forks))) })
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	return mem.Pinned(forks, func(host mem.Addr) error { return ps.device.Copy(p.forks.Addr, host, int64(len(forks))) })
 }
 
-// replan rewrites every table, so that the copies on living ranks take over from
-// those on lost ones. Later tables are treated alike. The caller holds mu, and no
-// Place is running.
-func (g *Group) replan(lost []bool) error {
-	g.placers.lost = append([]bool(nil), lost...)
-	for number, p := range g.placers.all {
-		g.recordTable(number, p, true)
-		if err := g.writeForks(p); err != nil {
+// rewriteTables rewrites every table on the device, so that replicas on the remaining ranks
+// take over from those on lost ones. Tables that are installed later avoid those ranks too. No
+// Place may be running.
+func (ps *placers) rewriteTables(lost []bool) error {
+	ps.lost = append([]bool(nil), lost...)
+	for number, p := range ps.all {
+		ps.recorder.recordTable(number, p, true)
+		if err := ps.writeTable(p); err != nil {
 			return err
 		}
 	}
@@ -261,39 +267,40 @@ type Placing struct {
 	IDs, Out     mem.Span
 }
 
-// Place turns experts' ids into seats, for a plan whose experts are the seats of all
-// ranks. It is not collective, and a graph can capture it. On a Lasting queue it does not
-// wait for another goroutine's call; on any other it takes its place among the steps.
+// Place turns experts' ids into seats, for a plan whose experts are the seats of all ranks. A
+// seat is the place of one replica on one rank. Place is not collective, and a graph can
+// capture it. On a Lasting queue it does not wait for another goroutine's call. On any other
+// queue it is ordered with the steps of the calls.
 func (g *Group) Place(a *Placing, q device.Queue) error {
 	if !q.Lasting {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 	}
-	return g.withMemory(func() error { return g.place(a, q) })
+	return g.memory.whileOpen(func() error { return g.placers.place(a, q) })
 }
 
-func (g *Group) place(a *Placing, q device.Queue) error {
-	g.placers.mu.Lock()
-	defer g.placers.mu.Unlock()
-	p := g.placers.all[a.Placer]
+func (ps *placers) place(a *Placing, q device.Queue) error {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	p := ps.all[a.Placer]
 	if p == nil {
 		return fmt.Errorf("shunter: cannot place the ids: %w", errNoPlacer)
 	}
 	shape, choices := plan.Shape{Tokens: a.Tokens, TopK: a.TopK, Experts: p.table.Experts}, int64(a.Tokens)*int64(a.TopK)
-	need := needs{shape.Check(g.Size())}
-	g.placers.placing = layout.Placing{
-		Tokens: int32(a.Tokens), TopK: int32(a.TopK), Experts: int32(p.table.Experts), Seats: int32(g.Size() * p.seatsPerRank),
-		Rank: int64(g.Rank()), Forks: mem.Ptr[layout.Fork](p.forks.Addr),
-		IDs: array[int64](&need, "the ids", a.IDs, choices), Out: array[int64](&need, "the seats", a.Out, choices),
+	args := checker{shape.Check(ps.Size())}
+	ps.placing = layout.Placing{
+		Tokens: int32(a.Tokens), TopK: int32(a.TopK), Experts: int32(p.table.Experts), Seats: int32(ps.Size() * p.seatsPerRank),
+		Rank: int64(ps.Rank()), Forks: mem.Ptr[layout.Fork](p.forks.Addr),
+		IDs: array[int64](&args, "the ids", a.IDs, choices), Out: array[int64](&args, "the seats", a.Out, choices),
 	}
 	if a.IDs.Addr != a.Out.Addr {
-		need.apart(a.IDs.Addr, a.Out.Addr, 8*choices, 8*choices)
+		args.apart(a.IDs.Addr, a.Out.Addr, 8*choices, 8*choices)
 	}
-	if need.err != nil {
-		return fmt.Errorf("shunter: cannot place the ids: %w", need.err)
+	if args.err != nil {
+		return fmt.Errorf("shunter: cannot place the ids: %w", args.err)
 	}
 	if choices == 0 {
 		return nil
 	}
-	return g.device.Place(&g.placers.placing, q)
+	return ps.device.Place(&ps.placing, q)
 }

@@ -12,8 +12,8 @@ func TestReplicasTakeOverFromALostRank(t *testing.T) {
 	table := (&placement.Table{Experts: 3, Ranks: [][]int{{0}, {0, 1}, {2, 0}}}).Encode()
 	onEach(t, 3, func(g *Group) {
 		const tokens = 30
-		ids := holding(t, g, slices.Repeat([]int64{0, 1, 2}, tokens)...)
-		out := holding(t, g, make([]int64, 3*tokens)...)
+		ids := allocWith(t, g, slices.Repeat([]int64{0, 1, 2}, tokens)...)
+		out := allocWith(t, g, make([]int64, 3*tokens)...)
 		install := func() Placer {
 			placer, err := g.Install(t.Context(), Installation{Table: table})
 			succeed(t, err)
@@ -28,11 +28,11 @@ func TestReplicasTakeOverFromALostRank(t *testing.T) {
 		}
 		earlier := install()
 		expect(earlier, 0, 2, 3, 4, 5)
-		succeed(t, g.replan([]bool{false, true, false}))
+		succeed(t, g.placers.rewriteTables([]bool{false, true, false}))
 		// Expert 1 has no other copy, and so keeps seat 3.
 		expect(earlier, 0, 3, 4, 5)
 		expect(install(), 0, 3, 4, 5)
-		succeed(t, g.replan(make([]bool, 3)))
+		succeed(t, g.placers.rewriteTables(make([]bool, 3)))
 		expect(earlier, 0, 2, 3, 4, 5)
 	})
 }

@@ -36,12 +36,12 @@ type Plan struct {
 type Routing struct {
 	// IDs has top-k int64 values per token; -1 is no expert.
 	IDs mem.Span
-	// Mask has a byte per token and rank. ExpertCounts may give the int32 count
-	// of each expert that a mask cannot.
+	// Mask is the routing map, with a byte per token and rank. It does not show experts, so
+	// ExpertCounts may give an int32 count for each.
 	//
-	// A plan by rank takes both beside its ids too. It then drops the choices on ranks
-	// that the mask leaves out, and reports the given counts. A mask that sends a token
-	// to a rank with none of its experts is refused, in a count with ErrMixedRouting.
+	// A plan by rank may take both together with ids. It then drops the choices on ranks that
+	// the map leaves out, and reports the given counts. A map that sends a token to a rank
+	// with none of its experts is refused. In a count, that error wraps ErrMixedRouting.
 	Mask, ExpertCounts mem.Span
 }
 
@@ -53,8 +53,8 @@ func (g *Group) NewPlan(shape plan.Shape) (Plan, error) {
 	}
 	p := Plan{group: g, shape: shape, sized: shape.Capacity}
 	if shape.Capacity {
-		tables, _ := shape.Tables(&g.tables, 0)
-		p.size = shape.Worst(&g.tables, &tables)
+		tables, _ := shape.Tables(&g.heap.tables, 0)
+		p.size = shape.Worst(&g.heap.tables, &tables)
 	}
 	return p, nil
 }
@@ -87,14 +87,14 @@ func (p *Plan) SetTokens(tokens int) {
 
 // SendTableBytes returns the size of the tables that routing fills.
 func (p *Plan) SendTableBytes() int64 {
-	_, bytes := p.shape.Tables(&p.group.tables, 0)
+	_, bytes := p.shape.Tables(&p.group.heap.tables, 0)
 	return bytes
 }
 
 // RecvTableBytes returns the size of the tables that a dispatch fills. Like Rows
 // and Arrivals, it is known after Count, or at once under capacity sizing.
 func (p *Plan) RecvTableBytes() int64 {
-	tables, _ := p.shape.Tables(&p.group.tables, 0)
+	tables, _ := p.shape.Tables(&p.group.heap.tables, 0)
 	return plan.PlaceArrivals(&tables, p.size, 0)
 }
 
@@ -109,46 +109,46 @@ func (p *Plan) Arrivals() int { return int(p.size.Arrivals) }
 func (p *Plan) ExpertCounts() []int32 { return p.counts }
 
 // bind puts the plan and its signature in a call, and returns the call's request.
-func (p *Plan) bind(g *Group, c *call, kind layout.Kind, need *needs) round.Request {
+func (p *Plan) bind(g *Group, c *call, kind layout.Kind, args *checker) round.Request {
 	c.Signature().Kind = kind
 	switch {
 	case p == nil || p.group == nil:
-		need.fail(errors.New("it was given no plan"))
+		args.fail(errors.New("it was given no plan"))
 	case p.group != g:
-		need.fail(errors.New("its plan belongs to another group"))
+		args.fail(errors.New("its plan belongs to another group"))
 	case !p.sized && kind != layout.KindCount:
-		need.fail(errors.New("its plan was never counted, or the count failed"))
+		args.fail(errors.New("its plan was never counted, or the count failed"))
 	default:
-		need.fail(p.shape.Check(g.Size()))
+		args.fail(p.shape.Check(g.Size()))
 	}
-	if need.err != nil {
+	if args.err != nil {
 		return round.Request{}
 	}
 	c.Header.Fixed.Signature, c.Header.Fixed.Tokens = p.shape.Signature(g.Size()), int64(p.shape.Tokens)
 	c.Signature().Kind = kind
 	var bytes int64
-	c.Plan, bytes = p.shape.Tables(&g.tables, p.SendTable.Addr)
-	need.span("the plan's memory", p.SendTable, bytes, 64)
+	c.Plan, bytes = p.shape.Tables(&g.heap.tables, p.SendTable.Addr)
+	args.span("the plan's memory", p.SendTable, bytes, 64)
 	if kind == layout.KindCount {
 		return round.Request{Exact: true}
 	}
-	need.span("the memory for the plan's arrivals", p.RecvTable, plan.PlaceArrivals(&c.Plan, p.size, p.RecvTable.Addr), 64)
+	args.span("the memory for the plan's arrivals", p.RecvTable, plan.PlaceArrivals(&c.Plan, p.size, p.RecvTable.Addr), 64)
 	return round.Request{MostTokens: p.size.MostTokens, Exact: !p.shape.Capacity}
 }
 
 // bind makes a call route the plan.
-func (r *Routing) bind(c *call, ranks int, need *needs) {
+func (r *Routing) bind(c *call, ranks int, args *checker) {
 	signature := c.Signature()
 	choices := int64(c.Plan.Tokens) * int64(signature.TopK)
 	if signature.Has(layout.Masked) {
-		c.Mask = array[uint8](need, "the mask", r.Mask, choices)
+		c.Mask = array[uint8](args, "the mask", r.Mask, choices)
 	} else {
-		c.IDs = array[int64](need, "the ids", r.IDs, choices)
-		c.Mask = optional[uint8](need, "the mask", r.Mask, int64(c.Plan.Tokens)*int64(ranks))
+		c.IDs = array[int64](args, "the ids", r.IDs, choices)
+		c.Mask = optional[uint8](args, "the mask", r.Mask, int64(c.Plan.Tokens)*int64(ranks))
 	}
-	c.MaskCounts = optional[int32](need, "the experts' counts", r.ExpertCounts, int64(signature.Experts))
+	c.MaskCounts = optional[int32](args, "the experts' counts", r.ExpertCounts, int64(signature.Experts))
 	if signature.Has(layout.ByExpert) && (c.Mask != 0 || c.MaskCounts != 0) {
-		need.fail(errors.New("rows that are grouped by expert follow from the ids alone, and take neither a mask nor counts"))
+		args.fail(errors.New("rows that are grouped by expert follow from the ids alone, and take neither a mask nor counts"))
 	}
 }
 
@@ -158,43 +158,43 @@ func (r *Routing) bind(c *call, ranks int, need *needs) {
 func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Queue) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.mend(ctx, q)
-	c, err := g.begin(ctx, q)
+	g.recoverAtSafePoint(ctx, q)
+	c, err := g.calls.begin(ctx, q)
 	if err != nil {
 		return err
 	}
-	// Collecting an earlier call's refusal makes room for this one's.
-	earlier := g.check(ctx)
-	var need needs
-	request := p.bind(g, c, layout.KindCount, &need)
-	if need.err == nil {
+	// The control block holds one refusal, so that of an earlier call is collected first.
+	earlier := g.calls.check(ctx)
+	var args checker
+	request := p.bind(g, c, layout.KindCount, &args)
+	if args.err == nil {
 		if p.shape.Capacity {
-			need.fail(errors.New("a plan with capacity sizing is routed by its dispatch, not counted"))
+			args.fail(errors.New("a plan with capacity sizing is routed by its dispatch, not counted"))
 		}
 		p.sized, request.Route = p.shape.Capacity, true
-		routing.bind(c, g.Size(), &need)
+		routing.bind(c, g.Size(), &args)
 	}
-	// On a GPU, an earlier call's refusal may also be reported from here on. Only
-	// the control block's word, which a sound count alone sets, tells the two apart.
-	controlBlock := g.controlBlock.Load()
-	atomic.StoreUint32(&controlBlock.Counted, 0)
-	if _, err = g.send(ctx, c, request, need.err); err == nil && soon(&controlBlock.Counted) {
-		err = cmp.Or(earlier, g.check(ctx))
+	// On a GPU, a refusal that is reported from here on may belong to an earlier call. Only a
+	// count that succeeds sets Counted, so that word tells the two cases apart.
+	block := g.control.block.Load()
+	atomic.StoreUint32(&block.Counted, 0)
+	if _, err = g.calls.send(ctx, c, request, args.err); err == nil && setSoon(&block.Counted) {
+		err = cmp.Or(earlier, g.calls.check(ctx))
 	} else {
-		err = cmp.Or(earlier, err, g.sync(ctx, q.Stream))
+		err = cmp.Or(earlier, err, g.calls.sync(ctx, q.Stream))
 	}
-	if g.failure != nil || atomic.LoadUint32(&controlBlock.Counted) == 0 {
+	if g.health.failure != nil || atomic.LoadUint32(&block.Counted) == 0 {
 		return err
 	}
-	p.size, p.sized, p.routed = controlBlock.Summary, true, true
+	p.size, p.sized, p.routed = block.Summary, true, true
 	local := int(c.Plan.LocalExperts)
-	p.counts = append(slices.Grow(p.counts[:0], local), g.tables.Counts.Slice(local)...)
+	p.counts = append(slices.Grow(p.counts[:0], local), g.heap.tables.Counts.Slice(local)...)
 	return err
 }
 
-// soon reports whether a word is set within the time that a count usually takes.
-// The host sees that several microseconds before the driver reports the stream idle.
-func soon(word *uint32) bool {
+// setSoon reports whether a word is set within the time that a count usually takes. The host
+// sees the word several microseconds before the driver reports the stream idle.
+func setSoon(word *uint32) bool {
 	for start := time.Now(); atomic.LoadUint32(word) == 0; {
 		if time.Since(start) > 100*time.Microsecond {
 			return false

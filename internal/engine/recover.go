@@ -14,10 +14,10 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
-// A recovery ends one epoch of the group and opens the next. Each rank lets its
-// device come to rest and leaves the network. Those that the control plane then
-// brings together make their slots, mailboxes and links anew, so that nothing which was
-// under way, and no rank that was left out, can reach a later round.
+// A recovery ends one epoch of the group and opens the next. Each rank lets its device finish
+// and leaves the network. The ranks that the control plane then brings together make new
+// slots, mailboxes and links. No write that was under way, and no rank that was left out, can
+// therefore reach a later round.
 
 // mostAttempts bounds how often a recovery starts over because another rank has left or
 // frozen. An attempt with fewer ranks than any before it starts the count anew.
@@ -27,26 +27,26 @@ const mostAttempts = 4
 // with those. It also serves on a group that is not broken, to let ranks in or out.
 // No graph of the group may be running or replayed meanwhile. After an error the
 // group is broken, and may try again.
-func (g *Group) Recover(ctx context.Context, wish cluster.RecoveryOptions) error {
+func (g *Group) Recover(ctx context.Context, options cluster.RecoveryOptions) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.closed {
 		return ErrClosed
 	}
-	if err := wish.Check(g.rank, g.size); err != nil {
+	if err := options.Check(g.rank, g.size); err != nil {
 		return fmt.Errorf("shunter: %s cannot recover: %w", g.name(g.rank), err)
 	}
-	return g.recover(ctx, wish)
+	return g.recover(ctx, options)
 }
 
-func (g *Group) recover(ctx context.Context, wish cluster.RecoveryOptions) (err error) {
+func (g *Group) recover(ctx context.Context, options cluster.RecoveryOptions) (err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(g.life, func() { cancel(ErrClosed) })()
-	g.settle(ctx)
+	defer context.AfterFunc(g.lifetime, func() { cancel(ErrClosed) })()
+	g.drain(ctx)
 	for attempts, lost := 0, 0; attempts < mostAttempts; attempts++ {
-		if err = g.regroup(ctx, wish); err == nil && g.life.Err() == nil {
-			g.failure = nil
+		if err = g.regroup(ctx, options); err == nil && g.lifetime.Err() == nil {
+			g.health.failure = nil
 			return nil
 		}
 		if !errors.Is(err, cluster.ErrGone) {
@@ -56,114 +56,86 @@ func (g *Group) recover(ctx context.Context, wish cluster.RecoveryOptions) (err 
 			attempts, lost = 0, now
 		}
 	}
-	if g.life.Err() != nil {
+	if g.lifetime.Err() != nil {
 		err = ErrClosed
 	}
 	// The other ranks have the same error, or else learn from this one's leaving.
-	g.failure = g.unrecovered(errors.Join(err, g.retire(ctx)))
-	g.abort()
-	g.recorder.note(g.failure)
-	return g.failure
+	g.health.failure = g.unrecovered(errors.Join(err, g.leaveEpoch(ctx)))
+	g.control.abort()
+	g.recorder.note(g.health.failure)
+	return g.health.failure
 }
 
-func (g *Group) regroup(ctx context.Context, wish cluster.RecoveryOptions) error {
-	if err := g.retire(ctx); err != nil {
+func (g *Group) regroup(ctx context.Context, options cluster.RecoveryOptions) error {
+	if err := g.leaveEpoch(ctx); err != nil {
 		// Without a device this rank cannot go on, and the others should not wait for it.
 		return errors.Join(err, g.member.Close())
 	}
-	member, err := g.member.Regroup(ctx, wish)
+	member, err := g.member.Regroup(ctx, options)
 	if err != nil {
 		return err
 	}
-	g.swap(func() { g.member = member })
+	g.withEpoch(func() { g.member = member })
 	return member.SetUp(ctx, g.resume)
 }
 
-// settle lets the calls that have been made come to their end, good or bad.
-func (g *Group) settle(ctx context.Context) {
-	if g.retired {
+// drain lets all calls that have been made end, and records the failure of those that fail.
+func (g *Group) drain(ctx context.Context) {
+	if g.detached {
 		return
 	}
-	unfinished := g.finishPending(ctx)
+	unfinished := g.calls.finishPending(ctx)
 	g.device.Stop(ctx)
-	controlBlock := g.controlBlock.Load()
-	if g.failure == nil && atomic.LoadUint32(&controlBlock.Failed) != 0 {
-		g.failure = g.recordFailure(g.stalled(ctx))
-	} else if verdict := g.monitor.verdict.Load(); g.failure == nil && verdict != nil {
-		g.failure = verdict
+	block := g.control.block.Load()
+	if g.health.failure == nil && atomic.LoadUint32(&block.Failed) != 0 {
+		g.health.failure = g.recorder.recordFailure(g.health.stalled(ctx))
+	} else if diagnosed := g.health.monitor.diagnosed.Load(); g.health.failure == nil && diagnosed != nil {
+		g.health.failure = diagnosed
 	}
-	if g.failure != nil {
-		_ = g.collectRefusal() // Only its own call will return it now.
-		g.keepFailure(unfinished)
+	if g.health.failure != nil {
+		_ = g.health.collectRefusal() // Only its own call will return it now.
+		g.health.keepFailure(unfinished, g.calls.serial)
 	}
 }
 
-// retire leaves an epoch, or what there is of one. The device is then detached.
-func (g *Group) retire(ctx context.Context) (err error) {
-	if !g.retired {
-		g.retired = true
+// leaveEpoch stops the device, the network and the monitor, and leaves the control plane. It
+// also works on an epoch whose set-up has failed.
+func (g *Group) leaveEpoch(ctx context.Context) (err error) {
+	if !g.detached {
+		g.detached = true
 		g.device.Stop(ctx)
 		// The last messages of a broken group are of no use to anybody.
 		grace := closeGrace
-		if g.failure != nil {
+		if g.health.failure != nil {
 			grace = time.Millisecond
 		}
 		flushing, cancel := clock.WithTimeout(ctx, grace)
 		defer cancel()
 		_ = g.network.close(flushing) // A link that fails now is about to be replaced.
-		g.monitor.stop()
-		if g.shrink.evicted.Has(g.rank) {
+		g.health.monitor.stop()
+		if g.control.evicted.Has(g.rank) {
 			g.member.Evict(g.rank, encode(diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{g.rank}}))
 		}
-		g.next, err = g.device.Detach()
+		g.nextRound, err = g.device.Detach()
 	}
 	g.member.Leave()
 	return err
 }
 
-func (g *Group) unrecovered(cause error) error {
-	e := broken("", nil, diagnosis.Step{}, fmt.Sprintf("%s could not recover: %v", g.name(g.rank), cause), cause)
+func (r *rankInfo) unrecovered(cause error) error {
+	e := broken("", nil, diagnosis.Step{}, fmt.Sprintf("%s could not recover: %v", r.name(r.rank), cause), cause)
 	switch {
 	case errors.Is(cause, membership.ErrExcluded):
-		e.Cause, e.Ranks = CauseExcluded, []int{g.rank}
+		e.Cause, e.Ranks = CauseExcluded, []int{r.rank}
 	case errors.Is(cause, membership.ErrNoQuorum):
 		e.Cause = CausePartition
 	}
 	return e
 }
 
-// Lost returns the ranks that the group goes on without, in ascending order. A rank
-// that has itself been evicted off goes on without all others.
-func (g *Group) Lost() (ranks []int) {
-	topology := g.Topology()
-	g.controlBlockMu.Lock()
-	defer g.controlBlockMu.Unlock()
-	for rank := range g.size {
-		if g.shrink.without(topology, g.rank, rank) {
-			ranks = append(ranks, rank)
-		}
-	}
-	return ranks
-}
-
-// Lacking returns the tokens that have an expert on a lost rank, given their ids.
-func (g *Group) Lacking(ids []int64, topK, experts int) (tokens []int) {
-	var lost layout.RankSet
-	for _, rank := range g.Lost() {
-		lost.Add(rank)
-	}
-	for i, id := range ids {
-		token := i / topK
-		if id >= 0 && id < int64(experts) && lost.Has(layout.OwnerOf(int(id), g.size, experts)) && (tokens == nil || tokens[len(tokens)-1] != token) {
-			tokens = append(tokens, token)
-		}
-	}
-	return tokens
-}
-
 // Invitation returns the Settings.Invitation of a process that is to take the place
 // of a lost rank.
-func (g *Group) Invitation() string { return g.Member().Invitation() }
+func (r *rankInfo) Invitation() string { return r.Member().Invitation() }
 
 // later returns the later of two rounds.
 func later(a, b layout.Round) layout.Round { return a + layout.Round(max(int32(b-a), 0)) }

@@ -11,7 +11,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/sys/clock"
-	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // A history is what each rank tells the others at the start of a later epoch.
@@ -19,7 +18,7 @@ type history struct {
 	// Epoch is the group's field of that name, and so 0 in a new process.
 	Epoch uint64
 	UUID  string
-	// Tables is the digest of the rank's placers.
+	// Tables is the digest of the rank's placement tables.
 	Tables string
 	// Shared has the numbers of its shared buffers.
 	Shared []int
@@ -29,20 +28,21 @@ type history struct {
 	Placers            Placer
 }
 
-// A legacy is what the rank that has been through the latest epoch hands on.
-type legacy struct {
-	Charter charter
-	Shared  []deed
+// A groupState is the snapshot that one rank of the latest epoch sends to all others.
+type groupState struct {
+	Params parameters
+	Shared []sharedDescriptor
 	// Placers is left out if all ranks have the same.
-	Placers []bequest
+	Placers []placerSnapshot
 }
 
-// confirmTime is how long a rank whose resuming has failed waits to hear that all others' has.
+// confirmTime is how long a rank whose set-up has failed waits for the others to confirm that
+// they are still there.
 const confirmTime = 5 * time.Second
 
-// resume is collective, and sets a later epoch up, in a new process too. Its error wraps
-// cluster.ErrGone unless all ranks are there to share it: the going of one also fails
-// the work that others had with it, and some may learn of that first.
+// resume is collective, and sets up an epoch after the first, in a new process too. Its error
+// wraps cluster.ErrGone unless all ranks are still there. A rank that leaves also makes the
+// work that others were doing with it fail, and some ranks may see only that failure.
 func (g *Group) resume(ctx context.Context) error {
 	err := g.reopen(ctx)
 	if err == nil || errors.Is(err, cluster.ErrGone) {
@@ -57,7 +57,7 @@ func (g *Group) resume(ctx context.Context) error {
 }
 
 func (g *Group) reopen(ctx context.Context) (err error) {
-	mine := history{Epoch: g.epoch, Next: g.next, Mappings: g.mappings}
+	mine := history{Epoch: g.epoch, Next: g.nextRound, Mappings: g.heap.mappings}
 	if g.device == nil {
 		err = g.openDevice()
 	} else {
@@ -66,119 +66,108 @@ func (g *Group) reopen(ctx context.Context) (err error) {
 	if err := g.member.Agree(ctx, err); err != nil {
 		return err
 	}
-	if err := g.settleChange(ctx); err != nil {
+	if err := g.commits.resolveInDoubt(ctx); err != nil {
 		return err
 	}
-	bequests := g.bequests()
-	mine.UUID, mine.Tables, mine.Placers = g.device.Info().UUID, digest(bequests), g.placers.last
-	for _, d := range g.deeds() {
+	snapshots := g.placers.snapshots()
+	mine.UUID, mine.Tables, mine.Placers = g.device.Info().UUID, digest(snapshots), g.placers.last
+	for _, d := range g.shared.descriptors() {
 		mine.Shared = append(mine.Shared, d.Number)
 	}
 	histories, err := cluster.Gather(ctx, g.member, mine)
 	if err != nil {
 		return err
 	}
-	elder, pooled := pool(histories)
-	var own legacy
-	if elder == g.rank {
+	source, merged := mergeHistories(histories)
+	var own groupState
+	if source == g.rank {
 		// A buffer that any rank has freed is freed for all.
-		own = legacy{Charter: g.charter, Shared: slices.DeleteFunc(g.deeds(), func(d deed) bool {
+		own = groupState{Params: g.params, Shared: slices.DeleteFunc(g.shared.descriptors(), func(d sharedDescriptor) bool {
 			return slices.ContainsFunc(histories, func(h history) bool { return h.Epoch == mine.Epoch && !slices.Contains(h.Shared, d.Number) })
 		})}
 		if slices.ContainsFunc(histories, func(h history) bool { return h.Tables != "" && h.Tables != mine.Tables }) {
-			own.Placers = bequests
+			own.Placers = snapshots
 		}
 	}
-	legacies, err := cluster.Gather(ctx, g.member, own)
+	states, err := cluster.Gather(ctx, g.member, own)
 	if err != nil {
 		return err
 	}
 	if g.epoch == 0 {
-		err = g.succeed(legacies[elder].Charter, histories)
+		err = g.replaceLostRank(states[source].Params, histories)
 	} else {
 		err = g.unmap(histories)
 	}
 	if err == nil {
-		err = g.inherit(legacies[elder].Placers)
+		err = g.placers.inherit(states[source].Placers)
 	}
 	if err == nil {
-		g.mappings, g.placers.last = pooled.Mappings, pooled.Placers
-		err = g.dealRelays(pooled.Channels)
+		g.heap.mappings, g.placers.last = merged.Mappings, merged.Placers
+		err = g.assignRelays(merged.Channels)
 	}
 	if err := g.member.Agree(ctx, err); err != nil {
 		return err
 	}
-	if err := g.reshare(ctx, legacies[elder].Shared); err != nil {
+	if err := g.shared.remap(ctx, states[source].Shared); err != nil {
 		return err
 	}
-	if staged, err := g.chooseNetwork(ctx); err != nil {
+	if staged, err := g.network.chooseTransport(ctx); err != nil {
 		return err
 	} else if staged != g.scheduler.Staged {
 		return errors.New("the NICs no longer reach GPU memory on every rank; see shunter doctor")
 	}
-	g.shrink.begin()
-	return g.open(ctx, pooled.Next)
+	g.shrink = shrink{}
+	return g.open(ctx, merged.Next)
 }
 
-// pool returns the lowest rank of the latest epoch, and the highest of each number.
-func pool(histories []history) (elder int, pooled history) {
+// mergeHistories returns the lowest rank of the latest epoch, and the highest value of each
+// number.
+func mergeHistories(histories []history) (source int, merged history) {
 	for rank, h := range histories {
-		if h.Epoch > pooled.Epoch {
-			elder, pooled.Epoch, pooled.Next = rank, h.Epoch, h.Next
-		} else if h.Epoch == pooled.Epoch {
-			pooled.Next = later(pooled.Next, h.Next)
+		if h.Epoch > merged.Epoch {
+			source, merged.Epoch, merged.Next = rank, h.Epoch, h.Next
+		} else if h.Epoch == merged.Epoch {
+			merged.Next = later(merged.Next, h.Next)
 		}
-		pooled.Mappings, pooled.Channels, pooled.Placers = max(pooled.Mappings, h.Mappings), max(pooled.Channels, h.Channels), max(pooled.Placers, h.Placers)
+		merged.Mappings, merged.Channels, merged.Placers = max(merged.Mappings, h.Mappings), max(merged.Channels, h.Channels), max(merged.Placers, h.Placers)
 	}
-	return elder, pooled
+	return source, merged
 }
 
-// succeed fits a new process into the place of a lost rank.
-func (g *Group) succeed(c charter, histories []history) error {
+// replaceLostRank sets a new process up in the place of a lost rank.
+func (g *Group) replaceLostRank(c parameters, histories []history) error {
 	if kind := g.device.Info().Kind; kind != c.Kind {
 		return fmt.Errorf("its device is %s, but the group's is %s; set SHUNTER_DEVICE", kind, c.Kind)
 	}
 	for rank, h := range histories {
-		// The host can wait in a kernel's stead only if it sees the mailboxes.
+		// A host-assisted wait needs mailboxes in host memory.
 		if c.Kind == device.CUDA && c.HostMailbox && h.UUID == histories[g.rank].UUID && !g.member.SameProcess(rank) {
-			g.tables.Gated = 1
+			g.heap.tables.Gated = 1
 		}
 	}
-	return g.abide(c)
+	return g.adopt(c)
 }
 
-// unmap gives up all that this rank has shared with others, but for its control
-// words and its own shared buffers.
-func (g *Group) unmap(histories []history) (err error) {
-	own := g.scheduler.Local[g.rank]
-	for local, rank := range g.members {
-		if g.control[local] == nil || histories[rank].Epoch != 0 {
-			continue
-		}
-		// It is lost or replaced. If it is only late, it must not find its headers and go on.
-		if g.exposed = true; g.slots != nil && g.slots[local] != nil {
-			blank := make([]layout.Mailbox, layout.Slots)
-			err = errors.Join(err, g.Write(mem.Addr(g.mailbox(g.rank, int(rank))), mem.Bytes(blank)))
-		}
-	}
-	err = errors.Join(err, g.unshare(), g.wire.close(), g.slots.close(), g.mailboxes.close(), g.control.closeBut(own))
-	g.wire, g.slots, g.mailboxes = nil, nil, nil
-	return err
-}
-
-// dealRelays gives the ranks that go on the work of those that do not. The relay channels
-// never grow fewer, so that no graph differs from an eager call unnoticed.
-func (g *Group) dealRelays(channels int) error {
+// assignRelays gives the relaying of lost ranks to those that go on. The number of relay
+// channels never falls, so that a captured graph cannot silently differ from an eager call.
+func (g *Group) assignRelays(channels int) error {
 	topology := g.scheduler.Without(g.member.LostRanks())
 	topology.MostChannels = max(topology.MostChannels, channels)
 	if links := len(topology.Linked(g.rank)); links > topology.LinkRoom {
 		return fmt.Errorf("it would need %d links to other nodes, but has room for %d; too few ranks are left on its node, so name the ranks without those",
 			links, topology.LinkRoom)
 	}
-	g.swap(func() { g.scheduler.Topology = topology })
+	g.withEpoch(func() { g.scheduler.Topology = topology })
 	lost := make([]bool, g.size)
 	for rank := range lost {
 		lost[rank] = topology.Lost(rank)
 	}
-	return g.replan(lost)
+	return g.placers.rewriteTables(lost)
+}
+
+// unmap releases the memory that this rank has shared with others in the last epoch. It keeps
+// its own control words and its own part of each shared buffer.
+func (g *Group) unmap(histories []history) error {
+	exposed, err := g.heap.blankHeaders(func(rank int) bool { return histories[rank].Epoch == 0 })
+	return errors.Join(err, g.shared.unmapPeers(exposed), g.heap.unmap())
 }

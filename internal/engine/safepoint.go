@@ -12,21 +12,21 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
-// mend recovers a group that has masked ranks, if all ranks stop at this call for it.
+// recoverAtSafePoint recovers a group that has masked ranks, if all ranks stop at this call for it.
 // A call is a safe point for that if no earlier dispatch is waiting for its combine. A
 // failure is kept in the group.
-func (g *Group) mend(ctx context.Context, q device.Queue) {
+func (g *Group) recoverAtSafePoint(ctx context.Context, q device.Queue) {
 	s := &g.shrink
-	if !g.settings.Shrink || g.closed || g.failure != nil || s.uncombined > 0 {
+	if !g.settings.Shrink || g.closed || g.health.failure != nil || s.uncombined > 0 {
 		return
 	}
-	alone := s.evicted.Has(g.rank)
-	if (s.pardoned || g.amended() && !alone) && s.vetoes < mostVetoes && !g.device.Capturing(q.Stream) {
+	alone := g.control.evicted.Has(g.rank)
+	if (s.readmit || g.control.hasEvicted() && !alone) && s.vetoes < mostVetoes && !g.device.Capturing(q.Stream) {
 		if skip, ok := g.stopAtSafePoint(ctx, q.Stream); ok {
-			_ = g.recoverAndWarn(ctx, cluster.RecoveryOptions{Skip: skip, Readmit: s.pardoned})
+			_ = g.recoverAndWarn(ctx, cluster.RecoveryOptions{Skip: skip, Readmit: s.readmit})
 		}
 	}
-	s.passed.Add(1)
+	g.health.monitor.safePoints.Add(1)
 }
 
 // stopAtSafePoint reports whether a recovery is to follow, and for which ranks that is
@@ -36,31 +36,26 @@ func (g *Group) stopAtSafePoint(ctx context.Context, stream device.Stream) (skip
 		return nil, false
 	}
 	start, agreed := clock.Now(), make(chan monitor.Agreement, 1)
-	g.monitor.tell(func(m *monitor.Machine) { m.EnterSafePoint(func(a monitor.Agreement) { agreed <- a }) })
+	g.health.monitor.tell(func(m *monitor.Machine) { m.EnterSafePoint(func(a monitor.Agreement) { agreed <- a }) })
 	select {
 	case a := <-agreed:
 		if a.Vetoed && clock.Since(start) >= layout.StallNs {
 			g.shrink.vetoes++
 		}
 		// A masked rank goes on alone, unless its caller has asked for it back.
-		return a.Skip, !a.Vetoed && (!a.Alone || g.shrink.pardoned)
+		return a.Skip, !a.Vetoed && (!a.Alone || g.shrink.readmit)
 	case <-ctx.Done():
-	case <-g.life.Done():
+	case <-g.lifetime.Done():
 	}
-	g.monitor.tell((*monitor.Machine).LeaveSafePoint)
+	g.health.monitor.tell((*monitor.Machine).LeaveSafePoint)
 	return nil, false
 }
 
-// lossWarning returns what is logged of a verdict that masks ranks.
-func (g *Group) lossWarning(v *diagnosis.Diagnosis) string {
-	return "shunter: " + v.Loss(g.member.Host) + "; the others go on, and the mask says so"
-}
-
-// recoverAndWarn is for a recovery that the caller has not asked to lose ranks. The
-// lowest rank that was there before names those of which no mask has told.
-func (g *Group) recoverAndWarn(ctx context.Context, wish cluster.RecoveryOptions) error {
+// recoverAndWarn recovers the group, and logs a warning for each rank that this loses and that
+// was not masked before. Only the lowest rank that is in both epochs logs it.
+func (g *Group) recoverAndWarn(ctx context.Context, options cluster.RecoveryOptions) error {
 	past, masked := g.member, g.Lost()
-	if err := g.recover(ctx, wish); err != nil {
+	if err := g.recover(ctx, options); err != nil {
 		return err
 	}
 	lowest := true

@@ -9,13 +9,14 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/network/proxy"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/round"
 )
 
-// card is what each rank tells the others about itself.
-type card struct {
+// peerInfo is what each rank tells the others about itself at set-up.
+type peerInfo struct {
 	Kind, UUID string
 	Heap       int64
 	Granule    int64
@@ -34,8 +35,8 @@ func (g *Group) setUp(ctx context.Context) error {
 		return err
 	}
 	info := g.device.Info()
-	mine := card{Kind: info.Kind, UUID: info.UUID, Heap: g.settings.Heap, Granule: info.Granule}
-	if doorbells, _ := g.doorbells(); doorbells == proxy.Inline {
+	mine := peerInfo{Kind: info.Kind, UUID: info.UUID, Heap: g.settings.Heap, Granule: info.Granule}
+	if doorbells, _ := g.network.doorbells(); doorbells == proxy.Inline {
 		mine.Crowded = true
 	}
 	inProcess, onHost := g.neighbours()
@@ -43,99 +44,91 @@ func (g *Group) setUp(ctx context.Context) error {
 	if g.member.Rank() == 0 {
 		mine.Nonce = rand.Text()
 	}
-	cards, err := cluster.Gather(ctx, g.member, mine)
+	infos, err := cluster.Gather(ctx, g.member, mine)
 	if err != nil {
 		return err
 	}
-	g.nonce = cards[0].Nonce
+	g.params.Nonce = infos[0].Nonce
 	budget := round.Budget{HostMailbox: info.Kind == device.CPU}
-	for rank, theirs := range cards {
-		if err := g.sameAs(cards[0], theirs, rank); err != nil {
+	for rank, theirs := range infos {
+		if err := g.sameAs(infos[0], theirs, rank); err != nil {
 			return err
 		}
 		budget.Granule = max(budget.Granule, theirs.Granule)
 	}
 	if info.Kind == device.CUDA {
-		if err := g.shareGPUs(ctx, cards, &budget); err != nil {
+		if err := g.shareGPUs(ctx, infos, &budget); err != nil {
 			return err
 		}
 	}
 	budget.Topology = g.wholeTopology()
 	budget.HostMailbox = budget.HostMailbox || budget.Nodes() > 1
-	err = g.abide(charter{
-		Nonce: g.nonce, Kind: info.Kind, Heap: g.budgetBytes(budget), Granule: budget.Granule,
-		HostMailbox: budget.HostMailbox, WaveBytes: waveBytes(cards, budget.Nodes()),
+	err = g.adopt(parameters{
+		Nonce: g.params.Nonce, Kind: info.Kind, Heap: g.budgetBytes(budget), Granule: budget.Granule,
+		HostMailbox: budget.HostMailbox, WaveBytes: waveBytes(infos, budget.Nodes()),
 	})
 	if err == nil {
-		g.scheduler.Staged, err = g.chooseNetwork(ctx)
+		g.scheduler.Staged, err = g.network.chooseTransport(ctx)
 	}
 	if err != nil {
 		return err
 	}
-	g.charter.Staged = g.scheduler.Staged
+	g.params.Staged = g.scheduler.Staged
 	return g.open(ctx, g.settings.FirstRound)
 }
 
-// wholeTopology returns the group's topology while no rank is lost.
-func (g *Group) wholeTopology() *round.Topology {
-	t := round.NewTopology(g.member.Nodes())
-	if g.settings.Shrink {
-		return t.WithStandbys()
-	}
-	return t
-}
-
-// A charter holds what the first set-up has settled for the life of the group.
-type charter struct {
+// parameters are what the first set-up has decided for the life of the group.
+type parameters struct {
 	Nonce, Kind              string
 	Heap, Granule, WaveBytes int64
 	HostMailbox, Staged      bool
 }
 
-// abide divides the heap by a charter, and fills in the tables' fixed part.
-func (g *Group) abide(c charter) (err error) {
+// adopt divides the heap as the parameters say, and fills in the fixed part of the tables.
+func (g *Group) adopt(c parameters) (err error) {
 	budget := round.Budget{Topology: g.wholeTopology(), Granule: c.Granule, HostMailbox: c.HostMailbox}
-	if g.heap, err = budget.Divide(c.Heap); err != nil {
+	if g.heap.Heap, err = budget.Divide(c.Heap); err != nil {
 		return err
 	}
-	g.charter, g.nonce = c, c.Nonce
+	g.params = c
 	g.scheduler = round.Scheduler{
 		Budget: budget, Room: g.heap.Room, Staged: c.Staged, WaveBytes: c.WaveBytes, Shrinks: g.settings.Shrink,
 		Lockstep: c.Kind == device.CUDA && budget.Nodes() == 1,
 	}
-	g.fixTables()
+	g.heap.fixTables()
 	return nil
 }
 
-// open is collective, and ends a set-up or a recovery: it makes all that lasts for
-// one epoch, and starts the device at a round.
+// open is collective, and is the last stage of a set-up or a recovery. It makes everything
+// that lasts for one epoch, and starts the device at the given round.
 func (g *Group) open(ctx context.Context, first layout.Round) error {
-	g.first, g.retired = first, false
-	if err := g.mapHeaps(ctx); err != nil {
+	g.detached = false
+	if err := g.heap.mapAll(ctx); err != nil {
 		return err
 	}
-	g.resetControl()
-	if err := g.connect(ctx); err != nil {
+	g.control.reset(g.heap.tables.ControlBlock.At(0))
+	if err := g.network.connect(ctx, first); err != nil {
 		return err
 	}
-	monitor := startMonitor(g)
-	g.swap(func() { g.monitor = monitor })
+	g.recorder.proxy.Store(g.network.proxy)
+	monitor := startMonitor(g, first)
+	g.withEpoch(func() { g.health.monitor = monitor })
 	g.member.OnGone(monitor.peerGone)
-	if err := g.member.Agree(ctx, g.device.Start(&g.tables, first, g.network.rung)); err != nil {
+	if err := g.member.Agree(ctx, g.device.Start(&g.heap.tables, first, g.network.doorbell())); err != nil {
 		return err
 	}
 	g.epoch = g.member.Epoch() + 1
-	return g.startRecorder(ctx)
+	return g.recorder.start(ctx, g.Transport())
 }
 
-// waveBytes returns the size of the rows of a bulk call's waves, at most.
-func waveBytes(cards []card, nodes int) int64 {
-	switch kind := cards[0].Kind; {
-	case nodes > 1 && slices.ContainsFunc(cards, func(c card) bool { return c.Crowded }):
+// waveBytes returns the most bytes of rows that one wave of a large call may have.
+func waveBytes(infos []peerInfo, nodes int) int64 {
+	switch kind := infos[0].Kind; {
+	case nodes > 1 && slices.ContainsFunc(infos, func(c peerInfo) bool { return c.Crowded }):
 		return 256 << 10 // Nothing overlaps, and the network's buffers need the cache too.
 	case nodes > 1 && kind == device.CPU:
 		return 2 << 20 // A wave outlasts the waking of the proxy.
-	case kind == device.CPU && slices.ContainsFunc(cards, func(c card) bool { return c.SharesCore }):
+	case kind == device.CPU && slices.ContainsFunc(infos, func(c peerInfo) bool { return c.SharesCore }):
 		return 1 << 20 // Each wave costs a switch of threads.
 	case kind == device.CPU:
 		return 256 << 10 // A rank's slots fit in its core's own cache.
@@ -145,10 +138,10 @@ func waveBytes(cards []card, nodes int) int64 {
 	return 64 << 20 // Ranks that drift apart no longer read a row while it is in the cache.
 }
 
-// sameAs returns how a rank's card is at odds with rank 0's, if it is.
-func (g *Group) sameAs(first, theirs card, rank int) error {
+// sameAs returns an error if a rank differs from rank 0 in a setting that must be the same.
+func (r *rankInfo) sameAs(first, theirs peerInfo, rank int) error {
 	differ := func(setting string, a, b any) error {
-		return fmt.Errorf("%s must be the same on all ranks, but is %v on %s and %v on %s", setting, a, g.name(0), b, g.name(rank))
+		return fmt.Errorf("%s must be the same on all ranks, but is %v on %s and %v on %s", setting, a, r.name(0), b, r.name(rank))
 	}
 	switch {
 	case theirs.Kind != first.Kind:
@@ -159,20 +152,12 @@ func (g *Group) sameAs(first, theirs card, rank int) error {
 	return nil
 }
 
-// DefaultHeap returns the budget of a rank that sets none, on that kind of device.
-func DefaultHeap(kind string) int64 {
-	if kind == device.CPU {
-		return defaultCPUHeap
-	}
-	return defaultGPUHeap
-}
-
-func (g *Group) budgetBytes(budget round.Budget) int64 {
-	bytes := g.settings.Heap
+func (r *rankInfo) budgetBytes(budget round.Budget) int64 {
+	bytes := r.settings.Heap
 	switch {
 	case bytes == 0:
-		return max(DefaultHeap(g.device.Info().Kind), budget.Minimum())
-	case g.settings.RaiseHeap:
+		return max(config.DefaultHeap(r.device.Info().Kind), budget.Minimum())
+	case r.settings.RaiseHeap:
 		return max(bytes, budget.Minimum())
 	}
 	return bytes

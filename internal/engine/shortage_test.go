@@ -21,6 +21,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
@@ -46,15 +47,15 @@ type outcome struct {
 	Lost  []int
 }
 
-// play joins two nodes over TCP. It calls starve when the shortage is to begin, and
+// runRank joins two nodes over TCP. It calls starve when the shortage is to begin, and
 // report when the rank has its outcome.
-func (s shortage) play(ctx context.Context, rank int, starve func(), report func(outcome)) {
+func (s shortage) runRank(ctx context.Context, rank int, starve func(), report func(outcome)) {
 	if !s.Late {
 		starve()
 	}
 	g, err := Join(ctx, Settings{
 		Rank: rank, Size: shortageRanks, Addr: s.Addr, RanksPerNode: 2, Transport: "tcp", Timeout: time.Minute,
-		Device: device.CPU, Heap: 1, RaiseHeap: true, Trace: Off, Log: slog.New(slog.DiscardHandler), Getenv: variables(""),
+		Device: device.CPU, Heap: 1, RaiseHeap: true, Trace: config.Off, Log: slog.New(slog.DiscardHandler), Getenv: variables(""),
 	})
 	var o outcome
 	if err == nil {
@@ -85,7 +86,7 @@ func (s shortage) starvedRank(t *testing.T) {
 			_ = syscall.Close(fd)
 		}
 	}
-	s.play(t.Context(), s.Rank, starve, func(o outcome) {
+	s.runRank(t.Context(), s.Rank, starve, func(o outcome) {
 		_ = json.NewEncoder(os.Stdout).Encode(o)
 		_, _ = os.Stdin.Read(make([]byte, 1))
 	})
@@ -122,7 +123,7 @@ func (s shortage) run(t *testing.T) []outcome {
 	for rank := range outcomes {
 		if rank != s.Rank {
 			playing.Go(func() {
-				s.play(ctx, rank, func() {}, func(o outcome) {
+				s.runRank(ctx, rank, func() {}, func(o outcome) {
 					outcomes[rank] = o
 					reporting.Done()
 					reporting.Wait()
@@ -163,7 +164,7 @@ func (s shortage) check(t *testing.T) {
 	}
 }
 
-// Each number of spare descriptors makes another step of set-up or recovery the first to fail.
+// Each number of spare descriptors makes another stage of set-up or recovery the first to fail.
 func TestRunningOutOfDescriptorsIsNamed(t *testing.T) {
 	if encoded := os.Getenv(shortageVariable); encoded != "" {
 		var s shortage
@@ -183,13 +184,13 @@ func TestRunningOutOfDescriptorsIsNamed(t *testing.T) {
 	}
 	// The cases mostly sleep, so more run at once than there are cores.
 	var running sync.WaitGroup
-	slots := make(chan struct{}, 10)
+	permits := make(chan struct{}, 10)
 	for _, spare := range spares {
 		for _, s := range []shortage{{Rank: 0}, {Rank: 2}, {Rank: 0, Late: true}, {Rank: 2, Late: true}} {
 			s.Spare = spare
-			slots <- struct{}{}
+			permits <- struct{}{}
 			running.Go(func() {
-				defer func() { <-slots }()
+				defer func() { <-permits }()
 				s.check(t)
 			})
 		}

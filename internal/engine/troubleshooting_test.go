@@ -14,6 +14,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/membership"
@@ -25,11 +26,11 @@ import (
 func countOne(ctx context.Context, g *Group, topK int, id int64) error {
 	p, planErr := g.NewPlan(plan.Shape{Tokens: 1, TopK: topK, Experts: 4})
 	ids, idsErr := g.Alloc(int64(8 * topK))
-	home, homeErr := g.Alloc(p.SendTableBytes())
-	if err := errors.Join(planErr, idsErr, homeErr, g.Write(ids.Addr, mem.Bytes(slices.Repeat([]int64{id}, topK)))); err != nil {
+	sendTable, tableErr := g.Alloc(p.SendTableBytes())
+	if err := errors.Join(planErr, idsErr, tableErr, g.Write(ids.Addr, mem.Bytes(slices.Repeat([]int64{id}, topK)))); err != nil {
 		return err
 	}
-	p.SendTable = home
+	p.SendTable = sendTable
 	return g.Count(ctx, &p, Routing{IDs: ids}, g.Queue())
 }
 
@@ -59,25 +60,25 @@ func pageMessages(t *testing.T) (messages []string) {
 	odd := func(g *Group) int { return g.Rank() / 3 }
 	play([]int{0, 1, 2, 3}, func(g *Group) error { return countOne(t.Context(), g, 1, int64(99*odd(g))) })
 	play([]int{0, 1, 2, 3}, func(g *Group) error { return countOne(t.Context(), g, 1+odd(g), 0) })
-	play([]int{3}, func(g *Group) error { return g.deviceFailure(errors.New("an illegal memory access")) })
+	play([]int{3}, func(g *Group) error { return g.health.deviceFailure(errors.New("an illegal memory access")) })
 	g := play([]int{1}, func(g *Group) error {
 		ctx, cancel := context.WithDeadline(t.Context(), time.Time{})
 		defer cancel()
-		return g.gaveUp(ctx, diagnosis.Wait{Step: diagnosis.Step{Round: 41, Kind: layout.KindDispatch}, Missing: diagnosis.SetOf(3)})
+		return g.health.gaveUp(ctx, diagnosis.Wait{Step: diagnosis.Step{Round: 41, Kind: layout.KindDispatch}, Missing: diagnosis.SetOf(3)})
 	})
 
 	step := diagnosis.Step{Round: 41, Kind: layout.KindCombine, Scope: layout.ScopeNode}
-	messages = append(messages, g.unexplained(diagnosis.Wait{Step: step, Missing: diagnosis.SetOf(3)}).Error())
-	v := diagnosis.Diagnosis{Ranks: []int{3}, Step: step, Timeout: defaultTimeout, Detail: callAllocShared}
+	messages = append(messages, g.health.unexplained(diagnosis.Wait{Step: step, Missing: diagnosis.SetOf(3)}).Error())
+	v := diagnosis.Diagnosis{Ranks: []int{3}, Step: step, Timeout: config.DefaultTimeout, Detail: callAllocShared}
 	messages = append(messages, g.warning(&v))
-	messages = append(messages, g.railWarning(3, errors.New("rail 1 to rank 3 (mlx5_1:1 to mlx5_1:1): it carries nothing, while other rails to that rank do")))
+	messages = append(messages, g.network.railWarning(3, errors.New("rail 1 to rank 3 (mlx5_1:1 to mlx5_1:1): it carries nothing, while other rails to that rank do")))
 	for _, v.Cause = range []diagnosis.Cause{
 		diagnosis.CauseAbsent, diagnosis.CauseFrozen, diagnosis.CauseDead, diagnosis.CauseClosed, diagnosis.CauseMismatch,
 	} {
 		messages = append(messages, g.brokenBy(&v).Error())
 	}
 	v.Cause = diagnosis.CauseDead
-	messages = append(messages, g.lossWarning(&v), g.lossWarning(&diagnosis.Diagnosis{Cause: diagnosis.CauseAbsent, Ranks: []int{3}, Timeout: defaultTimeout}))
+	messages = append(messages, g.lossWarning(&v), g.lossWarning(&diagnosis.Diagnosis{Cause: diagnosis.CauseAbsent, Ranks: []int{3}, Timeout: config.DefaultTimeout}))
 	messages = append(messages, recoveryMessages(t)...)
 	v.Cause, v.Ranks, v.Awaited = diagnosis.CauseCancelled, []int{1}, []int{3}
 	messages = append(messages, g.brokenBy(&v).Error())

@@ -49,7 +49,7 @@ CASES = [
     ("combine", "handle", lambda _: None, "the handle is not one"),
     ("combine", "handle", freed, "plan's memory is null"),
     ("combine", "bias", lambda _: 1.0, "bias must be a tensor"),
-    ("low_latency_dispatch", "topk_idx", bad_id, "token 3, slot 2 has the id 16"),
+    ("low_latency_dispatch", "topk_idx", bad_id, "token 3, choice 2 has the id 16"),
     ("low_latency_dispatch", "topk_idx", lambda ids: ids[1:], "topk_idx must have the shape"),
     ("low_latency_dispatch", "num_max_dispatch_tokens_per_rank", lambda _: 7, "8 tokens, but the cap is 7"),
     ("low_latency_dispatch", "num_experts", lambda _: 1 << 20, "number of experts"),
@@ -97,7 +97,7 @@ def test_one_ranks_mistake_reaches_all(rank, case):
 
 def test_a_bad_id_in_a_normal_dispatch(rank):
     x, ids, weights = Batch(TOKENS).inputs(rank.number, rank.device)
-    with pytest.raises(RuntimeError, match=r"rank 1 .* token 3, slot 2 has the id 16"):
+    with pytest.raises(RuntimeError, match=r"rank 1 .* token 3, choice 2 has the id 16"):
         dispatch(rank.buffer(), x, bad_id(ids) if rank.number == 1 else ids, weights, 16)
 
 

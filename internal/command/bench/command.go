@@ -10,7 +10,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/command/support/cli"
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
-	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/model"
 )
@@ -107,7 +107,7 @@ func (o *options) prepare(site *spawn.Site) (*job, error) {
 	if !j.Sweep {
 		return j, j.settle(site)
 	}
-	err = j.settle(sweepSite(*site, cmp.Or(site.HeapBytes, engine.DefaultHeap(site.Device))))
+	err = j.settle(sweepSite(*site, cmp.Or(site.HeapBytes, config.DefaultHeap(site.Device))))
 	j.MostHeap = j.mostHeap(site)
 	return j, err
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/network/transport/choose"
 )
 
@@ -31,8 +32,8 @@ func sweepSite(site spawn.Site, heap int64) *spawn.Site {
 
 // mostHeap returns the largest heap that a sweep has the memory to try.
 func (j *job) mostHeap(site *spawn.Site) int64 {
-	heap := 4 * engine.DefaultHeap(site.Device)
-	for heap > engine.DefaultHeap(site.Device) && j.fits(sweepSite(*site, heap)) != nil {
+	heap := 4 * config.DefaultHeap(site.Device)
+	for heap > config.DefaultHeap(site.Device) && j.fits(sweepSite(*site, heap)) != nil {
 		heap /= 2
 	}
 	return heap
@@ -87,10 +88,10 @@ func (r *rank) choices(given *engine.Settings) choices {
 			sms = []string{"16", "32", "64", "1024"}
 		}
 	}
-	add("SHUNTER_KERNELS", given.Kernels != engine.Auto, info.Kernels, kernels...)
+	add("SHUNTER_KERNELS", given.Kernels != config.Auto, info.Kernels, kernels...)
 	add("SHUNTER_SMS", given.SMs != 0, fmt.Sprint(given.SMs), sms...)
 
-	usual := engine.DefaultHeap(info.Kind)
+	usual := config.DefaultHeap(info.Kind)
 	var heaps []string
 	for heap := usual / 4; heap <= r.crew.MostHeap; heap *= 2 {
 		heaps = append(heaps, heapText(heap))
@@ -106,7 +107,7 @@ func (r *rank) choices(given *engine.Settings) choices {
 	if now := r.Transport(); now != "" && now != choose.TCP {
 		transports, rails = []string{choose.Verbs, choose.Fabric, choose.TCP}, []string{"1", "2", "4"}
 	}
-	add("SHUNTER_TRANSPORT", given.Transport != engine.Auto, r.Transport(), transports...)
+	add("SHUNTER_TRANSPORT", given.Transport != config.Auto, r.Transport(), transports...)
 	add("SHUNTER_RAILS", given.Rails != 0, fmt.Sprint(given.Rails), rails...)
 	return c
 }

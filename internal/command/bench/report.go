@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 )
 
 // report is the result of a run. Scripts rely on its JSON names.
@@ -107,7 +107,7 @@ func (j *job) describe() string {
 func (c *crew) newReport(rate float64) *report {
 	info := c.info()
 	r := &report{
-		Version: engine.Version, Device: info.Kind, DeviceName: info.Name, Kernels: info.Kernels,
+		Version: config.Version, Device: info.Kind, DeviceName: info.Name, Kernels: info.Kernels,
 		Ranks: len(c.Nodes), Processes: !c.whole(),
 		Mode: either(c.Decode, "decode", "bulk"), Layout: either(c.ByExpert, "expert", "rank"), Dtype: either(c.FP8, "fp8", "bf16"),
 		Shared: c.Shared, LateWeights: c.LateWeights, Tokens: c.Tokens, Hidden: c.Hidden, TopK: c.TopK, Experts: c.Experts,

@@ -6,6 +6,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 )
 
 func TestTheSearchKeepsOnlyWhatWinsAgain(t *testing.T) {
@@ -90,7 +91,7 @@ func TestAShellCanReadASweep(t *testing.T) {
 	if status != 0 || len(exported) != 2 || !strings.Contains(stdout, "# The defaults ") {
 		t.Fatalf("exit status %d with %s%s", status, stdout, stderr)
 	}
-	heap, err := engine.ParseBytes(strings.TrimPrefix(exported[0], "SHUNTER_HEAP="))
+	heap, err := config.ParseBytes(strings.TrimPrefix(exported[0], "SHUNTER_HEAP="))
 	if r := verified(t, tiny+"--device cpu", exported...); err != nil || r.Kernels != "portable" || r.HeapBytes > heap || r.HeapBytes < heap/2 {
 		t.Errorf("%v gave the %s kernels and a heap of %d", exported, r.Kernels, r.HeapBytes)
 	}

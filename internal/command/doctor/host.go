@@ -15,7 +15,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/command/support/cli"
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
@@ -23,8 +23,8 @@ func (e *checker) checkSystem() {
 	var system unix.Utsname
 	_ = unix.Uname(&system)
 	e.own.Host, _ = os.Hostname()
-	e.own.Alike["Shunter's version"] = engine.Version
-	e.note("versions", fmt.Sprintf("Shunter %s, built with %s, on %s/%s %s with %s", engine.Version, runtime.Version(),
+	e.own.Alike["Shunter's version"] = config.Version
+	e.note("versions", fmt.Sprintf("Shunter %s, built with %s, on %s/%s %s with %s", config.Version, runtime.Version(),
 		runtime.GOOS, runtime.GOARCH, unix.ByteSliceToString(system.Release[:]), cli.Count(runtime.NumCPU(), "core")))
 }
 
@@ -97,7 +97,7 @@ func (e *checker) judgeLimits(l limits, rdma bool) {
 	if len(e.gpus) > 0 {
 		kind = device.CUDA
 	}
-	heap := uint64(cmp.Or(e.settings.Heap, engine.DefaultHeap(kind)))
+	heap := uint64(cmp.Or(e.settings.Heap, config.DefaultHeap(kind)))
 	if rdma && l.lockedBytes < heap {
 		e.warn("limits", fmt.Sprintf("locked memory is limited to %s, but RDMA registers most of a heap of %s", size(l.lockedBytes), size(heap)),
 			"Run ulimit -l unlimited. Give Docker --ulimit memlock=-1, a pod the capability IPC_LOCK, and slurmd LimitMEMLOCK=infinity.")

@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 )
 
 // format is the version of the report, which --collect stores.
@@ -80,7 +80,7 @@ func (e *checker) hide(text string) string {
 
 // report merges the findings that ranks have in common, and puts the worst first.
 func (e *checker) report() *report {
-	r := &report{Format: format, Version: engine.Version, CanRun: true, Links: append([]link{}, e.links...), Runs: e.runs}
+	r := &report{Format: format, Version: config.Version, CanRun: true, Links: append([]link{}, e.links...), Runs: e.runs}
 	infos := make([]rankInfo, e.launcher.Size)
 	copy(infos, e.infos)
 	infos[e.launcher.Rank] = e.own

@@ -14,6 +14,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
 	"github.com/shunter-ep/shunter/internal/command/support/workload"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
@@ -82,7 +83,7 @@ func (p *planted) run(t *testing.T, dir string) {
 	networks := make([]*faulty.Endpoint, p.ranks())
 	groups, err := engine.JoinLocal(t.Context(), engine.Settings{
 		Size: p.ranks(), NodeSizes: p.nodes, Device: "cpu", Transport: "tcp", Rails: 2, Heap: 16 << 20, RaiseHeap: true,
-		Trace: engine.Off, Log: slog.New(slog.DiscardHandler),
+		Trace: config.Off, Log: slog.New(slog.DiscardHandler),
 		WrapEndpoint: func(rank int, inner transport.Endpoint) transport.Endpoint {
 			if p.buffered && rank == p.peer {
 				return &distant{Endpoint: inner, sender: p.rank, delay: p.delay}

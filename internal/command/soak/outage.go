@@ -16,6 +16,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/observe/trace"
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 )
@@ -96,7 +97,7 @@ func (c *localRanks) prepareForOutages(s *engine.Settings) {
 		s.Timeout = outageTimeout
 	}
 	// The failures are meant, so they leave no traces unless that is asked for.
-	s.SetUpTimeout, s.Trace = time.Minute, cmp.Or(s.Trace, engine.Off)
+	s.SetUpTimeout, s.Trace = time.Minute, cmp.Or(s.Trace, config.Off)
 	c.warnings.Handler = s.Log.Handler()
 	s.Log = slog.New(&c.warnings)
 }

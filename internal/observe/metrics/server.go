@@ -20,8 +20,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/nofork"
 )
 
-// ports is how many are tried, from the one asked for, since every process of a
-// host is given the same.
+// ports is the number of consecutive ports that are tried, since all processes of a host are
+// given the same one.
 const ports = 64
 
 // Address is where to serve.

@@ -167,7 +167,7 @@ func (t *Trace) has(ranks ...int) bool {
 	return !slices.ContainsFunc(ranks, func(rank int) bool { return rank < 0 || rank >= len(t.Hosts) })
 }
 
-// add takes a line in, unless it names what cannot be.
+// add adds a line to the trace. It returns false if a value in the line is out of range.
 func (t *Trace) add(l *line) bool {
 	switch {
 	case l.Received != nil:
@@ -181,12 +181,12 @@ func (t *Trace) add(l *line) bool {
 		}
 		t.Rails = append(t.Rails, *l.Rail)
 	case l.Round != nil:
-		if !t.sound(l.Round) {
+		if !t.valid(l.Round) {
 			return false
 		}
 		t.Rounds = append(t.Rounds, *l.Round)
 	case l.Earlier != nil:
-		if !l.Earlier.sound() {
+		if !l.Earlier.valid() {
 			return false
 		}
 		t.Earlier = append(t.Earlier, *l.Earlier)
@@ -194,7 +194,7 @@ func (t *Trace) add(l *line) bool {
 	return true
 }
 
-func (l *Load) sound() bool {
+func (l *Load) valid() bool {
 	if l.Layer != nil && (*l.Layer < 0 || *l.Layer >= layout.MaxLayers) ||
 		l.Holds != nil && slices.ContainsFunc(*l.Holds, func(expert int) bool { return expert < 0 || expert >= l.Experts }) {
 		return false
@@ -202,8 +202,8 @@ func (l *Load) sound() bool {
 	return l.Experts <= layout.MaxExperts && l.First >= 0 && l.First <= l.Experts && len(l.Rows) <= l.Experts-l.First
 }
 
-func (t *Trace) sound(r *Round) bool {
-	if r.Load != nil && !r.Load.sound() {
+func (t *Trace) valid(r *Round) bool {
+	if r.Load != nil && !r.Load.valid() {
 		return false
 	}
 	return len(r.Steps) > 0 && !slices.ContainsFunc(r.Lags, func(l Lag) bool { return !t.has(l.Peer) }) &&

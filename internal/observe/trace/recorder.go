@@ -8,7 +8,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
-// StepNames is by phase.
+// StepNames has the name of each step, indexed by its phase in the flight recorder.
 var StepNames = [layout.Phases]string{
 	layout.OpNone: Signal, layout.OpRoute: Route, layout.OpPack: Pack, layout.OpDeliver: Deliver,
 	layout.OpReturn: Return, layout.OpRelay: Relay, layout.OpSum: Sum,
@@ -46,8 +46,8 @@ func (t *Trace) Take(r *layout.Recorder) {
 }
 
 func (t *Trace) round(r *layout.Recorder, n layout.Round) (round Round, ok bool) {
-	// A round is sent after the one before it, so an earlier time is that of a
-	// stamp which was half written, or of an earlier round with the same number.
+	// A round is sent after the one before it. A stamp with an earlier time was either half
+	// written, or belongs to an older round with the same number.
 	earliest := int64(1)
 	if len(t.Rounds) > 0 {
 		earliest = t.Rounds[len(t.Rounds)-1].Steps[0].BeginNs
@@ -86,8 +86,9 @@ func (t *Trace) load(r *layout.Recorder, delivery *layout.Stamp) *Load {
 	return l
 }
 
-// AddSeats gives the rank's experts under a placer to the named loads among the latest
-// deliveries, which are those since the placer got its table.
+// AddSeats records which experts a placer has put on this rank. It does so in the loads that
+// name a layer, among that many latest deliveries, which are those since the placer got its
+// table.
 func (t *Trace) AddSeats(placer int, experts []int, deliveries uint64) {
 	holds := append([]int{}, experts...)
 	for _, round := range slices.Backward(t.Rounds) {
@@ -103,7 +104,8 @@ func (t *Trace) AddSeats(placer int, experts []int, deliveries uint64) {
 	}
 }
 
-// enoughLoads is how many a trace should have, if the ring does.
+// enoughLoads is the number of loads that a trace should have, if the ring still holds that
+// many.
 const enoughLoads = 16
 
 // takeEarlier finds the loads of dispatches that ended before a time. A ring keeps
@@ -121,7 +123,7 @@ func (t *Trace) takeEarlier(r *layout.Recorder, beforeNs int64) {
 	}
 }
 
-// Loads returns those of the rounds, and the earlier ones.
+// Loads returns the loads of all rounds, and the earlier ones.
 func (t *Trace) Loads() []Load {
 	loads := slices.Clone(t.Earlier)
 	for _, round := range t.Rounds {

@@ -130,8 +130,8 @@ type Load struct {
 	Holds  *[]int `json:"holds,omitempty"`
 }
 
-// Lag is how long after the rank began its message to a peer it had all of the
-// peer's. It is negative if that came first.
+// Lag is the time from when the rank began to send to a peer until it had received all of that
+// peer's message. It is negative if the peer's message came first.
 type Lag struct {
 	Peer int   `json:"peer"`
 	Ns   int64 `json:"ns"`
@@ -142,7 +142,7 @@ type Sent struct {
 	Peer  int   `json:"peer"`
 	Rail  int   `json:"rail"`
 	Bytes int64 `json:"bytes"`
-	// Ns is how long the rail had unfinished writes. If it had no rest between
-	// rounds, the later one gets the bytes and the time of both.
+	// Ns is how long the rail had unfinished writes. If it was never idle between two rounds,
+	// the later round gets the bytes and the time of both.
 	Ns int64 `json:"ns"`
 }

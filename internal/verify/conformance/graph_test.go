@@ -100,7 +100,7 @@ var replays = script("replays", func(r *rank, j job) {
 	if r.Rank() == culprit {
 		view[int64](g.calls[2].p.input)[1] = 1 << 20
 	}
-	r.expect(g.launch(), engine.ErrRefused, []int{culprit}, "token 0, slot 1 has the id 1048576")
+	r.expect(g.launch(), engine.ErrRefused, []int{culprit}, "token 0, choice 1 has the id 1048576")
 	r.verifyPoisoned(g.calls[2:4]...)
 	r.verify(append(g.calls[:2:2], g.calls[4:]...)...)
 
@@ -109,7 +109,7 @@ var replays = script("replays", func(r *rank, j job) {
 	if r.Rank() == culprit {
 		view[int64](g.calls[5].idsAgain)[2] = 1 << 20
 	}
-	r.expect(g.launch(), engine.ErrRefused, []int{culprit}, "token 0, slot 2 has the id 1048576", "dispatched with")
+	r.expect(g.launch(), engine.ErrRefused, []int{culprit}, "token 0, choice 2 has the id 1048576", "dispatched with")
 	r.verifyPoisoned(g.calls[5])
 	r.verify(append(g.calls[:5:5], g.calls[6:]...)...)
 	g.prepare(j.Repeats + 2)

@@ -191,7 +191,7 @@ func badID(m mistake) {
 			// Of several, the first is reported.
 			ids[token*m.x.TopK+slot], ids[len(ids)-1] = id, -7
 		}
-		phrase := fmt.Sprintf("token %d, slot %d has the id %d", token, slot, id)
+		phrase := fmt.Sprintf("token %d, choice %d has the id %d", token, slot, id)
 		if p.Capacity {
 			m.refused(m.newDispatch(p, true), false, phrase)
 			m.refused(m.newCombine(p), false, phrase)
@@ -227,7 +227,7 @@ var changedIDs = script("changed ids", func(r *rank, j job) {
 			// Of several, the first is reported.
 			again[at+1], again[len(again)-1], again[at] = -7, -7, change(ids[at])
 		}
-		m.refused(c, false, fmt.Sprintf("token %d, slot %d has the id %d,", at/m.x.TopK, at%m.x.TopK, change(ids[at])), "dispatched with")
+		m.refused(c, false, fmt.Sprintf("token %d, choice %d has the id %d,", at/m.x.TopK, at%m.x.TopK, change(ids[at])), "dispatched with")
 		c = m.newCombine(p)
 		m.must(c.run())
 		m.verify(c)

@@ -17,6 +17,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 	"github.com/shunter-ep/shunter/internal/verify/testenv"
@@ -41,7 +42,7 @@ const sharedBytes = 2 << 20
 // survive runs layers for good. While ranks are lost, it asks for them all back once
 // a file appears. So does a rank that is turned away.
 func survive(ctx context.Context, wanted string, tell func(event)) error {
-	g, err := engine.Join(ctx, engine.Settings{SetUpTimeout: time.Minute, Trace: engine.Off})
+	g, err := engine.Join(ctx, engine.Settings{SetUpTimeout: time.Minute, Trace: config.Off})
 	if err != nil {
 		return err
 	}

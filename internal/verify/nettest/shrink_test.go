@@ -9,6 +9,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
@@ -21,7 +22,7 @@ const shrinkingVariable = "SHUNTER_TEST_AS_SHRINKING"
 // runShrinking leaves rank 0 out, and dispatches until a call fails or masks another rank.
 // It never combines, so no recovery starts by itself.
 func runShrinking(ctx context.Context, tell func(event)) error {
-	g, err := engine.Join(ctx, engine.Settings{SetUpTimeout: time.Minute, Trace: engine.Off, Shrink: true})
+	g, err := engine.Join(ctx, engine.Settings{SetUpTimeout: time.Minute, Trace: config.Off, Shrink: true})
 	if err != nil || g.Rank() == 0 {
 		return err
 	}

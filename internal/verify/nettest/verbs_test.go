@@ -4,12 +4,13 @@ import (
 	"testing"
 
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
 )
 
 func TestTwoRailsOfSoftRoCE(t *testing.T) {
 	if transporttest.InGuest(t) {
-		testTwoRails(t, engine.Settings{Transport: engine.Auto}, "verbs")
+		testTwoRails(t, engine.Settings{Transport: config.Auto}, "verbs")
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/command/support/cli"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
@@ -44,7 +45,7 @@ func (f *Flags) settings(log io.Writer) (s engine.Settings, err error) {
 		return s, err
 	}
 	if f.Heap != "" {
-		if s.Heap, err = engine.ParseBytes(f.Heap); err != nil {
+		if s.Heap, err = config.ParseBytes(f.Heap); err != nil {
 			return s, fmt.Errorf("--heap: %w", err)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 )
 
 // Settings returns what the ranks of this process have joined with. Only Run may call it.
@@ -21,7 +22,7 @@ func (c *Command[J]) Rejoin(ctx context.Context, first []*engine.Group, variable
 	s := c.joined
 	s.Getenv = func(name string) string { return cmp.Or(variables[name], c.joined.Getenv(name)) }
 	for _, chosen := range []*string{&s.Kernels, &s.Transport} {
-		if *chosen == engine.Auto {
+		if *chosen == config.Auto {
 			*chosen = ""
 		}
 	}

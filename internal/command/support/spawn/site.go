@@ -9,6 +9,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device/cuda"
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
@@ -63,7 +64,7 @@ func prepareSite(f *Flags, s *engine.Settings) (site *Site, release func(), err 
 	}
 	s.Device, s.Size = site.Device, len(site.Nodes)
 	SetNodes(s, sizes)
-	site.HeapBytes, site.HostBytes = cmp.Or(s.Heap, engine.DefaultHeap(site.Device)), shm.Available()
+	site.HeapBytes, site.HostBytes = cmp.Or(s.Heap, config.DefaultHeap(site.Device)), shm.Available()
 	return site, release, nil
 }
 

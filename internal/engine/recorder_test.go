@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/observe/trace"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
@@ -96,7 +97,7 @@ func TestEveryRankOfABrokenGroupLeavesATrace(t *testing.T) {
 func TestATraceThatIsNotWrittenChangesNoError(t *testing.T) {
 	temporary := t.TempDir()
 	t.Setenv("TMPDIR", temporary)
-	for setting, logged := range map[string]int{Off: 0, os.DevNull + "/traces": 1} {
+	for setting, logged := range map[string]int{config.Off: 0, os.DevNull + "/traces": 1} {
 		groups, log := recordedPair(t, "TRACE="+setting)
 		ctx, cancel := context.WithCancel(t.Context())
 		cancel()

@@ -18,6 +18,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/network/proxy"
 	"github.com/shunter-ep/shunter/internal/observe/metrics"
 	"github.com/shunter-ep/shunter/internal/observe/trace"
@@ -26,9 +27,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// Off is the Settings.Trace that writes nothing, and the Settings.Metrics that serves none.
-const Off = "off"
-
 // readTime bounds the wait for a GPU's copy of its flight recorder, which follows
 // the work on the rank's own stream.
 const readTime = 2 * time.Second
@@ -36,114 +34,106 @@ const readTime = 2 * time.Second
 // recorder is the host's side of the flight recorder. It takes none of the locks
 // of a call, so that it can be read while one hangs.
 type recorder struct {
-	// header is fixed at set-up, but for its hosts and their sharing, which mu guards.
+	*rankInfo
+	control *control
+
+	// header is fixed at set-up, except for Hosts and Sharing, which mu guards.
 	header trace.Header
 	proxy  atomic.Pointer[proxy.Proxy]
-	// reading is held during a copy from the device, and for good after closed.
-	reading, closed chan struct{}
+	// reading is a semaphore that is held during a copy from the device. stop closes stopped,
+	// and then takes reading and keeps it.
+	reading, stopped chan struct{}
 
 	// mu is held while a file is written.
 	mu      sync.Mutex
 	failure *trace.Failure
 
-	// tables has a recordedTable under each placer's short number.
-	tables sync.Map
+	// placements has a recordedTable under each placer's short number.
+	placements sync.Map
 
 	metrics     string
 	stopMetrics func()
 }
 
-// resolveRecording is the part of Resolve for traces and metrics.
-func (s *Settings) resolveRecording() error {
-	s.Trace = cmp.Or(s.Trace, s.Getenv("SHUNTER_TRACE"))
-	if s.Metrics = cmp.Or(s.Metrics, strings.TrimSpace(s.Getenv("SHUNTER_METRICS")), Off); s.Metrics != Off {
-		if _, err := metrics.ParseAddress(s.Metrics); err != nil {
-			return fmt.Errorf("SHUNTER_METRICS: %w", err)
-		}
-	}
-	return nil
-}
-
-// startRecorder is collective, and follows each start of the device.
-func (g *Group) startRecorder(ctx context.Context) error {
-	info := g.device.Info()
-	// Ranks with the same place share a GPU, or the cores of a host.
-	places, err := cluster.Gather(ctx, g.member, cmp.Or(info.UUID, g.member.Host(g.Rank())))
+// start is collective, and follows each start of the device.
+func (r *recorder) start(ctx context.Context, transport string) error {
+	info := r.device.Info()
+	// Ranks that send the same string share a GPU, or the cores of a host.
+	devices, err := cluster.Gather(ctx, r.member, cmp.Or(info.UUID, r.member.Host(r.Rank())))
 	if err != nil {
 		return err
 	}
 	var hosts []string
 	var sharing float64
-	for rank, place := range places {
-		if hosts = append(hosts, g.member.Host(rank)); place == places[g.Rank()] {
+	for rank, theirs := range devices {
+		if hosts = append(hosts, r.member.Host(rank)); theirs == devices[r.Rank()] {
 			sharing++
 		}
 	}
 	if info.Kind == device.CPU {
 		sharing /= float64(runtime.NumCPU())
 	}
-	r := &g.recorder
 	r.mu.Lock()
-	running := r.closed != nil
+	running := r.stopped != nil
 	if !running {
 		r.header = trace.Header{
-			Shunter: Version, Group: fmt.Sprintf("%.4x", sha256.Sum256([]byte(g.nonce))), Rank: g.Rank(),
-			Nodes: slices.Clone(g.Topology().Node), Device: info.Kind, Transport: g.Transport(),
+			Shunter: config.Version, Group: fmt.Sprintf("%.4x", sha256.Sum256([]byte(r.params.Nonce))), Rank: r.Rank(),
+			Nodes: slices.Clone(r.Topology().Node), Device: info.Kind, Transport: transport,
 		}
-		r.reading, r.closed = make(chan struct{}, 1), make(chan struct{})
+		r.reading, r.stopped = make(chan struct{}, 1), make(chan struct{})
 	}
 	r.header.Hosts, r.header.Sharing, r.failure = hosts, sharing, nil
 	r.mu.Unlock()
 	if !running {
-		err = g.serveMetrics()
+		err = r.serveMetrics()
 	}
-	return g.member.Agree(ctx, err)
+	return r.member.Agree(ctx, err)
 }
 
-func (g *Group) serveMetrics() error {
-	r, s := &g.recorder, &g.settings
-	if s.Metrics == Off {
+func (r *recorder) serveMetrics() error {
+	s := &r.settings
+	if s.Metrics == config.Off {
 		return nil
 	}
 	at, err := metrics.ParseAddress(s.Metrics)
 	if err == nil {
-		r.metrics, r.stopMetrics, err = metrics.Serve(at, g.reading)
+		r.metrics, r.stopMetrics, err = metrics.Serve(at, r.readMetrics)
 	}
 	if err != nil {
 		return fmt.Errorf("cannot serve metrics at %s; change SHUNTER_METRICS: %w", s.Metrics, err)
 	}
-	s.Log.Info("serving metrics", "rank", g.Rank(), "url", "http://"+r.metrics+"/metrics")
+	s.Log.Info("serving metrics", "rank", r.Rank(), "url", "http://"+r.metrics+"/metrics")
 	return nil
 }
 
 // MetricsAddress returns the host and port of the rank's metrics, or "".
-func (g *Group) MetricsAddress() string { return g.recorder.metrics }
+func (r *recorder) MetricsAddress() string { return r.metrics }
 
 // stop returns once the recorder no longer uses the device.
 func (r *recorder) stop() {
 	if r.stopMetrics != nil {
 		r.stopMetrics()
 	}
-	if r.closed != nil {
-		close(r.closed)
+	if r.stopped != nil {
+		close(r.stopped)
 		r.reading <- struct{}{}
 	}
 }
 
-// readRecorder returns a copy of the flight recorder, or of a type that leads it.
-func readRecorder[T layout.Recorder | layout.Totals](g *Group) (*T, error) {
-	r, late := &g.recorder, clock.After(readTime)
+// readRecorder returns a copy of the flight recorder, or of the totals at its start.
+func readRecorder[T layout.Recorder | layout.Totals](r *recorder) (*T, error) {
+	late := clock.After(readTime)
 	busy := fmt.Errorf("the rank's own stream was busy for %v", readTime)
 	select {
 	case r.reading <- struct{}{}:
-	case <-r.closed:
+	case <-r.stopped:
 		return nil, ErrClosed
 	case <-late:
 		return nil, busy
 	}
 	to, done := new(T), make(chan error, 1)
 	go func() {
-		done <- g.device.Record(mem.BytesOf(to))
+		done <- r.device.Record(mem.BytesOf(to))
 		<-r.reading
 	}()
 	select {
@@ -157,28 +147,29 @@ func readRecorder[T layout.Recorder | layout.Totals](g *Group) (*T, error) {
 	}
 }
 
-// recordedTable has a rank's experts under a placer, and the rank's count of deliveries
-// when they came into force. That is beyond any count if it is not known.
+// recordedTable has a rank's experts under a placer. since is the rank's count of deliveries
+// when the table came into force, or the largest uint64 if that is not known.
 type recordedTable struct {
 	experts []int
 	since   uint64
 }
 
-// recordTable lets later traces give a placer's loads by expert. During a recovery it
-// does not read the device, so a table that changes then has no rounds until the next swap.
-func (g *Group) recordTable(number Placer, p *placer, recovering bool) {
-	key, table := layout.Short(int64(number)), recordedTable{experts: p.table.Ranks[g.Rank()]}
-	if old, replaces := g.recorder.tables.Load(key); replaces {
+// recordTable lets later traces give a placer's loads by expert. It does not read the device
+// during a recovery, so traces attribute no rounds to a table that changes then, until it is
+// replaced.
+func (r *recorder) recordTable(number Placer, p *placer, recovering bool) {
+	key, table := layout.Short(int64(number)), recordedTable{experts: p.table.Ranks[r.Rank()]}
+	if old, replaces := r.placements.Load(key); replaces {
 		if recovering && slices.Equal(old.(recordedTable).experts, table.experts) {
 			return
 		}
 		if table.since = math.MaxUint64; !recovering {
-			if totals, err := readRecorder[layout.Totals](g); err == nil {
+			if totals, err := readRecorder[layout.Totals](r); err == nil {
 				table.since = totals.Steps[layout.OpDeliver]
 			}
 		}
 	}
-	g.recorder.tables.Store(key, table)
+	r.placements.Store(key, table)
 }
 
 func (r *recorder) rails() (rails []trace.Rail) {
@@ -190,40 +181,30 @@ func (r *recorder) rails() (rails []trace.Rail) {
 	return rails
 }
 
-// state reports whether a wait is taking long, and whether the group is broken.
-func (g *Group) state() (stalled, broken bool) {
-	g.onControlBlock(func(b *layout.ControlBlock) {
-		stalled, broken = atomic.LoadUint32(&b.Stall.Waiting) != 0, atomic.LoadUint32(&b.Failed)|atomic.LoadUint32(&b.Abort) != 0
-	})
-	return stalled, broken
-}
-
-func (g *Group) reading() metrics.Reading {
-	r := &g.recorder
-	m := metrics.Reading{Group: r.header.Group, Rank: r.header.Rank, Ranks: g.Size(), Lost: len(g.Lost()), Rails: r.rails()}
-	m.Stalled, m.Broken = g.state()
-	// The rest is worth having without the device's part.
-	m.Totals, _ = readRecorder[layout.Totals](g)
+func (r *recorder) readMetrics() metrics.Reading {
+	m := metrics.Reading{Group: r.header.Group, Rank: r.header.Rank, Ranks: r.Size(), Lost: len(r.control.Lost()), Rails: r.rails()}
+	m.Stalled, m.Broken = r.control.state()
+	// The other metrics are still useful if the device cannot be read.
+	m.Totals, _ = readRecorder[layout.Totals](r)
 	return m
 }
 
 // trace returns what has been recorded. The caller holds the recorder's mu.
-func (g *Group) trace(broken bool) (*trace.Trace, error) {
-	r := &g.recorder
+func (r *recorder) trace(broken bool) (*trace.Trace, error) {
 	t := &trace.Trace{Header: r.header, Rails: r.rails()}
-	member := g.Member()
+	member := r.Member()
 	t.Dead, t.Lost = member.Dead(), member.LostRanks()
 	if t.Written = time.Now().UTC(); broken {
 		t.Failure = r.failure
 	}
-	switch ring, err := readRecorder[layout.Recorder](g); {
+	switch ring, err := readRecorder[layout.Recorder](r); {
 	case errors.Is(err, ErrClosed):
 		return nil, err
 	case err != nil:
 		t.Unread = err.Error()
 	default:
 		t.Take(ring)
-		for number, value := range r.tables.Range {
+		for number, value := range r.placements.Range {
 			table, deliveries := value.(recordedTable), ring.Totals.Steps[layout.OpDeliver]
 			t.AddSeats(int(number.(uint16)), table.experts, deliveries-min(table.since, deliveries))
 		}
@@ -245,19 +226,19 @@ func (g *Group) trace(broken bool) (*trace.Trace, error) {
 
 // Trace returns what the rank has recorded. It is not collective, and does not
 // wait for a call in progress.
-func (g *Group) Trace() (*trace.Trace, error) {
-	g.recorder.mu.Lock()
-	defer g.recorder.mu.Unlock()
-	_, broken := g.state()
-	return g.trace(broken)
+func (r *recorder) Trace() (*trace.Trace, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	_, broken := r.control.state()
+	return r.trace(broken)
 }
 
 // WriteTrace saves the result of Trace in a directory, and returns the file's path.
-func (g *Group) WriteTrace(dir string) (string, error) {
-	g.recorder.mu.Lock()
-	defer g.recorder.mu.Unlock()
-	_, broken := g.state()
-	t, err := g.trace(broken)
+func (r *recorder) WriteTrace(dir string) (string, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	_, broken := r.control.state()
+	t, err := r.trace(broken)
 	if err != nil {
 		return "", err
 	}
@@ -285,36 +266,36 @@ func (r *recorder) note(failure error) {
 
 // recordFailure writes the trace of a failure that has broken the group, unless it
 // has already, and returns the failure. The process may then exit.
-func (g *Group) recordFailure(failure error) error {
+func (r *recorder) recordFailure(failure error) error {
 	if failure == nil {
 		return nil
 	}
-	r, f := &g.recorder, traced(failure)
+	f := traced(failure)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.closed == nil || r.failure != nil && r.failure.Message == f.Message {
+	if r.stopped == nil || r.failure != nil && r.failure.Message == f.Message {
 		return failure
 	}
 	r.failure = f
-	if g.settings.Trace == Off {
+	if r.settings.Trace == config.Off {
 		return failure
 	}
-	switch dir, err := g.saveFailure(); {
+	switch dir, err := r.saveFailure(); {
 	case err != nil:
-		g.settings.Log.Warn("cannot write the trace of a failure; set SHUNTER_TRACE to another directory, or to off", "rank", r.header.Rank, "reason", err)
-	case r.speaksForHost():
-		g.settings.Log.Info("the ranks of this host leave traces for shunter report", "directory", dir)
+		r.settings.Log.Warn("cannot write the trace of a failure; set SHUNTER_TRACE to another directory, or to off", "rank", r.header.Rank, "reason", err)
+	case r.logsForHost():
+		r.settings.Log.Info("the ranks of this host leave traces for shunter report", "directory", dir)
 	}
 	return failure
 }
 
-func (g *Group) saveFailure() (dir string, err error) {
-	t, err := g.trace(true)
+func (r *recorder) saveFailure() (dir string, err error) {
+	t, err := r.trace(true)
 	if err != nil {
 		return "", err
 	}
-	if dir = g.settings.Trace; dir == "" {
-		// Other users have no business there. The first rank of a host makes it.
+	if dir = r.settings.Trace; dir == "" {
+		// Other users must not read the directory. The first rank of a host makes it.
 		dir = filepath.Join(os.TempDir(), "shunter-trace-"+t.Group)
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return "", err
@@ -324,9 +305,9 @@ func (g *Group) saveFailure() (dir string, err error) {
 	return dir, err
 }
 
-// speaksForHost reports whether this rank is the first of its host that the
+// logsForHost reports whether this rank is the first of its host that the
 // failure does not blame.
-func (r *recorder) speaksForHost() bool {
+func (r *recorder) logsForHost() bool {
 	for rank, host := range r.header.Hosts {
 		if host == r.header.Hosts[r.header.Rank] && !slices.Contains(r.failure.Ranks, rank) {
 			return rank == r.header.Rank

@@ -8,39 +8,41 @@ import (
 	"slices"
 )
 
-// A rank that has been away has missed the tables that were installed meanwhile. So after
-// a recovery all ranks take the tables of one that has not.
+// A lost rank misses the tables that are installed in its absence. After a recovery, all ranks
+// therefore take the tables of one rank that was present.
 
-// A bequest is a placer as one rank hands it to others.
-type bequest struct {
+// A placerSnapshot is the state of a placer as one rank sends it to the others.
+type placerSnapshot struct {
 	Placer       Placer
 	SeatsPerRank int
 	Table        string
 	Steps        uint64
 }
 
-// bequests lists the rank's placers, the oldest first.
-func (g *Group) bequests() (all []bequest) {
-	for _, number := range slices.Sorted(maps.Keys(g.placers.all)) {
-		p := g.placers.all[number]
-		all = append(all, bequest{number, p.seatsPerRank, string(p.table.Encode()), p.Steps})
+// snapshots lists the rank's placers, the oldest first.
+func (ps *placers) snapshots() (all []placerSnapshot) {
+	for _, number := range slices.Sorted(maps.Keys(ps.all)) {
+		p := ps.all[number]
+		all = append(all, placerSnapshot{number, p.seatsPerRank, string(p.table.Encode()), p.Steps})
 	}
 	return all
 }
 
-func digest(bequests []bequest) string { return fmt.Sprintf("%x", sha256.Sum256(encode(bequests))) }
+func digest(snapshots []placerSnapshot) string {
+	return fmt.Sprintf("%x", sha256.Sum256(encode(snapshots)))
+}
 
-// inherit takes another rank's tables, apart from those that this one has freed. The
-// device gets them from replan.
-func (g *Group) inherit(bequests []bequest) error {
-	for _, b := range bequests {
+// inherit takes another rank's tables, except those that this rank has freed. rewriteTables
+// copies them to the device later.
+func (ps *placers) inherit(snapshots []placerSnapshot) error {
+	for _, b := range snapshots {
 		in := Installation{Table: []byte(b.Table), SeatsPerRank: b.SeatsPerRank}
-		if g.placers.all[b.Placer] != nil {
+		if ps.all[b.Placer] != nil {
 			in.Placer = b.Placer
-		} else if b.Placer <= g.placers.last {
+		} else if b.Placer <= ps.last {
 			continue
 		}
-		p, err := g.preparePlacer(&in)
+		p, err := ps.prepare(&in)
 		if err == nil && p.seatsPerRank != b.SeatsPerRank {
 			err = fmt.Errorf("it has %d seats per rank, but this rank's placer has %d", b.SeatsPerRank, p.seatsPerRank)
 		}
@@ -48,7 +50,7 @@ func (g *Group) inherit(bequests []bequest) error {
 			return fmt.Errorf("it cannot take the table of the group's placer %d, so free its own: %w", b.Placer, err)
 		}
 		p.Steps = b.Steps
-		g.placers.put(b.Placer, p)
+		ps.put(b.Placer, p)
 	}
 	return nil
 }
@@ -70,8 +72,8 @@ func (g *Group) Table(number Placer) (text []byte, seatsPerRank int) {
 	return nil, 0
 }
 
-// Progress returns that of a placer, with the text of its table. For the placer 0 it takes
-// the one that the next Install may claim. The text is nil if there is no such placer.
+// Progress returns the progress of a placer, with the text of its table. The number 0 stands
+// for the placer that the next Install may claim. The text is nil if there is no such placer.
 func (g *Group) Progress(number Placer) (_ Progress, text []byte) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -80,6 +82,6 @@ func (g *Group) Progress(number Placer) (_ Progress, text []byte) {
 		return Progress{}, nil
 	}
 	progress := p.Progress
-	progress.InDoubt = g.changes.staged != nil && g.changes.staged.subject == number
+	progress.InDoubt = g.commits.staged != nil && g.commits.staged.subject == number
 	return progress, p.table.Encode()
 }

@@ -1,4 +1,6 @@
-package engine
+// Package config reads and checks the settings of a rank, from the fields that its caller
+// has set and from SHUNTER_ variables.
+package config
 
 import (
 	"cmp"
@@ -14,9 +16,11 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/choose"
+	"github.com/shunter-ep/shunter/internal/observe/metrics"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
@@ -26,12 +30,15 @@ const Version = "0.1.0"
 // Auto leaves the choice of a device or a transport to set-up.
 const Auto = "auto"
 
+// Off is the Settings.Trace that writes nothing, and the Settings.Metrics that serves none.
+const Off = "off"
+
+// DefaultTimeout bounds a wait for another rank unless the settings give a timeout.
+const DefaultTimeout = 300 * time.Second
+
 const (
-	defaultTimeout = 300 * time.Second
 	defaultCPUHeap = 64 << 20
 	defaultGPUHeap = 1 << 30
-	// defaultSMs move rows faster than NVLink carries them.
-	defaultSMs = 16
 )
 
 var (
@@ -153,7 +160,7 @@ func (s *Settings) Resolve() error {
 	if err != nil {
 		return err
 	}
-	s.Timeout = cmp.Or(s.Timeout, defaultTimeout)
+	s.Timeout = cmp.Or(s.Timeout, DefaultTimeout)
 	if s.Heap < 0 || s.Timeout < 0 || s.RanksPerNode < 0 || s.Rails < 0 || s.SMs < 0 {
 		return fmt.Errorf("no setting may be negative: heap %d, timeout %v, ranks per node %d, rails %d, SMs %d",
 			s.Heap, s.Timeout, s.RanksPerNode, s.Rails, s.SMs)
@@ -181,8 +188,8 @@ func (s *Settings) oneOf(name string, field *string, values ...string) error {
 	return nil
 }
 
-// shared returns the settings that must be the same on all ranks.
-func (s *Settings) shared() map[string]string {
+// common returns the settings that must be the same on all ranks.
+func (s *Settings) common() map[string]string {
 	return map[string]string{
 		"version":           Version,
 		"SHUNTER_TRANSPORT": s.Transport,
@@ -190,3 +197,37 @@ func (s *Settings) shared() map[string]string {
 		"the first round":   fmt.Sprint(s.FirstRound),
 	}
 }
+
+// resolveRecording is the part of Resolve for traces and metrics.
+func (s *Settings) resolveRecording() error {
+	s.Trace = cmp.Or(s.Trace, s.Getenv("SHUNTER_TRACE"))
+	if s.Metrics = cmp.Or(s.Metrics, strings.TrimSpace(s.Getenv("SHUNTER_METRICS")), Off); s.Metrics != Off {
+		if _, err := metrics.ParseAddress(s.Metrics); err != nil {
+			return fmt.Errorf("SHUNTER_METRICS: %w", err)
+		}
+	}
+	return nil
+}
+
+// DefaultHeap returns the budget of a rank that sets none, on that kind of device.
+func DefaultHeap(kind string) int64 {
+	if kind == device.CPU {
+		return defaultCPUHeap
+	}
+	return defaultGPUHeap
+}
+
+// Cluster returns the settings of the control plane.
+func (s *Settings) Cluster() (cluster.Config, error) {
+	if s.Size < 1 || s.Size > layout.MaxRanks {
+		return cluster.Config{}, fmt.Errorf("the number of ranks is %d, but must be from 1 to %d", s.Size, layout.MaxRanks)
+	}
+	return cluster.Config{
+		Rank: s.Rank, Size: s.Size, Addr: s.Addr, Secret: s.Secret, AllGather: s.AllGather, Invitation: s.Invitation,
+		Timeout: s.CollectiveTimeout(), RanksPerNode: s.RanksPerNode, NodeSizes: s.NodeSizes,
+		Settings: s.common(), Getenv: s.Getenv,
+	}, nil
+}
+
+// CollectiveTimeout bounds set-up, a recovery and every other collective call that is not a round.
+func (s *Settings) CollectiveTimeout() time.Duration { return max(s.Timeout, s.SetUpTimeout) }

@@ -9,14 +9,15 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// DispatchLayout holds the arguments of a survey, as layout.DispatchLayout describes them.
-// GroupCounts may be left out, and GroupRanks with it.
+// DispatchLayout holds the arguments of Group.DispatchLayout, as layout.DispatchLayout
+// describes them. GroupCounts may be left out, and GroupRanks with it.
 type DispatchLayout struct {
 	Tokens, TopK, Experts, GroupRanks                int
 	IDs, Mask, RankCounts, GroupCounts, ExpertCounts mem.Span
 }
 
-// DispatchLayout counts where this rank's ids lead. It is not collective.
+// DispatchLayout counts the tokens that this rank's ids send to each rank and expert. It is
+// not collective.
 func (g *Group) DispatchLayout(s *DispatchLayout, q device.Queue) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -24,19 +25,19 @@ func (g *Group) DispatchLayout(s *DispatchLayout, q device.Queue) error {
 		return ErrClosed
 	}
 	shape, tokens, ranks := plan.Shape{Tokens: s.Tokens, TopK: s.TopK, Experts: s.Experts}, int64(s.Tokens), int64(g.Size())
-	need := needs{shape.Check(g.Size())}
-	out := &g.survey
+	args := checker{shape.Check(g.Size())}
+	out := &g.dispatchLayout
 	*out = layout.DispatchLayout{
 		Tokens: int32(s.Tokens), TopK: int32(s.TopK), Experts: int32(s.Experts), Ranks: int32(ranks),
 		GroupRanks:   min(int64(max(s.GroupRanks, 1)), ranks),
-		IDs:          array[int64](&need, "the ids", s.IDs, tokens*int64(s.TopK)),
-		Mask:         array[uint8](&need, "the mask", s.Mask, tokens*ranks),
-		RankCounts:   array[int32](&need, "the ranks' counts", s.RankCounts, ranks),
-		ExpertCounts: array[int32](&need, "the experts' counts", s.ExpertCounts, int64(s.Experts)),
+		IDs:          array[int64](&args, "the ids", s.IDs, tokens*int64(s.TopK)),
+		Mask:         array[uint8](&args, "the mask", s.Mask, tokens*ranks),
+		RankCounts:   array[int32](&args, "the ranks' counts", s.RankCounts, ranks),
+		ExpertCounts: array[int32](&args, "the experts' counts", s.ExpertCounts, int64(s.Experts)),
 	}
-	out.GroupCounts = optional[int32](&need, "the groups' counts", s.GroupCounts, int64(out.Groups()))
-	if need.err != nil {
-		return fmt.Errorf("shunter: %w", need.err)
+	out.GroupCounts = optional[int32](&args, "the groups' counts", s.GroupCounts, int64(out.Groups()))
+	if args.err != nil {
+		return fmt.Errorf("shunter: %w", args.err)
 	}
 	return g.device.DispatchLayout(out, q)
 }
