@@ -275,6 +275,8 @@ func (p *player) mutate(t *testing.T, r *rand.Rand, path string, field reflect.V
 		if p.Device().Kind == shunter.CPU {
 			*value++
 		}
+	case **int:
+		*value = new([]int{0, 7, -1, 1 << 20}[r.IntN(4)])
 	case **shunter.Placer:
 		*value = p.placers[1]
 		if r.IntN(2) == 0 {
