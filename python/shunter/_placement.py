@@ -82,7 +82,7 @@ class Placement:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Placement":
-        """Reads a file that `save` or `shunter place` wrote."""
+        """Reads a file that has one table. For a file of several layers, use `shunter.eplb.load_placements`."""
         return cls._ask({"From": _path(path)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
