@@ -8,6 +8,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 func TestTwoRailsOfLibfabric(t *testing.T) {

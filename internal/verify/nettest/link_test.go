@@ -16,6 +16,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // meter counts the bytes that each rail of an endpoint accepts.

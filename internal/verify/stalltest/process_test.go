@@ -20,6 +20,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // childVariable turns the test binary into a rank. It holds a childSpec.

@@ -23,6 +23,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // echo runs a layer in which a rank's token goes to the next rank that is not lost,

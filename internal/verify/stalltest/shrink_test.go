@@ -15,6 +15,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // shrinkForGood runs layers, and reports each new mask or epoch once it has written a
