@@ -110,6 +110,8 @@ def _loads(name: str, value: Any) -> list[list[float]]:
     loads = _tensor(name, value)
     if loads.dim() not in (2, 3) or loads.numel() == 0:
         raise ShunterError(f"{name} must be [layers, experts] or [steps, layers, experts], not {list(loads.shape)}")
+    # PyTorch cannot compare or add NumPy's wider unsigned types.
+    loads = loads.double()
     if not (loads.isfinite() & (loads >= 0)).all():
         raise ShunterError(f"{name} has a load that is negative, infinite or NaN")
-    return loads.reshape(-1, *loads.shape[-2:]).sum(0, dtype=torch.float64).tolist()
+    return loads.reshape(-1, *loads.shape[-2:]).sum(0).tolist()

@@ -23,7 +23,7 @@ def test_rebalance_experts_has_the_results_of_eplb():
         assert slots[layer, slot] == expert and slot // 20 == places[layer, expert - expert % 4, 0] // 20
     assert (busiest(loads, slots, copies, 4) < loads.unflatten(1, (4, -1)).sum(2).amax(1)).all()
     other_way = slots.flip(1)
-    assert torch.equal(eplb.rebalance_experts(loads.numpy(), 40, 8, 2, 4, other_way)[0], other_way)
+    assert torch.equal(eplb.rebalance_experts(loads.numpy().astype("uint32"), 40, 8, 2, 4, other_way)[0], other_way)
 
 
 @pytest.mark.parametrize("format", ["shunter", "sglang", "vllm-ascend"])
@@ -32,10 +32,13 @@ def test_the_file_of_sglangs_recorder_is_planned(tmp_path, format):
     torch.save({"rank": 0, "logical_count": steps, "average_utilization_rate_over_window": None}, tmp_path / "r.pt")
     path = tmp_path / "tables.json"
     tables = eplb.plan_placements(torch.load(tmp_path / "r.pt"), 2, 2, output=path, format=format)
-    assert list(tables) == [0, 1] and all(0 in experts for experts in tables[1].ranks)
-    assert eplb.load_placements(path, ranks=2) == tables
+    # Layer 0 is dense, and vllm-ascend counts only the others.
+    assert list(tables) == ([1] if format == "vllm-ascend" else [0, 1])
+    assert all(0 in experts for experts in tables[1].ranks)
+    assert eplb.load_placements(path, ranks=2) == dict(enumerate(tables.values()))
     assert ("physical_to_logical_map" in json.loads(path.read_text())) == (format == "sglang")
-    assert eplb.plan_placements(steps, 2, 2, previous=path, format=format)[0].ranks == tables[0].ranks
+    first = min(tables)
+    assert eplb.plan_placements(steps, 2, 2, previous=path, format=format)[first].ranks == tables[first].ranks
 
 
 @pytest.mark.parametrize(

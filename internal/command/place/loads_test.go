@@ -84,6 +84,20 @@ func TestServersFindWhatTheyLookFor(t *testing.T) {
 	}
 }
 
+// SGLang's recorder gives each dense layer a row of zeros, which would shift vllm-ascend's tables.
+func TestDenseLayersAreLeftOutForAscend(t *testing.T) {
+	inFolder(t, map[string]string{"loads.json": "[[0, 0, 0, 0], [90, 5, 5, 0], [0, 5, 5, 90]]"})
+	const flags = "--loads loads.json --ranks 2 --replicas 2 --format vllm-ascend -o t.json"
+	out, _ := execute(flags)
+	model, err := placementfile.ReadModel("t.json", 2)
+	if err != nil || len(model.Layers) != 2 || model.Layers[0].Imbalance([]int64{90, 5, 5, 0}) > 1.001 || !strings.Contains(out, "2 MoE layers") {
+		t.Fatal(out, err)
+	}
+	if out, _ := execute(flags + " --previous t.json"); !strings.Contains(out, "0 of 12 copies move") {
+		t.Error(out)
+	}
+}
+
 func TestEachLayersBalanceIsShown(t *testing.T) {
 	inFolder(t, map[string]string{"loads.json": "[[0, 0, 0, 0], [60, 20, 0, 0], [10, 20, 20, 30]]"})
 	out, _ := execute("--loads loads.json --ranks 2 -o t.json --picture p.svg")

@@ -33,7 +33,7 @@ func Command() *cobra.Command {
 		Use:   "place --loads FILE... --ranks N -o TABLE",
 		Short: "Plan which ranks hold each expert",
 		Long: `Place takes how often each expert of each layer was chosen, copies the busiest
-experts, and deals all of them out so that the ranks get even loads. It writes
+experts, and assigns all of them so that the ranks get even loads. It writes
 the tables of all layers into one file, for Shunter, SGLang or vllm-ascend.
 
 With --routing it counts one layer's loads from the ids that its tokens chose.`,
@@ -74,6 +74,8 @@ func (o *options) check() error {
 		return errors.New("--loads or --routing, --ranks and -o are all needed; see shunter place --help")
 	case len(o.loads) > 0 && len(o.routing) > 0:
 		return errors.New("give --loads or --routing, but not both")
+	case o.format != string(placement.Shunter) && filepath.Ext(o.output) != ".json":
+		return fmt.Errorf("%s loads only a file whose name ends in .json, unlike %s", o.format, o.output)
 	case o.picture != "" && filepath.Ext(o.picture) != ".svg":
 		return fmt.Errorf("the picture is SVG, so its name must end in .svg, unlike %s", o.picture)
 	case o.picture != "" && filepath.Clean(o.picture) == filepath.Clean(o.output):

@@ -83,6 +83,7 @@ func TestBadInputLeavesTheOldTable(t *testing.T) {
 		"--loads loads.csv --ranks 2 --previous one.json -o t.json":               "it has no layer 1",
 		"--loads loads.csv --ranks 2 --picture p.png -o t.json":                   "must end in .svg",
 		"--loads loads.csv --ranks 2 --picture gone/p.svg -o t.json":              "cannot write the picture",
+		"--loads loads.csv --ranks 2 --format sglang -o location":                 "ends in .json",
 		"--loads one.json --ranks 2 -o t.json":                                    "it is a placement",
 	} {
 		if out, status := execute(args); status != 1 || !strings.Contains(out, want) {

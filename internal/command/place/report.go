@@ -3,7 +3,6 @@ package place
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -49,7 +48,7 @@ func newReport(request *placement.ModelRequest, model *placement.Model) *report 
 	r := &report{Experts: first.Experts, Layers: len(model.Layers), Ranks: request.Ranks, Replicas: request.Replicas, SeatsPerRank: first.SeatsPerRank()}
 	var previous []placement.Layer
 	if request.Previous != nil {
-		previous, _ = request.Previous.Match(slices.Sorted(maps.Keys(request.Loads))) // The planner has matched them.
+		previous, _ = request.Previous.Match(request.LayerIDs()) // The planner has matched them.
 		r.PreviousRankImbalance, r.Moved = new(0.0), new(0)
 	}
 	for i, planned := range model.Layers {

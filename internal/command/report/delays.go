@@ -216,9 +216,10 @@ func (g *group) slowRanks(late []*lateness, e *experts, t *times) (findings []fi
 // stallNs is the delay that is worth a finding even once.
 const stallNs = int64(2 * time.Second)
 
-// stalls reports whether one delay is long, or far beyond noise and much of the time.
+// stalls reports whether one delay is long, or is far beyond noise and costly. The recorder
+// may hold only one step of a large model, in which a late data loader is a single delay.
 func (g *group) stalls(d delay, t *times) bool {
-	return d.ns >= stallNs || d.ns >= 10*g.noiseNs() && t.share(d.ns) >= muchShare
+	return d.ns >= stallNs || d.ns >= 10*g.noiseNs() && t.share(d.ns) >= costlyShare
 }
 
 func (g *group) stall(d delay) finding {

@@ -39,6 +39,10 @@ func TestRareDelaysAreJudgedByTheirCost(t *testing.T) {
 			model{rankNs: late(50*ms, func(rank, layer int) bool { return rank < 6 && layer%10 == 0 })},
 			"slow rank: Ranks 0, 1, 2 and 3 (node0) are slow; slow rank: Ranks 4 and 5 (node1) are slow", "",
 		},
+		"in the only recorded step": {
+			model{rankNs: func(rank, layer int) int64 { return 8*ms + only(rank == 5 && layer == 30, 200*ms) }},
+			"slow rank: Rank 5 (node1) stalled the group for 200 ms", "% for rank 5",
+		},
 		"too little to matter": {model{rankNs: late(300*us, func(rank, layer int) bool { return rank == 5 && layer%10 == 0 })}, "", "Nothing to blame"},
 		"moving": {
 			model{rankNs: late(20*ms, func(rank, layer int) bool { return layer%5 == 0 && rank == layer/5%8 })},

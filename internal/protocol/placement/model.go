@@ -97,13 +97,21 @@ type ModelRequest struct {
 	Format   Format
 }
 
+// LayerIDs returns the layers that get a table, in ascending order. vllm-ascend counts only
+// MoE layers, so its format leaves out those without any load, which are the dense ones.
+func (r *ModelRequest) LayerIDs() []int {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(r.Loads)), func(id int) bool {
+		return r.Format == Ascend && !slices.ContainsFunc(r.Loads[id], func(load float64) bool { return load != 0 })
+	})
+}
+
 // PlanModel returns a table for each layer. Copies have equal shares if the format is a
 // server's, or there are groups or a previous placement.
 func PlanModel(r ModelRequest) (*Model, error) {
-	ids := slices.Sorted(maps.Keys(r.Loads))
+	ids := r.LayerIDs()
 	switch {
 	case len(ids) == 0:
-		return nil, errors.New("cannot plan a placement: there are no layers")
+		return nil, errors.New("cannot plan a placement: there are no layers with a load")
 	case !slices.Contains(Formats, string(r.Format)):
 		return nil, fmt.Errorf("the format is %q, but must be one of %q", r.Format, Formats)
 	case r.Groups > 1 && r.RanksPerNode == 0:

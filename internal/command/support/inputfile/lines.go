@@ -47,7 +47,8 @@ func splitLines(text string) ([]line, error) {
 	for s := range strings.SplitSeq(strings.TrimSuffix(lineEnds.Replace(text), "\x1A"), "\n") {
 		number++
 		if i := strings.IndexFunc(s, func(r rune) bool { return r < ' ' && !unicode.IsSpace(r) }); i >= 0 {
-			return nil, line{number: number}.errorf("byte %#02x is not text, so the file is damaged or in another format; %s", s[i], saveAgain)
+			return nil, line{number: number}.errorf("byte %#02x is not text, so the file is damaged or in another format, "+
+				"such as UTF-32, or UTF-16 without a byte-order mark; %s", s[i], saveAgain)
 		}
 		s, _, _ = strings.Cut(s, " # ")
 		bare := strings.TrimFunc(s, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`,;|"'`, r) })

@@ -97,6 +97,8 @@ func parseLoads(data []byte) (l *Loads, err error) {
 		err = errors.New(`PyTorch saved it; give what torch.load returns to shunter.eplb.plan_placements in Python, ` +
 			`or save its "logical_count" with numpy.save`)
 	case err != nil:
+	case bytes.HasPrefix(data, []byte(`{"format":"shunter-trace"`)):
+		err = errors.New("it is one rank's trace; give the folder that has the traces of all ranks")
 	case bytes.HasPrefix(data, []byte(npyMagic)):
 		err = l.readArray(data)
 	default:
@@ -107,7 +109,7 @@ func parseLoads(data []byte) (l *Loads, err error) {
 		return nil, err
 	case len(l.Layers) == 0:
 		return nil, errors.New("it has no counts; write a row of them for each layer")
-	case !l.sparse && l.likeIDs():
+	case !l.sparse && likeIDs(slices.Collect(maps.Values(l.Layers))):
 		return nil, fmt.Errorf("none of its %d rows has a number twice, as if each were a token's experts; give ids to --routing", len(l.Layers))
 	}
 	return l, nil
@@ -124,6 +126,10 @@ func (l *Loads) readText(data []byte) error {
 	lines, err := splitLines(text)
 	if err != nil {
 		return err
+	}
+	// JSON allows no comment or Markdown fence above it.
+	if i := slices.IndexFunc(lines, func(l line) bool { return jsonLine.MatchString(l.text) }); i >= 0 {
+		return lines[i].errorf("JSON starts here, but other text comes before it; keep only the JSON")
 	}
 	return l.readLines(lines)
 }
@@ -165,6 +171,17 @@ func (l *Loads) readArray(data []byte) error {
 	}
 	dims := append([]int{1}, a.dims...)
 	layers, experts := dims[len(dims)-2], dims[len(dims)-1]
+	// Recorders save ids as (tokens, layers, top-k), which would otherwise add up like steps.
+	if len(a.dims) == 3 && experts <= usualTopK {
+		rows := make([][]float64, min(a.elements()/max(experts, 1), layout.MaxLayers))
+		for i := range len(rows) * experts {
+			rows[i/experts] = append(rows[i/experts], a.at(i))
+		}
+		if likeIDs(rows) {
+			return fmt.Errorf("none of its first %d rows has a number twice, as if each were a token's experts; "+
+				"count the ids of each layer with numpy.bincount, or give one layer's ids to --routing", len(rows))
+		}
+	}
 	for i := range a.elements() {
 		layer, expert := i/experts%layers, i%experts
 		if err := l.add(layer, expert, a.at(i)); err != nil {
@@ -176,13 +193,12 @@ func (l *Loads) readArray(data []byte) error {
 
 // likeIDs reports whether no row repeats a number, where counts as small as these would
 // have done so many times by chance.
-func (l *Loads) likeIDs() bool {
-	rows := slices.Collect(maps.Values(l.Layers))
-	if len(rows) < enoughRows || l.Experts > usualTopK || repeating(rows) > 0 {
+func likeIDs(rows [][]float64) bool {
+	if len(rows) < enoughRows || len(rows[0]) > usualTopK || repeating(rows) > 0 {
 		return false
 	}
 	// Columns of counts differ from each other, so chance goes by each pair of them.
-	columns := make([]map[float64]float64, l.Experts)
+	columns := make([]map[float64]float64, len(rows[0]))
 	expected := 0.0
 	for expert := range columns {
 		columns[expert] = map[float64]float64{}

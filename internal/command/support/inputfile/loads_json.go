@@ -13,6 +13,9 @@ import (
 // jsonStart matches the start of a list or an object, but not of a title in brackets.
 var jsonStart = regexp.MustCompile(`^\s*(\{|\[\s*([\[{\]"]|[-\d][-+.\deE]*\s*(,|\]\s*$)))`)
 
+// jsonLine matches a line that begins an object, or a list of lists or objects.
+var jsonLine = regexp.MustCompile(`^\s*(\{\s*("|$)|\[\s*([\[{]|$))`)
+
 const jsonForms = `write a list with a list of counts for each layer, alone or under "logical_count"`
 
 func (l *Loads) readJSON(text string) error {
@@ -25,7 +28,7 @@ func (l *Loads) readJSON(text string) error {
 	}
 	if fields, ok := value.(map[string]any); ok {
 		switch names := fieldsMeaning(fields, countName); {
-		case fields["physical_to_logical_map"] != nil || fields["layer_list"] != nil || fields["version"] != nil && len(names) == 0:
+		case len(names) == 0 && (fields["physical_to_logical_map"] != nil || fields["layer_list"] != nil || fields["version"] != nil):
 			return errors.New("it is a placement, and has no counts; --previous takes the placement that is in force")
 		case len(names) > 1:
 			return fmt.Errorf("both %.40q and %.40q could hold the counts; keep one", names[0], names[1])
@@ -99,6 +102,10 @@ func (l *Loads) addLayers(value any) error {
 
 func (l *Loads) addJSON(layer, expert int, count any) error {
 	load, ok := count.(float64)
+	if text, isText := count.(string); isText {
+		// Converters from CSV write numbers as strings.
+		ok = json.Unmarshal([]byte(text), &load) == nil && isNumber(text)
+	}
 	if !ok {
 		return fmt.Errorf("%s is not a count; %s", jsonText(count), jsonForms)
 	}
