@@ -35,12 +35,10 @@ var (
 	cuDeviceCanAccessPeer = required("cuDeviceCanAccessPeer", 3)
 	cuDeviceGetMemPool    = required("cuDeviceGetMemPool", 2)
 
-	cuDevicePrimaryCtxRetain    = required("cuDevicePrimaryCtxRetain", 2)
-	cuDevicePrimaryCtxRelease   = required("cuDevicePrimaryCtxRelease_v2", 1)
-	cuCtxGetCurrent             = required("cuCtxGetCurrent", 1)
-	cuCtxSetCurrent             = required("cuCtxSetCurrent", 1)
-	cuCtxGetDevice              = required("cuCtxGetDevice", 1)
-	cuCtxGetStreamPriorityRange = required("cuCtxGetStreamPriorityRange", 2)
+	cuDevicePrimaryCtxRetain  = required("cuDevicePrimaryCtxRetain", 2)
+	cuDevicePrimaryCtxRelease = required("cuDevicePrimaryCtxRelease_v2", 1)
+	cuCtxGetCurrent           = required("cuCtxGetCurrent", 1)
+	cuCtxSetCurrent           = required("cuCtxSetCurrent", 1)
 
 	cuModuleLoadDataEx  = required("cuModuleLoadDataEx", 5)
 	cuModuleUnload      = required("cuModuleUnload", 1)
@@ -77,7 +75,6 @@ var (
 	cuMemAllocAsync           = required("cuMemAllocAsync", 3)
 	cuMemFreeAsync            = required("cuMemFreeAsync", 2)
 	cuMemPoolGetAttribute     = required("cuMemPoolGetAttribute", 3)
-	cuMemPoolTrimTo           = required("cuMemPoolTrimTo", 2)
 	cuMemcpyAsync             = required("cuMemcpyAsync", 4)
 	cuMemsetD8Async           = required("cuMemsetD8Async", 4)
 	cuMemHostRegister         = required("cuMemHostRegister_v2", 3)
@@ -137,7 +134,6 @@ const (
 	jitErrorLog       = 5 // CU_JIT_ERROR_LOG_BUFFER
 	jitErrorLogBytes  = 6 // CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES
 	functionMaxShared = 8 // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-	functionCarveout  = 9 // CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 	launchDependent   = 6 // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
 	streamNonBlocking  = 1 // CU_STREAM_NON_BLOCKING

@@ -3,7 +3,6 @@ package driver
 import (
 	"errors"
 	"fmt"
-	"runtime"
 	"strings"
 	"unsafe"
 
@@ -32,20 +31,6 @@ func GetDevice(ordinal int) (Device, error) {
 	var d Device
 	err = cuDeviceGet.call(uintptr(unsafe.Pointer(&d)), uintptr(ordinal))
 	return d, err
-}
-
-// CurrentDevice returns the GPU whose context is current on the calling thread,
-// if there is one. The answer has a meaning only on a locked thread, such as
-// one that has called into Go from C.
-func CurrentDevice() (d Device, ok bool, err error) {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	var current uintptr
-	if err := cuCtxGetCurrent.call(uintptr(unsafe.Pointer(&current))); err != nil || current == 0 {
-		return 0, false, err
-	}
-	err = cuCtxGetDevice.call(uintptr(unsafe.Pointer(&d)))
-	return d, err == nil, err
 }
 
 // Properties are the facts about a GPU that do not change.

@@ -41,9 +41,6 @@ func TestDevice(t *testing.T) {
 	}
 	_, err := driver.GetDevice(must(driver.DeviceCount()))
 	wantError(t, err, "there is no GPU")
-	if least, greatest, err := r.StreamPriorities(); err != nil || least != 0 || greatest >= 0 {
-		t.Errorf("priorities run from %d to %d: %v", least, greatest, err)
-	}
 }
 
 func TestDefaultsReachCAndReplaceNothing(t *testing.T) {
@@ -63,7 +60,7 @@ func TestLeaveRestoresTheThread(t *testing.T) {
 	t.Cleanup(runtime.UnlockOSThread)
 	r := newRig(t)
 	expect := func(when string, want bool) {
-		if _, got, err := driver.CurrentDevice(); err != nil || got != want {
+		if got, err := driver.HasCurrentContext(); err != nil || got != want {
 			t.Errorf("%s, a context is current: %v, %v", when, got, err)
 		}
 	}
@@ -129,7 +126,6 @@ func TestMemory(t *testing.T) {
 	check(t, r.MemcpyAsync(mem.Of(pageable), pooled, 4096, r.stream))
 	check(t, r.MemFreeAsync(pooled, r.stream))
 	r.sync()
-	check(t, r.TrimPool())
 	words := mem.Slice[uint32](mem.Of(pageable), 1024)
 	wantSequence(t, words[:1], 0xEEEEEE)
 	wantSequence(t, words[1:], 1)

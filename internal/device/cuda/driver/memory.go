@@ -30,14 +30,6 @@ func (c *Context) MemFreeAsync(a mem.Addr, s Stream) error {
 	return c.call(cuMemFreeAsync, uintptr(a), uintptr(s))
 }
 
-// TrimPool gives the pool's unused memory back to the GPU.
-func (c *Context) TrimPool() error {
-	if err := c.call(cuDeviceGetMemPool, c.result(0), uintptr(c.device)); err != nil {
-		return err
-	}
-	return c.call(cuMemPoolTrimTo, uintptr(c.out[0]), 0)
-}
-
 // PoolBytes returns how much of the GPU's pool is in use. Each process has a pool of
 // its own, so unlike MemGetInfo this does not depend on other processes.
 func (c *Context) PoolBytes() (int64, error) {

@@ -69,12 +69,6 @@ func (c *Context) SetMaxDynamicShared(f Function, bytes int) error {
 	return f.blame(c.call(cuFuncSetAttribute, f.handle, functionMaxShared, uintptr(bytes)))
 }
 
-// SetCarveout hints what percentage of an SM's L1 cache should serve as shared
-// memory while f runs.
-func (c *Context) SetCarveout(f Function, percent int) error {
-	return f.blame(c.call(cuFuncSetAttribute, f.handle, functionCarveout, uintptr(percent)))
-}
-
 // Launch queues a kernel. It copies params, which are the bytes of the kernel's
 // struct, and refuses them unless the sizes agree.
 func (c *Context) Launch(f Function, blocks, threads, sharedBytes int, s Stream, params []byte) error {

@@ -37,7 +37,6 @@ func TestRowsPassThroughSharedMemory(t *testing.T) {
 		const rows, words = 1001, 1001 * 128
 		relay, sharedBytes := must(r.Function(m, "relay")), r.props.SharedBytes-1024
 		check(t, r.SetMaxDynamicShared(relay, sharedBytes))
-		check(t, r.SetCarveout(relay, 100))
 		in, out := r.upload(sequence(words)), r.upload(make([]uint32, words))
 		check(t, r.Launch(relay, 3, 256, sharedBytes, r.stream, params{out, in, rows, 3}.bytes()))
 		wantSequence(t, r.download(out, words), 3)

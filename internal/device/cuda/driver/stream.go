@@ -20,13 +20,6 @@ type Event uintptr
 // by signed difference, so it is correct on wrap.
 type Comparison uint32
 
-// StreamPriorities returns the range of priorities. Lower numbers run first,
-// and 0 is the default.
-func (c *Context) StreamPriorities() (least, greatest int, err error) {
-	err = c.call(cuCtxGetStreamPriorityRange, c.result(0), c.result(1))
-	return int(int32(c.out[0])), int(int32(c.out[1])), err
-}
-
 // NewStream makes a stream that does not synchronize with the default stream.
 // The priority is clamped to the GPU's range.
 func (c *Context) NewStream(priority int) (Stream, error) {
