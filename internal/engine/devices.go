@@ -60,7 +60,7 @@ func (g *Group) shareGPUs(ctx context.Context, infos []peerInfo, budget *round.B
 	mine, together := infos[g.member.Rank()], 0
 	for rank, theirs := range infos {
 		switch {
-		case theirs.UUID != mine.UUID:
+		case theirs.UUID != mine.UUID, g.settings.InTurn && rank != g.Rank():
 		case g.member.SameProcess(rank):
 			together++
 		default:

@@ -66,10 +66,10 @@ func (c *crew) eachChunk(ctx context.Context, tables func(*rank) []table, f func
 	})
 }
 
-// fill writes the inputs.
-func (c *crew) fill(ctx context.Context) error {
+// fill writes some inputs.
+func (c *crew) fill(ctx context.Context, inputs func(*rank) []table) error {
 	c.progress.Begin("making the rows")
-	return c.eachChunk(ctx, (*rank).inputs, func(k *chunk, s *scratch, staging []byte) error {
+	return c.eachChunk(ctx, inputs, func(k *chunk, s *scratch, staging []byte) error {
 		to := staging
 		if staging == nil {
 			to = mem.Slice[byte](k.addr(), k.bytes())

@@ -21,14 +21,14 @@ const mostIters = 100_000
 // options are the flags. Zero stands for one that was not given.
 type options struct {
 	spawn.Flags
-	tokens, hidden, topK, experts, topKGroups, iters int
+	tokens, hidden, topK, experts, topKGroups, cap, iters int
 	// layer is -1 if it was not given.
 	layer int
 	loads []string
 	// hasTokens tells --tokens 0 from no flag.
-	hasTokens                                      bool
-	model, routing, placement, mode, layout, dtype string
-	lateWeights, shared, sweep, json               bool
+	hasTokens                                                bool
+	model, routing, placement, mode, layout, dtype, linkRate string
+	lateWeights, shared, overlap, sweep, json                bool
 }
 
 // Command returns the bench command.
@@ -49,13 +49,14 @@ one rank, and rank 0 prints.`,
 		Example: `  shunter bench
   shunter bench --model DeepSeek-V3 --layout expert --dtype fp8
   shunter bench --mode decode --dtype fp8 --json
+  shunter bench --link-rate 370GB/s
   shunter bench --nodes 2 --ranks-per-node 4 --processes
   shunter bench --model DeepSeek-V3 --sweep`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			o.hasTokens = cmd.Flags().Changed("tokens")
 			u := &run{out: output{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: o.json}, tamper: tamper}
-			u.launcher = &spawn.Command[*job]{Flags: o.Flags, Prepare: o.prepare, Run: u.start, Stdout: u.out.stdout, Stderr: u.out.stderr}
+			u.launcher = &spawn.Command[*job]{Flags: o.Flags, Tune: o.tune, Prepare: o.prepare, Run: u.start, Stdout: u.out.stdout, Stderr: u.out.stderr}
 			return u.launcher.Start(cmd.Context())
 		},
 	}
@@ -77,6 +78,9 @@ one rank, and rank 0 prints.`,
 	set.Var(cli.Choice(&o.dtype, "bf16", "fp8"), "dtype", "bf16 or fp8 rows in the dispatch (default bf16)")
 	set.BoolVar(&o.lateWeights, "late-weights", false, "give the weights to the combine only; implies --layout expert")
 	set.BoolVar(&o.shared, "shared", false, "put the experts' rows in a shared buffer")
+	set.Var(cli.Number(&o.cap, 1, layout.MaxTokens), "cap", "plan for at most N tokens per rank, in every dispatch (default exact sizes in bulk, and the tokens in decode)")
+	set.BoolVar(&o.overlap, "overlap", false, "make the calls as a caller does that computes meanwhile, and so leave it multiprocessors")
+	set.StringVar(&o.linkRate, "link-rate", "", "time one rank that has the GPU to itself, with its link paced at this `rate`, such as 370GB/s, or with pcie over a real one")
 	o.Register(set)
 	set.Var(cli.Number(&o.iters, 1, mostIters), "iters", "timed calls per figure (default as many as fit in about a second)")
 	set.BoolVar(&o.sweep, "sweep", false, "try the speed settings that are not given, and print the best as variables to export")
@@ -101,7 +105,7 @@ func (o *options) prepare(site *spawn.Site) (*job, error) {
 		return nil, err
 	}
 	j.Nodes = site.Nodes
-	if err := j.checkTable(o.placement); err != nil {
+	if err := cmp.Or(j.checkTable(o.placement), j.checkLink(site)); err != nil {
 		return nil, err
 	}
 	if !j.Sweep {

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
 )
 
 // inTurn reports whether one thread or stream can take the halves of all ranks.
@@ -65,28 +64,8 @@ func (c *crew) turnTimes(ctx context.Context, op *operation, iters int) (times s
 			return time.Since(start), err
 		})
 	}
-	var replay driver.GraphExec
-	err = inside(g.cuda, func() error {
-		if err := g.cuda.BeginCapture(g.stream, driver.CaptureRelaxed); err != nil {
-			return err
-		}
-		queued := c.halves(ctx, op, device.Stream(g.stream))
-		graph, err := g.cuda.EndCapture(g.stream)
-		if err != nil {
-			return errors.Join(queued, err)
-		}
-		if err = queued; err == nil {
-			replay, err = g.cuda.Instantiate(graph)
-			err = g.keep(err, g.cuda, func() error { return g.cuda.DestroyGraphExec(replay) })
-		}
-		return errors.Join(err, g.cuda.DestroyGraph(graph))
-	})
+	launch, err := g.capture(ctx, func() error { return c.halves(ctx, op, device.Stream(g.stream)) })
 	if err != nil {
-		return nil, err
-	}
-	launch := func() error { return g.cuda.GraphLaunch(replay, g.stream) }
-	// The first launch uploads the graph, which need not fit behind the gate.
-	if err := inside(g.cuda, launch, func() error { return g.cuda.Synchronize(ctx, g.stream) }); err != nil {
 		return nil, err
 	}
 	return c.repeat(ctx, op, iters, func() (time.Duration, error) {

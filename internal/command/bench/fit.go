@@ -34,9 +34,19 @@ func (j *job) fits(site *spawn.Site) error {
 	}
 	host := processes * (spawn.ProcessBytes + 8*float64(len(j.Nodes))*float64(j.Tokens*j.TopK))
 	received, data := j.received(), make([]float64, max(site.GPUs, 1))
+	var largest float64
 	for turn, rank := range site.Here {
 		host += rowNoteBytes * (received[rank] + float64(j.Tokens))
-		data[turn%len(data)] += j.rankBytes(site.Device, rank, received[rank])
+		rows, others := j.rankBytes(site.Device, rank, received[rank])
+		// The peers of a timed rank have one set of rows between them.
+		if j.mirrored() && !j.Shared {
+			largest, rows = max(largest, rows), 0
+		}
+		data[turn%len(data)] += rows + others
+	}
+	data[0] += 2 * largest
+	if j.PCIe {
+		host += float64(site.HeapBytes) * float64(len(site.Here))
 	}
 	heaps := float64(site.HeapBytes) * float64(len(site.Here))
 	if site.Device == device.CPU {
@@ -111,21 +121,24 @@ func (j *job) received() []float64 {
 	return rows
 }
 
-// rankBytes returns the device memory of a rank that receives that many rows.
-func (j *job) rankBytes(kind string, rank int, rows float64) float64 {
+// rankBytes returns the device memory of a rank that receives that many rows: that of the
+// experts' rows, and the rest.
+func (j *job) rankBytes(kind string, rank int, rows float64) (rowBytes, others float64) {
 	sent, scales := j.sentBytes()
 	in, inScales := j.inputBytes()
-	perRow, arrivals := float64(sent+2*j.Hidden), rows
+	perRow := float64(sent + 2*j.Hidden)
 	bytes := float64(j.Tokens) * float64(in+4*inScales+2*j.Hidden+choiceBytes*j.TopK)
 	if !j.Decode {
-		return bytes + rows*(perRow+float64(4*scales)) + arrivals*float64(16*j.TopK+8)
+		if j.capped() {
+			rows *= spareRoom
+		}
+		return rows * (perRow + float64(4*scales)), bytes + rows*float64(16*j.TopK+8)
 	}
-	local := float64(j.localSeats(rank))
-	arrivals = float64(j.shape(0).ExpertStride)
-	rowBytes := local * arrivals * perRow
+	local, arrivals := float64(j.localSeats(rank)), float64(j.shape(0).ExpertStride)
+	rowBytes = local * arrivals * perRow
 	if kind == device.CPU && !j.Shared {
 		// Only the pages at the start of each expert's rows are touched.
 		rowBytes = min(rowBytes, rows*perRow+local*2*hugePage)
 	}
-	return bytes + rowBytes + local*arrivals*float64(4*scales+4) + arrivals*float64(4*j.TopK+8)
+	return rowBytes, bytes + local*arrivals*float64(4*scales+4) + arrivals*float64(4*j.TopK+8)
 }

@@ -67,6 +67,29 @@ func (g *gpus) alone(ctx context.Context, queue func() error) (time.Duration, er
 	return g.elapsed(ctx, g.start, g.end)
 }
 
+// capture makes a graph of what queue puts on the timing stream, and returns its launch.
+func (g *gpus) capture(ctx context.Context, queue func() error) (launch func() error, err error) {
+	var replay driver.GraphExec
+	launch = func() error { return g.cuda.GraphLaunch(replay, g.stream) }
+	record := func() error {
+		if err := g.cuda.BeginCapture(g.stream, driver.CaptureRelaxed); err != nil {
+			return err
+		}
+		queued := queue()
+		graph, err := g.cuda.EndCapture(g.stream)
+		if err != nil {
+			return errors.Join(queued, err)
+		}
+		if err = queued; err == nil {
+			replay, err = g.cuda.Instantiate(graph)
+			err = g.keep(err, g.cuda, func() error { return g.cuda.DestroyGraphExec(replay) })
+		}
+		return errors.Join(err, g.cuda.DestroyGraph(graph))
+	}
+	// The first launch uploads the graph, which need not fit behind the gate.
+	return launch, inside(g.cuda, record, launch, func() error { return g.cuda.Synchronize(ctx, g.stream) })
+}
+
 // gatedWaves is the most waves whose launches surely fit in a stream's queue.
 const gatedWaves = 64
 
@@ -84,7 +107,7 @@ func (c *crew) gatedTimes(ctx context.Context, op *operation, iters int) (sample
 			if err := r.gpu.await(g.start); err != nil {
 				return err
 			}
-			return errors.Join(op.start(r, ctx, r.Queue(), false), r.gpu.record())
+			return errors.Join(op.start(r, ctx, r.queue(), false), r.gpu.record())
 		})
 	}
 	return c.repeat(ctx, op, iters, func() (time.Duration, error) {

@@ -135,19 +135,28 @@ func (c *crew) openGPUs() (err error) {
 		return err
 	}
 	const gatePage = 64 << 10
-	if g.pinned, err = shm.Private(int64(c.cores)*chunkBytes + gatePage); err != nil {
+	if g.pinned, err = g.pin(int64(c.cores)*chunkBytes + gatePage); err != nil {
 		return err
 	}
-	g.undo, g.gate = append(g.undo, func() error { return shm.Free(g.pinned) }), mem.Of(g.pinned[c.cores*chunkBytes:])
-	return inside(g.cuda, g.newEvent(g.cuda, &g.start), g.newEvent(g.cuda, &g.end),
-		func() (err error) {
-			g.stream, err = g.cuda.NewStream(0)
-			return g.keep(err, g.cuda, func() error { return g.cuda.DestroyStream(g.stream) })
-		},
-		func() error {
-			err := g.cuda.HostRegister(mem.Of(g.pinned), int64(len(g.pinned)))
-			return g.keep(err, g.cuda, func() error { return g.cuda.HostUnregister(mem.Of(g.pinned)) })
-		})
+	g.gate = mem.Of(g.pinned[c.cores*chunkBytes:])
+	return inside(g.cuda, g.newEvent(g.cuda, &g.start), g.newEvent(g.cuda, &g.end), func() error {
+		stream, err := g.cuda.NewStream(0)
+		g.stream = stream
+		return g.keep(err, g.cuda, func() error { return g.cuda.DestroyStream(stream) })
+	})
+}
+
+// pin returns host memory that the GPU can use until close.
+func (g *gpus) pin(bytes int64) ([]byte, error) {
+	host, err := shm.Private(bytes)
+	if err != nil {
+		return nil, err
+	}
+	g.undo = append(g.undo, func() error { return shm.Free(host) })
+	return host, inside(g.cuda, func() error {
+		err := g.cuda.HostRegister(mem.Of(host), int64(len(host)))
+		return g.keep(err, g.cuda, func() error { return g.cuda.HostUnregister(mem.Of(host)) })
+	})
 }
 
 // close may wait for the whole GPU, so no rank may be waiting there.

@@ -7,34 +7,49 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/reference"
 )
 
-// trips counts the rows that a routing moves, over all ranks.
+// trips counts the tokens that a rank has, and the rows that a routing brings it.
 type trips struct {
 	tokens, rows int64
-	// peers and nodes count each token once for every rank of a node, other than
-	// the one that holds it there, and for every other node that it goes to.
-	// peerChoices and nodeChoices count each of its choices instead.
+	// peers counts each token that another rank of the node holds, and nodes each that
+	// this rank sends to another node. peerChoices and nodeChoices count their choices.
 	peers, nodes, peerChoices, nodeChoices int64
+	// sentPeers and sentChoices count what this rank holds for the others of its node.
+	sentPeers, sentChoices int64
 }
 
-func countTrips(l *reference.Layer, topology *round.Topology) (t trips) {
+// countTrips returns the trips by rank.
+func countTrips(l *reference.Layer, topology *round.Topology) []trips {
+	all, token := make([]trips, l.Ranks), int64(0)
 	rankSeen, nodeSeen := make([]int64, l.Ranks), make([]int64, topology.Nodes())
 	for source, ids := range l.IDs {
+		from := &all[source]
 		for choices := range slices.Chunk(ids, l.TopK) {
-			t.tokens++
+			token, from.tokens = token+1, from.tokens+1
 			for _, id := range choices {
 				rank := l.RankOf(id)
 				if rank < 0 {
 					continue
 				}
 				node := topology.Node[rank]
-				newRank, newNode := count(rankSeen[rank] != t.tokens), count(nodeSeen[node] != t.tokens)
-				peer, far := count(topology.Via(source, node) != rank), count(topology.Node[source] != node)
-				rankSeen[rank], nodeSeen[node] = t.tokens, t.tokens
-				t.rows += newRank | count(l.ByExpert)
-				t.peers, t.peerChoices = t.peers+peer*newRank, t.peerChoices+peer
-				t.nodes, t.nodeChoices = t.nodes+far*newNode, t.nodeChoices+far
+				to, via := &all[rank], &all[topology.Via(source, node)]
+				newRank, newNode := count(rankSeen[rank] != token), count(nodeSeen[node] != token)
+				peer, far := count(via != to), count(topology.Node[source] != node)
+				rankSeen[rank], nodeSeen[node] = token, token
+				to.rows += newRank | count(l.ByExpert)
+				to.peers, to.peerChoices = to.peers+peer*newRank, to.peerChoices+peer
+				via.sentPeers, via.sentChoices = via.sentPeers+peer*newRank, via.sentChoices+peer
+				from.nodes, from.nodeChoices = from.nodes+far*newNode, from.nodeChoices+far
 			}
 		}
+	}
+	return all
+}
+
+// total adds up the trips of all ranks.
+func total(all []trips) (t trips) {
+	for _, one := range all {
+		t.tokens, t.rows, t.peers, t.nodes = t.tokens+one.tokens, t.rows+one.rows, t.peers+one.peers, t.nodes+one.nodes
+		t.peerChoices, t.nodeChoices = t.peerChoices+one.peerChoices, t.nodeChoices+one.nodeChoices
 	}
 	return t
 }

@@ -31,6 +31,13 @@ type job struct {
 	// Tokens is the most that a rank has, or -1 until it is settled.
 	Tokens, Hidden, TopK, Experts, TopKGroups  int
 	Decode, ByExpert, FP8, LateWeights, Shared bool
+	// Cap is 0 unless it was given.
+	Cap int
+	// Overlap has the calls say that other kernels run beside them.
+	Overlap bool
+	// LinkRate is the bytes a second of a paced link, or 0. With PCIe the link is real.
+	LinkRate float64
+	PCIe     bool
 	// Iters is 0 if the calls' speed is to decide.
 	Iters int
 	// File holds the ids of a routing file.
@@ -65,7 +72,10 @@ func (o *options) job(ranks int) (j *job, err error) {
 	j = &job{
 		Tokens: -1, Hidden: o.hidden, TopK: o.topK, Experts: o.experts, TopKGroups: o.topKGroups, Iters: o.iters, Layer: o.layer,
 		Decode: o.mode == "decode", ByExpert: o.layout == "expert" || o.mode == "decode" || o.lateWeights,
-		FP8: o.dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared, Sweep: o.sweep,
+		FP8: o.dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared, Sweep: o.sweep, Cap: o.cap, Overlap: o.overlap,
+	}
+	if err := j.readLink(o.linkRate); err != nil {
+		return nil, err
 	}
 	if o.hasTokens {
 		j.Tokens = o.tokens
@@ -105,6 +115,8 @@ func (j *job) settle(site *spawn.Site) error {
 	case j.File != nil:
 		j.Tokens = (len(j.File)/j.TopK + ranks - 1) / ranks
 	case chosen:
+	case j.Cap > 0:
+		j.Tokens, chosen = j.Cap, true
 	case j.Decode:
 		j.Tokens = decodeTokens
 	case site.Device == device.CUDA:
@@ -138,12 +150,21 @@ func (j *job) shape(tokens int) plan.Shape {
 	if !j.LateWeights {
 		s.Tree = plan.Tree{Ranks: true, Nodes: j.nodes() > 1}
 	}
+	if j.capped() {
+		s.Capacity, s.Cap = true, cmp.Or(j.Cap, max(j.Tokens, 1))
+	}
 	if j.Decode {
-		s.Capacity, s.Cap = true, max(j.Tokens, 1)
 		s.ExpertStride = len(j.Nodes) * s.Cap
 	}
 	return s
 }
+
+// capped reports whether the plans have a cap, so that every dispatch routes.
+func (j *job) capped() bool { return j.Decode || j.Cap > 0 }
+
+// spareRoom is how many times its rows a bulk plan with a cap has room for. The worst case
+// would not fit on a GPU that all ranks share.
+const spareRoom = 2
 
 // sentBytes returns the size of a dispatched row, and its number of scales.
 func (j *job) sentBytes() (row, scales int) {

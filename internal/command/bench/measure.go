@@ -28,7 +28,7 @@ func (c *crew) prepare(ctx context.Context) error {
 	// The pool's rows are longer than the tokens, to hold their scales too.
 	c.routing, c.rows = c.layer(), workload.NewRows(seed, c.Hidden+2)
 	steps := []func(*rank, context.Context) error{(*rank).prepareTokens, (*rank).count, (*rank).prepareRows}
-	if c.Decode {
+	if c.capped() {
 		steps = slices.Delete(steps, 1, 2)
 	}
 	for _, step := range steps {
@@ -36,7 +36,7 @@ func (c *crew) prepare(ctx context.Context) error {
 			return err
 		}
 	}
-	return c.agree(ctx, c.fill(ctx))
+	return c.agree(ctx, c.fill(ctx, (*rank).inputs))
 }
 
 // measureTimes takes only the times of the two calls, and checks what they wrote.
@@ -58,6 +58,9 @@ func (c *crew) measureTimes(ctx context.Context) (*report, error) {
 
 // measure takes all figures.
 func (c *crew) measure(ctx context.Context) (*report, error) {
+	if c.mirrored() {
+		return c.measureLink(ctx)
+	}
 	if err := c.open(ctx); err != nil {
 		return nil, err
 	}
@@ -69,19 +72,16 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 	if err != nil {
 		return nil, err
 	}
-	result, trips := c.newReport(rate), countTrips(c.routing, c.ranks[0].Topology())
+	result, trips := c.newReport(rate), total(countTrips(c.routing, c.ranks[0].Topology()))
 	if result.Dispatch, err = c.allFigures(ctx, &dispatching, c.idealDispatch(trips), rate); err != nil {
 		return nil, err
 	}
-	for _, r := range c.ranks {
-		r.counts = make([]int32, len(r.placement.Counts))
-		if err := r.Read(mem.Bytes(r.counts), r.dispatch.Counts.Addr); err != nil {
-			return nil, err
-		}
+	if err := c.readCounts(); err != nil {
+		return nil, err
 	}
-	// Decode plans in every call.
+	// A dispatch with a cap plans in every call.
 	fresh := result.Dispatch.MedianUs
-	if !c.Decode {
+	if !c.capped() {
 		c.progress.Begin("timing planning")
 		times, err := c.hostTimes(ctx, &planning, result.Dispatch.Iters, true)
 		if err != nil {
@@ -105,6 +105,15 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 		result.ReleaseUs = new(micros(times.median()))
 	}
 	return result, c.conclude(ctx, result)
+}
+
+// readCounts notes what each rank's latest dispatch has counted.
+func (c *crew) readCounts() (err error) {
+	for _, r := range c.ranks {
+		r.counts = make([]int32, len(r.placement.Counts))
+		err = cmp.Or(err, r.Read(mem.Bytes(r.counts), r.dispatch.Counts.Addr))
+	}
+	return err
 }
 
 // iterations returns how often to time a call that took so long.

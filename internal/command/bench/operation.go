@@ -52,7 +52,7 @@ func (r *rank) startFresh(ctx context.Context, q device.Queue, split bool) error
 
 // call makes a call on the rank's own stream, and waits for it.
 func (r *rank) call(ctx context.Context, op *operation) error {
-	if err := op.start(r, ctx, r.Queue(), false); err != nil {
+	if err := op.start(r, ctx, r.queue(), false); err != nil {
 		return err
 	}
 	return r.wait(ctx)

@@ -43,7 +43,7 @@ func TestTheFloorOfTheDefaultShape(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		trips := countTrips(j.layer(), round.NewTopology(j.Nodes))
+		trips := total(countTrips(j.layer(), round.NewTopology(j.Nodes)))
 		dispatch, combine := float64(j.idealDispatch(trips).memory)/4250e3, float64(j.idealCombine(trips).memory)/4250e3
 		if math.Abs(dispatch-c.dispatch) > 2 || math.Abs(combine-c.combine) > 2 {
 			t.Errorf("%s has floors of %.0f and %.0f µs", j.describe(), dispatch, combine)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/command/support/cli"
 	"github.com/shunter-ep/shunter/internal/command/support/workload"
+	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
@@ -92,13 +93,17 @@ func (r *rank) prepareTokens(ctx context.Context) error {
 	for token := range r.tokens {
 		r.tokens[token] = reference.Row{At: token, Source: r.Rank(), Token: token}
 	}
-	if r.plan, r.err = r.NewPlan(c.shape(tokens)); r.err != nil {
+	shape := c.shape(tokens)
+	if shape.Capacity && !c.Decode {
+		shape.MaxRows = max(spareRoom*r.placement.Size, 1)
+	}
+	if r.plan, r.err = r.NewPlan(shape); r.err != nil {
 		return r.err
 	}
 	r.plan.SendTable = r.alloc(int(r.plan.SendTableBytes()))
 	bytes, scales := c.inputBytes()
 	r.dispatch = engine.Dispatch{
-		Route: c.Decode, Routing: engine.Routing{IDs: r.prepareIDs(ctx)},
+		Route: c.capped(), Routing: engine.Routing{IDs: r.prepareIDs(ctx)},
 		In: r.alloc(tokens * bytes), RowBytes: bytes,
 		InScales: engine.Scales{Span: r.alloc(4 * tokens * scales)}, ScaleWords: scales,
 		Counts: r.alloc(4 * len(r.placement.Counts)),
@@ -123,30 +128,50 @@ func (r *rank) count(ctx context.Context) error {
 	return r.Count(ctx, &r.plan, r.dispatch.Routing, r.Queue())
 }
 
+// queue returns where the rank's calls run.
+func (r *rank) queue() device.Queue {
+	q := r.Queue()
+	q.Overlaps = r.crew.Overlap
+	return q
+}
+
 // prepareRows allocates the experts' side, once the plan has its sizes.
 func (r *rank) prepareRows(ctx context.Context) error {
 	c, d, m, rows := r.crew, &r.dispatch, &r.combine, r.plan.Rows()
-	if rows != r.placement.Size {
+	bytes, scales := c.sentBytes()
+	if !c.Shared {
+		d.Out, d.OutScales.Span, m.In = r.alloc(rows*bytes), r.alloc(4*rows*scales), r.alloc(2*rows*c.Hidden)
+		return r.prepareMetadata()
+	}
+	// A rank that mirrors its peers takes their buffers to be laid out as its own.
+	for _, peer := range c.ranks {
+		if c.mirrored() {
+			rows = max(rows, peer.plan.Rows())
+		}
+	}
+	outBytes, scaleBytes, inBytes := rows*bytes, 4*rows*scales, 2*rows*c.Hidden
+	scalesAt := mem.Align(outBytes, 256)
+	inAt := mem.Align(scalesAt+scaleBytes, 256)
+	shared, err := r.AllocShared(ctx, int64(inAt+inBytes))
+	if err != nil {
+		return err
+	}
+	part := func(at, bytes int) mem.Span {
+		return mem.Span{Addr: shared.Span.Addr.Add(int64(at)), Bytes: int64(bytes)}
+	}
+	d.Shared, d.Out, d.OutScales.Span = shared, part(0, outBytes), part(scalesAt, scaleBytes)
+	m.Shared, m.In = shared, part(inAt, inBytes)
+	return r.prepareMetadata()
+}
+
+// prepareMetadata allocates what the experts' side has besides its rows and their scales.
+func (r *rank) prepareMetadata() error {
+	c, d, m, rows := r.crew, &r.dispatch, &r.combine, r.plan.Rows()
+	if rows != r.placement.Size && r.plan.Shape().MaxRows == 0 {
 		return fmt.Errorf("the plan of rank %d has %d rows, but should have %d", r.Rank(), rows, r.placement.Size)
 	}
-	bytes, scales := c.sentBytes()
-	outBytes, scaleBytes, inBytes := rows*bytes, 4*rows*scales, 2*rows*c.Hidden
-	if c.Shared {
-		scalesAt := mem.Align(outBytes, 256)
-		inAt := mem.Align(scalesAt+scaleBytes, 256)
-		shared, err := r.AllocShared(ctx, int64(inAt+inBytes))
-		if err != nil {
-			return err
-		}
-		part := func(at, bytes int) mem.Span {
-			return mem.Span{Addr: shared.Span.Addr.Add(int64(at)), Bytes: int64(bytes)}
-		}
-		d.Shared, d.Out, d.OutScales.Span = shared, part(0, outBytes), part(scalesAt, scaleBytes)
-		m.Shared, m.In = shared, part(inAt, inBytes)
-	} else {
-		d.Out, d.OutScales.Span, m.In = r.alloc(outBytes), r.alloc(scaleBytes), r.alloc(inBytes)
-	}
 	if stride := int64(c.routing.ExpertStride); d.Cast != layout.CastNone {
+		_, scales := c.sentBytes()
 		d.OutScales.RowStride, d.OutScales.ColumnStride, d.OutScales.ExpertStride = 1, stride, stride*int64(scales)
 	}
 	r.plan.RecvTable = r.alloc(int(r.plan.RecvTableBytes()))

@@ -28,6 +28,7 @@ type report struct {
 	Shared      bool   `json:"shared"`
 	LateWeights bool   `json:"late_weights"`
 	Tokens      int    `json:"tokens"`
+	Cap         int    `json:"cap,omitempty"`
 	Hidden      int    `json:"hidden"`
 	TopK        int    `json:"topk"`
 	Experts     int    `json:"experts"`
@@ -36,6 +37,8 @@ type report struct {
 	Dispatch      *figures `json:"dispatch"`
 	Combine       *figures `json:"combine"`
 	ReleaseUs     *float64 `json:"release_us,omitempty"`
+	TimedRank     *int     `json:"timed_rank,omitempty"`
+	TimerUs       *float64 `json:"timer_us,omitempty"`
 	RankImbalance float64  `json:"rank_imbalance"`
 	ExpertCounts  []int32  `json:"expert_counts"`
 
@@ -62,6 +65,11 @@ type figures struct {
 	NetworkBytes      int64    `json:"network_bytes"`
 	IdealNetworkBytes int64    `json:"ideal_network_bytes"`
 	BareUs            *float64 `json:"bare_us,omitempty"`
+
+	LinkUs   *float64 `json:"link_us,omitempty"`
+	LinkGBps *float64 `json:"link_gbps,omitempty"`
+	GraphUs  *float64 `json:"graph_us,omitempty"`
+	Steps    []step   `json:"steps,omitempty"`
 
 	// Only the text shows these.
 	allocsPerCall  int
@@ -98,6 +106,9 @@ func (j *job) describe() string {
 	} else if j.Odds != nil {
 		tokens += fmt.Sprint(" by the loads of layer ", j.Layer)
 	}
+	if j.Cap > 0 {
+		tokens += fmt.Sprint(" under a cap of ", j.Cap)
+	}
 	return fmt.Sprintf("%s, hidden %d, top-%d of %d%s; %s by %s, %s, %s%s%s",
 		tokens, j.Hidden, j.TopK, j.Experts, either(j.grouped(), fmt.Sprintf(" on %d of the nodes", j.TopKGroups), ""),
 		either(j.Decode, "decode", "bulk"), either(j.ByExpert, "expert", "rank"), either(j.FP8, "FP8", "BF16"),
@@ -110,7 +121,7 @@ func (c *crew) newReport(rate float64) *report {
 		Version: config.Version, Device: info.Kind, DeviceName: info.Name, Kernels: info.Kernels,
 		Ranks: len(c.Nodes), Processes: !c.whole(),
 		Mode: either(c.Decode, "decode", "bulk"), Layout: either(c.ByExpert, "expert", "rank"), Dtype: either(c.FP8, "fp8", "bf16"),
-		Shared: c.Shared, LateWeights: c.LateWeights, Tokens: c.Tokens, Hidden: c.Hidden, TopK: c.TopK, Experts: c.Experts,
+		Shared: c.Shared, LateWeights: c.LateWeights, Tokens: c.Tokens, Cap: c.job.shape(0).Cap, Hidden: c.Hidden, TopK: c.TopK, Experts: c.Experts,
 		CopyGBps: rate / 1e9, shape: c.describe(),
 	}
 	for _, members := range c.ranks[0].Topology().Members {

@@ -59,13 +59,21 @@ func first(a, _ []byte) []byte  { return a }
 func second(_, b []byte) []byte { return b }
 
 // inputs lists what the calls read, apart from ids and weights.
-func (r *rank) inputs() []table {
+func (r *rank) inputs() []table { return append(r.tokenRows(), r.expertRows()...) }
+
+func (r *rank) tokenRows() []table {
 	c, d := r.crew, &r.dispatch
 	return []table{
 		{span: d.In, rowBytes: d.RowBytes, rows: r.tokens,
 			content: func(_ *scratch, row reference.Row) []byte { return first(c.token(row)) }},
 		{span: d.InScales.Span, rowBytes: 4 * d.ScaleWords, rows: r.tokens,
 			content: func(_ *scratch, row reference.Row) []byte { return second(c.token(row)) }},
+	}
+}
+
+func (r *rank) expertRows() []table {
+	c := r.crew
+	return []table{
 		{span: r.combine.In, rowBytes: 2 * c.Hidden, rows: r.received,
 			content: func(_ *scratch, row reference.Row) []byte {
 				return mem.Bytes(c.rows.Output(row.Source, row.Token, r.Rank(), row.Choice)[:c.Hidden])

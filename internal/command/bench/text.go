@@ -23,6 +23,9 @@ func (r *report) print(out output) error {
 	fmt.Fprintf(&text, "ranks      %d (%s) as %s, %s of heap each\n", r.Ranks, cli.Nodes(r.NodeSizes), either(r.Processes, "processes", "goroutines"), cli.Size(float64(r.HeapBytes)))
 	fmt.Fprintf(&text, "transport  %s\n", either(r.Transport == "", "none: one node", r.Transport))
 	fmt.Fprintf(&text, "shape      %s\n", r.shape)
+	if r.TimedRank != nil {
+		fmt.Fprintf(&text, "timed      rank %d alone, which has the most bytes on its link\n", *r.TimedRank)
+	}
 	fmt.Fprintf(&text, "imbalance  the busiest rank has %.2f times the mean", r.RankImbalance)
 	if r.DefaultPlacement != nil {
 		fmt.Fprintf(&text, ", and %.2f with the default placement", r.DefaultPlacement.RankImbalance)
@@ -101,12 +104,18 @@ func (r *report) table(text io.Writer) {
 		number("median with planning, µs", "%.1f", func(f *figures) *float64 { return f.FreshMedianUs })
 	}
 	number("per rank in turn, µs", "%.1f", func(f *figures) *float64 { return f.PerRankUs })
+	if r.TimedRank != nil {
+		number("median in a graph, µs", "%.1f", func(f *figures) *float64 { return f.GraphUs })
+		number("link, GB/s", "%.1f", func(f *figures) *float64 { return f.LinkGBps })
+		number("link, µs", "%.1f", func(f *figures) *float64 { return f.LinkUs })
+		number("time over the link", "%.3f", func(f *figures) *float64 { return new(ratio(f.MedianUs, *f.LinkUs)) })
+	}
 	number("floor, µs", "%.1f", func(f *figures) *float64 { return &f.FloorUs })
 	number("time over the floor", "%.2f", func(f *figures) *float64 { return new(ratio(f.MedianUs, f.FloorUs)) })
 	number("GB/s read and written", "%.1f", func(f *figures) *float64 { return &f.GBps })
 	line("waves", func(f *figures) string { return fmt.Sprint(f.Waves) })
 	line("calls timed (clock)", func(f *figures) string { return fmt.Sprintf("%d (%s)", f.Iters, f.Clock) })
-	if r.Mode == "decode" {
+	if r.Mode == "decode" && r.TimedRank == nil {
 		line("Go allocations per call", func(f *figures) string { return fmt.Sprint(f.allocsPerCall) })
 	}
 	if slices.Max(r.NodeSizes) > 1 {

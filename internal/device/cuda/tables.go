@@ -58,11 +58,14 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 
 // state returns the rank's words as the steps that have ended left them.
 func (d *Device) state() (layout.State, error) {
-	state := make([]layout.State, 1)
-	err := mem.Pinned(state, func(host mem.Addr) error {
-		return d.Copy(host, mem.Addr(d.params.Group.State), mem.SizeOf[layout.State]())
-	})
+	state, err := download(d, d.params.Group.State, 1)
 	return state[0], err
+}
+
+// download returns a copy of n values in the device's memory.
+func download[T any](d *Device, from mem.Ptr[T], n int) ([]T, error) {
+	values := make([]T, n)
+	return values, mem.Pinned(values, func(host mem.Addr) error { return d.Copy(host, mem.Addr(from), int64(n)*mem.SizeOf[T]()) })
 }
 
 // PeerBytes implements device.Device.

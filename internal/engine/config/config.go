@@ -83,6 +83,9 @@ type Settings struct {
 
 	// Getenv stands in for os.Getenv.
 	Getenv func(string) string
+	// InTurn says that the ranks of this process never run at the same time. Each is then
+	// scheduled as if it had a GPU of its own.
+	InTurn bool
 	// FirstRound lets a group start near the point where rounds wrap.
 	FirstRound layout.Round
 	// WrapEndpoint puts faults between a rank and the network.

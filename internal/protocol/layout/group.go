@@ -26,6 +26,9 @@ type Group struct {
 	// SlotBytes and WireBytes are the sizes of one slot's two parts: what the
 	// ranks of a node exchange, and what the network reads and writes.
 	SlotBytes, WireBytes int64
+	// LinkPace is 0 outside benchmarks. Otherwise kernels hold back so that PaceBytes to or
+	// from the node's other ranks take that many ticks.
+	LinkPace uint64
 
 	Peers   mem.Ptr[Peer]   // by rank
 	Members mem.Ptr[int32]  // the ranks of this node, ascending
@@ -40,6 +43,12 @@ type Group struct {
 	SendDescriptors mem.Ptr[SendDescriptor] // by link, then slot
 	Counts          mem.Ptr[int32]          // rows per local expert, after a count
 }
+
+// A paced link counts time in ticks, of which a nanosecond has 1 << LinkTickShift.
+const (
+	LinkTickShift = 8
+	PaceBytes     = 1 << 16
+)
 
 // Peer says where this rank finds another rank's tokens, or its own. That of a
 // lost rank has no slots, and the control block's bin for its mailbox.
@@ -99,6 +108,8 @@ type State struct {
 	CallStates [CallStates]CallState
 	// Writers are by the slot that each was writing to.
 	Writers [Slots]Writer
+	// LinkClock is the tick until which a paced link is busy.
+	LinkClock uint64
 }
 
 // Moved returns the sum of PeerBytes.

@@ -44,11 +44,14 @@ class Deliverer {
                      in_place ? p.call.in_scales.column_stride : 1, words);
       }
       if (pushed ? wanted && choice.rank != p.group.rank : !loaded && from.remote && lane_id() == 0) moved += piece.bytes + 4 * words;
+      if (!loaded && from.remote) book_link(p, moved);
       loaded = true;
       Target to;
       if (wanted) to = pushed ? in_window(choice) : in_output(item.source, expert, entry, parts, k);
+      if (from.remote) await_link(p);
       scales_.store(to.scales, p.call.out_scales.column_stride);
       rows_.store(to.row ? to.row + piece.offset : nullptr);
+      if (pushed) book_link(p, moved);
     }
   }
 

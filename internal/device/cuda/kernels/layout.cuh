@@ -46,6 +46,8 @@ constexpr uint8_t kElementFP32 = 2;
 constexpr uint8_t kElementFP8 = 3;
 constexpr uint8_t kElementInt32 = 4;
 constexpr uint8_t kElementUint8 = 5;
+constexpr int32_t kLinkTickShift = 8;
+constexpr int32_t kPaceBytes = 65536;
 constexpr int32_t kCallStates = 64;
 constexpr int32_t kCounters = 128;
 constexpr int32_t kKindCount = 1;
@@ -693,6 +695,7 @@ struct State {
   uint64_t peer_bytes[128];
   CallState call_states[64];
   Writer writers[4];
+  uint64_t link_clock;
 };
 static_assert(offsetof(State, next) == 0);
 static_assert(offsetof(State, broken) == 4);
@@ -702,7 +705,8 @@ static_assert(offsetof(State, active_mask) == 16);
 static_assert(offsetof(State, peer_bytes) == 296);
 static_assert(offsetof(State, call_states) == 1320);
 static_assert(offsetof(State, writers) == 2856);
-static_assert(sizeof(State) == 2904);
+static_assert(offsetof(State, link_clock) == 2904);
+static_assert(sizeof(State) == 2912);
 
 struct Totals {
   uint64_t steps[10];
@@ -791,6 +795,7 @@ struct Group {
   uint64_t plan_prefix;
   int64_t slot_bytes;
   int64_t wire_bytes;
+  uint64_t link_pace;
   Peer* peers;
   int32_t* members;
   Link* links;
@@ -816,17 +821,18 @@ static_assert(offsetof(Group, timeout_ns) == 40);
 static_assert(offsetof(Group, plan_prefix) == 48);
 static_assert(offsetof(Group, slot_bytes) == 56);
 static_assert(offsetof(Group, wire_bytes) == 64);
-static_assert(offsetof(Group, peers) == 72);
-static_assert(offsetof(Group, members) == 80);
-static_assert(offsetof(Group, links) == 88);
-static_assert(offsetof(Group, windows) == 96);
-static_assert(offsetof(Group, state) == 104);
-static_assert(offsetof(Group, recorder) == 112);
-static_assert(offsetof(Group, control_block) == 120);
-static_assert(offsetof(Group, link_mailbox) == 128);
-static_assert(offsetof(Group, send_descriptors) == 136);
-static_assert(offsetof(Group, counts) == 144);
-static_assert(sizeof(Group) == 152);
+static_assert(offsetof(Group, link_pace) == 72);
+static_assert(offsetof(Group, peers) == 80);
+static_assert(offsetof(Group, members) == 88);
+static_assert(offsetof(Group, links) == 96);
+static_assert(offsetof(Group, windows) == 104);
+static_assert(offsetof(Group, state) == 112);
+static_assert(offsetof(Group, recorder) == 120);
+static_assert(offsetof(Group, control_block) == 128);
+static_assert(offsetof(Group, link_mailbox) == 136);
+static_assert(offsetof(Group, send_descriptors) == 144);
+static_assert(offsetof(Group, counts) == 152);
+static_assert(sizeof(Group) == 160);
 
 struct Tiling {
   int32_t piece_bytes;
@@ -857,10 +863,10 @@ struct Params {
   Call call;
 };
 static_assert(offsetof(Params, group) == 0);
-static_assert(offsetof(Params, step) == 152);
-static_assert(offsetof(Params, tiling) == 172);
-static_assert(offsetof(Params, call) == 208);
-static_assert(sizeof(Params) == 1112);
+static_assert(offsetof(Params, step) == 160);
+static_assert(offsetof(Params, tiling) == 180);
+static_assert(offsetof(Params, call) == 216);
+static_assert(sizeof(Params) == 1120);
 
 struct Fork {
   uint32_t span;

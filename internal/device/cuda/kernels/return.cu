@@ -81,6 +81,7 @@ SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish fini
     if (!moves_rows(p, source, to.channel) || (p.group.shrinks && !to.base)) return;
     const int bytes = move(block_for(to), index, part);
     if (to.remote && lane_id() == 0) moved += bytes;
+    book_link(p, moved);
   };
   post_headers(p, progress);
   if (briefly) {

@@ -2,7 +2,7 @@
 // are the twins of signal.go in package round.
 #pragma once
 
-#include "address.cuh"
+#include "link.cuh"
 #include "record.cuh"
 
 namespace shunter {
@@ -66,6 +66,7 @@ SHUNTER_INLINE void prefetch(const Params& p, const void* from, int64_t bytes) {
 // begin_move ends the part of a kernel that may overlap with its predecessor.
 SHUNTER_INLINE Progress begin_move(const Params& p) {
   prefetch_progress(p);
+  open_link(p);
   ptx::await_predecessor();
   if (p.tiling.small) ptx::release_successor();
   const Progress progress = progress_of(p);
@@ -166,10 +167,6 @@ SHUNTER_INLINE void ring(const Params& p, const Fault& found) {
   ptx::store_release(&p.group.control_block->doorbells[slot_of(round)], tag_of(round));
 }
 
-SHUNTER_INLINE void count_moved(const Params& p, unsigned long long bytes) {
-  atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes[blockIdx.x % kCounters]), bytes);
-}
-
 // kIDChanged is set in a call state's count of finished blocks by a block that has found a
 // changed id. The last block thus learns of it with no load of its own.
 constexpr uint32_t kIDChanged = 1u << 31;
@@ -215,6 +212,7 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
 // thread says how many bytes it moved to or from other ranks.
 template <bool kRechecks = false>
 SHUNTER_INLINE void end_move(const Params& p, uint32_t round, bool live, uint32_t moved) {
+  book_link(p, moved), await_link(p);
   moved = __reduce_add_sync(kAllLanes, moved);
   if (lane_id() == 0 && moved) count_moved(p, moved);
   // Warps draw their work, so one ends within a piece of the last.

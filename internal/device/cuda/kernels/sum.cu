@@ -90,6 +90,7 @@ SHUNTER_INLINE void sum(const Params& p) {
           if (remote && i > counted) moved += piece.bytes, counted = i;
           return term;
         });
+        book_link(p, moved);
       }
       if (!has(p, kSumsWeights) || number != 0) return;
       // Side values always go through the slot, this rank's own too.

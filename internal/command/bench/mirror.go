@@ -1,0 +1,173 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/shunter-ep/shunter/internal/command/support/workload"
+	"github.com/shunter-ep/shunter/internal/device/cuda"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+	"github.com/shunter-ep/shunter/internal/verify/reference"
+)
+
+// mirror runs the ranks of one node in turn on one GPU, so that each has all of it. A
+// rank's signals come back as those of its peers, whose earlier turns have left their data.
+type mirror struct {
+	*crew
+	// timed is the rank with the most bytes on its link. The results of the next rank, its
+	// witness, are checked too, since they show what the timed rank has sent.
+	timed, witness *rank
+	trips          []trips
+}
+
+func (r *rank) cuda() *cuda.Device { return r.Device().(*cuda.Device) }
+
+// newMirror makes the plans and the memory of all ranks.
+func (c *crew) newMirror(ctx context.Context) (*mirror, error) {
+	c.progress.Begin("planning")
+	c.routing, c.rows = c.layer(), workload.NewRows(seed, c.Hidden+2)
+	m := &mirror{crew: c, trips: countTrips(c.routing, c.ranks[0].Topology())}
+	busiest := slices.MaxFunc(c.ranks, func(a, b *rank) int { return cmp.Compare(m.trips[a.Rank()].peers, m.trips[b.Rank()].peers) })
+	m.timed, m.witness = busiest, c.ranks[(busiest.Rank()+1)%len(c.ranks)]
+	c.gpus.stream = m.timed.gpu.stream
+	if err := c.everywhere(ctx, (*rank).prepareTokens); err != nil {
+		return nil, err
+	}
+	for _, step := range []func(context.Context) error{m.reflect, m.count, m.prepareRows} {
+		if err := step(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return m, nil
+}
+
+// reflect has each rank's signals come back to it, and sets up the timed rank's link.
+func (m *mirror) reflect(context.Context) error {
+	slots := map[int]mem.Addr{}
+	for _, r := range m.peers() {
+		if !m.PCIe {
+			break
+		}
+		pinned, err := m.gpus.pin(r.HeapBytes())
+		if err != nil {
+			return err
+		}
+		slots[r.Rank()] = mem.Of(pinned)
+	}
+	for _, r := range m.ranks {
+		if err := r.cuda().Mirror(slots); err != nil {
+			return err
+		}
+	}
+	return m.timed.cuda().Pace(m.LinkRate)
+}
+
+// peers returns all ranks but the timed one.
+func (m *mirror) peers() []*rank {
+	return slices.DeleteFunc(slices.Clone(m.ranks), func(r *rank) bool { return r == m.timed })
+}
+
+// inTurn has one rank after another make a call, always in the same slots.
+func (m *mirror) inTurn(ctx context.Context, ranks []*rank, call func(*rank, context.Context) error) error {
+	for _, r := range ranks {
+		if _, err := r.cuda().Rewind(); err != nil {
+			return err
+		}
+		if err := errors.Join(call(r, ctx), r.wait(ctx)); err != nil {
+			return err
+		}
+		if r.sent.Waves > layout.Slots {
+			return fmt.Errorf("a call takes %d waves, but --link-rate can prepare the peers' data for only %d; raise --heap", r.sent.Waves, layout.Slots)
+		}
+	}
+	return nil
+}
+
+// twice lists all ranks twice. Each finds the data of all others in its second turn.
+func (m *mirror) twice() []*rank { return slices.Concat(m.ranks, m.ranks) }
+
+// count makes the plans that have exact sizes.
+func (m *mirror) count(ctx context.Context) (err error) {
+	if m.capped() {
+		return nil
+	}
+	if err := m.inTurn(ctx, m.twice(), (*rank).count); err != nil {
+		return err
+	}
+	for _, r := range m.ranks {
+		// A rank has read only its own header, so it takes its own tokens for the most.
+		size, _ := r.plan.Size()
+		size.MostTokens = int64(m.Tokens)
+		table := r.plan.SendTable
+		if r.plan, err = r.RestorePlan(r.plan.Shape(), size); err != nil {
+			return err
+		}
+		r.plan.SendTable = table
+	}
+	return nil
+}
+
+// prepareRows gives the peers one set of the experts' rows between them.
+func (m *mirror) prepareRows(ctx context.Context) error {
+	if m.Shared {
+		return m.everywhere(ctx, (*rank).prepareRows)
+	}
+	largest := slices.MaxFunc(m.peers(), func(a, b *rank) int { return cmp.Compare(a.plan.Rows(), b.plan.Rows()) })
+	if err := errors.Join(m.timed.prepareRows(ctx), largest.prepareRows(ctx)); err != nil {
+		return err
+	}
+	for _, r := range m.peers() {
+		if r == largest {
+			continue
+		}
+		r.dispatch.Out, r.dispatch.OutScales.Span, r.combine.In = largest.dispatch.Out, largest.dispatch.OutScales.Span, largest.combine.In
+		if err := r.prepareMetadata(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// only returns some tables of one rank, and none of the others.
+func only(one *rank, tables func(*rank) []table) func(*rank) []table {
+	return func(r *rank) []table {
+		if r != one {
+			return nil
+		}
+		return tables(r)
+	}
+}
+
+// turn returns a rank's turn at a call. A combine begins by writing the experts' rows that
+// somebody checks, since the previous peer has used the same memory.
+func (m *mirror) turn(op *operation) func(*rank, context.Context) error {
+	checked := func(r *rank) []table {
+		rows := r.expertRows()
+		rows[0].rows = slices.DeleteFunc(slices.Clone(rows[0].rows), func(row reference.Row) bool {
+			return row.Source != m.timed.Rank() && row.Source != m.witness.Rank()
+		})
+		return rows
+	}
+	return func(r *rank, ctx context.Context) error {
+		if op == &combining {
+			if err := m.fill(ctx, only(r, checked)); err != nil {
+				return err
+			}
+		}
+		return op.start(r, ctx, r.queue(), false)
+	}
+}
+
+// verify checks what the timed rank has written, and then what its witness makes of that.
+func (m *mirror) verify(ctx context.Context, op *operation) error {
+	check := func(r *rank) error { return m.check(ctx, &operation{name: op.name, outputs: only(r, op.outputs)}) }
+	if m.direct(op) && op == &dispatching {
+		// The peers write the rows of a shared buffer, and have not since it was poisoned.
+		return cmp.Or(m.inTurn(ctx, m.peers(), m.turn(op)), check(m.timed), check(m.witness))
+	}
+	return cmp.Or(check(m.timed), m.witness.poison(ctx, op), m.inTurn(ctx, []*rank{m.witness}, m.turn(op)), check(m.witness))
+}

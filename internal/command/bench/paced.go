@@ -1,0 +1,237 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/command/support/spawn"
+	"github.com/shunter-ep/shunter/internal/device"
+	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
+	"github.com/shunter-ep/shunter/internal/observe/trace"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+)
+
+// The rates that a link can be paced at, in bytes a second.
+const (
+	slowestLink = 1e6
+	fastestLink = 1e13
+)
+
+// readLink takes in the value of --link-rate.
+func (j *job) readLink(text string) error {
+	if j.PCIe = strings.EqualFold(text, "pcie"); j.PCIe || text == "" {
+		return nil
+	}
+	size, perSecond := strings.CutSuffix(strings.TrimSpace(text), "/s")
+	bytes, err := config.ParseBytes(size)
+	// The parser would take bits for bytes.
+	if err != nil || !perSecond || !strings.HasSuffix(size, "B") || bytes < slowestLink || bytes > fastestLink {
+		return fmt.Errorf("--link-rate is %q, but must be pcie or a rate in bytes from 1MB/s to 10TB/s, such as 370GB/s", text)
+	}
+	j.LinkRate = float64(bytes)
+	return nil
+}
+
+// mirrored reports whether the job times one rank, with a link to its peers.
+func (j *job) mirrored() bool { return j.LinkRate > 0 || j.PCIe }
+
+// tune puts the ranks of a run with --link-rate on one GPU, where they take turns.
+func (o *options) tune(s *engine.Settings) {
+	if o.linkRate != "" {
+		s.InTurn, s.GPU = true, new(0)
+	}
+}
+
+// checkLink refuses a site on which the job's link cannot be timed.
+func (j *job) checkLink(site *spawn.Site) error {
+	switch {
+	case !j.mirrored():
+		return nil
+	case site.Device != device.CUDA:
+		return errors.New("--link-rate needs a GPU")
+	case site.Processes:
+		return errors.New("--link-rate runs all ranks in one process; leave out --processes, and start it without a launcher")
+	case j.Sweep:
+		return errors.New("a sweep looks for this machine's best settings, not a paced link's; leave out --sweep or --link-rate")
+	case j.nodes() > 1 || len(j.Nodes) < 2:
+		return errors.New("--link-rate needs one node of at least 2 ranks")
+	}
+	site.GPUs = 1
+	return nil
+}
+
+// measureLink takes the figures of one rank that has the GPU to itself.
+func (c *crew) measureLink(ctx context.Context) (*report, error) {
+	if err := c.open(ctx); err != nil {
+		return nil, err
+	}
+	rate, err := c.copyRate(ctx)
+	if err != nil {
+		return nil, err
+	}
+	m, err := c.newMirror(ctx)
+	if err == nil {
+		err = c.fill(ctx, (*rank).tokenRows)
+	}
+	if err != nil {
+		return nil, err
+	}
+	result := c.newReport(rate)
+	result.TimedRank = new(m.timed.Rank())
+	if result.Dispatch, err = m.figures(ctx, &dispatching, m.twice(), c.idealDispatch, rate); err != nil {
+		return nil, err
+	}
+	if err := c.readCounts(); err != nil {
+		return nil, err
+	}
+	if result.Combine, err = m.figures(ctx, &combining, m.ranks, c.idealCombine, rate); err != nil {
+		return nil, err
+	}
+	empty, err := m.samples(ctx, nil, result.Combine.Iters, func() error { return nil })
+	if err != nil {
+		return nil, err
+	}
+	result.TimerUs = new(micros(empty.median()))
+	return result, c.conclude(ctx, result)
+}
+
+// direct reports whether a call moves rows straight to or from its peers' shared buffers.
+func (j *job) direct(op *operation) bool {
+	if op == &dispatching {
+		return j.Shared && !j.ByExpert && !j.capped()
+	}
+	return j.Shared && (!j.ByExpert || j.LateWeights)
+}
+
+// figures prepares a call by the turns of some ranks, times it and checks it.
+func (m *mirror) figures(ctx context.Context, op *operation, turns []*rank, idealOf func(trips) ideal, copyRate float64) (*figures, error) {
+	m.progress.Begin("preparing " + op.name)
+	if err := m.inTurn(ctx, turns, m.turn(op)); err != nil {
+		return nil, err
+	}
+	r, moved := m.timed, m.trips[m.timed.Rank()]
+	if m.direct(op) {
+		moved.peers, moved.peerChoices = moved.sentPeers, moved.sentChoices
+	}
+	least := idealOf(moved)
+	rate, err := m.linkRate(ctx, (op == &dispatching) != m.direct(op))
+	if err != nil {
+		return nil, err
+	}
+	f := &figures{IdealPeerBytes: least.peer, LinkUs: new(1e6 * float64(least.peer) / rate), LinkGBps: new(rate / 1e9), Waves: r.sent.Waves, Clock: "gpu"}
+	f.Iters = m.iterations(time.Duration(*f.LinkUs * 1e3))
+	call := func() error { return op.start(r, ctx, r.queue(), false) }
+
+	m.progress.Begin("timing " + op.name)
+	if _, err := r.cuda().Rewind(); err != nil {
+		return nil, err
+	}
+	replay, err := m.gpus.capture(ctx, call)
+	if err != nil {
+		return nil, err
+	}
+	times, err := m.samples(ctx, op, f.Iters, replay)
+	if err != nil {
+		return nil, err
+	}
+	f.GraphUs = new(micros(times.median()))
+	before, err := r.Device().PeerBytes()
+	if err == nil {
+		err = m.verify(ctx, op)
+	}
+	if err == nil {
+		times, err = m.samples(ctx, op, f.Iters, call)
+	}
+	if err != nil {
+		return nil, err
+	}
+	f.setTimes(times, least.memory, copyRate)
+	after, err := r.Device().PeerBytes()
+	f.PeerBytes = (after - before) / int64(f.Iters)
+	return f, cmp.Or(err, m.noteSteps(f), m.verify(ctx, op))
+}
+
+// linkRate returns the bytes a second that the link carries to the timed rank, or from it.
+// For PCIe that is the rate of the driver's own copies.
+func (m *mirror) linkRate(ctx context.Context, inward bool) (float64, error) {
+	if !m.PCIe {
+		return m.LinkRate, nil
+	}
+	g, buffer := m.gpus, m.ranks[0].gpu.flusher
+	host, err := g.pin(buffer.Bytes)
+	if err != nil {
+		return 0, err
+	}
+	to, from := mem.Of(host), buffer.Addr
+	if inward {
+		to, from = from, to
+	}
+	times, err := m.samples(ctx, nil, copies, func() error { return g.cuda.MemcpyAsync(to, from, buffer.Bytes, g.stream) })
+	if err != nil {
+		return 0, err
+	}
+	return float64(buffer.Bytes) / max(times[0], 1).Seconds(), nil
+}
+
+// samples times what queue puts on the timed rank's stream, each time after a flush of the
+// cache. It poisons the call's outputs before the last time.
+func (m *mirror) samples(ctx context.Context, op *operation, iters int, queue func() error) (samples, error) {
+	m.progress.Expect(iters)
+	r, flusher, times := m.timed, m.ranks[0], make([]time.Duration, iters)
+	for i := range times {
+		_, err := r.cuda().Rewind()
+		if err == nil && op != nil && i == iters-1 {
+			err = r.poison(ctx, op)
+		}
+		if err = errors.Join(err, context.Cause(ctx), flusher.gpu.flush(), flusher.wait(ctx)); err == nil {
+			times[i], err = m.gpus.alone(ctx, queue)
+		}
+		if err = errors.Join(err, r.Check()); err != nil {
+			return nil, err
+		}
+		m.progress.Step()
+	}
+	return sorted(times), nil
+}
+
+// step is when a step of the latest timed call ran, counted from the start of its first.
+type step struct {
+	Name    string  `json:"name"`
+	Wave    int     `json:"wave"`
+	BeginUs float64 `json:"begin_us"`
+	EndUs   float64 `json:"end_us"`
+
+	beginNs, endNs int64
+}
+
+// noteSteps reads the steps of the timed rank's latest call from its flight recorder.
+func (m *mirror) noteSteps(f *figures) error {
+	next, err := m.timed.cuda().Rewind()
+	recorder := new(layout.Recorder)
+	if err = errors.Join(err, m.timed.Device().Record(mem.BytesOf(recorder))); err != nil {
+		return err
+	}
+	origin := int64(math.MaxInt64)
+	for wave := range f.Waves {
+		round := next - layout.Slots + layout.Round(wave)
+		for phase, name := range trace.StepNames {
+			if stamp := recorder.Stamp(round, phase); stamp.Round == round && stamp.EndNs > 0 {
+				origin = min(origin, stamp.BeginNs)
+				f.Steps = append(f.Steps, step{Name: name, Wave: wave, beginNs: stamp.BeginNs, endNs: stamp.EndNs})
+			}
+		}
+	}
+	for i, s := range f.Steps {
+		f.Steps[i].BeginUs, f.Steps[i].EndUs = micros(time.Duration(s.beginNs-origin)), micros(time.Duration(s.endNs-origin))
+	}
+	slices.SortFunc(f.Steps, func(a, b step) int { return cmp.Compare(a.beginNs, b.beginNs) })
+	return nil
+}
