@@ -7,8 +7,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/placement"
 )
 
-// balanceRequest is about the placement of all of a model's layers. Paths are bytes, which
-// need not be UTF-8.
+// balanceRequest asks for the placement of all of a model's layers. Its paths are bytes,
+// because they need not be UTF-8.
 type balanceRequest struct {
 	// Rebalance asks for the results of EPLB's function, and needs nothing else.
 	Rebalance *placement.Rebalancing

@@ -18,18 +18,16 @@ type request struct {
 	// Number names a group, its set-up, or a failure.
 	Number int64
 
-	Operation string
-	Fields    []string
-
 	Environment map[string]string
 	Rank, Size  int
+	Experts     int
 	Device      string
 	GPU         *int
 	// Heap is the budget, unless SHUNTER_HEAP gives one.
 	Heap   int64
 	Shrink bool
-	// Beside is a group of the same ranks, whose control plane they meet through.
-	Beside   int64
+	// Through is a group of the same ranks, whose control plane carries the rendezvous.
+	Through  int64
 	Gathered [][]byte
 
 	Demand    round.Demand
@@ -42,29 +40,31 @@ type request struct {
 type response struct {
 	Failure    *failure `json:",omitempty"`
 	Number     int64
-	Version    string  `json:",omitempty"`
-	Fabric     bool    `json:",omitempty"`
-	Device     string  `json:",omitempty"`
-	Gather     *[]byte `json:",omitempty"`
-	Facts      *facts  `json:",omitempty"`
-	Table      string  `json:",omitempty"`
-	Invitation string  `json:",omitempty"`
+	Version    string     `json:",omitempty"`
+	Fabric     bool       `json:",omitempty"`
+	Device     string     `json:",omitempty"`
+	Gather     *[]byte    `json:",omitempty"`
+	Info       *groupInfo `json:",omitempty"`
+	Table      string     `json:",omitempty"`
+	Invitation string     `json:",omitempty"`
 
 	Progress *engine.Progress `json:",omitempty"`
 	Files    []string         `json:",omitempty"`
+	// Fields names the words of a block, in order.
+	Fields []string `json:",omitempty"`
+	// Bounds has the first expert of each rank, and then the number of experts.
+	Bounds []int `json:",omitempty"`
 }
 
-// facts describe a group.
-type facts struct {
+// groupInfo describes a group.
+type groupInfo struct {
 	Nodes, Lost             []int
-	Kernels, Transport      string
 	HeapBytes, NetworkBytes int64
 }
 
-func factsOf(g *group) *facts {
-	return &facts{
-		Nodes: g.Topology().Node, Lost: g.Lost(), Kernels: g.Device().Info().Kernels, Transport: g.Transport(),
-		HeapBytes: g.HeapBytes(), NetworkBytes: g.NetworkBytes(),
+func infoOf(g *group) *groupInfo {
+	return &groupInfo{
+		Nodes: g.Topology().Node, Lost: g.Lost(), HeapBytes: g.HeapBytes(), NetworkBytes: g.NetworkBytes(),
 	}
 }
 
@@ -86,10 +86,10 @@ func control(text []byte) []byte {
 func (r *request) answer() (response, error) {
 	switch r.Verb {
 	case "about":
-		return response{Version: config.Version, Fabric: builtWith("fabric")}, nil
-	case "form":
-		number, err := defineForm(r.Operation, r.Fields)
-		return response{Number: int64(number)}, err
+		return response{Version: config.Version, Fabric: builtWith("fabric"), Fields: fieldNames}, nil
+	case "experts":
+		bounds, err := expertBounds(r.Experts, r.Size)
+		return response{Bounds: bounds}, err
 	case "failure":
 		return response{}, takeFailure(r.Number)
 	case "settings":
@@ -99,9 +99,9 @@ func (r *request) answer() (response, error) {
 		return join(r)
 	case "advance":
 		return advance(r)
-	case "facts":
+	case "info":
 		if g := findGroup(r.Number); g != nil {
-			return response{Facts: factsOf(g)}, nil
+			return response{Info: infoOf(g)}, nil
 		}
 		return response{}, engine.ErrClosed
 	case "hint":
@@ -136,7 +136,7 @@ func (r *request) answer() (response, error) {
 		}
 		return response{}, engine.ErrClosed
 	case "close":
-		stopJoining(r.Number)
+		stopSetUp(r.Number)
 		return response{}, closeGroup(r.Number)
 	}
 	return response{}, fmt.Errorf("there is no request %q", r.Verb)

@@ -1,5 +1,5 @@
-// A forked child has none of the Go runtime's threads, so all that runs in one is here:
-// the fork handlers, and the entry points, which never let a child reach Go.
+// A forked child has none of the Go runtime's threads, so it must never call Go. This file
+// has all the code that runs in a child: the fork handlers and the library's entry points.
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -18,10 +18,10 @@ type group struct {
 	*engine.Group
 	onCPU bool
 	waits atomic.Pointer[waits]
-	// told counts the errors that the caller has been given, and toldBroken is
-	// set once one was final.
-	told       atomic.Int64
-	toldBroken atomic.Bool
+	// reported counts the errors that calls have returned, and reportedBroken is set
+	// once one of them has said that the group is broken.
+	reported       atomic.Int64
+	reportedBroken atomic.Bool
 	// calls is held for reading by every call, so that the watchdog can exclude them.
 	calls  sync.RWMutex
 	closed chan struct{}
@@ -43,7 +43,7 @@ var (
 	// groups is replaced as a whole, so that calls take no lock to read it.
 	groups   atomic.Pointer[map[int64]*group]
 	groupsMu sync.Mutex
-	// lastNumber numbers groups and joinings. No number is used twice.
+	// lastNumber numbers groups and their set-ups. No number is used twice.
 	lastNumber atomic.Int64
 )
 
@@ -89,7 +89,7 @@ func closeGroup(number int64) error {
 	}
 	close(g.closed)
 	handling.Store(false)
-	if g.untold() {
+	if g.hasUnreported() {
 		g.interrupt()
 		if err := g.Check(); err != nil {
 			fmt.Fprintln(os.Stderr, err)

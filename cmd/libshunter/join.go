@@ -7,27 +7,22 @@ import (
 	"sync"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/engine/config"
 )
 
-// maxCPUHeap bounds the heap of a CPU, whose waves are small. Callers size their
-// budgets for GPUs, and gigabytes for each rank of a host would buy nothing.
-const maxCPUHeap = 256 << 20
-
-// A joining is a rank's set-up in progress. Rather than call back into the
-// caller for an all-gather, it returns to it with a request for one.
-type joining struct {
+// A setUp is a rank that is joining its group. When it needs an all-gather, it returns
+// to the caller with a request for one, so Go never calls back into Python.
+type setUp struct {
 	cancel   context.CancelFunc
 	progress chan response
 	gathered chan [][]byte
 }
 
-var joinings sync.Map // of *joining, by number
+var setUps sync.Map // of *setUp, by number
 
-// settings resolves the variables that the caller sees, which Go's own copy of
-// the environment may lag behind.
+// settings resolves the variables that the request carries. Go's own copy of the
+// environment does not follow the changes that Python makes.
 func (r *request) settings() (engine.Settings, error) {
 	s := engine.Settings{Rank: r.Rank, Size: r.Size, RaiseHeap: true, Getenv: func(name string) string { return r.Environment[name] }}
 	return s, s.Resolve()
@@ -42,17 +37,13 @@ func join(r *request) (response, error) {
 	if s.Device != r.Device {
 		s.Device, s.Kernels = r.Device, config.Auto
 	}
-	if s.Heap == 0 && s.Device == device.CPU {
-		s.Heap = min(r.Heap, maxCPUHeap)
-	} else if s.Heap == 0 {
-		s.Heap = r.Heap
-	}
+	s.SuggestHeap(r.Heap)
 	s.GPU, s.Shrink = r.GPU, r.Shrink
 	ctx, cancel := context.WithCancel(context.Background())
-	j := &joining{cancel: cancel, progress: make(chan response), gathered: make(chan [][]byte, 1)}
-	s.AllGather = j.allGather
-	if r.Beside != 0 {
-		first := findGroup(r.Beside)
+	u := &setUp{cancel: cancel, progress: make(chan response), gathered: make(chan [][]byte, 1)}
+	s.AllGather = u.allGather
+	if r.Through != 0 {
+		first := findGroup(r.Through)
 		if first == nil {
 			cancel()
 			return response{}, engine.ErrClosed
@@ -64,12 +55,12 @@ func join(r *request) (response, error) {
 		s.AllGather, s.Invitation = first.Member().AllGather, ""
 	}
 	number := lastNumber.Add(1)
-	joinings.Store(number, j)
-	go j.run(ctx, number, s)
+	setUps.Store(number, u)
+	go u.run(ctx, number, s)
 	return response{Number: number}, nil
 }
 
-func (j *joining) run(ctx context.Context, number int64, s engine.Settings) {
+func (u *setUp) run(ctx context.Context, number int64, s engine.Settings) {
 	var outcome response
 	if rank, err := engine.Join(ctx, s); err != nil {
 		outcome.Failure = describe(err)
@@ -77,53 +68,53 @@ func (j *joining) run(ctx context.Context, number int64, s engine.Settings) {
 		g := newGroup(rank)
 		swapGroup(number, g)
 		go g.guard(s.Timeout)
-		outcome.Facts = factsOf(g)
+		outcome.Info = infoOf(g)
 	}
 	select {
-	case j.progress <- outcome:
+	case u.progress <- outcome:
 	case <-ctx.Done():
 		_ = closeGroup(number)
 	}
 }
 
-func (j *joining) allGather(ctx context.Context, mine []byte) ([][]byte, error) {
+func (u *setUp) allGather(ctx context.Context, mine []byte) ([][]byte, error) {
 	select {
-	case j.progress <- response{Gather: &mine}:
+	case u.progress <- response{Gather: &mine}:
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
 	select {
-	case all := <-j.gathered:
+	case all := <-u.gathered:
 		return all, nil
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
 }
 
-// advance hands over the result of an all-gather, if the request has one. It
-// returns the next message to gather, the outcome, or after a while nothing.
+// advance hands over the result of an all-gather, if the request has one. It returns
+// the next message to gather or the outcome. After signalInterval it returns neither.
 func advance(r *request) (response, error) {
-	found, ok := joinings.Load(r.Number)
+	found, ok := setUps.Load(r.Number)
 	if !ok {
 		return response{}, errors.New("no such set-up is in progress")
 	}
-	j := found.(*joining)
+	u := found.(*setUp)
 	if r.Gathered != nil {
-		j.gathered <- r.Gathered
+		u.gathered <- r.Gathered
 	}
 	select {
-	case step := <-j.progress:
-		if step.Gather == nil {
-			stopJoining(r.Number)
+	case next := <-u.progress:
+		if next.Gather == nil {
+			stopSetUp(r.Number)
 		}
-		return step, nil
-	case <-time.After(patience):
+		return next, nil
+	case <-time.After(signalInterval):
 		return response{}, nil
 	}
 }
 
-func stopJoining(number int64) {
-	if j, ok := joinings.LoadAndDelete(number); ok {
-		j.(*joining).cancel()
+func stopSetUp(number int64) {
+	if u, ok := setUps.LoadAndDelete(number); ok {
+		u.(*setUp).cancel()
 	}
 }

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -30,20 +32,25 @@ func localGroups(t *testing.T, size int) []int64 {
 }
 
 // block returns a call in memory that the group owns.
-func block(t *testing.T, number int64, operation string, fields map[string]int64) mem.Ptr[int64] {
+func block(t *testing.T, number int64, operation string, values map[string]int64) mem.Ptr[int64] {
 	t.Helper()
-	paths, words := []string{"Group"}, []int64{0, number}
-	for path, value := range fields {
-		paths, words = append(paths, path), append(words, value)
-	}
-	form, err := defineForm(operation, paths)
-	if err != nil {
-		t.Fatal(err)
-	}
-	words[0] = int64(form)
 	at := mem.Ptr[int64](alloc(t, number))
-	copy(at.Slice(len(words)), words)
+	clear(at.Slice(len(fields)))
+	for index, op := range operations {
+		if op.name == operation {
+			*word(at, "operation") = int64(index)
+		}
+	}
+	*word(at, "group") = number
+	for name, value := range values {
+		*word(at, name) = value
+	}
 	return at
+}
+
+// word returns the field of a block that has that name. It panics if there is none.
+func word(block mem.Ptr[int64], name string) *int64 {
+	return &block.Slice(len(fields))[slices.Index(fieldNames, name)]
 }
 
 const pieceBytes = 1 << 16
@@ -60,25 +67,35 @@ func alloc(t *testing.T, number int64) mem.Addr {
 // splitDispatch returns a call that sends one token, whose row is the number 42,
 // to an expert. It also returns where the row arrives.
 func splitDispatch(t *testing.T, number, expert int64) (mem.Ptr[int64], *int64) {
-	fields := map[string]int64{
-		"Shape.Tokens": 1, "Shape.TopK": 1, "Shape.Experts": 2, "Shape.Capacity": 1, "Shape.Cap": 1,
-		"Dispatch.Route": 1, "Dispatch.RowBytes": 8, "Dispatch.Split": 1,
+	values := map[string]int64{
+		"shape_tokens": 1, "shape_top_k": 1, "shape_experts": 2, "shape_capacity": 1, "shape_cap": 1,
+		"dispatch_route": 1, "dispatch_row_bytes": 8, "dispatch_split": 1,
 	}
-	for _, name := range []string{"SendTable", "RecvTable", "Dispatch.Routing.IDs", "Dispatch.In", "Dispatch.Out"} {
-		fields[name+".Addr"], fields[name+".Bytes"] = int64(alloc(t, number)), pieceBytes
+	for _, name := range []string{"send_table", "recv_table", "dispatch_routing_ids", "dispatch_in", "dispatch_out"} {
+		values[name+"_addr"], values[name+"_bytes"] = int64(alloc(t, number)), pieceBytes
 	}
-	word := func(name string) *int64 { return mem.At[int64](mem.Addr(fields[name+".Addr"])) }
-	*word("Dispatch.Routing.IDs"), *word("Dispatch.In") = expert, 42
-	return block(t, number, "dispatch", fields), word("Dispatch.Out")
+	first := func(name string) *int64 { return mem.At[int64](mem.Addr(values[name+"_addr"])) }
+	*first("dispatch_routing_ids"), *first("dispatch_in") = expert, 42
+	return block(t, number, "DISPATCH", values), first("dispatch_out")
 }
 
-func TestFormsReachOnlyNumbers(t *testing.T) {
-	for _, path := range []string{"", "SendTable", "SendTable.Size", "plan.SendTable.Addr", "Dispatch.Shared", "Combine.Biases.2.Addr", "Combine.Biases.!.Addr", "Group.Addr"} {
-		if _, err := defineForm("dispatch", []string{path}); err == nil {
-			t.Errorf("a form may set %q", path)
+func TestThePythonModuleIsCurrent(t *testing.T) {
+	committed, err := os.ReadFile("../../python/shunter/_abi.py")
+	if err != nil || !bytes.Equal(committed, pythonModule()) {
+		t.Errorf("python/shunter/_abi.py is out of date (%v); run go generate ./cmd/libshunter", err)
+	}
+}
+
+func TestABlockReachesOnlyExportedNumbers(t *testing.T) {
+	for _, name := range []string{"block", "send_table", "plan_send_table_addr", "dispatch_shared", "combine_biases_2_addr"} {
+		if slices.Contains(fieldNames, name) {
+			t.Errorf("a block may set %q", name)
 		}
 	}
-	at := block(t, localGroups(t, 1)[0], "combine", map[string]int64{"Combine.Biases.1.Bytes": 1 << 40, "Combine.SumsWeights": 256, "Size.Arrivals": -3})
+	if distinct := slices.Compact(slices.Sorted(slices.Values(fieldNames))); len(distinct) != len(fieldNames) {
+		t.Errorf("two fields have the same name among %v", fieldNames)
+	}
+	at := block(t, localGroups(t, 1)[0], "COMBINE", map[string]int64{"combine_biases_1_bytes": 1 << 40, "combine_sums_weights": 256, "size_arrivals": -3})
 	a := spareArguments.Get().(*arguments)
 	a.Serial = 9
 	a.read(at)
@@ -91,10 +108,11 @@ func TestFormsReachOnlyNumbers(t *testing.T) {
 func TestACallAllocatesNothing(t *testing.T) {
 	number := localGroups(t, 1)[0]
 	send, arrived := splitDispatch(t, number, 1)
-	receive := block(t, number, "receive", map[string]int64{"Serial": 0})
+	receive := block(t, number, "RECEIVE", nil)
+	serial := word(receive, "serial")
 	allocations := testing.AllocsPerRun(200, func() {
-		*receive.At(2) = callHere(send)
-		if status := errands().begin(receive); status < 0 {
+		*serial = callDirectly(send)
+		if status := mainThreadCall().begin(receive); status < 0 {
 			t.Fatal(status, takeFailure(status))
 		}
 	})
@@ -107,26 +125,27 @@ func TestACallAllocatesNothing(t *testing.T) {
 func TestAnAbandonedWaitBreaksTheGroup(t *testing.T) {
 	number := localGroups(t, 2)[0]
 	send, _ := splitDispatch(t, number, 1)
-	receive := block(t, number, "receive", map[string]int64{"Serial": callHere(send)})
-	if first, second := errands().begin(receive), errands().resume(); first != statusPending || second != statusPending {
+	receive := block(t, number, "RECEIVE", map[string]int64{"serial": callDirectly(send)})
+	if first, second := mainThreadCall().begin(receive), mainThreadCall().resume(); first != statusPending || second != statusPending {
 		t.Fatalf("a wait for an absent rank gave %d and %d", first, second)
 	}
-	errands().abandon()
-	err := takeFailure(errands().begin(send))
+	mainThreadCall().abandon()
+	err := takeFailure(mainThreadCall().begin(send))
 	if f := describe(err); !errors.Is(err, errInterrupted) || f.Kind != "broken" || !slices.Equal(f.Ranks, []int{1}) {
 		t.Errorf("the next call gave %+v", f)
 	}
-	if findGroup(number).untold() {
+	if findGroup(number).hasUnreported() {
 		t.Error("the failure still counts as uncollected")
 	}
 }
 
 func TestControlReportsBadRequests(t *testing.T) {
 	for request, want := range map[string]string{
-		`{`:                               "JSON",
-		`{"Verb": "sing"}`:                `no request "sing"`,
-		`{"Verb": "facts", "Number": -4}`: "closed",
-		`{"Verb": "advance"}`:             "no such set-up",
+		`{`:                              "JSON",
+		`{"Verb": "sing"}`:               `no request "sing"`,
+		`{"Verb": "info", "Number": -4}`: "closed",
+		`{"Verb": "experts", "Size": 0}`: "the number of ranks is 0",
+		`{"Verb": "advance"}`:            "no such set-up",
 		`{"Verb": "settings", "Environment": {"SHUNTER_HEAP": "lots"}}`: "SHUNTER_HEAP",
 	} {
 		var answer response

@@ -3,9 +3,11 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/placementfile"
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/placement"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
@@ -41,28 +43,41 @@ func (r *tableRequest) answer() (_ response, err error) {
 	return response{Table: string(t.Encode())}, nil
 }
 
+// expertBounds says which rank owns which experts when there is no table. It returns the
+// first expert of each rank, and then the number of experts.
+func expertBounds(experts, ranks int) ([]int, error) {
+	if ranks < 1 || ranks > layout.MaxRanks {
+		return nil, fmt.Errorf("the number of ranks is %d, but must be from 1 to %d", ranks, layout.MaxRanks)
+	}
+	bounds := make([]int, ranks+1)
+	for rank := range bounds {
+		bounds[rank] = layout.FirstOf(rank, ranks, experts)
+	}
+	return bounds, nil
+}
+
 // installation is an engine.Installation whose table is text in host memory.
 type installation struct {
 	Placer       engine.Placer
 	Table        mem.Span
 	SeatsPerRank int
-	// Step asks for engine.Group.Step instead.
-	Step bool
 }
 
 func install(ctx context.Context, g *group, a *arguments) (uint64, error) {
-	if a.Install.Step {
-		return 0, g.Step(ctx, a.Install.Placer)
-	}
 	in := engine.Installation{
 		Placer: a.Install.Placer, SeatsPerRank: a.Install.SeatsPerRank,
 		Table: mem.Slice[byte](a.Install.Table.Addr, int(a.Install.Table.Bytes)),
 	}
 	if a.Reason.Bytes > 0 {
-		in.Reason = errors.New(string(mem.Slice[byte](a.Reason.Addr, int(a.Reason.Bytes))))
+		in.Reason = a.reason()
 	}
 	placer, err := g.Install(ctx, in)
 	return uint64(placer), err
+}
+
+// countStep counts a step of training.
+func countStep(ctx context.Context, g *group, a *arguments) (uint64, error) {
+	return 0, g.Step(ctx, a.Install.Placer)
 }
 
 func place(_ context.Context, g *group, a *arguments) (uint64, error) {

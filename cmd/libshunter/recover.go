@@ -9,29 +9,30 @@ import (
 
 // membership holds the arguments of the operations in this file.
 type membership struct {
-	// Ranks is host memory: an int64 for each that a recovery names, or an int32 for
-	// every rank of a mirror.
+	// Ranks is host memory. For a recovery it has an int64 for each rank that is to go on.
+	// For engine.Group.Mirror it has room for an int32 for every rank.
 	Ranks  mem.Span
 	Rank   int
 	Masked bool
 }
 
 func recoverGroup(ctx context.Context, g *group, a *arguments) (uint64, error) {
-	var wish cluster.RecoveryOptions
+	var options cluster.RecoveryOptions
 	for _, rank := range mem.Slice[int64](a.Membership.Ranks.Addr, int(a.Membership.Ranks.Bytes/8)) {
-		wish.Ranks = append(wish.Ranks, int(rank))
+		options.Ranks = append(options.Ranks, int(rank))
 	}
-	return 0, g.recovered(g.Recover(ctx, wish))
+	return 0, g.recovered(g.Recover(ctx, options))
 }
 
 func cleanMask(ctx context.Context, g *group, a *arguments) (uint64, error) {
 	return 0, g.recovered(g.CleanMask(ctx, a.Queue.Stream))
 }
 
-// recovered has the next failure count as news again, unless there is an error.
+// recovered takes the result of a recovery. If that succeeded, the next failure has to be
+// reported to the caller anew.
 func (g *group) recovered(err error) error {
 	if err == nil {
-		g.toldBroken.Store(false)
+		g.reportedBroken.Store(false)
 	}
 	return err
 }

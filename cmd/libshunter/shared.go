@@ -12,8 +12,8 @@ import (
 // sharedBuffers are a group's shared buffers, by address. They last as long as it does.
 type sharedBuffers struct{ byAddress sync.Map }
 
-// share makes a shared buffer of Shared.Bytes, and returns its address.
-func share(ctx context.Context, g *group, a *arguments) (uint64, error) {
+// allocShared makes a shared buffer of Shared.Bytes, and returns its address.
+func allocShared(ctx context.Context, g *group, a *arguments) (uint64, error) {
 	shared, err := g.AllocShared(ctx, a.Shared.Bytes)
 	if err != nil {
 		return 0, err

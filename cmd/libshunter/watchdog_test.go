@@ -53,7 +53,7 @@ func TestTheWatchdogFindsWhatNobodyCollects(t *testing.T) {
 func TestTheWatchdogLeavesAFailureToTheCallThatIsAboutToReturnIt(t *testing.T) {
 	a := arguments{Group: localGroups(t, 2)[0]}
 	found := watchdogOf(findGroup(a.Group))
-	status := a.carryOut(func(_ context.Context, g *group, _ *arguments) (uint64, error) {
+	status := a.run(func(_ context.Context, g *group, _ *arguments) (uint64, error) {
 		failUnnoticed(t, g)
 		wantNothingYet(t, found)
 		return 0, g.Check()
@@ -68,7 +68,7 @@ func TestTheWatchdogWaitsWhileTheCallerHandlesTheErrorOfAnotherGroup(t *testing.
 	first, second := localGroups(t, 2)[0], findGroup(localGroups(t, 2)[0])
 	failUnnoticed(t, findGroup(first))
 	failUnnoticed(t, second)
-	if err := takeFailure(callHere(block(t, first, "check", nil))); !errors.Is(err, engine.ErrBroken) {
+	if err := takeFailure(callDirectly(block(t, first, "CHECK", nil))); !errors.Is(err, engine.ErrBroken) {
 		t.Fatalf("the check gave %v", err)
 	}
 	found := watchdogOf(second)

@@ -19,7 +19,7 @@ def tensor(name: str, value: Any, where: torch.device, dtype: torch.dtype | None
 
 
 def strided(name: str, value: Any, where: torch.device, dtype: torch.dtype | None, *shape: int | None) -> torch.Size:
-    """Is like tensor, but allows any strides."""
+    """Checks what `tensor` checks, but allows any strides."""
     if not isinstance(value, torch.Tensor):
         raise ShunterError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.device != where:
@@ -34,18 +34,18 @@ def strided(name: str, value: Any, where: torch.device, dtype: torch.dtype | Non
 
 
 def fits(value: torch.Tensor, where: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
-    """Is a quick form of tensor, which can then say what is wrong."""
+    """Reports quickly whether `tensor` would accept the value. If not, call `tensor` to raise the error."""
     try:
         return value.dtype is dtype and value.shape == shape and value.device == where and value.is_contiguous()
     except AttributeError:
         return False
 
 
-def statistics(name: str, value: torch.Tensor, where: torch.device, dtype: torch.dtype, size: int) -> tuple[int, int]:
-    """Returns the address and the bytes of a vector that a call adds to."""
+def statistics(name: str, value: torch.Tensor, where: torch.device, dtype: torch.dtype, size: int) -> torch.Tensor:
+    """Checks a vector that a call adds to, and returns it."""
     if not fits(value, where, dtype, (size,)):
         tensor(name, value, where, dtype, size)
-    return value.data_ptr(), value.nbytes
+    return value
 
 
 def scales(value: Any, where: torch.device, tokens: int) -> None:
@@ -79,7 +79,7 @@ def count(name: str, value: Any, least: int) -> int:
 
 
 def integers(name: str, values: Any) -> tuple[int, ...]:
-    """Takes any sequence of whole numbers, such as a tensor on any device."""
+    """Returns any sequence of whole numbers, such as a tensor on any device, as a tuple of plain ints."""
     try:
         listed = values.tolist() if hasattr(values, "tolist") else values
         numbers = tuple(int(v) if isinstance(v, float) and v.is_integer() else operator.index(v) for v in listed)

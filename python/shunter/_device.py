@@ -1,6 +1,6 @@
-"""All that differs between the CPU and a GPU: streams, events and the allocator.
+"""The parts that differ between the CPU and a GPU: streams, events and the allocator.
 
-Nothing here decides an order. That is left to shunter._streams, which is the same for every device.
+Nothing here decides the order of work. shunter._streams does that, in the same way for every device.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tens
 
 _get_stream: Any = getattr(torch._C, "_cuda_getCurrentStream", None)
 _set_stream: Any = getattr(torch._C, "_cuda_setStream", None)
+# torch.cuda.Event only wraps each method of this class in Python, which takes a microsecond to construct.
+_new_event: Any = getattr(torch._C, "_CudaEventBase", torch.cuda.Event)
 
 
 class _Done:
@@ -28,7 +30,7 @@ class _Done:
     def record(self, stream: Stream) -> None:
         pass
 
-    def wait_event(self, event: Event) -> None:
+    def wait(self, stream: Stream) -> None:
         pass
 
 
@@ -38,7 +40,7 @@ class Device:
     def __init__(self, where: torch.device) -> None:
         self.where = where
         self.recycler = Recycler()
-        # Returns the number by which the driver knows the current stream. An int of nothing is 0.
+        # This function returns the driver's handle of the current stream. On the CPU that is always 0.
         self.raw_stream: Callable[[], int] = int
         # Inductor's allocator takes a third of the time of torch.empty, but it is private.
         guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
@@ -68,30 +70,31 @@ class Device:
         """Returns a context within which the stream is current."""
         return contextlib.nullcontext()
 
-    def lend(self, tensor: torch.Tensor, stream: Stream) -> None:
-        """Keeps the tensor's memory, once it is freed, from reuse until the stream has caught up."""
+    @staticmethod
+    def record_stream(tensor: torch.Tensor, stream: Stream, /) -> None:
+        """Keeps the allocator from reusing a freed tensor's memory until the stream has caught up."""
 
     def synchronize(self) -> None:
         """Waits for all streams."""
 
     def is_capturing(self) -> bool:
-        """Reports whether this thread is recording a graph."""
+        """Reports whether this thread is capturing a graph."""
         return False
 
 
 class _Switch:
-    """Is a quick form of torch.cuda.stream for a stream of the current device. It uses PyTorch's private calls."""
+    """A faster torch.cuda.stream for a stream of the current device. It uses PyTorch's private calls."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
 
     def __enter__(self) -> None:
-        self._previous = _get_stream(self._stream.device_index)
-        torch.cuda.set_stream(self._stream)
+        stream = self._stream
+        self._previous = _get_stream(stream.device_index)
+        _set_stream(stream.stream_id, stream.device_index, stream.device_type)
 
     def __exit__(self, *exception: object) -> None:
-        number, index, kind = self._previous
-        _set_stream(stream_id=number, device_index=index, device_type=kind)
+        _set_stream(*self._previous)
 
 
 class GPU(Device):
@@ -108,7 +111,7 @@ class GPU(Device):
         return torch.empty(shape, dtype=dtype, device=self.where)
 
     def allocator(self) -> Allocator:
-        # The quick one knows only the current device, which a new thread has yet to set.
+        # The fast allocator uses the current device, which a new thread has yet to set.
         return self._quick_empty if self._current_index() == self._index else self._empty
 
     def current_stream(self) -> Stream:
@@ -118,14 +121,13 @@ class GPU(Device):
         return torch.cuda.Stream(self.where, priority=-1)
 
     def new_event(self) -> Event:
-        return torch.cuda.Event()
+        return _new_event()
 
     def switch(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
         quick = _get_stream and _set_stream and self._current_index() == self._index
         return _Switch(stream) if quick else torch.cuda.stream(stream)
 
-    def lend(self, tensor: torch.Tensor, stream: Stream) -> None:
-        tensor.record_stream(stream)
+    record_stream = staticmethod(torch.Tensor.record_stream)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.where)
@@ -139,7 +141,7 @@ def open_device(where: torch.device) -> Device:
 
 
 def record_current() -> Event | None:
-    """Returns an event behind the work on the current CUDA stream, unless there cannot be any."""
+    """Returns an event that follows the work on the current CUDA stream, or None if CUDA is not in use."""
     if not torch.cuda.is_initialized():
         return None
     event = torch.cuda.Event()

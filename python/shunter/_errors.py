@@ -28,7 +28,7 @@ class BrokenError(ShunterError):
 
 
 class MixedRoutingError(RefusedError):
-    """Some ranks counted a plan from ids and others from a mask. All of them get this error."""
+    """Some ranks counted a plan from ids, and others from a matrix of tokens and ranks. All of them get this error."""
 
 
 class MisuseError(ShunterError, AssertionError):

@@ -1,4 +1,4 @@
-"""Moves whole tensors between ranks, as dispatches by mask. Unlike a process group, that outlasts a rank."""
+"""Moves whole tensors between ranks by dispatches. Unlike a process group, this still works after a rank is lost."""
 
 import zlib
 from collections.abc import Iterable, Sequence
@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, uint8
 
+from shunter._abi import Arguments, Kind
+from shunter._builder import Builder
 from shunter._calls import Calls
 from shunter._errors import RefusedError
-from shunter._group import Kind
 
 # The smallest heap holds a row of this size.
 _ROW_BYTES = 8192
@@ -17,9 +18,9 @@ _CALL_BYTES = 512 << 20
 
 
 def exchange(calls: Calls, tensor: Tensor, targets: Sequence[Iterable[int]], to: torch.device | None = None) -> Tensor:
-    """Is collective, and sends tensor[i] to the ranks targets[i]. All ranks' tensors have one shape and type.
+    """Sends tensor[i] to the ranks targets[i]. It is collective, and all ranks' tensors have one shape and type.
 
-    Returns what came, by source rank and then by index, on `to` or else on the tensor's device.
+    It returns what has arrived, ordered by source rank and then by index, on `to` or else on the tensor's device.
     """
     group, to = calls.group, to or tensor.device
     mask = torch.zeros(len(tensor), group.size, dtype=torch.bool, device="cpu")
@@ -30,13 +31,13 @@ def exchange(calls: Calls, tensor: Tensor, targets: Sequence[Iterable[int]], to:
     pieces = tensor.detach().contiguous().view(-1).view(uint8).view(len(tensor), -1)
     size = pieces.shape[1]
     row = min(size, _ROW_BYTES)
-    step = max(_CALL_BYTES // (group.size * len(tensor) * row), 1) * row
+    chunk = max(_CALL_BYTES // (group.size * len(tensor) * row), 1) * row
     arrived = None
-    with group.turn:
-        for start in range(0, size, step):
-            width = min(step, size - start)
+    with group.lock:
+        for start in range(0, size, chunk):
+            width = min(chunk, size - start)
             rows = -(-width // row)
-            with calls.turn(Kind.DISPATCH):
+            with calls.collective(Kind.DISPATCH):
                 part = pieces[:, start : start + width].index_select(0, chosen).to(group.where)
                 part = torch.nn.functional.pad(part, (0, rows * row - width)).view(-1, row)
                 came = _dispatch(calls, part, mask.repeat_interleave(rows, dim=0)).view(-1, rows * row)
@@ -50,25 +51,24 @@ def exchange(calls: Calls, tensor: Tensor, targets: Sequence[Iterable[int]], to:
 
 def _dispatch(calls: Calls, rows: Tensor, mask: Tensor) -> Tensor:
     group = calls.group
-    shape, queue = {"Tokens": len(rows), "Experts": 0, "Masked": True}, {"Stream": group.device.raw_stream()}
-    home = rows.new_empty(group.measure(shape, queue).home_bytes)
-    size = group.count(shape, home, {"Mask": mask}, queue)
-    away, out = rows.new_empty(size.away_bytes), rows.new_empty(size.rows, rows.shape[1])
-    found = {"Rows": size.rows, "Arrivals": size.arrivals, "Relayed": size.relayed, "MostTokens": size.most_tokens}
-    plan = {"Shape": shape, "Size": found, "SendTable": home, "RecvTable": away}
-    group.call("dispatch", {**plan, "Queue": queue, "Dispatch": {"In": rows, "Out": out, "RowBytes": rows.shape[1]}})
+    builder, queue = Builder(group, Arguments(shape_masked=True)), (group.device.raw_stream(), 0, False)
+    tokens, width = rows.shape
+    send_table = rows.new_empty(builder.measure(group, tokens).send_table_bytes)
+    sizes = builder.count(group, queue, tokens, send_table, None, mask=mask)
+    recv_table, out = rows.new_empty(sizes.recv_table_bytes), rows.new_empty(sizes.size[0], width)
+    group.run(builder.dispatch(queue, (tokens, sizes.size, send_table, recv_table), rows, out, width))
     return out
 
 
 def gather(calls: Calls, mine: Tensor) -> Tensor:
-    """Is collective, and stacks the tensors of all ranks that are not lost."""
+    """Stacks the tensors of all ranks that are not lost. It is collective."""
     return exchange(calls, mine[None], [range(calls.group.size)])
 
 
 def agree(calls: Calls, what: str, description: object, notes: Sequence[int] = ()) -> dict[int, list[int]]:
-    """Is collective, and refuses on all ranks unless they give the same description.
+    """Raises RefusedError on all ranks unless they give the same description. It is collective.
 
-    Returns the notes of each rank that is not lost. All give equally many, and they may differ.
+    It returns the notes of each rank that is not lost. All ranks must give equally many notes, whose values may differ.
     """
     mine = torch.tensor([calls.group.rank, zlib.crc32(repr(description).encode()), *notes], device="cpu")
     (first, usual, *_), *others = everyone = gather(calls, mine).tolist()

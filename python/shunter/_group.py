@@ -1,74 +1,54 @@
-"""One rank of the engine, with tensors for arguments. Every API of this package is an adapter on it.
-
-Arguments go by their names in Go, as paths into `arguments` of cmd/libshunter/call.go. A value is a number, a
-tensor, which stands for its span of memory, a dict of further names, or None, which leaves the field zero.
-"""
+"""One rank of the engine. Every API of this package is an adapter on it."""
 
 import array
 import atexit
 import contextlib
-import enum
 import functools
+import itertools
 import os
 import socket
-import struct
 import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from shunter import _checks, _device, _library
+from shunter._abi import Arguments, Kind, Operation
 from shunter._errors import BrokenError, RefusedError, ShunterError, reason_of
 from shunter._streams import Streams
 
-Fields = Mapping[str, Any]
 AllGather = Callable[[Any], list[Any]]
 
 
-class Kind(enum.IntEnum):
-    """layout.Kind."""
+class HostArray(array.array[int] if TYPE_CHECKING else array.array):  # type: ignore[misc]
+    """Host memory that can take the place of a tensor in a call's arguments. Keep it until the call has returned."""
 
-    COUNT = 1
-    DISPATCH = 2
-    COMBINE = 3
+    def data_ptr(self) -> int:
+        return int(self.buffer_info()[0])
 
-
-class Cast(enum.IntEnum):
-    """layout.Cast."""
-
-    NONE = 0
-    PLAIN = 1
-    POWER_OF_TWO = 2
-    UE8M0 = 3
+    @property
+    def nbytes(self) -> int:
+        return int(len(self) * self.itemsize)
 
 
-# These are in the order of layout.Element, which leaves the numbers of all other types to the caller.
-_NAMED = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.int32, torch.uint8)
-_OTHERS = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)} - {*_NAMED}, key=str)
-# Returns the layout.Element of a dtype.
-element_of: Callable[[torch.dtype], int] = {dtype: at for at, dtype in enumerate((*_NAMED, *_OTHERS))}.__getitem__
+def host_text(text: str) -> HostArray:
+    return HostArray("B", text.encode(errors="replace"))
 
 
-@dataclass
-class Sizes:
-    """What a plan needs. Under exact sizing, all but home_bytes is known only after its count."""
-
-    home_bytes: int
-    away_bytes: int
-    rows: int
-    arrivals: int
-    relayed: int
-    most_tokens: int
-    expert_counts: list[int] = field(default_factory=list)
+@functools.lru_cache(maxsize=256)
+def expert_ranges(experts: int, ranks: int) -> tuple[range, ...]:
+    """Asks the engine which experts each rank owns when there is no placement table."""
+    bounds = _library.control("experts", Experts=experts, Size=ranks)["Bounds"]
+    return tuple(itertools.starmap(range, itertools.pairwise(bounds)))
 
 
 @dataclass(frozen=True)
-class _Terms:
-    """What a rank joins with. A group on a second device gets the same, whatever the variables are by then."""
+class _JoinOptions:
+    """The options with which a rank joins. A group on a second device gets the same, even if variables have changed."""
 
     rank: int
     size: int
@@ -79,162 +59,130 @@ class _Terms:
     shrink: bool
 
 
-def _flatten(fields: Fields, prefix: str, flat: dict[str, int]) -> dict[str, int]:
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            _flatten(value, f"{prefix}{name}.", flat)
-        elif isinstance(value, torch.Tensor):
-            flat[f"{prefix}{name}.Addr"], flat[f"{prefix}{name}.Bytes"] = value.data_ptr(), value.nbytes
-        elif value is not None:
-            flat[prefix + name] = value
-    return flat
-
-
-def _host_span(memory: "array.array[int]") -> Fields:
-    address, items = memory.buffer_info()
-    return {"Addr": address, "Bytes": items * memory.itemsize}
-
-
-def strided_scales(scales: torch.Tensor) -> Fields:
-    """Describes a matrix of scales with any strides, as an engine.Scales."""
-    room = scales.untyped_storage().nbytes() - 4 * scales.storage_offset()
-    rows, columns = scales.stride()
-    return {"Span": {"Addr": scales.data_ptr(), "Bytes": room}, "RowStride": rows, "ColumnStride": columns}
-
-
 class Group:
     """This rank's part of a group, on one device. It closes when it is collected, or at exit."""
 
-    def __init__(self, number: int, facts: Fields, where: torch.device, terms: _Terms) -> None:
-        self.number, self.where, self.rank, self.size = number, where, terms.rank, terms.size
-        self.node_of: list[int] = facts["Nodes"]
+    def __init__(self, number: int, info: Mapping[str, Any], where: torch.device, options: _JoinOptions) -> None:
+        self.number, self.where, self.rank, self.size = number, where, options.rank, options.size
+        self.node_of: list[int] = info["Nodes"]
         self.nodes = max(self.node_of) + 1
-        self.heap_bytes: int = facts["HeapBytes"]
-        # Groups with the same mark can use each other's plans.
-        self.mark = zlib.crc32(repr((self.rank, facts["Nodes"])).encode(), terms.processes)
+        # Groups with the same fingerprint can use each other's plans.
+        self.fingerprint = zlib.crc32(repr((self.rank, info["Nodes"])).encode(), options.processes)
         self.device = _device.open_device(where)
         self.streams = Streams(self.device)
-        # Whoever makes a collective call holds this, so that no other thread's comes between its rounds.
-        self.turn = _library.fork_safe(threading.RLock())
-        # Makes a call from a block. On a GPU that only queues work, and a lone rank has nobody to wait for.
+        # A thread holds this lock during a collective call, so that no other thread's call comes between its rounds.
+        self.lock = _library.fork_safe(threading.RLock())
+        # This function makes a call whose fields are all set. On a GPU a call only queues work, and a lone rank has
+        # nobody to wait for, so neither needs to be interruptible.
         self.run = _library.call if where.type == "cuda" or self.size == 1 else _library.call_and_wait
-        self._terms = terms
-        self._receive = self.prepare("receive", {}, "Serial", "Queue.Stream")
+        self._options = options
         self._unreceived: list[object] = [None, None]
         self._finalizer = weakref.finalize(self, _release, number, self.device)
         self._finalizer.atexit = False  # type: ignore[misc, unused-ignore]
 
-    def prepare(self, operation: str, fixed: Fields, *varying: str) -> Callable[..., bytes]:
-        """Returns a function that packs a block for `run` from the values of the varying fields."""
-        flat = _flatten(fixed, "", {"Group": self.number})
-        head = struct.pack(f"{1 + len(flat)}q", _library.form(operation, (*flat, *varying)), *flat.values())
-        return functools.partial(struct.Struct(f"{len(head)}s{len(varying)}q").pack, head)
+    def call(self, operation: Operation, arguments: Arguments) -> int:
+        """Makes a call on this group."""
+        arguments.operation, arguments.group = operation, self.number
+        return self.run(arguments)
 
-    def call(self, operation: str, fields: Fields) -> int:
-        return self.run(self.prepare(operation, fields)())
+    def call_and_wait(self, operation: Operation, arguments: Arguments) -> int:
+        """Makes a call that waits for other ranks on a GPU too."""
+        arguments.operation, arguments.group = operation, self.number
+        return _library.call_and_wait(arguments)
 
-    def call_and_wait(self, operation: str, fields: Fields) -> int:
-        """Is call for an operation that waits for other ranks on every device."""
-        return _library.call_and_wait(self.prepare(operation, fields)())
+    def local_experts(self, experts: int) -> range:
+        """Returns the ids that this rank owns among that many experts."""
+        return expert_ranges(experts, self.size)[self.rank]
 
-    def local_experts(self, experts: int) -> int:
-        return (self.rank + 1) * experts // self.size - self.rank * experts // self.size
+    def defer(self, call: Arguments, serial: int, tensors: object) -> Callable[[], None]:
+        """Takes a split call that has been sent, and returns the function that starts its receive half.
 
-    def measure(self, shape: Fields, queue: Fields) -> Sizes:
-        """Sizes a plan that has yet to be routed. If the shape is unusable, it refuses the dispatch."""
-        return self._sizes(self.run, "measure", {"Shape": shape, "Queue": queue}, 0)
-
-    def count(self, shape: Fields, home: torch.Tensor, routing: Fields, queue: Fields) -> Sizes:
-        """Routes a plan with exact sizing, and waits for the counts of all ranks."""
-        fields = {"Shape": shape, "SendTable": home, "Routing": routing, "Queue": queue}
-        return self._sizes(_library.call_and_wait, "count", fields, self.local_experts(shape["Experts"]))
-
-    def _sizes(self, run: Callable[[bytes], int], operation: str, fields: Fields, experts: int) -> Sizes:
-        words = array.array("q", bytes(8 * (7 + experts)))
-        run(self.prepare(operation, {**fields, "Sizes": _host_span(words)})())
-        home, away, rows, arrivals, relayed, most, counts = words[:7]
-        return Sizes(home, away, rows, arrivals, relayed, most, words[7 : 7 + counts].tolist())
-
-    def defer(self, serial: int, stream: int, tensors: object) -> Callable[[], None]:
-        """Returns the function that starts the receive half of a split call, which uses the tensors."""
-        # If that function is dropped, a later call starts the receive half, so the group holds on to them too.
+        `tensors` is anything that keeps the call's tensors alive.
+        """
+        call.operation, call.serial = Operation.RECEIVE, serial
+        # If the function is dropped, a later call starts the receive half, so the group holds the tensors too.
         self._unreceived[serial & 1] = tensors
-        return functools.partial(self._finish, serial, stream, tensors)
+        return functools.partial(self._receive, call, serial, tensors)
 
-    def _finish(self, serial: int, stream: int, tensors: object) -> None:
-        self.run(self._receive(serial, stream))
+    def _receive(self, call: Arguments, serial: int, tensors: object) -> None:
+        self.run(call)
         if self._unreceived[serial & 1] is tensors:
             self._unreceived[serial & 1] = None
 
     def refuse(self, kind: Kind, error: Exception) -> NoReturn:
         """Takes the place of a call that failed before it reached the engine, so that no rank waits for it."""
         if isinstance(error, RefusedError | BrokenError):
-            raise error  # The engine has told the others.
-        reason = array.array("B", reason_of(error).encode(errors="replace"))
+            raise error  # The engine has told the other ranks.
+        reason = host_text(reason_of(error))
         try:
-            with self.turn:
-                queue = {"Stream": self.device.raw_stream()}
-                self.call("refuse", {"Kind": kind, "Reason": _host_span(reason), "Queue": queue})
+            with self.lock:
+                self.call(Operation.REFUSE, Arguments(kind=kind, reason=reason, queue_stream=self.device.raw_stream()))
         except ShunterError as refusal:
-            # Frameworks catch this one by its type.
+            # Frameworks catch running out of memory by its type, so that error is raised unchanged.
             if not isinstance(error, torch.cuda.OutOfMemoryError):
                 raise refusal from (None if isinstance(error, ShunterError) else error)
         raise error
 
+    def check(self) -> None:
+        """Raises the failure of a round that has ended, without waiting."""
+        self.call(Operation.CHECK, Arguments())
+
     def wait(self) -> None:
-        """Waits for the calls that the current stream and the side stream hold, and raises their failure."""
-        for stream in (self.device.raw_stream(), self.streams.raw_side):
-            self.call_and_wait("sync", {"Queue": {"Stream": stream}})
+        """Waits for the calls on the current stream and on the communication stream, and raises their failure."""
+        for stream in (self.device.raw_stream(), self.streams.raw_comm):
+            self.call_and_wait(Operation.SYNC, Arguments(queue_stream=stream))
 
     def busy(self) -> bool:
         """Reports whether another thread is in a collective call."""
-        if free := self.turn.acquire(blocking=False):
-            self.turn.release()
+        if free := self.lock.acquire(blocking=False):
+            self.lock.release()
         return not free
 
-    def facts(self) -> Fields:
-        facts: Fields = _library.control("facts", Number=self.number)["Facts"]
-        return facts
+    def info(self) -> Mapping[str, Any]:
+        info: Mapping[str, Any] = _library.control("info", Number=self.number)["Info"]
+        return info
 
     def recover(self, survivors: Iterable[int] | None = None) -> list[int]:
-        """Is collective among the ranks that go on, or just those named. It returns the ranks that are lost."""
-        named = array.array("q", () if survivors is None else _checks.integers("survivors", survivors))
+        """Recovers the group and returns the lost ranks. It is collective among the ranks that go on."""
+        named = HostArray("q", () if survivors is None else _checks.integers("survivors", survivors))
         if survivors is not None and not named:
             raise ShunterError("no survivors are named; name them, or leave them out to have the ranks agree")
-        with self.turn:
-            # The engine cannot see the replays of graphs. A context that has failed is for it to report.
+        with self.lock:
+            # The engine cannot see the replays of graphs. If the CUDA context has failed, the engine reports it.
             with contextlib.suppress(RuntimeError):
                 self.device.synchronize()
-            self.call_and_wait("recover", {"Membership": {"Ranks": _host_span(named)}})
+            self.call_and_wait(Operation.RECOVER, Arguments(membership_ranks=named))
         return self.lost()
 
     def lost(self) -> list[int]:
         """Returns the ranks that the group goes on without."""
-        return self.facts()["Lost"] or []
+        return self.info()["Lost"] or []
 
     def lacking(self, ids: torch.Tensor, experts: int) -> torch.Tensor:
         """Returns, for each token, whether it chose an expert of a lost rank."""
         ids, experts = _checks.expert_ids(ids), _checks.count("the number of experts", experts, 1)
-        owners = ((ids + 1) * self.size - 1).div(experts, rounding_mode="floor")
-        return (torch.isin(owners, ids.new_tensor(self.lost())) & (ids >= 0)).any(-1)
+        lacking, owned = torch.zeros_like(ids, dtype=torch.bool), expert_ranges(experts, self.size)
+        for rank in self.lost():
+            lacking |= (ids >= owned[rank].start) & (ids < owned[rank].stop)
+        return lacking.any(-1)
 
     def invitation(self) -> str:
         """Returns the SHUNTER_INVITATION of a process that is to take a lost rank's place."""
         invitation: str = _library.control("invitation", Number=self.number)["Invitation"]
         return invitation
 
-    def mirror(self) -> torch.Tensor:
-        """Returns an int32 for each rank, which the engine sets before any call ends without that rank's rows."""
-        if self.number not in _mirrors:
+    def host_mask(self) -> torch.Tensor:
+        """Returns an int32 for each rank. The engine sets it to 1 before any call ends without that rank's rows."""
+        if self.number not in _host_masks:
             with torch.inference_mode(False):
-                mirror = torch.zeros(self.size, dtype=torch.int32, device="cpu", pin_memory=self.where.type == "cuda")
-            _mirrors[self.number] = mirror
-            self.call("mirror", {"Membership": {"Ranks": mirror}})
-        return _mirrors[self.number]
+                mask = torch.zeros(self.size, dtype=torch.int32, device="cpu", pin_memory=self.where.type == "cuda")
+            _host_masks[self.number] = mask
+            self.call(Operation.MIRROR, Arguments(membership_ranks=mask))
+        return _host_masks[self.number]
 
-    def beside(self, where: torch.device) -> "Group":
-        """Is collective, and returns a group of the same ranks on another device."""
-        return _join(where, self._terms, self.number)
+    def on_device(self, where: torch.device) -> "Group":
+        """Returns a group of the same ranks on another device. It is collective."""
+        return _join(where, self._options, self.number)
 
     def close(self) -> None:
         """Lets queued calls end, and releases the group. It is not collective, and does nothing the second time.
@@ -248,10 +196,10 @@ class Group:
 
 
 _open: set[int] = set()
-# The engine writes to these until their groups are closed.
-_mirrors: dict[int, torch.Tensor] = {}
-# These were dropped while a graph was being recorded, which closing them would have spoiled.
-_overdue: list[tuple[int, _device.Device]] = []
+# The engine writes to these tensors until their groups are closed.
+_host_masks: dict[int, torch.Tensor] = {}
+# These groups were dropped during the capture of a graph. Closing them then would have invalidated the capture.
+_deferred_closes: list[tuple[int, _device.Device]] = []
 
 
 def _release(number: int, device: _device.Device | None) -> None:
@@ -261,14 +209,14 @@ def _release(number: int, device: _device.Device | None) -> None:
     if device is not None:
         with contextlib.suppress(RuntimeError):
             if device.is_capturing():
-                _overdue.append((number, device))
+                _deferred_closes.append((number, device))
                 return
             device.synchronize()
     _open.discard(number)
     try:
         _library.control("close", Number=number)
     finally:
-        _mirrors.pop(number, None)
+        _host_masks.pop(number, None)
 
 
 @atexit.register
@@ -285,15 +233,17 @@ def invited() -> bool:
 
 
 def join(rank: int, size: int, all_gather: AllGather, heap: int, shrink: bool = False, **defaults: str) -> Group:
-    """Is collective, and makes a group on the current GPU, or on the CPU if there is none or SHUNTER_DEVICE says so.
+    """Makes a group on the current GPU, or on the CPU if there is none or SHUNTER_DEVICE says so. It is collective.
 
-    The defaults stand in for variables that are not set.
+    `defaults` has values for the variables that are not set.
     """
     if invited():
         # The other ranks are not joining, so there is nobody to gather from.
-        return _join(_default_device(), _Terms(rank, size, heap, {**defaults, **os.environ}, 0, shrink), all_gather)
-    for _ in range(len(_overdue)):
-        _release(*_overdue.pop(0))
+        return _join(
+            _default_device(), _JoinOptions(rank, size, heap, {**defaults, **os.environ}, 0, shrink), all_gather
+        )
+    for _ in range(len(_deferred_closes)):
+        _release(*_deferred_closes.pop(0))
     where, problem = torch.device("cpu"), None
     try:
         where = _default_device()
@@ -305,8 +255,8 @@ def join(rank: int, size: int, all_gather: AllGather, heap: int, shrink: bool = 
         if reason is not None:
             raise ShunterError(f"rank {culprit} ({names[culprit][0]}) cannot start: {reason}", [culprit])
     processes = zlib.crc32(repr(names).encode())
-    terms = _Terms(rank, size, max(min(heaps), 1), {**defaults, **os.environ}, processes, shrink)
-    return _join(where, terms, all_gather)
+    options = _JoinOptions(rank, size, max(min(heaps), 1), {**defaults, **os.environ}, processes, shrink)
+    return _join(where, options, all_gather)
 
 
 def refuse_to_join(all_gather: AllGather, error: Exception) -> None:
@@ -324,28 +274,28 @@ def _default_device() -> torch.device:
     return torch.device("cpu")
 
 
-def _join(where: torch.device, terms: _Terms, through: AllGather | int) -> Group:
-    """Meets the other ranks through an all-gather, or through the control plane of the group with that number."""
+def _join(where: torch.device, options: _JoinOptions, through: AllGather | int) -> Group:
+    """Finds the other ranks through an all-gather, or through the control plane of the group with that number."""
     number = _library.control(
         "join",
-        Environment=terms.environment,
-        Rank=terms.rank,
-        Size=terms.size,
+        Environment=options.environment,
+        Rank=options.rank,
+        Size=options.size,
         Device=where.type,
         GPU=where.index,
-        Heap=terms.heap,
-        Shrink=terms.shrink,
-        Beside=through if isinstance(through, int) else 0,
+        Heap=options.heap,
+        Shrink=options.shrink,
+        Through=through if isinstance(through, int) else 0,
     )["Number"]
     _open.add(number)
     try:
-        step: Fields = {}
-        while "Facts" not in step:
-            gathered = through(step["Gather"]) if "Gather" in step and not isinstance(through, int) else None
-            step = _library.control("advance", Number=number, Gathered=gathered)
-        group = Group(number, step["Facts"], where, terms)
-        if terms.shrink:
-            group.mirror()  # Its first use may be in a graph, which cannot allocate it.
+        progress: Mapping[str, Any] = {}
+        while "Info" not in progress:
+            gathered = through(progress["Gather"]) if "Gather" in progress and not isinstance(through, int) else None
+            progress = _library.control("advance", Number=number, Gathered=gathered)
+        group = Group(number, progress["Info"], where, options)
+        if options.shrink:
+            group.host_mask()  # Its first use may be in a graph, which cannot allocate it.
         return group
     except BaseException:
         _release(number, None)

@@ -1,14 +1,13 @@
 """The engine's C interface, which cmd/libshunter describes.
 
-The library is loaded for the first group. The Go runtime does not survive a fork, so any request before that, such as
-reading a placement table, is answered by another process, and leaves this one free to fork its ranks.
+The library is loaded when the first group is made. The Go runtime does not survive a fork, so another process answers
+any earlier request, such as one to read a placement table. This process therefore stays free to fork its ranks.
 
 ctypes releases the GIL for every call.
 """
 
 import ctypes
 import errno
-import functools
 import json
 import os
 import subprocess
@@ -19,13 +18,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import shunter
+from shunter._abi import STATUS_PENDING, Arguments, Memory
 from shunter._errors import BrokenError, MixedRoutingError, RefusedError, ShunterError
 
 _Lock = TypeVar("_Lock")
 
 _PATH = Path(__file__).with_name("libshunter.so")
-# These requests lead to a group. Those about an existing one have its Number.
-_FOR_GROUPS = ("settings", "join", "form")
+# These requests lead to a group, so they load the library. So does any that names a group by its Number.
+_FOR_GROUPS = ("settings", "join")
 _HELPER = """
 import ctypes, sys
 control = ctypes.CDLL(sys.argv[1]).shunterControl
@@ -33,7 +33,6 @@ control.restype = ctypes.c_char_p
 for line in sys.stdin.buffer:
     sys.stdout.buffer.write(control(line) + b"\\n")
 """
-_PENDING = -1
 _ERRORS = {"refused": RefusedError, "broken": BrokenError, "mixed": MixedRoutingError}
 
 
@@ -46,34 +45,58 @@ class _Unloaded:
 
 _library: Any = _Unloaded()
 _signal_thread = threading.main_thread().ident
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_loading = threading.Lock()
+_locks: weakref.WeakSet[Any] = weakref.WeakSet([_loading])
 
 
-def _load() -> ctypes.CDLL:
+def _load() -> Any:
     global _library
+    with _loading:
+        if isinstance(_library, _Unloaded):
+            _library = _open()
+    return _library
+
+
+def _open() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(_PATH))
     except OSError as error:
         raise _unloadable(str(error)) from error
     for function, result, arguments in (
-        (library.shunterCall, ctypes.c_int64, [ctypes.c_char_p]),
-        (library.shunterBegin, ctypes.c_int64, [ctypes.c_char_p]),
+        (library.shunterCall, ctypes.c_int64, [ctypes.POINTER(Arguments)]),
+        (library.shunterBegin, ctypes.c_int64, [ctypes.POINTER(Arguments)]),
         (library.shunterResume, ctypes.c_int64, []),
         (library.shunterAbandon, None, []),
         (library.shunterControl, ctypes.c_void_p, [ctypes.c_char_p]),
         (library.shunterFree, None, [ctypes.c_void_p]),
     ):
         function.restype, function.argtypes = result, arguments
-    _check_version(_ask(library, {"Verb": "about"}))
-    _library = library
+    about = _ask(library, {"Verb": "about"})
+    _check_version(about)
+    Arguments._fields_ = [(name, ctypes.c_int64) for name in about["Fields"]]
+    for name in about["Fields"]:
+        if name.endswith("_addr"):
+            _add_span(name.removesuffix("_addr"))
     return library
 
 
+def _add_span(name: str) -> None:
+    """Gives Arguments a property that sets the address and the bytes of a span from a tensor."""
+    set_address, set_bytes = (getattr(Arguments, f"{name}_{part}").__set__ for part in ("addr", "bytes"))
+
+    def set_span(call: Arguments, memory: Memory | None) -> None:
+        if memory is not None:
+            set_address(call, memory.data_ptr())
+            set_bytes(call, memory.nbytes)
+
+    setattr(Arguments, name, property(fset=set_span))
+
+
 def _unloadable(reason: str) -> ShunterError:
-    cure = "install Shunter with pip"
+    remedy = "install Shunter with pip"
     if os.strerror(errno.EMFILE) in reason:
-        cure = f"the process may have {os.sysconf('SC_OPEN_MAX')} file descriptors; raise the limit with `ulimit -n`"
-    return ShunterError(f"cannot load the engine ({reason}); {cure}")
+        remedy = f"the process may have {os.sysconf('SC_OPEN_MAX')} file descriptors; raise the limit with `ulimit -n`"
+    return ShunterError(f"cannot load the engine ({reason}); {remedy}")
 
 
 def _check_version(about: dict[str, Any]) -> None:
@@ -82,7 +105,7 @@ def _check_version(about: dict[str, Any]) -> None:
 
 
 def fork_safe(lock: _Lock) -> _Lock:
-    """Has a lock released in a forked child, where the thread that held it does not exist."""
+    """Makes a forked child release the lock, because the thread that held it does not exist there."""
     _locks.add(lock)
     return lock
 
@@ -111,7 +134,7 @@ def _ask(library: Any, request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _ask_elsewhere(request: dict[str, Any]) -> dict[str, Any]:
-    """Has a short-lived process load the library and answer."""
+    """Starts a short-lived process that loads the library and answers the request."""
     command = [sys.executable, "-I", "-S", "-c", _HELPER, str(_PATH)]
     lines = f"{json.dumps({'Verb': 'about'})}\n{json.dumps(request)}\n".encode()
     try:
@@ -147,28 +170,22 @@ def control(verb: str, **arguments: Any) -> dict[str, Any]:
     return _ask_elsewhere(request)
 
 
-@functools.cache
-def form(operation: str, fields: tuple[str, ...]) -> int:
-    """Returns the first word of the blocks that set these fields for an operation."""
-    return int(control("form", Operation=operation, Fields=fields)["Number"])
-
-
-def call(block: bytes) -> int:
+def call(arguments: Arguments) -> int:
     """Makes a call that only queues work."""
-    status: int = _library.shunterCall(block)
+    status: int = _library.shunterCall(arguments)
     if status < 0:
         control("failure", Number=status)
     return status
 
 
-def call_and_wait(block: bytes) -> int:
+def call_and_wait(arguments: Arguments) -> int:
     """Makes a call that may wait for other ranks. Signal handlers run meanwhile, and one that raises ends it."""
     if threading.get_ident() != _signal_thread:
-        return call(block)
+        return call(arguments)
     begin = _library.shunterBegin
     try:
-        status: int = begin(block)
-        while status == _PENDING:
+        status: int = begin(arguments)
+        while status == STATUS_PENDING:
             status = _library.shunterResume()
     except BaseException:
         _library.shunterAbandon()

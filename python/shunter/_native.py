@@ -1,4 +1,4 @@
-"""The native API. The compiler traces what is here, down to the operators."""
+"""The native API. The compiler traces the code in this module, down to the operators."""
 
 import contextlib
 from collections.abc import Iterable
@@ -9,16 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shunter import _checks, _group, _ops, _overlap
-from shunter._calls import Calls, Plan, Style
+from shunter._abi import DEFAULT_GPU_HEAP, Cast, Kind
+from shunter._calls import Calls, Options, Saved
 from shunter._errors import RefusedError, ShunterError, reason_of
-from shunter._group import Cast, Kind
-from shunter._meeting import gather_through, process_group
 from shunter._overlap import Pending
 from shunter._placement import Placement
-from shunter._routed import Routed, Terms, routed_from
+from shunter._rendezvous import gather_through, process_group
+from shunter._routed import Routed, Settings, routed_from
 from shunter._seating import Seating
 
-_HEAP = 1 << 30
 _CASTS = {"fp8": int(Cast.PLAIN), "fp8_pow2": int(Cast.POWER_OF_TWO), "fp8_ue8m0": int(Cast.UE8M0)}
 
 
@@ -36,9 +35,11 @@ class ExpertGroup:
         group = process_group(group)
         all_gather = gather_through(group)
         # A process that takes a lost rank's place has nobody to gather from.
-        self._experts = _checks.count("experts", experts, 1) if _group.invited() else _agree(experts, all_gather)
-        self._group = _group.join(group.rank(), group.size(), all_gather, _HEAP)
-        self._calls = Calls(self._group)
+        self._experts = (
+            _checks.count("experts", experts, 1) if _group.invited() else _agree_on_experts(experts, all_gather)
+        )
+        self._group = _group.join(group.rank(), group.size(), all_gather, DEFAULT_GPU_HEAP)
+        self._calls, self._local_experts = Calls(self._group), self._group.local_experts(self._experts)
         self._name, self._one_node = _ops.register(self._calls), self._group.nodes == 1
 
     @property
@@ -59,7 +60,7 @@ class ExpertGroup:
     @property
     def local_experts(self) -> range:
         """The ids of this rank's experts, unless a dispatch is given a seating."""
-        return range(self.rank * self._experts // self.size, (self.rank + 1) * self._experts // self.size)
+        return self._local_experts
 
     def dispatch(
         self,
@@ -89,12 +90,14 @@ class ExpertGroup:
 
         `layer` is the number under which traces have the dispatch's loads, for `shunter place` and `shunter report`.
         """
-        ids, weights, placer, terms = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
+        ids, weights, placer, settings = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
         layer = -1 if layer is None else self._layer(layer)
         if scales is None and cast is None:
-            return routed_from(_ops.dispatch(x, ids, weights, placer, layer, *terms), terms, 0)
+            return routed_from(_ops.dispatch(x, ids, weights, placer, layer, *settings), settings, 0)
         number = self._cast(x, scales, cast)
-        return routed_from(_ops.dispatch_fp8(x, scales, ids, weights, placer, layer, number, *terms), terms, number)
+        return routed_from(
+            _ops.dispatch_fp8(x, scales, ids, weights, placer, layer, number, *settings), settings, number
+        )
 
     def combine(self, rows: Tensor, routed: Routed, *, weighted: bool = True) -> Tensor:
         """Returns the weighted sum of each token's rows, as [tokens, width] in their type. It is differentiable.
@@ -102,8 +105,8 @@ class ExpertGroup:
         `rows` has the experts' outputs: BF16, FP16 or FP32, with a row of any width for each of `routed.rows`. Experts
         that have applied `routed.weights` themselves ask for the plain sum, with `weighted=False`.
         """
-        self._admit(rows, routed)
-        y: Tensor = _ops.combine(rows, *routed._plan, bool(weighted), *routed._terms)
+        self._check_combine(rows, routed)
+        y: Tensor = _ops.combine(rows, *routed._saved, bool(weighted), *routed._settings)
         return y
 
     def start_dispatch(
@@ -128,20 +131,20 @@ class ExpertGroup:
             options: dict[str, Any] = {"max_tokens": max_tokens, "align": align, "shared": shared, "layer": layer}
             routed = self.dispatch(x, ids, weights, seating=seating, scales=scales, cast=cast, **options)
             return Pending(lambda: routed)
-        ids, weights, placer, terms = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
-        number, style = self._cast(x, scales, cast), Style(*terms[1:])
+        ids, weights, placer, settings = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
+        number, chosen = self._cast(x, scales, cast), Options(*settings[1:])
         layer = -1 if layer is None else self._layer(layer)
-        wait = _overlap.start_dispatch(self._calls, self._name, style, x, scales, ids, weights, placer, layer, number)
-        return Pending(lambda: routed_from(wait(), terms, number))
+        wait = _overlap.start_dispatch(self._calls, self._name, chosen, x, scales, ids, weights, placer, layer, number)
+        return Pending(lambda: routed_from(wait(), settings, number))
 
     def start_combine(self, rows: Tensor, routed: Routed, *, weighted: bool = True) -> Pending[Tensor]:
         """Starts a `combine`, so that other work can run until you wait for it. Leave `rows` unchanged until then."""
         if torch.compiler.is_compiling():
             y = self.combine(rows, routed, weighted=weighted)
             return Pending(lambda: y)
-        self._admit(rows, routed)
-        style, plan = Style(*routed._terms[1:]), Plan(*routed._plan)
-        return Pending(_overlap.start_combine(self._calls, self._name, style, rows, plan, bool(weighted)))
+        self._check_combine(rows, routed)
+        options, saved = Options(*routed._settings[1:]), Saved(*routed._saved)
+        return Pending(_overlap.start_combine(self._calls, self._name, options, rows, saved, bool(weighted)))
 
     def shared_buffer(self, rows: int, width: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """Returns a tensor [rows, width] for the experts' outputs, which the other ranks of the node can read.
@@ -167,7 +170,7 @@ class ExpertGroup:
 
     def check(self) -> None:
         """Raises the failure of a call that has ended on the GPU. It does not wait, and is not collective."""
-        self._group.call("check", {})
+        self._group.check()
 
     def recover(self, survivors: Iterable[int] | None = None) -> list[int]:
         """Makes the group work again, with all ranks that come or just those named, and returns the lost ones.
@@ -214,7 +217,7 @@ class ExpertGroup:
 
     def _prepare(
         self, x: Any, ids: Any, weights: Any, seating: Any, max_tokens: Any, align: Any, shared: Any
-    ) -> tuple[Tensor, Tensor, Tensor | None, Terms]:
+    ) -> tuple[Tensor, Tensor, Tensor | None, Settings]:
         """Checks what the operator's schema would reject on this rank alone, and converts the routing's types."""
         if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
             found = ", ".join(type(value).__name__ for value in (x, ids, weights))
@@ -222,10 +225,10 @@ class ExpertGroup:
         try:
             ids, (placer, experts) = _checks.expert_ids(ids), self._placer(seating)
             cap = 0 if max_tokens is None else _checks.count("max_tokens", max_tokens, 1)
-            terms = self._name, experts, cap, _checks.count("align", align, 1), bool(shared) and self._one_node
+            settings = self._name, experts, cap, _checks.count("align", align, 1), bool(shared) and self._one_node
         except ShunterError as error:
             self._group.refuse(Kind.DISPATCH, error)
-        return ids, weights.float() if weights.is_floating_point() else weights, placer, terms
+        return ids, weights.float() if weights.is_floating_point() else weights, placer, settings
 
     def _cast(self, x: Tensor, scales: Any, cast: Any) -> int:
         """Checks the arguments for FP8 as _prepare does the others, and returns the engine's number for the cast."""
@@ -253,15 +256,15 @@ class ExpertGroup:
             raise ShunterError("seating must be a Seating that this group has made")
         return seating._index, seating._all_seats
 
-    def _admit(self, rows: Any, routed: Any) -> None:
+    def _check_combine(self, rows: Any, routed: Any) -> None:
         if not (isinstance(rows, Tensor) and isinstance(routed, Routed)):
             found = f"{type(rows).__name__} and {type(routed).__name__}"
             self._group.refuse(Kind.COMBINE, ShunterError(f"it takes a tensor and a dispatch's result, not {found}"))
-        if routed._terms[0] != self._name:
+        if routed._settings[0] != self._name:
             self._group.refuse(Kind.COMBINE, ShunterError("its rows were dispatched by another group"))
 
 
-def _agree(experts: Any, all_gather: _group.AllGather) -> int:
+def _agree_on_experts(experts: Any, all_gather: _group.AllGather) -> int:
     try:
         mine: int | str = _checks.count("experts", experts, 1)
     except ShunterError as error:

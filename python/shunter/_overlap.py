@@ -2,7 +2,7 @@
 
 Such a call leaves two nodes in the autograd graph, one at its start and one at its wait. Autograd runs nodes in the
 reverse order of their making, so the wait's node starts the backward call, the work in between is differentiated
-while that travels, and the start's node waits for it.
+while that call runs, and the start's node waits for it.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shunter import _ops
-from shunter._calls import Calls, Flight, Plan, Style
+from shunter._calls import Calls, Launch, Options, Saved
 
 T = TypeVar("T")
 
@@ -36,18 +36,18 @@ class Pending(Generic[T]):
 class _Backward:
     """The backward call, which the wait's node hands to the start's node."""
 
-    def __init__(self, name: str, style: Style) -> None:
+    def __init__(self, name: str, options: Options) -> None:
         # Like an operator, a node does not keep its group alive.
-        self.name, self.style = name, style
-        self._started: tuple[Any, Flight] | None = None
+        self.name, self.options = name, options
+        self._started: tuple[Any, Launch] | None = None
 
-    def started(self, outputs: Any, flight: Flight) -> None:
-        self._started = outputs, flight
+    def started(self, outputs: Any, launch: Launch) -> None:
+        self._started = outputs, launch
 
     def finish(self) -> Any:
         assert self._started is not None
-        (outputs, flight), self._started = self._started, None
-        flight.finish()
+        (outputs, launch), self._started = self._started, None
+        launch.finish()
         return outputs
 
 
@@ -74,9 +74,9 @@ class _WaitDispatch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, plan = ctx.call, Plan(*ctx.saved_tensors)
-        rows, values = _ops.rows_gradients(ctx, plan, gradients)
-        call.started(*_ops.find(call.name).add(rows, values, plan, call.style, asynchronous=True))
+        call, saved = ctx.call, Saved(*ctx.saved_tensors)
+        rows, values = _ops.rows_gradients(ctx, saved, gradients)
+        call.started(*_ops.find(call.name).add(rows, values, saved, call.options, asynchronous=True))
         return None, values.new_empty(0), None
 
 
@@ -94,21 +94,21 @@ class _StartCombine(torch.autograd.Function):
 
 class _WaitCombine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Backward, _: Tensor, plan: Plan, outputs: tuple[Tensor]) -> Tensor:
+    def forward(ctx: Any, call: _Backward, _: Tensor, saved: Saved, outputs: tuple[Tensor]) -> Tensor:
         ctx.call = call
-        ctx.save_for_backward(*(part.detach() for part in plan))
+        ctx.save_for_backward(*(part.detach() for part in saved))
         return outputs[0]
 
     @staticmethod
     def backward(ctx: Any, y: Tensor) -> tuple[Tensor | None, ...]:
         call = ctx.call
-        call.started(*_ops.find(call.name).repeat(y, Plan(*ctx.saved_tensors), call.style, asynchronous=True))
+        call.started(*_ops.find(call.name).repeat(y, Saved(*ctx.saved_tensors), call.options, asynchronous=True))
         return None, y.new_empty(0), None, None
 
 
-def _after(flight: Flight, link: Tensor, node: Callable[[], T], result: T) -> T:
+def _after(launch: Launch, link: Tensor, node: Callable[[], T], result: T) -> T:
     """Waits for a call, and gives it the wait's node if the start's node has a gradient to compute."""
-    flight.finish()
+    launch.finish()
     if not link.requires_grad:
         return result
     with torch.enable_grad():
@@ -118,7 +118,7 @@ def _after(flight: Flight, link: Tensor, node: Callable[[], T], result: T) -> T:
 def start_dispatch(
     calls: Calls,
     name: str,
-    style: Style,
+    options: Options,
     x: Tensor,
     scales: Tensor | None,
     ids: Tensor,
@@ -127,20 +127,20 @@ def start_dispatch(
     layer: int,
     cast: int,
 ) -> Callable[[], tuple[Tensor, ...]]:
-    """Returns a function that waits, and gives what the operator would."""
+    """Starts a dispatch, and returns a function that waits for it and returns the operator's outputs."""
     with torch.no_grad():
-        outputs, flight = calls.dispatch(x, scales, ids, weights, placer, layer, cast, style, asynchronous=True)
-    call = _Backward(name, style)
+        outputs, launch = calls.dispatch(x, scales, ids, weights, placer, layer, cast, options, asynchronous=True)
+    call = _Backward(name, options)
     link = _StartDispatch.apply(call, x, weights)  # type: ignore[no-untyped-call]
-    return lambda: _after(flight, link, lambda: _WaitDispatch.apply(call, link, outputs), outputs)  # type: ignore[no-untyped-call]
+    return lambda: _after(launch, link, lambda: _WaitDispatch.apply(call, link, outputs), outputs)  # type: ignore[no-untyped-call]
 
 
 def start_combine(
-    calls: Calls, name: str, style: Style, rows: Tensor, plan: Plan, weighted: bool
+    calls: Calls, name: str, options: Options, rows: Tensor, saved: Saved, weighted: bool
 ) -> Callable[[], Tensor]:
-    """Is like start_dispatch."""
+    """Starts a combine, and returns a function that waits for it and returns its sums."""
     with torch.no_grad():
-        y, flight = calls.combine(rows, plan, weighted, style, asynchronous=True)
-    call = _Backward(name, style)
-    link = _StartCombine.apply(call, rows, plan.row_weights if weighted else None)  # type: ignore[no-untyped-call]
-    return lambda: _after(flight, link, lambda: _WaitCombine.apply(call, link, plan, (y,)), y)  # type: ignore[no-untyped-call]
+        y, launch = calls.combine(rows, saved, weighted, options, asynchronous=True)
+    call = _Backward(name, options)
+    link = _StartCombine.apply(call, rows, saved.row_weights if weighted else None)  # type: ignore[no-untyped-call]
+    return lambda: _after(launch, link, lambda: _WaitCombine.apply(call, link, saved, (y,)), y)  # type: ignore[no-untyped-call]

@@ -1,10 +1,10 @@
-"""Placement tables, and the step that turns experts' ids into seats. See docs/placement.md.
+"""Placement tables, and the kernel that turns experts' ids into seats. See docs/placement.md.
 
-Every rank has `seats_per_rank` seats, and seat i of rank r has the number r * seats_per_rank + i. A dispatch takes the
-seats for its experts: it gets `Placer.place(ids)` as its ids, and `Placer.seats` as its number of experts.
+A seat is room for one expert's weights. Every rank has `seats_per_rank` seats, and seat i of rank r has the number
+r * seats_per_rank + i. A dispatch treats the seats as its experts: it gets `Placer.place(ids)` as its ids, and
+`Placer.seats` as its number of experts.
 """
 
-import array
 import base64
 import contextlib
 import json
@@ -18,8 +18,9 @@ from typing import Any
 import torch
 
 from shunter import _checks, _library
+from shunter._abi import Arguments, Operation
 from shunter._errors import ShunterError, reason_of
-from shunter._group import Group, _host_span
+from shunter._group import Group, expert_ranges, host_text
 
 _VERSION = 1
 # These are the numbers of each group's placers that have been collected. Freeing memory may wait for the whole GPU,
@@ -41,8 +42,9 @@ def _path(path: str | os.PathLike[str]) -> str:
 class Placement:
     """A table that puts each expert on one or more ranks. It is checked when it is made.
 
-    `ranks` lists the experts of each rank, in the order of its seats. `shares` has the same shape, and an expert's
-    copies get its tokens in proportion to them. None makes all equal.
+    `ranks` lists the experts of each rank, in the order of its seats. A seat is room for one expert's weights. `shares`
+    has the same shape as `ranks`, and the copies of an expert get its tokens in proportion to their shares. Without
+    `shares`, all copies get equally many.
     """
 
     experts: int
@@ -61,7 +63,7 @@ class Placement:
     def default(cls, experts: int, ranks: int) -> "Placement":
         """Returns the placement of a dispatch without a table, which deals out the experts in order."""
         experts, ranks = _checks.count("experts", experts, 1), _checks.count("ranks", ranks, 1)
-        return cls(experts, [range(r * experts // ranks, (r + 1) * experts // ranks) for r in range(ranks)])
+        return cls(experts, expert_ranges(experts, ranks))
 
     @classmethod
     def plan(
@@ -86,7 +88,7 @@ class Placement:
         return cls._ask({"From": _path(path)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the file whole, or not at all."""
+        """Writes the table to a file. If that fails, any old file stays as it was."""
         _library.control("table", Table={"Text": self._text(), "To": _path(path)})
 
     @property
@@ -119,7 +121,7 @@ class Placer:
 
     def __init__(self, group: Group, placement: Placement, seats_per_rank: int = 0) -> None:
         self._group = group
-        # It is the same on all ranks.
+        # The number is the same on all ranks.
         self.number = self._install(0, placement, seats_per_rank)
         self.placement, self._outdated = placement, False
         self.seats_per_rank = operator.index(seats_per_rank) or placement.seats_per_rank
@@ -131,9 +133,6 @@ class Placer:
         self.unfilled: list[int] = []
         # This is the table of the commit in progress or in doubt, or None for a step.
         self._next: Placement | None = None
-        varying = ("Tokens", "TopK", "IDs.Addr", "IDs.Bytes", "Out.Addr", "Out.Bytes")
-        fields = (*(f"Placing.{name}" for name in varying), "Queue.Stream")
-        self._place = group.prepare("place", {"Placing": {"Placer": self.number}}, *fields)
         self._finalizer = weakref.finalize(self, _dropped.setdefault(group, []).append, self.number)
 
     @staticmethod
@@ -143,23 +142,23 @@ class Placer:
         return Placement._parse(text) if text else None
 
     def stage(self, apply: Callable[[], None]) -> None:
-        """Has the next commit call a function, which must not fail, and may be called again if it is interrupted."""
+        """Sets a function for the next commit to call. It must not fail, and is called again if it is interrupted."""
         self._staged = apply
 
     def swap(self, placement: Placement) -> None:
-        """Is collective, waits for the device, and replaces the table for later calls and replays of graphs.
+        """Waits for the device, and replaces the table for later calls and replays of graphs. It is collective.
 
         If any rank's table does not fit, or the ranks' tables differ, all raise RefusedError and keep the old one.
         """
         self._commit(placement, lambda: self._install(self.number, placement, 0))
 
     def step(self) -> None:
-        """Is collective, and counts a step of training."""
-        step = {"Install": {"Placer": self.number, "Step": True}}
-        self._commit(None, lambda: self._group.call_and_wait("install", step))
+        """Counts a step of training. It is collective."""
+        step = Arguments(install_placer=self.number)
+        self._commit(None, lambda: self._group.call_and_wait(Operation.COUNT_STEP, step))
 
     def _commit(self, placement: Placement | None, call: Callable[[], object]) -> None:
-        with self._group.turn:
+        with self._group.lock:
             self._next = placement
             try:
                 call()
@@ -179,7 +178,7 @@ class Placer:
 
     def catch_up(self) -> None:
         """Applies or drops what is staged, as the engine has, and takes note of the commits that this rank missed."""
-        with self._group.turn:
+        with self._group.lock:
             state = _library.control("placer", Number=self._group.number, Placer=self.number)
             table, progress = Placement._parse(state["Table"]), state["Progress"]
             if progress["Applied"] > self._applied:
@@ -210,11 +209,14 @@ class Placer:
             raise ShunterError(f"a recovery finished a swap that lacked the experts {self.unfilled}; repeat that swap")
         group = self._group
         tokens, top_k = _checks.tensor("ids", ids, group.where, torch.int64, None, None)
-        seats, size = torch.empty_like(ids), ids.nbytes
+        seats = torch.empty_like(ids)
         if group.device.is_capturing():
             self._finalizer.detach()  # Nothing tells when the graph has gone.
-        stream = group.device.raw_stream()
-        _library.call(self._place(tokens, top_k, ids.data_ptr(), size, seats.data_ptr(), size, stream))
+        call = Arguments()
+        call.operation, call.group, call.queue_stream = Operation.PLACE, group.number, group.device.raw_stream()
+        call.placing_placer, call.placing_tokens, call.placing_top_k = self.number, tokens, top_k
+        call.placing_ids, call.placing_out = ids, seats
+        _library.call(call)
         return seats
 
     def _install(self, number: int, placement: Placement, seats_per_rank: int) -> int:
@@ -229,10 +231,10 @@ class Placer:
             group.device.synchronize()
             dropped = _dropped.get(group, [])
             while dropped:
-                group.call("unplace", {"Placing": {"Placer": dropped.pop()}})
+                group.call(Operation.FREE_PLACER, Arguments(placing_placer=dropped.pop()))
         except ShunterError as error:
             seats_per_rank, reason = 0, reason_of(error)
-        table, why = array.array("B", text.encode()), array.array("B", reason.encode(errors="replace"))
-        install = {"Placer": number, "Table": _host_span(table), "SeatsPerRank": seats_per_rank}
-        with group.turn:
-            return _library.call_and_wait(group.prepare("install", {"Install": install, "Reason": _host_span(why)})())
+        table, why = host_text(text), host_text(reason)
+        call = Arguments(install_placer=number, install_table=table, install_seats_per_rank=seats_per_rank, reason=why)
+        with group.lock:
+            return group.call_and_wait(Operation.INSTALL, call)

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from shunter._abi import SCALE_BLOCK
 from shunter._errors import ShunterError
 
-# These are the name of a group, and the fields of a Style.
-Terms = tuple[str, int, int, int, bool]
-# This many values share a scale after a cast.
-SCALE_BLOCK = 128
+# An operator's settings are the name of its group, and the fields of an Options.
+Settings = tuple[str, int, int, int, bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,15 +25,15 @@ class Routed:
 
     rows: Tensor
     ends: Tensor
-    _plan: tuple[Tensor, ...] = field(repr=False)
-    _terms: Terms = field(repr=False)
+    _saved: tuple[Tensor, ...] = field(repr=False)
+    _settings: Settings = field(repr=False)
     scales: Tensor | None = None
     placeholder: Tensor | None = field(default=None, repr=False)
 
     @property
     def weights(self) -> Tensor:
         """The weight of each row's choice, as float32 [rows]. It is differentiable, and 0 for padding."""
-        return self._plan[1]
+        return self._saved[1]
 
     @property
     def experts(self) -> Tensor:
@@ -59,11 +58,11 @@ class Routed:
         return values if self.placeholder is None else values + self.placeholder
 
 
-def routed_from(outputs: tuple[Tensor, ...], terms: Terms, cast: int) -> Routed:
-    """Takes the outputs of either of the operators that dispatch."""
-    rows, ends, plan, quantized, align = outputs[0], outputs[1], outputs[2:7], outputs[7:], terms[3]
+def routed_from(outputs: tuple[Tensor, ...], settings: Settings, cast: int) -> Routed:
+    """Wraps the outputs of either operator that dispatches."""
+    rows, ends, saved, quantized, align = outputs[0], outputs[1], outputs[2:7], outputs[7:], settings[3]
     if align > 1:
         ends = (ends + (align - 1)) // align * align
     if not quantized:
-        return Routed(rows, ends, plan, terms)
-    return Routed(quantized[0].detach(), ends, plan, terms, quantized[1].detach(), rows if cast else None)
+        return Routed(rows, ends, saved, settings)
+    return Routed(quantized[0].detach(), ends, saved, settings, quantized[1].detach(), rows if cast else None)

@@ -1,4 +1,4 @@
-"""A placement table in force, and the care of the experts' tensors that goes with it."""
+"""A placement table that is in force, and the methods that keep the experts' tensors in line with it."""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from shunter import _checks, _exchange
+from shunter._abi import Kind
 from shunter._calls import Calls
 from shunter._errors import RefusedError, ShunterError
-from shunter._group import Kind
 from shunter._placement import Placement, Placer
 
 
@@ -25,7 +25,7 @@ class Seating:
 
     def __init__(self, calls: Calls, name: str, experts: int, placement: Placement, seats: int | None) -> None:
         self._calls, self._group, self._name, self._experts = calls, calls.group, name, experts
-        with calls.turn(Kind.DISPATCH):
+        with calls.collective(Kind.DISPATCH):
             self._check_table(placement)
         if Placer.unclaimed(calls.group) != placement:
             _exchange.agree(calls, "their placement tables", placement)
@@ -64,22 +64,22 @@ class Seating:
 
         `replicas` is the number of extra copies in all, by default enough to fill the seats. Lost ranks get nothing.
         """
-        with self._calls.turn(Kind.DISPATCH):
+        with self._calls.collective(Kind.DISPATCH):
             mine = _checks.integers("counts", counts)
             if len(mine) != self._experts:
                 raise ShunterError(f"counts has {len(mine)} values, but there are {self._experts} experts")
         _exchange.agree(self._calls, "the number of replicas", replicas)
         total = _exchange.gather(self._calls, torch.tensor(mine, device="cpu")).sum(dim=0)
-        living = self._living()
-        room = len(living) * min(self.seats, self._experts)
+        survivors = self._survivors()
+        room = len(survivors) * min(self.seats, self._experts)
         if room < self._experts + (replicas or 0):
             wanted = f"{self._experts} experts and {replicas or 0} replicas"
-            raise ShunterError(f"{len(living)} ranks with {self.seats} seats each have no room for {wanted}")
+            raise ShunterError(f"{len(survivors)} ranks with {self.seats} seats each have no room for {wanted}")
         replicas = room - self._experts if replicas is None else replicas
-        table = Placement.plan(total, len(living), replicas, [self._group.node_of[rank] for rank in living])
+        table = Placement.plan(total, len(survivors), replicas, [self._group.node_of[rank] for rank in survivors])
 
         def spread(lists: Sequence[Sequence[int]]) -> list[Sequence[int]]:
-            by_rank = dict(zip(living, lists, strict=True))
+            by_rank = dict(zip(survivors, lists, strict=True))
             return [by_rank.get(rank, ()) for rank in range(self._group.size)]
 
         return Placement(self._experts, spread(table.ranks), table.shares and spread(table.shares))
@@ -92,7 +92,7 @@ class Seating:
         All stay at their addresses, so graphs need no new capture. Returns those of this rank's experts whose every
         copy was lost: their seats are zero, for the caller to fill.
         """
-        with self._calls.turn(Kind.DISPATCH):
+        with self._calls.collective(Kind.DISPATCH):
             self._check_table(placement)
             if placement.seats_per_rank > self.seats:
                 raise ShunterError(
@@ -111,7 +111,7 @@ class Seating:
         me, holders = self._group.rank, self._holders(notes)
         targets: list[list[int]] = [[] for _ in range(self.seats)]
         coming, missing = [], []
-        for rank in self._living():
+        for rank in self._survivors():
             for seat, expert in enumerate(placement.ranks[rank]):
                 if expert not in holders:
                     missing += [expert] if rank == me else []
@@ -140,7 +140,7 @@ class Seating:
 
         It does nothing to gradients that it has summed already.
         """
-        with self._calls.turn(Kind.DISPATCH):
+        with self._calls.collective(Kind.DISPATCH):
             trained = [tensor for tensor in self._check_tensors(parameters) if tensor.grad is not None]
             gradients = [tensor.grad for tensor in trained if tensor.grad is not None]
         if self._summed_already(trained, gradients):
@@ -202,13 +202,13 @@ class Seating:
         missing, self._placer.unfilled[:] = self._placer.unfilled[:], []
         return missing
 
-    def _living(self) -> list[int]:
+    def _survivors(self) -> list[int]:
         return sorted(set(range(self._group.size)).difference(self._group.lost()))
 
     def _holders(self, blank: dict[int, list[int]] | None = None) -> dict[int, list[tuple[int, int]]]:
-        """Returns the rank and the seat of each expert's living copies, by ascending rank, without the blank seats."""
+        """Returns the rank and the seat of each expert's surviving copies, by ascending rank, without the blank seats."""
         holders: dict[int, list[tuple[int, int]]] = {}
-        for rank in self._living():
+        for rank in self._survivors():
             for seat, expert in enumerate(self.placement.ranks[rank]):
                 if blank is None or not blank[rank][seat]:
                     holders.setdefault(expert, []).append((rank, seat))
@@ -246,8 +246,8 @@ class Seating:
             raise ShunterError("a tensor was made in inference mode, so the swap must run in that mode too")
         states = [] if optimizer is None else [optimizer.state.get(tensor, {}) for tensor in tensors]
         # What has no dimensions, such as a count of steps, is the same for all experts.
-        followers = [value for state in states for value in state.values() if isinstance(value, Tensor) and value.dim()]
-        return self._check_tensors([*tensors, *followers])
+        per_seat = [value for state in states for value in state.values() if isinstance(value, Tensor) and value.dim()]
+        return self._check_tensors([*tensors, *per_seat])
 
 
 class _Versions:
@@ -264,7 +264,7 @@ class _Versions:
 
 
 class _LatestSum:
-    """What the latest sum of gradients has left behind."""
+    """A record of the parameters and gradients as the latest sum of gradients left them."""
 
     def __init__(self) -> None:
         self.parameters, self._gradients = _Versions(), _Versions()

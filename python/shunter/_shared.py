@@ -1,4 +1,4 @@
-"""Tensors on memory that the ranks of a node map on each other."""
+"""Tensors in memory that all ranks of a node can read."""
 
 import ctypes
 import weakref
@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from shunter import _library
+from shunter._abi import Arguments, Operation
 from shunter._errors import RefusedError, ShunterError, reason_of
 from shunter._group import Group
 
@@ -26,17 +26,17 @@ class SharedBuffers:
         self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def make(self, size: int) -> torch.Tensor:
-        """Is collective, and returns that many bytes."""
+        """Returns a new buffer of that many bytes. It is collective."""
         group = self._group
-        with group.turn:
-            address = _library.call_and_wait(group.prepare("share", {"Shared": {"Bytes": size}})())
+        with group.lock:
+            address = group.call_and_wait(Operation.ALLOC_SHARED, Arguments(shared_bytes=size))
         on_cpu = group.where.type == "cpu"
         owner: Any = (ctypes.c_char * size).from_address(address) if on_cpu else _OnGPU(address, size)
         owner.group, self._owners[address] = group, owner
         return torch.frombuffer(owner, dtype=torch.uint8) if on_cpu else torch.as_tensor(owner, device=group.where)
 
     def refuse(self, error: ShunterError) -> NoReturn:
-        """Takes the place of make, by a size that the engine turns down on all ranks."""
+        """Takes the place of `make` after an error. It asks for a size that the engine refuses on all ranks."""
         try:
             self.make(-1)
         except ShunterError as refusal:

@@ -1,109 +1,125 @@
-"""Orders a group's own stream with those of its callers."""
+"""Orders a group's communication stream with the streams of its callers."""
 
 import contextlib
 
 import torch
+from torch import Tensor
 
 from shunter._device import Device, Event, Stream
 
-_HERE = contextlib.nullcontext()
+_NO_SWITCH = contextlib.nullcontext()
 
 
 class Streams:
-    """A group's side stream, on which calls overlap with the caller's work."""
+    """A group's communication stream, on which calls overlap with the caller's work."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.side = device.new_stream()
-        self.raw_side: int = self.side.cuda_stream
-        # PyTorch takes microseconds to make either object, so each caller's stream keeps its own.
-        self._callers: dict[int, tuple[Stream, Event]] = {}
+        self.comm = device.new_stream()
+        self.raw_comm: int = self.comm.cuda_stream
+        # PyTorch takes microseconds to make a stream's object or an event. So each raw stream of a caller keeps its
+        # object, one event for fork and one for join.
+        self._callers: dict[int, tuple[Stream, Event, Event]] = {}
 
-    def _caller(self) -> tuple[Stream, Event]:
-        raw = self.device.raw_stream()
+    def _caller(self) -> tuple[Stream, Event, Event]:
+        device = self.device
+        raw = device.raw_stream()
         known = self._callers.get(raw)
         if known is None:
-            known = self._callers[raw] = self.device.current_stream(), self.device.new_event()
+            known = self._callers[raw] = device.current_stream(), device.new_event(), device.new_event()
         return known
 
     def current(self) -> Stream:
         return self._caller()[0]
 
     def fork(self, after: Event | None = None) -> None:
-        """Makes the side stream wait for an event, or else for the current stream."""
+        """Makes the communication stream wait for an event, or else for the current stream."""
         if after is None:
-            stream, after = self._caller()
+            stream, after, _ = self._caller()
             after.record(stream)
-        self.side.wait_event(after)
+        after.wait(self.comm)
 
-    def mark(self) -> Event:
-        """Returns an event behind the work on the side stream."""
+    def join(self) -> None:
+        """Makes the current stream wait for the communication stream."""
+        stream, _, event = self._caller()
+        event.record(self.comm)
+        event.wait(stream)
+
+    def record(self) -> Event:
+        """Returns a new event that follows the work on the communication stream."""
         event = self.device.new_event()
-        event.record(self.side)
+        event.record(self.comm)
         return event
 
     def wait(self, event: Event) -> None:
         """Makes the current stream wait for an event."""
-        self._caller()[0].wait_event(event)
-
-    def join(self) -> None:
-        """Makes the current stream wait for the side stream."""
-        self.wait(self.mark())
-
-    def detour(self, after: Event | None, asynchronous: bool, allocate_on_side: bool) -> "Detour":
-        """Returns the context for a call on the side stream, which follows an event or else the current stream."""
-        # In its deterministic mode PyTorch fills new tensors, which on the caller's stream would race with the call.
-        return Detour(self, after, asynchronous, allocate_on_side or torch.are_deterministic_algorithms_enabled())
+        event.wait(self._caller()[0])
 
 
-class Detour:
-    """One call on the side stream: the tensors that it uses and, if it is asynchronous, its event.
+class CommScope:
+    """A context for one call on the communication stream, which follows the event `after` or else the current stream.
 
-    Unless it is asynchronous and succeeds, the caller's stream waits for it at the end.
+    It keeps the allocator from reusing the call's tensors too early. If the call is asynchronous and succeeds, `done`
+    is its event afterwards. Otherwise the caller's stream waits for the call when the context ends.
+
+    With `allocate_on_comm`, the communication stream is current within the context.
     """
 
-    def __init__(self, streams: Streams, after: Event | None, asynchronous: bool, allocate_on_side: bool) -> None:
-        self._streams, self._device, self._side = streams, streams.device, streams.side
-        self._after, self._asynchronous, self._allocate_on_side = after, asynchronous, allocate_on_side
-        self.tensors: list[torch.Tensor] = []
-        self.done: Event | None = None
+    __slots__ = ("_after", "_asynchronous", "_inputs", "_outputs", "_streams", "_switch", "allocate", "done")
 
-    def __enter__(self) -> "Detour":
+    def __init__(self, streams: Streams, after: Event | None, asynchronous: bool, allocate_on_comm: bool) -> None:
+        self._streams, self._after, self._asynchronous = streams, after, asynchronous
+        # The context does not keep track of the tensors that this function returns.
+        self.allocate = streams.device.allocator()
+        self._inputs: list[Tensor | None] = []
+        self._outputs: list[Tensor] = []
+        self.done: Event | None = None
+        # In its deterministic mode PyTorch fills new tensors, which on the caller's stream would race with the call.
+        switches = allocate_on_comm or torch.are_deterministic_algorithms_enabled()
+        self._switch = streams.device.switch(streams.comm) if switches else None
+
+    def __enter__(self) -> "CommScope":
         self._streams.fork(self._after)
+        if self._switch is not None:
+            self._switch.__enter__()
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        event, lend = self._streams.mark(), self._device.lend
-        # The allocator follows only the stream that a tensor was made on, and the call does not know which
-        # that was for an input. A caller that waits covers the side stream's use with its own.
+        streams, switch = self._streams, self._switch
+        record_stream = streams.device.record_stream
+        if switch is not None:
+            switch.__exit__(None, None, None)
+        # The allocator follows only the stream on which a tensor was made, and for an input that is unknown. If the
+        # caller's stream waits for the call, its own use of a tensor covers that of the communication stream.
         if self._asynchronous and failure is None:
-            self.done = event
-            for tensor in self.tensors:
-                lend(tensor, self._side)
+            self.done, comm = streams.record(), streams.comm
+            for tensor in self._inputs + self._outputs if switch is None else self._inputs:
+                if tensor is not None:
+                    record_stream(tensor, comm)
         else:
-            self._streams.wait(event)
-        if self._allocate_on_side:
-            caller = self._streams.current()
-            for tensor in self.tensors:
-                lend(tensor, caller)
+            streams.join()
+        if switch is not None:
+            caller = streams.current()
+            for tensor in self._inputs + self._outputs:
+                if tensor is not None:
+                    record_stream(tensor, caller)
 
-    def uses(self, *tensors: torch.Tensor | None) -> None:
-        self.tensors += [tensor for tensor in tensors if tensor is not None]
+    def uses(self, *tensors: Tensor | None) -> None:
+        """Names tensors that the call reads or writes, and that were made outside this context."""
+        self._inputs += tensors
 
-    def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        """Returns a tensor for the caller to keep."""
-        with self.aside() if self._allocate_on_side else _HERE:
-            tensor = self._device.empty(shape, dtype)
-        self.tensors.append(tensor)
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Returns a tensor for the call to fill, which the caller may keep."""
+        tensor = self._streams.device.empty(shape, dtype)
+        self._outputs.append(tensor)
         return tensor
 
-    def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Is like empty, with the arguments of the device's allocator."""
-        with self.aside() if self._allocate_on_side else _HERE:
-            tensor = self._device.allocator()(shape, strides, dtype)
-        self.tensors.append(tensor)
+    def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Does what `empty` does, through the device's faster allocator."""
+        tensor = self.allocate(shape, strides, dtype)
+        self._outputs.append(tensor)
         return tensor
 
-    def aside(self) -> contextlib.AbstractContextManager[object]:
-        """Returns a context in which PyTorch works on the side stream. What is made there must stay there."""
-        return self._device.switch(self._side)
+    def on_comm_stream(self) -> contextlib.AbstractContextManager[object]:
+        """Returns a context in which PyTorch works on the communication stream. Use its new tensors only there."""
+        return self._streams.device.switch(self._streams.comm) if self._switch is None else _NO_SWITCH

@@ -132,7 +132,7 @@ def test_what_is_kept_by_cap_is_bounded_and_old_handles_still_work(rank):
         for cap in range(100, 108):
             buffer.dispatch(x, ids, None, None, 16, cap, do_cpu_sync=False)
             first_api.low_latency_dispatch(x, ids, cap, 16)
-    assert len(buffer._calls[x.device]._recipes) <= 3 >= len(first_api._low_latency[x.device]._recipes)
+    assert len(buffer._calls[x.device]._shapes) <= 3 >= len(first_api._low_latency[x.device]._shapes)
     same(buffer.combine(want.run_experts(rows), handle)[0], want.combined())
 
 

@@ -91,7 +91,7 @@ def test_megatron_with_its_backward_pass_on_another_thread(rank, kind):
     me, batch, kind = rank.number, Batch(TOKENS), getattr(deep_ep, kind)
     hint = kind.get_buffer_size_hint(rank.group, num_max_tokens_per_rank=32, hidden=256, num_topk=4)
     buffer = rank.unified(1, kind, num_bytes=hint)
-    assert buffer.group == rank.group and buffer._groups.first.heap_bytes <= buffer.num_bytes == hint
+    assert buffer.group == rank.group and buffer._groups.first.info()["HeapBytes"] <= buffer.num_bytes == hint
     want = Arrivals(batch, me, 32)
 
     def call(method, x, **arguments):

@@ -164,7 +164,7 @@ def test_micro_batches_overlap(rank, nodes, sizing):
 @sizing
 def test_the_backward_pass_of_the_work_in_between_overlaps_too(rank, sizing):
     group, batch, events = rank.native(), Batch(TOKENS), []
-    run, finish = _calls.Flight.run, _calls.Flight.finish
+    run, finish = _calls.Launch.run, _calls.Launch.finish
 
     def layer(x, ids, weights, mine):
         pending = group.start_dispatch(x, ids, weights, **SIZINGS[sizing])
@@ -179,18 +179,18 @@ def test_the_backward_pass_of_the_work_in_between_overlaps_too(rank, sizing):
         return y + (first + second)[:, :1]
 
     with (
-        mock.patch.object(_calls.Flight, "run", lambda *arguments: events.append("start") or run(*arguments)),
-        mock.patch.object(_calls.Flight, "finish", lambda flight: events.append("wait") or finish(flight)),
+        mock.patch.object(_calls.Launch, "run", lambda *arguments: events.append("start") or run(*arguments)),
+        mock.patch.object(_calls.Launch, "finish", lambda launch: events.append("wait") or finish(launch)),
     ):
         layers.check(layer, batch, group)
     assert events == 2 * ["start", "work", "wait"]
 
 
-def test_a_changing_cap_keeps_a_bounded_number_of_recipes(rank):
+def test_a_changing_cap_keeps_a_bounded_number_of_builders(rank):
     group, arguments = rank.native(), Batch((1,) * 4, hidden=8).inputs(rank.number, rank.device)
     for cap in range(1, 80):
         group.dispatch(*arguments, max_tokens=cap)
-    assert group._calls.recipe.cache_info().currsize == 64
+    assert group._calls.builder_for.cache_info().currsize == 64
 
 
 def test_starting_waits_for_no_other_rank(rank):

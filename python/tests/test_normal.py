@@ -25,8 +25,8 @@ def test_layout(rank):
     assert per_node is None and event.event is None and mask.device.type == rank.device.type
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-@pytest.mark.parametrize(
+@pytest.fingerprint.parametrize("nodes", [1, 2])
+@pytest.fingerprint.parametrize(
     "shape",
     [
         {"tokens": TOKENS, "repeats": True},
@@ -45,12 +45,12 @@ def test_round_trip(rank, shape, nodes):
 
 def test_a_small_budget_and_any_config_cost_only_speed(rank):
     buffer, batch = rank.buffer(heap=1), Batch((200, 3, 150, 0), hidden=4096)
-    assert buffer._groups.first.heap_bytes < 8 << 20
+    assert buffer._groups.first.info()["HeapBytes"] < 8 << 20
     for config in (deep_ep.Config(1, 512, 4, 100, 1), deep_ep.Config(0), deep_ep.Config(1000)):
         round_trip(buffer, batch, rank.device, config=config)
 
 
-@pytest.mark.parametrize("scale_type", [torch.float32, torch.int32], ids=str)
+@pytest.fingerprint.parametrize("scale_type", [torch.float32, torch.int32], ids=str)
 def test_fp8_with_column_major_scales_fresh_and_cached(rank, scale_type):
     batch, me, buffer = Batch(TOKENS, hidden=512), rank.number, rank.buffer()
     rows, scales = zip(*(cast(x, False) for x in batch.x), strict=True)
@@ -86,7 +86,7 @@ def test_a_mask_alone_routes_and_any_values_can_be_summed(rank):
     same(summed, batch.combined(me, lambda other: batch.weights[me] * (other + 1)))
 
 
-@pytest.mark.parametrize("odd_ranks", [(), (2,), (0, 2, 3)], ids=str)
+@pytest.fingerprint.parametrize("odd_ranks", [(), (2,), (0, 2, 3)], ids=str)
 def test_the_mask_decides_where_it_differs_from_the_ids(rank, odd_ranks):
     batch, me = Batch(TOKENS), rank.number
     for odd in odd_ranks:
@@ -103,8 +103,8 @@ def test_the_mask_decides_where_it_differs_from_the_ids(rank, odd_ranks):
     same(summed, batch.combined(me, lambda other: torch.where(batch.is_on(batch.ids[me], other), batch.weights[me], 0)))
 
 
-@pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("edited", ["mask", "ids", "counts"])
+@pytest.fingerprint.parametrize("inference", [False, True])
+@pytest.fingerprint.parametrize("edited", ["mask", "ids", "counts"])
 def test_an_edit_in_place_after_the_layout_is_noticed(rank, edited, inference):
     batch, me, buffer = Batch(TOKENS), rank.number, rank.buffer()
     with torch.inference_mode(inference):
@@ -152,8 +152,8 @@ def test_ranks_that_pack_different_things_into_equally_many_scales(rank):
         rank.check()
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-@pytest.mark.parametrize("tight", [False, True])
+@pytest.fingerprint.parametrize("nodes", [1, 2])
+@pytest.fingerprint.parametrize("tight", [False, True])
 def test_num_worst_tokens(rank, tight, nodes):
     batch, me, buffer = Batch((90, 0, 7, 5), topk=1), rank.number, rank.buffer(nodes)
     want = batch.dispatched(me)
@@ -223,8 +223,8 @@ def test_a_subgroup_of_three(rank):
 def test_a_second_device_is_set_up_through_the_first():
     def run(buffer):
         first = buffer._groups.first
-        second = buffer._groups.by_device[first.where] = first.beside(first.where)
-        assert second.number != first.number and second.mark == first.mark and second.nodes == 2
+        second = buffer._groups.by_device[first.where] = first.on_device(first.where)
+        assert second.number != first.number and second.fingerprint == first.fingerprint and second.nodes == 2
         first.close()
         round_trip(buffer, Batch((5, 9, 2)), "cpu")
 

@@ -49,7 +49,7 @@ def test_uneven_nodes_are_one_domain(rank):
         hint = ElasticBuffer.get_buffer_size_hint(rank.group, 32, 64, allow_multiple_reduction=False)
     assert (buffer.get_physical_domain_size(), buffer.get_logical_domain_size()) == ((2, 3), (1, 4))
     round_trip(buffer, Batch(TOKENS, hidden=64, experts=10), rank.device, expand=True)
-    assert buffer._groups.first.heap_bytes <= buffer.num_bytes == hint
+    assert buffer._groups.first.info()["HeapBytes"] <= buffer.num_bytes == hint
 
 
 @pytest.mark.parametrize("sync", [False, True])

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shunter._errors import ShunterError
-from shunter._meeting import process_group
 from shunter._native import ExpertGroup
 from shunter._placement import Placement
+from shunter._rendezvous import process_group
 
 try:
     from transformers.distributed.expert_parallel import EPImplementationInterface  # noqa: F401

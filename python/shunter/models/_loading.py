@@ -20,9 +20,9 @@ from transformers.distributed.mixin import DistributedMixin
 
 from shunter import _checks
 from shunter._errors import RefusedError, ShunterError
-from shunter._meeting import gather_through
 from shunter._native import ExpertGroup
 from shunter._placement import Placement
+from shunter._rendezvous import gather_through
 from shunter.models import _seats, _trainer
 from shunter.models._experts import LOAD_MESH, ShunterEP, local
 from shunter.models._families import complete_plan, extend

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shunter._errors import RefusedError, ShunterError, reason_of
-from shunter._meeting import gather_through
 from shunter._native import ExpertGroup
+from shunter._rendezvous import gather_through
 from shunter.models._experts import ShunterEP
 
 _T = TypeVar("_T")

@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor
 from transformers.distributed.checkpoint import _redistribute_state_dict
 
 from shunter._errors import RefusedError, ShunterError, reason_of
-from shunter._meeting import gather_through
+from shunter._rendezvous import gather_through
 from shunter.models import _seats
 from shunter.models._experts import is_from_load
 from shunter.models._parts import Parts

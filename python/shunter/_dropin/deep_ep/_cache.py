@@ -1,4 +1,4 @@
-"""A bound on what is kept by shape. Callers may give every batch a cap of its own."""
+"""A cache by shape. It needs a bound, because callers may give every batch a cap of its own."""
 
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ MOST_KEPT = 1024
 
 
 class BoundedCache(dict[tuple[Any, ...], T]):
-    """Starts afresh when it is full, so that a hit costs no more than that of a dict."""
+    """A dict that is cleared when it is full. A hit therefore costs no more than in a plain dict."""
 
     def keep(self, key: tuple[Any, ...], value: T) -> T:
         if len(self) >= MOST_KEPT:

@@ -1,18 +1,15 @@
-"""Tuning settings and size hints. No hint is below DeepEP's, which frameworks plan their memory by."""
+"""Tuning settings and size hints. No hint is below DeepEP's, because frameworks plan their memory by those."""
 
 from dataclasses import dataclass
 
 from deep_ep import _heap
 from shunter import _checks
+from shunter._builder import round_up
 
 # To DeepEP's first API, a node is this many consecutive ranks.
 NODE_RANKS = 8
 # The low-latency hint is not told the top-k, so it allows for the largest that DeepEP takes.
 _LOW_LATENCY_TOPK = 11
-
-
-def round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
 
 
 def nominal_nodes(ranks: int) -> int:
@@ -21,7 +18,7 @@ def nominal_nodes(ranks: int) -> int:
 
 @dataclass
 class Config:
-    """`num_sms` limits the multiprocessors that a call takes. The chunk sizes enter the size hints and nothing else."""
+    """The tuning of a normal call. `num_sms` limits the SMs that it uses. The chunk sizes only affect size hints."""
 
     num_sms: int = 20
     num_max_nvl_chunked_send_tokens: int = 6
@@ -67,5 +64,5 @@ def get_low_latency_rdma_size_hint(
 
 
 def is_sm90_compiled() -> bool:
-    """Callers ask this to learn whether FP8 works, which it does on every device."""
+    """Returns True. Callers ask this to learn whether FP8 works, which it does on every device."""
     return True

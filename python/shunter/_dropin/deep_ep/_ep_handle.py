@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-# Has the shape, the strides and the offset of each attribute that is a part of the tables.
+# This gives the shape, the strides and the offset of each attribute that is a part of the tables.
 Views = dict[str, tuple[tuple[int, ...], tuple[int, ...], int]]
 
 
 @dataclass(eq=False, repr=False)
 class EPHandle:
-    """Says where a dispatch put its rows. It serves any number of combines and further dispatches on its buffer."""
+    """A record of where a dispatch put its rows. Any number of combines and dispatches on its buffer can use it."""
 
     do_expand: bool
     num_experts: int
@@ -36,7 +36,7 @@ class EPHandle:
     channel_linked_list: torch.Tensor | None
 
     def __getattr__(self, name: str) -> Any:
-        """Makes a view of the tables when it is first asked for, which spares a dispatch the time."""
+        """Makes a view of the tables when it is first asked for, which saves time in the dispatch."""
         tables, views = self.__dict__.get("_parts", (None, {}))
         if name not in views:
             raise AttributeError(f"'EPHandle' object has no attribute {name!r}")

@@ -1,8 +1,8 @@
-"""The handle of a normal dispatch: a tuple of tensors on the call's device, and nothing else.
+"""The handle of a normal dispatch, which is a tuple of tensors on the call's device and nothing else.
 
 Frameworks copy, offload and record handles as they would any tensors, and may use one with a later Buffer. So the
-plan's tables are two of the tensors, and the few numbers that the host needs are the shapes of two that are empty.
-The mask is the caller's own tensor, as in DeepEP, so no call reads it.
+plan's tables are two of the tensors, and the few numbers that the host needs are the shapes of two empty ones. As in
+DeepEP, the handle also has the caller's own is_token_in_rank, which no later call reads.
 """
 
 from dataclasses import dataclass
@@ -12,91 +12,92 @@ import torch
 
 from deep_ep._config import NODE_RANKS
 from shunter import _checks
+from shunter._abi import Arguments
+from shunter._builder import Builder, Size
 from shunter._errors import ShunterError
-from shunter._group import Fields, Group
+from shunter._group import Group
 
-# With this many marks, the strides of an empty tensor still fit in 63 bits.
-MARKS = 1 << 17
+# With this many fingerprints, the strides of an empty tensor still fit in 63 bits.
+_FINGERPRINTS = 1 << 17
 
 
 @dataclass
-class Route:
-    """What a plan is made for. A top-k of 0 routes by a mask, and a cap sizes for the worst case."""
+class Shape:
+    """The shape of a plan. A top-k of 0 routes by is_token_in_rank, and a cap sizes for the worst case."""
 
     tokens: int
     topk: int
     experts: int
     cap: int = 0
-    room: int = 0
+    max_rows: int = 0
 
-    def shape(self, group: Group) -> Fields:
-        return {
-            "Tokens": self.tokens,
-            "TopK": self.topk,
-            "Experts": self.experts,
-            "Masked": self.topk == 0,
+    def builder(self, group: Group) -> Builder:
+        fixed = Arguments(
+            shape_top_k=self.topk,
+            shape_experts=self.experts,
+            shape_masked=self.topk == 0,
+            shape_tree_ranks=True,
             # DeepEP rounds each node's sum only in groups of more than eight ranks.
-            "Tree": {"Ranks": True, "Nodes": group.size > NODE_RANKS and group.nodes > 1},
-            "Capacity": self.cap > 0,
-            "Cap": self.cap,
-            "MaxRows": self.room,
-        }
+            shape_tree_nodes=group.size > NODE_RANKS and group.nodes > 1,
+            shape_capacity=self.cap > 0,
+            shape_cap=self.cap,
+            shape_max_rows=self.max_rows,
+        )
+        return Builder(group, fixed)
 
 
 @dataclass
-class Plan:
-    """A route with its sizes and its tables."""
+class Handle:
+    """The contents of a handle, and the builder of its calls."""
 
-    route: Route
-    rows: int
-    relayed: int
-    most_tokens: int
-    home: torch.Tensor
-    away: torch.Tensor
+    shape: Shape
+    builder: Builder
+    size: Size
+    send_table: torch.Tensor
+    recv_table: torch.Tensor
 
-    def fields(self, group: Group, extras: int) -> Fields:
-        size = {"Rows": self.rows, "Arrivals": self.rows, "Relayed": self.relayed, "MostTokens": self.most_tokens}
-        shape = {**self.route.shape(group), "Extras": extras}
-        return {"Shape": shape, "Size": size, "SendTable": self.home, "RecvTable": self.away}
+    def plan(self) -> tuple[int, Size, torch.Tensor, torch.Tensor]:
+        return self.shape.tokens, self.size, self.send_table, self.recv_table
 
 
 def ends_shape(group: Group) -> tuple[int, ...]:
-    """Returns the shape of the tensor in which a handle has the rows up to and including each source."""
+    """Returns the shape of the tensor in which a handle has the prefix sums of its rows by source rank."""
     return (group.size, group.size) if group.size <= NODE_RANKS else (group.size,)
 
 
-def ends_fields(group: Group, ends: torch.Tensor) -> Fields:
-    """Has a dispatch fill that tensor, or this rank's column of it."""
+def add_ends(call: Arguments, group: Group, ends: torch.Tensor) -> None:
+    """Makes a dispatch fill that tensor, or this rank's column if it is a matrix."""
     column = 4 * group.rank if ends.dim() == 2 else 0
-    span = {"Addr": ends.data_ptr() + column, "Bytes": ends.nbytes - column}
-    return {"SourceEnds": span, "SourceStride": ends.stride(0)}
+    call.dispatch_source_ends_addr, call.dispatch_source_ends_bytes = ends.data_ptr() + column, ends.nbytes - column
+    call.dispatch_source_stride = ends.stride(0)
 
 
-def pack(group: Group, plan: Plan, ends: torch.Tensor, mask: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-    route, home, away = plan.route, plan.home, plan.away
-    sizes = home.new_empty((plan.rows, plan.relayed, 0))
-    numbers = plan.most_tokens, route.topk, route.experts, int(route.cap > 0), group.mark % MARKS
-    terms = home.new_empty((route.tokens, 0, *numbers))
-    if mask is None:
-        mask = home.new_empty((route.tokens, 0))
+def pack(group: Group, handle: Handle, ends: torch.Tensor, in_rank: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+    """Returns the tuple for the caller, which is as long as DeepEP's."""
+    shape, send, recv = handle.shape, handle.send_table, handle.recv_table
+    rows, _, relayed, most_tokens = handle.size
+    sizes, fingerprint = send.new_empty((rows, relayed, 0)), group.fingerprint % _FINGERPRINTS
+    numbers = send.new_empty((shape.tokens, 0, most_tokens, shape.topk, shape.experts, int(shape.cap > 0), fingerprint))
+    if in_rank is None:
+        in_rank = send.new_empty((shape.tokens, 0))
     if group.size <= NODE_RANKS:
-        return ends, home, away, sizes, mask, terms
-    return mask, home, away, terms, terms, terms, ends, sizes, terms, terms
+        return ends, send, recv, sizes, in_rank, numbers
+    return in_rank, send, recv, numbers, numbers, numbers, ends, sizes, numbers, numbers
 
 
-def unpack(group: Group, handle: Any) -> Plan:
+def unpack(group: Group, handle: Any) -> Handle:
     try:
         if group.size <= NODE_RANKS:
-            _, home, away, sizes, _, terms = handle
+            _, send, recv, sizes, _, numbers = handle
         else:
-            _, home, away, _, _, _, _, sizes, _, terms = handle
+            _, send, recv, _, _, _, _, sizes, _, numbers = handle
         rows, relayed, _ = sizes.shape
-        tokens, _, most_tokens, topk, experts, capacity, mark = terms.shape
+        tokens, _, most_tokens, topk, experts, capacity, fingerprint = numbers.shape
     except (TypeError, ValueError, AttributeError):
         raise ShunterError("the handle is not one that a normal dispatch of this group returned") from None
-    if mark != group.mark % MARKS:
+    if fingerprint != group.fingerprint % _FINGERPRINTS:
         raise ShunterError("the handle belongs to another group, or to another rank")
-    for table in (home, away):
+    for table in (send, recv):
         _checks.tensor("the handle", table, group.where, torch.uint8, None)
-    route = Route(tokens, topk, experts, most_tokens if capacity else 0, rows if capacity else 0)
-    return Plan(route, rows, relayed, most_tokens, home, away)
+    shape = Shape(tokens, topk, experts, most_tokens if capacity else 0, rows if capacity else 0)
+    return Handle(shape, shape.builder(group), (rows, rows, relayed, most_tokens), send, recv)

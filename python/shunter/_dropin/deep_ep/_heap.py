@@ -1,4 +1,4 @@
-"""What the engine says of the size of a heap. Frameworks ask on every call, so the answers are kept."""
+"""Asks the engine about the sizes of heaps. Frameworks ask on every call, so the answers are cached."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from shunter import _library
 
 
 class Demand(NamedTuple):
-    """round.Demand."""
+    """The calls that a heap must hold. The fields are those of round.Demand in Go."""
 
     Tokens: int
     Hidden: int

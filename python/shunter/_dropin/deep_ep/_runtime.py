@@ -21,7 +21,7 @@ def warn_once(message: str) -> None:
 
 
 def reject_keywords(keywords: Mapping[str, Any], switch: str = "", *dependents: str) -> None:
-    """Refuses keywords from DeepEP's side branches, but for a switch that is off and those that it governs."""
+    """Refuses keywords from other branches of DeepEP. It allows a switch that is off, and that switch's dependents."""
     for name, value in sorted(keywords.items(), key=lambda item: item[0] != switch):
         if name not in dependents and (name != switch or value):
             raise ShunterError(f"the keyword {name} is not implemented; turn off the option that passes it")
@@ -60,15 +60,15 @@ class Groups:
             return self.by_device[where]
         with self._joining:
             if where.type in ("cpu", "cuda") and all(where.type != known.type for known in self.by_device):
-                self.by_device[where] = self.first.beside(where)
+                self.by_device[where] = self.first.on_device(where)
         return self.by_device.get(where, self.first)
 
     def comm_stream(self) -> Any:
-        return self.first.streams.side if self.first.where.type == "cuda" else torch.cpu.current_stream()
+        return self.first.streams.comm if self.first.where.type == "cuda" else torch.cpu.current_stream()
 
 
 class Runtime:
-    """What a Buffer shows of its groups."""
+    """The `runtime` of a buffer. It has DeepEP's queries, and Shunter's own methods for failures."""
 
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
@@ -89,7 +89,7 @@ class Runtime:
     def check(self) -> None:
         """Raises the failure of a round that has ended, without waiting. This is Shunter's own."""
         for group in self._groups.by_device.values():
-            group.call("check", {})
+            group.check()
 
     def recover(self, survivors: Iterable[int] | None = None) -> list[int]:
         """Makes the Buffer work again, with all ranks that come or just those named. This is Shunter's own."""
@@ -113,7 +113,7 @@ class Runtime:
 
     def network_bytes(self) -> int:
         """Returns the bytes that this rank has handed to the network. This is Shunter's own."""
-        return sum(group.facts()["NetworkBytes"] for group in self._groups.by_device.values())
+        return sum(group.info()["NetworkBytes"] for group in self._groups.by_device.values())
 
     def destroy(self) -> None:
         groups = list(self._groups.by_device.values())

@@ -1,4 +1,4 @@
-"""Memory that DeepEP takes from its buffer, and that lies outside the heap here, since peers may be reading that."""
+"""Memory that DeepEP hands out from its own buffer. Here it lies outside the heap, which peers may be reading."""
 
 import math
 from collections.abc import Callable
@@ -23,12 +23,12 @@ class CombineInput:
         self._captured = False
         self._outgrown: list[Tensor] = []
 
-    def give(self, shape: tuple[int, ...]) -> Tensor:
-        """Returns the tensor that the next combine reads."""
+    def for_experts(self, shape: tuple[int, ...]) -> Tensor:
+        """Returns the tensor that the experts fill for the next combine."""
         self._captured |= self._group.device.is_capturing()
         if self._given is None or self._given.shape != shape:
             size = math.prod(shape)
-            # It outlives the mode of this call.
+            # The memory outlives this call, so it must not be an inference tensor.
             with torch.inference_mode(False):
                 if self._memory is None or len(self._memory) < size:
                     self._memory = torch.empty(self._outgrow(size), dtype=torch.bfloat16, device=self._group.where)
@@ -36,7 +36,7 @@ class CombineInput:
         return self._given
 
     def _outgrow(self, size: int) -> int:
-        """Lets go of the memory, and returns the size of the next."""
+        """Drops the current memory, and returns the size of its replacement."""
         old, self._memory, self._given = self._memory, None, None
         device, streams = self._group.device, self._group.streams
         captured, self._captured = self._captured, device.is_capturing()
@@ -45,11 +45,11 @@ class CombineInput:
             self._outgrown.append(old)
             return max(size, 2 * len(old))
         if old is not None:
-            device.lend(old, streams.side)
-            device.lend(old, streams.current())
+            device.record_stream(old, streams.comm)
+            device.record_stream(old, streams.current())
         return size
 
-    def take(self, shape: tuple[int, ...]) -> Tensor:
+    def for_combine(self, shape: tuple[int, ...]) -> Tensor:
         """Returns the tensor that was last given, for a combine of that shape."""
         if self._given is None or self._given.shape != shape:
             raise ShunterError(
@@ -67,14 +67,14 @@ class LocalBuffer:
         self.memory: Tensor | None = None
 
     def view(self, dtype: torch.dtype, offset: int, count: int) -> Tensor:
-        # It outlives the mode of this call.
+        # The memory outlives this call, so it must not be an inference tensor.
         with torch.inference_mode(False):
             if self.memory is None:
                 self.memory = torch.zeros(self.size, dtype=torch.uint8, device=self.where)
             return self.memory[offset : offset + count * dtype.itemsize].view(dtype)
 
     def lazy_view(self, dtype: torch.dtype, offset: int, count: int) -> Tensor:
-        """Is like view, but allocates nothing until the tensor is used for more than zeroing."""
+        """Returns what `view` does, but allocates nothing until the tensor is used for more than zeroing."""
         if self.memory is not None:
             return self.view(dtype, offset, count)
         lazy = torch.empty(count, dtype=dtype, device="meta").as_subclass(_LazyView)

@@ -1,16 +1,18 @@
-"""The mask of a Buffer that was made with enable_shrink. The engine keeps it, so these calls only adapt."""
+"""The mask of a Buffer that was made with enable_shrink. The engine keeps the mask, and these functions call it."""
 
 import torch
 
 from deep_ep._low_latency import LowLatency
 from shunter import _checks
+from shunter._abi import Arguments, Operation
 from shunter._group import Group
 
 
 def update(group: Group, rank: int, masked: bool) -> None:
-    membership = {"Rank": _checks.count("rank_to_mask", rank, 0), "Masked": bool(masked)}
-    with group.turn:
-        group.call_and_wait("mask", {"Membership": membership, "Queue": {"Stream": group.device.raw_stream()}})
+    call = Arguments(membership_rank=_checks.count("rank_to_mask", rank, 0), membership_masked=bool(masked))
+    call.queue_stream = group.device.raw_stream()
+    with group.lock:
+        group.call_and_wait(Operation.MASK, call)
 
 
 def query(group: Group, status: torch.Tensor) -> None:
@@ -18,17 +20,17 @@ def query(group: Group, status: torch.Tensor) -> None:
     _checks.tensor("mask_status", status, getattr(status, "device", group.where), torch.int32, group.size)
     if status.device != group.where:
         group.device.synchronize()
-    status.copy_(group.mirror(), non_blocking=True)
+    status.copy_(group.host_mask(), non_blocking=True)
 
 
 def clean(group: Group) -> None:
-    with group.turn:
+    with group.lock:
         group.device.synchronize()
-        group.call_and_wait("unmask", {"Queue": {"Stream": group.device.raw_stream()}})
+        group.call_and_wait(Operation.CLEAN_MASK, Arguments(queue_stream=group.device.raw_stream()))
 
 
-def meet(calls: LowLatency) -> None:
-    """Makes a dispatch and a combine without tokens, which mask a rank that does not come."""
+def probe(calls: LowLatency) -> None:
+    """Makes a dispatch and a combine without tokens, which mask any rank that does not take part."""
     where, experts = calls.group.where, calls.group.size
     x = torch.empty((0, 8), dtype=torch.bfloat16, device=where)
     ids = torch.empty((0, 1), dtype=torch.int64, device=where)

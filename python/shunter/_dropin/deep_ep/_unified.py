@@ -1,4 +1,4 @@
-"""What ElasticBuffer and EPBuffer share: all but the signatures of their constructors and calls."""
+"""The common part of ElasticBuffer and EPBuffer. They differ only in their signatures."""
 
 from typing import Any, NoReturn
 
@@ -6,23 +6,24 @@ import torch
 
 from deep_ep import _heap
 from deep_ep._ep_calls import Calls
-from deep_ep._ep_recipe import Style
+from deep_ep._ep_shape import BufferOptions
 from deep_ep._runtime import Groups, Runtime, before_joining, byte_count
 from deep_ep.utils.event import EventHandle
 from shunter import _checks, _group
+from shunter._abi import Kind
 from shunter._errors import MisuseError, ShunterError
-from shunter._group import Kind
-from shunter._meeting import gather_through
+from shunter._rendezvous import gather_through
 
 _USUAL_TOPK = 8
-_OVERLAPPING_SMS = 16  # engine.defaultSMs
+# A caller that prefers overlap is advised to use this many SMs.
+_OVERLAPPING_SMS = 16
 
 ENGRAM, PP, AGRS, BALANCING = "Engram", "pipeline parallelism", "all-gather and reduce-scatter", "load balancing"
 _ABSENT_CLASSES = {"EngramBuffer": ENGRAM, "PPBuffer": PP, "BucketBuffer": AGRS, "BufferAllocator": BALANCING}
 
 
 class Default(int):
-    """The default of an argument, which a caller who passes the same number is told from."""
+    """The default of an argument. Its type tells it apart from the same number given by a caller."""
 
 
 CPU_TIMEOUT, GPU_TIMEOUT = Default(300), Default(100)
@@ -68,7 +69,7 @@ def mark_absent(owner: type, feature: str, *names: str) -> None:
 
 
 class UnifiedBuffer:
-    """One rank's end of a group's dispatches and combines. Devices are chosen as for a Buffer."""
+    """This rank's part of a group, with the calls of DeepEP's second API. It chooses devices as `Buffer` does."""
 
     def __init__(
         self,
@@ -87,7 +88,7 @@ class UnifiedBuffer:
         extra: tuple[Any, str, str],
         explicitly_destroy: bool,
     ) -> None:
-        """extra has the value and the name of the argument that asks for a missing feature, and that feature."""
+        """`extra` has the value and the name of the argument that asks for a missing feature, and then that feature."""
         all_gather = gather_through(group)
         with before_joining(None if group is None else all_gather):
             if extra[0]:
@@ -112,7 +113,7 @@ class UnifiedBuffer:
         self.num_scaleout_ranks = self.num_ranks // self.num_scaleup_ranks
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank_idx, self.num_scaleup_ranks)
         sum_nodes = bool(multiple_reduction and hybrid and first.nodes > 1)
-        self._style = Style(bool(multiple_reduction), sum_nodes, self.num_scaleup_ranks)
+        self._options = BufferOptions(bool(multiple_reduction), sum_nodes, self.num_scaleup_ranks, bool(prefer_overlap))
         self._calls: dict[torch.device, Calls] = {}
 
     def destroy(self) -> None:
@@ -136,7 +137,7 @@ class UnifiedBuffer:
             return self._calls[x.device]
         except (AttributeError, KeyError):
             group = self._alive().group_for(x)
-            return self._calls.setdefault(group.where, Calls(group, self._style))
+            return self._calls.setdefault(group.where, Calls(group, self._options))
 
     @staticmethod
     def get_buffer_size_hint(
@@ -148,9 +149,9 @@ class UnifiedBuffer:
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """Returns a budget with which calls take one wave, up to the engine's limits.
+        """Returns a value for `num_bytes` with which each call fits in the heap at once, up to the engine's limits.
 
-        The combine decides it, whose rows are BF16 whatever the dispatch sends. This is not collective.
+        The combine decides the size, and its rows are BF16 whatever the dispatch sends. This is not collective.
         """
         cap = _checks.count("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
         topk = _checks.count("num_topk", num_topk, 0) or _USUAL_TOPK
@@ -159,7 +160,7 @@ class UnifiedBuffer:
 
     @staticmethod
     def capture() -> EventHandle:
-        """Returns an event behind the work on the current stream."""
+        """Returns an event that follows the work on the current stream."""
         return EventHandle()
 
     def get_comm_stream(self) -> Any:
@@ -167,11 +168,11 @@ class UnifiedBuffer:
         return self._alive().comm_stream()
 
     def get_physical_domain_size(self) -> tuple[int, int]:
-        """Returns the number of nodes, and the ranks of the largest."""
+        """Returns the number of nodes, and the number of ranks on the largest node."""
         return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def get_logical_domain_size(self) -> tuple[int, int]:
-        """Returns the same in hybrid mode on nodes of one size, and otherwise one domain of all ranks."""
+        """Returns the physical sizes in hybrid mode on equal nodes, and otherwise 1 and the number of ranks."""
         return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def get_theoretical_num_sms(
@@ -184,7 +185,7 @@ class UnifiedBuffer:
         sm_read_gbs: float = 0,
         sm_write_gbs: float = 0,
     ) -> int:
-        """Returns the engine's default if overlap is preferred, and otherwise all SMs. No argument changes that."""
+        """Returns a value for `num_sms`: 16 if overlap is preferred, and otherwise all SMs. It ignores its arguments."""
         where = self._alive().first.where
         if self.prefer_overlap_with_compute or where.type != "cuda":
             return _OVERLAPPING_SMS
@@ -194,13 +195,13 @@ class UnifiedBuffer:
         """Returns a value for num_qps, which calls ignore: the transport opens its own connections."""
         return self.num_allocated_qps
 
-    def _barrier(self, on_side: bool, with_cpu_sync: bool) -> None:
+    def _barrier(self, on_comm_stream: bool, with_cpu_sync: bool) -> None:
         """Dispatches no tokens. Like every round, that ends on no rank before all have begun it."""
         group = self._alive().first
         x, ids = (torch.empty((0, 1), dtype=dtype, device=group.where) for dtype in (torch.bfloat16, torch.int64))
         arguments = x, ids, None, None, group.size, 1, 1, 1, None, False, False, False, False, False
         if with_cpu_sync:
             group.device.synchronize()
-        self._calls_for(x).make(Kind.DISPATCH, arguments, None, None, False, on_side, False)
+        self._calls_for(x).make(Kind.DISPATCH, arguments, None, None, False, on_comm_stream, False)
         if with_cpu_sync:
             group.wait()

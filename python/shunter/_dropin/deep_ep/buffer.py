@@ -13,11 +13,12 @@ from deep_ep._low_latency import Handle, Hook, LowLatency
 from deep_ep._normal import Call
 from deep_ep._runtime import Groups, Runtime, before_joining, byte_count, reject_keywords, warn_once
 from deep_ep._scratch import LocalBuffer
-from deep_ep.utils.event import EventHandle, EventOverlap, event_within, handle_for
+from deep_ep.utils.event import EventHandle, EventOverlap, event_to_follow, handle_for
 from shunter import _checks, _group
+from shunter._abi import Kind
 from shunter._errors import MisuseError, ShunterError
-from shunter._group import Kind
-from shunter._meeting import gather_through
+from shunter._rendezvous import gather_through
+from shunter._streams import CommScope
 
 Tensor = torch.Tensor
 Rows = Tensor | tuple[Tensor, Tensor]
@@ -25,10 +26,11 @@ Dispatched = tuple[Rows, Tensor | None, Tensor | None, list[int] | None, tuple[T
 
 
 class Buffer:
-    """One rank's end of a group's dispatches and combines.
+    """This rank's part of a group, with the calls of DeepEP's first API.
 
-    Making one is collective. It runs on the current GPU, or on the CPU if PyTorch has none; the first call with
-    tensors of the other kind sets that device up too. The two byte counts together are the heap's budget.
+    The constructor is collective. The Buffer runs on the current GPU, or on the CPU if PyTorch sees no GPU. The first
+    call with tensors on the other kind of device sets that device up too. The sum of `num_nvl_bytes` and
+    `num_rdma_bytes` is the budget for the heap, which is the memory through which rows travel.
     """
 
     num_sms: int = 20
@@ -91,12 +93,12 @@ class Buffer:
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """Sets the multiprocessors of the default configs."""
+        """Sets the most SMs that a normal call uses if it is given no config."""
         Buffer.num_sms = _checks.count("new_num_sms", new_num_sms, 0)
 
     @staticmethod
     def capture() -> EventOverlap:
-        """Returns an event behind the work on the current stream."""
+        """Returns an event that follows the work on the current stream."""
         return EventOverlap(EventHandle())
 
     @staticmethod
@@ -108,15 +110,15 @@ class Buffer:
         return _config.default_config(Buffer.num_sms, num_ranks)
 
     def get_comm_stream(self) -> Any:
-        """Returns the stream of the normal and the asynchronous calls."""
+        """Returns the stream on which normal calls and asynchronous calls run."""
         return self._alive().comm_stream()
 
     def get_local_buffer_tensor(
         self, dtype: torch.dtype, size: Sequence[int] | None = None, offset: int = 0, use_rdma_buffer: bool = False
     ) -> Tensor:
-        """Returns a view, from a byte offset, of memory as large as that buffer was asked to be.
+        """Returns a view of scratch memory with `num_nvl_bytes` or `num_rdma_bytes` bytes. `offset` counts bytes.
 
-        It is allocated on first use, and calls do not touch it. The heap is not on offer: peers may be reading it.
+        The memory is allocated on first use, and no call touches it. It is not the heap, which peers may be reading.
         """
         self._alive()
         local = self._local_buffers[bool(use_rdma_buffer)]
@@ -138,31 +140,36 @@ class Buffer:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        """Returns this rank's tokens per rank and per eight ranks, its choices per expert, and each token's ranks."""
+        """Says where this rank's tokens go. It is not collective.
+
+        It returns the number of tokens for each rank, the number for each group of eight ranks, the number of choices
+        of each expert, a boolean matrix [tokens, ranks], and an event.
+        """
         group = self._alive().group_for(topk_idx)
         streams = group.streams
         _checks.tensor("topk_idx", topk_idx, group.where, torch.int64, None, None)
         experts = _checks.count("num_experts", num_experts, 1)
-        with streams.detour(event_within(streams, previous_event), async_finish, allocate_on_comm_stream) as detour:
-            detour.uses(topk_idx)
-            layout = _layout.survey(group, detour, topk_idx, experts, {"Stream": streams.raw_side})
-        return *layout, EventOverlap(handle_for(streams, detour.done))
+        after = event_to_follow(streams, previous_event)
+        with CommScope(streams, after, async_finish, allocate_on_comm_stream) as scope:
+            scope.uses(topk_idx)
+            layout = _layout.compute(group, scope, topk_idx, experts, bool(async_finish))
+        return *layout, EventOverlap(handle_for(streams, scope.done))
 
     @contextlib.contextmanager
     def _normal_call(
-        self, kind: Kind, x: Any, config: Config | None, previous: Any, asynchronous: bool, allocate_on_side: bool
+        self, kind: Kind, x: Any, config: Config | None, previous: Any, asynchronous: bool, allocate_on_comm: bool
     ) -> Iterator[tuple[Call, EventOverlap]]:
         """Surrounds a normal call. Its event is filled in at the end."""
         group = self._alive().group_for(x[0] if isinstance(x, tuple | list) and x else x)
         streams, event = group.streams, EventOverlap()
-        with group.turn:
+        with group.lock:
             try:
                 sms = _checks.count("num_sms", (Buffer if config is None else config).num_sms, 0)
-                with streams.detour(event_within(streams, previous), asynchronous, allocate_on_side) as detour:
-                    yield Call(group, detour, sms), event
+                with CommScope(streams, event_to_follow(streams, previous), asynchronous, allocate_on_comm) as scope:
+                    yield Call(group, scope, (streams.raw_comm, sms, bool(asynchronous))), event
             except Exception as error:
                 group.refuse(kind, error)
-        event.event = handle_for(streams, detour.done)
+        event.event = handle_for(streams, scope.done)
 
     def dispatch(
         self,
@@ -184,18 +191,19 @@ class Buffer:
     ) -> Dispatched:
         """Sends each token once to each of its ranks.
 
-        Returns the rows by source rank and token, their local ids and weights, the count of each local expert, a
-        handle and an event. The host waits for the counts, unless it is given a handle or num_worst_tokens.
+        It returns the rows, which are ordered by source rank and token, their local ids, their weights, the count of
+        each local expert, a handle and an event. The host waits for the counts, unless the call is given a `handle` or
+        `num_worst_tokens`.
         """
         streaming = previous_event, async_finish, allocate_on_comm_stream
         with self._normal_call(Kind.DISPATCH, x, config, *streaming) as (call, event):
             reject_keywords(others)
-            sent = call.take(x, topk_idx, topk_weights)
+            sent = call.check_inputs(x, topk_idx, topk_weights)
             if handle is not None:
-                return call.dispatch_again(sent, call.plan_of(handle)).x(), None, None, None, None, event
-            alignment = _checks.count("expert_alignment", expert_alignment, 1)
-            room = _checks.count("num_worst_tokens", num_worst_tokens, 0)
-            received, counts, made = call.dispatch(sent, is_token_in_rank, num_tokens_per_expert, alignment, room)
+                return call.dispatch_again(sent, call.unpack(handle)).x(), None, None, None, None, event
+            align = _checks.count("expert_alignment", expert_alignment, 1)
+            max_rows = _checks.count("num_worst_tokens", num_worst_tokens, 0)
+            received, counts, made = call.dispatch(sent, is_token_in_rank, num_tokens_per_expert, align, max_rows)
             return received.x(), received.ids, received.weights, counts, made, event
 
     def combine(
@@ -214,7 +222,7 @@ class Buffer:
         streaming = previous_event, async_finish, allocate_on_comm_stream
         with self._normal_call(Kind.COMBINE, x, config, *streaming) as (call, event):
             reject_keywords(others)
-            return *call.combine(x, call.plan_of(handle), topk_weights, bias), event
+            return *call.combine(x, call.unpack(handle), topk_weights, bias), event
 
     def internode_dispatch(
         self,
@@ -233,7 +241,7 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
         **others: Any,
     ) -> Dispatched:
-        """Is dispatch, which serves any number of nodes."""
+        """Calls `dispatch`, which serves any number of nodes."""
         return self.dispatch(
             x,
             handle,
@@ -258,10 +266,10 @@ class Buffer:
         return self._low_latency.setdefault(group.where, LowLatency(group))
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
-        """Clears nothing, since every round carries its own number. With enable_shrink it masks a rank that is away."""
+        """Clears nothing, because no call needs that. With `enable_shrink`, it masks any rank that does not call it."""
         self._alive()
         if self.enable_shrink:
-            _shrink.meet(next(iter(self._low_latency.values()), None) or self._low_latency_for(None))
+            _shrink.probe(next(iter(self._low_latency.values()), None) or self._low_latency_for(None))
 
     def _shrinking(self) -> Groups:
         if not self.enable_shrink:
@@ -269,19 +277,19 @@ class Buffer:
         return self._alive()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """Has later calls go without a rank, or with it again. Every rank that is running should make this call."""
+        """Makes later calls leave a rank out, or include it again. Every running rank should make this call."""
         for group in self._shrinking().by_device.values():
             _shrink.update(group, rank_to_mask, mask)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """Fills an int32 for each rank: 1 if the calls before this one may have gone without it."""
+        """Fills `mask_status` with an int32 for each rank, which is 1 if earlier calls may have left that rank out."""
         groups = self._shrinking()
         _shrink.query(
             groups.by_device.get(getattr(mask_status, "device", groups.first.where), groups.first), mask_status
         )
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Goes on with every rank that is running. It is collective among those, unless no rank is masked."""
+        """Includes every running rank again. It is collective among those ranks, unless no rank is masked."""
         for group in self._shrinking().by_device.values():
             _shrink.clean(group)
 
@@ -302,8 +310,9 @@ class Buffer:
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
         """Sends each token to each of its experts.
 
-        Returns the rows as [local experts, ranks * cap, hidden], their counts, a handle, an event and a hook. With
-        return_recv_hook the call only sends, and the results are valid once the hook has run.
+        It returns the rows as [local experts, ranks * num_max_dispatch_tokens_per_rank, hidden], their counts, a
+        handle, an event and a hook. With `return_recv_hook` the call only sends, and the results are valid once the
+        hook has run.
         """
         try:
             calls = self._low_latency[x.device]
@@ -340,7 +349,7 @@ class Buffer:
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """Returns each token's weighted sum of its experts' rows, an event and a hook.
 
-        topk_idx must be that of the handle's dispatch, but for choices that are dropped by setting them to -1.
+        `topk_idx` must be the same as in the handle's dispatch, except that you may drop a choice by setting it to -1.
         """
         try:
             calls = self._low_latency[x.device]
@@ -362,4 +371,4 @@ class Buffer:
 
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> Tensor:
         """Returns the tensor that the next combine with zero_copy reads in place of x."""
-        return self._low_latency_for(handle[0]).staging(handle)
+        return self._low_latency_for(handle[0]).combine_input(handle)

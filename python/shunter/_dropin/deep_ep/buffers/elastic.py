@@ -7,13 +7,17 @@ from torch import Tensor
 from deep_ep._ep_handle import EPHandle
 from deep_ep._unified import AGRS, CPU_TIMEOUT, ENGRAM, GPU_TIMEOUT, PP, UnifiedBuffer, mark_absent
 from deep_ep.utils.event import EventHandle
-from shunter._group import Kind
+from shunter._abi import Kind
 
 __all__ = ["EPHandle", "ElasticBuffer"]
 
 
 class ElasticBuffer(UnifiedBuffer):
-    """Making one is collective. num_bytes, or else the size hint, is the heap's budget."""
+    """This rank's part of a group, with the calls of DeepEP 2.1.
+
+    The constructor is collective. `num_bytes` is the budget for the heap, which is the memory through which rows
+    travel. Its default is the result of `get_buffer_size_hint`.
+    """
 
     def __init__(
         self,
@@ -51,7 +55,7 @@ class ElasticBuffer(UnifiedBuffer):
         )
 
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
-        """Holds the current stream, and the host if asked to, until all ranks have come this far."""
+        """Makes the current stream wait until all ranks have called this. With `with_cpu_sync` the host waits too."""
         self._barrier(use_comm_stream, with_cpu_sync)
 
     def dispatch(
@@ -78,9 +82,11 @@ class ElasticBuffer(UnifiedBuffer):
     ) -> Any:
         """Sends each token once to each of its ranks, or with do_expand to each of its experts.
 
-        Returns the rows, their local ids (None if expanded), their weights, a handle and an event. Rows are ordered by
-        source rank and token, within each expert if expanded. The host waits for their number, unless it is given a
-        handle or do_cpu_sync is False; the outputs then have the size of the worst case.
+        It returns the rows, their local ids, their weights, a handle and an event. The rows are ordered by source rank
+        and token. With `do_expand` they are first grouped by expert, and the ids are None.
+
+        The host waits for the number of rows, unless the call is given a `handle` or `do_cpu_sync` is False. In the
+        latter case the outputs have the size of the worst case.
         """
         cap = num_max_tokens_per_rank
         if cap is None and handle is None:

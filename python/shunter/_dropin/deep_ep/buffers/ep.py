@@ -7,13 +7,17 @@ from torch import Tensor
 from deep_ep._ep_handle import EPHandle
 from deep_ep._unified import BALANCING, CPU_TIMEOUT, GPU_TIMEOUT, UnifiedBuffer, mark_absent
 from deep_ep.utils.event import EventHandle
-from shunter._group import Kind
+from shunter._abi import Kind
 
 __all__ = ["EPBuffer", "EPHandle"]
 
 
 class EPBuffer(UnifiedBuffer):
-    """Making one is collective. num_bytes, or else the size hint, is the heap's budget."""
+    """This rank's part of a group, with the calls of DeepEP 2.5.
+
+    The constructor is collective. `num_bytes` is the budget for the heap, which is the memory through which rows
+    travel. Its default is the result of `get_buffer_size_hint`.
+    """
 
     def __init__(
         self,
@@ -51,7 +55,7 @@ class EPBuffer(UnifiedBuffer):
         )
 
     def barrier(self, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
-        """Holds the current stream, and the host if asked to, until all ranks have come this far."""
+        """Makes the current stream wait until all ranks have called this. With `with_cpu_sync` the host waits too."""
         self._barrier(wait_comm_stream, with_cpu_sync)
 
     def dispatch(
@@ -76,9 +80,10 @@ class EPBuffer(UnifiedBuffer):
         use_tma_aligned_col_major_sf: bool = False,
         defer_epilogue: bool = False,
     ) -> Any:
-        """Is ElasticBuffer.dispatch, but for defer_epilogue.
+        """Works as `ElasticBuffer.dispatch` does, and also takes `defer_epilogue`.
 
-        With that the call only sends, and returns an event whose wait receives and returns the other four results.
+        With that option the call only sends, and returns just an event. Waiting for the event receives the rows, and
+        returns the other four results.
         """
         cap = num_max_tokens_per_rank
         if cap is None and handle is None:
@@ -110,7 +115,7 @@ class EPBuffer(UnifiedBuffer):
         allocate_on_comm_stream: bool = False,
         defer_epilogue: bool = False,
     ) -> Any:
-        """Is ElasticBuffer.combine, but for defer_epilogue, which acts as in dispatch. The wait reads bias."""
+        """Works as `ElasticBuffer.combine` does. With `defer_epilogue`, the wait receives the rows and reads `bias`."""
         arguments = x, handle, topk_weights, bias, num_sms
         return self._calls_for(x).make(
             Kind.COMBINE,

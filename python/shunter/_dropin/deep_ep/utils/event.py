@@ -11,7 +11,7 @@ __all__ = ["EventHandle", "EventOverlap"]
 
 
 class EventHandle:
-    """A point on a stream. A new one lies behind the work on the current stream."""
+    """A point on a stream. A new one follows the work that is on the current stream."""
 
     __slots__ = ("_event", "_streams")
 
@@ -28,7 +28,7 @@ class EventHandle:
 
 
 class EventOverlap:
-    """An event, or None for a call that needs no wait, with the tensors that must live until it has passed."""
+    """A call's event, and the tensors that must live until it has passed. `event` is None if no wait is needed."""
 
     hook_after_wait: Callable[[], Any] | None = None
     _release_on_exit = False
@@ -54,11 +54,11 @@ class EventOverlap:
         return result
 
     def wait(self) -> Any:
-        """Is current_stream_wait. After a call with defer_epilogue, it returns that call's results."""
+        """Calls `current_stream_wait`. After a call with `defer_epilogue`, it returns that call's results."""
         return self.current_stream_wait()
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
-        """Has the next wait call a function."""
+        """Sets a function for the next wait to call."""
         if self.hook_after_wait is not None:
             raise MisuseError("this event has a hook already")
         self.hook_after_wait = hook_after_wait
@@ -78,7 +78,7 @@ class EventOverlap:
 
 
 def handle_for(streams: Streams, event: _device.Event | None) -> EventHandle | None:
-    """Wraps an event of a group's side stream."""
+    """Wraps an event of a group's communication stream."""
     if event is None:
         return None
     handle = EventHandle.__new__(EventHandle)
@@ -86,8 +86,8 @@ def handle_for(streams: Streams, event: _device.Event | None) -> EventHandle | N
     return handle
 
 
-def event_within(streams: Streams, previous: EventOverlap | EventHandle | None) -> _device.Event | None:
-    """Returns the event for a group's side stream to wait for, or None if it is to follow the caller's stream."""
+def event_to_follow(streams: Streams, previous: EventOverlap | EventHandle | None) -> _device.Event | None:
+    """Returns the event for the communication stream to wait for, or None if it is to follow the caller's stream."""
     handle = previous.event if isinstance(previous, EventOverlap) else previous
     if handle is None:
         return None

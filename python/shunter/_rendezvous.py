@@ -1,4 +1,4 @@
-"""Lets ranks meet through a PyTorch process group."""
+"""Lets the ranks find each other through a PyTorch process group."""
 
 from typing import Any
 

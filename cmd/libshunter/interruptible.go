@@ -1,0 +1,74 @@
+package main
+
+import (
+	"sync"
+	"time"
+
+	"github.com/shunter-ep/shunter/internal/sys/mem"
+)
+
+// signalInterval is the longest time for which a call keeps Python's signal handlers from running.
+const signalInterval = 50 * time.Millisecond
+
+// An interruptibleCall runs on a goroutine of its own. While it waits for other ranks,
+// Python's main thread can return and run its signal handlers. Only that thread uses it.
+type interruptibleCall struct {
+	arguments arguments
+	start     chan struct{}
+	done      chan int64
+	timer     *time.Timer
+	busy      bool
+}
+
+var mainThreadCall = sync.OnceValue(func() *interruptibleCall {
+	c := &interruptibleCall{start: make(chan struct{}, 1), done: make(chan int64, 1), timer: time.NewTimer(signalInterval)}
+	go func() {
+		for range c.start {
+			c.done <- c.arguments.run(operations[c.arguments.Operation].run)
+		}
+	}()
+	return c
+})
+
+// begin starts the call that a block describes, and then waits as resume does.
+func (c *interruptibleCall) begin(block mem.Ptr[int64]) int64 {
+	if c.busy {
+		// A signal handler is making a call of its own.
+		return callDirectly(block)
+	}
+	c.busy = true
+	c.arguments.read(block)
+	c.start <- struct{}{}
+	return c.resume()
+}
+
+// resume returns the status of the call, or statusPending after signalInterval.
+func (c *interruptibleCall) resume() int64 {
+	c.timer.Reset(signalInterval)
+	defer c.timer.Stop()
+	select {
+	case status := <-c.done:
+		c.busy = false
+		return status
+	case <-c.timer.C:
+		return statusPending
+	}
+}
+
+// abandon ends the call in progress, if there is one. Once it returns, the host
+// no longer touches that call's memory.
+func (c *interruptibleCall) abandon() {
+	if !c.busy {
+		return
+	}
+	// One interrupt may not be enough, because the call may be queued behind another
+	// thread's, or may not have started.
+	status := int64(statusPending)
+	for status == statusPending {
+		if g := findGroup(c.arguments.Group); g != nil {
+			g.interrupt()
+		}
+		status = c.resume()
+	}
+	_ = takeFailure(status)
+}
