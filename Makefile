@@ -77,6 +77,7 @@ lint-python:
 generate:
 	go generate ./internal/protocol/layout
 	go generate ./internal/device/...
+	go generate ./cmd/libshunter
 
 api: export SHUNTER_TEST_REWRITE = 1
 api:

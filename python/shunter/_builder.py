@@ -61,6 +61,10 @@ class Builder:
         self.fixed = fixed
         self.recv_table_offset = 0
 
+    def __deepcopy__(self, memo: object) -> "Builder":
+        """Lets a caller copy a handle. A builder does not change once it is in use, so the copy shares it."""
+        return self
+
     def measure(self, group: Group, tokens: int) -> Sizes:
         """Returns the sizes of a plan that has yet to be routed. If the shape is unusable, it refuses the dispatch."""
         call = _copy(self.fixed)

@@ -53,7 +53,7 @@ class Saved(NamedTuple):
 
 
 class Launch:
-    """One call. An asynchronous call runs on the communication stream of a GPU, and defers its receive half on a CPU."""
+    """One call. If it is asynchronous, it takes the communication stream, and on a CPU it defers its receive half."""
 
     def __init__(self, group: Group, scope: CommScope | None) -> None:
         self._group, self._scope = group, scope

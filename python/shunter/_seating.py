@@ -206,7 +206,7 @@ class Seating:
         return sorted(set(range(self._group.size)).difference(self._group.lost()))
 
     def _holders(self, blank: dict[int, list[int]] | None = None) -> dict[int, list[tuple[int, int]]]:
-        """Returns the rank and the seat of each expert's surviving copies, by ascending rank, without the blank seats."""
+        """Returns the rank and the seat of each expert's surviving copies, by rank. It leaves out blank seats."""
         holders: dict[int, list[tuple[int, int]]] = {}
         for rank in self._survivors():
             for seat, expert in enumerate(self.placement.ranks[rank]):

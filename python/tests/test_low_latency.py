@@ -1,6 +1,7 @@
 """The low-latency calls, to the bit."""
 
 import gc
+import copy
 import time
 
 import pytest
@@ -44,6 +45,14 @@ def test_bf16_round_trip_with_handle_fields_and_statistics(rank, mode, nodes):
         same(handle[1][local], ((lengths.cumsum(0) - lengths) << 32) + lengths)
     out, *ending = buffer.low_latency_combine(batch.run_experts(me, rows), ids, weights, handle, **MODES[mode])
     finish(mode, *ending)
+    same(out, batch.weighted(me))
+
+
+def test_a_copy_of_a_handle_combines(rank):
+    batch, me, buffer = Batch(TOKENS), rank.number, rank.buffer()
+    x, ids, weights = batch.inputs(me, rank.device)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAP, 16, use_fp8=False)
+    out, _, _ = buffer.low_latency_combine(batch.run_experts(me, rows), ids, weights, copy.deepcopy(handle))
     same(out, batch.weighted(me))
 
 

@@ -25,8 +25,8 @@ def test_layout(rank):
     assert per_node is None and event.event is None and mask.device.type == rank.device.type
 
 
-@pytest.fingerprint.parametrize("nodes", [1, 2])
-@pytest.fingerprint.parametrize(
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize(
     "shape",
     [
         {"tokens": TOKENS, "repeats": True},
@@ -50,7 +50,7 @@ def test_a_small_budget_and_any_config_cost_only_speed(rank):
         round_trip(buffer, batch, rank.device, config=config)
 
 
-@pytest.fingerprint.parametrize("scale_type", [torch.float32, torch.int32], ids=str)
+@pytest.mark.parametrize("scale_type", [torch.float32, torch.int32], ids=str)
 def test_fp8_with_column_major_scales_fresh_and_cached(rank, scale_type):
     batch, me, buffer = Batch(TOKENS, hidden=512), rank.number, rank.buffer()
     rows, scales = zip(*(cast(x, False) for x in batch.x), strict=True)
@@ -86,7 +86,7 @@ def test_a_mask_alone_routes_and_any_values_can_be_summed(rank):
     same(summed, batch.combined(me, lambda other: batch.weights[me] * (other + 1)))
 
 
-@pytest.fingerprint.parametrize("odd_ranks", [(), (2,), (0, 2, 3)], ids=str)
+@pytest.mark.parametrize("odd_ranks", [(), (2,), (0, 2, 3)], ids=str)
 def test_the_mask_decides_where_it_differs_from_the_ids(rank, odd_ranks):
     batch, me = Batch(TOKENS), rank.number
     for odd in odd_ranks:
@@ -103,8 +103,8 @@ def test_the_mask_decides_where_it_differs_from_the_ids(rank, odd_ranks):
     same(summed, batch.combined(me, lambda other: torch.where(batch.is_on(batch.ids[me], other), batch.weights[me], 0)))
 
 
-@pytest.fingerprint.parametrize("inference", [False, True])
-@pytest.fingerprint.parametrize("edited", ["mask", "ids", "counts"])
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("edited", ["mask", "ids", "counts"])
 def test_an_edit_in_place_after_the_layout_is_noticed(rank, edited, inference):
     batch, me, buffer = Batch(TOKENS), rank.number, rank.buffer()
     with torch.inference_mode(inference):
@@ -152,8 +152,8 @@ def test_ranks_that_pack_different_things_into_equally_many_scales(rank):
         rank.check()
 
 
-@pytest.fingerprint.parametrize("nodes", [1, 2])
-@pytest.fingerprint.parametrize("tight", [False, True])
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("tight", [False, True])
 def test_num_worst_tokens(rank, tight, nodes):
     batch, me, buffer = Batch((90, 0, 7, 5), topk=1), rank.number, rank.buffer(nodes)
     want = batch.dispatched(me)

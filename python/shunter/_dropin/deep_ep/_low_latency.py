@@ -238,7 +238,7 @@ class LowLatency:
     def _launch(
         self, call: Arguments, used: tuple[Any, ...], asynchronous: bool, split: bool
     ) -> tuple[EventOverlap, Hook | None]:
-        """Makes the call. The event or the hook keeps its tensors alive, which suits graphs better than record_stream."""
+        """Makes the call. The event or the hook keeps its tensors alive. Unlike record_stream, that suits graphs."""
         group = self.group
         with group.lock:
             if not asynchronous:

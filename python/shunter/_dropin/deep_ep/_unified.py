@@ -185,7 +185,7 @@ class UnifiedBuffer:
         sm_read_gbs: float = 0,
         sm_write_gbs: float = 0,
     ) -> int:
-        """Returns a value for `num_sms`: 16 if overlap is preferred, and otherwise all SMs. It ignores its arguments."""
+        """Returns a value for `num_sms`: 16 if overlap is preferred, and otherwise all SMs. No argument matters."""
         where = self._alive().first.where
         if self.prefer_overlap_with_compute or where.type != "cuda":
             return _OVERLAPPING_SMS
