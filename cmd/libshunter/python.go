@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
@@ -67,7 +67,7 @@ func pythonModule() []byte {
 		{"MAX_TOKENS", layout.MaxTokens},
 		{"SCALE_BLOCK", layout.ScaleBlock},
 		{"EXTRAS_WEIGHTED", layout.ExtrasWeighted},
-		{"DEFAULT_GPU_HEAP", engine.DefaultHeap(device.CUDA)},
+		{"DEFAULT_GPU_HEAP", config.DefaultHeap(device.CUDA)},
 		{"STATUS_PENDING", statusPending},
 	})
 	var names []constant

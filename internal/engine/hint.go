@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
 	"github.com/shunter-ep/shunter/internal/protocol/round"
@@ -12,19 +11,6 @@ import (
 
 // usualNodeSize stands in for the size of a node before the ranks have met.
 const usualNodeSize = 8
-
-// maxSuggestedCPUHeap limits a budget that was suggested for a CPU. Callers size their
-// budgets for GPUs, but a CPU's waves are small and gain nothing from gigabytes.
-const maxSuggestedCPUHeap = 256 << 20
-
-// SuggestHeap gives resolved settings the budget that a framework has asked for, unless
-// SHUNTER_HEAP has set one.
-func (s *Settings) SuggestHeap(bytes int64) {
-	if s.Device == device.CPU {
-		bytes = min(bytes, maxSuggestedCPUHeap)
-	}
-	s.Heap = cmp.Or(s.Heap, bytes)
-}
 
 // HeapHint returns a budget with which the calls of a demand take one wave in a group
 // with these settings, within the limits of round.Hint. Experts may be 0 for any number.

@@ -39,6 +39,8 @@ const DefaultTimeout = 300 * time.Second
 const (
 	defaultCPUHeap = 64 << 20
 	defaultGPUHeap = 1 << 30
+	// Frameworks size their budgets for GPUs, but a CPU's small waves gain nothing from gigabytes.
+	maxSuggestedCPUHeap = 256 << 20
 )
 
 var (
@@ -218,6 +220,15 @@ func DefaultHeap(kind string) int64 {
 		return defaultCPUHeap
 	}
 	return defaultGPUHeap
+}
+
+// SuggestHeap gives resolved settings the budget that a framework has asked for, unless
+// SHUNTER_HEAP has set one.
+func (s *Settings) SuggestHeap(bytes int64) {
+	if s.Device == device.CPU {
+		bytes = min(bytes, maxSuggestedCPUHeap)
+	}
+	s.Heap = cmp.Or(s.Heap, bytes)
 }
 
 // Cluster returns the settings of the control plane.
