@@ -109,8 +109,11 @@ func (n *network) connect(ctx context.Context, first layout.Round) error {
 	doorbells, alone := n.doorbells()
 	config := proxy.Config{
 		Group: &n.heap.tables, Topology: n.scheduler.Topology, Control: n.heap.controlWords[local].Addr(), First: first, Alone: alone,
-		SharedPorts: n.choice.Name == choose.Fabric,
-		Warn:        func(peer int, cause error) { n.settings.Log.Warn(n.railWarning(peer, cause)) },
+		Cores: n.choice.Cores, SharedPorts: n.choice.Name == choose.Fabric,
+		Warn: func(peer int, cause error) { n.settings.Log.Warn(n.railWarning(peer, cause)) },
+	}
+	if doorbells == proxy.Polling && alone && local == 0 && n.member.Epoch() == 0 {
+		n.settings.Log.Warn(oneCoreWarning, "rank", n.Rank())
 	}
 	started, err := proxy.Start(config, endpoint, doorbells)
 	if err != nil {
@@ -123,6 +126,9 @@ func (n *network) connect(ctx context.Context, first layout.Round) error {
 	n.bare = bare
 	return nil
 }
+
+const oneCoreWarning = "shunter: this process may use only one core, so its proxy shares that with the caller and delays every round; " +
+	"give each rank four cores or more, as with srun --cpus-per-task 4 or mpirun --bind-to none, and leave GOMAXPROCS unset"
 
 func (n *network) railWarning(peer int, cause error) string {
 	return fmt.Sprintf("shunter: a rail between %s and %s has failed, and the others carry its share: %v; check the ports, cable and switch of that rail",

@@ -49,24 +49,27 @@ func (e *checker) checkNICs() (rdma bool) {
 		fastest = max(fastest, p.Gbps)
 	}
 	for _, p := range all {
-		used := slices.ContainsFunc(scan.Ports, func(q nic.Port) bool { return q.String() == p.String() })
-		e.checkPort(p, used, fastest)
+		e.checkPort(p, fastest)
 	}
 	e.own.Alike["the number of usable RDMA ports"] = fmt.Sprint(len(scan.Ports))
 	return len(scan.Ports) > 0
 }
 
-func (e *checker) checkPort(p nic.Status, used bool, fastest float64) {
+func (e *checker) checkPort(p nic.Status, fastest float64) {
 	name := p.String()
 	switch {
 	case !p.Allowed:
 		e.note("nic", name+" is left out by the variables")
 		return
+	case p.Slow:
+		e.warn("nic", fmt.Sprintf("%s runs at %g Gb/s, but other ports at %g, so it is left out", name, p.Gbps, fastest),
+			"Check its cable and its switch port. If it is for management or storage, nothing is wrong, and NCCL_IB_HCA=^="+name+" says so.")
+		return
+	case p.LeftOut != "":
+		e.note("nic", name+" is left out, since "+p.LeftOut)
+		return
 	case p.Fault != nil:
 		e.warn("nic", fmt.Sprintf("%s cannot be used: %v", name, p.Fault), "Repair it, or if it is spare, leave it out with NCCL_IB_HCA=^="+name+".")
-		return
-	case !used:
-		e.note("nic", fmt.Sprintf("%s is left out, since %s is not this host's main network", name, p.Kind))
 		return
 	}
 	text := fmt.Sprintf("%s is active: %s at %g Gb/s", name, p.Kind, p.Gbps)

@@ -22,6 +22,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/choose"
 	"github.com/shunter-ep/shunter/internal/observe/metrics"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/ncclenv"
 )
 
 // Version is Shunter's version. All ranks of a group must have the same.
@@ -83,7 +84,7 @@ type Settings struct {
 	// serve them at. Either may be Off.
 	Trace, Metrics string
 
-	// Getenv stands in for os.Getenv.
+	// Getenv stands in for os.Getenv. Resolve adds the variables of NCCL's files to it.
 	Getenv func(string) string
 	// InTurn says that the ranks of this process never run at the same time. Each is then
 	// scheduled as if it had a GPU of its own.
@@ -143,6 +144,7 @@ func (s *Settings) Resolve() error {
 	if s.Getenv == nil {
 		s.Getenv = os.Getenv
 	}
+	s.Getenv = ncclenv.Getenv(s.Getenv)
 	if s.Log == nil {
 		s.Log = slog.Default()
 	}

@@ -43,6 +43,8 @@ type Config struct {
 	First   layout.Round
 	// Alone says that no other rank needs a processor of this process.
 	Alone bool
+	// Cores are those near the NICs. A proxy that spins keeps to them.
+	Cores []int
 	// SharedPorts says that the transport cannot shut one link without the others.
 	SharedPorts bool
 	// Warn, if not nil, is called for each rail that a link goes on without. Of the link's two

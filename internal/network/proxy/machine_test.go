@@ -334,3 +334,23 @@ func FuzzEvents(f *testing.F) {
 		}
 	})
 }
+
+func TestAMessageIsCutForEveryPathOfARail(t *testing.T) {
+	for _, c := range []struct {
+		paths  int
+		bytes  int64
+		pieces int
+	}{{1, 956 << 10, 1}, {4, 956 << 10, 4}, {4, 80 << 10, 1}, {8, 32 << 20, 16}} {
+		r := newRanks(t, 0, int(c.bytes), 0, 1)[0]
+		network := &recorder{rails: []transport.Rail{{Speed: 1, Paths: c.paths}}}
+		m, err := NewMachine(r.Config, network, func(*uint32) {})
+		if err != nil {
+			t.Fatal(err)
+		}
+		r.address(0, c.bytes)
+		r.ring(0, false)
+		if m.Send(); len(network.writes) != 1+c.pieces {
+			t.Errorf("%+v: the header and %d pieces are under way at once", c, len(network.writes)-1)
+		}
+	}
+}

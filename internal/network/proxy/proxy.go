@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/network/transport"
+	"github.com/shunter-ep/shunter/internal/sys/affinity"
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
@@ -57,10 +58,12 @@ type Proxy struct {
 	endpoint transport.Endpoint
 	mode     Mode
 	alone    bool
+	cores    []int
 	start    time.Time
 	events   [64]transport.Event
 
 	rung, stop atomic.Bool
+	sleeper    sleeper
 	// driver is held by whoever uses the machine and the endpoint. Under Inline that may be
 	// the rank: inline says that the rank holds it, and wanted that the rank is waiting for
 	// it. A value on leftovers has the goroutine take over.
@@ -78,7 +81,7 @@ func Start(c Config, endpoint transport.Endpoint, mode Mode) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Proxy{machine: machine, endpoint: endpoint, mode: mode, alone: c.Alone, start: time.Now(), leftovers: make(chan struct{}, 1)}
+	p := &Proxy{machine: machine, endpoint: endpoint, mode: mode, alone: c.Alone, cores: c.Cores, start: time.Now(), leftovers: make(chan struct{}, 1)}
 	p.Resume()
 	return p, nil
 }
@@ -90,6 +93,11 @@ func (p *Proxy) Ring() {
 		return
 	}
 	p.rung.Store(true)
+	p.wake()
+}
+
+func (p *Proxy) wake() {
+	p.sleeper.wake()
 	p.endpoint.Wake()
 }
 
@@ -126,7 +134,7 @@ func (p *Proxy) Resume() {
 func (p *Proxy) Pause(ctx context.Context) error {
 	if p.stopped != nil {
 		p.stop.Store(true)
-		p.endpoint.Wake()
+		p.wake()
 		p.handOver()
 		<-p.stopped
 		p.stopped = nil
@@ -174,6 +182,9 @@ func (p *Proxy) progress() bool {
 }
 
 func (p *Proxy) run() {
+	if p.mode == Spinning {
+		defer affinity.Bind(p.cores)()
+	}
 	active := time.Now().Add(-spinTime)
 	for !p.stop.Load() {
 		if rung := p.rung.Swap(false); p.progress() || rung {
@@ -198,7 +209,7 @@ func (p *Proxy) rest(idle, longest time.Duration) {
 	case (p.mode == Spinning || p.mode == Polling) && idle > dormantTime && !m.Rung():
 		p.endpoint.Sleep(dormantNap)
 	case p.mode == Spinning && m.Quiet():
-		doze(nap)
+		p.sleeper.sleep(nap)
 	case p.mode == Spinning || p.mode == Polling:
 		p.endpoint.Sleep(nap)
 	case mailbox != nil && m.Quiet():

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/choose"
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/affinity"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -200,5 +202,53 @@ func TestPauseEndsWithItsContext(t *testing.T) {
 				t.Errorf("the error is %v", err)
 			}
 		})
+	}
+}
+
+func TestRingEndsASpinningProxysSleep(t *testing.T) {
+	ranks := newRanks(t, 0, 4096, 0, 1)
+	p := start(t, ranks[0], connect(t, ranks)[0], Spinning)
+	if err := p.Pause(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	if p.sleeper.sleep(0); p.sleeper.sleep(time.Microsecond) {
+		t.Error("a sleep was ended without a Ring")
+	}
+	if p.Ring(); !p.sleeper.sleep(time.Second) {
+		t.Error("a Ring before the sleep did not end it")
+	}
+	time.AfterFunc(time.Millisecond, p.Ring)
+	for start := time.Now(); !p.sleeper.sleep(time.Second); {
+		if time.Since(start) > time.Minute {
+			t.Fatal("a Ring during the sleep did not end it")
+		}
+	}
+}
+
+// coreSpy notes the cores on which an endpoint is first polled.
+type coreSpy struct {
+	transport.Endpoint
+	cores chan []int
+}
+
+func (s coreSpy) Poll(events []transport.Event) int {
+	select {
+	case s.cores <- affinity.Allowed():
+	default:
+	}
+	return s.Endpoint.Poll(events)
+}
+
+func TestASpinningProxyKeepsToItsCores(t *testing.T) {
+	all := affinity.Allowed()
+	if len(all) < 2 {
+		t.Skip("binding needs two cores on Linux")
+	}
+	ranks := newRanks(t, 0, 4096, 0, 1)
+	ranks[0].Cores = all[1:]
+	spy := coreSpy{connect(t, ranks)[0], make(chan []int, 1)}
+	start(t, ranks[0], spy, Spinning)
+	if got := <-spy.cores; !slices.Equal(got, all[1:]) {
+		t.Errorf("the proxy may run on the cores %v, not %v", got, all[1:])
 	}
 }

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// Below leastPieceBytes, another write costs more than a second rail saves.
+	// Below leastPieceBytes, another write costs more than a second rail or path saves.
 	leastPieceBytes = 64 << 10
 	// usualPieceBytes is large enough to reach the rate of any transport.
 	usualPieceBytes = 1 << 20
@@ -35,6 +35,8 @@ type outbox struct {
 	pieceBytes int64
 
 	rails []rail
+	// wanted is the number of pieces that lets a message use all paths of all rails.
+	wanted int64
 	// first is the rail that wins a tie.
 	first int
 	// writes counts those that are unfinished.
@@ -44,6 +46,8 @@ type outbox struct {
 type rail struct {
 	name  string
 	speed float64
+	// window is the unfinished bytes at which the rail has enough to do.
+	window int64
 	// writes and bytes count the unfinished writes. The rail has had some at all times from
 	// busySince on.
 	writes    int
@@ -58,6 +62,12 @@ func newOutbox(first layout.Round, rails []transport.Rail, index int) outbox {
 	o := outbox{sending: first, first: index % len(rails), rails: make([]rail, len(rails))}
 	for i, r := range rails {
 		o.rails[i].name, o.rails[i].speed = r.Name, r.Speed
+		paths := int64(max(r.Paths, 1))
+		o.rails[i].window = max(windowBytes, 2*paths*usualPieceBytes)
+		if len(rails) > 1 {
+			paths = max(paths, piecesPerRail)
+		}
+		o.wanted += paths
 	}
 	return o
 }
@@ -109,8 +119,8 @@ func (m *Machine) load(l *link, runs [2]layout.Run) error {
 		}
 	}
 	m.latestBytes, l.pieceBytes = l.left(), usualPieceBytes
-	if rails := int64(len(l.rails)); rails > 1 {
-		l.pieceBytes = min(max(l.left()/(rails*piecesPerRail), leastPieceBytes), usualPieceBytes)
+	if l.wanted > 1 {
+		l.pieceBytes = min(max(l.left()/l.wanted, leastPieceBytes), usualPieceBytes)
 	}
 	numbers := int64(m.codec.pieces() - extraPieces)
 	l.pieceBytes = mem.Align(max(l.pieceBytes, (l.left()+numbers-1)/numbers), page)
@@ -204,7 +214,7 @@ func (o *outbox) choose(bytes int64, full railSet) int {
 			best, soonest = index, end
 		}
 	}
-	if best >= 0 && o.rails[best].bytes >= windowBytes {
+	if best >= 0 && o.rails[best].bytes >= o.rails[best].window {
 		return -1
 	}
 	return best

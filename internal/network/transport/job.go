@@ -33,7 +33,11 @@ type Job struct {
 	Rails int
 	// GPU is the PCI bus id of the rank's GPU, as "0000:3b:00.0", or empty.
 	GPU string
-	// Getenv reads the NCCL_IB_* variables and their like; nil means os.Getenv.
+	// InGPUContext, if not nil, calls f with the CUDA context of the rank's GPU current.
+	// A library that calls CUDA then makes no context of its own on another GPU.
+	InGPUContext func(f func()) error
+	// Getenv reads the NCCL_IB_* variables and their like; nil means the process's
+	// environment and NCCL's files.
 	Getenv func(string) string
 	// Timeout bounds each step of set-up, and must be positive.
 	Timeout time.Duration

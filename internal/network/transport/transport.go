@@ -58,6 +58,10 @@ type Region struct {
 	// DmabufFD, for GPU memory only, is a dma-buf whose first byte is Addr, or
 	// -1 to register through the nvidia-peermem module. The caller closes it.
 	DmabufFD int
+	// ExportForPCIe, if not nil, returns another dma-buf of GPU memory, which a NIC
+	// reaches over PCIe even where the GPU is joined to its CPU by C2C. The transport
+	// closes it.
+	ExportForPCIe func() (fd int, err error)
 }
 
 // Place is a position in a registered region.
@@ -106,6 +110,9 @@ type Rail struct {
 	Name string
 	// Speed is positive, and meaningful only beside the peer's other rails.
 	Speed float64
+	// Paths is the number of queues, such as queue pairs, over which the rail spreads
+	// its writes. It takes that many writes at once to fill the rail. 0 means 1.
+	Paths int
 }
 
 // Endpoint is one rank's connections. One goroutine at a time may use it, apart

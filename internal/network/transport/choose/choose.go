@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/fabric"
@@ -17,6 +18,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/tcp"
 	"github.com/shunter-ep/shunter/internal/network/transport/verbs"
 	"github.com/shunter-ep/shunter/internal/sys/limits"
+	"github.com/shunter-ep/shunter/internal/sys/ncclenv"
 )
 
 // The values of SHUNTER_TRANSPORT.
@@ -34,9 +36,16 @@ type Choice struct {
 	// DirectGPU says that some rank offered GPU memory, and that all that did could
 	// register it. Otherwise Connect must be given host regions only.
 	DirectGPU bool
+	// WhyStaged says why DirectGPU is false although GPU memory was offered to an RDMA
+	// transport. It is the same on all ranks.
+	WhyStaged string
+	// Cores are those of the NUMA nodes of this rank's NICs, or nil if that is unknown.
+	// The proxy and the host memory that the NICs use belong there.
+	Cores []int
 
-	job    transport.Job
-	driver link.Driver
+	job      transport.Job
+	driver   link.Driver
+	noDmabuf bool
 }
 
 // machine is what the choice depends on, apart from the job.
@@ -46,6 +55,8 @@ type machine struct {
 	id        string
 	newVerbs  func([]nic.Port, nic.Settings) (link.Driver, error)
 	newFabric func(transport.Job, []nic.Port) (link.Driver, error)
+	// dataDirect is as verbs.DataDirectPath.
+	dataDirect func(nic.Port) string
 }
 
 // Transport picks the job's transport. All ranks call it, and all get the same
@@ -54,7 +65,7 @@ type machine struct {
 // would be, or nil on a rank that has none to offer.
 func Transport(ctx context.Context, job transport.Job, want string, trial *transport.Region) (*Choice, error) {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without /proc there are no NICs to share.
-	choice, err := machine{nic.Host, string(id), verbs.New, fabric.New}.choose(ctx, job, want, trial)
+	choice, err := machine{nic.Host, string(id), verbs.New, fabric.New, verbs.DataDirectPath}.choose(ctx, job, want, trial)
 	if err != nil {
 		return nil, fmt.Errorf("choosing a transport: %w", err)
 	}
@@ -63,7 +74,7 @@ func Transport(ctx context.Context, job transport.Job, want string, trial *trans
 
 func (m machine) choose(ctx context.Context, job transport.Job, want string, trial *transport.Region) (*Choice, error) {
 	if job.Getenv == nil {
-		job.Getenv = os.Getenv
+		job.Getenv = ncclenv.Getenv(os.Getenv)
 	}
 	if job.Log == nil {
 		job.Log = slog.New(slog.DiscardHandler)
@@ -81,42 +92,77 @@ func (m machine) choose(ctx context.Context, job transport.Job, want string, tri
 	if err != nil {
 		return nil, err
 	}
-	c := &Choice{Name: own.Name, job: job}
+	c := &Choice{Name: own.Name, job: job, noDmabuf: own.settings.NoDmabuf}
 	if c.Name == TCP {
 		if c.driver = tcp.New(job); job.Rank == 0 && own.why != "" {
 			job.Log.Warn("using TCP between nodes, which is much slower than RDMA; set SHUNTER_TRANSPORT=tcp to accept that quietly", "reason", own.why)
 		}
 		return c, nil
 	}
-	if locals.Self == 0 {
-		for _, warning := range own.scan.Warnings {
-			job.Log.Warn(warning, "rank", job.Rank)
+	if own.Name == Verbs && trial != nil && trial.ExportForPCIe != nil && !own.settings.NoDataDirect && !own.settings.NoDmabuf {
+		for i, p := range own.scan.Ports {
+			if path := m.dataDirect(p); path != "" {
+				m.sysfs.UseDataDirect(&own.scan.Ports[i], path)
+			}
 		}
 	}
-	c.driver, err = m.openDriver(job, own, locals)
-	if c.DirectGPU, err = agreeOnGPU(ctx, job, c.driver, trial, withTCPHint(err)); err != nil {
+	if locals.Self == 0 {
+		for _, warning := range append(own.scan.Warnings, m.sysfs.FarGPUs(own.scan.Ports, locals)) {
+			if warning != "" {
+				job.Log.Warn(warning, "rank", job.Rank)
+			}
+		}
+	}
+	ports, err := m.openDriver(c, own, locals)
+	result := trialResult{Offered: trial != nil}
+	if err == nil && result.Offered {
+		result.Error = m.sysfs.ForbidsGPUDirect(own.settings, job.GPU, ports)
+		if result.Error == "" {
+			if err := c.driver.TryGPU(c.allowed(*trial)); err != nil {
+				result.Error = err.Error()
+			}
+		}
+	}
+	if err := c.agreeOnGPU(ctx, result, withTCPHint(err)); err != nil {
 		return nil, err
 	}
 	return c, nil
 }
 
-func (m machine) openDriver(job transport.Job, own proposal, locals nic.LocalRanks) (_ link.Driver, err error) {
-	var ports []nic.Port
+// openDriver sets the choice's driver and cores, and returns this rank's ports.
+func (m machine) openDriver(c *Choice, own proposal, locals nic.LocalRanks) (ports []nic.Port, err error) {
+	job := c.job
 	if len(own.scan.Ports) > 0 {
 		if ports, err = m.sysfs.Assign(own.scan.Ports, own.settings, locals, job.Rails); err != nil {
 			return nil, err
 		}
 		ports = ports[:min(len(ports), transport.MaxRails)]
+		c.Cores = m.sysfs.Cores(ports)
 		job.Log.Debug("chose RDMA ports", "rank", job.Rank, "transport", own.Name, "gpu", job.GPU, "ports", nic.Names(ports))
 	}
+	placed := placedDriver{cores: c.Cores}
 	if own.Name == Verbs {
-		return m.newVerbs(ports, own.settings)
+		placed.Driver, err = m.newVerbs(ports, own.settings)
+	} else {
+		placed.inGPUContext = job.InGPUContext
+		err = placed.run(func() (err error) {
+			placed.Driver, err = m.newFabric(job, ports)
+			return err
+		})
+		if err != nil && len(ports) > 0 {
+			err = fmt.Errorf("using %s (%s) through libfabric: %w", nic.Names(ports), own.Kind, err)
+		}
 	}
-	driver, err := m.newFabric(job, ports)
-	if err != nil && len(ports) > 0 {
-		err = fmt.Errorf("using %s (%s) through libfabric: %w", nic.Names(ports), own.Kind, err)
+	c.driver = placed
+	return ports, err
+}
+
+// allowed returns a region without its dma-bufs, if the settings forbid those.
+func (c *Choice) allowed(r transport.Region) transport.Region {
+	if c.noDmabuf {
+		r.DmabufFD, r.ExportForPCIe = -1, nil
 	}
-	return driver, err
+	return r
 }
 
 // Connect registers regions, links this rank to peers and tests every link in
@@ -124,6 +170,10 @@ func (m machine) openDriver(job transport.Job, own proposal, locals nic.LocalRan
 // lists b as a peer, b must list a. All ranks give the same number of regions,
 // whose sizes may differ. A Choice may be connected any number of times.
 func (c *Choice) Connect(ctx context.Context, peers []int, regions []transport.Region) (transport.Endpoint, error) {
+	regions = slices.Clone(regions)
+	for i, r := range regions {
+		regions[i] = c.allowed(r)
+	}
 	ep, err := link.Connect(ctx, c.job, c.driver, peers, regions)
 	if err != nil {
 		return nil, fmt.Errorf("connecting over %s: %w", c.Name, err)

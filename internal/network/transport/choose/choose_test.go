@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"testing"
 
@@ -14,11 +15,13 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/link"
 	"github.com/shunter-ep/shunter/internal/network/transport/nic"
 	"github.com/shunter-ep/shunter/internal/network/transport/nic/nictest"
+	"github.com/shunter-ep/shunter/internal/network/transport/tcp"
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
+	"github.com/shunter-ep/shunter/internal/sys/affinity"
 )
 
 // fakeDriver fails to open a device called "broken", and cannot reach GPU memory
-// from one called "nogpu".
+// from one called "nogpu", nor without a dma-buf from one called "onlydmabuf".
 type fakeDriver struct {
 	link.Driver
 	ports string
@@ -31,12 +34,17 @@ func newFake(ports []nic.Port) (link.Driver, error) {
 	return fakeDriver{ports: nic.Names(ports)}, nil
 }
 
-func (d fakeDriver) TryGPU(transport.Region) error {
+func (d fakeDriver) TryGPU(trial transport.Region) error {
+	if strings.Contains(d.ports, "onlydmabuf") && trial.DmabufFD < 0 {
+		return errors.New("no dma-buf was offered")
+	}
 	if strings.Contains(d.ports, "nogpu") {
 		return errors.New("no peermem")
 	}
 	return nil
 }
+
+func portsOf(c *Choice) string { return c.driver.(placedDriver).Driver.(fakeDriver).ports }
 
 func fakeMachine(tree *nictest.Tree, id string) machine {
 	return machine{
@@ -52,6 +60,9 @@ var (
 	down = []nictest.NIC{{Name: "mlx5_0", State: "1: DOWN"}}
 	roce = []nictest.NIC{{Name: "mlx5_0", Ethernet: true}}
 	efa  = []nictest.NIC{{Name: "efa_0", Path: "pci0000:10/0000:10:1b.0", Driver: "efa"}}
+
+	onlyDmabuf = []nictest.NIC{{Name: "onlydmabuf"}}
+	withheld   = []nictest.NIC{{Name: "mlx5_0", Withheld: true}}
 )
 
 func TestChoice(t *testing.T) {
@@ -67,6 +78,11 @@ func TestChoice(t *testing.T) {
 		{Auto, "", efa, efa, "fabric true", ""},
 		{Auto, "", ib, []nictest.NIC{{Name: "nogpu"}}, "verbs false", `rank=1 reason="no peermem"`},
 		{Auto, "NCCL_IB_DISABLE=1", ib, down, "tcp false", "NCCL_IB_DISABLE=1 is set"},
+		{Auto, "NCCL_NET_GDR_LEVEL=LOC", ib, ib, "verbs false", "NCCL_NET_GDR_LEVEL=LOC is set"},
+		{Auto, "NCCL_NET_GDR_LEVEL=0", efa, efa, "fabric false", "NCCL_NET_GDR_LEVEL=0 is set"},
+		{Auto, "", ib, onlyDmabuf, "verbs true", ""},
+		{Auto, "NCCL_DMABUF_ENABLE=0", ib, onlyDmabuf, "verbs false", "no dma-buf was offered"},
+		{Auto, "", withheld, withheld, "tcp false", "has been given none of the host's RDMA devices"},
 		{TCP, "NCCL_IB_HCA=gone", ib, down, "tcp false", ""},
 		{Fabric, "", ib, ib, "fabric true", ""},
 		{Fabric, "FI_PROVIDER=tcp", ib, down, "fabric true", ""},
@@ -110,11 +126,82 @@ func TestOnlyRanksOfOneMachineShareItsNICs(t *testing.T) {
 	transporttest.Must(t, transporttest.Each(3, func(rank int) error {
 		jobs[rank].GPU = fmt.Sprintf("0000:0%d:00.0", rank)
 		choice, err := fakeMachine(tree, []string{"x", "y", "x"}[rank]).choose(t.Context(), jobs[rank], Auto, nil)
-		if want := []string{"a:1", "a:1, b:1", "b:1"}[rank]; err == nil && (choice.driver.(fakeDriver).ports != want || choice.DirectGPU) {
+		if want := []string{"a:1", "a:1, b:1", "b:1"}[rank]; err == nil && (portsOf(choice) != want || choice.DirectGPU) {
 			return fmt.Errorf("got %+v, want the ports %s", choice, want)
 		}
 		return err
 	}))
+}
+
+// Each NIC's network function hangs from the CPU, and its Data Direct device shares a
+// switch with one GPU. The order of their addresses would pair them the other way.
+func TestDataDirectDecidesWhichNICIsNearest(t *testing.T) {
+	tree := nictest.New(t, nictest.NIC{Name: "a", Path: "pci0000:00/0000:01:00.0"}, nictest.NIC{Name: "b", Path: "pci0002:00/0002:01:00.0"})
+	behind := func(domain int, leaf string) string {
+		return fmt.Sprintf("pci000%d:00/000%[1]d:00:00.0/000%[1]d:01:00.0/000%[1]d:%s:00.0", domain, leaf)
+	}
+	gpus := []string{tree.AddDevice(behind(8, "06"), 0), tree.AddDevice(behind(9, "06"), 0)}
+	direct := map[string]string{"a": behind(9, "03"), "b": behind(8, "03")}
+	m := fakeMachine(tree, "x")
+	m.dataDirect = func(p nic.Port) string { return "/devices/" + direct[p.Device] }
+	for _, path := range direct {
+		tree.AddDevice(path, 0)
+	}
+	trial := transport.Region{GPU: true, ExportForPCIe: func() (int, error) { return -1, errors.ErrUnsupported }}
+	for env, want := range map[string][]string{"": {"b:1", "a:1"}, "NCCL_IB_DATA_DIRECT=0": {"a:1", "b:1"}} {
+		jobs := transporttest.Jobs(2)
+		transporttest.Must(t, transporttest.Each(2, func(rank int) error {
+			jobs[rank].GPU = gpus[rank]
+			choice, err := m.choose(t.Context(), withEnv(jobs[rank], env), Auto, &trial)
+			if err == nil && portsOf(choice) != want[rank] {
+				return fmt.Errorf("with %q, it got %s", env, portsOf(choice))
+			}
+			return err
+		}))
+	}
+}
+
+// placeSpy calls look whenever the library that it stands for would run.
+type placeSpy struct {
+	link.Driver
+	look func()
+}
+
+func (s placeSpy) TryGPU(transport.Region) error { s.look(); return nil }
+
+func (s placeSpy) Open(y *link.Layout) (link.Device, error) { s.look(); return s.Driver.Open(y) }
+
+func TestLibfabricRunsInTheRanksContextAndNearItsNIC(t *testing.T) {
+	cores := affinity.Allowed()
+	cores = cores[min(len(cores), 1):min(len(cores), 2)]
+	tree := nictest.New(t, efa...)
+	tree.Write(strings.Trim(fmt.Sprint(cores), "[]"), "devices/system/node/node0/cpulist")
+	m, job := fakeMachine(tree, "x"), transporttest.Jobs(1)[0]
+	inContext, looks := false, 0
+	job.InGPUContext = func(f func()) error {
+		inContext = true
+		f()
+		inContext = false
+		return nil
+	}
+	look := func() {
+		if looks++; !inContext || len(cores) > 0 && !slices.Equal(affinity.Allowed(), cores) {
+			t.Errorf("call %d runs on the cores %v, and its being in the context is %v", looks, affinity.Allowed(), inContext)
+		}
+	}
+	m.newFabric = func(job transport.Job, _ []nic.Port) (link.Driver, error) {
+		look()
+		return placeSpy{tcp.New(job), look}, nil
+	}
+	choice, err := m.choose(t.Context(), job, Auto, &transport.Region{GPU: true})
+	if err != nil {
+		t.Fatal(err)
+	}
+	endpoint, err := choice.Connect(t.Context(), nil, nil)
+	if err != nil || looks != 3 || !slices.Equal(choice.Cores, cores) {
+		t.Fatalf("got %v after %d calls, with the cores %v", err, looks, choice.Cores)
+	}
+	_ = endpoint.Close()
 }
 
 func TestABuildWithoutLibfabricSaysHowToGetIt(t *testing.T) {

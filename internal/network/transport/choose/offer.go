@@ -129,35 +129,29 @@ type trialResult struct {
 	Error   string
 }
 
-// agreeOnGPU reports whether GPU memory can be registered everywhere. A local
-// error fails all ranks.
-func agreeOnGPU(ctx context.Context, job transport.Job, driver link.Driver, trial *transport.Region, local error) (bool, error) {
-	own := trialResult{Offered: trial != nil}
-	if local == nil && own.Offered {
-		if err := driver.TryGPU(*trial); err != nil {
-			own.Error = err.Error()
-		}
-	}
-	all, err := link.Exchange(ctx, job, own, local)
+// agreeOnGPU sets DirectGPU and WhyStaged from every rank's trial. A local error fails
+// all ranks.
+func (c *Choice) agreeOnGPU(ctx context.Context, own trialResult, local error) error {
+	all, err := link.Exchange(ctx, c.job, own, local)
 	if err != nil {
-		return false, err
+		return err
 	}
-	direct := false
 	for rank, data := range all {
 		if data == nil {
 			continue
 		}
 		var result trialResult
 		if err := json.Unmarshal(data, &result); err != nil {
-			return false, fmt.Errorf("rank %d described its GPU memory wrongly: %w", rank, err)
+			return fmt.Errorf("rank %d described its GPU memory wrongly: %w", rank, err)
 		}
 		if result.Error != "" {
-			if job.Rank == lowest(all) {
-				job.Log.Warn("the NICs cannot reach GPU memory, so rows are staged in host memory", "rank", rank, "reason", result.Error)
+			if c.job.Rank == lowest(all) {
+				c.job.Log.Warn("the NICs cannot reach GPU memory, so rows are staged in host memory", "rank", rank, "reason", result.Error)
 			}
-			return false, nil
+			c.DirectGPU, c.WhyStaged = false, fmt.Sprintf("on rank %d, %s", rank, result.Error)
+			return nil
 		}
-		direct = direct || result.Offered
+		c.DirectGPU = c.DirectGPU || result.Offered
 	}
-	return direct, nil
+	return nil
 }

@@ -108,14 +108,14 @@ func parsePeerInfo(data []byte, port, regions int) (portInfo, error) {
 	return infos[port], nil
 }
 
-func (d *device) Join(_ context.Context, infos [][]byte) (err error) {
+func (d *device) Join(_ context.Context, infos [][]byte) (_ []byte, err error) {
 	for i, l := range d.layout.Links {
 		p, r := d.ports[l.Port], &d.routes[i]
 		if r.remote, err = parsePeerInfo(infos[l.Peer.Index], l.RemotePort, len(d.layout.Regions)); err != nil {
-			return fmt.Errorf("rank %d described its endpoints wrongly: %w", l.Peer.Rank, err)
+			return nil, fmt.Errorf("rank %d described its endpoints wrongly: %w", l.Peer.Rank, err)
 		}
 		if r.remote.Provider != p.own.Provider {
-			return fmt.Errorf("%v: this end uses the provider %s and that one %s; give all ranks the same FI_PROVIDER and libfabric", l, p.own.Provider, r.remote.Provider)
+			return nil, fmt.Errorf("%v: this end uses the provider %s and that one %s; give all ranks the same FI_PROVIDER and libfabric", l, p.own.Provider, r.remote.Provider)
 		}
 		r.sender = l.Peer.RemoteIndex
 		for _, earlier := range l.Peer.Links[:l.Rail] {
@@ -124,16 +124,16 @@ func (d *device) Join(_ context.Context, infos [][]byte) (err error) {
 			}
 		}
 		if r.sender < 0 || r.sender >= transport.MaxPeers {
-			return fmt.Errorf("%v: more than %d links end at that port; give all ranks the same number of rails", l, transport.MaxPeers)
+			return nil, fmt.Errorf("%v: more than %d links end at that port; give all ranks the same number of rails", l, transport.MaxPeers)
 		}
 		if r.address, err = p.insert(r.remote.Name); err != nil {
-			return fmt.Errorf("%v: %w", l, err)
+			return nil, fmt.Errorf("%v: %w", l, err)
 		}
 	}
-	return nil
+	return nil, nil
 }
 
-func (d *device) Start() error { return nil }
+func (d *device) Start([][]byte) error { return nil }
 
 func (d *device) Post(l *link.Link, w transport.Write) error {
 	p, r := d.ports[l.Port], &d.routes[l.Index]
@@ -214,12 +214,20 @@ func (d *device) arrived(p *port, sender int, tag transport.Tag) {
 	if len(y.Peers) == 0 {
 		return
 	}
-	switch links, rail := y.Peers[sender%len(y.Peers)].Links, p.index+sender/len(y.Peers)*len(d.ports); {
-	case rail >= len(links):
-	case d.gpu >= 0:
-		p.flush.Hold(links[rail], tag)
-	default:
-		y.Arrived(links[rail], tag)
+	earlier := sender / len(y.Peers)
+	for _, l := range y.Peers[sender%len(y.Peers)].Links {
+		switch {
+		case l.Port != p.index:
+			continue
+		case earlier > 0:
+			earlier--
+			continue
+		case d.gpu >= 0:
+			p.flush.Hold(l, tag)
+		default:
+			y.Arrived(l, tag)
+		}
+		return
 	}
 }
 

@@ -29,6 +29,9 @@ const Built = true
 // socketProviders run over IP, and are bound to the job's address.
 var socketProviders = []string{"tcp", "net", "sockets", "udp"}
 
+// errSlingshot is for the provider cxi, which refuses completion data in fi_writemsg.
+var errSlingshot = errors.New("libfabric's provider cxi is for Slingshot, which Shunter does not support")
+
 var load = sync.OnceValue(func() error {
 	name := C.CString("libfabric.so.1")
 	defer C.free(unsafe.Pointer(name))
@@ -69,6 +72,9 @@ func New(job transport.Job, ports []nic.Port) (link.Driver, error) {
 	if len(ports) > 0 {
 		d.provider = cmp.Or(d.provider, map[nic.Kind]string{nic.EFA: "efa"}[ports[0].Kind], "verbs")
 	}
+	if d.provider == "cxi" {
+		return nil, errSlingshot
+	}
 	var domains []string
 	err := d.query(false, func(info *C.struct_fi_info) bool {
 		provider := C.GoString(info.fabric_attr.prov_name)
@@ -91,10 +97,12 @@ func New(job transport.Job, ports []nic.Port) (link.Driver, error) {
 
 func (d *driver) choosePorts(job transport.Job, ports []nic.Port, domains []string) error {
 	core, _, _ := strings.Cut(d.provider, ";")
-	add := func(domain, name string, speed float64) {
-		d.domains, d.ports = append(d.domains, domain), append(d.ports, link.Port{Name: name, Speed: speed})
+	add := func(domain, name string, speed float64, position int) {
+		d.domains, d.ports = append(d.domains, domain), append(d.ports, link.Port{Name: name, Speed: speed, Position: position})
 	}
 	switch {
+	case core == "cxi":
+		return errSlingshot
 	case len(ports) > 0:
 		for _, p := range ports {
 			// A domain stands for a whole device, which EFA names with a suffix.
@@ -102,7 +110,7 @@ func (d *driver) choosePorts(job transport.Job, ports []nic.Port, domains []stri
 			if i < 0 {
 				return fmt.Errorf("libfabric's provider %s has the domains %v but none for %v; the verbs provider needs an IP address on each port", d.provider, domains, p)
 			}
-			add(domains[i], p.String(), p.Gbps)
+			add(domains[i], p.String(), p.Gbps, p.Position)
 		}
 	case slices.Contains(socketProviders, core):
 		if !job.Listen.IsValid() || job.Listen.IsUnspecified() {
@@ -110,11 +118,11 @@ func (d *driver) choosePorts(job transport.Job, ports []nic.Port, domains []stri
 		}
 		d.source = job.Listen.String()
 		for range max(1, job.Rails) {
-			add("", core+" "+d.source, 1)
+			add("", core+" "+d.source, 1, 0)
 		}
 	default:
 		for _, domain := range domains[:min(len(domains), cmp.Or(job.Rails, transport.MaxRails))] {
-			add(domain, domain, 1)
+			add(domain, domain, 1, 0)
 		}
 	}
 	return nil

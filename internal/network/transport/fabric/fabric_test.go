@@ -93,6 +93,39 @@ func TestArrivalsOnTheGPUAreFlushed(t *testing.T) {
 	}
 }
 
+// firstPortFails damages the test writes of its first port.
+type firstPortFails struct{ link.Driver }
+
+type truncating struct{ link.Device }
+
+func (f firstPortFails) Open(y *link.Layout) (link.Device, error) {
+	d, err := f.Driver.Open(y)
+	return truncating{d}, err
+}
+
+func (d truncating) Post(l *link.Link, w transport.Write) error {
+	if l.Port == 0 {
+		w.Bytes--
+	}
+	return d.Device.Post(l, w)
+}
+
+func TestArrivalsNameTheRightRailWhenOneIsLeftOut(t *testing.T) {
+	ranks := transporttest.Connect(t, func(ctx context.Context, job transport.Job, peers []int, regions []transport.Region) (transport.Endpoint, error) {
+		job.Rails = 2
+		driver, err := New(withProvider(job, "tcp"), nil)
+		if err != nil {
+			return nil, err
+		}
+		return link.Connect(ctx, job, firstPortFails{driver}, peers, regions)
+	}, transporttest.Jobs(2), 64)
+	transporttest.Post(t, ranks, ranks[0], transport.Write{Peer: 1, Bytes: 8, Tag: 7})
+	transporttest.Until(t, ranks, func() bool { return len(ranks[1].Events) > 0 })
+	if got := ranks[1].Events[0]; got != (transport.Event{Kind: transport.Arrived, Tag: 7}) || len(ranks[1].Rails(0)) != 1 {
+		t.Errorf("got %+v over the rails %v", got, ranks[1].Rails(0))
+	}
+}
+
 func TestWhatCannotBeHadIsNamed(t *testing.T) {
 	job := transporttest.Jobs(1)[0]
 	if _, err := New(withProvider(job, "pigeon"), nil); err == nil || !strings.Contains(err.Error(), `no provider "pigeon"`) {

@@ -63,17 +63,21 @@ extern char **environ;
 // EFA sets a count of its own, and refuses to open a cache that has no monitor.
 #define CACHE_COUNT "FI_MR_CACHE_MAX_COUNT"
 
-// forgo_cache returns whether it has set the variable. setenv could free the list
+// Before Linux 5.13, the EFA provider aborts the process at a fork unless this variable
+// was set when it started. Later kernels need no help, and the provider then ignores it.
+// It also aborts if the variable is set beside a request for huge pages.
+#define FORK_SAFE "FI_EFA_FORK_SAFE"
+
+// add_variable returns whether it has added the assignment. setenv could free the list
 // under another thread's getenv, so the list is replaced and never freed.
-static bool forgo_cache(void) {
-  if (getenv(CACHE_COUNT) || getenv("FI_MR_CACHE_MONITOR")) return false;
+static bool add_variable(char *assignment) {
   char **old = environ;
   size_t n = 0;
   while (old && old[n]) n++;
   char **list = calloc(n + 2, sizeof *list);
   if (!list) return false;
   for (size_t i = 0; i < n; i++) list[i] = old[i];
-  list[n] = CACHE_COUNT "=0";
+  list[n] = assignment;
   __atomic_store_n(&environ, list, __ATOMIC_RELEASE);
   return true;
 }
@@ -83,9 +87,11 @@ static bool forgo_cache(void) {
 const char *shim_load(const char *name) {
   struct sigaction saved[SIGSYS + 1];
   for (int s = 1; s <= SIGSYS; s++) sigaction(s, NULL, &saved[s]);
-  bool set = forgo_cache();
+  bool no_cache = !getenv(CACHE_COUNT) && !getenv("FI_MR_CACHE_MONITOR") && add_variable(CACHE_COUNT "=0");
+  bool fork_safe = !getenv(FORK_SAFE) && !getenv("FI_EFA_USE_HUGE_PAGE") && !getenv("RDMAV_HUGEPAGES_SAFE") && add_variable(FORK_SAFE "=1");
   const char *error = load(name);
-  if (set) unsetenv(CACHE_COUNT);
+  if (no_cache) unsetenv(CACHE_COUNT);
+  if (fork_safe) unsetenv(FORK_SAFE);
   for (int s = 1; s <= SIGSYS; s++) sigaction(s, &saved[s], NULL);
   return error;
 }

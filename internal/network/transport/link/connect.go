@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -25,13 +26,23 @@ type peerInfo struct {
 // Connect links this rank to its peers and sends a verified write each way over
 // every link. All ranks of the job call it, even those without peers, and either
 // all succeed or all return an error.
+//
+// If some links fail but each pair of peers has another that works, all ranks connect
+// again without those links, and log a warning.
 func Connect(ctx context.Context, job transport.Job, driver Driver, peers []int, regions []transport.Region) (transport.Endpoint, error) {
-	e := new(endpoint)
-	if err := e.connect(ctx, job, driver, peers, regions); err != nil {
-		_ = e.Close() // The first error is the one that explains.
-		return nil, err
+	for leftOut := map[railID]bool{}; ; {
+		e, again := &endpoint{leftOut: leftOut}, false
+		err := e.connect(ctx, job, driver, peers, regions)
+		if err == nil {
+			again, err = e.probe(ctx)
+		}
+		if err == nil && !again {
+			return e, nil
+		}
+		if _ = e.Close(); err != nil { // The first error is the one that explains.
+			return nil, err
+		}
 	}
-	return e, nil
 }
 
 func (e *endpoint) connect(ctx context.Context, job transport.Job, driver Driver, peers []int, regions []transport.Region) error {
@@ -48,17 +59,36 @@ func (e *endpoint) connect(ctx context.Context, job transport.Job, driver Driver
 	if err != nil {
 		return err
 	}
-	if err := Agree(ctx, job, e.join(ctx, infos)); err != nil {
+	reply, err := e.join(ctx, infos)
+	replies, err := Exchange(ctx, job, reply, cmp.Or(err, e.unreachable()))
+	if err != nil {
 		return err
 	}
-	if err := Agree(ctx, job, e.device.Start()); err != nil {
-		return err
+	return Agree(ctx, job, cmp.Or(e.start(replies), e.unreachable()))
+}
+
+func (e *endpoint) start(all [][]byte) error {
+	replies := make([][]byte, len(e.layout.Peers))
+	for i, p := range e.layout.Peers {
+		if err := json.Unmarshal(all[p.Rank], &replies[i]); err != nil {
+			return fmt.Errorf("rank %d sent a malformed reply: %w", p.Rank, err)
+		}
 	}
-	return e.probe(ctx)
+	return e.device.Start(replies)
+}
+
+// unreachable returns an error if every link to some peer has failed.
+func (e *endpoint) unreachable() error {
+	for _, p := range e.layout.Peers {
+		if !slices.ContainsFunc(p.Links, func(l *Link) bool { return l.Err == nil }) {
+			return fmt.Errorf("%w%s", p.Links[0].Err, railOnlyHint(p.Links))
+		}
+	}
+	return nil
 }
 
 func (e *endpoint) open(job transport.Job, driver Driver, own linkRequest, requests [][]byte, regions []transport.Region) (c peerInfo, err error) {
-	if e.layout, err = newLayout(job, own, requests); err != nil {
+	if e.layout, err = newLayout(job, own, requests, e.leftOut); err != nil {
 		return c, err
 	}
 	e.byRank = make([]*Peer, len(requests))
@@ -81,12 +111,12 @@ func (e *endpoint) open(job transport.Job, driver Driver, own linkRequest, reque
 	return c, err
 }
 
-func (e *endpoint) join(ctx context.Context, infos [][]byte) error {
+func (e *endpoint) join(ctx context.Context, infos [][]byte) (reply []byte, _ error) {
 	var details [][]byte
 	for _, p := range e.layout.Peers {
 		c, err := parsePeerInfo(infos[p.Rank], p.RemoteIndex)
 		if err != nil {
-			return fmt.Errorf("rank %d described its device wrongly: %w", p.Rank, err)
+			return nil, fmt.Errorf("rank %d described its device wrongly: %w", p.Rank, err)
 		}
 		p.probeOffset = int64(c.FirstLinks[p.RemoteIndex]) * probeStride
 		details = append(details, c.Device)

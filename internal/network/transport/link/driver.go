@@ -28,9 +28,11 @@ type Device interface {
 	// PeerInfo returns what peers need to reach this device.
 	PeerInfo() ([]byte, error)
 	// Join connects the links, given the result of PeerInfo for each of Layout.Peers.
-	Join(ctx context.Context, infos [][]byte) error
-	// Start readies the data path.
-	Start() error
+	// It returns a reply for those peers, which may be nil. Join and Start report a
+	// link that cannot be connected with Layout.Fail, if the others can do without it.
+	Join(ctx context.Context, infos [][]byte) (reply []byte, err error)
+	// Start readies the data path, given the reply of each of Layout.Peers.
+	Start(replies [][]byte) error
 	// Post starts a write that lies within its regions, on a link that has not
 	// failed. It returns nil or transport.ErrFull; faults become events.
 	Post(l *Link, w transport.Write) error
@@ -48,6 +50,10 @@ type Port struct {
 	Name string
 	// Speed is in Gb/s, or 1 where it is unknown.
 	Speed float64
+	// Paths is as in transport.Rail. A link has the lesser number of its two ports.
+	Paths int
+	// Position is the port's place among those of its host, or 0 where that is unknown.
+	Position int
 }
 
 // Layout is one rank's regions, peers and links.
@@ -82,8 +88,15 @@ type Link struct {
 	// Index is the position in Layout.Links, and Rail that in Peer.Links.
 	Index, Rail      int
 	Port, RemotePort int
+	// Paths is as in transport.Rail, and at least 1.
+	Paths int
 	// Err is set once the link has failed.
 	Err error
+
+	// pairing is the link's Rail if no link were left out. crosses is set if its two
+	// ports have different positions.
+	pairing int
+	crosses bool
 }
 
 // String names the link for an error.

@@ -19,6 +19,8 @@ type endpoint struct {
 	regions     []transport.Region // The caller's only.
 	probeMemory []byte
 	closed      bool
+	// leftOut has the links that have failed their test in an earlier try.
+	leftOut map[railID]bool
 }
 
 func (e *endpoint) Write(w transport.Write) error {

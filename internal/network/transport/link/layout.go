@@ -51,7 +51,7 @@ func (o linkRequest) check() error {
 }
 
 // newLayout pairs this rank with its peers, given every rank's linkRequest.
-func newLayout(job transport.Job, own linkRequest, all [][]byte) (*Layout, error) {
+func newLayout(job transport.Job, own linkRequest, all [][]byte, leftOut map[railID]bool) (*Layout, error) {
 	y := &Layout{Job: job}
 	for i, rank := range own.Peers {
 		if rank == job.Rank || rank >= len(all) {
@@ -69,7 +69,7 @@ func newLayout(job transport.Job, own linkRequest, all [][]byte) (*Layout, error
 			return nil, fmt.Errorf("rank %d has %d regions, but rank %d has %d", job.Rank, len(own.RegionBytes), rank, len(other.RegionBytes))
 		}
 		p := &Peer{Rank: rank, Index: i, RemoteIndex: remoteIndex, regionBytes: other.RegionBytes}
-		y.addLinks(p, own.Ports, other.Ports)
+		y.addLinks(p, own.Ports, other.Ports, leftOut)
 		y.Peers = append(y.Peers, p)
 	}
 	return y, nil
@@ -78,18 +78,25 @@ func newLayout(job transport.Job, own linkRequest, all [][]byte) (*Layout, error
 // addLinks makes a link for each port of the side that has more, so that every
 // port is used. The other side's ports are taken in turn, and a port that serves
 // several links shares its speed among them.
-func (y *Layout) addLinks(p *Peer, local, remote []Port) {
+func (y *Layout) addLinks(p *Peer, local, remote []Port, leftOut map[railID]bool) {
 	n := max(len(local), len(remote))
 	share := func(ports []Port, i int) float64 {
 		return ports[i].Speed / float64((n-i+len(ports)-1)/len(ports))
 	}
-	for rail := range n {
-		l := &Link{Peer: p, Index: len(y.Links), Rail: rail, Port: rail % len(local), RemotePort: rail % len(remote)}
+	for pairing := range n {
+		if leftOut[railID{p.Rank, pairing}] {
+			continue
+		}
+		l := &Link{Peer: p, Index: len(y.Links), Rail: len(p.Links), Port: pairing % len(local), RemotePort: pairing % len(remote), pairing: pairing}
+		here, there := local[l.Port], remote[l.RemotePort]
+		l.Paths, l.crosses = max(1, min(here.Paths, there.Paths)), here.Position != there.Position
 		y.Links = append(y.Links, l)
 		p.Links = append(p.Links, l)
 		p.rails = append(p.rails, transport.Rail{
-			Name:  local[l.Port].Name + " to " + remote[l.RemotePort].Name,
-			Speed: min(share(local, l.Port), share(remote, l.RemotePort)),
+			Name: here.Name + " to " + there.Name, Speed: min(share(local, l.Port), share(remote, l.RemotePort)), Paths: l.Paths,
 		})
 	}
 }
+
+// railID names a link to a peer by its pairing, which both ends number alike.
+type railID struct{ Peer, Pairing int }

@@ -10,8 +10,8 @@ import (
 
 func TestUnequalPortsShareTheirSpeed(t *testing.T) {
 	y, p := new(Layout), new(Peer)
-	y.addLinks(p, []Port{{"a", 400}, {"b", 100}}, []Port{{"x", 400}, {"y", 400}, {"z", 50}})
-	want := []transport.Rail{{Name: "a to x", Speed: 200}, {Name: "b to y", Speed: 100}, {Name: "a to z", Speed: 50}}
+	y.addLinks(p, []Port{{"a", 400, 4, 0}, {"b", 100, 4, 1}}, []Port{{"x", 400, 8, 0}, {"y", 400, 2, 1}, {"z", 50, 0, 2}}, nil)
+	want := []transport.Rail{{Name: "a to x", Speed: 200, Paths: 4}, {Name: "b to y", Speed: 100, Paths: 2}, {Name: "a to z", Speed: 50, Paths: 1}}
 	if !slices.Equal(p.rails, want) {
 		t.Errorf("got %v, want %v", p.rails, want)
 	}
@@ -48,9 +48,9 @@ func FuzzLinkRequest(f *testing.F) {
 	for _, seed := range transporttest.Mutations([]byte(`{"Peers":[0,2],"RegionBytes":[64],"Ports":[{"Name":"a","Speed":1}]}`)) {
 		f.Add(seed)
 	}
-	own := linkRequest{Peers: []int{1}, RegionBytes: []int64{64}, Ports: []Port{{"b", 1}}}
+	own := linkRequest{Peers: []int{1}, RegionBytes: []int64{64}, Ports: []Port{{Name: "b", Speed: 1}}}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		y, err := newLayout(transport.Job{}, own, [][]byte{nil, data})
+		y, err := newLayout(transport.Job{}, own, [][]byte{nil, data}, nil)
 		if err == nil && (len(y.Links) < 1 || len(y.Links) > transport.MaxRails || y.Peers[0].regionBytes[0] <= 0 || y.Peers[0].rails[0].Speed <= 0) {
 			t.Errorf("accepted %+v", y.Peers[0])
 		}

@@ -59,8 +59,33 @@ func (s Sysfs) Assign(ports []Port, settings Settings, locals LocalRanks, rails 
 			return cmp.Or(rank(a)-rank(b), cmp.Compare(b.Gbps, a.Gbps))
 		})[:min(rails, len(ports))]
 	}
-	slices.SortFunc(share, compare)
+	slices.SortFunc(share, func(a, b Port) int { return a.Position - b.Position })
 	return share, nil
+}
+
+// FarGPUs returns a warning if some local GPUs have only NICs that are farther away than
+// those of the others, as when the nearest is down. Otherwise it returns "".
+func (s Sysfs) FarGPUs(ports []Port, locals LocalRanks) string {
+	gpus, best := map[Level][]string{}, LevelSYS
+	for _, gpu := range slices.Compact(slices.Sorted(slices.Values(locals.GPUs))) {
+		if at, err := s.locateGPU(gpu); err == nil {
+			nearest := LevelSYS
+			for _, p := range ports {
+				// Any number of PCIe switches counts as near.
+				nearest = min(nearest, max(at.level(p.place), LevelPXB))
+			}
+			gpus[nearest], best = append(gpus[nearest], gpu), min(best, nearest)
+		}
+	}
+	var far []string
+	for level := best + 1; level <= LevelSYS; level++ {
+		far = append(far, gpus[level]...)
+	}
+	if far == nil {
+		return ""
+	}
+	return fmt.Sprintf("the usable NICs are farther from GPU %s than from this host's other GPUs; that can slow every round, so check for a port that is down or left out",
+		strings.Join(far, " and "))
 }
 
 // distribute gives each GPU the least used of its nearest adapters, and then hands out the

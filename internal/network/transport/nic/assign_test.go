@@ -97,3 +97,41 @@ func TestAFlatTopologyIsDealtEvenly(t *testing.T) {
 	got, err := assignments(tree, "", 0, tree.AddDevice("pci0001:00/0001:00:00.0", -1), "0002:00:00.0")
 	expect(t, "", got, err, "ib0, ib2 | ib1, ib3")
 }
+
+func TestAManagementNICIsNoRailAndAFarGPUIsNamed(t *testing.T) {
+	for state, want := range map[string]string{"4: ACTIVE": "a | b | c", "1: DOWN": "b | b | c"} {
+		tree := nictest.New(t, nictest.NIC{Name: "a", Path: below(0, 2, 0), State: state}, nictest.NIC{Name: "b", Path: below(1, 2, 0)},
+			nictest.NIC{Name: "c", Path: below(2, 2, 0), NUMA: 1}, nictest.NIC{Name: "bond", Path: below(0, 3, 0), Gbps: 25})
+		gpus := []string{tree.AddDevice(below(0, 0, 0), 0), tree.AddDevice(below(1, 0, 0), 0), tree.AddDevice(below(2, 0, 0), 1)}
+		got, err := assignments(tree, "", 0, gpus...)
+		expect(t, state, got, err, want)
+		s, _ := scan(tree, "")
+		warning := Sysfs(tree.Root).FarGPUs(s.Ports, LocalRanks{GPUs: gpus})
+		if down := state == "1: DOWN"; (warning != "") != down || down && !strings.Contains(warning, "from GPU "+gpus[0]+" than") {
+			t.Errorf("with the state %s, the warning is %q", state, warning)
+		}
+	}
+}
+
+func TestGPUDirectIsLimitedByDistance(t *testing.T) {
+	tree := nictest.New(t, nictest.NIC{Name: "switch", Path: below(0, 2, 0)}, nictest.NIC{Name: "cpu", Path: below(1, 2, 0)},
+		nictest.NIC{Name: "socket", Path: below(2, 2, 0), NUMA: 1})
+	gpu := tree.AddDevice(below(0, 0, 0), 0)
+	// The number says how many of the three NICs may reach the GPU.
+	for env, allowed := range map[string]int{
+		"": 3, "NCCL_NET_GDR_LEVEL=LOC": 0, "NCCL_NET_GDR_LEVEL=0": 0, "NCCL_NET_GDR_LEVEL=NVL": 0, "NCCL_NET_GDR_LEVEL=PIX": 1, "NCCL_NET_GDR_LEVEL=2": 1,
+		"NCCL_NET_GDR_LEVEL=PHB": 2, "NCCL_NET_GDR_LEVEL=near": 3, "NCCL_NET_GDR_LEVEL=SYS": 3, "NCCL_NET_GDR_LEVEL=5": 3, "NCCL_NET_GDR_READ=0": 0, "NCCL_NET_GDR_READ=1": 3,
+		"NCCL_NET_GDR_LEVEL=PIX NCCL_TOPO_FILE=vm.xml": 3, "NCCL_NET_GDR_LEVEL=LOC NCCL_TOPO_FILE=vm.xml": 0,
+	} {
+		settings, _ := ReadSettings(nictest.Env(env))
+		s, err := scan(tree, env)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for i, p := range s.Ports {
+			if why := Sysfs(tree.Root).ForbidsGPUDirect(settings, gpu, []Port{p}); (why == "") != (i < allowed) {
+				t.Errorf("with %q, %v gave %q", env, p, why)
+			}
+		}
+	}
+}

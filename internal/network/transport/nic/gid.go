@@ -1,6 +1,7 @@
 package nic
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -18,6 +19,13 @@ type GID struct {
 	Addr netip.Addr
 }
 
+// FLID returns the floating LID in an InfiniBand GID, or 0. It is the LID to which a
+// port in another subnet must send, so that a router forwards the packet.
+func FLID(gid [16]byte) uint16 { return binary.BigEndian.Uint16(gid[4:]) }
+
+// Subnet returns the part of an InfiniBand GID that tells subnets apart.
+func Subnet(gid [16]byte) uint16 { return binary.BigEndian.Uint16(gid[6:]) }
+
 // gid returns an entry, and whether it is filled. In a container, the entries of
 // other network namespaces read as empty.
 func (s Sysfs) gid(p Port, index int) (GID, bool) {
@@ -32,13 +40,17 @@ func (s Sysfs) roceVersion(p Port, index int) int {
 	return 1
 }
 
-// chooseGID follows NCCL. InfiniBand uses entry 0 whatever the settings say. RoCE
-// uses the entry that they name, or else searches.
+// chooseGID follows NCCL. InfiniBand uses the entry that has a FLID, if the subnet manager
+// has made one, and otherwise entry 0. RoCE uses the entry that the settings name, or else
+// searches.
 func (s Sysfs) chooseGID(p Port, settings Settings) (GID, error) {
 	switch {
 	case p.Kind == EFA:
 		return GID{}, nil
 	case p.Kind == InfiniBand:
+		if g, ok := s.gid(p, settings.flidIndex); ok && FLID(g.Addr.As16()) != 0 {
+			return g, nil
+		}
 		if g, ok := s.gid(p, 0); ok {
 			return g, nil
 		}

@@ -4,8 +4,11 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/shunter-ep/shunter/internal/sys/affinity"
 )
 
 // place is where a device sits in the PCI tree. It is empty for a software device.
@@ -77,4 +80,20 @@ func (p place) distance(nic place) int {
 		return sameNUMANode
 	}
 	return far
+}
+
+// Cores returns the cores of the NUMA nodes of some ports, or nil if sysfs does not say.
+func (s Sysfs) Cores(ports []Port) (cores []int) {
+	for _, p := range ports {
+		cores = append(cores, affinity.ParseList(read(string(s), "devices/system/node", "node"+p.place.numa, "cpulist"))...)
+	}
+	slices.Sort(cores)
+	return slices.Compact(cores)
+}
+
+// UseDataDirect notes that a port reaches GPU memory through a second PCI device, as a
+// ConnectX-8 can. path is that device's, below sysfs. The port's distances are then
+// measured from there.
+func (s Sysfs) UseDataDirect(p *Port, path string) {
+	p.DataDirect, p.place = true, locate(filepath.Join(string(s), path))
 }

@@ -1,5 +1,5 @@
-// Package nic finds a host's RDMA ports in sysfs and decides which of them a rank
-// uses. It opens no device and needs no RDMA library.
+// Package nic finds a host's RDMA ports in sysfs and decides which of them a rank uses. It
+// needs no RDMA library.
 package nic
 
 import (
@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 )
 
 // Sysfs is the directory where sysfs is mounted.
@@ -38,6 +39,11 @@ type Port struct {
 	Gbps   float64
 	// GID is the address to send from. It is unset for EFA.
 	GID GID
+	// Position is the port's place among all of the host's, in the order of their PCI
+	// addresses. A rail-only network joins only ports of equal position.
+	Position int
+	// DataDirect is set by UseDataDirect.
+	DataDirect bool
 
 	place place
 	// fault says why the port cannot be used, if it cannot.
@@ -80,6 +86,7 @@ func (s Sysfs) scan() ([]Port, error) {
 		return nil, fmt.Errorf("listing the RDMA devices: %w", err)
 	}
 	var ports []Port
+	files := s.deviceFiles()
 	for _, device := range devices {
 		numbers, err := os.ReadDir(filepath.Join(s.devices(), device.Name(), "ports"))
 		if err != nil {
@@ -87,19 +94,50 @@ func (s Sysfs) scan() ([]Port, error) {
 		}
 		for _, entry := range numbers {
 			if number, err := strconv.Atoi(entry.Name()); err == nil {
-				ports = append(ports, s.describe(device.Name(), number))
+				ports = append(ports, s.describe(device.Name(), number, files[device.Name()]))
 			}
 		}
 	}
-	slices.SortFunc(ports, compare)
+	slices.SortFunc(ports, func(a, b Port) int {
+		return cmp.Or(cmp.Compare(a.place.address(), b.place.address()), cmp.Compare(a.Device, b.Device), a.Number-b.Number)
+	})
+	for i := range ports {
+		ports[i].Position = i
+	}
 	return ports, nil
 }
 
-func compare(a, b Port) int {
-	return cmp.Or(cmp.Compare(a.place.address(), b.place.address()), cmp.Compare(a.Device, b.Device), a.Number-b.Number)
+// deviceFiles returns the file through which libibverbs opens each device.
+func (s Sysfs) deviceFiles() map[string]string {
+	files, class := map[string]string{}, filepath.Join(string(s), "class/infiniband_verbs")
+	entries, _ := os.ReadDir(class) // It is missing until ib_uverbs is loaded.
+	for _, entry := range entries {
+		files[read(class, entry.Name(), "ibdev")] = filepath.Join(string(s), "../dev/infiniband", entry.Name())
+	}
+	return files
 }
 
-func (s Sysfs) describe(device string, number int) Port {
+// errWithheld marks a device of the host that this container or job has not been given.
+// Sysfs lists it all the same.
+var errWithheld = errors.New("this container or job has not been given it")
+
+// tryOpen returns why a device's file cannot be opened, or nil.
+func tryOpen(path string) error {
+	if path == "" {
+		return errors.New("it has no uverbs device; load the kernel module ib_uverbs")
+	}
+	file, err := os.OpenFile(path, os.O_RDWR, 0)
+	switch {
+	case err == nil:
+		return file.Close()
+	// A cgroup that withholds a device answers EPERM, and a file's mode EACCES.
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.EPERM):
+		return fmt.Errorf("%w (%w)", errWithheld, err)
+	}
+	return fmt.Errorf("%w; this user must be able to read and write /dev/infiniband/uverbs*", err)
+}
+
+func (s Sysfs) describe(device string, number int, file string) Port {
 	pci := filepath.Join(s.devices(), device, "device")
 	p := Port{Device: device, Number: number, Kind: InfiniBand, place: locate(pci)}
 	dir := s.dir(p)
@@ -112,91 +150,12 @@ func (s Sysfs) describe(device string, number int) Port {
 	} else if read(dir, "link_layer") == "Ethernet" {
 		p.Kind = RoCE
 	}
-	if nodeType := read(s.devices(), device, "node_type"); p.Kind != EFA && !strings.HasSuffix(nodeType, ": CA") {
+	if err := tryOpen(file); err != nil {
+		p.fault = err
+	} else if nodeType := read(s.devices(), device, "node_type"); p.Kind != EFA && !strings.HasSuffix(nodeType, ": CA") {
 		p.fault = fmt.Errorf("its node type is %q, not InfiniBand, RoCE or EFA", nodeType)
 	} else if state := read(dir, "state"); !strings.HasSuffix(state, ": ACTIVE") {
 		p.fault = fmt.Errorf("its state is %q, not ACTIVE; check its cable and the subnet manager", state)
 	}
 	return p
-}
-
-// ScanResult is what a rank can use.
-type ScanResult struct {
-	// Ports are active, allowed and of one kind. There are none if the host has
-	// no RDMA NIC or the settings exclude them all, and Why then says which.
-	Ports []Port
-	Why   string
-	// Warnings name ports that are left out although they are up or were named.
-	Warnings []string
-}
-
-// Scan finds the ports that the settings allow. It is an error if there are
-// such ports and none works, or if a setting cannot be honoured.
-func (s Sysfs) Scan(settings Settings) (ScanResult, error) {
-	all, err := s.scan()
-	if err != nil {
-		return ScanResult{}, err
-	}
-	scan := ScanResult{Why: "the host has no RDMA NIC"}
-	if settings.Disabled != "" {
-		// The variable turns off InfiniBand and RoCE, and is often set beside EFA.
-		if all = slices.DeleteFunc(all, func(p Port) bool { return p.Kind != EFA }); len(all) == 0 {
-			return ScanResult{Why: settings.Disabled + " is set"}, nil
-		}
-	}
-	f := settings.filter
-	allowed := slices.DeleteFunc(slices.Clone(all), func(p Port) bool { return !f.allows(p) })
-	if len(allowed) == 0 {
-		if f.names() {
-			return scan, fmt.Errorf("%s matches no RDMA port; the host has: %s", f.source, Names(all))
-		}
-		if len(all) > 0 {
-			scan.Why = f.source + " excludes every RDMA port"
-		}
-		return scan, nil
-	}
-	var faults []string
-	for _, p := range allowed {
-		if p.fault == nil {
-			if p.GID, p.fault = s.chooseGID(p, settings); p.fault != nil {
-				scan.Warnings = append(scan.Warnings, fmt.Sprintf("%v is up but not used: %v", p, p.fault))
-			}
-		}
-		if p.fault != nil {
-			faults = append(faults, fmt.Sprintf("%v: %v", p, p.fault))
-		} else {
-			scan.Ports = append(scan.Ports, p)
-		}
-	}
-	if len(scan.Ports) == 0 {
-		return scan, fmt.Errorf("no RDMA port can be used: %s", strings.Join(faults, "; "))
-	}
-	scan.Ports, scan.Why = mainKind(scan.Ports), ""
-	if f.names() {
-		for _, e := range f.entries {
-			if !slices.ContainsFunc(scan.Ports, func(p Port) bool { return f.matches(e, p) }) {
-				scan.Warnings = append(scan.Warnings, fmt.Sprintf("%s names %s, which is missing, down or of another kind than the ports in use", f.source, e.text))
-			}
-		}
-	}
-	return scan, nil
-}
-
-func (p Port) same(q Port) bool { return p.Device == q.Device && p.Number == q.Number }
-
-// mainKind keeps the ports of the network that carries the job: EFA if there is
-// any, else the kind with the most bandwidth. The others are for storage or
-// management.
-func mainKind(ports []Port) []Port {
-	total := map[Kind]float64{}
-	for _, p := range ports {
-		total[p.Kind] += p.Gbps
-	}
-	kind := InfiniBand
-	if total[EFA] > 0 {
-		kind = EFA
-	} else if total[RoCE] > total[InfiniBand] {
-		kind = RoCE
-	}
-	return slices.DeleteFunc(ports, func(p Port) bool { return p.Kind != kind })
 }

@@ -34,6 +34,8 @@ func TestPortFilters(t *testing.T) {
 		"NCCL_IB_HCA=mlx5_1":                  "mlx5_1:1, mlx5_10:1",
 		"NCCL_IB_HCA==mlx5_1":                 "mlx5_1:1",
 		"NCCL_IB_HCA==mlx5_10:1,mlx4_0:2,":    "mlx4_0:2, mlx5_10:1",
+		"NCCL_IB_HCA=mlx4_0:2:0:1,mlx5_10:":   "mlx4_0:2, mlx5_10:1",
+		"NCCL_IB_HCA==mlx4_0::3,mlx5_1:1::0":  "mlx4_0:1, mlx4_0:2, mlx5_1:1",
 		"NCCL_IB_HCA=^mlx5_1":                 "mlx4_0:1, mlx4_0:2",
 		"NCCL_IB_HCA=^=mlx5_1,mlx4_0:1":       "mlx4_0:2, mlx5_10:1",
 		"NVSHMEM_HCA_LIST=mlx5_1:1":           "mlx5_1:1",
@@ -108,7 +110,7 @@ func TestGIDChoice(t *testing.T) {
 		expect(t, fmt.Sprint(c.gids, c.env), got, err, c.want)
 	}
 	if s, err := scan(nictest.New(t, nictest.NIC{Name: "ib"}), "NCCL_IB_GID_INDEX=3"); err != nil || s.Ports[0].GID.Index != 0 {
-		t.Errorf("InfiniBand must use entry 0, as in NCCL, but got %+v and %v", s, err)
+		t.Errorf("InfiniBand without a FLID must use entry 0, as in NCCL, but got %+v and %v", s, err)
 	}
 	mixed := nictest.New(t, nictest.NIC{Name: "a", Ethernet: true, GIDs: host}, nictest.NIC{Name: "b", Ethernet: true, GIDs: container})
 	if s, err := scan(mixed, "NCCL_IB_GID_INDEX=3"); err != nil || len(s.Warnings) != 1 || !strings.Contains(s.Warnings[0], "b:1 is up but not used") {
@@ -130,9 +132,97 @@ func TestSettings(t *testing.T) {
 		"NCCL_IB_TC=256", "NCCL_IB_SL=16", "NVSHMEM_IB_SL=high", "NCCL_IB_TIMEOUT=32", "NCCL_IB_RETRY_CNT=-2",
 		"NCCL_IB_GID_INDEX=256", "NCCL_IB_ROCE_VERSION_NUM=3", "NCCL_IB_DISABLE=maybe", "NCCL_IB_ADDR_FAMILY=IPv4",
 		"NCCL_IB_ADDR_RANGE=10.0.0.0", "NCCL_IB_ADDR_RANGE=fd00::/8", "NCCL_IB_HCA=^", "NCCL_IB_HCA==^mlx5",
-		"NCCL_IB_HCA=mlx5_0:x", "NCCL_IB_HCA=mlx5_0:0", "NCCL_IB_HCA=:1", "NVSHMEM_HCA_PE_MAPPING=mlx5_0:1",
+		"NCCL_IB_HCA=mlx5_0:x", "NCCL_IB_HCA=mlx5_0:0", "NCCL_IB_HCA=:1", "NCCL_IB_HCA=a:1:0:0:0", "NCCL_IB_QPS_PER_CONNECTION=0",
+		"NVSHMEM_HCA_PE_MAPPING=mlx5_0:1",
 	} {
 		_, err := ReadSettings(nictest.Env("NVSHMEM_ENABLE_NIC_PE_MAPPING=1 " + bad))
 		expect(t, bad, "", err, "error: "+bad+" cannot be honoured")
+	}
+}
+
+func TestInfiniBandTakesTheGIDThatHasAFLID(t *testing.T) {
+	tree := nictest.New(t, nictest.NIC{Name: "ib", GIDs: []string{"fec0:0:0:1::1", "fec0:0:2a:1::1", "fec0:0:0:1::2", "fec0:0:2b:1::1"}})
+	for env, want := range map[string]int{"": 1, "NCCL_IB_ROUTABLE_FLID_GID_INDEX=2": 0, "NCCL_IB_ROUTABLE_FLID_GID_INDEX=3": 3} {
+		if s, err := scan(tree, env); err != nil || s.Ports[0].GID.Index != want {
+			t.Errorf("%q: got %+v and %v, want entry %d", env, s, err, want)
+		}
+	}
+}
+
+func TestDevicesOfOtherContainersAreLeftOut(t *testing.T) {
+	ours, theirs := nictest.NIC{Name: "mlx5_1"}, nictest.NIC{Name: "mlx5_0", Withheld: true}
+	for _, c := range []struct {
+		nics      []nictest.NIC
+		env, want string
+	}{
+		{[]nictest.NIC{theirs, ours}, "", "mlx5_1:1"},
+		{[]nictest.NIC{theirs, ours}, "NCCL_IB_HCA=mlx5_0,mlx5_1", "mlx5_1:1"},
+		{[]nictest.NIC{theirs, ours}, "NCCL_IB_HCA=mlx5_0", "error: mlx5_0:1: this container or job has not been given it"},
+		{[]nictest.NIC{theirs}, "", "none this container or job has been given none of the host's RDMA devices; pass it /dev/infiniband"},
+		{[]nictest.NIC{theirs, {Name: "mlx5_1", State: "1: DOWN"}}, "", "error: not ACTIVE"},
+	} {
+		s, err := scan(nictest.New(t, c.nics...), c.env)
+		expect(t, fmt.Sprint(c.nics, c.env), strings.TrimSpace(Names(s.Ports)+" "+s.Why+strings.Join(s.Warnings, "")), err, c.want)
+	}
+	tree := nictest.New(t, ours)
+	tree.Write("another", "class/infiniband_verbs/uverbs_mlx5_1/ibdev")
+	_, err := scan(tree, "")
+	expect(t, "no uverbs device", "", err, "error: load the kernel module ib_uverbs")
+}
+
+func TestSlowAdaptersAreLeftOutUnlessNamed(t *testing.T) {
+	fast, bond := nictest.NIC{Name: "mlx5_0"}, nictest.NIC{Name: "mlx5_bond_0", Gbps: 25}
+	var hundreds []nictest.NIC
+	for _, name := range strings.Fields("a b c d e") {
+		hundreds = append(hundreds, nictest.NIC{Name: name, Gbps: 100})
+	}
+	for _, c := range []struct {
+		nics      []nictest.NIC
+		env, want string
+	}{
+		{[]nictest.NIC{fast, bond}, "", "mlx5_0:1"},
+		{[]nictest.NIC{fast, bond}, "NCCL_IB_HCA=mlx5", "mlx5_0:1"},
+		{[]nictest.NIC{fast, bond}, "NCCL_IB_HCA=mlx5_0,mlx5_bond_0", "mlx5_0:1, mlx5_bond_0:1"},
+		{[]nictest.NIC{bond}, "", "mlx5_bond_0:1"},
+		{[]nictest.NIC{fast, {Name: "two", Gbps: 100}, {Name: "two", Port: 2, Gbps: 100}}, "", "mlx5_0:1, two:1, two:2"},
+		// One fast NIC for storage does not displace the GPUs' own.
+		{append(hundreds, fast), "", "a:1, b:1, c:1, d:1, e:1, mlx5_0:1"},
+	} {
+		s, err := scan(nictest.New(t, c.nics...), c.env)
+		expect(t, fmt.Sprint(c.nics, c.env), Names(s.Ports), err, c.want)
+	}
+}
+
+func TestListSaysWhyAPortIsLeftOut(t *testing.T) {
+	tree := nictest.New(t, nictest.NIC{Name: "a"}, nictest.NIC{Name: "b", Withheld: true}, nictest.NIC{Name: "c", Gbps: 25},
+		nictest.NIC{Name: "d", Ethernet: true, Gbps: 200})
+	list, err := Sysfs(tree.Root).List(Settings{})
+	for i, want := range []string{"", "has not been given", "less than half as fast", "RoCE is not"} {
+		if p := list[i]; err != nil || p.Fault != nil || !strings.Contains(p.LeftOut, want) || want == "" && p.LeftOut != "" {
+			t.Errorf("got %+v and %v, want %q", p, err, want)
+		}
+	}
+}
+
+func TestSlingshotIsNamed(t *testing.T) {
+	tree := nictest.New(t)
+	tree.Write("", "class/cxi/cxi0/uevent")
+	s, err := scan(tree, "")
+	expect(t, "", s.Why, err, "the host's NICs are Slingshot, which Shunter does not support")
+}
+
+func TestQueuePairsAndAdaptiveRouting(t *testing.T) {
+	const never = "9223372036854775807"
+	for env, want := range map[string]string{
+		"":                               "1 8192 4 " + never,
+		"NCCL_IB_QPS_PER_CONNECTION=2":   "2 8192 2 " + never,
+		"NCCL_IB_QPS_PER_CONNECTION=128": "16 8192 16 " + never,
+		"NCCL_IB_ADAPTIVE_ROUTING=0":     "1 " + never + " 4 " + never,
+		"NCCL_IB_ADAPTIVE_ROUTING=-2 NCCL_IB_AR_THRESHOLD=-2": "1 8192 4 " + never,
+		"NCCL_IB_ADAPTIVE_ROUTING=1 NCCL_IB_AR_THRESHOLD=0":   "1 0 4 0",
+	} {
+		s, err := ReadSettings(nictest.Env(env))
+		ib, roce := Port{Kind: InfiniBand}, Port{Kind: RoCE}
+		expect(t, env, fmt.Sprint(s.QueuePairs(ib), s.AdaptiveAbove(ib), s.QueuePairs(roce), s.AdaptiveAbove(roce)), err, want)
 	}
 }

@@ -3,6 +3,7 @@ package nic
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -16,12 +17,22 @@ type Settings struct {
 	Disabled string
 	// These are attributes of every queue pair.
 	TrafficClass, ServiceLevel, Timeout, RetryCount, PKeyIndex int
+	// NoECE keeps the two ends of a queue pair from negotiating a vendor's features, which
+	// is called enhanced connection establishment.
+	NoECE bool
+	// These turn off a way of registering memory.
+	NoDmabuf, NoRelaxedOrdering, NoDataDirect bool
 
+	// These take their defaults from the kind of port.
+	queuePairs, adaptiveRouting, adaptiveThreshold number
+
+	gdr    gdrLimit
 	filter filter
 	// byLocalRank says that the filter's entries, each repeated by its count,
 	// are dealt to the host's ranks in turn.
 	byLocalRank           bool
 	gidIndex, roceVersion number
+	flidIndex             int
 	ipv6                  bool
 	addrRange             netip.Prefix
 	// gidDemands lists the assignments that narrow the search for a GID.
@@ -67,6 +78,9 @@ func (e *environment) number(fallback, low, high int, names ...string) number {
 	return number{int(value), source}
 }
 
+// off reports whether a switch that is on by default has been set to 0.
+func (e *environment) off(name string) bool { return e.number(1, 0, math.MaxInt32, name).value == 0 }
+
 // flag returns the assignment that turns a switch on, or "".
 func (e *environment) flag(name string) string {
 	text, source := e.first(name)
@@ -94,10 +108,58 @@ func ReadSettings(getenv func(string) string) (Settings, error) {
 		RetryCount:  min(7, e.number(7, 0, 255, "NCCL_IB_RETRY_CNT", "NVSHMEM_IB_RETRY_CNT").value),
 		gidIndex:    e.number(0, 0, maxGIDs-1, "NCCL_IB_GID_INDEX", "NVSHMEM_IB_GID_INDEX"),
 		roceVersion: e.number(2, 1, 2, "NCCL_IB_ROCE_VERSION_NUM", "NVSHMEM_IB_ROCE_VERSION_NUM"),
+		flidIndex:   e.number(1, 0, maxGIDs-1, "NCCL_IB_ROUTABLE_FLID_GID_INDEX").value,
+
+		NoECE:             e.off("NCCL_IB_ECE_ENABLE"),
+		NoDmabuf:          e.off("NCCL_DMABUF_ENABLE"),
+		NoRelaxedOrdering: e.off("NCCL_IB_PCI_RELAXED_ORDERING"),
+		NoDataDirect:      e.off("NCCL_IB_DATA_DIRECT"),
+
+		queuePairs:        e.number(0, 1, 128, "NCCL_IB_QPS_PER_CONNECTION"),
+		adaptiveRouting:   e.number(-2, -2, math.MaxInt32, "NCCL_IB_ADAPTIVE_ROUTING"),
+		adaptiveThreshold: e.number(-2, -2, math.MaxInt32, "NCCL_IB_AR_THRESHOLD"),
 	}
+	s.readGDRLevel(e)
 	s.readAddress(e)
 	s.readFilter(e)
 	return s, e.err
+}
+
+const (
+	// roceQueuePairs spread a rail over both ports of a bond, and over several of the
+	// paths among which the switches choose by a hash of the queue pair.
+	roceQueuePairs = 4
+	// mostQueuePairs bounds the NIC's state for a rank that has many peers.
+	mostQueuePairs = 16
+	// adaptiveBytes is NCCL's default for NCCL_IB_AR_THRESHOLD.
+	adaptiveBytes = 8192
+)
+
+// QueuePairs returns how many queue pairs each rail of a port has.
+func (s Settings) QueuePairs(p Port) int {
+	switch {
+	case s.queuePairs.source != "":
+		return min(s.queuePairs.value, mostQueuePairs)
+	case p.Kind == RoCE:
+		return roceQueuePairs
+	}
+	return 1
+}
+
+// AdaptiveAbove returns the size in bytes above which a port's writes must be posted so
+// that the switches can route them adaptively. By default only InfiniBand's are.
+func (s Settings) AdaptiveAbove(p Port) int64 {
+	on := p.Kind == InfiniBand
+	if s.adaptiveRouting.source != "" && s.adaptiveRouting.value >= 0 {
+		on = s.adaptiveRouting.value != 0
+	}
+	switch {
+	case !on:
+		return math.MaxInt64
+	case s.adaptiveThreshold.source != "" && s.adaptiveThreshold.value >= 0:
+		return int64(s.adaptiveThreshold.value)
+	}
+	return adaptiveBytes
 }
 
 func (s *Settings) readAddress(e *environment) {
@@ -159,21 +221,35 @@ func (s *Settings) readFilter(e *environment) {
 	}
 }
 
+// parseEntry reads NVSHMEM's name:port:count if counted is set, and otherwise NCCL's
+// name:port:rail:plane, of which all but the name may be empty or missing. NCCL uses
+// the rail and the plane to pair ports, which Shunter does by their PCI addresses.
 func parseEntry(text string, counted bool) (entry, bool) {
 	fields := strings.Split(text, ":")
 	e := entry{text: text, name: fields[0]}
-	if e.name == "" || strings.ContainsAny(e.name, "^=") || counted && len(fields) != 3 || !counted && len(fields) > 2 {
+	if e.name == "" || strings.ContainsAny(e.name, "^=") || counted && len(fields) != 3 || len(fields) > 4 {
 		return e, false
 	}
-	targets := []*int{&e.port, &e.count}
+	var numbers [3]int
 	for i, field := range fields[1:] {
+		if !counted && (field == "" || field == "-1") {
+			continue
+		}
 		n, err := strconv.ParseUint(field, 10, 8)
-		if err != nil || n == 0 {
+		if err != nil || n == 0 && (i == 0 || counted) {
 			return e, false
 		}
-		*targets[i] = int(n)
+		numbers[i] = int(n)
+	}
+	if e.port = numbers[0]; counted {
+		e.count = numbers[1]
 	}
 	return e, true
+}
+
+// namesExactly reports whether the filter asks for a port by its device's whole name.
+func (f filter) namesExactly(p Port) bool {
+	return f.names() && slices.ContainsFunc(f.entries, func(e entry) bool { return e.name == p.Device && f.matches(e, p) })
 }
 
 // names reports whether the filter asks for ports by name.

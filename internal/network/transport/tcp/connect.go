@@ -142,7 +142,7 @@ func (d *connector) keep(l *link.Link, direction int, conn *net.TCPConn) bool {
 
 func (d *device) PeerInfo() ([]byte, error) { return json.Marshal(d.connector.peerInfo) }
 
-func (d *device) Join(ctx context.Context, infos [][]byte) error {
+func (d *device) Join(ctx context.Context, infos [][]byte) ([]byte, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	var (
@@ -162,7 +162,7 @@ func (d *device) Join(ctx context.Context, infos [][]byte) error {
 		})
 	}
 	workers.Wait()
-	return first
+	return nil, first
 }
 
 func (d *connector) dial(ctx context.Context, l *link.Link, rawInfo []byte) error {

@@ -88,7 +88,7 @@ type stream struct {
 }
 
 // Start closes the listener and takes the sockets out of package net's hands.
-func (d *device) Start() (err error) {
+func (d *device) Start([][]byte) (err error) {
 	d.connector.shut()
 	for i := range d.streams {
 		s := &d.streams[i]

@@ -34,11 +34,13 @@ const (
 	maskMaxInboundReads = 1 << 17
 	maskDestQP          = 1 << 20
 
+	opWrite              = 0
 	opWriteWithImmediate = 1
 	opRead               = 4
 	sendSignaled         = 2
 
 	statusSuccess       = 0
+	statusFlushed       = 5
 	statusRemoteAccess  = 10
 	statusRetryExceeded = 12
 
@@ -47,8 +49,8 @@ const (
 	eventQPRequest   = 2
 	eventQPAccess    = 3
 	eventDeviceFatal = 8
+	eventPortActive  = 9
 	eventPortError   = 10
-	eventSRQError    = 14
 
 	portActive      = 4
 	portGRHRequired = 1
@@ -61,11 +63,10 @@ type ibvContext struct {
 	_           [96]byte
 	pollCQ      uintptr `c:"ops.poll_cq"`
 	reqNotifyCQ uintptr `c:"ops.req_notify_cq"`
-	_           [56]byte
-	postSRQRecv uintptr `c:"ops.post_srq_recv"`
-	_           [32]byte
+	_           [96]byte
 	postSend    uintptr `c:"ops.post_send"`
-	_           [48]byte
+	postRecv    uintptr `c:"ops.post_recv"`
+	_           [40]byte
 	commandFD   int32 `c:"cmd_fd"`
 	asyncFD     int32 `c:"async_fd"`
 }
@@ -100,22 +101,22 @@ type ibvPortAttr struct {
 	_          [80]byte
 }
 
-type ibvSRQInitAttr struct {
-	_      uintptr
-	maxWR  uint32 `c:"attr.max_wr"`
-	maxSGE uint32 `c:"attr.max_sge"`
-	_      uint32
+type ibvECE struct {
+	vendor  uint32 `c:"vendor_id"`
+	options uint32 `c:"options"`
+	_       uint32
 }
 
 type ibvQPInitAttr struct {
 	_          uintptr
 	sendCQ     uintptr `c:"send_cq"`
 	recvCQ     uintptr `c:"recv_cq"`
-	srq        uintptr `c:"srq"`
-	maxSendWR  uint32  `c:"cap.max_send_wr"`
-	_          uint32
+	_          uintptr
+	maxSendWR  uint32 `c:"cap.max_send_wr"`
+	maxRecvWR  uint32 `c:"cap.max_recv_wr"`
 	maxSendSGE uint32 `c:"cap.max_send_sge"`
-	_          [8]byte
+	maxRecvSGE uint32 `c:"cap.max_recv_sge"`
+	_          uint32
 	qpType     uint32 `c:"qp_type"`
 	_          uint32
 }
@@ -165,8 +166,8 @@ type ibvSGE struct {
 }
 
 type ibvSendWR struct {
-	id         uint64 `c:"wr_id"`
-	_          uintptr
+	id         uint64  `c:"wr_id"`
+	next       uintptr `c:"next"`
 	sges       uintptr `c:"sg_list"`
 	numSGEs    int32   `c:"num_sge"`
 	opcode     uint32  `c:"opcode"`
@@ -178,9 +179,8 @@ type ibvSendWR struct {
 }
 
 type ibvRecvWR struct {
-	id   uint64  `c:"wr_id"`
-	next uintptr `c:"next"`
-	_    [16]byte
+	id uint64 `c:"wr_id"`
+	_  [24]byte
 }
 
 type ibvWC struct {
@@ -190,8 +190,7 @@ type ibvWC struct {
 	vendorError uint32 `c:"vendor_err"`
 	_           uint32
 	immediate   [4]byte `c:"imm_data"`
-	qp          uint32  `c:"qp_num"`
-	_           [16]byte
+	_           [20]byte
 }
 
 type ibvAsyncEvent struct {

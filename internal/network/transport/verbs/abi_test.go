@@ -32,7 +32,7 @@ func TestLayoutMatchesTheHeader(t *testing.T) {
 	}{
 		{"ibv_context", ibvContext{}, ">="}, {"ibv_comp_channel", ibvCompChannel{}, ">="},
 		{"ibv_mr", ibvMR{}, ">="}, {"ibv_qp", ibvQP{}, ">="}, {"ibv_port_attr", ibvPortAttr{}, "<="},
-		{"ibv_srq_init_attr", ibvSRQInitAttr{}, "=="}, {"ibv_qp_init_attr", ibvQPInitAttr{}, "=="},
+		{"ibv_ece", ibvECE{}, "=="}, {"ibv_qp_init_attr", ibvQPInitAttr{}, "=="},
 		{"ibv_ah_attr", ibvAHAttr{}, "=="}, {"ibv_qp_attr", ibvQPAttr{}, "=="}, {"ibv_sge", ibvSGE{}, "=="},
 		{"ibv_send_wr", ibvSendWR{}, "=="}, {"ibv_recv_wr", ibvRecvWR{}, "=="}, {"ibv_wc", ibvWC{}, "=="},
 		{"ibv_async_event", ibvAsyncEvent{}, "=="},
@@ -60,7 +60,7 @@ func TestLayoutMatchesTheHeader(t *testing.T) {
 		"WC_SUCCESS": statusSuccess, "WC_REM_ACCESS_ERR": statusRemoteAccess, "WC_RETRY_EXC_ERR": statusRetryExceeded,
 		"EVENT_CQ_ERR": eventCQError, "EVENT_QP_FATAL": eventQPFatal, "EVENT_QP_REQ_ERR": eventQPRequest,
 		"EVENT_QP_ACCESS_ERR": eventQPAccess, "EVENT_DEVICE_FATAL": eventDeviceFatal,
-		"EVENT_PORT_ERR": eventPortError, "EVENT_SRQ_ERR": eventSRQError,
+		"EVENT_PORT_ERR": eventPortError, "EVENT_PORT_ACTIVE": eventPortActive, "WR_RDMA_WRITE": opWrite, "WC_WR_FLUSH_ERR": statusFlushed,
 		"PORT_ACTIVE": portActive, "QPF_GRH_REQUIRED": portGRHRequired, "MTU_256": mtu256, "MTU_4096": mtu4096,
 	} {
 		assert("IBV_%s == %d", name, value)

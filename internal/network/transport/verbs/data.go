@@ -5,16 +5,21 @@ import (
 	"errors"
 	"fmt"
 	"time"
-	"unsafe"
 
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/link"
 )
 
-// The id of a write's work request is the index of its link. These are the others.
+// The id of a work request says in its high half what the request is for. Its low half
+// is the index of the queue pair.
 const (
-	receiveID = 1<<32 + iota
+	writeID = iota << 32
+	// dataID is for a plain write, which completes only if it fails.
+	dataID
+	receiveID
 	flushID
+
+	pairMask = 1<<32 - 1
 )
 
 // Each port has these descriptors in the poller.
@@ -29,38 +34,46 @@ const (
 const pollsPerCheck = 1024
 
 func (d *device) Post(l *link.Link, w transport.Write) error {
-	q := &d.pairs[l.Index]
-	p := q.port
-	if q.unfinished.Len() == linkDepth || p.unfinished == portDepth {
+	r := &d.rails[l.Index]
+	p := r.port
+	if r.unfinished == linkDepth || p.unfinished == portDepth {
 		return transport.ErrFull
 	}
+	q, first := r.choose(w.Bytes), &p.send
 	p.send = ibvSendWR{
-		id: uint64(l.Index), opcode: opWriteWithImmediate,
-		remoteAddr: q.remoteAddrs[w.Dst.Region], rkey: q.remoteKeys[w.Dst.Region],
-	}
-	if w.Bytes > 0 {
-		p.send.remoteAddr += uint64(w.Dst.Offset)
+		id: writeID | q.index, opcode: opWriteWithImmediate, flags: sendSignaled,
+		remoteAddr: r.remoteAddrs[w.Dst.Region], rkey: r.remoteKeys[w.Dst.Region],
 	}
 	binary.BigEndian.PutUint32(p.send.immediate[:], uint32(w.Tag))
-	if err := p.post(q, w.Src, w.Bytes); err != nil {
-		q.fail(fmt.Errorf("posting a write: %w", err))
+	if w.Bytes > p.adaptiveAbove {
+		// Switches do not route a write with an immediate adaptively. So the bytes go in a
+		// plain write, and the immediate in an empty one, which the NIC completes after it.
+		p.data = ibvSendWR{id: dataID | q.index, next: addressOf(&p.send), opcode: opWrite, remoteAddr: p.send.remoteAddr, rkey: p.send.rkey}
+		first = &p.data
+	}
+	if w.Bytes > 0 {
+		first.remoteAddr += uint64(w.Dst.Offset)
+	}
+	if err := p.post(q, first, w.Src, w.Bytes); err != nil {
+		r.fail(fmt.Errorf("posting a write: %w", err))
 		return nil
 	}
 	q.unfinished.Push(posted{w.Tag, w.Bytes})
+	q.bytes += w.Bytes
+	r.unfinished++
 	p.unfinished++
 	return nil
 }
 
-// post completes p.send with its local memory and posts it.
-func (p *port) post(q *pair, local transport.Place, bytes int64) error {
-	p.send.flags = sendSignaled
+// post gives a work request of the port its local memory, and posts it with any that follow.
+func (p *port) post(q *pair, request *ibvSendWR, local transport.Place, bytes int64) error {
 	// Some NICs take a length of 0 to mean 2 GiB, so an empty write has no entry.
 	if bytes > 0 {
 		addr := p.device.layout.Regions[local.Region].Addr.Add(local.Offset)
 		p.sge = ibvSGE{addr: uint64(addr), length: uint32(bytes), lkey: p.localKeys[local.Region]}
-		p.send.sges, p.send.numSGEs = addressOf(&p.sge), 1
+		request.sges, request.numSGEs = addressOf(&p.sge), 1
 	}
-	return status(p.call(p.table.postSend, q.qp, addressOf(&p.send), addressOf(&p.out[0])))
+	return status(p.call(p.table.postSend, q.qp, addressOf(request), addressOf(&p.out[0])))
 }
 
 func (d *device) Progress() {
@@ -79,21 +92,14 @@ func (p *port) poll() bool {
 		p.fail(errors.New("the completion queue cannot be read"))
 	}
 	p.backlog = n == pollBatch
-	received := 0
 	for i := range n {
-		switch c := &p.completions[i]; c.id {
+		switch c := &p.completions[i]; c.id &^ pairMask {
 		case receiveID:
-			received++
-			p.arrived(c)
+			p.arrived(p.pairs[c.id&pairMask], c)
 		case flushID:
 			p.flushed(c)
 		default:
-			p.sent(c)
-		}
-	}
-	if received > 0 {
-		if err := p.postReceives(received); err != nil {
-			p.fail(err)
+			p.sent(p.pairs[c.id&pairMask], c)
 		}
 	}
 	if p.flush.Due() {
@@ -102,35 +108,46 @@ func (p *port) poll() bool {
 	return n > 0
 }
 
-func (p *port) arrived(c *ibvWC) {
-	tag := transport.Tag(binary.BigEndian.Uint32(c.immediate[:])) & transport.MaxTag
-	switch q := p.byNumber[c.qp]; {
-	case q == nil:
+func (p *port) arrived(q *pair, c *ibvWC) {
+	r, tag := q.rail, transport.Tag(binary.BigEndian.Uint32(c.immediate[:]))&transport.MaxTag
+	switch {
+	case c.status == statusFlushed:
+		// The pair has failed. A write's completion or an event of the device says why.
+		return
 	case c.status != statusSuccess:
-		q.fail(p.explain("receiving a write", c))
+		r.fail(p.explain("receiving a write", c))
 	case p.loopback != nil:
-		p.flush.Hold(q.link, tag)
+		p.flush.Hold(r.link, tag)
 	default:
-		p.device.layout.Arrived(q.link, tag)
+		p.device.layout.Arrived(r.link, tag)
+	}
+	if r.link.Err == nil {
+		if err := q.postReceive(); err != nil {
+			r.fail(err)
+		}
 	}
 }
 
-func (p *port) sent(c *ibvWC) {
-	q := &p.device.pairs[c.id]
-	w := q.unfinished.Pop()
-	p.unfinished--
-	if c.status == statusSuccess {
-		p.device.layout.Sent(q.link, w.tag, w.bytes)
-	} else if q.link.Err == nil {
-		q.fail(p.explain("a write", c))
+func (p *port) sent(q *pair, c *ibvWC) {
+	r := q.rail
+	if c.status != statusSuccess && r.link.Err == nil {
+		r.fail(p.explain("a write", c))
 	}
+	if c.id&^pairMask == dataID {
+		return // The write with the immediate completes too.
+	}
+	w := q.unfinished.Pop()
+	q.bytes -= w.bytes
+	r.unfinished--
+	p.unfinished--
+	p.device.layout.Sent(r.link, w.tag, w.bytes)
 }
 
 func (p *port) startFlush() {
 	y := p.device.layout
 	p.flush.Started()
-	p.send = ibvSendWR{id: flushID, opcode: opRead, remoteAddr: uint64(y.Regions[p.gpu].Addr), rkey: p.own.Keys[p.gpu]}
-	if err := p.post(p.loopback, y.FlushTarget(), 1); err != nil {
+	p.send = ibvSendWR{id: flushID, opcode: opRead, flags: sendSignaled, remoteAddr: uint64(y.Regions[p.gpu].Addr), rkey: p.own.Keys[p.gpu]}
+	if err := p.post(p.loopback, &p.send, y.FlushTarget(), 1); err != nil {
 		p.fail(fmt.Errorf("posting the read that flushes GPU memory: %w", err))
 	}
 }
@@ -145,10 +162,12 @@ func (p *port) flushed(c *ibvWC) {
 
 func (p *port) explain(what string, c *ibvWC) error {
 	hint := ""
-	switch c.status {
-	case statusRetryExceeded:
+	switch {
+	case p.down:
+		hint = "; " + p.wentDown().Error()
+	case c.status == statusRetryExceeded:
 		hint = "; the peer is gone or the path loses packets: check the peer, the cable and the switch"
-	case statusRemoteAccess:
+	case c.status == statusRemoteAccess:
 		hint = "; the peer no longer has that memory registered"
 	}
 	return fmt.Errorf("%s failed: %s (status %d, vendor code %#x)%s", what, text(call(p.lib.statusText, uintptr(c.status))), c.status, c.vendorError, hint)
@@ -156,10 +175,8 @@ func (p *port) explain(what string, c *ibvWC) error {
 
 // fail ends every link of the port.
 func (p *port) fail(cause error) {
-	for i := range p.device.pairs {
-		if q := &p.device.pairs[i]; q.port == p {
-			q.fail(cause)
-		}
+	for _, q := range p.pairs {
+		q.rail.fail(cause)
 	}
 }
 
@@ -191,34 +208,6 @@ func (d *device) readDescriptors() {
 		} else if int32(p.call(p.lib.getCQEvent, p.channel, addressOf(&p.out[0]), addressOf(&p.out[1]))) == 0 {
 			p.call(p.lib.ackCQEvents, p.cq, 1, 0)
 			p.armed = false
-		}
-	}
-}
-
-// readAsyncEvent fails links at once when their port goes down, since the NIC's
-// own retries would take half a minute to give up.
-func (p *port) readAsyncEvent() {
-	var event ibvAsyncEvent
-	if int32(call(p.lib.getAsyncEvent, p.context, uintptr(unsafe.Pointer(&event)))) != 0 {
-		return
-	}
-	defer func() { call(p.lib.ackAsyncEvent, uintptr(unsafe.Pointer(&event))) }()
-	cause := fmt.Errorf("%v reported: %s", p.info, text(call(p.lib.eventText, uintptr(event.kind))))
-	switch event.kind {
-	case eventPortError:
-		if int(int32(event.element)) == p.info.Number {
-			p.fail(fmt.Errorf("%v went down; check its cable and switch port", p.info))
-		}
-	case eventDeviceFatal:
-		// The descriptors of a device that was removed stay readable for ever.
-		p.device.poller.Remove(int(p.table.asyncFD))
-		p.device.poller.Remove(int(at[ibvCompChannel](p.channel).fd))
-		p.fail(cause)
-	case eventCQError, eventSRQError:
-		p.fail(cause)
-	case eventQPFatal, eventQPRequest, eventQPAccess:
-		if q := p.byNumber[at[ibvQP](event.element).number]; q != nil {
-			q.fail(cause)
 		}
 	}
 }

@@ -18,6 +18,8 @@ type domain struct {
 	lib         *library
 	context, pd uintptr
 	owned       []ownedObject
+	// These say how memory is registered.
+	strictOrdering, dataDirect bool
 }
 
 type ownedObject struct{ destroy, object uintptr }
@@ -44,7 +46,7 @@ func (d *domain) open(lib *library, name string) error {
 			return err
 		}
 	}
-	return errors.New("sysfs lists the device but libibverbs does not; install its provider (on Debian, ibverbs-providers), and give a container --device /dev/infiniband")
+	return errors.New("sysfs lists the device but libibverbs does not; install its provider (on Debian, ibverbs-providers)")
 }
 
 // make calls create, and has close call destroy on the result.
@@ -77,12 +79,18 @@ func (d *domain) register(r transport.Region) (*ibvMR, error) {
 		return d.registerByAddress(fmt.Sprintf("registering %d bytes", r.Bytes), r, access)
 	}
 	access |= accessRemoteRead // The flush reads it.
+	if d.dataDirect && r.ExportForPCIe != nil {
+		// The NIC can also reach the GPU through the CPU, which is slower.
+		if mr, err := d.registerDataDirect(r, access); err == nil {
+			return mr, nil
+		}
+	}
 	dmabufErr := errors.New("no dma-buf was offered")
 	if r.DmabufFD >= 0 && d.lib.regDmabufMR == 0 {
 		dmabufErr = errors.New("libibverbs is too old for dma-buf")
 	} else if r.DmabufFD >= 0 {
 		mr, err := d.make("by dma-buf", d.lib.regDmabufMR, d.lib.deregMR,
-			d.pd, 0, uintptr(r.Bytes), uintptr(r.Addr), uintptr(r.DmabufFD), access|accessRelaxedOrdering)
+			d.pd, 0, uintptr(r.Bytes), uintptr(r.Addr), uintptr(r.DmabufFD), access|d.ordering())
 		if err == nil {
 			return at[ibvMR](mr), nil
 		}
@@ -95,6 +103,13 @@ func (d *domain) register(r transport.Region) (*ibvMR, error) {
 	return mr, nil
 }
 
+func (d *domain) ordering() uintptr {
+	if d.strictOrdering {
+		return 0
+	}
+	return accessRelaxedOrdering
+}
+
 // registerByAddress asks for relaxed PCIe ordering where the library knows it. A
 // NIC without it ignores the request, and a completion still follows its data.
 func (d *domain) registerByAddress(what string, r transport.Region, access uintptr) (*ibvMR, error) {
@@ -103,6 +118,6 @@ func (d *domain) registerByAddress(what string, r transport.Region, access uintp
 		mr, err := d.make(what, d.lib.regMR, d.lib.deregMR, d.pd, addr, bytes, access)
 		return at[ibvMR](mr), err
 	}
-	mr, err := d.make(what, d.lib.regMRIova2, d.lib.deregMR, d.pd, addr, bytes, addr, access|accessRelaxedOrdering)
+	mr, err := d.make(what, d.lib.regMRIova2, d.lib.deregMR, d.pd, addr, bytes, addr, access|d.ordering())
 	return at[ibvMR](mr), err
 }

@@ -19,10 +19,11 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
 )
 
-// softRoCE returns a rank's driver. Soft-RoCE takes 7 retries as endless.
+// softRoCE returns a rank's driver. Soft-RoCE takes 7 retries as endless. Large writes are
+// posted as on InfiniBand, and small ones as on RoCE.
 func softRoCE(job transport.Job) (link.Driver, error) {
 	settings, err := nic.ReadSettings(func(name string) string {
-		return map[string]string{"NCCL_IB_TIMEOUT": "17", "NCCL_IB_RETRY_CNT": "5"}[name]
+		return map[string]string{"NCCL_IB_TIMEOUT": "17", "NCCL_IB_RETRY_CNT": "5", "NCCL_IB_ADAPTIVE_ROUTING": "1"}[name]
 	})
 	if err != nil {
 		return nil, err
@@ -69,7 +70,7 @@ func connectPair(t *testing.T, asGPU bool) ([]*transporttest.Rank, []*device) {
 			return nil, err
 		}
 		return link.Connect(ctx, job, spy{driver, &devices[job.Rank]}, peers, regions)
-	}, transporttest.Jobs(2), 4096), devices
+	}, transporttest.Jobs(2), 16<<10), devices
 }
 
 func TestSoftRoCE(t *testing.T) {
@@ -82,6 +83,7 @@ func TestSoftRoCE(t *testing.T) {
 	t.Run("ADeadPeerFailsTheLink", testDeadPeer)
 	t.Run("LockedMemoryLimit", testLockedMemory)
 	t.Run("SetUpNamesALinkThatLosesPackets", testLossyLink)
+	t.Run("TheOnlyRailSurvivesAFlap", testFlap)
 	t.Run("OneRailGoesDown", testRailDown) // It leaves the guest without that rail.
 }
 
@@ -103,14 +105,14 @@ func testFlush(t *testing.T) {
 func testRemoteAccess(t *testing.T) {
 	ranks, devices := connectPair(t, false)
 	copy(ranks[0].Memory[0], bytes.Repeat([]byte{1}, 4096))
-	if err := devices[0].Post(devices[0].layout.Links[0], transport.Write{Dst: transport.Place{Offset: 4090}, Bytes: 8}); err != nil {
+	if err := devices[0].Post(devices[0].layout.Links[0], transport.Write{Dst: transport.Place{Offset: 16<<10 - 6}, Bytes: 8}); err != nil {
 		t.Fatal(err)
 	}
 	transporttest.Until(t, ranks, func() bool { return len(ranks[0].Events) > 0 })
 	if e := ranks[0].Events[0]; e.Kind != transport.Failed || !strings.Contains(e.Err.Error(), "remote access error") {
 		t.Errorf("the sender got %+v", e)
 	}
-	if ranks[1].Count(transport.Arrived) > 0 || !bytes.Equal(ranks[1].Memory[0], make([]byte, 4096)) {
+	if ranks[1].Count(transport.Arrived) > 0 || !bytes.Equal(ranks[1].Memory[0], make([]byte, 16<<10)) {
 		t.Error("the write landed")
 	}
 }
@@ -121,7 +123,7 @@ func testDeadPeer(t *testing.T) {
 		t.Fatal(err)
 	}
 	for range 3 {
-		transporttest.Post(t, ranks[:1], ranks[0], transport.Write{Peer: 1, Rail: 1, Bytes: 8})
+		transporttest.Post(t, ranks[:1], ranks[0], transport.Write{Peer: 1, Rail: 1, Bytes: 16 << 10})
 	}
 	transporttest.Until(t, ranks[:1], func() bool { return len(ranks[0].Events) > 0 })
 	const want = "rail 1 to rank 1 (rxe1:1 to rxe1:1): a write failed: transport retry counter exceeded"
@@ -187,6 +189,29 @@ func testLossyLink(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), "rail 0 to rank 1 (rxe0:1 to rxe1:1)") {
 			t.Errorf("rank %d got %v", rank, err)
 		}
+	}
+}
+
+// testFlap gives each rank one device, and unplugs the second from the bridge for a while.
+func testFlap(t *testing.T) {
+	devices := make([]*device, 2)
+	ranks := transporttest.Connect(t, func(ctx context.Context, job transport.Job, peers []int, regions []transport.Region) (transport.Endpoint, error) {
+		d, err := softRoCE(job)
+		if err != nil {
+			return nil, err
+		}
+		// Without a limit on retries, a slow guest may take its time to restore the link.
+		d.(*driver).ports, d.(*driver).settings.RetryCount = d.(*driver).ports[job.Rank:][:1], 7
+		return link.Connect(ctx, job, spy{d, &devices[job.Rank]}, peers, regions)
+	}, transporttest.Jobs(2), 4096)
+	run(t, "ip link set port1 down")
+	transporttest.Until(t, ranks, func() bool { return devices[1].ports[0].down })
+	copy(ranks[0].Memory[0], "wagon")
+	transporttest.Post(t, ranks, ranks[0], transport.Write{Peer: 1, Bytes: 5})
+	run(t, "sleep 1; ip link set port1 up")
+	transporttest.Until(t, ranks, func() bool { return len(ranks[0].Events) > 0 && len(ranks[1].Events) > 0 && !devices[1].ports[0].down })
+	if ranks[0].Events[0].Kind != transport.Sent || ranks[1].Events[0].Kind != transport.Arrived || string(ranks[1].Memory[0][:5]) != "wagon" {
+		t.Errorf("got %+v and %+v", ranks[0].Events, ranks[1].Events)
 	}
 }
 

@@ -20,11 +20,13 @@ type library struct {
 	getDeviceList, freeDeviceList, getDeviceName, openDevice, closeDevice uintptr
 	forkInit, queryPort, allocPD, deallocPD, regMR, deregMR               uintptr
 	createChannel, destroyChannel, getCQEvent, ackCQEvents                uintptr
-	createCQ, destroyCQ, createSRQ, destroySRQ                            uintptr
+	createCQ, destroyCQ                                                   uintptr
 	createQP, modifyQP, destroyQP, getAsyncEvent, ackAsyncEvent           uintptr
 	statusText, eventText, errnoLocation                                  uintptr
-	// Old libraries lack these two, which are then zero.
-	regMRIova2, regDmabufMR uintptr
+	// Old libraries lack these, which are then zero.
+	regMRIova2, regDmabufMR, queryECE, setECE uintptr
+	// These are libmlx5's, and zero without a recent one.
+	dataDirectPath, regDataDirectMR uintptr
 }
 
 var load = sync.OnceValues(func() (*library, error) { return loadFrom("libibverbs.so.1") })
@@ -43,7 +45,6 @@ func loadFrom(name string) (*library, error) {
 		"ibv_create_comp_channel": &l.createChannel, "ibv_destroy_comp_channel": &l.destroyChannel,
 		"ibv_get_cq_event": &l.getCQEvent, "ibv_ack_cq_events": &l.ackCQEvents,
 		"ibv_create_cq": &l.createCQ, "ibv_destroy_cq": &l.destroyCQ,
-		"ibv_create_srq": &l.createSRQ, "ibv_destroy_srq": &l.destroySRQ,
 		"ibv_create_qp": &l.createQP, "ibv_modify_qp": &l.modifyQP, "ibv_destroy_qp": &l.destroyQP,
 		"ibv_get_async_event": &l.getAsyncEvent, "ibv_ack_async_event": &l.ackAsyncEvent,
 		"ibv_wc_status_str": &l.statusText, "ibv_event_type_str": &l.eventText, "__errno_location": &l.errnoLocation,
@@ -54,6 +55,12 @@ func loadFrom(name string) (*library, error) {
 	}
 	l.regMRIova2, _ = purego.Dlsym(handle, "ibv_reg_mr_iova2")
 	l.regDmabufMR, _ = purego.Dlsym(handle, "ibv_reg_dmabuf_mr")
+	l.queryECE, _ = purego.Dlsym(handle, "ibv_query_ece")
+	l.setECE, _ = purego.Dlsym(handle, "ibv_set_ece")
+	if mlx5, err := purego.Dlopen("libmlx5.so.1", purego.RTLD_NOW|purego.RTLD_LOCAL); err == nil {
+		l.dataDirectPath, _ = purego.Dlsym(mlx5, "mlx5dv_get_data_direct_sysfs_path")
+		l.regDataDirectMR, _ = purego.Dlsym(mlx5, "mlx5dv_reg_dmabuf_mr")
+	}
 	// On old kernels this keeps a fork from taking pages away from the NIC. It
 	// fails if the process has registered memory already, which cannot be helped.
 	call(l.forkInit)

@@ -16,15 +16,17 @@ const (
 	// linkDepth and portDepth bound the unfinished writes of a link and of a port.
 	linkDepth = 128
 	portDepth = 4096
-	// receiveDepth is how many writes can arrive on a port between two polls.
-	// Beyond that the senders' NICs wait and try again.
-	receiveDepth = 2048
+	// The queue pairs of a port share portReceives empty receives, within these bounds for
+	// each. A write with an immediate consumes one. If a pair has none left, the sender's NIC
+	// waits and tries again.
+	portReceives                 = 16384
+	fewestReceives, mostReceives = 8, 128
 	// pollBatch is the most completions that one call takes.
 	pollBatch = 64
 )
 
-// port is one open port. Its links share a completion queue, and a queue of the
-// empty receives that writes with an immediate consume.
+// port is one open port. Its queue pairs share a completion queue. Each has its own
+// receive queue, since some NICs offer no shared one.
 type port struct {
 	domain
 	caller
@@ -34,12 +36,16 @@ type port struct {
 	settings nic.Settings
 	own      portInfo
 
-	table            *ibvContext
-	channel, cq, srq uintptr
-	localKeys        []uint32 // By region.
-	byNumber         map[uint32]*pair
-	alwaysGlobal     bool
-	unfinished       int
+	table        *ibvContext
+	channel, cq  uintptr
+	localKeys    []uint32 // By region.
+	pairs        []*pair
+	alwaysGlobal bool
+	unfinished   int
+	// adaptiveAbove is as nic.Settings.AdaptiveAbove returns it.
+	adaptiveAbove int64
+	// down is set from when the port loses its link until it is active again.
+	down bool
 	// armed says that the next completion makes the channel readable. Those that
 	// are in the queue already do not, and backlog says that there may be some.
 	armed, backlog bool
@@ -50,9 +56,9 @@ type port struct {
 	gpu      int // The index of such a region.
 
 	// The library reads and writes these during calls of the data path.
-	send        ibvSendWR
+	send, data  ibvSendWR
 	sge         ibvSGE
-	receives    [pollBatch]ibvRecvWR
+	receive     ibvRecvWR
 	completions [pollBatch]ibvWC
 	out         [2]uintptr
 }
@@ -102,24 +108,11 @@ func (p *port) makeQueues() (err error) {
 	if p.channel, err = p.make("making a completion channel", lib.createChannel, lib.destroyChannel, p.context); err != nil {
 		return err
 	}
-	// The queue has room for every write, every receive and the flush.
-	if p.cq, err = p.make("making a completion queue", lib.createCQ, lib.destroyCQ, p.context, portDepth+receiveDepth+1, 0, p.channel, 0); err != nil {
+	// The queue has room for every receive, the flush, and both work requests of every
+	// write. One that is not signalled still completes if it fails.
+	pairs, each := p.countReceives()
+	if p.cq, err = p.make("making a completion queue", lib.createCQ, lib.destroyCQ, p.context, uintptr(2*portDepth+pairs*each+1), 0, p.channel, 0); err != nil {
 		return err
-	}
-	attr := ibvSRQInitAttr{maxWR: receiveDepth, maxSGE: 1}
-	if p.srq, err = p.make("making a shared receive queue", lib.createSRQ, lib.destroySRQ, p.pd, uintptr(unsafe.Pointer(&attr))); err != nil {
-		return err
-	}
-	for i := range p.receives {
-		p.receives[i].id = receiveID
-		if i > 0 {
-			p.receives[i].next = addressOf(&p.receives[i-1])
-		}
-	}
-	for range receiveDepth / pollBatch {
-		if err := p.postReceives(pollBatch); err != nil {
-			return err
-		}
 	}
 	for source, fd := range [...]int32{completionSource: at[ibvCompChannel](p.channel).fd, asyncSource: p.table.asyncFD} {
 		if err := errors.Join(unix.SetNonblock(int(fd), true), p.device.poller.Add(int(fd), sources*p.index+source)); err != nil {
@@ -129,31 +122,40 @@ func (p *port) makeQueues() (err error) {
 	return nil
 }
 
-// postReceives posts n receives, from 1 to pollBatch. Each in the array links to
-// the one before it.
-func (p *port) postReceives(n int) error {
-	if err := status(p.call(p.table.postSRQRecv, p.srq, addressOf(&p.receives[n-1]), addressOf(&p.out[0]))); err != nil {
-		return fmt.Errorf("posting receives: %w", err)
+// countReceives returns how many queue pairs the port's links have, and how many receives
+// each of those gets.
+func (p *port) countReceives() (pairs, each int) {
+	for _, l := range p.device.layout.Links {
+		if l.Port == p.index {
+			pairs += l.Paths
+		}
 	}
-	return nil
+	return pairs, min(max(portReceives/max(pairs, 1), fewestReceives), mostReceives)
 }
 
 func (p *port) makePairs() error {
 	y := p.device.layout
+	_, receives := p.countReceives()
 	for _, l := range y.Links {
-		if l.Port == p.index {
-			q := &p.device.pairs[l.Index]
-			if err := q.open(p, l); err != nil {
+		if l.Port != p.index {
+			continue
+		}
+		r := &p.device.rails[l.Index]
+		r.port, r.link = p, l
+		// A bond gives new pairs to its ports in turn, so a rail's are made one after another.
+		for range l.Paths {
+			q := &pair{port: p, rail: r, index: uint64(len(p.pairs))}
+			if err := q.open(receives); err != nil {
 				return err
 			}
-			p.byNumber[q.own.Number] = q
+			p.pairs, r.pairs = append(p.pairs, q), append(r.pairs, q)
 		}
 	}
 	if p.gpu = y.GPURegion(); p.gpu < 0 {
 		return nil
 	}
-	p.loopback = new(pair)
-	if err := p.loopback.open(p, nil); err != nil {
+	p.loopback = &pair{port: p}
+	if err := p.loopback.open(0); err != nil {
 		return err
 	}
 	return p.loopback.connect(p.own, p.loopback.own)

@@ -1,6 +1,6 @@
-// Package verbs is the transport for InfiniBand and RoCE. Each link is a reliable
-// queue pair, and each write is an RDMA write with an immediate. It loads
-// libibverbs at run time, and needs neither cgo nor headers to build.
+// Package verbs is the transport for InfiniBand and RoCE. Each rail is one or more
+// reliable queue pairs, and each write ends with an immediate that holds its tag. The
+// package loads libibverbs at run time, and needs neither cgo nor headers to build.
 package verbs
 
 import (
@@ -34,9 +34,13 @@ func New(ports []nic.Port, settings nic.Settings) (link.Driver, error) {
 	return d, nil
 }
 
+func (d *driver) newDomain(p nic.Port) domain {
+	return domain{strictOrdering: d.settings.NoRelaxedOrdering, dataDirect: p.DataDirect}
+}
+
 func (d *driver) eachDomain(try func(*domain) error) error {
 	for _, p := range d.ports {
-		var dom domain
+		dom := d.newDomain(p)
 		err := dom.open(d.lib, p.Device)
 		if err == nil {
 			err = try(&dom)
@@ -51,7 +55,7 @@ func (d *driver) eachDomain(try func(*domain) error) error {
 func (d *driver) Ports() []link.Port {
 	ports := make([]link.Port, len(d.ports))
 	for i, p := range d.ports {
-		ports[i] = link.Port{Name: p.String(), Speed: p.Gbps}
+		ports[i] = link.Port{Name: p.String(), Speed: p.Gbps, Paths: d.settings.QueuePairs(p), Position: p.Position}
 	}
 	return ports
 }
@@ -68,9 +72,9 @@ func (d *driver) Open(y *link.Layout) (link.Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	dev := &device{layout: y, poller: waiter, pairs: make([]pair, len(y.Links))}
+	dev := &device{layout: y, poller: waiter, rails: make([]rail, len(y.Links))}
 	for i, info := range d.ports {
-		p := &port{device: dev, index: i, info: info, settings: d.settings, byNumber: map[uint32]*pair{}}
+		p := &port{domain: d.newDomain(info), device: dev, index: i, info: info, settings: d.settings, adaptiveAbove: d.settings.AdaptiveAbove(info)}
 		dev.ports = append(dev.ports, p)
 		if err := p.open(d.lib); err != nil {
 			return nil, errors.Join(fmt.Errorf("%v: %w", info, err), dev.Close())
@@ -84,7 +88,7 @@ type device struct {
 	layout *link.Layout
 	poller *poller.Poller
 	ports  []*port
-	pairs  []pair // Indexed like layout.Links.
+	rails  []rail // Indexed like layout.Links.
 	polls  uint
 }
 
@@ -92,8 +96,8 @@ type device struct {
 type peerInfo struct {
 	Ports       []portInfo
 	RegionAddrs []uint64
-	// Pairs holds the queue pairs' identities, by peer and then by rail.
-	Pairs [][]pairInfo
+	// Pairs holds the queue pairs' identities by peer, then by rail, and then by path.
+	Pairs [][][]pairInfo
 }
 
 type portInfo struct {
@@ -103,18 +107,26 @@ type portInfo struct {
 	Keys []uint32 // By region.
 }
 
-type pairInfo struct{ Number, PSN uint32 }
+type pairInfo struct {
+	Number, PSN uint32
+	ECE         *ece `json:",omitempty"`
+}
 
 func (d *device) PeerInfo() ([]byte, error) {
-	c := peerInfo{Pairs: make([][]pairInfo, len(d.layout.Peers))}
+	var c peerInfo
 	for _, r := range d.layout.Regions {
 		c.RegionAddrs = append(c.RegionAddrs, uint64(r.Addr))
 	}
 	for _, p := range d.ports {
 		c.Ports = append(c.Ports, p.own)
 	}
+	c.Pairs = make([][][]pairInfo, len(d.layout.Peers))
 	for i, l := range d.layout.Links {
-		c.Pairs[l.Peer.Index] = append(c.Pairs[l.Peer.Index], d.pairs[i].own)
+		var paths []pairInfo
+		for _, q := range d.rails[i].pairs {
+			paths = append(paths, q.own)
+		}
+		c.Pairs[l.Peer.Index] = append(c.Pairs[l.Peer.Index], paths)
 	}
 	return json.Marshal(c)
 }
@@ -129,6 +141,9 @@ func parsePeerInfo(data []byte, p *link.Peer, regions int) (peerInfo, error) {
 		return c, errors.New("it lacks a region or a queue pair")
 	}
 	for _, l := range p.Links {
+		if len(c.Pairs[p.RemoteIndex][l.Rail]) != l.Paths {
+			return c, fmt.Errorf("rail %d does not have %d queue pairs", l.Rail, l.Paths)
+		}
 		if l.RemotePort >= len(c.Ports) {
 			return c, fmt.Errorf("it lacks port %d", l.RemotePort)
 		}
@@ -139,30 +154,46 @@ func parsePeerInfo(data []byte, p *link.Peer, regions int) (peerInfo, error) {
 	return c, nil
 }
 
-func (d *device) Join(_ context.Context, infos [][]byte) error {
+// The two ends of a queue pair connect in turn, so that they can negotiate ECE. The higher
+// rank connects in Join, with the options that the lower one has offered. Its reply has
+// the options that its NIC has accepted, and the lower rank connects with those in Start.
+
+func (d *device) Join(_ context.Context, infos [][]byte) ([]byte, error) {
+	if err := d.connect(infos, func(peer int) bool { return peer < d.layout.Job.Rank }); err != nil {
+		return nil, err
+	}
+	return d.PeerInfo()
+}
+
+func (d *device) Start(replies [][]byte) error {
+	return d.connect(replies, func(peer int) bool { return peer > d.layout.Job.Rank })
+}
+
+func (d *device) connect(infos [][]byte, due func(peer int) bool) error {
 	for _, p := range d.layout.Peers {
+		if !due(p.Rank) {
+			continue
+		}
 		c, err := parsePeerInfo(infos[p.Index], p, len(d.layout.Regions))
 		if err != nil {
 			return fmt.Errorf("rank %d described its queue pairs wrongly: %w", p.Rank, err)
 		}
 		for _, l := range p.Links {
-			q := &d.pairs[l.Index]
-			q.remoteAddrs, q.remoteKeys = c.RegionAddrs, c.Ports[l.RemotePort].Keys
-			if err := q.connect(c.Ports[l.RemotePort], c.Pairs[p.RemoteIndex][l.Rail]); err != nil {
-				return fmt.Errorf("%v: %w", l, err)
+			r := &d.rails[l.Index]
+			r.remoteAddrs, r.remoteKeys = c.RegionAddrs, c.Ports[l.RemotePort].Keys
+			for path := 0; path < l.Paths && l.Err == nil; path++ {
+				if err := r.pairs[path].connect(c.Ports[l.RemotePort], c.Pairs[p.RemoteIndex][l.Rail][path]); err != nil {
+					r.fail(err)
+				}
 			}
 		}
 	}
 	return nil
 }
 
-func (d *device) Start() error { return nil }
-
 func (d *device) Wake() { d.poller.Wake() }
 
-func (d *device) Shut(l *link.Link) error {
-	return d.pairs[l.Index].modify(0, ibvQPAttr{state: qpStateError})
-}
+func (d *device) Shut(l *link.Link) error { return d.rails[l.Index].shut() }
 
 // Close needs no wait, since a write is Sent only when the peer's NIC has it.
 func (d *device) Close() error {

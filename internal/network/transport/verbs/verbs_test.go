@@ -12,6 +12,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/link"
 	"github.com/shunter-ep/shunter/internal/network/transport/nic"
+	"github.com/shunter-ep/shunter/internal/network/transport/nic/nictest"
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
 )
 
@@ -65,12 +66,36 @@ func TestRegistration(t *testing.T) {
 			t.Errorf("got %q and %v, want %q and %q", calls, err, c.want, c.err)
 		}
 	}
+
+	recent.regDataDirectMR = purego.NewCallback(func(pd, offset, bytes, iova, _, access, mlx5Access uintptr) uintptr {
+		return note("direct", pd, offset, bytes, iova, access, mlx5Access)
+	})
+	const direct = "direct[d 0 200000000 7f0000000000 100007 1]"
+	for _, c := range []struct {
+		env, failing string
+		port         nic.Port
+		want         []string
+	}{
+		{"NCCL_IB_PCI_RELAXED_ORDERING=0", "", nic.Port{}, []string{"dmabuf[d 0 200000000 7f0000000000 9 7]"}},
+		{"NCCL_IB_PCI_RELAXED_ORDERING=2", "", nic.Port{}, []string{byDmabuf}},
+		{"", "", nic.Port{DataDirect: true}, []string{direct}},
+		{"", "direct", nic.Port{DataDirect: true}, []string{direct, byDmabuf}},
+	} {
+		calls, failing = nil, c.failing
+		settings, _ := nic.ReadSettings(nictest.Env(c.env))
+		d := (&driver{settings: settings}).newDomain(c.port)
+		d.lib, d.pd = &recent, 0xd
+		_, err := d.register(transport.Region{Addr: 0x7f0000000000, Bytes: 8 << 30, GPU: true, DmabufFD: 9, ExportForPCIe: func() (int, error) { return unix.Dup(2) }})
+		if err != nil || !slices.Equal(calls, c.want) {
+			t.Errorf("%+v: got %q and %v", c, calls, err)
+		}
+	}
 }
 
 func TestRoute(t *testing.T) {
 	subnet := func(prefix, host byte) [16]byte { return [16]byte{7: prefix, 15: host} }
 	p := port{
-		info:     nic.Port{Number: 2, GID: nic.GID{Index: 3}},
+		info:     nic.Port{Kind: nic.InfiniBand, Number: 2, GID: nic.GID{Index: 3}},
 		settings: nic.Settings{TrafficClass: 106, ServiceLevel: 5},
 		own:      portInfo{GID: subnet(1, 1)},
 	}
@@ -84,7 +109,18 @@ func TestRoute(t *testing.T) {
 	if got := p.route(portInfo{GID: subnet(2, 2), LID: 9}); got != global(subnet(2, 2)) {
 		t.Errorf("between InfiniBand subnets: %+v", got)
 	}
-	p.alwaysGlobal = true
+	floating := func(gid [16]byte) [16]byte { gid[5] = 42; return gid }
+	if got := p.route(portInfo{GID: floating(subnet(1, 2)), LID: 9}); got != local {
+		t.Errorf("to another FLID within the subnet: %+v", got)
+	}
+	throughRouter := global(floating(subnet(2, 2)))
+	if throughRouter.dlid = 42; p.route(portInfo{GID: throughRouter.dgid, LID: 9}) != throughRouter {
+		t.Errorf("to a FLID in another subnet: %+v", p.route(portInfo{GID: throughRouter.dgid, LID: 9}))
+	}
+	p.alwaysGlobal, p.info.Kind = true, nic.RoCE
+	if got := p.route(portInfo{GID: throughRouter.dgid, LID: 9}); got != global(throughRouter.dgid) {
+		t.Errorf("on RoCE, to an address that looks like a FLID: %+v", got)
+	}
 	if got := p.route(portInfo{GID: subnet(1, 2), LID: 9}); got != global(subnet(1, 2)) {
 		t.Errorf("on RoCE: %+v", got)
 	}
@@ -109,13 +145,13 @@ func TestErrorsSayWhatToDo(t *testing.T) {
 }
 
 func FuzzPeerInfo(f *testing.F) {
-	for _, seed := range transporttest.Mutations([]byte(`{"Ports":[{},{"MTU":5,"Keys":[1,2]}],"RegionAddrs":[0,8],"Pairs":[[],[{"Number":3}]]}`)) {
+	for _, seed := range transporttest.Mutations([]byte(`{"Ports":[{},{"MTU":5,"Keys":[1,2]}],"RegionAddrs":[0,8],"Pairs":[[],[[{"Number":3}]]]}`)) {
 		f.Add(seed)
 	}
-	peer := &link.Peer{RemoteIndex: 1, Links: []*link.Link{{RemotePort: 1}}}
+	peer := &link.Peer{RemoteIndex: 1, Links: []*link.Link{{RemotePort: 1, Paths: 1}}}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		c, err := parsePeerInfo(data, peer, 2)
-		if err == nil && (len(c.Pairs[1]) != 1 || len(c.Ports[1].Keys) != 2 || len(c.RegionAddrs) != 2 || c.Ports[1].MTU > mtu4096) {
+		if err == nil && (len(c.Pairs[1]) != 1 || len(c.Pairs[1][0]) != 1 || len(c.Ports[1].Keys) != 2 || len(c.RegionAddrs) != 2 || c.Ports[1].MTU > mtu4096) {
 			t.Errorf("accepted %+v", c)
 		}
 	})

@@ -15,7 +15,7 @@ import (
 // Tree is a made-up sysfs.
 type Tree struct {
 	t testing.TB
-	// Root is its directory.
+	// Root is its directory. The directory dev lies beside it.
 	Root string
 }
 
@@ -28,20 +28,23 @@ type NIC struct {
 	NUMA, Port, Gbps        int
 	Ethernet                bool
 	State, NodeType, Driver string
+	// Withheld leaves out the device's file, as in a container that has not been given it.
+	Withheld bool
 	// GIDs holds entries such as "10.0.0.1 v2", or "" for an empty one.
 	GIDs []string
 }
 
 // New returns a tree with the given ports.
 func New(t testing.TB, nics ...NIC) *Tree {
-	tree := &Tree{t, t.TempDir()}
+	tree := &Tree{t, filepath.Join(t.TempDir(), "sys")}
 	for _, n := range nics {
 		tree.AddNIC(n)
 	}
 	return tree
 }
 
-func (tree *Tree) write(value any, path ...string) {
+// Write makes a file below the root.
+func (tree *Tree) Write(value any, path ...string) {
 	name := filepath.Join(tree.Root, filepath.Join(path...))
 	if err := cmp.Or(os.MkdirAll(filepath.Dir(name), 0o755), os.WriteFile(name, fmt.Appendln(nil, value), 0o644)); err != nil {
 		tree.t.Fatal(err)
@@ -57,7 +60,7 @@ func (tree *Tree) link(target string, path ...string) {
 
 // AddDevice adds a PCI device, such as a GPU, and returns its bus id.
 func (tree *Tree) AddDevice(path string, numa int) string {
-	tree.write(numa, "devices", path, "numa_node")
+	tree.Write(numa, "devices", path, "numa_node")
 	tree.link("devices/"+path, "bus/pci/devices", filepath.Base(path))
 	return filepath.Base(path)
 }
@@ -65,24 +68,28 @@ func (tree *Tree) AddDevice(path string, numa int) string {
 // AddNIC adds a port, and its device if that is new.
 func (tree *Tree) AddNIC(n NIC) {
 	device := "class/infiniband/" + n.Name
-	tree.write(cmp.Or(n.NodeType, "1: CA"), device, "node_type")
+	tree.Write(cmp.Or(n.NodeType, "1: CA"), device, "node_type")
+	tree.Write(n.Name, "class/infiniband_verbs/uverbs_"+n.Name, "ibdev")
+	if !n.Withheld {
+		tree.Write("", "../dev/infiniband/uverbs_"+n.Name)
+	}
 	if n.Path != "" {
 		tree.AddDevice(n.Path, n.NUMA)
 		tree.link("devices/"+n.Path, device, "device")
 		tree.link("bus/pci/drivers/"+cmp.Or(n.Driver, "mlx5_core"), "devices", n.Path, "driver")
 	}
 	port := filepath.Join(device, "ports", strconv.Itoa(cmp.Or(n.Port, 1)))
-	tree.write(cmp.Or(n.State, "4: ACTIVE"), port, "state")
-	tree.write(fmt.Sprintf("%d Gb/sec (4X NDR)", cmp.Or(n.Gbps, 400)), port, "rate")
-	tree.write(map[bool]string{false: "InfiniBand", true: "Ethernet"}[n.Ethernet], port, "link_layer")
+	tree.Write(cmp.Or(n.State, "4: ACTIVE"), port, "state")
+	tree.Write(fmt.Sprintf("%d Gb/sec (4X NDR)", cmp.Or(n.Gbps, 400)), port, "rate")
+	tree.Write(map[bool]string{false: "InfiniBand", true: "Ethernet"}[n.Ethernet], port, "link_layer")
 	if n.GIDs == nil {
 		n.GIDs = []string{"fe80::1 v1"}
 	}
 	for i, entry := range n.GIDs {
 		addr, version, _ := strings.Cut(entry, " ")
-		tree.write(netip.AddrFrom16(netip.MustParseAddr(cmp.Or(addr, "::")).As16()).StringExpanded(), port, "gids", strconv.Itoa(i))
+		tree.Write(netip.AddrFrom16(netip.MustParseAddr(cmp.Or(addr, "::")).As16()).StringExpanded(), port, "gids", strconv.Itoa(i))
 		if version != "" {
-			tree.write(map[string]string{"v1": "IB/RoCE v1", "v2": "RoCE v2"}[version], port, "gid_attrs/types", strconv.Itoa(i))
+			tree.Write(map[string]string{"v1": "IB/RoCE v1", "v2": "RoCE v2"}[version], port, "gid_attrs/types", strconv.Itoa(i))
 		}
 	}
 }
