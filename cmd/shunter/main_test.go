@@ -1,12 +1,23 @@
 package main
 
 import (
+	"os"
 	"strings"
 	"testing"
 
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
 	"github.com/shunter-ep/shunter/internal/engine/config"
 )
+
+// With programVariable set, the test binary is the command.
+const programVariable = "SHUNTER_TEST_AS_COMMAND"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(programVariable) != "" {
+		main()
+	}
+	os.Exit(m.Run())
+}
 
 func TestTheCommandLine(t *testing.T) {
 	for _, c := range []struct {

@@ -35,6 +35,8 @@ type checker struct {
 
 	env   map[string]string
 	sysfs nic.Sysfs
+	// python is the interpreter whose packages are checked, or "".
+	python string
 	// linkTimeout is how long a link may be silent before it counts as dead.
 	linkTimeout time.Duration
 	// peerBytes is the size of a timed copy between two GPUs.
@@ -79,8 +81,9 @@ func command(adjust func(*checker)) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this host, or every host and link of a job",
-		Long: `Doctor checks the driver, GPUs, NICs, limits and variables, and says how to fix
-what it finds. It exits with status 1 only if a job could not run.
+		Long: `Doctor checks the driver, GPUs, NICs, limits, variables and Python packages, and
+says how to fix what it finds. It exits with status 1 only if a job could not
+run.
 
 Alone, it checks this host. Under torchrun, mpirun or srun it is one rank: it
 also sets up a group and measures every link, and rank 0 prints.`,
@@ -90,7 +93,7 @@ also sets up a group and measures every link, and rank 0 prints.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			e := newChecker(os.Environ(), cmd.OutOrStdout(), cmd.ErrOrStderr())
-			e.json, e.file = asJSON, file
+			e.json, e.file, e.python = asJSON, file, findPython()
 			adjust(e)
 			return e.run(cmd.Context())
 		},
@@ -111,6 +114,7 @@ func (e *checker) run(ctx context.Context) error {
 	}
 	e.checkGPUs()
 	e.checkLimits(e.checkNICs())
+	e.checkPython(ctx)
 	err := e.checkJob(ctx)
 	if e.member != nil {
 		defer e.member.Close()

@@ -38,7 +38,7 @@ func TestMain(m *testing.M) {
 	}
 	root := &cobra.Command{Use: "shunter"}
 	root.AddCommand(bench.Command(), soak.Command(), command(func(e *checker) {
-		e.peerBytes, e.linkTimeout, e.shrink = 1<<20, 3*time.Second, shrink
+		e.peerBytes, e.linkTimeout, e.shrink, e.python = 1<<20, 3*time.Second, shrink, ""
 	}))
 	status := spawn.Execute(root)
 	if plant := os.Getenv(plantVariable); slices.Contains(os.Args, plant) && os.Getenv("RANK") == "1" {

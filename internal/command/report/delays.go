@@ -218,8 +218,10 @@ const stallNs = int64(2 * time.Second)
 
 // stalls reports whether one delay is long, or is far beyond noise and costly. The recorder
 // may hold only one step of a large model, in which a late data loader is a single delay.
+// Ranks that all pause, as for a checkpoint, come back at slightly different times, so a delay
+// that is short beside the usual rank's time does not count.
 func (g *group) stalls(d delay, t *times) bool {
-	return d.ns >= stallNs || d.ns >= 10*g.noiseNs() && t.share(d.ns) >= costlyShare
+	return d.ns >= stallNs || d.ns >= max(10*g.noiseNs(), d.usualNs) && t.share(d.ns) >= costlyShare
 }
 
 func (g *group) stall(d delay) finding {

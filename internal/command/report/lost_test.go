@@ -41,7 +41,7 @@ func TestRareDelaysAreJudgedByTheirCost(t *testing.T) {
 		},
 		"in the only recorded step": {
 			model{rankNs: func(rank, layer int) int64 { return 8*ms + only(rank == 5 && layer == 30, 200*ms) }},
-			"slow rank: Rank 5 (node1) stalled the group for 200 ms", "% for rank 5",
+			"slow rank: Rank 5 (node1) stalled the group for 211 ms", "% for rank 5",
 		},
 		"too little to matter": {model{rankNs: late(300*us, func(rank, layer int) bool { return rank == 5 && layer%10 == 0 })}, "", "Nothing to blame"},
 		"moving": {
