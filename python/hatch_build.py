@@ -57,7 +57,7 @@ class GoBuild(BuildHookInterface[Any]):
         compiler = shlex.split(settings)
         if shutil.which(compiler[0]) is None:
             raise RuntimeError(f"building Shunter needs a C compiler, but {compiler[0]} is not on the PATH")
-        probe = subprocess.run(
-            [*compiler, "-E", "-x", "c", "-"], input=b"#include <rdma/fabric.h>\n", capture_output=True, check=False
-        )
+        # The Go package looks where AWS's installer puts the headers, so the probe does too.
+        command = [*compiler, "-I/opt/amazon/efa/include", "-E", "-x", "c", "-"]
+        probe = subprocess.run(command, input=b"#include <rdma/fabric.h>\n", capture_output=True, check=False)
         return probe.returncode == 0

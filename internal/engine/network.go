@@ -10,10 +10,12 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/device/cpu"
+	"github.com/shunter-ep/shunter/internal/device/cuda"
 	"github.com/shunter-ep/shunter/internal/network/proxy"
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/choose"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/sys/affinity"
 )
 
 // network is the rank's way to other nodes. It is unused in a group of one node. Its fields
@@ -56,8 +58,13 @@ func (n *network) chooseTransport(ctx context.Context) (staged bool, _ error) {
 	if n.member.Epoch() > 0 {
 		log = slog.New(slog.DiscardHandler) // It has all been said at set-up.
 	}
+	var inContext func(func()) error
+	if gpu, ok := n.device.(*cuda.Device); ok {
+		inContext = gpu.InContext
+	}
 	choice, err := choose.Transport(ctx, transport.Job{
-		Rank: n.Rank(), Group: n.member, Secret: n.member.Secret(), Listen: n.member.Address(),
+		InGPUContext: inContext,
+		Rank:         n.Rank(), Group: n.member, Secret: n.member.Secret(), Listen: n.member.Address(),
 		Rails: s.Rails, GPU: info.BusID, Getenv: s.Getenv, Timeout: s.CollectiveTimeout(), Log: log,
 	}, s.Transport, trial)
 	if err != nil {
@@ -72,6 +79,9 @@ func (n *network) chooseTransport(ctx context.Context) (staged bool, _ error) {
 // can be one, and otherwise for nvidia-peermem. Call release once it is registered.
 func (n *network) GPURegion(segment device.Segment, bytes int64) (region transport.Region, release func()) {
 	region = transport.Region{Addr: segment.Addr(), Bytes: bytes, GPU: true, Ordinal: n.device.Info().Ordinal, DmabufFD: -1}
+	if exporter, ok := segment.(interface{ DMABufOverPCIe() (int, error) }); ok {
+		region.ExportForPCIe = exporter.DMABufOverPCIe
+	}
 	if exporter, ok := segment.(interface{ DMABuf() (int, error) }); ok {
 		fd, err := exporter.DMABuf()
 		if err == nil {
@@ -150,6 +160,15 @@ func (n *network) doorbells() (_ proxy.Mode, alone bool) {
 	}
 	// A spinning proxy gives way to other processes, but not to other goroutines.
 	return proxy.Spinning, alone
+}
+
+// nearNICs keeps the calling goroutine on the cores of the rank's NICs until it calls leave,
+// so that the host memory which it allocates meanwhile comes from their NUMA node.
+func (n *network) nearNICs() (leave func()) {
+	if n.choice == nil {
+		return func() {}
+	}
+	return affinity.Bind(n.choice.Cores)
 }
 
 func (n *network) connected() bool { return n.proxy != nil }

@@ -102,6 +102,7 @@ func (g *Group) adopt(c parameters) (err error) {
 // open is collective, and is the last stage of a set-up or a recovery. It makes everything
 // that lasts for one epoch, and starts the device at the given round.
 func (g *Group) open(ctx context.Context, first layout.Round) error {
+	defer g.network.nearNICs()()
 	g.detached = false
 	if err := g.heap.mapAll(ctx); err != nil {
 		return err

@@ -3,6 +3,8 @@ package config
 import (
 	"cmp"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -53,5 +55,13 @@ func TestBadVariablesAreNamed(t *testing.T) {
 		if err := (&Settings{Getenv: variables(env)}).Resolve(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: wanted an error with %q, got %v", env, want, err)
 		}
+	}
+}
+
+func TestNCCLsFileAddsToTheVariables(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "nccl.conf")
+	s := Settings{Getenv: variables("NCCL_CONF_FILE=" + file)}
+	if err := cmp.Or(os.WriteFile(file, []byte("NCCL_IB_TC=106\n"), 0o600), s.Resolve()); err != nil || s.Getenv("NCCL_IB_TC") != "106" {
+		t.Errorf("the traffic class is %q, and the error %v", s.Getenv("NCCL_IB_TC"), err)
 	}
 }

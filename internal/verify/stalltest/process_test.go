@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	signals "os/signal"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -303,5 +304,21 @@ func TestAPauseOfTheWholeJobPastTheDeadlineFailsNothing(t *testing.T) {
 				wantSame(t, outcomes, diagnosis.CauseDead, 1)
 			}
 		})
+	}
+}
+
+func TestARankWithAGPUAndOneCoreIsWarned(t *testing.T) {
+	testenv.From(t, testenv.Full)
+	needGPU(t)
+	for cores, want := range map[string]int{"1": 2, "2": 0} {
+		t.Setenv("GOMAXPROCS", cores)
+		var log sharedLog
+		// Waiting for the processes also waits for the end of their logs.
+		for _, c := range launch(t, spec{Device: device.CUDA, Nodes: []int{1, 1}, Idle: time.Millisecond}, &log) {
+			_ = c.Wait()
+		}
+		if text := strings.Join(log.warnings(), ""); strings.Count(text, "--cpus-per-task") != want {
+			t.Errorf("with %s cores, the two nodes logged %q", cores, text)
+		}
 	}
 }

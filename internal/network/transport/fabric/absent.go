@@ -15,5 +15,5 @@ const Built = false
 
 // New explains how to get a build that has libfabric.
 func New(transport.Job, []nic.Port) (link.Driver, error) {
-	return nil, errors.New("this build has no libfabric support: on Linux, install its headers (on Debian, libfabric-dev) and build with CGO_ENABLED=1 and `-tags fabric`")
+	return nil, errors.New("this build has no libfabric support: on Linux, install its headers (on Debian, libfabric-dev; for EFA, AWS's installer) and then install the Python package again, or build with CGO_ENABLED=1 and `-tags fabric`")
 }

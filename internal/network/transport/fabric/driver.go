@@ -3,6 +3,8 @@
 package fabric
 
 /*
+// AWS's installer puts the headers for EFA here.
+#cgo CFLAGS: -I/opt/amazon/efa/include
 #cgo LDFLAGS: -ldl
 #include <stdlib.h>
 #include "shim.h"

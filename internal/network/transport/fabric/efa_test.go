@@ -55,7 +55,7 @@ func TestLibfabricStartsSafeForForksAndSlingshotIsRefused(t *testing.T) {
 	_, err := exec.LookPath("cc")
 	testenv.Need(t, err == nil, "a C compiler")
 	dir := t.TempDir()
-	compiler := exec.Command("cc", append(strings.Fields(os.Getenv("CGO_CFLAGS")), "-shared", "-fPIC", "-o", filepath.Join(dir, "libfabric.so.1"), "-x", "c", "-")...)
+	compiler := exec.Command("cc", append(strings.Fields(os.Getenv("CGO_CFLAGS")), "-I/opt/amazon/efa/include", "-shared", "-fPIC", "-o", filepath.Join(dir, "libfabric.so.1"), "-x", "c", "-")...)
 	compiler.Stdin = strings.NewReader(standIn)
 	if output, err := compiler.CombinedOutput(); err != nil {
 		t.Fatalf("%v:\n%s", err, output)
