@@ -59,7 +59,7 @@ func (g *Group) BareTime(ctx context.Context, bytesPerLink int64) (time.Duration
 	})
 	if err := n.barrier(ctx, err); err != nil {
 		// Writes may still be under way, and a round would take them for its own.
-		g.health.failure = broken(diagnosis.CauseLink, nil, diagnosis.Step{}, err.Error()+thenRecover, err)
+		g.health.failure = broken(diagnosis.CauseLink, nil, diagnosis.Position{}, err.Error()+thenRecover, err)
 		return 0, g.health.failure
 	}
 	return elapsed, nil

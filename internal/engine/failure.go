@@ -51,7 +51,7 @@ func (h *health) stalled(ctx context.Context) error {
 // unexplained describes a failed wait from this rank's own view, when no diagnosis has come.
 func (h *health) unexplained(wait diagnosis.Wait) *Error {
 	ranks := h.missed(wait)
-	return broken(diagnosis.CauseAbsent, ranks, wait.Step, fmt.Sprintf(
+	return broken(diagnosis.CauseAbsent, ranks, wait.Position, fmt.Sprintf(
 		"%s: %s did not arrive at %s, which could not learn the reason from the other ranks; see their logs%s",
 		wait.Say("failed"), h.names(ranks), h.name(h.Rank()), thenRecover))
 }
@@ -69,7 +69,7 @@ func (h *health) gaveUp(ctx context.Context, wait diagnosis.Wait) error {
 		ranks = h.missed(wait)
 	}
 	cause := cmp.Or(context.Cause(ctx), errors.New("its context ended or the group was closed"))
-	return broken(diagnosis.CauseCancelled, ranks, wait.Step,
+	return broken(diagnosis.CauseCancelled, ranks, wait.Position,
 		fmt.Sprintf("%s: %s gave up on %s: %v; recover the group to go on", wait.Say("failed"), h.name(h.Rank()), h.names(ranks), cause),
 		cause, cmp.Or(ctx.Err(), cause))
 }

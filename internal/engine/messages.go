@@ -12,7 +12,7 @@ import (
 // thenRecover ends the message of every failure that breaks the group.
 const thenRecover = "; then recover the group"
 
-func broken(cause diagnosis.Cause, ranks []int, step diagnosis.Step, message string, causes ...error) *Error {
+func broken(cause diagnosis.Cause, ranks []int, step diagnosis.Position, message string, causes ...error) *Error {
 	err := &Error{Cause: cause, Ranks: ranks, message: message, causes: append([]error{ErrBroken}, causes...)}
 	if step.Kind != 0 {
 		err.Round, err.Step = uint32(step.Round), diagnosis.KindName(step.Kind)
@@ -22,7 +22,7 @@ func broken(cause diagnosis.Cause, ranks []int, step diagnosis.Step, message str
 
 // brokenBy returns the error that a diagnosis gives.
 func (r *rankInfo) brokenBy(v *diagnosis.Diagnosis) *Error {
-	return broken(v.Cause, v.Ranks, v.Step, v.Failure(r.member.Host)+thenRecover)
+	return broken(v.Cause, v.Ranks, v.Position, v.Failure(r.member.Host)+thenRecover)
 }
 
 // warning returns what is logged of a diagnosis that breaks nothing.

@@ -123,7 +123,7 @@ func (g *Group) leaveEpoch(ctx context.Context) (err error) {
 }
 
 func (r *rankInfo) unrecovered(cause error) error {
-	e := broken("", nil, diagnosis.Step{}, fmt.Sprintf("%s could not recover: %v", r.name(r.rank), cause), cause)
+	e := broken("", nil, diagnosis.Position{}, fmt.Sprintf("%s could not recover: %v", r.name(r.rank), cause), cause)
 	switch {
 	case errors.Is(cause, membership.ErrExcluded):
 		e.Cause, e.Ranks = CauseExcluded, []int{r.rank}

@@ -64,12 +64,12 @@ func pageMessages(t *testing.T) (messages []string) {
 	g := play([]int{1}, func(g *Group) error {
 		ctx, cancel := context.WithDeadline(t.Context(), time.Time{})
 		defer cancel()
-		return g.health.gaveUp(ctx, diagnosis.Wait{Step: diagnosis.Step{Round: 41, Kind: layout.KindDispatch}, Missing: diagnosis.SetOf(3)})
+		return g.health.gaveUp(ctx, diagnosis.Wait{Position: diagnosis.Position{Round: 41, Kind: layout.KindDispatch}, Missing: diagnosis.SetOf(3)})
 	})
 
-	step := diagnosis.Step{Round: 41, Kind: layout.KindCombine, Scope: layout.ScopeNode}
-	messages = append(messages, g.health.unexplained(diagnosis.Wait{Step: step, Missing: diagnosis.SetOf(3)}).Error())
-	v := diagnosis.Diagnosis{Ranks: []int{3}, Step: step, Timeout: config.DefaultTimeout, Detail: callAllocShared}
+	step := diagnosis.Position{Round: 41, Kind: layout.KindCombine, Scope: layout.ScopeNode}
+	messages = append(messages, g.health.unexplained(diagnosis.Wait{Position: step, Missing: diagnosis.SetOf(3)}).Error())
+	v := diagnosis.Diagnosis{Ranks: []int{3}, Position: step, Timeout: config.DefaultTimeout, Detail: callAllocShared}
 	messages = append(messages, g.warning(&v))
 	messages = append(messages, g.network.railWarning(3, errors.New("rail 1 to rank 3 (mlx5_1:1 to mlx5_1:1): it carries nothing, while other rails to that rank do")))
 	for _, v.Cause = range []diagnosis.Cause{

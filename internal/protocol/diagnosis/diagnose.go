@@ -40,9 +40,9 @@ type Diagnosis struct {
 	// Ranks are at fault, in ascending order. For CauseLink they are the sender
 	// and the receiver of the first of Links.
 	Ranks []int
-	// Step is the earliest wait that the fault holds up. Its Kind is 0 if no rank
+	// Position is the earliest wait that the fault holds up. Its Kind is 0 if no rank
 	// is known to be waiting.
-	Step
+	Position
 	// Links are the directions that lose data.
 	Links []Link `json:",omitempty"`
 	// Awaited, for CauseCancelled, are the ranks that held the cancelled wait up.
@@ -76,18 +76,18 @@ func Diagnose(e Evidence) Diagnosis {
 	quit := a.ranks(func(w *StatusReport) bool { return w.Wait != nil && w.Wait.State == Cancelled })
 	switch {
 	case len(dead) > 0:
-		d = Diagnosis{Cause: CauseDead, Ranks: dead, Step: a.first()}
+		d = Diagnosis{Cause: CauseDead, Ranks: dead, Position: a.first()}
 	case len(broken) > 0:
-		d = Diagnosis{Cause: CauseDevice, Ranks: broken, Step: a.first(), Detail: a.Reports[broken[0]].Device}
+		d = Diagnosis{Cause: CauseDevice, Ranks: broken, Position: a.first(), Detail: a.Reports[broken[0]].Device}
 	case len(quit) > 0:
-		d = Diagnosis{Cause: CauseCancelled, Ranks: quit, Step: a.Reports[quit[0]].Wait.Step, Awaited: d.Ranks}
+		d = Diagnosis{Cause: CauseCancelled, Ranks: quit, Position: a.Reports[quit[0]].Wait.Position, Awaited: d.Ranks}
 		if len(links) > 0 {
 			d.Awaited = []int{links[0].From}
 		}
 	case d.Cause == "":
 		// The mailbox was set between the end of a wait and its report.
 		if i := slices.IndexFunc(a.waits, func(w waiter) bool { return w.State >= Expired }); i >= 0 {
-			d = Diagnosis{Cause: CauseAbsent, Ranks: slices.Collect(a.waits[i].Missing.Below(len(a.Reports))), Step: a.waits[i].Step}
+			d = Diagnosis{Cause: CauseAbsent, Ranks: slices.Collect(a.waits[i].Missing.Below(len(a.Reports))), Position: a.waits[i].Position}
 		}
 	}
 	for _, w := range a.Reports {
@@ -132,7 +132,7 @@ func newAnalysis(e Evidence) *analysis {
 			a.waits = append(a.waits, waiter{rank, *w.Wait})
 		}
 		if len(w.Held) > 0 {
-			held = append(held, waiter{rank, Wait{Step: Step{w.Unsent, layout.KindCombine, layout.ScopeNode}, Missing: w.Held}})
+			held = append(held, waiter{rank, Wait{Position: Position{w.Unsent, layout.KindCombine, layout.ScopeNode}, Missing: w.Held}})
 		}
 	}
 	// A relay holds its messages back for its node even while it is in no wait.
@@ -154,11 +154,11 @@ func (a *analysis) ranks(match func(*StatusReport) bool) (ranks []int) {
 	return ranks
 }
 
-func (a *analysis) first() Step {
+func (a *analysis) first() Position {
 	if len(a.waits) == 0 {
-		return Step{}
+		return Position{}
 	}
-	return a.waits[0].Step
+	return a.waits[0].Position
 }
 
 // A reason is why one wait lacks one rank's header. The more serious come first.
@@ -186,19 +186,19 @@ var causes = [...]Cause{
 // findCause finds the most serious reason in the earliest round that has one. What is
 // missing in later rounds either follows from it or may not be due yet.
 func (a *analysis) findCause() Diagnosis {
-	var step Step
+	var position Position
 	worst, atFault := none, map[Link]bool{}
 	for _, w := range a.waits {
-		if worst < late && w.Round != step.Round {
+		if worst < late && w.Round != position.Round {
 			break
 		}
 		for missed := range w.Missing.Below(len(a.Reports)) {
 			reason, link := a.explain(w, missed)
 			if reason < worst {
-				worst, step = reason, w.Step
+				worst, position = reason, w.Position
 				clear(atFault)
 			}
-			if reason == worst && w.Round == step.Round {
+			if reason == worst && w.Round == position.Round {
 				atFault[link] = true
 			}
 		}
@@ -206,7 +206,7 @@ func (a *analysis) findCause() Diagnosis {
 	if worst == none {
 		return Diagnosis{}
 	}
-	d := Diagnosis{Cause: causes[worst], Step: step}
+	d := Diagnosis{Cause: causes[worst], Position: position}
 	for _, link := range slices.SortedFunc(maps.Keys(atFault), func(a, b Link) int { return cmp.Or(a.From-b.From, a.To-b.To) }) {
 		if worst == lost {
 			link.Report = cmp.Or(a.Reports[link.From].Network, a.Reports[link.To].Network)
@@ -233,7 +233,7 @@ func (a *analysis) explain(w waiter, missed int) (reason, Link) {
 	}
 	near := a.Topology.Node[missed] == node
 	// due is the step before which the sender had to give its signal.
-	due := w.Step
+	due := w.Position
 	if near && due.Scope == layout.ScopeAll {
 		due.Scope = layout.ScopeNode
 	}
@@ -281,7 +281,7 @@ func (w *StatusReport) gone() (reason, bool) {
 
 // whyUnsent returns the reason why a running rank has not sent a header that was due
 // before a wait.
-func (w *StatusReport) whyUnsent(due Step, near bool) reason {
+func (w *StatusReport) whyUnsent(due Position, near bool) reason {
 	waiting := w.Wait != nil && w.Wait.State != Passed
 	switch {
 	case waiting && w.Wait.before(due), !near && len(w.Held) > 0 && !earlier(due.Round, w.Unsent):
@@ -299,6 +299,6 @@ func (w *StatusReport) whyUnsent(due Step, near bool) reason {
 
 // delayed reports whether the rank has just come out of a long wait of the same
 // round that kept it from its signal.
-func (w *StatusReport) delayed(due Step) bool {
+func (w *StatusReport) delayed(due Position) bool {
 	return w.Wait != nil && w.Wait.State == Passed && w.Wait.Round == due.Round && w.Wait.before(due)
 }

@@ -30,7 +30,7 @@ func waiting(n layout.Round, scope layout.Scope, missing ...int) StatusReport {
 	if scope == node {
 		w.Unsent, w.Held = n, SetOf(missing...)
 	}
-	w.Wait = &Wait{Step: Step{n, layout.KindCombine, scope}, Missing: SetOf(missing...)}
+	w.Wait = &Wait{Position: Position{n, layout.KindCombine, scope}, Missing: SetOf(missing...)}
 	return w
 }
 
@@ -133,7 +133,7 @@ func TestAnyEvidenceHasOneDiagnosis(t *testing.T) {
 		for range nodes {
 			w := running(r + layout.Round(upTo(2))).is(Presence(upTo(8) % 5 % 4)).missing(upTo(6))
 			if upTo(2) > 0 {
-				w.Wait = &Wait{Step{r + layout.Round(upTo(2)), layout.Kind(upTo(4)), layout.Scope(upTo(3))}, State(upTo(4)), Set{uint32(upTo(255))}, false}
+				w.Wait = &Wait{Position{r + layout.Round(upTo(2)), layout.Kind(upTo(4)), layout.Scope(upTo(3))}, State(upTo(4)), Set{uint32(upTo(255))}, false}
 			}
 			e.Reports = append(e.Reports, w)
 		}

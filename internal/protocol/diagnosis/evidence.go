@@ -73,15 +73,15 @@ type MissingMessage struct {
 	Round layout.Round
 }
 
-// Step places a wait in the order of a group's work.
-type Step struct {
+// Position places a wait in the order of a group's work.
+type Position struct {
 	Round layout.Round
 	Kind  layout.Kind
 	Scope layout.Scope
 }
 
-// before reports whether s comes before another step. Rounds wrap.
-func (s Step) before(other Step) bool {
+// before reports whether s comes before another position. Rounds wrap.
+func (s Position) before(other Position) bool {
 	if s.Round != other.Round {
 		return earlier(s.Round, other.Round)
 	}
@@ -103,7 +103,7 @@ func stage(scope layout.Scope) int {
 
 // Wait is one wait of one rank.
 type Wait struct {
-	Step
+	Position
 	State State
 	// Missing has the ranks whose mailboxes were not set when the wait last looked.
 	Missing Set

@@ -43,8 +43,8 @@ func KindName(kind layout.Kind) string {
 	return "call"
 }
 
-// Say returns the start of a message on the step, around a verb such as "failed".
-func (s Step) Say(verb string) string {
+// Say returns the start of a message about the wait, around a verb such as "failed".
+func (s Position) Say(verb string) string {
 	if s.Kind == 0 {
 		return "the group " + verb
 	}

@@ -79,7 +79,7 @@ type Machine struct {
 
 // stall is the wait that the rank is in, if that is long.
 type stall struct {
-	step diagnosis.Step
+	position diagnosis.Position
 	// since is when the monitor first saw the wait. unexplainedSince is the same, or when the
 	// latest finding came. It is zero if there is no such wait.
 	since, unexplainedSince time.Duration
@@ -226,7 +226,7 @@ func (m *Machine) observe() bool {
 		// The coordinator may have frozen or died since it answered.
 		return m.now-max(m.alarmed, m.opened) > retryTime
 	case !m.follows(wait):
-		m.stall = stall{step: wait.Step, since: m.now, unexplainedSince: m.now}
+		m.stall = stall{position: wait.Position, since: m.now, unexplainedSince: m.now}
 	}
 	due := !m.explained && m.now-m.unexplainedSince+layout.StallNs >= m.warnTime()
 	if m.Shrink {
@@ -238,7 +238,7 @@ func (m *Machine) observe() bool {
 
 // follows reports whether a wait is the one whose length the monitor knows.
 func (m *Machine) follows(wait diagnosis.Wait) bool {
-	return m.unexplainedSince != 0 && wait.Step == m.step
+	return m.unexplainedSince != 0 && wait.Position == m.position
 }
 
 // stateOf returns the state of a wait. Once some rank will send nothing more and its last

@@ -79,11 +79,11 @@ func (m *Machine) neededAndGone(wait diagnosis.Wait, state PeerState) (ranks []i
 func (m *Machine) maskClosed(wait diagnosis.Wait) {
 	for rank := range m.size {
 		if m.masked(rank) && !m.gossip.Peer(rank).Masked {
-			m.publishMask(&diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{rank}, Step: wait.Step}, rank)
+			m.publishMask(&diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{rank}, Position: wait.Position}, rank)
 		}
 	}
 	for _, rank := range m.neededAndGone(wait, Closed) {
-		m.publishMask(&diagnosis.Diagnosis{Cause: diagnosis.CauseClosed, Ranks: []int{rank}, Step: wait.Step}, rank)
+		m.publishMask(&diagnosis.Diagnosis{Cause: diagnosis.CauseClosed, Ranks: []int{rank}, Position: wait.Position}, rank)
 	}
 }
 
@@ -106,7 +106,7 @@ func (m *Machine) needsMask(wait diagnosis.Wait) bool {
 // maskDead masks dead ranks without waiting for a deadline. Only the coordinator calls it.
 // Without a quorum the dead count as cut off, and the waits go on until their deadline.
 func (m *Machine) maskDead(r *result) {
-	d := &diagnosis.Diagnosis{Cause: diagnosis.CauseDead, Ranks: r.dead, Step: r.diagnosis.Step, Timeout: r.diagnosis.Timeout}
+	d := &diagnosis.Diagnosis{Cause: diagnosis.CauseDead, Ranks: r.dead, Position: r.diagnosis.Position, Timeout: r.diagnosis.Timeout}
 	m.maskWithQuorum(r.poll, d, d.Ranks, func() {
 		if r.final {
 			m.gossip.PublishDiagnosis(d)
@@ -126,9 +126,9 @@ func (m *Machine) maskCulprits(r *result) {
 		// A call that cannot do without a rank has failed, most likely for a mask.
 		for rank := range m.size {
 			if reason := m.gossip.MaskReason(rank); reason != nil {
-				step := d.Step
+				step := d.Position
 				*d = *reason
-				d.Step = step
+				d.Position = step
 				break
 			}
 		}
@@ -173,7 +173,7 @@ func (m *Machine) maskWithQuorum(poll uint64, d *diagnosis.Diagnosis, culprits [
 
 // maskSelf is for a rank whose caller has given up, or whose device has failed.
 func (m *Machine) maskSelf(wait diagnosis.Wait) {
-	d := diagnosis.Diagnosis{Cause: diagnosis.CauseCancelled, Ranks: []int{m.rank}, Step: wait.Step}
+	d := diagnosis.Diagnosis{Cause: diagnosis.CauseCancelled, Ranks: []int{m.rank}, Position: wait.Position}
 	if m.device != "" {
 		d.Cause, d.Detail = diagnosis.CauseDevice, m.device
 	}
@@ -199,7 +199,7 @@ func (m *Machine) watchAlone() {
 		d = *reason
 	}
 	if m.reply(d); failed {
-		d.Step = wait.Step
+		d.Position = wait.Position
 		m.fail(&d)
 	}
 }

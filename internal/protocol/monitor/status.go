@@ -42,7 +42,7 @@ func LatestWait(tables *layout.Group) (_ diagnosis.Wait, ok bool) {
 	words, stall := (tables.Ranks+31)/32, &control.Stall
 	waiting := atomic.LoadUint32(&stall.Waiting) != 0
 	if r := &control.Failure; atomic.LoadUint32(&control.Failed) != 0 {
-		wait := diagnosis.Wait{Step: diagnosis.Step{Round: r.Round, Kind: r.Kind, Scope: r.Scope}, State: diagnosis.Expired, Missing: r.Missing[:words]}
+		wait := diagnosis.Wait{Position: diagnosis.Position{Round: r.Round, Kind: r.Kind, Scope: r.Scope}, State: diagnosis.Expired, Missing: r.Missing[:words]}
 		switch r.Result {
 		case layout.WaitAborted:
 			wait.State = diagnosis.Cancelled
@@ -51,7 +51,7 @@ func LatestWait(tables *layout.Group) (_ diagnosis.Wait, ok bool) {
 		}
 		return wait, true
 	}
-	wait := diagnosis.Wait{Step: diagnosis.Step{Round: stall.Round, Kind: stall.Kind, Scope: stall.Scope}, State: diagnosis.Passed}
+	wait := diagnosis.Wait{Position: diagnosis.Position{Round: stall.Round, Kind: stall.Kind, Scope: stall.Scope}, State: diagnosis.Passed}
 	if waiting {
 		wait.State, wait.Missing = diagnosis.Waiting, stall.Missing[:words]
 	}

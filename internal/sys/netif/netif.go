@@ -37,18 +37,7 @@ func (i Interface) String() string { return fmt.Sprintf("%s (%s)", i.Name, i.Add
 //  4. NCCL's preference: ib*, then all but docker*, lo* and virbr*, then those.
 //
 // Apart from looking up a host name, it sends no packet.
-func Choose(getenv func(string) string, toward string) (netip.Addr, error) {
-	all, err := List(getenv, toward)
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	return all[0].Addr, nil
-}
-
-// List returns every interface that the deciding rule of Choose matches, for use
-// as TCP rails. The list is never empty, and starts with the address that Choose
-// returns. Rules 2 and 3 match one interface.
-func List(getenv func(string) string, toward string) (_ []Interface, err error) {
+func Choose(getenv func(string) string, toward string) (_ netip.Addr, err error) {
 	to := destination(toward)
 	var up []Interface
 	var routed netip.Addr
@@ -59,13 +48,17 @@ func List(getenv func(string) string, toward string) (_ []Interface, err error) 
 		}
 	})
 	if err != nil {
-		return nil, fmt.Errorf("list the network interfaces: %w", limits.Explain(err))
+		return netip.Addr{}, fmt.Errorf("list the network interfaces: %w", limits.Explain(err))
 	}
-	return pick(getenv, up, routed)
+	found, err := pick(getenv, up, routed)
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	return found[0].Addr, nil
 }
 
-// pick applies the rules to the interfaces in up. routed is the source address
-// toward the rendezvous, or invalid if there is none.
+// pick applies the rules to the interfaces in up, and returns those that match, the best
+// first. routed is the source address toward the rendezvous, or invalid if there is none.
 func pick(getenv func(string) string, up []Interface, routed netip.Addr) ([]Interface, error) {
 	for _, v := range variables {
 		value := strings.TrimSpace(getenv(v.name))
