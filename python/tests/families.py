@@ -8,7 +8,8 @@ import torch
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 
-KINDS = [getattr(transformers, f"AutoModelFor{task}") for task in ("CausalLM", "MultimodalLM", "TokenClassification")]
+TASKS = "CausalLM", "MultimodalLM", "Seq2SeqLM", "TokenClassification"
+KINDS = [getattr(transformers, f"AutoModelFor{task}") for task in TASKS]
 
 
 def mrope(*sections):
@@ -19,7 +20,7 @@ def mrope(*sections):
 SIZES = {
     r"vocab_size(_per_layer_input)?|unpadded_vocab_size": 96,
     r"(out_|text_|moe_|output_)?hidden_size|d_model|embed_dim|output_dim|(vision_|projector_)(input|output)_dim": 32,
-    r".*intermediate_size.*|.*ffn_hidden_size|.*ffn_dim|mlp_dim": 16,
+    r".*intermediate_size.*|.*ffn_hidden_size|.*ffn_dim|mlp_dim|d_ff": 16,
     r"num_hidden_layers|num_layers": 4,
     r"depth|encoder_layers": 1,
     r"(swa_|linear_|index_|indexer_)?(num|n)_(attention_|key_value_|key_|value_|kv_)?heads|encoder_attention_heads": 2,
@@ -55,8 +56,10 @@ SPECIAL = {
     "muse_spark": {"projector_hidden_size": 32},
     "muse_spark_audio": {"hidden_sizes": [8] * 4},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8},
+    "nllb-moe": {"encoder_sparse_step": 1, "decoder_layers": 1, "decoder_attention_heads": 2},
     "qwen4_exp_text": {"indexer_budget": 8, "indexer_compress_ratio": 2, "indexer_kv_heads": 1},
     "step3p5": {"sliding_window": 8},
+    "switch_transformers": {"num_decoder_layers": 4},
     "unlimited_ocr_sam_vision_model": {"downsample_channels": [16, 32], "output_channels": 16},
     "zaya": {"num_experts_per_tok": 1},
 }

@@ -2,7 +2,8 @@
 
 import contextlib
 import gc
-import multiprocessing
+import multiprocessing.forkserver
+import os
 import tempfile
 from unittest import mock
 
@@ -39,6 +40,14 @@ MODELS = {
 }
 # A step takes this many sequences, however many ranks share them.
 BATCH = 8
+PRELOADED = ["shunter.models", "transformers.trainer", "trl.trainer.sft_trainer", "pytest"]
+full = pytest.mark.tier("full")
+
+
+def ways(*cases, more=()):
+    """Runs a test for each number of ranks and way of loading. The quick tier takes those on two ranks."""
+    marked = [pytest.param(*case, marks=[] if case[0] == 2 else [full]) for case in cases]
+    return pytest.mark.parametrize(("size", "way", *more), marked)
 
 
 def _serve(number, size, device, store, pipe):
@@ -63,7 +72,10 @@ class Pool(ranks.Pool):
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["shunter.models", "transformers.trainer", "trl.trainer.sft_trainer", "pytest"])
+        context.set_forkserver_preload(PRELOADED)
+        # The libraries ask whether there is a GPU. If CUDA itself answered, a forked rank could not use it.
+        with ranks.variables(PYTORCH_NVML_BASED_CUDA_CHECK=1):
+            multiprocessing.forkserver.ensure_running()
         for number in range(self._size):
             ours, theirs = context.Pipe()
             arguments = number, self._size, self._device, f"{self._folder.name}/store", theirs
@@ -110,6 +122,13 @@ def folders(tmp_path_factory):
 def load(way, folder, kind=transformers.AutoModelForCausalLM, **options):
     """Splits a model over all ranks. The ways that end in "x2" have two expert groups side by side."""
     gc.collect()
+    model = _load(way, folder, kind, options)
+    devices = {models.group_of(model).device.type, *(value.device.type for value in model.parameters())}
+    assert devices == {os.environ["SHUNTER_DEVICE"]}
+    return model
+
+
+def _load(way, folder, kind, options):
     size, me = dist.get_world_size(), dist.get_rank()
     if way in ("fsdp", "fsdp x2", "tp"):
         tp, ep = 2 if way == "tp" else 1, size // 2 if way == "fsdp x2" else size

@@ -17,9 +17,8 @@ ALL = families.with_experts()
 # These have a form of experts, or of checkpoint, that no other test meets.
 ROUTINE = "llama4", "nemotron_h", "qwen3_5_moe", "jetmoe"
 OWN_EXPERTS = "does not use Transformers' interface for experts"
-REFUSED = {"dbrx": OWN_EXPERTS, "doge": OWN_EXPERTS, "jetmoe": OWN_EXPERTS}
+REFUSED = dict.fromkeys(["dbrx", "doge", "jetmoe", "nllb-moe", "switch_transformers"], OWN_EXPERTS)
 REFUSED_BY_LOAD = {"openai_privacy_filter": "is not a model that generates text"}
-long = pytest.mark.skipif(not os.environ.get("SHUNTER_TEST_LONG"), reason="set SHUNTER_TEST_LONG=1")
 
 
 def compare(rank, name, folder, way):
@@ -49,12 +48,13 @@ def check(name, folder, device, cases):
         assert failure is None, f"{way}: {failure}"
 
 
+@pytest.mark.tier("full")
 @pytest.mark.parametrize("name", ROUTINE)
 def test_a_family_matches_on_two_ranks(name, tmp_path, device):
     check(name, tmp_path, device, [(2, "fsdp"), (2, "replicas")])
 
 
-@long
+@pytest.mark.tier("long")
 @pytest.mark.parametrize("name", ALL)
 def test_every_family_matches(name, tmp_path, device):
     check(name, tmp_path, device, [(4, "fsdp x2"), (2, "replicas")])

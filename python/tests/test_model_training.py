@@ -24,10 +24,12 @@ from split import (  # noqa: F401
     close,
     everyone,
     folders,
+    full,
     load,
     models,
     pool_of,
     rank,
+    same_gradients,
     same_weights,
     share,
     size,
@@ -36,6 +38,7 @@ from split import (  # noqa: F401
     texts,
     transformers,
     unsplit,
+    ways,
 )
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -44,10 +47,6 @@ import shunter
 
 peft, trl = pytest.importorskip("peft"), pytest.importorskip("trl")
 EXAMPLE = Path(__file__).parents[2] / "examples/python/model.py"
-
-
-def ways(*cases):
-    return pytest.mark.parametrize(("size", "way"), cases)
 
 
 def follow(rank, way, ours, theirs, steps, **options):
@@ -75,6 +74,28 @@ def test_training_follows_with_clipping_accumulation_and_recomputation(rank, fol
     follow(rank, way, ours, theirs, range(2, 4))
 
 
+@ways((2, "load"), (2, "replicas"), (4, "replicas x2"))
+def test_averaging_after_each_backward_pass_gives_the_same_gradients(rank, folders, way):
+    split, whole = load(way, folders / "mixtral").train(), unsplit(rank, folders / "mixtral")
+    for seed in range(3):
+        for model, batch in (split, share(rank, texts(rank, seed))), (whole, texts(rank, seed)):
+            if seed == 1:
+                model.zero_grad(set_to_none=False)
+            model(batch, labels=batch).loss.backward()
+        close(models.average_gradients(split), torch.nn.utils.clip_grad_norm_(whole.parameters(), torch.inf))
+    models.average_gradients(split)
+    same_gradients(split, whole)
+
+
+def test_only_a_parameter_that_some_rank_has_used_gets_a_gradient(rank, folders):
+    split, batch = load("load", folders / "mixtral").train(), share(rank, texts(rank))
+    split.unused, split.rare = (torch.nn.Parameter(torch.ones((), device=rank.device)) for _ in range(2))
+    (split(batch, labels=batch).loss + (split.rare if rank.number == 0 else 0)).backward()
+    models.average_gradients(split)
+    assert split.unused.grad is None and split.rare.grad == 1 / rank.size
+
+
+@full
 @ways((2, "fsdp"), (2, "load"), (4, "fsdp x2"), (4, "load x2"))
 @pytest.mark.parametrize("spoiled", ["experts.down_proj", "q_proj.weight"])
 def test_all_ranks_skip_a_step_that_overflows_fp16_on_one(rank, folders, way, spoiled):
@@ -101,6 +122,7 @@ def lora(targets):
     return peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets)
 
 
+@full
 @ways((2, "fsdp"), (2, "load"), (4, "fsdp x2"), (4, "replicas"))
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"], ids=["dense", "all"])
 def test_lora_follows_and_its_adapter_loads_on_the_unsplit_model(rank, folders, tmp_path, way, targets):
@@ -151,6 +173,7 @@ def resume(rank, way, folder, checkpoint):
     follow(rank, way, ours, theirs, range(2, 4))
 
 
+@full
 @pytest.mark.parametrize(
     ("first", "second"),
     [((4, "replicas"), (2, "fsdp")), ((2, "fsdp"), (4, "replicas x2")), ((4, "fsdp x2"), (2, "load"))],
@@ -170,6 +193,7 @@ def die_while_saving(rank, way, folder, checkpoint):
         models.save_checkpoint(checkpoint, model, optimizer)
 
 
+@full
 def test_a_kill_during_a_save_leaves_the_earlier_checkpoint_whole(folders, tmp_path, device):
     arguments = {"way": "load", "folder": folders / "qwen3_moe", "checkpoint": tmp_path}
     run(2, device, train_and_save, **arguments)
@@ -177,6 +201,7 @@ def test_a_kill_during_a_save_leaves_the_earlier_checkpoint_whole(folders, tmp_p
     run(2, device, resume, **arguments)
 
 
+@full
 def test_a_bad_checkpoint_is_refused(rank, folders, tmp_path):
     model, optimizer = trainable(load("load", folders / "qwen3_moe"))
     with pytest.raises(shunter.RefusedError, match=r"cannot load .*checkpoint\.json"):
@@ -194,6 +219,7 @@ def test_a_bad_checkpoint_is_refused(rank, folders, tmp_path):
         models.load_checkpoint(tmp_path, model)
 
 
+@full
 def test_pytorchs_own_checkpoint_fits_another_table(rank, folders, tmp_path):
     """With no replicas, the shapes alone would not show that the experts have moved."""
     folder = folders / "mixtral"
@@ -212,6 +238,7 @@ def test_pytorchs_own_checkpoint_fits_another_table(rank, folders, tmp_path):
     follow(rank, "load", third, theirs, [2])
 
 
+@full
 @pytest.mark.parametrize("size", [4])
 def test_tools_that_would_mix_up_the_experts_are_refused(rank, folders, tmp_path):
     split, whole = load("load", folders / "mixtral"), unsplit(rank, folders / "mixtral")
@@ -296,6 +323,7 @@ def use_trainer(rank, way, folder, output, sft=False, targets=None, resume=None,
     same_weights(split, saved, 0)
 
 
+@full
 @pytest.mark.parametrize(
     ("first", "second", "options"),
     [
@@ -319,6 +347,7 @@ def test_a_trainer_evaluates_and_loads_the_best_model(rank, folders, tmp_path):
     use_trainer(rank, "fsdp", folders / "mixtral", tmp_path, **options)
 
 
+@full
 def test_a_trainer_clips_the_unscaled_gradients_in_fp16(rank, folders, tmp_path):
     from accelerate.state import AcceleratorState
 
@@ -327,6 +356,7 @@ def test_a_trainer_clips_the_unscaled_gradients_in_fp16(rank, folders, tmp_path)
     AcceleratorState._reset_state()
 
 
+@full
 def test_the_example_trains_resumes_saves_its_routing_and_generates(rank, folders, tmp_path):
     example, start, tuned = runpy.run_path(EXAMPLE), tmp_path / "start", tmp_path / "tuned"
     if rank.number == 0:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from split import (  # noqa: F401
     close,
     folders,
+    full,
     load,
     models,
     rank,
@@ -24,27 +25,26 @@ from split import (  # noqa: F401
     stop_pools,
     texts,
     unsplit,
+    ways,
 )
 
 import shunter
 from shunter.models import _saving
 
-both = pytest.mark.parametrize(("size", "way"), [(2, "fsdp"), (2, "load"), (4, "fsdp x2"), (4, "replicas")])
+both = ways((2, "fsdp"), (2, "load"), (4, "fsdp x2"), (4, "replicas"))
 
 
-@pytest.mark.parametrize(
-    ("size", "way", "family"),
-    [
-        (2, "fsdp", "qwen3_moe"),
-        (2, "load", "qwen3_moe"),
-        (2, "replicas", "gpt_oss"),
-        (4, "fsdp", "gpt_oss"),
-        (4, "fsdp x2", "mixtral"),
-        (4, "tp", "mixtral"),
-        (4, "load", "granitemoe"),
-        (4, "load x2", "mixtral"),
-        (4, "replicas x2", "qwen3_moe"),
-    ],
+@ways(
+    (2, "fsdp", "qwen3_moe"),
+    (2, "load", "qwen3_moe"),
+    (2, "replicas", "gpt_oss"),
+    (4, "fsdp", "gpt_oss"),
+    (4, "fsdp x2", "mixtral"),
+    (4, "tp", "mixtral"),
+    (4, "load", "granitemoe"),
+    (4, "load x2", "mixtral"),
+    (4, "replicas x2", "qwen3_moe"),
+    more=["family"],
 )
 @pytest.mark.parametrize("kernel", ["grouped_mm", "eager"])
 def test_logits_and_gradients_match_the_unsplit_model(rank, folders, way, family, kernel):
@@ -73,6 +73,7 @@ def test_a_rank_may_get_no_rows(rank, folders, way, kernel):
     same_gradients(split, whole)
 
 
+@full
 @pytest.mark.parametrize("way", ["fsdp", "load"])
 def test_bf16_is_about_as_near_to_fp32_as_in_the_unsplit_model(rank, folders, way):
     folder, batch = folders / "qwen3_moe", share(rank, texts(rank))
@@ -84,6 +85,7 @@ def test_bf16_is_about_as_near_to_fp32_as_in_the_unsplit_model(rank, folders, wa
     assert ours < 1.5 * theirs
 
 
+@full
 def test_a_model_compiles_to_one_graph_and_runs_under_autocast(rank, folders):
     split, batch = load("replicas", folders / "qwen3_moe"), share(rank, texts(rank))
     torch.compiler.reset()
@@ -92,6 +94,7 @@ def test_a_model_compiles_to_one_graph_and_runs_under_autocast(rank, folders):
         close(compiled(batch, use_cache=False).logits, split(batch).logits, 0)
 
 
+@full
 @both
 def test_ranks_generate_texts_of_their_own_lengths(rank, folders, way):
     split, whole = load(way, folders / "mixtral"), unsplit(rank, folders / "mixtral")
@@ -134,6 +137,7 @@ def test_a_copy_has_weights_and_tables_of_its_own(rank, folders, way):
     same_weights(split, whole, 0)
 
 
+@full
 @pytest.mark.parametrize("size", [4])
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_a_model_reads_a_lost_ranks_experts_again(rank, folders, family):
@@ -169,9 +173,13 @@ def stored(folder):
     return {key for path in folder.glob("*.safetensors") for key in load_file(path)}
 
 
-@pytest.mark.parametrize(
-    ("size", "way", "family"),
-    [(2, "fsdp", "qwen3_moe"), (2, "replicas", "mixtral"), (4, "fsdp x2", "gpt_oss"), (4, "load x2", "granitemoe")],
+@full
+@ways(
+    (2, "fsdp", "qwen3_moe"),
+    (2, "replicas", "mixtral"),
+    (4, "fsdp x2", "gpt_oss"),
+    (4, "load x2", "granitemoe"),
+    more=["family"],
 )
 def test_saving_replaces_an_ordinary_checkpoint_whole_or_not_at_all(rank, folders, tmp_path, way, family):
     if rank.number == 0:
@@ -198,6 +206,7 @@ def test_saving_replaces_an_ordinary_checkpoint_whole_or_not_at_all(rank, folder
         assert files == listed and (len(files) == 1) == ("state_dict" in options)
 
 
+@full
 @pytest.mark.parametrize("way", ["fsdp", "load"])
 def test_saving_takes_the_usual_keywords(rank, folders, tmp_path, way):
     split = load(way, folders / "mixtral")
@@ -240,6 +249,7 @@ DAMAGE = {
 }
 
 
+@full
 def test_one_ranks_bad_checkpoint_is_refused_on_all(rank, folders, tmp_path):
     good = folders / "qwen3_moe"
     for number, (reason, damage) in enumerate(DAMAGE.items()):

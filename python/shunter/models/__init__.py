@@ -67,7 +67,7 @@ def group_of(model: nn.Module) -> ExpertGroup:
 
 
 def average_gradients(model: nn.Module, max_norm: float | None = None) -> Tensor:
-    """Makes the gradients those of the mean of the ranks' losses, where FSDP has not. Call it once before each step.
+    """Makes the gradients those of the mean of the ranks' losses, where FSDP has not. Call it before each step.
 
     Returns the norm of the whole model's gradient, and scales it down to `max_norm`. PyTorch's own clipping cannot
     take the experts and the dense layers together.

@@ -147,8 +147,8 @@ def _auto_class(name: str | os.PathLike[str], options: Mapping[str, Any]) -> Any
     if not isinstance(config, transformers.PreTrainedConfig):
         hub = "cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token", "trust_remote_code"
         config = transformers.AutoConfig.from_pretrained(config or name, **{k: options[k] for k in hub if k in options})
-    for kind in transformers.AutoModelForCausalLM, transformers.AutoModelForMultimodalLM:
-        if type(config) in kind._model_mapping:
+    for task in "CausalLM", "MultimodalLM", "Seq2SeqLM":
+        if type(config) in (kind := getattr(transformers, f"AutoModelFor{task}"))._model_mapping:
             return kind
     raise ShunterError(f"{config.model_type} is not a model that generates text")
 

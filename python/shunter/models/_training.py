@@ -1,5 +1,6 @@
 """Gradients, optimizers and loss scaling for a model whose parameters are not all on one mesh."""
 
+import collections
 import functools
 import types
 import weakref
@@ -15,10 +16,12 @@ from torch.optim import optimizer as optimizers
 
 from shunter._errors import RefusedError, ShunterError
 from shunter.models import _seats, _wrappers
+from shunter.models._experts import local
 from shunter.models._parts import Parts, trained_by
 
 _BUCKET_VALUES = 16 << 20
 _stepping: weakref.WeakKeyDictionary[torch.optim.Optimizer, Any] = weakref.WeakKeyDictionary()
+_averaged: weakref.WeakKeyDictionary[Parts, list["_Averaged"]] = weakref.WeakKeyDictionary()
 
 
 @torch.no_grad()
@@ -37,11 +40,15 @@ def average_gradients(parts: Parts, model: nn.Module, max_norm: float | None) ->
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     squares = torch.zeros((), device=parts.group.device)
     if parts.replicated:
-        for parameter in trained:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        _fill_gradients(parts, trained)
+        for earlier_call in _averaged.pop(parts, ()):
+            earlier_call.undo()
+        _averaged[parts] = []
         squares += _average_experts(parts)
         for parameter in _wrappers.expert_adapters(model).intersection(trained):
-            parameter.grad /= parts.group.size
+            if parameter.grad is not None:
+                parameter.grad /= parts.group.size
+                _averaged[parts].append(_Averaged(parameter, [parts.group.size]))
         experts = {parameter for layer in parts.layers.values() for parameter in layer.parameters()}
         trained = [parameter for parameter in trained if parameter not in experts]
         # FSDP has averaged any dense layers that the user has sharded.
@@ -61,16 +68,51 @@ def average_gradients(parts: Parts, model: nn.Module, max_norm: float | None) ->
     return norm
 
 
+def _fill_gradients(parts: Parts, parameters: list[nn.Parameter]) -> None:
+    """Gives zeros to those that only other ranks have used. One that no rank has used must escape weight decay."""
+    used = torch.tensor([each.grad is not None for each in parameters], dtype=torch.int32, device=parts.group.device)
+    parts.all_reduce(used)
+    for parameter, users in zip(parameters, used.tolist(), strict=True):
+        if users and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+
+
+class _Averaged:
+    """Turns the averaged gradient of experts back into this rank's part of a sum, before more is added to it.
+
+    Otherwise a loop that averages after every backward pass would divide the earlier passes again.
+    """
+
+    def __init__(self, parameter: nn.Parameter, factors: list[float]) -> None:
+        self._parameter, self._gradient, self._factors = weakref.ref(parameter), weakref.ref(parameter.grad), factors
+        self._hook = parameter.register_hook(self.undo)  # type: ignore[no-untyped-call]
+
+    @torch.no_grad()
+    def undo(self, _: Tensor | None = None) -> None:
+        self._hook.remove()
+        parameter, gradient = self._parameter(), self._gradient()
+        if self._factors and parameter is not None and gradient is not None and parameter.grad is gradient:
+            mine = local(gradient)
+            mine *= mine.new_tensor(self._factors, dtype=torch.float32).view(-1, *[1] * (mine.dim() - 1))
+        self._factors = []
+
+
 def _average_experts(parts: Parts) -> Tensor:
     """Returns the square of their gradient's norm. An expert's gradient has the tokens of its whole group already."""
     group, squares = parts.group, torch.zeros((), device=parts.group.device)
     for layer in parts.layers.values():
-        tensors = _seats.stand_ins([parameter for parameter in layer.parameters() if parameter.requires_grad])
-        counted = list(range(len(layer.local_experts)))
+        parameters = [each for each in layer.parameters() if each.requires_grad and each.grad is not None]
+        tensors, counted = _seats.stand_ins(parameters), list(range(len(layer.local_experts)))
+        factors = [float(group.size)] * layer.module.num_experts
         if layer.seating is not None and tensors:
             layer.seating.sum_gradients(tensors)
-            earlier = {expert for held in layer.seating.placement.ranks[: group.rank] for expert in held}
+            table = layer.seating.placement.ranks
+            earlier = {expert for held in table[: group.rank] for expert in held}
             counted = [seat for seat, expert in enumerate(layer.local_experts) if expert not in earlier]
+            copies = collections.Counter(expert for held in table for expert in held)
+            for seat, expert in enumerate(layer.local_experts):
+                factors[seat] /= copies[expert]
+        _averaged[parts] += [_Averaged(parameter, factors) for parameter in parameters]
         for gradient in (tensor.grad for tensor in tensors if tensor.grad is not None):
             gradient /= group.size
             for ranks in parts.ranks[1:]:
