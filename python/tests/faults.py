@@ -8,6 +8,7 @@ compares the copies that it holds with those after every step and every recovery
 
 import collections
 import enum
+import gc
 import mmap
 import os
 import random
@@ -233,6 +234,7 @@ def main(faults, at_once=4, seed=0):
     torch.set_num_threads(1)
     # The first optimizer imports much of PyTorch, which the ranks then inherit.
     torch.optim.SGD([torch.zeros(1)]).step()
+    gc.freeze()
     struck, failures, jobs = collections.Counter(), 0, set()
     with ProcessPoolExecutor(at_once, get_context("fork")) as pool:
         while True:

@@ -51,6 +51,8 @@ def ways(*cases, more=()):
 
 
 def _serve(number, size, device, store, pipe):
+    # Otherwise each collection would go through all that the libraries have made.
+    gc.freeze()
     # Trainer and Transformers take their places from these. All ranks use the first GPU, if any.
     places = {"RANK": number, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "LOCAL_RANK": 0}
     # NCCL lets ranks share a GPU if it takes them for separate hosts.

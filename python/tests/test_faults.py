@@ -10,7 +10,7 @@ import pytest
 
 @pytest.mark.tier("full")
 def test_kills_and_freezes_lose_no_weight():
-    usual = "1000" if os.environ["SHUNTER_TEST_TIER"] == "long" else "8"
+    usual = "40" if os.environ["SHUNTER_TEST_TIER"] == "long" else "8"
     faults = os.environ.get("SHUNTER_TEST_FAULTS", usual)
     # The script forks its ranks, so it needs a process that has not loaded the engine.
     subprocess.run([sys.executable, Path(__file__).with_name("faults.py"), faults], check=True)

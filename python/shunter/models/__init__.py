@@ -67,10 +67,10 @@ def group_of(model: nn.Module) -> ExpertGroup:
 
 
 def average_gradients(model: nn.Module, max_norm: float | None = None) -> Tensor:
-    """Makes the gradients those of the mean of the ranks' losses, where FSDP has not. Call it before each step.
+    """Averages the gradients over the ranks, unless FSDP has, and clips their norm to `max_norm`.
 
-    Returns the norm of the whole model's gradient, and scales it down to `max_norm`. PyTorch's own clipping cannot
-    take the experts and the dense layers together.
+    Call it before each step of the optimizer. It returns the norm of the whole model's gradient before the clipping.
+    PyTorch's own clipping cannot take the experts and the dense layers together.
     """
     return _training.average_gradients(_parts_of(model), model, max_norm)
 
