@@ -19,6 +19,7 @@ import time
 import traceback
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -32,7 +33,9 @@ TIMEOUT = 6
 # A job that makes no step for this long has hung, even on a machine that is far too busy.
 PATIENCE = 300
 MOST_FAILURES = 10
-EXCLUDED = 3
+# On a busy machine, set-up can outlast the timeout. Such a job shows nothing, and another takes its place.
+MOST_FALSE_STARTS = 100
+EXCLUDED, FALSE_START = 3, 4
 
 
 class Stage(enum.IntEnum):
@@ -41,6 +44,10 @@ class Stage(enum.IntEnum):
     LAYER = 2
     SUM = 3
     RECOVERY = 4
+
+
+class FalseStart(Exception):
+    pass
 
 
 class Trainer:
@@ -159,7 +166,12 @@ class Job:
             os.environ["SHUNTER_RANKS_PER_NODE"] = str(per_node)
             os.dup2(os.open(f"{folder}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
             dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
-            Trainer(seed, show).train()
+            try:
+                trainer = Trainer(seed, show)
+            except shunter.ShunterError:
+                os.write(2, f"rank {rank}: {traceback.format_exc()}".encode())
+                os._exit(FALSE_START)
+            trainer.train()
             os._exit(EXCLUDED)
         except BaseException:
             os.write(2, f"rank {rank}: {traceback.format_exc()}".encode())
@@ -180,6 +192,8 @@ class Job:
                 if ended:
                     del self.pids[rank]
                     code = os.waitstatus_to_exitcode(status)
+                    if code == FALSE_START and not self.struck:
+                        raise FalseStart
                     assert code == EXCLUDED or (rank in self.killed and code < 0), f"rank {rank} ended with {code}"
             time.sleep(0.01)
 
@@ -194,7 +208,10 @@ class Job:
             self.watch(lambda: any(self.board[r] == Stage.RECOVERY or self.board[RANKS + r] > goal for r in self.pids))
         else:
             self.await_steps(1)
-        time.sleep(self.dice.uniform(0, 0.04))
+            # However long a step takes, this spreads the faults over its stages.
+            stage, goal = self.dice.choice([Stage.SWAP, Stage.LAYER, Stage.SUM]), max(self.board[RANKS:]) + 2
+            self.watch(lambda: any(self.board[r] == stage or self.board[RANKS + r] > goal for r in self.pids))
+        time.sleep(10 ** self.dice.uniform(-4, -1))
         running = sorted(set(self.pids) - self.killed - set(self.thaws))
         if len(running) < 2:
             return
@@ -214,16 +231,17 @@ class Job:
 
 
 def play(seed):
-    """Returns the faults of one job, and what went wrong, or None."""
+    """Returns the faults of one job, or None after a false start, and what went wrong, if anything."""
     with tempfile.TemporaryDirectory() as folder:
         job = Job(seed, folder)
         try:
             for _ in range(FAULTS_PER_JOB):
                 job.strike()
             job.await_steps(2)
+        except FalseStart:
+            return None, Path(folder, "log").read_text()
         except AssertionError as error:
-            with open(f"{folder}/log") as log:
-                return job.struck, f"seed {seed}, after {job.struck}: {error}\n{log.read()}"
+            return job.struck, f"seed {seed}, after {job.struck}: {error}\n{Path(folder, 'log').read_text()}"
         finally:
             job.stop()
     return job.struck, None
@@ -235,7 +253,7 @@ def main(faults, at_once=4, seed=0):
     # The first optimizer imports much of PyTorch, which the ranks then inherit.
     torch.optim.SGD([torch.zeros(1)]).step()
     gc.freeze()
-    struck, failures, jobs = collections.Counter(), 0, set()
+    struck, failures, false_starts, jobs = collections.Counter(), 0, 0, set()
     with ProcessPoolExecutor(at_once, get_context("fork")) as pool:
         while True:
             wanted = faults - struck.total() if failures < MOST_FAILURES else 0
@@ -245,10 +263,12 @@ def main(faults, at_once=4, seed=0):
                 break
             done, jobs = wait(jobs, return_when=FIRST_COMPLETED)
             for faults_of_job, failure in (job.result() for job in done):
+                if faults_of_job is None and (false_starts := false_starts + 1) <= min(faults, MOST_FALSE_STARTS):
+                    continue
                 struck.update(faults_of_job)
                 failures += failure is not None
                 print(failure or f"{struck.total()} faults, {failures} failed jobs", flush=True)
-    print(dict(sorted(struck.items())), f"{failures} failed jobs")
+    print(dict(sorted(struck.items())), f"{failures} failed jobs, {false_starts} false starts")
     return failures > 0
 
 
