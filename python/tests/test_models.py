@@ -155,6 +155,14 @@ def test_a_model_reads_a_lost_ranks_experts_again(rank, folders, family):
     assert split.generate(batch[:1], max_new_tokens=rank.number).shape == (1, 12 + rank.number)
 
 
+@pytest.mark.parametrize("way", ["fsdp", "load"])
+def test_each_dispatch_names_its_layer_for_the_trace(rank, folders, way):
+    split = load(way, folders / "qwen3_moe")
+    with mock.patch.object(group := models.group_of(split), "dispatch", wraps=group.dispatch) as dispatch:
+        split(texts(rank))
+    assert [call.kwargs["layer"] for call in dispatch.mock_calls] == [0, 1]
+
+
 def test_a_rank_reads_only_its_own_experts(rank, folders):
     read, stack = [], torch.stack
 

@@ -47,6 +47,8 @@ class ShunterEP(EPImplementation):  # type: ignore[misc]
             key = id(ep_mesh), experts.num_experts * ep_mesh.size()
             group = _groups[key] = _groups.get(key) or ExpertGroup(key[1], ep_mesh.get_group())
         self.group = group
+        # Traces have the layer's loads under this number, which is set once all layers are known.
+        self.number: int | None = None
         self.seating: Seating | None = None
         # With a seating, this has how often this rank's tokens chose each expert since the last plan.
         self.counts: Tensor | None = None
@@ -83,7 +85,9 @@ class ShunterEP(EPImplementation):  # type: ignore[misc]
         device = x.device.type
         if torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))
-        routed = self.group.dispatch(x, ids, weights, seating=self.seating)
+        # With a number, a block that all layers share would be compiled anew for each.
+        number = None if torch.compiler.is_compiling() else self.number
+        routed = self.group.dispatch(x, ids, weights, seating=self.seating, layer=number)
         if self._plain and self.module.config._experts_implementation in _DEFAULT_KERNELS:
             with self._as_local() if self.adapters else contextlib.nullcontext():
                 rows, weighted = self._run_grouped(routed)

@@ -41,6 +41,8 @@ class Parts:
 
     def __post_init__(self) -> None:
         self.model._shunter = self
+        for number, layer in self.layers.items():
+            layer.number = number
         self.agreed = [value for value in self.model.parameters() if not isinstance(value, DTensor)]
         self.model.register_forward_pre_hook(self._before_forward, prepend=True)
         _living.add(self)
