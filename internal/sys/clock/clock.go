@@ -1,3 +1,10 @@
+// Package clock measures the time during which this process has been running.
+//
+// Schedulers, checkpointers and debuggers stop whole jobs. Time that a process did
+// not see must not count against its peers, which were most likely stopped too. So
+// every deadline on another rank is set on this clock, which a pause of any length
+// advances by MaxStep at most. Measurements of speed use package time.
+//
 // A timer checks the clock a few times a second, and the clock never runs more than
 // MaxStep past its last check. A process that gets no CPU for that long counts as paused
 // too.
