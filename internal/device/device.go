@@ -58,9 +58,6 @@ type Segment interface {
 // use but Alloc, Free, Copy and Record.
 type Device interface {
 	Info() Info
-	// Reaches reports whether the device can use the memory of the GPU with
-	// that UUID.
-	Reaches(uuid string) bool
 	// Stream returns the device's own stream.
 	Stream() Stream
 

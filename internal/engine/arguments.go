@@ -74,6 +74,9 @@ func (b *sharedBuffers) bind(c *call, shared *Shared, args *checker) {
 	} else if shared.stale {
 		args.fail(errors.New("the other ranks freed its shared buffer while this one was lost"))
 	}
+	if b.params.Paths.Peer == PathHost {
+		return // Other GPUs cannot reach the buffer, so its rows take the slots as any others do.
+	}
 	c.Signature().Flags |= layout.Direct
 	c.Signature().Shared, c.SharedBases = layout.Short(int64(shared.Number)), mem.Ptr[mem.Addr](shared.bases.Addr)
 }

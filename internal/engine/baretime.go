@@ -65,20 +65,9 @@ func (g *Group) BareTime(ctx context.Context, bytesPerLink int64) (time.Duration
 	return elapsed, nil
 }
 
-// barrier is for ranks whose proxies are paused. A peer's last write may complete only if this
-// rank polls, so each rank polls until all have arrived.
+// barrier is for ranks whose proxies are paused. All have stopped polling when it returns.
 func (n *network) barrier(ctx context.Context, local error) error {
-	agreed := make(chan error, 1)
-	go func() {
-		agreed <- n.member.Agree(ctx, local)
-		n.bare.Wake()
-	}()
-	var events [16]transport.Event
-	for len(agreed) == 0 {
-		n.bare.Poll(events[:])
-		n.bare.Sleep(10 * time.Millisecond)
-	}
-	if err := <-agreed; err != nil {
+	if err := pollDuring(n.bare, func() error { return n.member.Agree(ctx, local) }); err != nil {
 		return err
 	}
 	return n.member.Agree(ctx, nil)

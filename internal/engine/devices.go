@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"os"
 	"slices"
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
@@ -13,7 +11,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/device/cpu"
 	"github.com/shunter-ep/shunter/internal/device/cuda"
 	"github.com/shunter-ep/shunter/internal/engine/config"
-	"github.com/shunter-ep/shunter/internal/protocol/round"
 	"github.com/shunter-ep/shunter/internal/sys/limits"
 )
 
@@ -47,73 +44,54 @@ func (r *rankInfo) openDevice() error {
 	return err
 }
 
-// shareGPUs is collective. It puts ranks whose GPUs cannot reach each other in different
-// nodes, and decides how ranks that share a GPU wait for each other.
-func (g *Group) shareGPUs(ctx context.Context, infos []peerInfo, budget *round.Budget) error {
-	unreachable, err := g.tryPeers(ctx, infos, budget.Granule)
+// joinGPUs is collective. It chooses the path between the GPUs of a node, and decides how
+// ranks that share a GPU wait for each other. It reports whether any wait with the host's help.
+func (g *Group) joinGPUs(ctx context.Context) (hostAssisted bool, _ error) {
+	p, err := newPathChooser(ctx, g.rankInfo)
+	if err == nil {
+		err = p.choose(ctx)
+	}
 	if err != nil {
-		return err
+		return false, err
 	}
-	if err := g.member.Split(ctx, func(rank int) bool { return !unreachable[rank] }); err != nil {
-		return err
-	}
-	mine, together := infos[g.member.Rank()], 0
-	for rank, theirs := range infos {
+	together, others := 0, 0
+	for rank, theirs := range p.gpus {
 		switch {
-		case theirs.UUID != mine.UUID, g.settings.InTurn && rank != g.Rank():
+		case theirs.UUID != p.gpus[g.rank].UUID:
 		case g.member.SameProcess(rank):
 			together++
 		default:
-			mine.SharesGPU = true
-			g.heap.tables.Gated = 1
+			others++
 		}
 	}
 	if err := g.member.Agree(ctx, cuda.CheckQueues(together)); err != nil {
-		return err
+		return false, err
 	}
-	if gpu, ok := g.device.(*cuda.Device); ok {
-		gpu.Share(together)
+	if p.gpu.Share(together); others > 0 {
+		p.warnOfIdleGPUs()
+		g.assistWaits()
 	}
-	infos, err = cluster.Gather(ctx, g.member, mine)
-	for _, theirs := range infos {
-		budget.HostMailbox = budget.HostMailbox || theirs.SharesGPU
-	}
-	return err
+	assisted, err := cluster.Gather(ctx, g.member, g.heap.tables.Gated != 0)
+	return slices.Contains(assisted, true), err
 }
 
-// tryPeers is collective, and marks the ranks of this node whose GPU's memory
-// this rank cannot use. Only mapping some shows that for a GPU that it cannot see.
-func (g *Group) tryPeers(ctx context.Context, infos []peerInfo, bytes int64) ([]bool, error) {
-	unreachable, uuid := make([]bool, len(infos)), infos[g.Rank()].UUID
-	if !slices.ContainsFunc(infos, func(theirs peerInfo) bool { return theirs.UUID != uuid }) {
-		return unreachable, nil
+// assistWaits has the host wait in place of the kernels, for a rank whose GPU runs other
+// processes too. On the fabric path the host cannot read all mailboxes, so the kernels spin.
+func (g *Group) assistWaits() {
+	if g.params.Paths.Peer != PathFabric {
+		g.heap.tables.Gated = 1
 	}
-	key := func(rank int) string { return fmt.Sprint(g.params.Nonce, " peer ", rank) }
-	own, err := g.device.Create(key(g.Rank()), bytes, 0)
-	if err == nil {
-		defer own.Close()
+}
+
+// warnOfIdleGPUs is for a rank that shares its GPU with another process. Of the ranks on that
+// GPU, the lowest warns if it sees a GPU that no rank uses.
+func (p *pathChooser) warnOfIdleGPUs() {
+	firstOn := func(uuid string) int {
+		return slices.IndexFunc(p.gpus, func(gpu gpuInfo) bool { return gpu.UUID == uuid })
 	}
-	if err := g.member.Agree(ctx, err); err != nil {
-		return nil, err
+	idle := slices.DeleteFunc(cuda.Visible(), func(uuid string) bool { return firstOn(uuid) >= 0 })
+	if len(idle) > 0 && firstOn(p.gpus[p.rank].UUID) == p.rank {
+		p.settings.Log.Warn("processes take turns on one GPU while others are idle; in PyTorch, call torch.cuda.set_device(local_rank) before making the group",
+			"rank", p.rank, "gpu", p.gpu.Info().Ordinal, "idle", len(idle))
 	}
-	var cause error
-	err = g.member.Share(ctx, []*os.File{own.File()}, func(rank int, files []*os.File) error {
-		if infos[rank].UUID == uuid {
-			return nil
-		}
-		failure := errors.New("the GPUs have no peer access")
-		if g.device.Reaches(infos[rank].UUID) {
-			var theirs device.Segment
-			if theirs, failure = g.device.Open(key(rank), files[0], bytes); failure == nil {
-				return theirs.Close()
-			}
-		}
-		unreachable[rank], cause = true, cmp.Or(cause, failure)
-		return nil
-	})
-	if cause != nil {
-		g.settings.Log.Warn("ranks of one host cannot map each other's GPU memory, so their rows go through the network",
-			"rank", g.Rank(), "peer", slices.Index(unreachable, true), "reason", cause)
-	}
-	return unreachable, err
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -188,31 +187,6 @@ func TestAContextThatEndedAbortsNoLaterCall(t *testing.T) {
 		g.control.abort()
 		if succeed(t, g.Sync(ended, 0)); atomic.LoadUint32(abort) == 0 {
 			t.Error("the abort of Close was withdrawn")
-		}
-	})
-}
-
-// isolatedGPU stands in for a GPU in a process that sees no other, and so hopes to
-// reach them all. It can map their memory only if it is linked.
-type isolatedGPU struct {
-	device.Device
-	linked bool
-}
-
-func (d isolatedGPU) Open(key string, file *os.File, bytes int64) (device.Segment, error) {
-	if !d.linked {
-		return nil, errors.New("peer access is not supported")
-	}
-	return d.Device.Open(key, file, bytes)
-}
-
-func TestGPUsThatCannotMapEachOtherAreSeparateNodes(t *testing.T) {
-	onEach(t, 3, func(g *Group) {
-		g.device = isolatedGPU{g.device, g.Rank() < 2}
-		infos := []peerInfo{{UUID: "a"}, {UUID: "b"}, {UUID: "c"}}
-		budget := g.scheduler.Budget
-		if succeed(t, g.shareGPUs(t.Context(), infos, &budget)); !slices.Equal(g.member.Nodes(), []int{0, 0, 1}) {
-			t.Errorf("rank %d has the nodes %v", g.Rank(), g.member.Nodes())
 		}
 	})
 }

@@ -4,13 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/round"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
-	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
 // heap is the memory through which rows and headers travel: this rank's own, and that of the
@@ -52,19 +50,6 @@ func (m mapping) closeBut(kept int) error {
 	return err
 }
 
-// segmentSpec describes the segments of a mapping.
-type segmentSpec struct {
-	what string
-	// bytes returns the size of a rank's segment.
-	bytes func(rank int) int64
-	// clear is the number of leading bytes that must be zero.
-	clear int64
-	// host asks for host memory that the device can use.
-	host bool
-}
-
-func each(bytes int64) func(int) int64 { return func(int) int64 { return bytes } }
-
 // mapNode is collective. Every rank makes a segment, and maps those of its node.
 func (h *heap) mapNode(ctx context.Context, spec segmentSpec) (mapping, error) {
 	h.mappings++
@@ -82,60 +67,46 @@ func (h *heap) newMapping() mapping {
 // completeMapping is collective, and fills a mapping that has at most this rank's
 // own segment. The number tells it from the group's others.
 func (h *heap) completeMapping(ctx context.Context, m mapping, number int, spec segmentSpec) (err error) {
-	self, local := h.Rank(), h.scheduler.Local
-	if m[local[self]] == nil {
-		m[local[self]], err = h.segment(number, spec, self, nil)
+	path, local := h.params.Paths.Peer, h.scheduler.Local
+	if m[local[h.rank]] == nil {
+		m[local[h.rank]], err = h.createSegment(path, h.segmentKey(number, h.rank), spec)
 	}
-	if err = h.member.Agree(ctx, err); err != nil {
+	if err = h.member.Agree(ctx, err); err != nil || spec.private {
 		return err
 	}
-	return h.member.Share(ctx, []*os.File{m[local[self]].File()}, func(rank int, files []*os.File) (err error) {
-		if rank != self {
-			m[local[rank]], err = h.segment(number, spec, rank, files[0])
-		}
+	return h.exchangeSegments(ctx, path, h.scheduler.Node, m[local[h.rank]], func(rank int, from segmentHandle) (err error) {
+		m[local[rank]], err = h.openSegment(h.segmentKey(number, rank), spec, rank, from)
 		return err
 	})
 }
 
-// segment maps a rank's segment from its descriptor, or makes it if there is none.
-func (h *heap) segment(number int, spec segmentSpec, rank int, file *os.File) (made device.Segment, err error) {
-	key, bytes := fmt.Sprint(h.params.Nonce, " ", number, " ", rank), spec.bytes(rank)
+// segmentKey names a rank's segment of a mapping within this process.
+func (h *heap) segmentKey(number, rank int) string {
+	key := fmt.Sprint(h.params.Nonce, " ", number, " ", rank)
 	if !h.member.SameProcess(rank) {
 		// An excluded rank of this process may still map the old memory of a segment that its
 		// owner has since renewed. The epoch keeps the two apart.
 		key += fmt.Sprint(" ", h.member.Epoch())
 	}
-	switch {
-	case spec.host && file == nil:
-		made, err = device.HostSegment(shm.Create(bytes))
-	case spec.host:
-		made, err = device.HostSegment(shm.Open(file, bytes))
-	case file == nil:
-		made, err = h.device.Create(key, bytes, spec.clear)
-	default:
-		made, err = h.device.Open(key, file, bytes)
-	}
-	if err == nil && spec.host {
-		made, err = h.device.Pin(made, bytes)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("cannot map the %d bytes of %s of rank %d: %w", bytes, spec.what, rank, err)
-	}
-	return made, nil
+	return key
 }
 
-// mapAll makes this rank's heap, maps those of its node, and fills the tables.
-// Control words that the rank has already are kept.
+// mapAll is collective. It makes this rank's heap, maps those of its node, and fills the
+// tables. Control words that the rank already has are kept.
 func (h *heap) mapAll(ctx context.Context) error {
 	if h.controlWords == nil {
 		h.controlWords = h.newMapping()
 	}
-	err := h.completeMapping(ctx, h.controlWords, 0, segmentSpec{what: "control words", bytes: each(h.ControlBytes), host: true})
+	// Other ranks read only the mailboxes of links in the control words. An NVLink domain that has
+	// no links therefore needs no host memory that other hosts can map.
+	path := h.params.Paths.Peer
+	private := path == PathFabric && h.scheduler.Nodes() == 1
+	err := h.completeMapping(ctx, h.controlWords, 0, segmentSpec{what: "control words", bytes: each(h.ControlBytes), host: true, private: private})
 	if err == nil && h.MailboxBytes > 0 {
 		h.mailboxes, err = h.mapNode(ctx, segmentSpec{what: "mailboxes", bytes: each(h.MailboxBytes), host: true})
 	}
 	if err == nil {
-		h.slots, err = h.mapNode(ctx, segmentSpec{what: "slots", bytes: each(h.DeviceBytes), clear: h.SlotsAt})
+		h.slots, err = h.mapNode(ctx, segmentSpec{what: "slots", bytes: each(h.DeviceBytes), clear: h.SlotsAt, host: path == PathHost})
 	}
 	if err == nil && h.WireBytes > 0 {
 		h.wire, err = h.mapNode(ctx, segmentSpec{what: "network slots", bytes: each(h.WireBytes), host: h.scheduler.Staged})
@@ -151,10 +122,11 @@ func (h *heap) mapAll(ctx context.Context) error {
 // whether there is such a rank.
 func (h *heap) blankHeaders(gone func(rank int) bool) (found bool, err error) {
 	for local, rank := range h.members {
-		if h.controlWords[local] == nil || !gone(int(rank)) {
+		hasSlots := h.slots != nil && h.slots[local] != nil
+		if h.controlWords[local] == nil && !hasSlots || !gone(int(rank)) {
 			continue
 		}
-		if found = true; h.slots != nil && h.slots[local] != nil {
+		if found = true; hasSlots {
 			blank := make([]layout.Mailbox, layout.Slots)
 			err = errors.Join(err, h.memory.Write(mem.Addr(h.mailbox(h.rank, int(rank))), mem.Bytes(blank)))
 		}

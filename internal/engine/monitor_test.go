@@ -2,15 +2,12 @@ package engine
 
 import (
 	"errors"
-	"fmt"
 	"log/slog"
 	"testing"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
-	"github.com/shunter-ep/shunter/internal/device/cuda/emulator"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
-	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // A status poll that finds a rank waiting reads the missing ranks later, maybe after the wait has failed.
@@ -18,9 +15,7 @@ func TestAFailedWaitStillShowsTheMissingRanks(t *testing.T) {
 	for _, kind := range []string{device.CPU, device.CUDA} {
 		t.Run(kind, func(t *testing.T) {
 			if kind == device.CUDA {
-				err := emulator.Provide()
-				testenv.Need(t, !errors.Is(err, emulator.ErrUnavailable), fmt.Sprint(err))
-				succeed(t, err)
+				needEmulator(t)
 			}
 			groups, err := JoinLocal(t.Context(), Settings{
 				Size: 2, Device: kind, Heap: 1, RaiseHeap: true, Timeout: time.Minute, Trace: "off",

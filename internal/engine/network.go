@@ -43,9 +43,10 @@ func (n *network) chooseTransport(ctx context.Context) (staged bool, _ error) {
 	s, info := &n.settings, n.device.Info()
 	var trial *transport.Region
 	if info.Kind == device.CUDA && s.Transport != choose.TCP && !n.scheduler.Staged {
-		segment, err := n.device.Create(fmt.Sprint(n.params.Nonce, " trial ", n.member.Epoch(), " ", n.Rank()), info.Granule, 0)
+		bytes := n.probeRegionBytes()
+		segment, err := n.device.Create(fmt.Sprint(n.params.Nonce, " trial ", n.member.Epoch(), " ", n.Rank()), bytes, 0)
 		if err == nil {
-			region, release := n.GPURegion(segment, info.Granule)
+			region, release := n.GPURegion(segment, bytes)
 			trial = &region
 			defer segment.Close()
 			defer release()
@@ -67,6 +68,9 @@ func (n *network) chooseTransport(ctx context.Context) (staged bool, _ error) {
 		Rank:         n.Rank(), Group: n.member, Secret: n.member.Secret(), Listen: n.member.Address(),
 		Rails: s.Rails, GPU: info.BusID, Getenv: s.Getenv, Timeout: s.CollectiveTimeout(), Log: log,
 	}, s.Transport, trial)
+	if err == nil && choice.DirectGPU {
+		err = n.confirmGPUDirect(ctx, choice, *trial)
+	}
 	if err != nil {
 		return false, err
 	}

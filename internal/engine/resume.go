@@ -108,6 +108,11 @@ func (g *Group) reopen(ctx context.Context) (err error) {
 	if err := g.member.Agree(ctx, err); err != nil {
 		return err
 	}
+	if g.params.Kind == device.CUDA && g.hasNewProcess(histories) {
+		if err := g.recheckPath(ctx); err != nil {
+			return err
+		}
+	}
 	if err := g.shared.remap(ctx, states[source].Shared); err != nil {
 		return err
 	}
@@ -118,6 +123,15 @@ func (g *Group) reopen(ctx context.Context) (err error) {
 	}
 	g.shrink = shrink{}
 	return g.open(ctx, merged.Next)
+}
+
+func (r *rankInfo) hasNewProcess(histories []history) bool {
+	for rank, h := range histories {
+		if h.Epoch == 0 && !r.member.Lost(rank) {
+			return true
+		}
+	}
+	return false
 }
 
 // mergeHistories returns the lowest rank of the latest epoch, and the highest value of each
@@ -139,13 +153,16 @@ func (g *Group) replaceLostRank(c parameters, histories []history) error {
 	if kind := g.device.Info().Kind; kind != c.Kind {
 		return fmt.Errorf("its device is %s, but the group's is %s; set SHUNTER_DEVICE", kind, c.Kind)
 	}
+	if err := g.adopt(c); err != nil {
+		return err
+	}
 	for rank, h := range histories {
 		// A host-assisted wait needs mailboxes in host memory.
 		if c.Kind == device.CUDA && c.HostMailbox && h.UUID == histories[g.rank].UUID && !g.member.SameProcess(rank) {
-			g.heap.tables.Gated = 1
+			g.assistWaits()
 		}
 	}
-	return g.adopt(c)
+	return nil
 }
 
 // assignRelays gives the relaying of lost ranks to those that go on. The number of relay

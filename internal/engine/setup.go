@@ -17,15 +17,13 @@ import (
 
 // peerInfo is what each rank tells the others about itself at set-up.
 type peerInfo struct {
-	Kind, UUID string
-	Heap       int64
-	Granule    int64
+	Kind    string
+	Heap    int64
+	Granule int64
 	// Crowded is set on a CPU that has no core to spare for the proxy.
 	Crowded bool `json:",omitempty"`
 	// SharesCore is set if the rank's host or process has fewer cores than ranks.
 	SharesCore bool `json:",omitempty"`
-	// SharesGPU is set if a rank of another process has the same GPU.
-	SharesGPU bool `json:",omitempty"`
 	// Nonce, from rank 0, tells this group's segments from those of others.
 	Nonce string `json:",omitempty"`
 }
@@ -35,7 +33,7 @@ func (g *Group) setUp(ctx context.Context) error {
 		return err
 	}
 	info := g.device.Info()
-	mine := peerInfo{Kind: info.Kind, UUID: info.UUID, Heap: g.settings.Heap, Granule: info.Granule}
+	mine := peerInfo{Kind: info.Kind, Heap: g.settings.Heap, Granule: info.Granule}
 	if doorbells, _ := g.network.doorbells(); doorbells == proxy.Inline {
 		mine.Crowded = true
 	}
@@ -57,7 +55,8 @@ func (g *Group) setUp(ctx context.Context) error {
 		budget.Granule = max(budget.Granule, theirs.Granule)
 	}
 	if info.Kind == device.CUDA {
-		if err := g.shareGPUs(ctx, infos, &budget); err != nil {
+		g.params.Granule = budget.Granule
+		if budget.HostMailbox, err = g.joinGPUs(ctx); err != nil {
 			return err
 		}
 	}
@@ -66,6 +65,8 @@ func (g *Group) setUp(ctx context.Context) error {
 	err = g.adopt(parameters{
 		Nonce: g.params.Nonce, Kind: info.Kind, Heap: g.budgetBytes(budget), Granule: budget.Granule,
 		HostMailbox: budget.HostMailbox, WaveBytes: waveBytes(infos, budget.Nodes()),
+		// Ranks that cannot reach each other's GPU memory cannot read a relay's rows there either.
+		Paths: g.params.Paths, Staged: g.params.Paths.Peer == PathHost,
 	})
 	if err == nil {
 		g.scheduler.Staged, err = g.network.chooseTransport(ctx)
@@ -74,6 +75,7 @@ func (g *Group) setUp(ctx context.Context) error {
 		return err
 	}
 	g.params.Staged = g.scheduler.Staged
+	g.params.Paths.GPUDirect = info.Kind == device.CUDA && budget.Nodes() > 1 && !g.params.Staged
 	return g.open(ctx, g.settings.FirstRound)
 }
 
@@ -82,6 +84,7 @@ type parameters struct {
 	Nonce, Kind              string
 	Heap, Granule, WaveBytes int64
 	HostMailbox, Staged      bool
+	Paths                    Paths
 }
 
 // adopt divides the heap as the parameters say, and fills in the fixed part of the tables.

@@ -24,6 +24,15 @@ type Shared struct {
 	stale bool
 }
 
+// Peer returns the address of the buffer of the rank with that index in the node. It returns 0
+// if that rank is lost, or on PathHost, where no rank maps another's.
+func (s *Shared) Peer(local int) mem.Addr {
+	if s.segments[local] == nil {
+		return 0
+	}
+	return s.segments[local].Addr()
+}
+
 // A sharedDescriptor is what all ranks know of a shared buffer.
 type sharedDescriptor struct {
 	Number int
@@ -110,16 +119,14 @@ func (b *sharedBuffers) add(d sharedDescriptor) *Shared {
 
 // mapBuffer is collective, and maps the parts of a buffer that this rank lacks.
 func (b *sharedBuffers) mapBuffer(ctx context.Context, s *Shared) error {
-	spec := segmentSpec{what: "the shared buffer", bytes: func(rank int) int64 { return s.Sizes[rank] }}
+	spec := segmentSpec{what: "the shared buffer", bytes: func(rank int) int64 { return s.Sizes[rank] }, private: b.params.Paths.Peer == PathHost}
 	err := b.heap.completeMapping(ctx, s.segments, s.Number, spec)
 	if err != nil {
 		return err
 	}
 	bases := make([]mem.Addr, len(s.segments))
-	for local, segment := range s.segments {
-		if segment != nil {
-			bases[local] = segment.Addr()
-		}
+	for local := range bases {
+		bases[local] = s.Peer(local)
 	}
 	if s.Span.Addr = bases[b.scheduler.Local[b.rank]]; s.bases.Bytes == 0 {
 		s.bases, err = b.memory.Alloc(int64(len(mem.Bytes(bases))))

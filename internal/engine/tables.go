@@ -41,7 +41,11 @@ func (h *heap) fillTables() {
 	t.LinkCount = int32(len(h.links))
 	t.Peers, t.Members, t.Links = mem.PtrTo(h.peers), mem.PtrTo(h.members), mem.PtrTo(h.links)
 	budget.FindLinkMailbox(t, func(member int) mem.Ptr[layout.Mailbox] {
-		theirs, _ := budget.Control(h.controlWords[budget.Local[member]].Addr())
+		words := h.controlWords[budget.Local[member]]
+		if words == nil {
+			return 0 // The group has no links.
+		}
+		theirs, _ := budget.Control(words.Addr())
 		return theirs.LinkMailbox
 	})
 	clear(t.LinkMailbox.Slice(budget.LinkRoom * layout.Slots))

@@ -33,12 +33,13 @@ type (
 	// A peerInfo says who and where a rank is.
 	peerInfo struct {
 		Rank          int
-		Host, Domain  string
+		Host          string
 		Boot, Network string
 		Process       string
 		Settings      map[string]string
 		Contact       netip.Addr // An address of rank 0, if this rank knows one.
 		Nonce         string     // From the lowest rank: it makes the epoch's secret.
+		SpansHosts    bool       // As in the rank's previous Member.
 		Failure       string
 	}
 	// An endpoint says where a rank listens.
@@ -168,8 +169,8 @@ func column[T, F any](messages []T, field func(T) F) []F {
 func (j *joining) exchangePeerInfo(ctx context.Context) (err error) {
 	cfg := j.cfg
 	mine := peerInfo{
-		Rank: cfg.Rank, Host: hostName(), Domain: cfg.Domain, Boot: bootID(), Network: networkID(),
-		Process: processID(), Contact: j.rendezvous.contact(),
+		Rank: cfg.Rank, Host: hostName(), Boot: bootID(), Network: networkID(),
+		Process: processID(), Contact: j.rendezvous.contact(), SpansHosts: j.past != nil && j.past.spansHosts,
 		Settings: map[string]string{
 			"the control protocol": protocolVersion,
 			"the group's size":     strconv.Itoa(cfg.Size),
@@ -339,6 +340,7 @@ func (j *joining) connect(ctx context.Context) error {
 	defer cancel()
 	var mine report
 	own := m.mesh.connect(trying, m.hosts)
+	m.spansHosts = slices.ContainsFunc(j.ranks, func(r peerInfo) bool { return r.SpansHosts })
 	if own == nil && j.view.Epoch > 0 {
 		own = j.reachNode(trying)
 	} else if own == nil {
@@ -356,8 +358,7 @@ func (j *joining) connect(ctx context.Context) error {
 		return err
 	}
 	if j.view.Epoch == 0 {
-		j.nodes = assignNodes(j.cfg, column(all, func(r report) int { return r.Lowest }),
-			column(j.ranks, func(r peerInfo) string { return r.Domain }))
+		j.nodes = assignNodes(j.cfg, column(all, func(r report) int { return r.Lowest }))
 	}
 	m.nodes.Store(&j.nodes)
 	return nil
@@ -367,7 +368,7 @@ func (j *joining) connect(ctx context.Context) error {
 func (j *joining) reachNode(ctx context.Context) error {
 	m := j.member
 	for rank, node := range j.nodes {
-		if j.past != nil || node != j.nodes[m.rank] || rank == m.rank || m.Lost(rank) {
+		if j.past != nil || m.spansHosts || node != j.nodes[m.rank] || rank == m.rank || m.Lost(rank) {
 			continue
 		}
 		if ok, err := m.fds.Reaches(ctx, m.fdServers[rank]); !ok {

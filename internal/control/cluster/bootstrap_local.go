@@ -20,7 +20,7 @@ func Local(ctx context.Context, cfg Config) ([]*Member, error) {
 	}
 	key := groupKey{Nonce: rand.Text()}
 	v := membership.View{Addresses: make([]string, cfg.Size), Hosts: slices.Repeat(membership.Hosts{hostName()}, cfg.Size)}
-	nodes := assignNodes(cfg, make([]int, cfg.Size), make([]string, cfg.Size))
+	nodes := assignNodes(cfg, make([]int, cfg.Size))
 	members := newSiblings(cfg, v)
 	for rank, m := range members {
 		m.secret = key.secret("")

@@ -128,12 +128,9 @@ func TestNodeSettings(t *testing.T) {
 	} {
 		eachKind(t, c.cfg, func(t *testing.T, group []*Member) { wantNodes(t, group, c.want...) })
 	}
-	cfgs := configs(t, Config{Size: 4})
-	cfgs[1].Domain, cfgs[2].Domain = "cuda", "cuda"
-	wantNodes(t, mustJoin(t, cfgs), 0, 1, 1, 0)
 
 	// Ranks that were dealt to two hosts in turn are split within each host.
-	got := assignNodes(Config{RanksPerNode: 2}, []int{0, 1, 0, 1, 0, 1}, make([]string, 6))
+	got := assignNodes(Config{RanksPerNode: 2}, []int{0, 1, 0, 1, 0, 1})
 	if want := []int{0, 1, 0, 1, 2, 3}; !slices.Equal(got, want) {
 		t.Errorf("got nodes %v, want %v", got, want)
 	}

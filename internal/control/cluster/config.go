@@ -44,9 +44,6 @@ type Config struct {
 	// Settings must be equal on all ranks.
 	Settings map[string]string
 
-	// Domain keeps ranks apart: those whose domains differ are never one node.
-	Domain string
-
 	// Getenv reads the variables that choose a network interface. Nil means
 	// os.Getenv.
 	Getenv func(string) string

@@ -43,6 +43,7 @@ type Member struct {
 	completed   atomic.Uint64 // One more than the number of the last collective that completed.
 	sharedFiles atomic.Pointer[sharedFiles]
 	nodes       atomic.Pointer[[]int]
+	spansHosts  bool // SpanHosts has been called, in this epoch or an earlier one.
 
 	life      context.Context // It ends when Close or Leave begins.
 	end       context.CancelFunc

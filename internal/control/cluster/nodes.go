@@ -6,22 +6,19 @@ import (
 	"slices"
 )
 
-// assignNodes returns each rank's node. Ranks with equal entries in reach can
-// share memory; cfg and domains divide them further.
-func assignNodes(cfg Config, reach []int, domains []string) []int {
+// assignNodes returns each rank's node. Ranks with equal entries in reach can share memory,
+// and cfg divides them further.
+func assignNodes(cfg Config, reach []int) []int {
 	var runs []int
 	for run, n := range cfg.NodeSizes {
 		runs = append(runs, slices.Repeat([]int{run}, n)...)
 	}
-	type key struct {
-		reach, run int
-		domain     string
-	}
+	type key struct{ reach, run int }
 	numbers := map[key]int{}
 	seen := map[int]int{}
 	nodes := make([]int, len(reach))
 	for rank := range nodes {
-		k := key{reach: reach[rank], domain: domains[rank]}
+		k := key{reach: reach[rank]}
 		if runs != nil {
 			k.run = runs[rank]
 		} else if cfg.RanksPerNode > 0 {
@@ -34,6 +31,18 @@ func assignNodes(cfg Config, reach []int, domains []string) []int {
 		nodes[rank] = numbers[k]
 	}
 	return nodes
+}
+
+// NodesWithin returns the node that each rank would have if ranks with equal entries in domains
+// could share memory, whatever their hosts. The Config divides a domain as it does a host.
+func (m *Member) NodesWithin(domains []int) []int { return assignNodes(m.cfg, domains) }
+
+// SpanHosts replaces the nodes by a result of NodesWithin, for this epoch and all later ones.
+// All ranks must do the same. They then share memory without descriptors, so they must not call
+// Share, and a new process need not be on the host of its node's other ranks.
+func (m *Member) SpanHosts(nodes []int) {
+	m.nodes.Store(&nodes)
+	m.spansHosts = true
 }
 
 // Split is collective, and divides nodes until any two ranks of a node are compatible in

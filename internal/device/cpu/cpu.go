@@ -53,8 +53,6 @@ func (d *Device) Info() device.Info {
 	return device.Info{Kind: device.CPU, Name: runtime.GOARCH, Kernels: d.simd.Name(), Granule: 16 << 10}
 }
 
-// Reaches implements device.Device.
-func (d *Device) Reaches(string) bool { return true }
 
 // Stream implements device.Device.
 func (d *Device) Stream() device.Stream { return 0 }

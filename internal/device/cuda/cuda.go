@@ -184,20 +184,6 @@ func (d *Device) Info() device.Info { return d.info }
 // Stream implements device.Device.
 func (d *Device) Stream() device.Stream { return device.Stream(d.stream) }
 
-// Reaches implements device.Device. A GPU that this process cannot see may still
-// be reachable, which only mapping its memory can show.
-func (d *Device) Reaches(uuid string) bool {
-	count, _ := driver.DeviceCount()
-	for ordinal := range count {
-		peer, _ := driver.GetDevice(ordinal)
-		if p, err := peer.Properties(); err == nil && hex.EncodeToString(p.UUID[:]) == uuid {
-			reaches, _ := d.memory.Device().CanAccessPeer(peer)
-			return reaches
-		}
-	}
-	return true
-}
-
 // Close implements device.Device.
 func (d *Device) Close() error {
 	var err error
@@ -218,4 +204,24 @@ func (d *Device) Close() error {
 		}
 	}
 	return err
+}
+
+// Visible returns the UUIDs of the GPUs that this process sees, by ordinal.
+func Visible() []string {
+	count, _ := driver.DeviceCount()
+	uuids := make([]string, count)
+	for ordinal := range uuids {
+		gpu, _ := driver.GetDevice(ordinal)
+		if p, err := gpu.Properties(); err == nil {
+			uuids[ordinal] = hex.EncodeToString(p.UUID[:])
+		}
+	}
+	return uuids
+}
+
+// Reaches reports whether the driver lets this GPU use the memory of the GPU with that ordinal.
+func (d *Device) Reaches(ordinal int) bool {
+	peer, _ := driver.GetDevice(ordinal)
+	reaches, _ := d.memory.Device().CanAccessPeer(peer)
+	return reaches
 }

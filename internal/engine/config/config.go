@@ -31,8 +31,14 @@ const Version = "0.1.0"
 // Auto leaves the choice of a device or a transport to set-up.
 const Auto = "auto"
 
-// Off is the Settings.Trace that writes nothing, and the Settings.Metrics that serves none.
-const Off = "off"
+// On and Off are values of Settings.MNNVL. Off also serves for Trace and Metrics.
+const (
+	On  = "on"
+	Off = "off"
+)
+
+// Host is the Settings.PeerPath that keeps the slots in pinned host memory.
+const Host = "host"
 
 // DefaultTimeout bounds a wait for another rank unless the settings give a timeout.
 const DefaultTimeout = 300 * time.Second
@@ -67,6 +73,12 @@ type Settings struct {
 	// GPU is the number of the GPU to use. If it is nil, the ranks of a host
 	// take the GPUs in turn.
 	GPU *int
+	// PeerPath is Auto or Host.
+	PeerPath string
+	// MNNVL says whether to map GPU memory by fabric handles, so that a node can span the hosts of
+	// an NVLink domain. Auto does so where that joins hosts, On even within one host, and Off
+	// never. NCCL_MNNVL_ENABLE overrides it if that is 0 or 1.
+	MNNVL string
 	// Heap is the budget in bytes. RaiseHeap lifts one that is below the minimum
 	// instead of refusing it.
 	Heap      int64
@@ -155,6 +167,7 @@ func (s *Settings) Resolve() error {
 		s.oneOf("SHUNTER_DEVICE", &s.Device, Auto, device.CPU, device.CUDA),
 		s.oneOf("SHUNTER_KERNELS", &s.Kernels, slices.Concat([]string{Auto}, gpuKernels, cpuKernels)...),
 		s.oneOf("SHUNTER_TRANSPORT", &s.Transport, Auto, choose.Verbs, choose.Fabric, choose.TCP),
+		s.oneOf("SHUNTER_PEER_PATH", &s.PeerPath, Auto, Host),
 		fromVariable(s, "SHUNTER_HEAP", &s.Heap, ParseBytes),
 		fromVariable(s, "SHUNTER_TIMEOUT", &s.Timeout, parseTimeout),
 		fromVariable(s, "SHUNTER_RAILS", &s.Rails, parseCount),
@@ -167,6 +180,7 @@ func (s *Settings) Resolve() error {
 	if err != nil {
 		return err
 	}
+	s.MNNVL = cmp.Or(map[string]string{"0": Off, "1": On}[s.Getenv("NCCL_MNNVL_ENABLE")], s.MNNVL, Auto)
 	s.Timeout = cmp.Or(s.Timeout, DefaultTimeout)
 	if s.Heap < 0 || s.Timeout < 0 || s.RanksPerNode < 0 || s.Rails < 0 || s.SMs < 0 {
 		return fmt.Errorf("no setting may be negative: heap %d, timeout %v, ranks per node %d, rails %d, SMs %d",
@@ -200,6 +214,7 @@ func (s *Settings) common() map[string]string {
 	return map[string]string{
 		"version":           Version,
 		"SHUNTER_TRANSPORT": s.Transport,
+		"SHUNTER_PEER_PATH": s.PeerPath,
 		"enable_shrink":     fmt.Sprint(s.Shrink),
 		"the first round":   fmt.Sprint(s.FirstRound),
 	}

@@ -7,9 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"os"
 	"os/exec"
+	"slices"
 
 	"github.com/shunter-ep/shunter/internal/engine"
 )
@@ -18,15 +20,15 @@ import (
 const childVariable = "SHUNTER_CONFORMANCE_RANK"
 
 type childOrder struct {
-	Spec         spec
-	Rank         int
-	Addr, Secret string
+	Spec                     spec
+	Rank                     int
+	Addr, Secret, Invitation string
 }
 
 // child is a rank in another process. It reads jobs from its standard input,
 // and answers each with the text of a failure, which is empty after success.
 type child struct {
-	rank    int
+	order   childOrder
 	command *exec.Cmd
 	jobs    io.WriteCloser
 	answers *json.Decoder
@@ -41,6 +43,9 @@ func startChildren(s spec) (children []player, err error) {
 	order := childOrder{Spec: s, Addr: listener.Addr().String(), Secret: rand.Text()}
 	if err := listener.Close(); err != nil {
 		return nil, err
+	}
+	if m := s.Machine; m != nil && m.Namespaces != nil {
+		order.Addr = fmt.Sprint(m.Namespaces[0].Addr, ":29500")
 	}
 	for order.Rank = 0; order.Rank < s.ranks(); order.Rank++ {
 		c, err := startChild(order)
@@ -61,9 +66,13 @@ func startChild(order childOrder) (*child, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &child{rank: order.Rank, command: exec.Command(self)}
+	c := &child{order: order, command: exec.Command(self)}
+	if m := order.Spec.Machine; m != nil {
+		host, _ := m.place(order.Rank)
+		c.command = m.command(self, host)
+	}
 	// Otherwise the race detector sleeps for a second at every exit.
-	c.command.Env = append(os.Environ(), childVariable+"="+string(text), "GORACE=atexit_sleep_ms=0")
+	c.command.Env = append(slices.Concat(os.Environ(), c.command.Env), childVariable+"="+string(text), "GORACE=atexit_sleep_ms=0")
 	c.command.Stderr = os.Stderr
 	if c.jobs, err = c.command.StdinPipe(); err != nil {
 		return nil, err
@@ -85,10 +94,10 @@ func (c *child) play(ctx context.Context, j job) error {
 		err = c.answers.Decode(&failure)
 	}
 	switch {
-	case err != nil && j.Fault == killed && j.blames(c.rank):
+	case err != nil && j.Fault == killed && j.blames(c.order.Rank):
 		c.killed = true
 	case err != nil:
-		return fmt.Errorf("rank %d's process has ended: %w", c.rank, err)
+		return fmt.Errorf("rank %d's process has ended: %w", c.order.Rank, err)
 	case failure != "":
 		return errors.New(failure)
 	}
@@ -98,7 +107,7 @@ func (c *child) play(ctx context.Context, j job) error {
 func (c *child) close() error {
 	_ = c.jobs.Close()
 	if err := c.command.Wait(); err != nil && !c.killed {
-		return fmt.Errorf("rank %d's process: %w", c.rank, err)
+		return fmt.Errorf("rank %d's process: %w", c.order.Rank, err)
 	}
 	return nil
 }
@@ -110,7 +119,13 @@ func serve(text string) error {
 		return err
 	}
 	settings := order.Spec.settings()
-	settings.Rank, settings.Addr, settings.Secret = order.Rank, order.Addr, order.Secret
+	settings.Rank, settings.Addr, settings.Secret, settings.Invitation = order.Rank, order.Addr, order.Secret, order.Invitation
+	if m := order.Spec.Machine; m != nil {
+		settings.Log = slog.New(slog.NewTextHandler(&childWarnings, &slog.HandlerOptions{Level: slog.LevelWarn}))
+		if _, index := m.place(order.Rank); !m.OneGPU {
+			settings.GPU = &index
+		}
+	}
 	g, err := engine.Join(context.Background(), settings)
 	if err != nil {
 		return fmt.Errorf("rank %d cannot join: %w", order.Rank, err)

@@ -30,6 +30,8 @@ type spec struct {
 	Faulty, Shrink bool
 	// TwoGPUs spreads the ranks over both of the emulator's GPUs.
 	TwoGPUs bool
+	// Machine, if set, decides where the processes run. Nodes is then what set-up must find.
+	Machine *machine `json:",omitempty"`
 	// Heap is raised to the minimum. Zero is the default of the tests.
 	Heap       int64
 	FirstRound layout.Round
@@ -56,7 +58,7 @@ func (s spec) settings() engine.Settings {
 		Heap: s.heap(), RaiseHeap: true, Timeout: s.timeout(), FirstRound: s.FirstRound, Shrink: s.Shrink,
 		Log: slog.New(slog.DiscardHandler),
 	}
-	if len(s.Nodes) > 1 {
+	if len(s.Nodes) > 1 && s.Machine == nil {
 		settings.NodeSizes = s.Nodes
 	}
 	if s.Path.Emulated {

@@ -102,6 +102,7 @@ const (
 	codeNoDevice          Code = 100 // CUDA_ERROR_NO_DEVICE
 	codeNotReady          Code = 600 // CUDA_ERROR_NOT_READY
 	CodeAlreadyRegistered Code = 712 // CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+	CodeNotPermitted      Code = 800 // CUDA_ERROR_NOT_PERMITTED
 )
 
 // The attribute of a pool that PoolBytes reads.
@@ -130,6 +131,8 @@ const (
 	attributeRDMAWithVMM = 110 // CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
 	attributePools       = 115 // CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
 	attributeDMABuf      = 124 // CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED
+	attributeFabric      = 128 // CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED
+	attributeHostNUMA    = 134 // CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID
 
 	jitErrorLog       = 5 // CU_JIT_ERROR_LOG_BUFFER
 	jitErrorLogBytes  = 6 // CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES
@@ -149,12 +152,15 @@ const (
 	memoryTypeHost    = 1  // CU_MEMORYTYPE_HOST
 	memoryTypeDevice  = 2  // CU_MEMORYTYPE_DEVICE
 
-	allocationPinned       = 1 // CU_MEM_ALLOCATION_TYPE_PINNED
-	handlePOSIXFD          = 1 // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-	locationDevice         = 1 // CU_MEM_LOCATION_TYPE_DEVICE
-	accessReadWrite        = 3 // CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-	granularityRecommended = 1 // CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-	rangeHandleDMABuf      = 1 // CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+	allocationPinned       = 1  // CU_MEM_ALLOCATION_TYPE_PINNED
+	handlePOSIXFD          = 1  // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+	handleFabric           = 8  // CU_MEM_HANDLE_TYPE_FABRIC
+	fabricHandleBytes      = 64 // CU_IPC_HANDLE_SIZE
+	locationHostNUMA       = 3  // CU_MEM_LOCATION_TYPE_HOST_NUMA
+	locationDevice         = 1  // CU_MEM_LOCATION_TYPE_DEVICE
+	accessReadWrite        = 3  // CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+	granularityRecommended = 1  // CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+	rangeHandleDMABuf      = 1  // CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
 )
 
 // launchConfig is CUlaunchConfig. Here and below, a tag names the C member.

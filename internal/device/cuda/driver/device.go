@@ -48,6 +48,9 @@ type Properties struct {
 	RDMA    bool // MemCreate can make memory for GPUDirect RDMA.
 	DMABuf  bool // DMABuf works.
 	Pools   bool // MemAllocAsync works.
+	Fabric  bool // The driver knows fabric handles. They may still need an IMEX channel.
+
+	HostNUMA int // The NUMA node that is nearest, or 0 on a host without NUMA.
 }
 
 // Properties describes the GPU. It needs no context.
@@ -81,7 +84,12 @@ func (d Device) Properties() (Properties, error) {
 		DMABuf:      attribute(attributeDMABuf) != 0,
 		Pools:       attribute(attributePools) != 0,
 	}
-	return p, err
+	if err != nil {
+		return p, err
+	}
+	// Neither is needed on one host, so a driver may decline to answer.
+	p.Fabric, p.HostNUMA = attribute(attributeFabric) != 0, max(attribute(attributeHostNUMA), 0)
+	return p, nil
 }
 
 // CanAccessPeer reports whether kernels on d can use peer's memory. Unlike the

@@ -30,7 +30,11 @@ func (c *Context) MemGranularity() (int64, error) {
 // MemCreate makes memory that can be exported, and does not clear it. With
 // rdma, which needs Properties.RDMA, a NIC can register it.
 func (c *Context) MemCreate(bytes int64, rdma bool) (Handle, error) {
-	err := cuMemCreate.call(c.result(0), uintptr(bytes), uintptr(unsafe.Pointer(c.properties(rdma))), 0)
+	return c.create(bytes, c.properties(rdma))
+}
+
+func (c *Context) create(bytes int64, p *allocationProperties) (Handle, error) {
+	err := cuMemCreate.call(c.result(0), uintptr(bytes), uintptr(unsafe.Pointer(p)), 0)
 	return Handle(c.out[0]), err
 }
 
@@ -72,7 +76,10 @@ func (c *Context) MemMap(a mem.Addr, bytes int64, h Handle) error {
 
 // MemSetAccess lets a GPU read and write whole mappings.
 func (c *Context) MemSetAccess(a mem.Addr, bytes int64, d Device) error {
-	access := accessDescription{locationType: locationDevice, device: d, flags: accessReadWrite}
+	return setAccess(a, bytes, accessDescription{locationType: locationDevice, device: d, flags: accessReadWrite})
+}
+
+func setAccess(a mem.Addr, bytes int64, access accessDescription) error {
 	return cuMemSetAccess.call(uintptr(a), uintptr(bytes), uintptr(unsafe.Pointer(&access)), 1)
 }
 

@@ -65,6 +65,9 @@ func BuildFrom(unit string) (path string, err error) {
 		if err := os.Link(filepath.Join(driver, libraryName), filepath.Join(dir, libraryName)); err != nil {
 			return err
 		}
+		if err := os.Symlink(libraryName, filepath.Join(dir, "libnvidia-ml.so.1")); err != nil {
+			return err
+		}
 		var ampere error
 		var wg sync.WaitGroup
 		wg.Go(func() { ampere = buildKernels(dir, src, unit, "sm80", "-DSHUNTER_HOPPER=0") })

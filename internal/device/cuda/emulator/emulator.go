@@ -23,9 +23,21 @@
 // It cannot show a missing fence, a weak memory order, a plain access to host
 // memory, a shortage of registers or hardware queues, or anything about speed.
 //
-// Three variables, read when the driver starts, shape the machine:
-// SHUNTER_EMULATOR_GPUS (1 unless set), SHUNTER_EMULATOR_PEERS (0 denies peer
-// access) and SHUNTER_EMULATOR_VERSION (the driver's, 12040 unless set).
+// These variables, each with the prefix SHUNTER_EMULATOR_, shape the machine:
+//
+//   - GPUS is the number of GPUs, 1 unless set.
+//   - VERSION is the driver's version, 12040 unless set.
+//   - PEERS says how the GPUs of a host are joined. Unset is NVLink, "pcie" is peer access
+//     without NVLink, and "0" is no peer access. With "hidden" the driver reports peer access
+//     but maps nothing, as for a GPU of another container. With "lossy" it maps the memory of
+//     other processes' GPUs but writes to it vanish, as behind an IOMMU.
+//   - MOST_PEERS limits the GPUs whose memory one GPU can map at a time.
+//   - HOST is the number of the host, which gives its GPUs UUIDs of their own.
+//   - CLIQUE, if not 0, is the NVLink domain of the host. Fabric handles work within one.
+//   - IMEX breaks fabric handles. "0" is a process without a channel, "stopped" imports nothing
+//     from other hosts, and "gpu" imports their GPU memory but not their host memory.
+//
+// The library also answers as NVML, but only in the children of the process that installs it.
 package emulator
 
 import (

@@ -10,3 +10,8 @@
 #include "sum.cu"
 #include "dispatch_layout.cu"
 #include "wait.cu"
+
+// The emulator builds all kernels into one library.
+#ifdef SHUNTER_EMULATOR
+#include "probe.cu"
+#endif

@@ -10,16 +10,10 @@ namespace {
 
 Device devices[kMaxDevices];
 int device_count;
-bool peers;
 
 // The thread's last refusal, which cuGetErrorString gives in place of a general text.
 thread_local int refused_code;
 thread_local std::string refused_why;
-
-int setting(const char* name, int otherwise) {
-  const char* text = getenv(name);
-  return text && *text ? atoi(text) : otherwise;
-}
 
 }  // namespace
 
@@ -43,8 +37,6 @@ int check_device(int ordinal) {
   return ordinal >= 0 && ordinal < device_count ? kSuccess : refuse(kInvalidDevice, "there is no GPU %d", ordinal);
 }
 
-bool can_access(int ordinal, int owner) { return peers || ordinal == owner; }
-
 API cuInit(unsigned) {
   std::lock_guard lock(state);
   if (device_count) return kSuccess;
@@ -52,7 +44,6 @@ API cuInit(unsigned) {
   if (count == 0) return refuse(kNoDevice, "the emulator has no GPU");
   if (count < 0 || count > kMaxDevices) return refuse(kInvalidValue, "SHUNTER_EMULATOR_GPUS must be 0 to %d", kMaxDevices);
   device_count = count;
-  peers = setting("SHUNTER_EMULATOR_PEERS", 1);
   for (int i = 0; i < count; i++) devices[i].ordinal = i;
   catch_crashes();
   return kSuccess;
@@ -68,6 +59,7 @@ API cuGetErrorName(int code, const char** name) {
     case kInvalidValue: *name = "CUDA_ERROR_INVALID_VALUE"; break;
     case kOutOfMemory: *name = "CUDA_ERROR_OUT_OF_MEMORY"; break;
     case kInvalidContext: *name = "CUDA_ERROR_INVALID_CONTEXT"; break;
+    case kNotPermitted: *name = "CUDA_ERROR_NOT_PERMITTED"; break;
     case kLaunchFailed: *name = "CUDA_ERROR_LAUNCH_FAILED"; break;
     default: *name = "emulated error";
   }
@@ -96,7 +88,7 @@ API cuDeviceGetName(char* name, int bytes, int device) {
 
 API cuDeviceGetUuid_v2(char* uuid, int device) {
   memcpy(uuid, "shunter emulator", 15);
-  uuid[15] = device;
+  uuid[14] += host_number(), uuid[15] = device;
   return check_device(device);
 }
 
@@ -113,6 +105,8 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
     case 76: *value = 0; break;             // COMPUTE_CAPABILITY_MINOR
     case 97: *value = kSharedBytes; break;  // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
     case 102: case 103: case 115: *value = 1; break;  // VMM, POSIX descriptors, pools
+    case 128: *value = 1; break;                      // Fabric handles, which an H100 reports with or without IMEX
+    case 134: *value = -1; break;                     // HOST_NUMA_ID
     case 110: case 124: *value = 0; break;            // GPUDirect RDMA, dma-buf
     default: return refuse(kInvalidValue, "attribute %d is not emulated", attribute);
   }
@@ -121,7 +115,7 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
 
 API cuDeviceCanAccessPeer(int* can, int device, int peer) {
   TRY(check_device(device));
-  *can = device != peer && peers;
+  *can = device != peer && !peers_are("0");
   return check_device(peer);
 }
 

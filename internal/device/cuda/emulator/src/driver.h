@@ -13,6 +13,7 @@
 #include <thread>
 #include <vector>
 
+#include "machine.h"
 #include "runtime.h"
 
 #define API extern "C" __attribute__((visibility("default"))) int
@@ -38,9 +39,11 @@ enum Result {
   kIllegalState = 401,
   kNotFound = 500,
   kNotReady = 600,
+  kTooManyPeers = 711,
   kAlreadyRegistered = 712,
   kNotRegistered = 713,
   kLaunchFailed = 719,
+  kNotPermitted = 800,
   kNotSupported = 801,
   kCaptureUnsupported = 900,
   kCaptureInvalidated = 901,
@@ -77,7 +80,6 @@ inline thread_local Device* current;
 __attribute__((format(printf, 2, 3))) int refuse(Result code, const char* format, ...);
 int usable();
 int check_device(int ordinal);
-bool can_access(int ordinal, int owner);
 
 // memory.cpp
 struct Range {

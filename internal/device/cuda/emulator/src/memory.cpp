@@ -3,9 +3,11 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <optional>
+#include <set>
 
 #include "driver.h"
 
@@ -16,6 +18,9 @@ constexpr size_t kGranularity = 2 << 20, kAlignment = 256, kGuardBytes = 64 << 1
 
 // Only the start of a large allocation is poisoned, so that the rest costs no memory until used.
 constexpr size_t kPoisonedBytes = 16 << 20;
+
+// These stand in for the ordinal of an owner that is no GPU of this host.
+constexpr int kHostMemory = -1, kRemoteMemory = -2;
 
 enum class Kind { kAllocated, kMapped, kPinned };
 
@@ -33,7 +38,18 @@ struct Physical {
   int fd, owner;
   size_t bytes;
   Device* charged;  // This is null for an import.
+  bool fabric;
 };
+
+// A FabricHandle tells an importer where to find the exporter's memfd. No descriptor passes between the two.
+struct FabricHandle {
+  int pid, fd, host, clique, owner;
+  uint64_t inode;
+};
+static_assert(sizeof(FabricHandle) <= 64);
+
+// These are CUmemAllocationHandleType and CUmemLocationType.
+constexpr int kDescriptor = 1, kFabric = 8, kOnDevice = 1, kOnHostNUMA = 3;
 
 // Kernels read the regions too, so they have their own lock, taken after state.
 std::mutex regions_mutex;
@@ -141,6 +157,39 @@ int find_physical(uint64_t handle, Physical* physical) {
   if (!physicals.count(handle)) return refuse(kInvalidValue, "there is no memory handle %lu", handle);
   *physical = physicals[handle];
   return kSuccess;
+}
+
+uint64_t inode_of(int fd) {
+  struct stat status;
+  return fstat(fd, &status) ? 0 : status.st_ino;
+}
+
+int check_imex_channel() { return !clique() || imex_is("0") ? refuse(kNotPermitted, "operation not permitted") : kSuccess; }
+
+int import_fabric(uint64_t* handle, const FabricHandle& from) {
+  TRY(check_imex_channel());
+  const bool remote = from.host != host_number();
+  if (remote && (from.clique != clique() || imex_is("stopped"))) return refuse(kInvalidDevice, "the memory cannot be reached over NVLink");
+  if (remote && from.owner == kHostMemory && imex_is("gpu")) return refuse(kNotSupported, "host memory cannot be imported from another host");
+  const int fd = open(("/proc/" + std::to_string(from.pid) + "/fd/" + std::to_string(from.fd)).c_str(), O_RDWR | O_CLOEXEC);
+  if (fd < 0 || inode_of(fd) != from.inode) {
+    if (fd >= 0) close(fd);
+    return refuse(kInvalidHandle, "the exporter has released the memory");
+  }
+  physicals[*handle = ++handles_made] = {fd, remote ? kRemoteMemory : from.owner, size_t(lseek(fd, 0, SEEK_END)), nullptr, true};
+  return kSuccess;
+}
+
+// check_peer refuses a GPU the access to memory of another GPU of its host, if the machine does.
+int check_peer(int ordinal, int owner) {
+  if (owner < 0 || owner == ordinal) return kSuccess;
+  if (peers_are("0") || peers_are("hidden")) return refuse(kInvalidDevice, "GPU %d has no peer access to GPU %d", ordinal, owner);
+  std::set<int> peers{owner};
+  std::lock_guard lock(regions_mutex);
+  for (const auto& [_, region] : regions) {
+    if (region.kind == Kind::kMapped && region.access >> ordinal & 1 && region.owner >= 0 && region.owner != ordinal) peers.insert(region.owner);
+  }
+  return int(peers.size()) > setting("SHUNTER_EMULATOR_MOST_PEERS", kMaxDevices) ? refuse(kTooManyPeers, "peer mapping resources exhausted") : kSuccess;
 }
 
 }  // namespace
@@ -300,15 +349,18 @@ struct AllocationProperties {
 API cuMemCreate(uint64_t* handle, size_t bytes, const AllocationProperties* p, uint64_t) {
   ENTER;
   TRY(outside_capture());
-  if (p->type != 1 || p->handle_types != 1 || p->location_type != 1 || p->device != current->ordinal || p->rdma) {
-    return refuse(kNotSupported, "only exportable memory on the current GPU is emulated, without RDMA");
+  const bool fabric = p->handle_types == kFabric, on_host = fabric && p->location_type == kOnHostNUMA;
+  if (p->type != 1 || (p->handle_types != kDescriptor && !fabric) || p->rdma ||
+      (on_host ? p->device != 0 : p->location_type != kOnDevice || p->device != current->ordinal)) {
+    return refuse(kNotSupported, "only exportable memory on the current GPU or on NUMA node 0 is emulated, without RDMA");
   }
+  if (fabric) TRY(check_imex_channel());
   if (!bytes || bytes % kGranularity) return refuse(kInvalidValue, "%zu bytes are not a multiple of the granularity", bytes);
   TRY(charge(bytes));
   const int fd = memfd_create(("emulated-gpu-" + std::to_string(p->device)).c_str(), MFD_CLOEXEC);
   const std::string poison(std::min(bytes, kPoisonedBytes), kPoison);
   if (fd < 0 || ftruncate(fd, bytes) || write(fd, poison.data(), poison.size()) < 0) return refuse(kOutOfMemory, "memfd: %m");
-  physicals[*handle = ++handles_made] = {fd, p->device, bytes, current};
+  physicals[*handle = ++handles_made] = {fd, on_host ? kHostMemory : p->device, bytes, current, fabric};
   return kSuccess;
 }
 
@@ -322,24 +374,36 @@ API cuMemRelease(uint64_t handle) {
   return kSuccess;
 }
 
-API cuMemExportToShareableHandle(int* fd, uint64_t handle, int, uint64_t) {
+API cuMemExportToShareableHandle(void* exported, uint64_t handle, int type, uint64_t) {
   ENTER;
   Physical physical;
   TRY(find_physical(handle, &physical));
   if (!physical.charged) return refuse(kInvalidValue, "imported memory cannot be exported");
+  if (type != (physical.fabric ? kFabric : kDescriptor)) return refuse(kInvalidValue, "the memory was not made for handles of type %d", type);
+  if (physical.fabric) {
+    const FabricHandle made{getpid(), physical.fd, host_number(), clique(), physical.owner, inode_of(physical.fd)};
+    memcpy(exported, &made, sizeof made);
+    return kSuccess;
+  }
+  int* fd = static_cast<int*>(exported);
   *fd = fcntl(physical.fd, F_DUPFD_CLOEXEC, 0);
   return *fd < 0 ? refuse(kOutOfMemory, "dup: %m") : kSuccess;
 }
 
-API cuMemImportFromShareableHandle(uint64_t* handle, intptr_t fd, int) {
+API cuMemImportFromShareableHandle(uint64_t* handle, intptr_t fd, int type) {
   ENTER;
+  if (type == kFabric) {
+    FabricHandle from;
+    memcpy(&from, pointer(fd), sizeof from);
+    return import_fabric(handle, from);
+  }
   char name[256] = "";
   int owner;
   if (readlink(("/proc/self/fd/" + std::to_string(fd)).c_str(), name, sizeof name - 1) < 0 ||
       sscanf(name, "/memfd:emulated-gpu-%d", &owner) != 1) {
     return refuse(kInvalidValue, "descriptor %ld is not GPU memory", fd);
   }
-  physicals[*handle = ++handles_made] = {fcntl(fd, F_DUPFD_CLOEXEC, 0), owner, size_t(lseek(fd, 0, SEEK_END)), nullptr};
+  physicals[*handle = ++handles_made] = {fcntl(fd, F_DUPFD_CLOEXEC, 0), owner, size_t(lseek(fd, 0, SEEK_END)), nullptr, false};
   return kSuccess;
 }
 
@@ -377,7 +441,9 @@ API cuMemMap(uintptr_t address, size_t bytes, size_t offset, uint64_t handle, ui
   if (address % kGranularity || reservation_around(address).end < address + bytes || overlapping(address, bytes)) {
     return refuse(kInvalidValue, "the range is not aligned, reserved and free");
   }
-  if (mmap(pointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, physical.fd, 0) == MAP_FAILED) return refuse(kOutOfMemory, "mmap: %m");
+  // Writes to a private mapping never reach the owner.
+  const bool lossy = peers_are("lossy") && !physical.charged && physical.owner != current->ordinal && physical.owner != kHostMemory;
+  if (mmap(pointer(address), bytes, PROT_NONE, (lossy ? MAP_PRIVATE : MAP_SHARED) | MAP_FIXED, physical.fd, 0) == MAP_FAILED) return refuse(kOutOfMemory, "mmap: %m");
   put({address, address + bytes, Kind::kMapped, current, physical.owner, 0});
   return kSuccess;
 }
@@ -388,12 +454,15 @@ struct AccessDescription {
 
 API cuMemSetAccess(uintptr_t address, size_t bytes, const AccessDescription* access, size_t count) {
   ENTER;
-  if (count != 1 || access->location_type != 1 || access->flags != 3) return refuse(kNotSupported, "only full access for one GPU is emulated");
-  TRY(check_device(access->device));
+  if (count != 1 || access->flags != 3) return refuse(kNotSupported, "only full access for one location is emulated");
+  const bool for_host = access->location_type == kOnHostNUMA;
+  if (!for_host) TRY(check_device(access->device));
   std::vector<Region> mappings;
   TRY(find_mappings(address, bytes, &mappings));
   for (Region& mapping : mappings) {
-    if (!can_access(access->device, mapping.owner)) return refuse(kInvalidDevice, "GPU %d has no peer access to GPU %d", access->device, mapping.owner);
+    if (for_host && mapping.owner != kHostMemory) return refuse(kInvalidValue, "the CPU can access only the memory of its own host");
+    if (for_host) continue;
+    TRY(check_peer(access->device, mapping.owner));
     mapping.access |= 1u << access->device;
     put(mapping);
   }
