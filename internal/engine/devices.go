@@ -57,7 +57,7 @@ func (g *Group) joinGPUs(ctx context.Context) (hostAssisted bool, _ error) {
 	together, others := 0, 0
 	for rank, theirs := range p.gpus {
 		switch {
-		case theirs.UUID != p.gpus[g.rank].UUID:
+		case theirs.UUID != p.gpus[g.rank].UUID, g.settings.InTurn && rank != g.rank:
 		case g.member.SameProcess(rank):
 			together++
 		default:

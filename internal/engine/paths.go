@@ -89,8 +89,9 @@ type pathChooser struct {
 func newPathChooser(ctx context.Context, r *rankInfo) (p pathChooser, err error) {
 	p = pathChooser{rankInfo: r, gpu: r.device.(*cuda.Device)}
 	s, info := &r.settings, r.device.Info()
-	mine := gpuInfo{UUID: info.UUID, BusID: info.BusID, WantsFabric: s.MNNVL == config.On, NoHostPath: s.Getenv("NCCL_SHM_DISABLE") == "1"}
-	if level, setBy := peerLevel(s.Getenv); s.MNNVL != config.Off && (setBy == "" || level != nic.LevelLOC) {
+	fabric := s.Getenv("NCCL_MNNVL_ENABLE")
+	mine := gpuInfo{UUID: info.UUID, BusID: info.BusID, WantsFabric: fabric == "1", NoHostPath: s.Getenv("NCCL_SHM_DISABLE") == "1"}
+	if level, setBy := peerLevel(s.Getenv); fabric != "0" && (setBy == "" || level != nic.LevelLOC) {
 		if uuid, clique := p.gpu.Fabric(); uuid != "" {
 			mine.Domain = uuid + " " + cliqueName(s.Getenv, clique)
 		}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 import pickle
 import re
@@ -15,7 +14,6 @@ from reference import BF16, Batch, dispatch, low_latency_round_trip, round_trip,
 
 import deep_ep
 import shunter
-from deep_ep._runtime import warn_once
 
 TOKENS = (8, 8, 8, 8)
 
@@ -146,15 +144,16 @@ def test_a_rank_that_never_calls_is_named(capfd):
     assert len(re.findall(r"rank 1 \S+ is late", capfd.readouterr().err)) == 1
 
 
-def test_keywords_are_refused_by_name_or_warned_of_once(caplog):
+def test_keywords_are_refused_by_name():
     with pytest.raises(RuntimeError, match="colour"):
         deep_ep.Buffer(None, colour=True)
-    warn_once.cache_clear()
-    with caplog.at_level(logging.WARNING, "shunter"):
-        for _ in range(2):
-            with pytest.raises(ValueError, match="process group"):
-                deep_ep.Buffer(None, allow_mnnvl=True, use_fabric=True)
-    assert [record.message.split()[1] for record in caplog.records] == ["allow_mnnvl", "use_fabric"]
+
+
+@pytest.mark.parametrize(("given", "value"), [({}, "0"), ({"allow_mnnvl": True}, "2"), ({"use_fabric": True}, "1")])
+def test_a_buffer_uses_nvlink_between_hosts_only_if_it_is_allowed(given, value):
+    with mock.patch("shunter._group.join", side_effect=InterruptedError) as join, pytest.raises(InterruptedError):
+        deep_ep.Buffer(mock.Mock(), 1 << 20, **given)
+    assert join.call_args.kwargs["NCCL_MNNVL_ENABLE"] == value
 
 
 def test_a_destroyed_buffer_says_so():

@@ -67,6 +67,8 @@ type ideal struct {
 	memory, peer, network int64
 	// perExpert sends a row over the network for every remote choice.
 	perExpert int64
+	// toSlots is what the ranks of one node write to slots, from which others then read peer.
+	toSlots int64
 }
 
 func (j *job) idealDispatch(t trips) ideal {
@@ -74,7 +76,7 @@ func (j *job) idealDispatch(t trips) ideal {
 	sent, scales := j.sentBytes()
 	row := int64(sent + 4*scales)
 	whole := row + int64(j.TopK)*(8+4*count(!j.LateWeights))
-	return ideal{t.tokens*int64(in+4*inScales) + t.rows*row, t.peers * whole, t.nodes * whole, t.nodeChoices * row}
+	return ideal{t.tokens*int64(in+4*inScales) + t.rows*row, t.peers * whole, t.nodes * whole, t.nodeChoices * row, min(t.tokens, t.peers) * whole}
 }
 
 func (j *job) idealCombine(t trips) ideal {
@@ -82,5 +84,5 @@ func (j *job) idealCombine(t trips) ideal {
 	if j.LateWeights {
 		t.peers, t.nodes = t.peerChoices, t.nodeChoices
 	}
-	return ideal{(t.tokens + t.rows) * row, t.peers * row, t.nodes * row, t.nodeChoices * row}
+	return ideal{(t.tokens + t.rows) * row, t.peers * row, t.nodes * row, t.nodeChoices * row, t.peers * row}
 }

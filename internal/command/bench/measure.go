@@ -96,6 +96,9 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 	if result.Combine, err = c.allFigures(ctx, &combining, c.idealCombine(trips), rate); err != nil {
 		return nil, err
 	}
+	if err := c.pcieFigures(ctx, result, trips); err != nil {
+		return nil, err
+	}
 	if result.Dispatch.PerRankUs != nil && len(c.ranks) > 1 {
 		c.progress.Begin("timing the release")
 		times, err := c.releaseTimes(ctx, result.Dispatch.Iters)

@@ -17,6 +17,7 @@ type report struct {
 	DeviceName string `json:"device_name"`
 	Kernels    string `json:"kernels"`
 	Transport  string `json:"transport,omitempty"`
+	PeerPath   string `json:"peer_path,omitempty"`
 	Ranks      int    `json:"ranks"`
 	NodeSizes  []int  `json:"node_sizes"`
 	Processes  bool   `json:"processes"`
@@ -42,8 +43,9 @@ type report struct {
 	RankImbalance float64  `json:"rank_imbalance"`
 	ExpertCounts  []int32  `json:"expert_counts"`
 
-	DefaultPlacement *baseline `json:"default_placement,omitempty"`
-	Sweep            *sweep    `json:"sweep,omitempty"`
+	PCIe             *pcieRates `json:"pcie,omitempty"`
+	DefaultPlacement *baseline  `json:"default_placement,omitempty"`
+	Sweep            *sweep     `json:"sweep,omitempty"`
 
 	shape string
 }
@@ -65,6 +67,7 @@ type figures struct {
 	NetworkBytes      int64    `json:"network_bytes"`
 	IdealNetworkBytes int64    `json:"ideal_network_bytes"`
 	BareUs            *float64 `json:"bare_us,omitempty"`
+	PCIeUs            *float64 `json:"pcie_us,omitempty"`
 
 	LinkUs   *float64 `json:"link_us,omitempty"`
 	LinkGBps *float64 `json:"link_gbps,omitempty"`
@@ -119,7 +122,7 @@ func (c *crew) newReport(rate float64) *report {
 	info := c.info()
 	r := &report{
 		Version: config.Version, Device: info.Kind, DeviceName: info.Name, Kernels: info.Kernels,
-		Ranks: len(c.Nodes), Processes: !c.whole(),
+		Ranks: len(c.Nodes), Processes: !c.whole(), PeerPath: string(c.ranks[0].Paths().Peer),
 		Mode: either(c.Decode, "decode", "bulk"), Layout: either(c.ByExpert, "expert", "rank"), Dtype: either(c.FP8, "fp8", "bf16"),
 		Shared: c.Shared, LateWeights: c.LateWeights, Tokens: c.Tokens, Cap: c.job.shape(0).Cap, Hidden: c.Hidden, TopK: c.TopK, Experts: c.Experts,
 		CopyGBps: rate / 1e9, shape: c.describe(),

@@ -22,6 +22,9 @@ func (r *report) print(out output) error {
 	fmt.Fprintf(&text, "device     %s (%s), %s kernels, copies at %.1f GB/s\n", r.Device, r.DeviceName, r.Kernels, r.CopyGBps)
 	fmt.Fprintf(&text, "ranks      %d (%s) as %s, %s of heap each\n", r.Ranks, cli.Nodes(r.NodeSizes), either(r.Processes, "processes", "goroutines"), cli.Size(float64(r.HeapBytes)))
 	fmt.Fprintf(&text, "transport  %s\n", either(r.Transport == "", "none: one node", r.Transport))
+	if r.PCIe != nil {
+		fmt.Fprintf(&text, "slots      in host memory; a GPU copies to it at %.1f and from it at %.1f GB/s\n", r.PCIe.ToHost, r.PCIe.FromHost)
+	}
 	fmt.Fprintf(&text, "shape      %s\n", r.shape)
 	if r.TimedRank != nil {
 		fmt.Fprintf(&text, "timed      rank %d alone, which has the most bytes on its link\n", *r.TimedRank)
@@ -124,6 +127,15 @@ func (r *report) table(text io.Writer) {
 	if len(r.NodeSizes) > 1 {
 		bytes("network", func(f *figures) (int64, int64) { return f.NetworkBytes, f.IdealNetworkBytes })
 		line("  with a row per expert", func(f *figures) string { return humanize.Comma(f.perExpertBytes) })
+	}
+	if r.PCIe != nil {
+		number("copies over PCIe, µs", "%.1f", func(f *figures) *float64 { return f.PCIeUs })
+		line("share of the PCIe rate", func(f *figures) string {
+			if f.PCIeUs == nil {
+				return ""
+			}
+			return fmt.Sprintf("%.2f", ratio(*f.PCIeUs, f.MedianUs))
+		})
 	}
 	if r.Dispatch.BareUs != nil {
 		number("bare transport, µs", "%.1f", func(f *figures) *float64 { return f.BareUs })

@@ -87,7 +87,7 @@ func (e *checker) judgeGPUs() {
 		}
 		if len(g.noAccess) > 0 {
 			reachable = false
-			e.warn("peers", fmt.Sprintf("GPU %d has no peer access to GPU %s, so rows between them take the network", i, spans(g.noAccess)), peerFix)
+			e.warn("peers", fmt.Sprintf("GPU %d has no peer access to GPU %s, so rows between them go through host memory", i, spans(g.noAccess)), peerFix)
 		}
 		e.checkWidth("gpu", fmt.Sprint("GPU ", i), g.PCIBusID)
 	}

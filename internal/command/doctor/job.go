@@ -147,10 +147,6 @@ func (e *checker) tryGroup(ctx context.Context) error {
 	info := g.Device().Info()
 	e.note("set-up", fmt.Sprintf("a group of %s on %s starts, with the %s kernels and heaps of %s",
 		cli.Count(g.Size(), "rank"), cli.Count(len(g.Topology().Members), "node"), info.Kernels, cli.Size(float64(g.HeapBytes()))))
-	node := func(t *round.Topology) []int { return t.Members[t.Node[g.Rank()]] }
-	if len(node(g.Topology())) < len(node(topology)) {
-		e.warn("peers", "ranks of one host cannot map each other's GPU memory, so their rows take the network", peerFix)
-	}
 	if info.Kind == device.CUDA {
 		if err := e.checkPeers(ctx, g); err != nil {
 			return err

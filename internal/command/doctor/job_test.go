@@ -171,7 +171,9 @@ func TestGPUs(t *testing.T) {
 		want             []string
 	}{
 		{2, two, "0>1/0 1>0/0", true, []string{"for CUDA 12.4", "GPU 0-1: Shunter emulator", "all 2 GPUs have peer access", "2 peer links", "on 1 node"}},
-		{2, two + " SHUNTER_EMULATOR_PEERS=0", "0>1/0 1>0/0", true, []string{"GPU 0 has no peer access to GPU 1", "cannot map each other's", "2 tcp links"}},
+		{2, two + " SHUNTER_EMULATOR_PEERS=0", "", true, []string{"GPU 0 has no peer access to GPU 1", "go through pinned host memory", "on 1 node"}},
+		{2, two + " SHUNTER_EMULATOR_PEERS=lossy NCCL_SHM_DISABLE=1", "0>1/0 1>0/0", true, []string{"writes do not arrive", "2 tcp links"}},
+		{2, two + " SHUNTER_EMULATOR_CLIQUE=1 NCCL_MNNVL_ENABLE=1", "0>1/0 1>0/0", true, []string{"crossed the fabric path", "2 peer links"}},
 		{2, "", "", true, []string{"2 ranks share a GPU"}},
 		{1, "SHUNTER_EMULATOR_VERSION=12020", "", false, []string{"warning driver", "supports CUDA 12.2", "failure set-up"}},
 	} {

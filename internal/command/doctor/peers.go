@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
 	"slices"
 	"time"
 
@@ -36,51 +35,37 @@ func (e *checker) checkPeers(ctx context.Context, g *engine.Group) error {
 	if sharers > 1 {
 		e.warn("gpu", fmt.Sprintf("%d ranks share a GPU, and so take turns on it", sharers), "Start one rank for each GPU, and check CUDA_VISIBLE_DEVICES.")
 	}
-	if !slices.ContainsFunc(topology.Members, func(ranks []int) bool {
+	paths := g.Paths()
+	for _, reason := range paths.Reasons {
+		e.warn("peers", reason, "See the warnings about GPUs in docs/troubleshooting.md.")
+	}
+	if paths.Checked {
+		e.note("peers", fmt.Sprintf("a pattern has crossed the %s path between the ranks of each node", paths.Peer))
+	}
+	if paths.Peer == engine.PathHost || !slices.ContainsFunc(topology.Members, func(ranks []int) bool {
 		return slices.ContainsFunc(ranks, func(rank int) bool { return infos[rank].UUID != infos[ranks[0]].UUID })
 	}) {
 		return nil
 	}
 
 	e.progress("timing copies between GPUs")
-	// The others read the first half of a rank's segment, and it writes the second.
-	bytes, key := mem.Align(2*e.peerBytes, infos[self].Granule), func(rank int) string { return fmt.Sprint("doctor's copy ", rank) }
-	segments := map[int]device.Segment{}
-	defer func() {
-		for _, segment := range segments {
-			_ = segment.Close()
-		}
-	}()
-	own, err := gpu.Create(key(self), bytes, 0)
-	if err == nil {
-		segments[self] = own
-	}
-	if err = g.Member().Agree(ctx, err); err == nil {
-		err = g.Member().Share(ctx, []*os.File{own.File()}, func(rank int, files []*os.File) error {
-			if infos[rank].UUID == infos[self].UUID {
-				return nil
-			}
-			theirs, err := gpu.Open(key(rank), files[0], bytes)
-			if err == nil {
-				segments[rank] = theirs
-			}
-			return err
-		})
-	}
+	// The others read the first half of a rank's buffer, and it writes the second.
+	buffer, err := g.AllocShared(ctx, 2*e.peerBytes)
 	if err != nil {
 		e.warn("peers", "copies between GPUs were not timed: "+err.Error(), "Free the GPUs' memory, and run this again.")
 		return nil
 	}
+	defer func() { _ = g.FreeShared(ctx, buffer) }()
 	var links []link
 	for step := 1; step < topology.MostMembers; step++ {
 		// In each step, a GPU reads from one and is read by one.
 		if err := e.barrier(ctx); err != nil {
 			return err
 		}
-		if from := node[(topology.Local[self]+step)%len(node)]; step < len(node) && segments[from] != nil {
+		if from := node[(topology.Local[self]+step)%len(node)]; step < len(node) && infos[from].UUID != infos[self].UUID {
 			l := link{Kind: peerKind, From: from, To: self, FromPort: "GPU " + infos[from].BusID, ToPort: "GPU " + infos[self].BusID}
 			limited, cancel := clock.WithTimeout(ctx, e.timeout())
-			rate, err := copyRate(limited, gpu, own.Addr().Add(e.peerBytes), segments[from].Addr(), e.peerBytes)
+			rate, err := copyRate(limited, gpu, buffer.Span.Addr.Add(e.peerBytes), buffer.Peer(topology.Local[from]), e.peerBytes)
 			cancel()
 			l.GBps, l.Error = rate, e.describe(err)
 			links = append(links, l)

@@ -31,11 +31,8 @@ const Version = "0.1.0"
 // Auto leaves the choice of a device or a transport to set-up.
 const Auto = "auto"
 
-// On and Off are values of Settings.MNNVL. Off also serves for Trace and Metrics.
-const (
-	On  = "on"
-	Off = "off"
-)
+// Off is the Settings.Trace that writes nothing, and the Settings.Metrics that serves none.
+const Off = "off"
 
 // Host is the Settings.PeerPath that keeps the slots in pinned host memory.
 const Host = "host"
@@ -75,10 +72,6 @@ type Settings struct {
 	GPU *int
 	// PeerPath is Auto or Host.
 	PeerPath string
-	// MNNVL says whether to map GPU memory by fabric handles, so that a node can span the hosts of
-	// an NVLink domain. Auto does so where that joins hosts, On even within one host, and Off
-	// never. NCCL_MNNVL_ENABLE overrides it if that is 0 or 1.
-	MNNVL string
 	// Heap is the budget in bytes. RaiseHeap lifts one that is below the minimum
 	// instead of refusing it.
 	Heap      int64
@@ -180,7 +173,6 @@ func (s *Settings) Resolve() error {
 	if err != nil {
 		return err
 	}
-	s.MNNVL = cmp.Or(map[string]string{"0": Off, "1": On}[s.Getenv("NCCL_MNNVL_ENABLE")], s.MNNVL, Auto)
 	s.Timeout = cmp.Or(s.Timeout, DefaultTimeout)
 	if s.Heap < 0 || s.Timeout < 0 || s.RanksPerNode < 0 || s.Rails < 0 || s.SMs < 0 {
 		return fmt.Errorf("no setting may be negative: heap %d, timeout %v, ranks per node %d, rails %d, SMs %d",

@@ -238,7 +238,8 @@ func TestANewProcessWhoseWritesVanishIsRefused(t *testing.T) {
 		lossy := *m.Machine
 		lossy.Variables = "PEERS=lossy"
 		m.replace(t, 1, lossy)
-		if err := m.play(job{Script: admits, Culprits: []int{1}}); !strings.Contains(fmt.Sprint(err), "writes do not arrive") {
+		m.players[1].(*child).killed = true // It exits with the same error.
+		if err := m.players[0].play(t.Context(), job{Script: admits, Culprits: []int{1}}); !strings.Contains(fmt.Sprint(err), "writes do not arrive") {
 			t.Errorf("the recovery gave %v", err)
 		}
 	})

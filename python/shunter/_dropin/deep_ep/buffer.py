@@ -11,7 +11,7 @@ from deep_ep import _config, _layout, _shrink
 from deep_ep._config import Config
 from deep_ep._low_latency import Handle, Hook, LowLatency
 from deep_ep._normal import Call
-from deep_ep._runtime import Groups, Runtime, before_joining, byte_count, reject_keywords, warn_once
+from deep_ep._runtime import Groups, Runtime, before_joining, byte_count, reject_keywords
 from deep_ep._scratch import LocalBuffer
 from deep_ep.utils.event import EventHandle, EventOverlap, event_to_follow, handle_for
 from shunter import _checks, _group
@@ -54,9 +54,6 @@ class Buffer:
         all_gather = gather_through(group) if group is not None else getattr(comm, "allgather", None)
         with before_joining(all_gather):
             reject_keywords(others)
-            for name, wanted in (("allow_mnnvl", allow_mnnvl), ("use_fabric", use_fabric)):
-                if wanted:
-                    warn_once(f"{name} is ignored: rows between hosts go over the network, not over NVLink")
             sizes = byte_count("num_nvl_bytes", num_nvl_bytes), byte_count("num_rdma_bytes", num_rdma_bytes)
         if all_gather is None:
             raise ValueError("shunter: a Buffer needs a process group, or an MPI communicator as comm")
@@ -67,7 +64,9 @@ class Buffer:
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy, self.enable_shrink = explicitly_destroy, enable_shrink
-        first = _group.join(rank, size, all_gather, sum(sizes), bool(enable_shrink))
+        # These are NCCL's values for always, where it joins hosts, and never. The environment overrides them.
+        fabric = "1" if use_fabric else "2" if allow_mnnvl else "0"
+        first = _group.join(rank, size, all_gather, sum(sizes), bool(enable_shrink), NCCL_MNNVL_ENABLE=fabric)
         self._groups = Groups(first)
         self.runtime: Runtime | None = Runtime(self._groups)
         self._low_latency: dict[torch.device, LowLatency] = {}
