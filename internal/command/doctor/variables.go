@@ -20,6 +20,7 @@ const prefix = "SHUNTER_"
 var foreignVariables = []string{
 	"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MAX_CONNECTIONS", "FI_PROVIDER", "MASTER_ADDR", "MASTER_PORT",
 	"NCCL_SOCKET_IFNAME", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "GLOO_SOCKET_IFNAME",
+	"NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_MNNVL_ENABLE", "NCCL_MNNVL_CLIQUE_ID",
 }
 
 // fabricVariables describe the network, so they should be the same on all ranks.
