@@ -1,5 +1,5 @@
 # make test        the quick tier, which takes every API and code path once; needs Go, gcc, g++ and Python
-# make test-full   the full tier and the race detector; also needs root and QEMU
+# make test-full   the full tier and the race detector; also needs root, QEMU, Open MPI and Slurm
 # make test-long   the long tier; also needs 9 GB of memory
 # make lint        needs golangci-lint and ruff
 # make generate    needs nvcc 12.4, since other versions write other PTX
@@ -37,8 +37,11 @@ test-full:
 	SHUNTER_TEST_TIER=full $(MAKE) test
 	SHUNTER_TEST_TIER=quick $(MAKE) test-race test-no-cgo
 
-test-long:
-	SHUNTER_TEST_TIER=long $(MAKE) test GO_TEST='$(GO_TEST) -p=2 -timeout=2h'
+# This leaves out the packages, and the Python tests, that do no more than in the full tier.
+test-long: export SHUNTER_TEST_TIER = long
+test-long: $(GOTESTSUM)
+	$(GO_TEST) -p=2 -timeout=2h -tags=$(FABRIC) $$(grep -rlE 'testenv\.(Long|ByTier)' --include='*_test.go' *.go cmd internal | sed 's|^|./|; s|/[^/]*$$||' | sort -u)
+	scripts/python-tests.sh test -rfEs -m tier
 
 test-go: $(GOTESTSUM)
 	$(GO_TEST) -tags=$(FABRIC) ./...

@@ -409,6 +409,9 @@ func sameMeaning(a, b arguments) bool {
 
 func TestOneRankChangesAnArgumentOfALayer(t *testing.T) {
 	onBothDevices(t, func(t *testing.T, device string) {
+		if device == shunter.CUDA {
+			testenv.From(t, testenv.Full)
+		}
 		// Each field gets this many scenarios, on one node and on two in turn.
 		seeds := map[string]int{shunter.CPU: testenv.ByTier(t, 4, 12, 300), shunter.CUDA: testenv.ByTier(t, 1, 1, 10)}[device]
 		var trios [2][]*player

@@ -175,13 +175,11 @@ func TestRunningOutOfDescriptorsIsNamed(t *testing.T) {
 		return
 	}
 	testenv.Need(t, runtime.GOOS == "linux", "only Linux has all of 127.0.0.0/8 on loopback")
-	spares := []int{0, 5, 11, 17, ampleDescriptors}
-	if os.Getenv("SHUNTER_TEST_LONG") != "" {
-		spares = []int{ampleDescriptors}
-		for spare := range 32 {
-			spares = append(spares, spare)
-		}
+	every := []int{ampleDescriptors}
+	for spare := range 32 {
+		every = append(every, spare)
 	}
+	spares := testenv.ByTier(t, []int{5, ampleDescriptors}, []int{0, 5, 11, 17, ampleDescriptors}, every)
 	// The cases mostly sleep, so more run at once than there are cores.
 	var running sync.WaitGroup
 	permits := make(chan struct{}, 10)

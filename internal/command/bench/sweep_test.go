@@ -7,6 +7,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device/cpu/simd"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/engine/config"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 func TestTheSearchKeepsOnlyWhatWinsAgain(t *testing.T) {
@@ -44,6 +45,7 @@ func TestTheSearchKeepsOnlyWhatWinsAgain(t *testing.T) {
 const tiny = "--ranks-per-node 2 --tokens 3 --hidden 8 --topk 2 --experts 6 --iters 1 "
 
 func TestASweepTriesRealVariables(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	for flags, tried := range map[string]string{
 		"--device cpu --processes --nodes 2 --shared --placement " + writeFile(t, `{"version": 1, "experts": 6, "ranks": [[0, 1], [2, 3], [4, 5], [0]]}`): "SHUNTER_HEAP",
 		"--device cuda --heap 32MiB --ranks-per-node 1": "SHUNTER_SMS",
@@ -72,6 +74,7 @@ func TestASweepTriesRealVariables(t *testing.T) {
 
 // A token's 8 returned rows of 540 KB fit in a slot of the default heap, but not of a quarter.
 func TestATrialThatCannotRunIsSkipped(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	s := verified(t, tiny+"--device cpu --sweep --processes --late-weights --tokens 1 --hidden 270000 --topk 8 --experts 8", "SHUNTER_KERNELS="+simd.Available()[0]).Sweep
 	if small := s.Trials[1]; small.Variables["SHUNTER_HEAP"] != "16MiB" || !strings.Contains(small.Skipped, "does not fit in a slot") || s.Best["SHUNTER_HEAP"] == "16MiB" {
 		t.Errorf("%+v", s)

@@ -221,6 +221,7 @@ func TestCollectKeepsAllRunsDespiteACrash(t *testing.T) {
 }
 
 func TestCollectAloneTakesEveryGPU(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	library, err := emulator.Build()
 	testenv.Need(t, err == nil, fmt.Sprint("no CUDA emulator: ", err))
 	flags := []string{"--collect", filepath.Join(t.TempDir(), "result.json")}

@@ -75,6 +75,7 @@ func drawn(charts ...string) []string {
 }
 
 func TestThePageShows160Ranks(t *testing.T) {
+	testenv.From(t, testenv.Full)
 	traces := model{
 		nodes: 20, nodeSize: 8, layers: 10,
 		rankNs: func(rank, _ int) int64 { return only(rank == 117, 900*us) },

@@ -118,6 +118,9 @@ func TestCalls(t *testing.T) {
 			t.Run(l.name, func(t *testing.T) {
 				testenv.From(t, l.tier)
 				l.Path = p
+				if p.Emulated {
+					l.cases = testenv.ByTier(t, 1, l.cases, l.cases)
+				}
 				m := newTeam(t, l.spec)
 				// Calls into C draw on a pool, which the race detector drains on purpose.
 				allocates := underRace() && (p.GPU || m.settings().Transport != "tcp")
