@@ -25,7 +25,7 @@ build() {
 	else
 		echo "building without libfabric, whose headers were not found"
 	fi
-	go test "${flags[@]}" -c -o "$dir/" . ./internal/{command/bench,device/cuda/driver,verify/conformance,verify/stalltest}
+	go test "${flags[@]}" -c -o "$dir/" . ./internal/{command/bench,device/cuda/driver,engine,verify/conformance,verify/stalltest}
 	go build "${flags[@]}" -o "$dir/" ./cmd/shunter
 	cp scripts/gpu-tests.sh "$dir/"
 	du -sh "$dir"
@@ -72,6 +72,8 @@ run() {
 	part doctor 15 ./shunter doctor
 	# The comparison with cuda.h needs a toolkit and no GPU.
 	part driver 40 ./driver.test -test.v -test.skip=TestABIMatchesTheHeader
+	part paths 20 ./engine.test -test.v -test.run='TestEachPathIsProbedOnOneGPU|TestGPUDirectIsKept'
+	part host 40 env SHUNTER_PEER_PATH=host ./shunter bench --device cuda --tokens 1024 --heap 256MB --iters 5
 	part calls 150 ./conformance.test -test.v -test.run="TestCalls$gpu"
 	part heaps 30 ./conformance.test -test.v -test.run="TestHeaps$gpu"
 	part failures 60 ./conformance.test -test.v -test.run="TestFailures$gpu"

@@ -128,3 +128,32 @@ func TestPeerAccessFollowsNCCLsRules(t *testing.T) {
 		}
 	}
 }
+
+// One GPU is enough for this, so it is how a real driver meets the probes and the fabric handles.
+func TestEachPathIsProbedOnOneGPU(t *testing.T) {
+	needEmulator(t)
+	groups, err := JoinLocal(t.Context(), Settings{Size: 3, Device: device.CUDA, Heap: 1, RaiseHeap: true, GPU: new(0), Getenv: variables("")})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { succeed(t, onRanks(groups, (*Group).Close)...) }()
+	succeed(t, onRanks(groups, func(g *Group) error {
+		p, err := newPathChooser(t.Context(), g.rankInfo)
+		if err != nil {
+			return err
+		}
+		// Fabric handles may be refused, but then with advice, and the other paths must still work.
+		for _, path := range []PeerPath{PathFabric, PathPeer, PathHost} {
+			o, err := p.check(t.Context(), path, g.member.Nodes())
+			if err != nil {
+				return err
+			}
+			if o.Reason != "" && (path != PathFabric || !strings.Contains(o.Reason, "IMEX")) {
+				t.Errorf("the %s path has the obstacle %q", path, o.Reason)
+			} else if g.rank == 0 {
+				t.Logf("the %s path has the obstacle %q, and the domain is %q", path, o.Reason, p.gpus[0].Domain)
+			}
+		}
+		return nil
+	})...)
+}
