@@ -69,9 +69,8 @@ type Config struct {
 	RanksPerNode int
 	// Rails limits the network ports in use (SHUNTER_RAILS).
 	Rails int
-	// SMs limits the GPU's multiprocessors that move rows (SHUNTER_SMS). The
-	// default is 16, or all for a plan with a cap. In that case n ranks of one
-	// process that share a GPU take 2/n of it each.
+	// SMs limits the GPU's multiprocessors that move rows (SHUNTER_SMS). By
+	// default each step chooses: a call that overlaps with nothing may take all.
 	SMs int
 	// Trace is the directory into which the rank writes its flight recorder when the
 	// group breaks, or "off" (SHUNTER_TRACE). The default is one in os.TempDir.

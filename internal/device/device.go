@@ -27,6 +27,8 @@ type Info struct {
 	Ordinal int
 	// Granule is the unit of a segment's size.
 	Granule int64
+	// Concurrent is set if the device can run two steps of a call at the same time.
+	Concurrent bool
 }
 
 // Stream is a CUDA stream; zero is the legacy default stream. The CPU ignores it.

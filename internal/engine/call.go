@@ -10,10 +10,6 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/round"
 )
 
-// defaultSMs is the number of multiprocessors for a call with exact sizing, unless the
-// caller or the settings give one.
-const defaultSMs = 16
-
 // callQueue schedules a rank's calls and gives their steps to the device. At most two calls
 // are in flight. The group's lock guards it.
 type callQueue struct {
@@ -85,9 +81,7 @@ func (cq *callQueue) send(ctx context.Context, c *call, request round.Request, r
 	if reason != nil {
 		refusal = cq.refuse(c, reason)
 	}
-	if c.queue.SMs = cmp.Or(c.queue.SMs, cq.settings.SMs); c.queue.SMs == 0 && request.Exact {
-		c.queue.SMs = defaultSMs
-	}
+	c.queue.SMs = cmp.Or(c.queue.SMs, cq.settings.SMs)
 	if earlier := &cq.latest[(cq.serial+1)%2]; c.Waves > 1 || c.needsFinished(earlier) {
 		if err := cq.finish(ctx, earlier, earlier.queue.Stream); err != nil {
 			return Sent{}, err

@@ -24,6 +24,10 @@ type peerInfo struct {
 	Crowded bool `json:",omitempty"`
 	// SharesCore is set if the rank's host or process has fewer cores than ranks.
 	SharesCore bool `json:",omitempty"`
+	// GPU names the rank's GPU.
+	GPU string `json:",omitempty"`
+	// Concurrent is set if the device can run two steps at the same time.
+	Concurrent bool `json:",omitempty"`
 	// Nonce, from rank 0, tells this group's segments from those of others.
 	Nonce string `json:",omitempty"`
 }
@@ -33,7 +37,7 @@ func (g *Group) setUp(ctx context.Context) error {
 		return err
 	}
 	info := g.device.Info()
-	mine := peerInfo{Kind: info.Kind, Heap: g.settings.Heap, Granule: info.Granule}
+	mine := peerInfo{Kind: info.Kind, GPU: info.UUID, Heap: g.settings.Heap, Granule: info.Granule, Concurrent: info.Concurrent}
 	if doorbells, _ := g.network.doorbells(); doorbells == proxy.Inline {
 		mine.Crowded = true
 	}
@@ -62,12 +66,14 @@ func (g *Group) setUp(ctx context.Context) error {
 	}
 	budget.Topology = g.wholeTopology()
 	budget.HostMailbox = budget.HostMailbox || budget.Nodes() > 1
-	err = g.adopt(parameters{
+	params := parameters{
 		Nonce: g.params.Nonce, Kind: info.Kind, Heap: g.budgetBytes(budget), Granule: budget.Granule,
 		HostMailbox: budget.HostMailbox, WaveBytes: waveBytes(infos, budget.Nodes()),
 		// Ranks that cannot reach each other's GPU memory cannot read a relay's rows there either.
 		Paths: g.params.Paths, Staged: g.params.Paths.Peer == PathHost,
-	})
+	}
+	params.chooseOverlap(&g.settings, infos, budget.Nodes())
+	err = g.adopt(params)
 	if err == nil {
 		g.scheduler.Staged, err = g.network.chooseTransport(ctx)
 	}
@@ -85,6 +91,9 @@ type parameters struct {
 	Heap, Granule, WaveBytes int64
 	HostMailbox, Staged      bool
 	Paths                    Paths
+	// Linked is set if every rank has a GPU of its own, and some share a node.
+	Linked       bool
+	OverlapBytes int64
 }
 
 // adopt divides the heap as the parameters say, and fills in the fixed part of the tables.
@@ -95,7 +104,7 @@ func (g *Group) adopt(c parameters) (err error) {
 	}
 	g.params = c
 	g.scheduler = round.Scheduler{
-		Budget: budget, Room: g.heap.Room, Staged: c.Staged, WaveBytes: c.WaveBytes, Shrinks: g.settings.Shrink,
+		Budget: budget, Room: g.heap.Room, Staged: c.Staged, WaveBytes: c.WaveBytes, OverlapBytes: c.OverlapBytes, Shrinks: g.settings.Shrink,
 		Lockstep: c.Kind == device.CUDA && budget.Nodes() == 1,
 	}
 	g.heap.fixTables()
@@ -120,6 +129,11 @@ func (g *Group) open(ctx context.Context, first layout.Round) error {
 	g.member.OnGone(monitor.peerGone)
 	if err := g.member.Agree(ctx, g.device.Start(&g.heap.tables, first, g.network.doorbell())); err != nil {
 		return err
+	}
+	if g.params.Linked {
+		if err := g.member.Agree(ctx, g.measureLink(ctx)); err != nil {
+			return err
+		}
 	}
 	g.epoch = g.member.Epoch() + 1
 	return g.recorder.start(ctx, g.Transport())

@@ -46,7 +46,7 @@ func (c *crew) newMirror(ctx context.Context) (*mirror, error) {
 }
 
 // reflect has each rank's signals come back to it, and sets up the timed rank's link.
-func (m *mirror) reflect(context.Context) error {
+func (m *mirror) reflect(ctx context.Context) error {
 	slots := map[int]mem.Addr{}
 	for _, r := range m.peers() {
 		if !m.PCIe {
@@ -63,7 +63,18 @@ func (m *mirror) reflect(context.Context) error {
 			return err
 		}
 	}
-	return m.timed.cuda().Pace(m.LinkRate)
+	gpu, rate := m.timed.cuda(), m.LinkRate
+	if !m.PCIe {
+		gpu.Pace(rate)
+	} else if err := gpu.MeasureLink(ctx); err != nil {
+		return err
+	}
+	// The peers must cut their waves into parts as the timed rank does.
+	rate = cmp.Or(rate, gpu.LinkRate())
+	for _, r := range m.ranks {
+		r.cuda().AssumeLink(rate)
+	}
+	return nil
 }
 
 // peers returns all ranks but the timed one.
@@ -158,8 +169,18 @@ func (m *mirror) turn(op *operation) func(*rank, context.Context) error {
 				return err
 			}
 		}
-		return op.start(r, ctx, r.queue(), false)
+		return m.inARow(ctx, r, op, layout.Slots)
 	}
+}
+
+// inARow queues a decode call that many times, and any other call once. A decode of one wave
+// thus leaves its data in all slots.
+func (m *mirror) inARow(ctx context.Context, r *rank, op *operation, calls int) error {
+	err := op.start(r, ctx, r.queue(), false)
+	for ; calls > 1 && m.Decode && r.sent.Waves == 1 && err == nil; calls-- {
+		err = op.start(r, ctx, r.queue(), false)
+	}
+	return err
 }
 
 // verify checks what the timed rank has written, and then what its witness makes of that.

@@ -128,28 +128,19 @@ func (m *mirror) figures(ctx context.Context, op *operation, turns []*rank, idea
 	}
 	f := &figures{IdealPeerBytes: least.peer, LinkUs: new(1e6 * float64(least.peer) / rate), LinkGBps: new(rate / 1e9), Waves: r.sent.Waves, Clock: "gpu"}
 	f.Iters = m.iterations(time.Duration(*f.LinkUs * 1e3))
-	call := func() error { return op.start(r, ctx, r.queue(), false) }
 
 	m.progress.Begin("timing " + op.name)
-	if _, err := r.cuda().Rewind(); err != nil {
-		return nil, err
+	if f.GraphUs, err = m.replayed(ctx, op, f.Iters, 1); err == nil && m.Decode && f.Waves == 1 {
+		f.PerRankUs, err = m.replayed(ctx, op, f.Iters, callsInARow)
 	}
-	replay, err := m.gpus.capture(ctx, call)
 	if err != nil {
 		return nil, err
 	}
-	times, err := m.samples(ctx, op, f.Iters, replay)
-	if err != nil {
-		return nil, err
-	}
-	f.GraphUs = new(micros(times.median()))
 	before, err := r.Device().PeerBytes()
-	if err == nil {
-		err = m.verify(ctx, op)
+	if err != nil {
+		return nil, err
 	}
-	if err == nil {
-		times, err = m.samples(ctx, op, f.Iters, call)
-	}
+	times, err := m.samples(ctx, op, f.Iters, func() error { return m.inARow(ctx, r, op, 1) })
 	if err != nil {
 		return nil, err
 	}
@@ -157,6 +148,26 @@ func (m *mirror) figures(ctx context.Context, op *operation, turns []*rank, idea
 	after, err := r.Device().PeerBytes()
 	f.PeerBytes = (after - before) / int64(f.Iters)
 	return f, cmp.Or(err, m.noteSteps(f), m.verify(ctx, op))
+}
+
+// callsInARow is the number of decode calls that share the start of one graph.
+const callsInARow = 8
+
+// replayed returns the microseconds of each of some calls that follow each other in a graph,
+// and checks their rows.
+func (m *mirror) replayed(ctx context.Context, op *operation, iters, calls int) (*float64, error) {
+	if _, err := m.timed.cuda().Rewind(); err != nil {
+		return nil, err
+	}
+	replay, err := m.gpus.capture(ctx, func() error { return m.inARow(ctx, m.timed, op, calls) })
+	if err != nil {
+		return nil, err
+	}
+	times, err := m.samples(ctx, op, iters, replay)
+	if err != nil {
+		return nil, err
+	}
+	return new(micros(times.median()) / float64(calls)), m.verify(ctx, op)
 }
 
 // linkRate returns the bytes a second that the link carries to the timed rank, or from it.

@@ -29,13 +29,13 @@ type Device struct {
 	packs, returns storePolicy
 
 	// These are scratch space, kept so that a step allocates nothing.
-	windows   []layout.Window
-	packed    []int
-	stagings  []mem.Addr
-	targets   []mem.Addr
-	signature []simd.Term
-	scales    []uint32
-	cast      []byte
+	windows  []layout.Window
+	packed   []int
+	stagings []mem.Addr
+	targets  []mem.Addr
+	terms    []simd.Term
+	scales   []uint32
+	cast     []byte
 }
 
 // Open returns a device that uses the named routines, or the fastest.
@@ -52,7 +52,6 @@ func Open(kernels string) (*Device, error) {
 func (d *Device) Info() device.Info {
 	return device.Info{Kind: device.CPU, Name: runtime.GOARCH, Kernels: d.simd.Name(), Granule: 16 << 10}
 }
-
 
 // Stream implements device.Device.
 func (d *Device) Stream() device.Stream { return 0 }
@@ -141,10 +140,12 @@ func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, cal
 		r = &d.state.Next
 	case step.Op == layout.OpWait:
 		d.wait(ctx, c, step, callState)
+	case step.Op == layout.OpPack && step.Part == layout.PartRest:
+		// The other ranks need these rows even if this one has no room for theirs.
+		d.move(c, step, *r)
 	case step.Op == layout.OpDeliver && !round.Sound(d.group, c, 0), !round.Sound(d.group, c, step.Wave):
 	default:
 		d.move(c, step, *r)
-		d.simd.Fence()
 	}
 	d.recorder.stamp(c, step, *r)
 	if step.Signals&layout.SignalNode != 0 {
@@ -165,18 +166,19 @@ func (d *Device) move(c *layout.Call, step layout.Step, r layout.Round) {
 	case layout.OpNone:
 	case layout.OpPack:
 		first, end := c.WaveRange(step.Wave)
-		d.packs.run(c, int64(end-first), func(stream bool) int64 { return d.pack(c, step.Wave, r, stream) })
+		d.packs.run(c, int64(end-first), func(stream bool) int64 { return d.pack(c, step, r, stream) })
 	case layout.OpDeliver:
-		d.deliver(c, step.Wave, r)
+		d.deliver(c, step, r)
 	case layout.OpReturn:
-		d.returns.run(c, int64(c.Signature().WaveTokens), func(stream bool) int64 { return d.giveBack(c, step.Wave, r, stream) })
+		d.returns.run(c, int64(c.Signature().WaveTokens), func(stream bool) int64 { return d.returnRows(c, step, r, stream) })
 	case layout.OpRelay:
 		d.relay(c, step.Wave, r)
 	case layout.OpSum:
-		d.sum(c, step.Wave, r)
+		d.sum(c, step, r)
 	default:
 		panic(fmt.Sprint("cpu: no such move: ", step.Op))
 	}
+	d.simd.Fence()
 }
 
 // batchTokens is how many tokens' rows are looked up before any is moved. The

@@ -21,8 +21,8 @@ func (a arrival) at(offset int32) mem.Addr { return a.entry.Add(int64(offset)) }
 
 // deliver copies a wave's tokens for this rank from its node's packets into the
 // output, and notes in the plan where each went.
-func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
-	g, signature := d.group, c.Signature()
+func (d *Device) deliver(c *layout.Call, step layout.Step, r layout.Round) {
+	g, signature, wave := d.group, c.Signature(), step.Wave
 	rows := int64(*c.Plan.Bases.At(int(g.Ranks)))
 	stream := streams(c, max(rows, int64(c.Plan.Tokens)))
 	for turn := range int(g.Ranks) {
@@ -34,7 +34,10 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 		staging, parts := g.PacketOf(c, &peer, r)
 		packet := *mem.At[layout.Packet](staging.Add(int64(c.Geometry.PacketAt)))
 		// What a rank has in its slots after it has masked this one may be anything.
-		for i := 0; i < int(packet.Entries) && !round.HasRevoked(g, peer.Via); i++ {
+		for i, end := packet.Range(step.Part); i < end && !round.HasRevoked(g, peer.Via); i++ {
+			if c.Geometry.MapWords != 0 && c.Geometry.MapOf(staging, int(g.Rank))[i/32]>>(i%32)&1 == 0 {
+				continue
+			}
 			a, index := arrival{c.Geometry.EntryAt(staging, parts, i), parts, source}, int(packet.First)+i
 			if peer.Via == g.Rank && peer.Channel >= 0 {
 				*c.Plan.Relayed.At(int(*c.Plan.ChannelBases.At(int(peer.Channel))) + index) = *mem.At[layout.Record](a.at(parts.RecordAt))
@@ -52,7 +55,7 @@ func (d *Device) deliver(c *layout.Call, wave int32, r layout.Round) {
 	for token, end := c.WaveRange(wave); token < end && signature.Has(layout.Direct); token += batchTokens {
 		d.push(c, token, min(token+batchTokens, end), stream)
 	}
-	if wave == 0 {
+	if wave == 0 && step.Part != layout.PartEarly {
 		blankIDs(c, int(rows))
 		if c.Options&layout.ZeroPadding != 0 {
 			zeroPadding(c)

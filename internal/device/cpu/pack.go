@@ -14,26 +14,49 @@ func choicesOf(c *layout.Call, token int) []layout.Choice {
 	return c.Plan.Choices.Add(token * topK).Slice(topK)
 }
 
+// earlyTokens returns how many of a wave's tokens are in the early part of a pack.
+func earlyTokens(c *layout.Call, tokens int) int {
+	if c.Geometry.MapWords != 0 {
+		return min(mem.Align(tokens/2, 32), tokens)
+	}
+	return tokens / 2
+}
+
 // pack fills this rank's packets with a wave: one for its own node, with an
 // entry for every token, and one for each other node, with those that go there.
 // It returns the number of rows that it wrote.
-func (d *Device) pack(c *layout.Call, wave int32, r layout.Round, stream bool) (written int64) {
+func (d *Device) pack(c *layout.Call, step layout.Step, r layout.Round, stream bool) (written int64) {
 	g, geometry := d.group, &c.Geometry
-	first, end := c.WaveRange(wave)
+	first, end := c.WaveRange(step.Wave)
+	var part layout.Packet
 	d.stagings = d.stagings[:0]
 	for node := range g.Nodes {
 		staging, _ := g.PacketFor(c, node, r)
 		from, to := first, end
 		if node != g.Node {
-			from, to = round.PackedWindow(g, c, int(node), wave)
+			from, to = round.PackedWindow(g, c, int(node), step.Wave)
 		}
 		d.stagings, d.packed[node] = append(d.stagings, staging), from
-		*mem.At[layout.Packet](staging.Add(int64(geometry.PacketAt))) = layout.Packet{First: int32(from), Entries: int32(to - from)}
-		if buckets := int(c.Plan.Buckets); wave == 0 {
+		packet := layout.Packet{First: int32(from), Entries: int32(to - from), Early: int32(to - from)}
+		if step.Part != layout.PartWhole {
+			packet.Early = int32(earlyTokens(c, to-from))
+		}
+		if node == g.Node {
+			part = packet
+		}
+		if step.Part == layout.PartRest {
+			continue
+		}
+		*mem.At[layout.Packet](staging.Add(int64(geometry.PacketAt))) = packet
+		if buckets := int(c.Plan.Buckets); step.Wave == 0 {
 			copy(mem.Slice[int32](staging, buckets), c.Plan.Counts.Slice(buckets))
 		}
 	}
-	for token := first; token < end; token++ {
+	from, to := part.Range(step.Part)
+	if geometry.MapWords != 0 && from < to {
+		d.writeMaps(c, first, from, to)
+	}
+	for token := first + from; token < first+to; token++ {
 		choices := choicesOf(c, token)
 		own := geometry.EntryAt(d.stagings[g.Node], &geometry.Near, token-first)
 		writeRouting(c, own, &geometry.Near, token, choices)
@@ -62,6 +85,21 @@ func (d *Device) pack(c *layout.Call, wave int32, r layout.Round, stream bool) (
 		}
 	}
 	return written
+}
+
+// writeMaps writes the bits of some entries, which begin at a whole word. The packet's
+// first entry is for the given token.
+func (d *Device) writeMaps(c *layout.Call, token, first, end int) {
+	for rank := range int(d.group.Ranks) {
+		clear(c.Geometry.MapOf(d.stagings[0], rank)[first/32 : (end+31)/32])
+	}
+	for entry := first; entry < end; entry++ {
+		for _, choice := range choicesOf(c, token+entry) {
+			if choice.Expert != layout.NoExpert {
+				c.Geometry.MapOf(d.stagings[0], int(choice.Rank))[entry/32] |= 1 << (entry % 32)
+			}
+		}
+	}
 }
 
 // needsOwnCopy reports whether anybody reads a token's row from its home's slot.

@@ -39,6 +39,12 @@ func (r *recorder) tick() { r.nowNs = int64(time.Since(r.opened)) }
 // stamp notes a step that has just ended.
 func (r *recorder) stamp(c *layout.Call, step layout.Step, n layout.Round) {
 	phase, begin, totals := step.Phase(), r.nowNs, &r.ring.Totals
+	if !step.Stamped() {
+		totals.EarlyDelivers += uint64(count(step.Op == layout.OpDeliver))
+		totals.EarlySums += uint64(count(step.Op == layout.OpSum))
+		r.awaited = -1
+		return
+	}
 	r.tick()
 	s := r.ring.Stamp(n, phase)
 	s.BeginNs, s.EndNs, s.Wave, s.Kind = begin, r.nowNs, step.Wave, c.Signature().Kind

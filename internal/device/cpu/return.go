@@ -7,10 +7,10 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// giveBack writes a wave's rows to the blocks of their homes and relays, but
+// returnRows writes a wave's rows to the blocks of their homes and relays, but
 // for those that the home or the relay reads where they lie. It returns the number
 // of rows that it wrote.
-func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round, stream bool) (written int64) {
+func (d *Device) returnRows(c *layout.Call, step layout.Step, r layout.Round, stream bool) (written int64) {
 	g, signature := d.group, c.Signature()
 	for turn := range int(g.Ranks) {
 		source := (turn + int(g.Rank)) % int(g.Ranks)
@@ -23,9 +23,14 @@ func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round, stream boo
 			continue
 		}
 		block := g.BlockOf(c, &peer, r)
-		first, end := round.ArrivalWindow(c, source, wave)
+		first, end := round.ArrivalWindow(c, source, step.Wave)
 		for index := first; index < end; index++ {
-			rows := d.giveBackToken(c, index, block, withRows, stream)
+			if step.Part == layout.PartEarly && index == (first+end)/2 {
+				d.simd.Fence()
+				token := *c.Plan.Arrivals.At(index*int(c.Plan.ArrivalWords) + layout.ArrivalToken) % c.Plan.Pitch
+				round.AnnounceReady(g, source, r, int(token))
+			}
+			rows := d.returnToken(c, index, block, withRows, stream)
 			d.moved(peer.Via, rows*(signature.RowBytes+c.WeightBytes()))
 			if withRows {
 				written += int64(rows)
@@ -35,8 +40,8 @@ func (d *Device) giveBack(c *layout.Call, wave int32, r layout.Round, stream boo
 	return written
 }
 
-// giveBackToken returns one arrival, and the number of rows that this takes.
-func (d *Device) giveBackToken(c *layout.Call, index int, block mem.Addr, withRows, stream bool) int32 {
+// returnToken returns one arrival, and the number of rows that this takes.
+func (d *Device) returnToken(c *layout.Call, index int, block mem.Addr, withRows, stream bool) int32 {
 	signature, geometry := c.Signature(), &c.Geometry
 	bytes, words := int64(signature.RowBytes), int(c.Plan.ArrivalWords)
 	columns := c.Plan.Arrivals.Add(index * words).Slice(words)
@@ -52,27 +57,27 @@ func (d *Device) giveBackToken(c *layout.Call, index int, block mem.Addr, withRo
 			if withRows {
 				d.copyRow(to, c.In.Add(int64(row)*bytes), bytes, stream)
 			}
-			writeSide(c, to, index, rows, slot)
+			writeWeights(c, to, index, rows, slot)
 			sent++
 		}
 		return int32(sent)
 	}
-	writeSide(c, to, index, rows, everySlot)
+	writeWeights(c, to, index, rows, everySlot)
 	if withRows && signature.Has(layout.ByExpert) {
-		d.signature = d.signature[:0]
+		d.terms = d.terms[:0]
 		d.appendExpertRows(c, rows)
-		d.simd.Sum(to, signature.Element, d.signature, int(c.Hidden), stream)
+		d.simd.Sum(to, signature.Element, d.terms, int(c.Hidden), stream)
 	} else if withRows {
 		d.copyRow(to, c.In.Add(int64(index)*bytes), bytes, stream)
 	}
 	return 1
 }
 
-// appendExpertRows appends the weighted rows of an arrival by expert to d.signature.
+// appendExpertRows appends the weighted rows of an arrival by expert to d.terms.
 func (d *Device) appendExpertRows(c *layout.Call, rows []int32) {
 	for _, row := range rows {
 		if row >= 0 {
-			d.signature = append(d.signature, simd.Term{Row: c.In.Add(int64(row) * int64(c.Signature().RowBytes)), Weight: rowWeight(c, int(row))})
+			d.terms = append(d.terms, simd.Term{Row: c.In.Add(int64(row) * int64(c.Signature().RowBytes)), Weight: rowWeight(c, int(row))})
 		}
 	}
 }
@@ -91,9 +96,9 @@ func rowWeight(c *layout.Call, row int) float32 {
 
 const everySlot = -1
 
-// writeSide writes the side values beside a returned row, which stands for only
+// writeWeights writes the side values beside a returned row, which stands for only
 // one of the arrival's choices or for every one.
-func writeSide(c *layout.Call, to mem.Addr, index int, rows []int32, only int) {
+func writeWeights(c *layout.Call, to mem.Addr, index int, rows []int32, only int) {
 	signature := c.Signature()
 	if !signature.Has(layout.SumsWeights) {
 		return

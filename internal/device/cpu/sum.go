@@ -32,43 +32,60 @@ func (d *Device) relay(c *layout.Call, wave int32, r layout.Round) {
 		}
 		for i := first; i < end; i++ {
 			token := relayed.At(i)
-			d.signature = d.signature[:0]
+			d.terms = d.terms[:0]
 			for row := range token.Returns {
 				if own < ownEnd && d.appendOwn(c, own, token.ReturnAt+row) {
 					own++
 					continue
 				}
-				d.signature = append(d.signature, simd.Term{Row: geometry.RingRow(block, uint32(token.ReturnAt+row), geometry.BlockRows), Weight: 1})
+				d.terms = append(d.terms, simd.Term{Row: geometry.RingRow(block, uint32(token.ReturnAt+row), geometry.BlockRows), Weight: 1})
 			}
 			to := geometry.RingRow(staging, uint32(i), signature.WaveTokens)
-			d.simd.Sum(to, signature.Element, d.signature, int(c.Hidden), stream)
+			d.simd.Sum(to, signature.Element, d.terms, int(c.Hidden), stream)
 			if signature.Has(layout.SumsWeights) {
-				d.sumSides(c, mem.Ptr[float32](to.Add(int64(geometry.WeightsAt))))
+				d.sumWeights(c, mem.Ptr[float32](to.Add(int64(geometry.WeightsAt))))
 			}
 		}
 	}
 }
 
-// appendOwn appends this rank's sum for an arrival to d.signature, if that is the row
+// appendOwn appends this rank's sum for an arrival to d.terms, if that is the row
 // at the given position of its block, and reports whether it is.
 func (d *Device) appendOwn(c *layout.Call, index int, position int32) bool {
 	signature, words := c.Signature(), int(c.Plan.ArrivalWords)
 	columns := c.Plan.Arrivals.Add(index * words).Slice(words)
-	switch first := len(d.signature); {
+	switch first := len(d.terms); {
 	case columns[layout.ArrivalReturn] != position:
 		return false
 	case signature.Has(layout.ByExpert):
 		d.appendExpertRows(c, columns[layout.ArrivalRows:])
-		d.signature[first].Open, d.signature[len(d.signature)-1].Close = 1, 1
+		d.terms[first].Open, d.terms[len(d.terms)-1].Close = 1, 1
 	default:
-		d.signature = append(d.signature, simd.Term{Row: c.In.Add(int64(index) * int64(signature.RowBytes)), Weight: 1})
+		d.terms = append(d.terms, simd.Term{Row: c.In.Add(int64(index) * int64(signature.RowBytes)), Weight: 1})
 	}
 	return true
 }
 
-// sum adds up what came back for each of this rank's tokens in a wave.
-func (d *Device) sum(c *layout.Call, wave int32, r layout.Round) {
-	first, end := c.WaveRange(wave)
+// sum adds up what came back for each of this rank's tokens in a wave, or in a part of one.
+func (d *Device) sum(c *layout.Call, step layout.Step, r layout.Round) {
+	first, end := c.WaveRange(step.Wave)
+	switch unsummed := &d.state.Early.Unsummed; step.Part {
+	case layout.PartEarly:
+		if step.Wave > 0 {
+			earlier, _ := c.WaveRange(step.Wave - 1)
+			d.sumTokens(c, max(int(*unsummed), earlier), first, r-1)
+		}
+		end = max(min(end, round.Ready(d.group, &d.state.ActiveMask, r)), first)
+		*unsummed = uint32(end)
+	case layout.PartRest:
+		first = max(first, int(*unsummed))
+	case layout.PartWhole:
+	}
+	d.sumTokens(c, first, end, r)
+}
+
+// sumTokens adds up the rows that a round has brought for the tokens from first up to end.
+func (d *Device) sumTokens(c *layout.Call, first, end int, r layout.Round) {
 	for token := first; token < end && c.Addends == 0; token += batchTokens {
 		d.sumBatch(c, token, min(token+batchTokens, end), r)
 	}
@@ -77,35 +94,35 @@ func (d *Device) sum(c *layout.Call, wave int32, r layout.Round) {
 	}
 	for token := first; token < end && c.Signature().Has(layout.SumsWeights); token++ {
 		// Side values always go through the slot, this rank's own too.
-		d.signature = d.signature[:0]
+		d.terms = d.terms[:0]
 		d.collect(c, token, r, false)
-		d.sumSides(c, c.WeightsOut.Add(token*int(c.Signature().TopK)))
+		d.sumWeights(c, c.WeightsOut.Add(token*int(c.Signature().TopK)))
 	}
 }
 
 func (d *Device) sumBatch(c *layout.Call, first, end int, r layout.Round) {
 	bytes, stream := int64(c.Signature().RowBytes), streams(c, int64(c.Plan.Tokens))
 	var starts [batchTokens + 1]int
-	d.signature = d.signature[:0]
+	d.terms = d.terms[:0]
 	for token := first; token < end; token++ {
 		for _, bias := range c.Biases {
 			if bias != 0 {
-				d.signature = append(d.signature, simd.Term{Row: bias.Add(int64(token) * bytes), Weight: 1})
+				d.terms = append(d.terms, simd.Term{Row: bias.Add(int64(token) * bytes), Weight: 1})
 			}
 		}
 		d.collect(c, token, r, c.Options&layout.InPlace != 0)
-		starts[token-first+1] = len(d.signature)
+		starts[token-first+1] = len(d.terms)
 	}
 	for i := range end - first {
-		d.simd.Sum(c.Out.Add(int64(first+i)*bytes), c.Signature().Element, d.signature[starts[i]:starts[i+1]], int(c.Hidden), stream)
+		d.simd.Sum(c.Out.Add(int64(first+i)*bytes), c.Signature().Element, d.terms[starts[i]:starts[i+1]], int(c.Hidden), stream)
 	}
 }
 
 // keepAddends writes each outermost term of a token's sum to a row of its own.
 func (d *Device) keepAddends(c *layout.Call, token int, r layout.Round) {
-	d.signature = d.signature[:0]
+	d.terms = d.terms[:0]
 	d.collect(c, token, r, c.Options&layout.InPlace != 0)
-	left, tokens := d.signature, int64(c.Plan.Tokens)
+	left, tokens := d.terms, int64(c.Plan.Tokens)
 	for addend := range int64(c.Addends) {
 		n := 0
 		for depth := 0; n < len(left) && (n == 0 || depth > 0); n++ {
@@ -117,7 +134,7 @@ func (d *Device) keepAddends(c *layout.Call, token int, r layout.Round) {
 	}
 }
 
-// collect appends the signature of a token's sum to d.signature.
+// collect appends the terms of a token's sum to d.terms.
 func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool) {
 	g, geometry, signature := d.group, &c.Geometry, c.Signature()
 	self := g.Peers.At(int(g.Rank))
@@ -137,7 +154,7 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 			}
 			// The row is missing, though the mask does not show its rank. Any row will do for a NaN.
 			if masked || !near && *g.OwnRoute(c, int32(choice.Node)) == 0 {
-				d.signature = append(d.signature, simd.Term{Row: block, Weight: math.Float32frombits(layout.NaN32)})
+				d.terms = append(d.terms, simd.Term{Row: block, Weight: math.Float32frombits(layout.NaN32)})
 				continue
 			}
 		}
@@ -146,7 +163,7 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 		}
 		if !near && !signature.Has(layout.Forward) {
 			if choice.Marks&layout.MarkFirstOfNode != 0 {
-				d.signature = append(d.signature, simd.Term{Row: geometry.RingRow(block, choice.Packed, signature.WaveTokens), Weight: 1})
+				d.terms = append(d.terms, simd.Term{Row: geometry.RingRow(block, choice.Packed, signature.WaveTokens), Weight: 1})
 			}
 			continue
 		}
@@ -178,7 +195,7 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 		nodes := signature.Has(layout.SumNodes)
 		term.Open = count(grouped && firstOfRank) + count(nodes && choice.Marks&layout.MarkFirstOfNode != 0)
 		term.Close = count(grouped && endsRank) + count(nodes && endsRank && choice.Marks&layout.MarkLastRank != 0)
-		d.signature = append(d.signature, term)
+		d.terms = append(d.terms, term)
 	}
 }
 
@@ -207,12 +224,12 @@ func count(yes bool) uint8 {
 	return 0
 }
 
-// sumSides adds up the side values beside the rows in d.signature. It follows the
+// sumWeights adds up the side values beside the rows in d.terms. It follows the
 // rows' brackets, but neither weights nor rounds.
-func (d *Device) sumSides(c *layout.Call, to mem.Ptr[float32]) {
+func (d *Device) sumWeights(c *layout.Call, to mem.Ptr[float32]) {
 	for slot := range int(c.Signature().TopK) {
 		var outer, sum float32
-		for _, term := range d.signature {
+		for _, term := range d.terms {
 			if term.Open != 0 {
 				outer, sum = sum, 0
 			}

@@ -36,8 +36,7 @@ type Device struct {
 	info       device.Info
 	stream     driver.Stream
 	kernels    *kernels
-	// sharers counts the ranks of this process on the GPU.
-	sharers int
+	share      gpuShare
 
 	// steps serves the calls that the caller serializes, placing serves Place, which it
 	// serializes apart from those, and memory the others.
@@ -135,6 +134,7 @@ func (d *Device) open(ordinal int, path string) error {
 		return err
 	}
 	p := &d.properties
+	d.share.sms = p.SMs
 	if path, err = choosePath(p, path); err != nil {
 		return err
 	}
@@ -143,6 +143,7 @@ func (d *Device) open(ordinal int, path string) error {
 	}
 	d.info = device.Info{
 		Kind: device.CUDA, Name: p.Name, Kernels: path, UUID: hex.EncodeToString(p.UUID[:]), BusID: p.PCIBusID, Ordinal: ordinal,
+		Concurrent: path == hopper,
 	}
 	if d.steps, err = driver.Open(gpu); err != nil {
 		return err

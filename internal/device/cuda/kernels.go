@@ -29,15 +29,16 @@ const (
 	// staticSharedBytes bounds what any kernel declares for itself.
 	staticSharedBytes = 26 << 10
 	// packSharedBytes is what a pack that routes may have without asking.
-	packSharedBytes = 47 << 10
-	copySharedBytes = layout.CopyWarps * layout.BulkPieceBytes
-	sumSharedBytes  = layout.SumWarps * layout.SumStages * layout.SumChunkBytes
+	packSharedBytes   = 47 << 10
+	copySharedBytes   = layout.CopyWarps * layout.BulkPieceBytes
+	sumSharedBytes    = layout.SumWarps * layout.SumRingBytes
+	nestedSharedBytes = layout.NestedSumWarps * layout.NestedSumRingBytes
 )
 
 // choosePath returns the code path to use on a GPU, given the one asked for.
 func choosePath(p *driver.Properties, asked string) (string, error) {
 	// Some later GPUs have bulk copies, but too little shared memory for these.
-	bulk := p.Major >= 9 && p.SharedBytes >= staticSharedBytes+max(copySharedBytes, sumSharedBytes)
+	bulk := p.Major >= 9 && p.SharedBytes >= staticSharedBytes+max(copySharedBytes, sumSharedBytes, nestedSharedBytes)
 	switch {
 	case p.Major < 8:
 		return "", fmt.Errorf("%s has compute capability %d.%d, but 8.0 or later is needed; set SHUNTER_DEVICE=cpu to run without it", p.Name, p.Major, p.Minor)
@@ -74,11 +75,11 @@ type kernels struct {
 	routeBytes int
 
 	route, routeJoin, routeAndPack, packCast, signal, arm, wait, dispatchLayout kernel
-	pack, deliver, returnCopies, sum                                            mover
-	// sum serves BF16 without brackets. The other fan-ins come for BF16, and for FP16 and FP32.
+	pack, deliver, returnCopies, sum, sumGrouped                                mover
+	// sum serves BF16 without brackets, and sumGrouped with one level of them. The other fan-ins come for BF16, and for FP16 and FP32.
 	bf16, ieee summers
 
-	place, claim, sumAddends kernel
+	place, claim, sumAddends, measureLink kernel
 }
 
 var modules registry[*kernels]
@@ -118,7 +119,8 @@ func (k *kernels) find(c *driver.Context) (err error) {
 	k.route, k.routeJoin = find("route", layout.RouteWarps, 0, k.routeBytes), find("route_join", layout.RouteWarps, 0, k.routeBytes)
 	k.routeAndPack, k.packCast = find("route_and_pack", layout.RouteWarps, 0, 0), find("pack_cast", layout.RouteWarps, 0, 0)
 	k.dispatchLayout = find("dispatch_layout", layout.RouteWarps, 0, k.routeBytes)
-	k.sumAddends = find("sum_addends", layout.SumWarps, 0, 0)
+	k.sumAddends = find("sum_addends", layout.NestedSumWarps, 0, 0)
+	k.measureLink = find("measure_link", layout.PlainWarps, 0, 0)
 	k.place, k.claim = find("place", layout.PlaceWarps, 0, 0), find("claim", 1, 0, 0)
 	k.signal, k.arm, k.wait = find("signal", 1, 0, 0), find("arm", 1, 0, 0), find("wait", layout.WaitWarps, 0, 0)
 	for _, m := range []struct {
@@ -132,15 +134,18 @@ func (k *kernels) find(c *driver.Context) (err error) {
 		{&k.sum, "sum", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
 		{&k.bf16.returnSums, "return_sums", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
 		{&k.bf16.relay, "relay", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
-		{&k.bf16.sumNested, "sum_nested", layout.SumWarps, layout.SumWarps, sumSharedBytes},
+		{&k.bf16.sumNested, "sum_nested", layout.NestedSumWarps, layout.NestedSumWarps, nestedSharedBytes},
 		{&k.ieee.returnSums, "return_sums_ieee", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
 		{&k.ieee.relay, "relay_ieee", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
-		{&k.ieee.sumNested, "sum_nested_ieee", layout.SumWarps, layout.SumWarps, sumSharedBytes},
+		{&k.ieee.sumNested, "sum_nested_ieee", layout.NestedSumWarps, layout.NestedSumWarps, nestedSharedBytes},
 	} {
 		m.mover.plain = find(m.name, m.warps, 0, 0)
 		if k.bulk {
 			m.mover.bulk = find(m.name+"_bulk", m.bulkWarps, m.bulkBytes, m.bulkBytes)
 		}
+	}
+	if k.sumGrouped = k.bf16.sumNested; k.bulk {
+		k.sumGrouped.bulk = find("sum_grouped_bulk", layout.NestedSumWarps, nestedSharedBytes, nestedSharedBytes)
 	}
 	return err
 }

@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"fmt"
+	"math/bits"
 
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
@@ -13,23 +14,26 @@ import (
 type launcher struct {
 	*Device
 	stream driver.Stream
-	sms    int
-	// whole is set if no limit on SMs was asked for.
-	whole bool
+	call   allotment
+	// sms is what the next kernel may take.
+	sms int
+	// overlaps is set if the parts of a wave can run at the same time.
+	overlaps bool
+	// held is the SMs of a deliver or a sum that starts before its wait has ended, or 0.
+	held int
 }
 
 // launch queues the first of the steps, or the first two as one kernel, and
 // returns how many it took.
 func (l *launcher) launch(steps []layout.Step) (int, error) {
 	p, k := &l.params, l.kernels
-	p.Step, p.Tiling = steps[0], layout.Tiling{}
-	if l.small() {
-		p.Tiling.Small = 1
+	if !l.arrange(steps) {
+		return 1, nil
 	}
 	switch steps[0].Op {
 	case layout.OpRoute:
-		if l.routesInPack() {
-			p.Step = steps[1]
+		if steps[1].Part == layout.PartWhole && l.routesInPack() {
+			l.arrange(steps[1:])
 			return 2, l.pack(l.routeBatches() + 1)
 		}
 		return 1, l.route()
@@ -53,10 +57,13 @@ func (l *launcher) launch(steps []layout.Step) (int, error) {
 	panic(fmt.Sprint("cuda: no such step: ", steps[0].Op))
 }
 
+// launchesDependents reports whether a kernel can start before its predecessor has ended.
+func (d *Device) launchesDependents() bool { return d.kernels.bulk && d.params.Group.Gated == 0 }
+
 // start launches a kernel, which on Hopper gets ready while its predecessor ends.
 func (d *Device) start(k kernel, blocks, sharedBytes int, s driver.Stream, argument []byte) error {
 	launch := (*driver.Context).Launch
-	if d.kernels.bulk && d.params.Group.Gated == 0 {
+	if d.launchesDependents() {
 		launch = (*driver.Context).LaunchDependent
 	}
 	return launch(d.steps, k.function, blocks, k.warps*lanes, k.sharedBytes+sharedBytes, s, argument)
@@ -86,7 +93,7 @@ func (l *launcher) wait() error {
 		}
 	}
 	k, signature := l.kernels.wait, l.params.Call.Signature()
-	if l.small() && signature.Kind != layout.KindCombine && !signature.Has(layout.SumRanks) {
+	if l.call.small && signature.Kind != layout.KindCombine && !signature.Has(layout.SumRanks) {
 		k.warps = layout.OffsetWarps
 	}
 	return l.queue(k, 1, 0)
@@ -124,7 +131,7 @@ func (l *launcher) routeWith(blocks, warps int) {
 func (l *launcher) routesInPack() bool {
 	p := &l.params
 	signature := p.Call.Signature()
-	return l.whole && l.routeBatches() <= 2*layout.RouteWarps && signature.TopK <= lanes && 4*p.Call.Plan.Buckets <= packSharedBytes &&
+	return l.call.whole && p.Call.Geometry.MapWords == 0 && l.routeBatches() <= 2*layout.RouteWarps && signature.TopK <= lanes && 4*p.Call.Plan.Buckets <= packSharedBytes &&
 		p.Group.Nodes == 1 && p.Call.Waves == 1 && signature.Kind == layout.KindDispatch && (p.Call.Mask == 0 || signature.Has(layout.Masked))
 }
 
@@ -204,20 +211,14 @@ func (l *launcher) sumAtSource() error {
 		l.cut(4*unit, unit, width(c.In|c.Out, signature.RowBytes))
 		return l.queue(l.kernels.sumAddends, l.blocks(l.ownTokens()), 0)
 	}
-	nested := signature.Has(layout.SumNodes) || signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks) && c.Options&layout.InPlace != 0
-	if nested || signature.Element != layout.ElementBF16 {
+	byNode, ownExperts := signature.Has(layout.SumNodes), signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks) && c.Options&layout.InPlace != 0
+	switch {
+	case byNode && ownExperts || signature.Element != layout.ElementBF16:
 		m = &l.summers().sumNested
+	case byNode || ownExperts:
+		m = &l.kernels.sumGrouped
 	}
 	return l.sum(m, l.ownTokens(), layout.Biases+signature.TopK, c.In|c.Out|c.Biases[0]|c.Biases[1])
-}
-
-// smallBytes is the most bytes of all ranks' tokens, per SM, for which a step
-// that has the whole GPU is bound by latency rather than by throughput.
-const smallBytes = 256 << 10
-
-// small reports whether the steps of the call are that small.
-func (l *launcher) small() bool {
-	return l.whole && int64(l.waveRows())*int64(l.params.Call.Signature().RowBytes) < int64(l.sms)*smallBytes
 }
 
 // copy launches a fan-out of at most that many rows. Their addresses outside the
@@ -229,7 +230,11 @@ func (l *launcher) copy(m *mover, rows int, addresses mem.Addr) error {
 		k, piece = m.bulk, layout.BulkPieceBytes
 	}
 	l.cut(piece, 128, align)
-	if m == &l.kernels.returnCopies && signature.Has(layout.ByExpert) && l.small() {
+	if m == &l.kernels.deliver && l.params.Call.Geometry.MapWords != 0 {
+		// That many entries have about one for this rank.
+		l.params.Tiling.EntryShift = int32(min(bits.Len32(uint32(l.params.Group.Ranks/signature.TopK))-1, 5))
+	}
+	if m == &l.kernels.returnCopies && signature.Has(layout.ByExpert) && l.call.small {
 		l.params.Tiling.Forks = 2
 	}
 	return l.queue(k, l.blocks(rows), 0)
@@ -239,20 +244,27 @@ func (l *launcher) copy(m *mover, rows int, addresses mem.Addr) error {
 func (l *launcher) sum(m *mover, rows int, terms int32, addresses mem.Addr) error {
 	bytes, returning := l.params.Call.Signature().RowBytes, m == &l.summers().returnSums
 	k, unit, align := m.plain, 16*lanes, width(addresses, bytes)
-	if returning || m == &l.summers().sumNested {
+	if returning || m == &l.summers().sumNested || m == &l.kernels.sumGrouped {
 		unit *= 2
 	}
 	// Plain loads have all of a few tokens' terms in flight sooner.
-	if l.kernels.bulk && align == 16 && terms <= lanes && (returning || !l.small()) {
+	if l.kernels.bulk && align == 16 && terms <= lanes && (returning || !l.call.small || l.held > 0) {
 		k, unit = m.bulk, layout.SumChunkBytes
 	}
 	// Rows stay whole unless that would give a warp too few turns to even out.
 	turns := 8
-	if l.small() {
+	if l.call.small {
 		turns = 1
+		if returning && l.held > 0 {
+			turns = 3
+		}
 	}
 	warps := turns * l.sms * k.warps
 	pieces := max((warps+rows/2)/max(rows, 1), 1)
+	if l.overlaps && l.call.whole && returning {
+		// The link stands idle during each warp's first piece, and the sum during its last.
+		pieces = max(pieces, ceilDiv(int(bytes), 4*layout.SumChunkBytes))
+	}
 	l.cut(mem.Align(ceilDiv(int(bytes), pieces), unit), unit, align)
 	return l.queue(k, l.blocks(rows), 0)
 }

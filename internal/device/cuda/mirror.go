@@ -30,13 +30,9 @@ func (d *Device) Mirror(slots map[int]mem.Addr) error {
 	return cmp.Or(err, upload(d, view.Peers, peers))
 }
 
-// Pace has the kernels move at most that many bytes a second to and from the rank's peers,
-// or with 0 as many as they can.
-func (d *Device) Pace(rate float64) error {
-	if rate > 0 {
-		d.params.Group.LinkPace = uint64(math.Ceil(layout.PaceBytes * 1e9 / rate * (1 << layout.LinkTickShift)))
-	}
-	return nil
+// Pace has the kernels move at most that many bytes a second to and from the rank's peers.
+func (d *Device) Pace(rate float64) {
+	d.params.Group.LinkPace = uint64(math.Ceil(layout.PaceBytes * 1e9 / rate * (1 << layout.LinkTickShift)))
 }
 
 // Rewind skips to the next round that uses the first slot, and returns that round.

@@ -39,8 +39,7 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, q
 		d.rung()
 	}
 	d.params.Call = *c
-	l := launcher{Device: d, stream: stream}
-	l.sms, l.whole = allot(d.properties.SMs, d.sharers, q.SMs)
+	l := d.newLauncher(stream, steps, q)
 	for i := 0; i < len(steps); {
 		if i > 0 && i%paceSteps == 0 && chain == &d.order.eager {
 			if err := d.pace(ctx, stream, i/paceSteps); err != nil {
@@ -57,19 +56,7 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, q
 }
 
 // Share tells the device how many ranks of this process use its GPU.
-func (d *Device) Share(ranks int) { d.sharers = ranks }
-
-// allot returns the SMs for a call that asks for that many, and whether it is
-// free of a limit. Ranks that share the GPU call at once, and are quickest if
-// together they fill it twice.
-func allot(sms, sharers, asked int) (_ int, whole bool) {
-	// One SM is left to the block with which the previous kernel ends.
-	most := max(sms-1, 1)
-	if asked == 0 {
-		return min(ceilDiv(2*most, max(sharers, 1)), most), true
-	}
-	return min(asked, most), asked >= most
-}
+func (d *Device) Share(ranks int) { d.share.sharers = ranks }
 
 // pace marks the n-th point of a long call, and waits for the one before it.
 func (d *Device) pace(ctx context.Context, s driver.Stream, n int) error {

@@ -31,6 +31,12 @@ const Version = "0.1.0"
 // Auto leaves the choice of a device or a transport to set-up.
 const Auto = "auto"
 
+// Always and Never are the other values of Settings.Overlap.
+const (
+	Always = "always"
+	Never  = "never"
+)
+
 // Off is the Settings.Trace that writes nothing, and the Settings.Metrics that serves none.
 const Off = "off"
 
@@ -67,6 +73,8 @@ type Settings struct {
 	Shrink bool
 
 	Device, Kernels, Transport string
+	// Overlap says when a call packs or sums some rows while others are on the link.
+	Overlap string
 	// GPU is the number of the GPU to use. If it is nil, the ranks of a host
 	// take the GPUs in turn.
 	GPU *int
@@ -161,6 +169,7 @@ func (s *Settings) Resolve() error {
 		s.oneOf("SHUNTER_KERNELS", &s.Kernels, slices.Concat([]string{Auto}, gpuKernels, cpuKernels)...),
 		s.oneOf("SHUNTER_TRANSPORT", &s.Transport, Auto, choose.Verbs, choose.Fabric, choose.TCP),
 		s.oneOf("SHUNTER_PEER_PATH", &s.PeerPath, Auto, Host),
+		s.oneOf("SHUNTER_OVERLAP", &s.Overlap, Auto, Always, Never),
 		fromVariable(s, "SHUNTER_HEAP", &s.Heap, ParseBytes),
 		fromVariable(s, "SHUNTER_TIMEOUT", &s.Timeout, parseTimeout),
 		fromVariable(s, "SHUNTER_RAILS", &s.Rails, parseCount),
@@ -207,6 +216,7 @@ func (s *Settings) common() map[string]string {
 		"version":           Version,
 		"SHUNTER_TRANSPORT": s.Transport,
 		"SHUNTER_PEER_PATH": s.PeerPath,
+		"SHUNTER_OVERLAP":   s.Overlap,
 		"enable_shrink":     fmt.Sprint(s.Shrink),
 		"the first round":   fmt.Sprint(s.FirstRound),
 	}

@@ -48,6 +48,11 @@ func (g *Geometry) EntryAt(staging mem.Addr, e *Entry, i int) mem.Addr {
 	return staging.Add(int64(g.EntriesAt) + int64(i)*int64(e.Stride))
 }
 
+// MapOf returns a rank's entry map in a staging buffer.
+func (g *Geometry) MapOf(staging mem.Addr, rank int) []uint32 {
+	return mem.Ptr[uint32](staging.Add(g.MapsAt)).Add(rank * int(g.MapWords)).Slice(int(g.MapWords))
+}
+
 // Row returns the address of the first scale word of a row.
 func (s *Scales) Row(row, localExpert int) mem.Ptr[uint32] {
 	return s.Words.Add(row*int(s.RowStride) + localExpert*int(s.ExpertStride))

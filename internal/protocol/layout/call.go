@@ -7,6 +7,21 @@ import "github.com/shunter-ep/shunter/internal/sys/mem"
 type Packet struct {
 	// First counts the tokens of earlier waves.
 	First, Entries int32
+	// Early counts the leading entries that are there when the source's header arrives. The
+	// others are there once the source has settled.
+	Early int32
+}
+
+// Range returns the entries that a part of a deliver moves.
+func (p Packet) Range(part Part) (first, end int) {
+	switch part {
+	case PartEarly:
+		return 0, int(p.Early)
+	case PartRest:
+		return int(p.Early), int(p.Entries)
+	default:
+		return 0, int(p.Entries)
+	}
 }
 
 // Record leads the routing that travels with a token. Arrays with an element
@@ -42,7 +57,11 @@ type Geometry struct {
 	ChannelsAt                         int64
 	// Channels is the number that there is room for.
 	Channels int32
-	_        int32
+
+	// If MapWords is not 0, a packet has an entry map of that many words for each rank, from
+	// MapsAt on. A map has a bit for each entry, which is set if its token goes to that rank.
+	MapWords int32
+	MapsAt   int64
 }
 
 // Scales locates the scale words of rows. Strides count words.
@@ -192,8 +211,24 @@ const (
 	SignalNode Signals = 1 << iota
 	// SignalLinks hands the round's send descriptors to the proxy.
 	SignalLinks
-	// SignalSettled tells the node that this rank is done with shared buffers.
+	// SignalSettled tells the node that this rank has written all that the round needs of it,
+	// and is done with shared buffers.
 	SignalSettled
+)
+
+// Part says which of a wave's tokens a step is for. A wave is moved in two parts so that a
+// local pass over one can run while the other is on the link.
+type Part int32
+
+// The parts of a wave.
+const (
+	PartWhole Part = iota
+	// PartEarly is the first tokens. The rank that packs them chooses how many they are. An early
+	// return moves all tokens, and says how far it has got, and an early sum takes those that
+	// all ranks have returned.
+	PartEarly
+	// PartRest is the tokens that the early part has left.
+	PartRest
 )
 
 // Step is one entry of the fixed list that a call turns into.
@@ -202,6 +237,7 @@ type Step struct {
 	Signals Signals
 	Scope   Scope
 	Wave    int32
+	Part    Part
 	// Last marks the call's last wait, which poisons the outputs after a failure.
 	Last int32
 }

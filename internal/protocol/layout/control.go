@@ -45,7 +45,7 @@ const (
 	ScopeAll Scope = iota
 	// ScopeNode waits for the headers of this node, before a relay sums.
 	ScopeNode
-	// ScopeSettled waits until this node is done with shared buffers.
+	// ScopeSettled waits until all ranks of this node have given SignalSettled.
 	ScopeSettled
 )
 

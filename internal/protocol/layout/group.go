@@ -110,6 +110,26 @@ type State struct {
 	Writers [Slots]Writer
 	// LinkClock is the tick until which a paced link is busy.
 	LinkClock uint64
+	Early     Early
+}
+
+// MaxChunks is the most chunks in which an early return says how far it has got.
+const MaxChunks = 32
+
+// EarlyPatienceNs is how long an early sum waits for any rank to get further.
+const EarlyPatienceNs = 3_000_000
+
+// Early carries the progress of a wave's early part to the steps that do the rest.
+type Early struct {
+	// BeginNs is when the next step that leaves a stamp counts as begun.
+	BeginNs int64
+	// An early sum begins with the token numbered First, and leaves those from Unsummed on.
+	// Taken counts the pieces that it has drawn.
+	First, Unsummed, Taken uint32
+	// Awaited is the rank that it saw missing last once this rank's return had ended, or -1.
+	Awaited int32
+	// Left counts, by chunk, the warps of a return that have left it.
+	Left [MaxChunks]uint32
 }
 
 // Moved returns the sum of PeerBytes.
@@ -129,8 +149,8 @@ type CallState struct {
 	Stopped uint32
 	// Finished counts the blocks of a kernel that have ended.
 	Finished uint32
-	// Taken counts the items of a kernel that its warps have begun.
-	Taken uint32
+	// Taken counts the items of a kernel that its warps have begun. Up to three kernels run at once.
+	Taken [3]uint32
 	// Changed has the complement of the first choice whose id a combine has found changed, or 0.
 	Changed uint32
 }

@@ -147,7 +147,7 @@ type FixedHeader struct {
 }
 
 // ReasonBytes is the room for the text of a refusal.
-const ReasonBytes = 264
+const ReasonBytes = 256
 
 // Header is a header and, if that has FaultReason, a text padded with zeros.
 type Header struct {
@@ -160,15 +160,22 @@ type Mailbox struct {
 	// Tag is stored last, with release order. Once it shows the round, the
 	// header and everything else that the sender wrote for the round are there.
 	Tag uint32
-	// Settled shows the round once the sender is done with shared buffers.
+	// Settled shows the round once the sender has given SignalSettled.
 	Settled uint32
 	// Sleepers counts the host threads that wait to be woken on either word.
 	Sleepers uint32
 	// Intent, in a group that shrinks, has the tag of the latest round for which the
 	// sender has begun to write to its node's slots, or Revoked.
 	Intent uint32
+	// Ready is 0 unless the sender is in the middle of an early return. It may then say how
+	// many of the receiver's first tokens have their rows from the sender.
+	Ready  uint32
+	_      uint32
 	Header Header
 }
+
+// ReadyEnding is added to a mailbox's Ready once the sender has only its last chunk left.
+const ReadyEnding = 1 << 30
 
 // Run is a range of bytes to copy from this rank's wire slots to those of a
 // link. Offsets count from the start of the first wire slot.

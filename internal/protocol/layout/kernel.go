@@ -9,7 +9,9 @@ const (
 	OffsetWarps = 18
 	PlainWarps  = 28
 	CopyWarps   = 28
-	SumWarps    = 14
+	// A warp that sums is bound by latency, so a block has as many as its registers allow.
+	SumWarps       = 20
+	NestedSumWarps = 16
 )
 
 // The bytes of a row that one warp holds at a time.
@@ -18,9 +20,10 @@ const (
 	BulkPieceBytes  = 7168
 	// CastPieceBytes counts FP8 values.
 	CastPieceBytes = 512
-	// A warp that sums with bulk copies has a ring of SumStages chunks.
-	SumChunkBytes = 2048
-	SumStages     = 7
+	// A warp that sums with bulk copies has a ring of chunks.
+	SumChunkBytes      = 2048
+	SumRingBytes       = 4 * SumChunkBytes
+	NestedSumRingBytes = 6 * SumChunkBytes
 )
 
 // ChosenBytes is the shared memory in which a warp keeps each choice of a token
@@ -40,11 +43,27 @@ type Tiling struct {
 	// Routers is the number of leading blocks of a pack that make the plan while
 	// the others move rows, or 0.
 	Routers int32
-	_       int32
-	// Small is set if the step is so small that latency counts for more than
-	// throughput. The kernel then fetches its inputs into the cache while its
-	// predecessor ends, and lets its successor get ready as early.
+	// EarlyTokens is the number of a wave's tokens in the early part of a pack, and
+	// Chunks the number of chunks of an early return.
+	EarlyTokens, Chunks int32
+	// EarlierWaves is 1 if the wave before the step's may have tokens that are yet to be summed.
+	EarlierWaves int32
+	// A warp of a deliver takes 1 << EntryShift entries of a packet at a time.
+	EntryShift int32
+	// Small is set if the step is so small that latency counts for more than throughput.
+	// The kernel then fetches its inputs into the cache while its predecessor ends.
 	Small int32
+	// Leads lets the next kernel start as soon as this one has. Beside has this one run
+	// without waiting for the end of the one before it.
+	Leads, Beside int32
+	// Opens has a step that sends note its round before it lets the next kernel start.
+	Opens int32
+	// Preloads is set for a step that starts while the wait before it still waits. Each warp
+	// then does as much of its first item as needs no result of the wait.
+	Preloads int32
+	// Finishes has an early sum go on when the returns end.
+	Finishes int32
+	_        int32
 }
 
 // Params is the one argument of the kernel of every step.

@@ -39,6 +39,8 @@ type Label struct {
 type Totals struct {
 	// Steps and StepNs are by phase.
 	Steps, StepNs [Phases]uint64
+	// EarlyDelivers and EarlySums count the waves of which a part was moved early.
+	EarlyDelivers, EarlySums uint64
 	// AwaitedNs has the time of each wait under the rank that it saw missing last.
 	AwaitedNs [MaxRanks]uint64
 	// Received has, by source, the bytes of the tokens that dispatches have brought.
@@ -64,6 +66,15 @@ type Recorder struct {
 
 // Phase returns the index of a step's stamp among those of its round.
 func (s Step) Phase() int { return int(s.Op) + int(s.Scope) }
+
+// Stamped reports whether a step leaves a stamp. A wave in two parts leaves the same
+// stamps as a whole one, and the time of its other steps counts towards the next stamp.
+func (s Step) Stamped() bool {
+	if s.Part == PartEarly {
+		return s.Op != OpDeliver && s.Op != OpSum
+	}
+	return s.Part == PartWhole || s.Op != OpPack && s.Scope != ScopeSettled
+}
 
 // Stamp returns the place of a step's stamp.
 func (r *Recorder) Stamp(n Round, phase int) *Stamp {

@@ -36,10 +36,18 @@ func (t *Topology) arrange(signature *layout.Signature, tokens int64, l channels
 	g.PacketAt = g.EntriesAt - int32(mem.SizeOf[layout.Packet]())
 	g.StagingBytes = int64(g.EntriesAt) + tokens*int64(g.Far.Stride)
 	g.OutAt = int64(l.count) * g.StagingBytes
-	return g, Room{
-		Slot: int64(g.EntriesAt) + tokens*int64(g.Near.Stride),
-		Wire: g.OutAt + int64(t.Nodes()-1)*g.StagingBytes,
+	g.MapsAt = int64(g.EntriesAt) + tokens*int64(g.Near.Stride)
+	need := Room{Slot: g.MapsAt, Wire: g.OutAt + int64(t.Nodes()-1)*g.StagingBytes}
+	if ranks := int64(t.Ranks()); t.mayMap(signature) {
+		need.Slot += 4*ranks + tokens*((ranks+7)/8)
 	}
+	return g, need
+}
+
+// mayMap reports whether a dispatch's packets have room for entry maps. Those pay where
+// most entries are for other ranks than the one that reads them.
+func (t *Topology) mayMap(signature *layout.Signature) bool {
+	return signature.Kind == layout.KindDispatch && t.Nodes() == 1 && t.Ranks() > int(signature.TopK) && !signature.Has(layout.Direct)
 }
 
 // entry lays out a token's entry in a packet, with or without its row.

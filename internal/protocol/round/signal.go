@@ -54,11 +54,14 @@ func Post(g *layout.Group, c *layout.Call, r layout.Round, wake func(*uint32)) {
 		mailbox := g.Peers.At(int(member)).Post.At(r.Slot())
 		write(&mailbox.Header, g, c)
 		atomic.StoreUint32(&mailbox.Settled, 0)
+		if atomic.LoadUint32(&mailbox.Ready) != 0 {
+			atomic.StoreUint32(&mailbox.Ready, 0)
+		}
 		Announce(mailbox, &mailbox.Tag, r, wake)
 	}
 }
 
-// Settle tells every rank of the node that this one is done with shared buffers.
+// Settle gives SignalSettled to every rank of the node.
 func Settle(g *layout.Group, r layout.Round, wake func(*uint32)) {
 	for _, member := range g.Members.Slice(int(g.NodeSize)) {
 		mailbox := g.Peers.At(int(member)).Post.At(r.Slot())

@@ -18,7 +18,10 @@ type Scheduler struct {
 	// Lockstep finishes each wave before it sends the next. Ranks then read a
 	// wave at the same time, which pays where they share a cache.
 	Lockstep bool
-	// Shrinks is set if ranks may be evicted off during a round.
+	// OverlapBytes, if not 0, is the size of the rows of a wave from which it is moved in two
+	// parts. That pays on one node whose ranks have a link between them.
+	OverlapBytes int64
+	// Shrinks is set if ranks may be evicted during a round.
 	Shrinks bool
 }
 
@@ -70,9 +73,16 @@ func (s *Scheduler) Schedule(c *layout.Call, r Request, out *Schedule) error {
 	if r.Route {
 		out.Steps = append(out.Steps, layout.Step{Op: layout.OpRoute})
 	}
-	s.send(c, 0, out)
-	out.Sent = len(out.Steps)
-	s.receive(c, out)
+	if s.large(c) && s.mayMap(signature) {
+		c.Geometry.MapWords = (signature.WaveTokens + 31) / 32
+	}
+	if s.overlaps(c, split) {
+		s.overlap(c, split, out)
+	} else {
+		s.send(c, 0, out)
+		out.Sent = len(out.Steps)
+		s.receive(c, out)
+	}
 	if !split {
 		out.Sent = len(out.Steps)
 	}

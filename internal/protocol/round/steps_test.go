@@ -34,6 +34,7 @@ func program(s *Scheduler, calls []modelCall, early []bool, swapped bool) (actio
 		var c layout.Call
 		var schedule Schedule
 		*c.Signature() = layout.Signature{Kind: layout.KindDispatch, Flags: layout.SumRanks | layout.SumNodes | layout.Direct.If(m.Direct), TopK: 1, RowBytes: 16}
+		c.Plan.Tokens = int32(m.Waves)
 		if m.Combine {
 			c.Signature().Kind = layout.KindCombine
 		}
@@ -114,6 +115,7 @@ func TestNoSlotIsReusedTooSoon(t *testing.T) {
 	})
 	rapid.Check(t, func(t *rapid.T) {
 		s := oneTokenWaves(rapid.SampledFrom([][]int{{2}, {2, 2}}).Draw(t, "nodes")...)
+		s.OverlapBytes = rapid.Int64Range(0, 1).Draw(t, "overlap")
 		s.Lockstep = rapid.Bool().Draw(t, "lockstep")
 		calls := rapid.SliceOfN(calls, 5, 9).Draw(t, "calls")
 		var programs [2][]action

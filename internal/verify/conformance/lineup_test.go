@@ -36,6 +36,7 @@ func nodes(count, size int) []int { return slices.Repeat([]int{size}, count) }
 // The rounds of these teams soon pass 2^31 or 2^32, and their heaps are the least.
 var (
 	oneByThree = spec{Nodes: nodes(1, 3), Heap: 1, FirstRound: 1<<32 - 6}
+	inTwoParts = spec{Nodes: nodes(1, 3), Heap: 1, FirstRound: 1<<32 - 6, Overlap: true}
 	threeByTwo = spec{Nodes: nodes(3, 2), Heap: 1, FirstRound: 1<<32 - 6}
 	threeOne   = spec{Nodes: []int{3, 1}, Heap: 1, FirstRound: 1<<31 - 6, Faulty: true}
 )
@@ -55,7 +56,7 @@ func from(tier testenv.Tier, lineups []lineup) (list []tiered) {
 
 // quickTeams are the teams of the quick tier. Between them they run every topic, on one node
 // and on several, as goroutines and as processes.
-var quickTeams = strings.Fields("1x1 1x2 1x3 1x4 1x3-least-heap 1x4-processes 3,1-faulty 3x2-least-heap 2x4-processes")
+var quickTeams = strings.Fields("1x1 1x2 1x3 1x4 1x3-least-heap 1x3-overlap 1x4-processes 3,1-faulty 3x2-least-heap 2x4-processes")
 
 // routine puts the quickTeams among the lineups in the quick tier, and the others in the full one.
 func routine(lineups []lineup) []tiered {
@@ -96,6 +97,8 @@ func cpuLineups(p path) []lineup {
 		{"1x1", spec{Nodes: nodes(1, 1)}, 6, brief},
 		{"1x4", spec{Nodes: nodes(1, 4)}, 10, all},
 		{"1x3-least-heap", oneByThree, 4, all},
+		{"1x3-overlap", inTwoParts, 4, all},
+		{"1x35-overlap", spec{Nodes: nodes(1, 35), Heap: 1, Overlap: true}, 3, least},
 		{"1x8", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, 2, brief + " trees"},
 		{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, 2, brief + " refusals allocations"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 3, least + " surveys"},
@@ -129,6 +132,7 @@ func emulatorLineups(p path) []lineup {
 	if !p.leads() {
 		return []lineup{
 			{"1x2", spec{Nodes: nodes(1, 2)}, 3, moves},
+			{"1x3-overlap", inTwoParts, 2, "mixed"},
 			{"3,1-faulty", threeOne, 2, "mixed"},
 		}
 	}
@@ -136,6 +140,10 @@ func emulatorLineups(p path) []lineup {
 		{"1x1", spec{Nodes: nodes(1, 1)}, 3, least},
 		{"1x3", spec{Nodes: nodes(1, 3)}, 3, all},
 		{"1x3-least-heap", oneByThree, 2, "mixed waves split"},
+		{"1x3-overlap", inTwoParts, 2, "basic mixed waves split trees refusals changed-ids"},
+		{"1x2-overlap", spec{Nodes: nodes(1, 2), Overlap: true}, 2, all},
+		{"1x2-own-gpus", spec{Nodes: nodes(1, 2), TwoGPUs: true}, 3, brief + " capacity casts refusals"},
+		{"1x5-overlap", spec{Nodes: nodes(1, 5), Overlap: true}, 2, brief + " by-rank by-expert"},
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "masks"},
 		{"3,1-faulty", threeOne, 2, brief + " sides changed-ids"},
@@ -156,6 +164,10 @@ func gpuLineups(p path) []lineup {
 		{"1x4", spec{Nodes: nodes(1, 4)}, 12, all},
 		{"1x3-least-heap", oneByThree, 4, all},
 		{"1x8", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, 4, brief + " trees models streams" + big},
+		{"1x3-overlap", inTwoParts, 4, all},
+		{"1x8-overlap", spec{Nodes: nodes(1, 8), Overlap: true}, 6, brief + " by-rank by-expert capacity casts trees types models streams" + big},
+		{"1x16-overlap", spec{Nodes: nodes(1, 16), Overlap: true}, 4, least + " split"},
+		{"1x4-overlap-processes", spec{Nodes: nodes(1, 4), Processes: true, Overlap: true}, 2, brief},
 		{"1x16", spec{Nodes: nodes(1, 16)}, 4, least + " split"},
 		{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, 2, all},
 		{"3,1-faulty", threeOne, 2, brief + " refusals changed-ids"},

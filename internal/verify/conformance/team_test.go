@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/engine/config"
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
 	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
@@ -28,6 +29,8 @@ type spec struct {
 	// Processes gives each rank a process in place of a goroutine.
 	Processes      bool
 	Faulty, Shrink bool
+	// Overlap moves every wave in two parts, as is done for large ones on a link.
+	Overlap bool
 	// TwoGPUs spreads the ranks over both of the emulator's GPUs.
 	TwoGPUs bool
 	// Machine, if set, decides where the processes run. Nodes is then what set-up must find.
@@ -57,6 +60,9 @@ func (s spec) settings() engine.Settings {
 		Size: s.ranks(), Kernels: s.Path.Kernels, Transport: cmp.Or(os.Getenv("SHUNTER_TRANSPORT"), "tcp"),
 		Heap: s.heap(), RaiseHeap: true, Timeout: s.timeout(), FirstRound: s.FirstRound, Shrink: s.Shrink,
 		Log: slog.New(slog.DiscardHandler),
+	}
+	if s.Overlap {
+		settings.Overlap = config.Always
 	}
 	if len(s.Nodes) > 1 && s.Machine == nil {
 		settings.NodeSizes = s.Nodes

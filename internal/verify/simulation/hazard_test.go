@@ -39,7 +39,11 @@ func (r *rank) beginReads(t task) {
 		case t.kind == layout.KindDispatch:
 			box, entry := g.PacketOf(c, p, n)
 			packet := box.Add(int64(geometry.PacketAt))
-			entries := min(uint32(mem.At[layout.Packet](packet).Entries), uint32(c.Signature().WaveTokens))
+			_, end := mem.At[layout.Packet](packet).Range(layout.PartEarly)
+			if t.Scope == layout.ScopeSettled {
+				_, end = mem.At[layout.Packet](packet).Range(layout.PartRest)
+			}
+			entries := min(uint32(end), uint32(c.Signature().WaveTokens))
 			s.spans = append(s.spans, bytesAt(packet, int64(geometry.EntryAt(box, entry, int(entries))-packet)))
 		case t.kind == layout.KindCount || int(p.Via) != r.number:
 		case t.Scope == layout.ScopeNode && p.Channel >= 0:
@@ -53,6 +57,13 @@ func (r *rank) beginReads(t task) {
 
 // checkReads comes before a step, which may be the one that does the reading.
 func (r *rank) checkReads(t task) {
+	if t.Part != layout.PartWhole {
+		r.g.seen[[]string{layout.KindDispatch: "dispatches in two parts", layout.KindCombine: "combines in two parts"}[t.kind]]++
+	}
+	// An early sum follows no wait, so only its results can show what it has read.
+	if t.Op == layout.OpSum && t.Part == layout.PartEarly {
+		return
+	}
 	if s := &t.reads[t.Wave&1]; (t.Op == layout.OpDeliver || t.Op == layout.OpRelay || t.Op == layout.OpSum) && !r.g.shrunk && s.sum != s.fingerprint() {
 		violate("a slot was written while rank %d read it, in round %d", r.number, t.rounds[t.Wave&1])
 	}

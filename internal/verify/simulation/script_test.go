@@ -134,6 +134,7 @@ func drawScheduler(w *world, t *round.Topology, script []action, shrinks bool) *
 	s := &round.Scheduler{
 		Budget: round.Budget{Topology: t, Granule: 1024, HostMailbox: true}, Room: round.Room{Slot: 256 << w.IntN(5), Wire: 512 << w.IntN(6)},
 		Staged: w.oneIn(4), Lockstep: w.oneIn(4), WaveBytes: pick[int64](w, 0, 0, 32), Shrinks: shrinks,
+		OverlapBytes: pick[int64](w, 0, 1, 64),
 	}
 	tight := func() bool { return slices.ContainsFunc(script, func(a action) bool { return !fits(s, a) }) }
 	// Each part grows until it is enough, the first beside a second that is ample.

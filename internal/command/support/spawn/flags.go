@@ -35,7 +35,7 @@ func (f *Flags) Register(set *pflag.FlagSet) {
 	set.Var(cli.Choice(&f.Transport, "auto", "verbs", "fabric", "tcp"), "transport", "auto, verbs, fabric or tcp between nodes (default SHUNTER_TRANSPORT, else auto)")
 	set.StringVar(&f.Heap, "heap", "", "`bytes` of heap per rank, such as 256MiB (default SHUNTER_HEAP, else by device)")
 	set.Var(cli.Number(&f.Rails, 1, cli.NoLimit), "rails", "the most network ports that a rank uses (default SHUNTER_RAILS, else its share of them, or 1 over TCP)")
-	set.Var(cli.Number(&f.SMs, 1, cli.NoLimit), "sms", "multiprocessors per rank on a GPU (default SHUNTER_SMS, else 16 in bulk and all in decode, shared out among ranks of one process)")
+	set.Var(cli.Number(&f.SMs, 1, cli.NoLimit), "sms", "the most multiprocessors that a rank uses on a GPU (default SHUNTER_SMS, else chosen for each step)")
 	set.Var(cli.Path(&f.Trace), "trace", "write each rank's latest rounds into this `directory`, for shunter report")
 }
 

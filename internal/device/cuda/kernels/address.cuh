@@ -165,18 +165,22 @@ SHUNTER_INLINE Range wave_range(const Params& p) {
 
 // window returns the range of the step's wave among n entries that lie stride
 // words apart and begin with ascending token numbers, counted from origin.
+// Each turn of the search finds kBits of the result, and all its loads overlap.
+template <int kBits = 1>
 SHUNTER_INLINE Range window(const Params& p, const int32_t* entries, int n, int stride, int origin) {
   if (signature_of(p).kind == kKindCount) return {0, 0};
-  if (p.call.waves == 1) return {0, n};
+  if (p.call.waves == 1 || n == 0) return {0, n};
   const int from = origin + p.step.wave * signature_of(p).wave_tokens, to = from + signature_of(p).wave_tokens;
-  // Both searches run at once, so that their loads overlap.
   Range found = {0, 0};
-  for (int step = 1 << (31 - __clz(max(n, 1))); step > 0; step /= 2) {
-    const int low = found.first + step, high = found.end + step;
-    const int at_low = low <= n ? entries[int64_t(low - 1) * stride] : from;
-    const int at_high = high <= n ? entries[int64_t(high - 1) * stride] : to;
-    if (at_low < from) found.first = low;
-    if (at_high < to) found.end = high;
+  for (int step = 1 << (31 - __clz(n)) / kBits * kBits; step > 0; step >>= kBits) {
+    int before_from = 0, before_to = 0;
+#pragma unroll
+    for (int i = 1; i < 1 << kBits; i++) {
+      const int low = found.first + i * step, high = found.end + i * step;
+      before_from += entries[int64_t(min(low, n) - 1) * stride] < from && low <= n;
+      before_to += entries[int64_t(min(high, n) - 1) * stride] < to && high <= n;
+    }
+    found = {found.first + before_from * step, found.end + before_to * step};
   }
   return found;
 }
@@ -196,10 +200,11 @@ SHUNTER_INLINE Range relayed_window(const Params& p, int channel) {
   return window(p, &channel_tokens(p, channel)->token, bases[channel + 1] - bases[channel], sizeof(Relayed) / 4, 0);
 }
 
+template <int kBits>
 SHUNTER_INLINE Range arrival_window(const Params& p, int source) {
   const Plan& plan = p.call.plan;
   const int base = plan.bases[source];
-  const Range found = window(p, arrival_at(p, base), plan.bases[source + 1] - base, plan.arrival_words, source * plan.pitch);
+  const Range found = window<kBits>(p, arrival_at(p, base), plan.bases[source + 1] - base, plan.arrival_words, source * plan.pitch);
   return {base + found.first, base + found.end};
 }
 

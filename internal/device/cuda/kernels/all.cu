@@ -1,6 +1,7 @@
 // The one translation unit, which is compiled to PTX for each code path.
 #include "claim.cu"
 #include "deliver.cu"
+#include "measure.cu"
 #include "pack.cu"
 #include "place.cu"
 #include "relay.cu"

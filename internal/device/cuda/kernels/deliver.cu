@@ -17,15 +17,27 @@ class Deliverer {
  public:
   SHUNTER_INLINE explicit Deliverer(const Params& p) : p(p), rows_(p) {}
 
+  // preload starts to load the row of an entry, if this rank wants it. It reads nothing but the
+  // packet. The next call of move must be for the same entry, unless the call fails.
+  SHUNTER_INLINE void preload(const Source& from, Item item) {
+    const Entry& parts = entry_parts(p, true);
+    char* ids = entry_at(p, from.base, parts, item.index) + parts.ids_at;
+    const bool wanted = p.call.geometry.map_words || (lane_id() < signature_of(p).top_k && local_expert(p, at<uint16_t>(ids, 2 * lane_id())) >= 0);
+    if ((preloaded_ = lanes_where(wanted))) load(from, item);
+  }
+
   SHUNTER_INLINE void move(const Source& from, Item item) {
-    const bool near = from.channel < 0, own = item.source == p.group.rank, pushed = near && has(p, kDirect);
-    if (pushed && !own) return;
+    const bool near = from.channel < 0, pushed = near && has(p, kDirect);
+    if (pushed && item.source != p.group.rank) return;
     const Entry& parts = entry_parts(p, near);
     const Piece piece = piece_of(p, item.part);
     const int top_k = signature_of(p).top_k, words = item.part ? 0 : signature_of(p).scale_words;
     char* entry = entry_at(p, from.base, parts, item.index);
     const int token = from.first + item.index;
-    bool loaded = false;
+    // An entry map has said already that the row is wanted.
+    if (p.call.geometry.map_words && !preloaded_) load(from, item);
+    bool loaded = p.call.geometry.map_words || preloaded_;
+    preloaded_ = false;
     for (int base = 0; base < top_k; base += kLanes) {
       // Whether a row is wanted is known before where it goes, so its load
       // overlaps with finding that out.
@@ -35,31 +47,38 @@ class Deliverer {
       if (k < top_k && pushed) choice = load_choice(p, token, k);
       if (k < top_k && !pushed) expert = local_expert(p, at<uint16_t>(entry, parts.ids_at + 2 * k));
       const bool wanted = pushed ? choice.place & kPlaceFirst && choice.node == p.group.node : expert >= 0;
-      if (k < top_k && from.remote) moved += 2;
+      if (k < top_k && from.remote) traffic.moved += 2;
       if (!lanes_where(wanted)) continue;
-      if (!loaded) {
-        const bool in_place = own && opts(p, kInPlace);
-        rows_.load((in_place ? row_at(p, p.call.in, token) : entry) + piece.offset, piece.bytes);
-        scales_.load(in_place ? scales_at(p.call.in_scales, token, 0) : &at<uint32_t>(entry, parts.scales_at),
-                     in_place ? p.call.in_scales.column_stride : 1, words);
-      }
-      if (pushed ? wanted && choice.rank != p.group.rank : !loaded && from.remote && lane_id() == 0) moved += piece.bytes + 4 * words;
-      if (!loaded && from.remote) book_link(p, moved);
+      if (!loaded) load(from, item);
+      if (pushed && wanted && choice.rank != p.group.rank) traffic.moved += piece.bytes + 4 * words;
       loaded = true;
       Target to;
       if (wanted) to = pushed ? in_window(choice) : in_output(item.source, expert, entry, parts, k);
-      if (from.remote) await_link(p);
+      if (from.remote) traffic.await(p);
       scales_.store(to.scales, p.call.out_scales.column_stride);
       rows_.store(to.row ? to.row + piece.offset : nullptr);
-      if (pushed) book_link(p, moved);
+      if (pushed) traffic.book(p);
     }
   }
 
-  SHUNTER_INLINE void finish() { rows_.finish(); }
+  SHUNTER_INLINE void finish() { rows_.finish(), traffic.end(p); }
 
-  uint32_t moved = 0;
+  Traffic traffic;
 
  private:
+  SHUNTER_INLINE void load(const Source& from, Item item) {
+    const Entry& parts = entry_parts(p, from.channel < 0);
+    const Piece piece = piece_of(p, item.part);
+    const int token = from.first + item.index, words = item.part ? 0 : signature_of(p).scale_words;
+    const bool in_place = item.source == p.group.rank && opts(p, kInPlace);
+    char* entry = entry_at(p, from.base, parts, item.index);
+    rows_.load((in_place ? row_at(p, p.call.in, token) : entry) + piece.offset, piece.bytes);
+    if (from.remote && lane_id() == 0) traffic.moved += piece.bytes + 4 * words;
+    scales_.load(in_place ? scales_at(p.call.in_scales, token, 0) : &at<uint32_t>(entry, parts.scales_at),
+                 in_place ? p.call.in_scales.column_stride : 1, words);
+    if (from.remote) traffic.book(p);
+  }
+
   SHUNTER_INLINE Target in_output(int source, int expert, char* entry, const Entry& parts, int slot) const {
     int row;
     if (has(p, kByExpert)) {
@@ -81,6 +100,7 @@ class Deliverer {
   const Params& p;
   Mover rows_;
   WordMover scales_;
+  bool preloaded_ = false;
 };
 
 // prefetch_scales asks for the scales of each expert's first 64 rows in a brief step. By column
@@ -93,42 +113,77 @@ SHUNTER_INLINE void prefetch_scales(const Params& p) {
   ptx::prefetch(scales_at(p.call.out_scales, local * stride + row, local) + i / 2 * p.call.out_scales.column_stride);
 }
 
+// await_packets is for a deliver that has started before its wait has ended. It returns whether
+// all packets of the node have come in the time that the block is willing to watch for them.
+SHUNTER_INLINE bool await_packets(const Params& p, uint32_t round) {
+  bool missing = false;
+  const uint64_t since = ptx::now_ns();
+  for (int rank = threadIdx.x; rank < p.group.ranks && !missing; rank += blockDim.x) {
+    const Peer& peer = p.group.peers[rank];
+    const uint32_t* tag = peer.slots ? &peer.mailbox[slot_of(round)].tag : nullptr;
+    for (; tag && !missing && ptx::load_acquire(tag) != tag_of(round); ptx::pause()) missing = ptx::now_ns() - since > kEarlyPatienceNs;
+  }
+  return !__syncthreads_or(missing);
+}
+
 template <class Mover>
 SHUNTER_INLINE void deliver(const Params& p) {
   __shared__ Work work;
   Deliverer<Mover> deliverer(p);
-  // No kernel starts before the wait in front of it has all its mailbox, or has
-  // failed. So the packets can be read, past the L1 cache, while that wait reads
-  // their counts. After a failure they may hold anything, and are not used.
   const uint32_t round = ptx::load_relaxed(&call_state_of(p).rounds[p.step.wave & 1]);
   const Peer first = first_peer(p);
   work.reset();
   prefetch_scales(p);
+  const bool preloads = Mover::kBulk && p.tiling.preloads && await_packets(p, round);
+  if (p.tiling.preloads && !preloads) ptx::await_predecessor();
+  // Any other deliver starts only when its wait has all tags, or has failed. So the packets can be
+  // read, past the L1 cache, while that wait reads their counts. They may hold anything if the
+  // call fails, and then no row is stored.
   work.gather(p.group.ranks, [&](int source) {
     const Peer peer = source_of(p, source, source == threadIdx.x ? first : p.group.peers[source]);
     if (!peer.slots || peer.channel >= p.call.geometry.channels) return Source{};
     // What a rank has in its slots after it has masked this one may be anything.
     if (p.group.shrinks && has_revoked(p, peer.via)) return Source{};
     char* staging = packet_of(p, peer, round);
+    // Without the end of the wait, only this load orders the rest's rows after their signal.
+    if (p.tiling.beside) ptx::load_acquire(&peer.mailbox[slot_of(round)].settled);
     const volatile Packet& packet = at<Packet>(staging, p.call.geometry.packet_at);
-    return Source{staging, packet.first, packet.entries, peer.channel, peer.via != p.group.rank};
+    const int first = packet.first, skipped = p.step.part == kPartRest ? packet.early : 0;
+    const uint32_t end = p.step.part == kPartEarly ? packet.early : packet.entries;
+    return Source{staging, first, int(min(end, uint32_t(signature_of(p).wave_tokens))) - skipped, int16_t(peer.channel), peer.via != p.group.rank, skipped};
   });
-  const Work::Share share = {p.group.rank, has(p, kDirect) && p.group.nodes == 1 ? 1 : p.group.ranks, p.group.ranks, p.tiling.pieces};
+  const Work::Share share = {p.group.rank, has(p, kDirect) && p.group.nodes == 1 ? 1 : p.group.ranks, p.group.ranks, p.tiling.pieces, p.tiling.entry_shift};
+  if (Mover::kBulk && (preloads || p.tiling.beside)) ptx::fence_async();
+  if (preloads) {
+    work.one(share, warp_id() * gridDim.x + blockIdx.x, [&](Item item) {
+      // This rank's own rows are not on the link.
+      const Source& from = work.sources[item.source];
+      const uint32_t entries = from.remote ? entries_for(p, from, item.index, 1 << share.shift, deliverer.traffic.moved) : 0;
+      if (entries) deliverer.preload(from, {item.source, item.index + first_lane(entries), item.part});
+    });
+  }
   const Progress progress = begin_move(p);
-  // Some warps do the recorder's and the warp's work first, while the others keep memory busy.
+  if (p.step.part == kPartEarly && blockIdx.x == 0 && threadIdx.x == 0) p.group.state->early.begin_ns = begin_ns();
+  // Some warps write the recorder's loads and the metadata first, while the others keep memory busy.
   constexpr int kMetadataWarps = 8;
-  if (progress.live() && p.step.wave == 0 && blockIdx.x == gridDim.x - 1 && warp_id() == warp_count() - 1 - kMetadataWarps) note_load(p, round);
+  const bool once = p.step.wave == 0 && p.step.part != kPartEarly;
+  if (progress.live() && once && blockIdx.x == gridDim.x - 1 && warp_id() == warp_count() - 1 - kMetadataWarps) note_load(p, round);
   if (progress.live() && progress.fault(p).code == kFaultNone) {
     if (const int index = warp_count() - 1 - warp_id(); index < kMetadataWarps) {
       const int warp = index * gridDim.x + blockIdx.x, warps = kMetadataWarps * gridDim.x;
-      deliverer.moved = file_entries(p, work, warp, warps);
-      if (p.step.wave == 0 && p.call.out_ids) blank_ids(p, p.call.plan.bases[p.group.ranks], warp * kLanes + lane_id(), warps * kLanes);
-      if (p.step.wave == 0 && opts(p, kZeroPadding)) zero_padding(p, warp, warps);
+      deliverer.traffic.moved += file_entries(p, work, warp, warps);
+      if (once && p.call.out_ids) blank_ids(p, p.call.plan.bases[p.group.ranks], warp * kLanes + lane_id(), warps * kLanes);
+      if (once && opts(p, kZeroPadding)) zero_padding(p, warp, warps);
     }
-    work.each(p, share, [&](Item item) { deliverer.move(work.sources[item.source], item); });
-    deliverer.finish();
+    work.each(p, share, [&](Item item) {
+      const Source& from = work.sources[item.source];
+      for (uint32_t left = entries_for(p, from, item.index, 1 << share.shift, deliverer.traffic.moved); left; left &= left - 1) {
+        deliverer.move(from, {item.source, from.skipped + item.index + first_lane(left), item.part});
+      }
+    });
   }
-  end_move(p, round, progress.live(), deliverer.moved);
+  deliverer.finish();
+  end_move(p, round, progress.live());
 }
 
 SHUNTER_KERNEL(deliver, kPlainWarps* kLanes) { deliver<PlainMover>(p); }

@@ -43,6 +43,16 @@ class Sums {
     }
   }
 
+  // add_group adds another sum, once that is rounded to the rows' type.
+  SHUNTER_INLINE void add_group(const Sums& group) {
+#pragma unroll
+    for (int i = 0; i < kPairs; i++) {
+      const uint32_t rounded = group.pair(i);
+      sum_[2 * i] = __fadd_rn(sum_[2 * i], type_.low(rounded));
+      sum_[2 * i + 1] = __fadd_rn(sum_[2 * i + 1], type_.high(rounded));
+    }
+  }
+
   SHUNTER_INLINE uint32_t pair(int i) const { return type_.pack(sum_[2 * i], sum_[2 * i + 1]); }
   SHUNTER_INLINE uint4 vector(int i) const { return make_uint4(pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)); }
 
@@ -81,6 +91,8 @@ SHUNTER_INLINE void spread(uint4 vector, uint32_t* pairs) {
 template <class Type, int kVectors, bool kNested>
 class PlainSummer {
  public:
+  static constexpr bool kBulk = false;
+
   SHUNTER_INLINE explicit PlainSummer(const Params& p) : type_(p), wide_(p.tiling.width == 16) {}
 
   template <class TermOf>
@@ -142,14 +154,17 @@ class PlainSummer {
 #if SHUNTER_HOPPER
 
 // BulkSummer has the copy engine fill the warp's ring of stages in shared
-// memory, a chunk of one term in each. It takes at most a term per lane.
-template <class Type, bool kNested>
+// memory, a chunk of one term in each. It takes at most a term per lane, in
+// groups that nest at most kDepth deep.
+template <class Type, int kDepth>
 class BulkSummer {
  public:
-  SHUNTER_INLINE explicit BulkSummer(const Params& p) : type_(p), ring_(ptx::dynamic_shared() + warp_id() * kSumStages * kSumChunkBytes) {
-    __shared__ uint64_t barriers[kSumWarps][kSumStages];
+  static constexpr bool kBulk = true;
+
+  SHUNTER_INLINE explicit BulkSummer(const Params& p) : type_(p), ring_(ptx::dynamic_shared() + warp_id() * kStages * kChunkBytes) {
+    __shared__ uint64_t barriers[kSumWarps][kStages];
     barriers_ = barriers[warp_id()];
-    if (lane_id() < kSumStages) ptx::barrier_init(&barriers_[lane_id()], 1);
+    if (lane_id() < kStages) ptx::barrier_init(&barriers_[lane_id()], 1);
     __syncwarp();
   }
 
@@ -164,31 +179,35 @@ class BulkSummer {
     const auto load_into = [&](int stage) {
       if (loading >= end) return;
       if (lane_id() == first_lane(unloaded)) {
-        ptx::bulk_load(ring_ + stage * kSumChunkBytes, mine.row + loading, min(kSumChunkBytes, end - loading), &barriers_[stage]);
+        ptx::bulk_load(ring_ + stage * kChunkBytes, mine.row + loading, min(kChunkBytes, end - loading), &barriers_[stage]);
       }
       unloaded &= unloaded - 1;
-      if (!unloaded) unloaded = terms, loading += kSumChunkBytes;
+      if (!unloaded) unloaded = terms, loading += kChunkBytes;
     };
 #pragma unroll 1
-    for (int ahead = 0; ahead < kSumStages; ahead++) load_into((stage_ + ahead) % kSumStages);
+    for (int ahead = 0; ahead < kStages; ahead++) load_into((stage_ + ahead) % kStages);
 
-    for (int base = piece.offset; base < end; base += kSumChunkBytes) {
-      Sums<Type, 4 * kVectors, kNested> sums(type_);
-      for (uint32_t left = terms; left; left &= left - 1) {
-        const float weight = from_lane(mine.weight, first_lane(left));
-        const uint32_t brackets = kNested ? from_lane(mine.brackets, first_lane(left)) : 0;
+    for (int base = piece.offset; base < end; base += kChunkBytes) {
+      Cursor cursor = {terms, opens_of(mine, terms), 0};
+      const auto add_next = [&](Chunk& to) {
+        const float weight = from_lane(mine.weight, first_lane(cursor.left));
+        if (kDepth > 0) cursor.closes = from_lane(mine.brackets, first_lane(cursor.left)) / kClose;
+        cursor.left &= cursor.left - 1;
+        cursor.opens = opens_of(mine, cursor.left);
         ptx::barrier_wait(&barriers_[stage_], parity_);
-        const uint4* chunk = reinterpret_cast<const uint4*>(ring_ + stage_ * kSumChunkBytes);
+        const uint4* chunk = reinterpret_cast<const uint4*>(ring_ + stage_ * kChunkBytes);
         uint32_t pairs[4 * kVectors];
 #pragma unroll
         for (int v = 0; v < kVectors; v++) spread(chunk[v * kLanes + lane_id()], &pairs[4 * v]);
-        sums.add(pairs, weight, brackets);
+        to.add(pairs, weight, 0);
         // Without this fence the next load can overtake the reads above.
         ptx::fence_async_shared();
         __syncwarp();
         load_into(stage_);
-        if (++stage_ == kSumStages) stage_ = 0, parity_ ^= 1;
-      }
+        if (++stage_ == kStages) stage_ = 0, parity_ ^= 1;
+      };
+      Chunk sums(type_);
+      while (cursor.left) add_terms<kDepth>(sums, cursor, add_next);
 #pragma unroll
       for (int v = 0; v < kVectors; v++) {
         if (const int offset = base + (v * kLanes + lane_id()) * 16; offset < end) at<uint4>(to, offset) = sums.vector(v);
@@ -197,7 +216,39 @@ class BulkSummer {
   }
 
  private:
-  static constexpr int kVectors = kSumChunkBytes / (kLanes * 16);
+  // Three levels of sums fit in the registers only if the chunks are smaller.
+  static constexpr int kChunkBytes = kDepth > 1 ? kSumChunkBytes / 2 : kSumChunkBytes, kStages = (kDepth > 0 ? kNestedSumRingBytes : kSumRingBytes) / kChunkBytes;
+  static constexpr int kVectors = kChunkBytes / (kLanes * 16);
+  using Chunk = Sums<Type, 4 * kVectors, false>;
+
+  // Cursor has the lanes whose terms are left, the groups that open before the next
+  // of them, and those that close after the previous one.
+  struct Cursor {
+    uint32_t left, opens, closes;
+  };
+
+  SHUNTER_INLINE static uint32_t opens_of(const Term& mine, uint32_t left) {
+    return kDepth > 0 ? from_lane(mine.brackets, first_lane(left | 1u << 31)) % kClose : 0;
+  }
+
+  // add_terms adds terms until their group closes. Each level has a loop and registers of
+  // its own, so that no sum is ever moved.
+  template <int kLevels, class AddNext>
+  SHUNTER_INLINE void add_terms(Chunk& sums, Cursor& cursor, AddNext add_next) const {
+    do {
+      if constexpr (kLevels > 0) {
+        if (cursor.opens) {
+          cursor.opens--;
+          Chunk group(type_);
+          add_terms<kLevels - 1>(group, cursor, add_next);
+          sums.add_group(group);
+          continue;
+        }
+      }
+      add_next(sums);
+    } while (cursor.left && !cursor.closes);
+    cursor.closes -= cursor.closes != 0;
+  }
 
   const Type type_;
   unsigned char* const ring_;

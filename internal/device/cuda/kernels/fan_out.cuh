@@ -12,6 +12,8 @@ namespace shunter {
 // PlainMover moves a piece through registers, at any alignment.
 class PlainMover {
  public:
+  static constexpr bool kBulk = false;
+
   SHUNTER_INLINE explicit PlainMover(const Params& p) : width_(p.tiling.width) {}
 
   SHUNTER_INLINE void load(const char* from, int bytes) {
@@ -84,6 +86,8 @@ class PlainMover {
 // memory. No thread touches the bytes, so no proxy fence is needed on the way.
 class BulkMover {
  public:
+  static constexpr bool kBulk = true;
+
   SHUNTER_INLINE explicit BulkMover(const Params& p)
       : stage_(ptx::dynamic_shared() + warp_id() * kBulkPieceBytes),
         // The output would drive out the rows that other ranks have yet to read,

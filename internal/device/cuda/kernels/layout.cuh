@@ -27,6 +27,9 @@ constexpr int32_t kOpClaim = 8;
 constexpr uint32_t kSignalNode = 1;
 constexpr uint32_t kSignalLinks = 2;
 constexpr uint32_t kSignalSettled = 4;
+constexpr int32_t kPartWhole = 0;
+constexpr int32_t kPartEarly = 1;
+constexpr int32_t kPartRest = 2;
 constexpr int32_t kScopeAll = 0;
 constexpr int32_t kScopeNode = 1;
 constexpr int32_t kScopeSettled = 2;
@@ -50,6 +53,8 @@ constexpr int32_t kLinkTickShift = 8;
 constexpr int32_t kPaceBytes = 65536;
 constexpr int32_t kCallStates = 64;
 constexpr int32_t kCounters = 128;
+constexpr int32_t kMaxChunks = 32;
+constexpr int32_t kEarlyPatienceNs = 3000000;
 constexpr int32_t kKindCount = 1;
 constexpr int32_t kKindDispatch = 2;
 constexpr int32_t kKindCombine = 3;
@@ -78,18 +83,21 @@ constexpr int32_t kFaultStale = 6;
 constexpr int32_t kFaultCramped = 7;
 constexpr int32_t kFaultChangedID = 8;
 constexpr int32_t kFaultStray = 9;
-constexpr int32_t kReasonBytes = 264;
+constexpr int32_t kReasonBytes = 256;
+constexpr int32_t kReadyEnding = 1073741824;
 constexpr int32_t kRouteWarps = 32;
 constexpr int32_t kWaitWarps = 10;
 constexpr int32_t kOffsetWarps = 18;
 constexpr int32_t kPlainWarps = 28;
 constexpr int32_t kCopyWarps = 28;
-constexpr int32_t kSumWarps = 14;
+constexpr int32_t kSumWarps = 20;
+constexpr int32_t kNestedSumWarps = 16;
 constexpr int32_t kPlainPieceBytes = 2048;
 constexpr int32_t kBulkPieceBytes = 7168;
 constexpr int32_t kCastPieceBytes = 512;
 constexpr int32_t kSumChunkBytes = 2048;
-constexpr int32_t kSumStages = 7;
+constexpr int32_t kSumRingBytes = 8192;
+constexpr int32_t kNestedSumRingBytes = 12288;
 constexpr int32_t kChosenBytes = 12;
 constexpr int32_t kMaxRanks = 1024;
 constexpr int32_t kMaxExperts = 16384;
@@ -157,10 +165,12 @@ static_assert(sizeof(Writer) == 12);
 struct Packet {
   int32_t first;
   int32_t entries;
+  int32_t early;
 };
 static_assert(offsetof(Packet, first) == 0);
 static_assert(offsetof(Packet, entries) == 4);
-static_assert(sizeof(Packet) == 8);
+static_assert(offsetof(Packet, early) == 8);
+static_assert(sizeof(Packet) == 12);
 
 struct Entry {
   int32_t stride;
@@ -195,7 +205,8 @@ struct Geometry {
   int32_t channels_on_wire;
   int64_t channels_at;
   int32_t channels;
-  int32_t unused12;
+  int32_t map_words;
+  int64_t maps_at;
 };
 static_assert(offsetof(Geometry, staging_bytes) == 0);
 static_assert(offsetof(Geometry, out_at) == 8);
@@ -209,8 +220,9 @@ static_assert(offsetof(Geometry, weights_at) == 96);
 static_assert(offsetof(Geometry, channels_on_wire) == 100);
 static_assert(offsetof(Geometry, channels_at) == 104);
 static_assert(offsetof(Geometry, channels) == 112);
-static_assert(offsetof(Geometry, unused12) == 116);
-static_assert(sizeof(Geometry) == 120);
+static_assert(offsetof(Geometry, map_words) == 116);
+static_assert(offsetof(Geometry, maps_at) == 120);
+static_assert(sizeof(Geometry) == 128);
 
 struct Scales {
   uint32_t* words;
@@ -308,11 +320,11 @@ static_assert(sizeof(FixedHeader) == 104);
 
 struct Header {
   FixedHeader fixed;
-  uint8_t reason[264];
+  uint8_t reason[256];
 };
 static_assert(offsetof(Header, fixed) == 0);
 static_assert(offsetof(Header, reason) == 104);
-static_assert(sizeof(Header) == 368);
+static_assert(sizeof(Header) == 360);
 
 struct Head {
   uint64_t name;
@@ -442,7 +454,7 @@ struct Call {
   int32_t unused26;
 };
 static_assert(offsetof(Call, header) == 0);
-static_assert(offsetof(Call, geometry) == 368);
+static_assert(offsetof(Call, geometry) == 360);
 static_assert(offsetof(Call, plan) == 488);
 static_assert(offsetof(Call, serial) == 640);
 static_assert(offsetof(Call, options) == 648);
@@ -475,14 +487,16 @@ struct Step {
   uint32_t signals;
   int32_t scope;
   int32_t wave;
+  int32_t part;
   int32_t last;
 };
 static_assert(offsetof(Step, op) == 0);
 static_assert(offsetof(Step, signals) == 4);
 static_assert(offsetof(Step, scope) == 8);
 static_assert(offsetof(Step, wave) == 12);
-static_assert(offsetof(Step, last) == 16);
-static_assert(sizeof(Step) == 20);
+static_assert(offsetof(Step, part) == 16);
+static_assert(offsetof(Step, last) == 20);
+static_assert(sizeof(Step) == 24);
 
 struct DispatchLayout {
   int32_t tokens;
@@ -572,20 +586,24 @@ static_assert(offsetof(Report, lowest) == 28);
 static_assert(offsetof(Report, missing) == 32);
 static_assert(offsetof(Report, first) == 160);
 static_assert(offsetof(Report, header) == 264);
-static_assert(sizeof(Report) == 632);
+static_assert(sizeof(Report) == 624);
 
 struct Mailbox {
   uint32_t tag;
   uint32_t settled;
   uint32_t sleepers;
   uint32_t intent;
+  uint32_t ready;
+  uint32_t unused5;
   Header header;
 };
 static_assert(offsetof(Mailbox, tag) == 0);
 static_assert(offsetof(Mailbox, settled) == 4);
 static_assert(offsetof(Mailbox, sleepers) == 8);
 static_assert(offsetof(Mailbox, intent) == 12);
-static_assert(offsetof(Mailbox, header) == 16);
+static_assert(offsetof(Mailbox, ready) == 16);
+static_assert(offsetof(Mailbox, unused5) == 20);
+static_assert(offsetof(Mailbox, header) == 24);
 static_assert(sizeof(Mailbox) == 384);
 
 struct ControlBlock {
@@ -622,13 +640,13 @@ static_assert(offsetof(ControlBlock, clock_ms) == 220);
 static_assert(offsetof(ControlBlock, summary) == 224);
 static_assert(offsetof(ControlBlock, gone) == 248);
 static_assert(offsetof(ControlBlock, refusal) == 376);
-static_assert(offsetof(ControlBlock, failure) == 1008);
-static_assert(offsetof(ControlBlock, active_mask) == 1640);
-static_assert(offsetof(ControlBlock, bin) == 1920);
-static_assert(offsetof(ControlBlock, dead) == 3456);
-static_assert(offsetof(ControlBlock, out) == 3584);
-static_assert(offsetof(ControlBlock, routes) == 3712);
-static_assert(sizeof(ControlBlock) == 7808);
+static_assert(offsetof(ControlBlock, failure) == 1000);
+static_assert(offsetof(ControlBlock, active_mask) == 1624);
+static_assert(offsetof(ControlBlock, bin) == 1904);
+static_assert(offsetof(ControlBlock, dead) == 3440);
+static_assert(offsetof(ControlBlock, out) == 3568);
+static_assert(offsetof(ControlBlock, routes) == 3696);
+static_assert(sizeof(ControlBlock) == 7792);
 
 struct Peer {
   char* slots;
@@ -676,15 +694,31 @@ struct CallState {
   uint32_t rounds[2];
   uint32_t stopped;
   uint32_t finished;
-  uint32_t taken;
+  uint32_t taken[3];
   uint32_t changed;
 };
 static_assert(offsetof(CallState, rounds) == 0);
 static_assert(offsetof(CallState, stopped) == 8);
 static_assert(offsetof(CallState, finished) == 12);
 static_assert(offsetof(CallState, taken) == 16);
-static_assert(offsetof(CallState, changed) == 20);
-static_assert(sizeof(CallState) == 24);
+static_assert(offsetof(CallState, changed) == 28);
+static_assert(sizeof(CallState) == 32);
+
+struct Early {
+  int64_t begin_ns;
+  uint32_t first;
+  uint32_t unsummed;
+  uint32_t taken;
+  int32_t awaited;
+  uint32_t left[32];
+};
+static_assert(offsetof(Early, begin_ns) == 0);
+static_assert(offsetof(Early, first) == 8);
+static_assert(offsetof(Early, unsummed) == 12);
+static_assert(offsetof(Early, taken) == 16);
+static_assert(offsetof(Early, awaited) == 20);
+static_assert(offsetof(Early, left) == 24);
+static_assert(sizeof(Early) == 152);
 
 struct State {
   uint32_t next;
@@ -696,6 +730,7 @@ struct State {
   CallState call_states[64];
   Writer writers[4];
   uint64_t link_clock;
+  Early early;
 };
 static_assert(offsetof(State, next) == 0);
 static_assert(offsetof(State, broken) == 4);
@@ -704,23 +739,28 @@ static_assert(offsetof(State, channel_count) == 12);
 static_assert(offsetof(State, active_mask) == 16);
 static_assert(offsetof(State, peer_bytes) == 296);
 static_assert(offsetof(State, call_states) == 1320);
-static_assert(offsetof(State, writers) == 2856);
-static_assert(offsetof(State, link_clock) == 2904);
-static_assert(sizeof(State) == 2912);
+static_assert(offsetof(State, writers) == 3368);
+static_assert(offsetof(State, link_clock) == 3416);
+static_assert(offsetof(State, early) == 3424);
+static_assert(sizeof(State) == 3576);
 
 struct Totals {
   uint64_t steps[10];
   uint64_t step_ns[10];
+  uint64_t early_delivers;
+  uint64_t early_sums;
   uint64_t awaited_ns[1024];
   uint64_t received[1024];
   uint64_t expert_rows[256];
 };
 static_assert(offsetof(Totals, steps) == 0);
 static_assert(offsetof(Totals, step_ns) == 80);
-static_assert(offsetof(Totals, awaited_ns) == 160);
-static_assert(offsetof(Totals, received) == 8352);
-static_assert(offsetof(Totals, expert_rows) == 16544);
-static_assert(sizeof(Totals) == 18592);
+static_assert(offsetof(Totals, early_delivers) == 160);
+static_assert(offsetof(Totals, early_sums) == 168);
+static_assert(offsetof(Totals, awaited_ns) == 176);
+static_assert(offsetof(Totals, received) == 8368);
+static_assert(offsetof(Totals, expert_rows) == 16560);
+static_assert(sizeof(Totals) == 18608);
 
 struct Stamp {
   int64_t begin_ns;
@@ -756,11 +796,11 @@ struct Recorder {
   int64_t armed_ns;
 };
 static_assert(offsetof(Recorder, totals) == 0);
-static_assert(offsetof(Recorder, stamps) == 18592);
-static_assert(offsetof(Recorder, loads) == 346272);
-static_assert(offsetof(Recorder, labels) == 1394848);
-static_assert(offsetof(Recorder, armed_ns) == 1398944);
-static_assert(sizeof(Recorder) == 1398952);
+static_assert(offsetof(Recorder, stamps) == 18608);
+static_assert(offsetof(Recorder, loads) == 346288);
+static_assert(offsetof(Recorder, labels) == 1394864);
+static_assert(offsetof(Recorder, armed_ns) == 1398960);
+static_assert(sizeof(Recorder) == 1398968);
 
 struct Run {
   int64_t from;
@@ -777,8 +817,8 @@ struct SendDescriptor {
   Run runs[2];
 };
 static_assert(offsetof(SendDescriptor, header) == 0);
-static_assert(offsetof(SendDescriptor, runs) == 368);
-static_assert(sizeof(SendDescriptor) == 416);
+static_assert(offsetof(SendDescriptor, runs) == 360);
+static_assert(sizeof(SendDescriptor) == 408);
 
 struct Group {
   int32_t rank;
@@ -842,8 +882,17 @@ struct Tiling {
   int32_t route_warps;
   int32_t route_tokens;
   int32_t routers;
-  int32_t unused7;
+  int32_t early_tokens;
+  int32_t chunks;
+  int32_t earlier_waves;
+  int32_t entry_shift;
   int32_t small;
+  int32_t leads;
+  int32_t beside;
+  int32_t opens;
+  int32_t preloads;
+  int32_t finishes;
+  int32_t unused17;
 };
 static_assert(offsetof(Tiling, piece_bytes) == 0);
 static_assert(offsetof(Tiling, pieces) == 4);
@@ -852,9 +901,18 @@ static_assert(offsetof(Tiling, forks) == 12);
 static_assert(offsetof(Tiling, route_warps) == 16);
 static_assert(offsetof(Tiling, route_tokens) == 20);
 static_assert(offsetof(Tiling, routers) == 24);
-static_assert(offsetof(Tiling, unused7) == 28);
-static_assert(offsetof(Tiling, small) == 32);
-static_assert(sizeof(Tiling) == 36);
+static_assert(offsetof(Tiling, early_tokens) == 28);
+static_assert(offsetof(Tiling, chunks) == 32);
+static_assert(offsetof(Tiling, earlier_waves) == 36);
+static_assert(offsetof(Tiling, entry_shift) == 40);
+static_assert(offsetof(Tiling, small) == 44);
+static_assert(offsetof(Tiling, leads) == 48);
+static_assert(offsetof(Tiling, beside) == 52);
+static_assert(offsetof(Tiling, opens) == 56);
+static_assert(offsetof(Tiling, preloads) == 60);
+static_assert(offsetof(Tiling, finishes) == 64);
+static_assert(offsetof(Tiling, unused17) == 68);
+static_assert(sizeof(Tiling) == 72);
 
 struct Params {
   Group group;
@@ -864,9 +922,9 @@ struct Params {
 };
 static_assert(offsetof(Params, group) == 0);
 static_assert(offsetof(Params, step) == 160);
-static_assert(offsetof(Params, tiling) == 180);
-static_assert(offsetof(Params, call) == 216);
-static_assert(sizeof(Params) == 1120);
+static_assert(offsetof(Params, tiling) == 184);
+static_assert(offsetof(Params, call) == 256);
+static_assert(sizeof(Params) == 1160);
 
 struct Fork {
   uint32_t span;

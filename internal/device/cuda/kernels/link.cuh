@@ -3,7 +3,7 @@
 //
 // A paced link is a clock in device memory that says until when the link is busy. A
 // warp first raises it to the present, so that idle time earns nothing, and then adds
-// the time that its bytes take. Without a pace, each function here is one branch.
+// the time that its bytes take. Without a pace, each method is one branch.
 #pragma once
 
 #include "address.cuh"
@@ -14,38 +14,45 @@ SHUNTER_INLINE void count_moved(const Params& p, unsigned long long bytes) {
   atomicAdd(reinterpret_cast<unsigned long long*>(&p.group.state->peer_bytes[blockIdx.x % kCounters]), bytes);
 }
 
-SHUNTER_INLINE unsigned long long link_time() { return ptx::now_ns() << kLinkTickShift; }
+// Traffic is what a warp moves to and from other ranks. The whole warp calls its methods.
+class Traffic {
+ public:
+  // moved counts this lane's bytes that have not been booked.
+  uint32_t moved = 0;
 
-// booked_until is when the link will have carried the warp's latest bytes.
-SHUNTER_INLINE unsigned long long& booked_until() {
-  __shared__ unsigned long long ends[kLanes];
-  return ends[warp_id()];
-}
+  // book puts the bytes that the lanes have moved on a paced link, once that has carried their earlier ones.
+  SHUNTER_INLINE void book(const Params& p) {
+    if (!p.group.link_pace || !lanes_where(moved)) return;
+    await(p);
+    bytes_ = count(p);
+    if (lane_id() != 0) return;
+    unsigned long long* clock = reinterpret_cast<unsigned long long*>(&p.group.state->link_clock);
+    atomicMax(clock, now());
+    start_ = atomicAdd(clock, ticks(p));
+  }
 
-// A whole warp calls each of the next three functions, and open_link first.
-SHUNTER_INLINE void open_link(const Params& p) {
-  if (p.group.link_pace && lane_id() == 0) booked_until() = link_time();
-}
+  // await waits until a paced link has carried the bytes that were booked last.
+  SHUNTER_INLINE void await(const Params& p) const {
+    if (!p.group.link_pace) return;
+    while (lane_id() == 0 && bytes_ && int64_t(now() - start_ - ticks(p)) < 0) ptx::pause();
+    __syncwarp();
+  }
 
-SHUNTER_INLINE void await_link(const Params& p) {
-  if (!p.group.link_pace) return;
-  while (lane_id() == 0 && int64_t(link_time() - booked_until()) < 0) ptx::pause();
-  __syncwarp();
-}
+  // end counts the bytes that are left, and waits for the link.
+  SHUNTER_INLINE void end(const Params& p) { book(p), await(p), count(p); }
 
-// book_link puts the bytes that the lanes have moved on the link, once it has carried
-// their earlier ones. It counts them too, so it sets moved to 0.
-SHUNTER_INLINE void book_link(const Params& p, uint32_t& moved) {
-  if (!p.group.link_pace) return;
-  const unsigned long long bytes = __reduce_add_sync(kAllLanes, moved), ticks = bytes * p.group.link_pace / kPaceBytes;
-  moved = 0;
-  if (!bytes) return;
-  await_link(p);
-  if (lane_id() != 0) return;
-  unsigned long long* clock = reinterpret_cast<unsigned long long*>(&p.group.state->link_clock);
-  count_moved(p, bytes);
-  atomicMax(clock, link_time());
-  booked_until() = atomicAdd(clock, ticks) + ticks;
-}
+ private:
+  SHUNTER_INLINE static unsigned long long now() { return ptx::now_ns() << kLinkTickShift; }
+  SHUNTER_INLINE unsigned long long ticks(const Params& p) const { return bytes_ * p.group.link_pace / kPaceBytes; }
+
+  SHUNTER_INLINE uint32_t count(const Params& p) {
+    const uint32_t bytes = __reduce_add_sync(kAllLanes, moved);
+    if (lane_id() == 0 && bytes) count_moved(p, bytes);
+    return moved = 0, bytes;
+  }
+
+  unsigned long long start_ = 0;
+  uint32_t bytes_ = 0;
+};
 
 }  // namespace shunter

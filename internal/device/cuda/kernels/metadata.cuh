@@ -2,7 +2,7 @@
 // plan, and writes the ids, weights and padding of the output.
 #pragma once
 
-#include "work.cuh"
+#include "maps.cuh"
 
 namespace shunter {
 
@@ -71,12 +71,20 @@ SHUNTER_INLINE int file_entry(const Params& p, const Source* from, int source, i
 SHUNTER_INLINE uint32_t file_entries(const Params& p, const Work& work, int warp, int warps) {
   const int bits = bits_for(min(signature_of(p).top_k, kLanes)), mates = 1 << bits, teams = kLanes >> bits;
   const uint32_t team = (kAllLanes >> (kLanes - mates)) << (lane_id() & -mates);
-  const uint32_t most = work.most, all = most * p.group.ranks;
+  // A warp takes an entry for each team, or those of one word of an entry map.
+  const int size = p.call.geometry.map_words ? kLanes : teams, turns = (work.most + size - 1) / size;
   uint32_t moved = 0;
-  for (uint32_t base = warp * teams; base < all; base += warps * teams) {
-    const uint32_t i = base + (lane_id() >> bits), source = i / most, number = i % most;
-    const bool exists = i < all && number < uint32_t(work.sources[source].count);
-    moved += file_entry(p, exists ? &work.sources[source] : nullptr, source, number, team);
+  for (int i = warp; i < turns * p.group.ranks; i += warps) {
+    const int source = i / turns, first = i % turns * size;
+    const Source& from = work.sources[source];
+    for (uint32_t left = entries_for(p, from, first, size, moved); left;) {
+      // The teams take the lowest bits, one each.
+      const uint32_t taken = lanes_where(left >> lane_id() & 1 && __popc(left & lanes_below(lane_id())) < teams);
+      uint32_t mine = taken;
+      for (int before = lane_id() >> bits; before > 0; before--) mine &= mine - 1;
+      moved += file_entry(p, mine ? &from : nullptr, source, from.skipped + first + first_lane(mine), team);
+      left &= ~taken;
+    }
   }
   return moved;
 }

@@ -1,6 +1,7 @@
 // The pack step: fills this rank's packets with a wave of tokens.
 #include "cast.cuh"
 #include "fan_out.cuh"
+#include "maps.cuh"
 #include "router.cuh"
 #include "step.cuh"
 
@@ -19,6 +20,13 @@ SHUNTER_INLINE void write_choice(const Params& p, char* entry, int node, const R
   }
 }
 
+// part_range returns the tokens that a pack takes.
+SHUNTER_INLINE Range part_range(const Params& p) {
+  const Range wave = wave_range(p);
+  const int middle = min(wave.first + p.tiling.early_tokens, wave.end);
+  return {p.step.part == kPartRest ? middle : wave.first, p.step.part == kPartEarly ? middle : wave.end};
+}
+
 // Packer knows this rank's packets, by node, in shared memory.
 struct Packer {
   struct Staging {
@@ -32,7 +40,9 @@ struct Packer {
     for (int node = threadIdx.x; node < p.group.nodes && progress.live(); node += blockDim.x) {
       const Range range = node == p.group.node ? wave_range(p) : packed_window(p, node);
       stagings[node] = {packet_for(p, self, node, progress.round), range.first};
-      if (blockIdx.x == 0) at<Packet>(stagings[node].base, p.call.geometry.packet_at) = {range.first, range.end - range.first};
+      if (blockIdx.x != 0 || p.step.part == kPartRest) continue;
+      const int early = p.step.part == kPartEarly ? part_range(p).end : range.end;
+      at<Packet>(stagings[node].base, p.call.geometry.packet_at) = {range.first, range.end - range.first, early - range.first};
     }
   }
 
@@ -50,10 +60,11 @@ struct Packer {
   SHUNTER_INLINE void write_routing(const Params& p) const {
     const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
     const int buckets = p.call.plan.buckets, top_k = signature_of(p).top_k;
-    for (int i = thread; i < p.group.nodes * buckets && p.step.wave == 0; i += threads) {
+    for (int i = thread; i < p.group.nodes * buckets && p.step.wave == 0 && p.step.part != kPartRest; i += threads) {
       at<int32_t>(stagings[i / buckets].base, 4 * (i % buckets)) = p.call.plan.counts[i % buckets];
     }
-    const Range tokens = wave_range(p);
+    const Range tokens = part_range(p);
+    write_maps(p, stagings[0].base, tokens);
     for (int i = thread; i < (tokens.end - tokens.first) * top_k; i += threads) {
       Routed it = {{}, tokens.first + i / top_k};
       it.choice = load_choice(p, it.token, i % top_k);
@@ -79,7 +90,7 @@ struct Packer {
   // fan_out gives a copier each piece that has a target.
   template <class Copier>
   SHUNTER_INLINE void fan_out(const Params& p, Copier copier) const {
-    each_piece(p, wave_range(p), blockIdx.x, gridDim.x, [&](int token, int number) {
+    each_piece(p, part_range(p), blockIdx.x, gridDim.x, [&](int token, int number) {
       bool loaded = false;
       for (int base = 0; base < signature_of(p).top_k; base += kLanes) {
         char* entry = target(p, token, base + lane_id());
@@ -121,9 +132,13 @@ class RowCopier {
 };
 
 SHUNTER_INLINE Progress begin_pack(const Params& p) {
-  const Range tokens = wave_range(p);
+  const Range tokens = part_range(p);
   const int64_t bytes = signature_of(p).cast == kCastNone ? signature_of(p).row_bytes : 2 * p.call.hidden;
   prefetch(p, p.call.in + tokens.first * bytes, (tokens.end - tokens.first) * bytes);
+  if (const int first = tokens.first * signature_of(p).top_k, choices = tokens.end * signature_of(p).top_k - first; p.step.part == kPartEarly) {
+    prefetch(p, p.call.plan.choices + first, choices * sizeof(Choice));
+    if (has(p, kWeighted)) prefetch(p, p.call.weights + first, choices * sizeof(float));
+  }
   return begin_move(p);
 }
 
@@ -140,7 +155,7 @@ SHUNTER_INLINE void pack(const Params& p) {
     packer.write_routing(p);
     if (p.group.nodes > 1 || !has(p, kDirect)) packer.fan_out(p, Copier(p));
   }
-  end_move(p, progress.round, progress.live(), 0);
+  end_move(p, progress.round, progress.live());
 }
 
 // pack_rows is for the blocks that do not route. They have no plan yet, so they
@@ -155,7 +170,7 @@ SHUNTER_INLINE void pack_rows(const Params& p) {
     const bool stores = progress.live() && lane_id() == 0;
     copier.store(stores ? entry_at(p, slot_in(p, self, progress.round), p.call.geometry.near, token) : nullptr);
   });
-  end_move(p, progress.round, progress.live(), 0);
+  end_move(p, progress.round, progress.live());
 }
 
 // route_and_pack makes the plan of a few tokens on one node, and writes all of
@@ -192,13 +207,13 @@ SHUNTER_INLINE void route_and_pack(const Params& p) {
       const int count = faults.total(p, bucket, counts[bucket]);
       if (progress.live()) at<int32_t>(staging, 4 * bucket) = count;
     }
-    if (progress.live() && threadIdx.x == 0) at<Packet>(staging, p.call.geometry.packet_at) = {0, tokens};
+    if (progress.live() && threadIdx.x == 0) at<Packet>(staging, p.call.geometry.packet_at) = {0, tokens, tokens};
     __syncthreads();
     faults.write_head(p);
     progress.head.fault = faults.first(p);
     post_headers(p, progress);
   }
-  end_move(p, progress.round, progress.live(), 0);
+  end_move(p, progress.round, progress.live());
 }
 
 SHUNTER_KERNEL(pack, kPlainWarps* kLanes) { pack<RowCopier<PlainMover>>(p); }

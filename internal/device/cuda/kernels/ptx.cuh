@@ -70,6 +70,9 @@ __device__ __forceinline__ uint64_t now_ns() {
 // pause belongs in every spin loop: it lets other threads run.
 __device__ __forceinline__ void pause() { asm volatile("nanosleep.u32 20;" ::: "memory"); }
 
+// doze is pause for a loop in which many warps watch the same words.
+__device__ __forceinline__ void doze() { asm volatile("nanosleep.u32 500;" ::: "memory"); }
+
 // load16 reads 16 aligned bytes of global memory that will not be read again.
 // It is coherent, so it may read what a peer wrote before a signal.
 __device__ __forceinline__ uint4 load16(const void* gmem) {
@@ -131,6 +134,13 @@ __device__ __forceinline__ void release_successor() {
 #endif
 }
 
+// fence_async orders this thread's plain accesses to any memory with bulk copies.
+__device__ __forceinline__ void fence_async() {
+#if SHUNTER_HOPPER
+  asm volatile("fence.proxy.async;" ::: "memory");
+#endif
+}
+
 #if SHUNTER_HOPPER
 
 // pack_e4m3 rounds two values to nearest even. Anything beyond 448, infinity
@@ -164,9 +174,6 @@ __device__ __forceinline__ void arrive_expecting(uint64_t* bar, uint32_t bytes) 
 // bulk copies. Writers call it before a bulk store reads their bytes, and
 // readers before they free a buffer for the next bulk load.
 __device__ __forceinline__ void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// fence_async does the same for global memory too.
-__device__ __forceinline__ void fence_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
 // barrier_init prepares a barrier in shared memory whose phases each end after
 // count bulk loads. Other threads may use it after they synchronize with this one.

@@ -42,9 +42,33 @@ SHUNTER_INLINE void prefetch_awaited(const Params& p) {
   if (const int rank = threadIdx.x * 4; rank < p.group.ranks) ptx::prefetch(&p.group.recorder->totals.awaited_ns[rank]);
 }
 
+// stamp_part does what a part of a wave adds to a stamp, and returns whether the step leaves
+// one, as Stamped in package layout does. The early deliver and the rest count as one step.
+// So do the wait of a combine and that part of its early sum which outlasts the return.
+SHUNTER_INLINE bool stamp_part(const Params& p, int& awaited) {
+  Early& early = p.group.state->early;
+  Totals& totals = p.group.recorder->totals;
+  if (p.step.part == kPartEarly) {
+    if (p.step.op == kOpDeliver || p.step.op == kOpSum) add_total(p.step.op == kOpSum ? totals.early_sums : totals.early_delivers, 1);
+    return p.step.op == kOpPack || p.step.op == kOpReturn;
+  }
+  if (p.step.op == kOpPack || p.step.scope == kScopeSettled) return false;
+  if (p.step.op == kOpDeliver || (p.step.op == kOpWait && !p.tiling.beside)) begin_ns() = early.begin_ns;
+  if (p.step.op == kOpWait && awaited < 0) awaited = early.awaited;
+  return true;
+}
+
 // stamp notes the end of the step. One thread calls it, in the first block.
 SHUNTER_INLINE void stamp(const Params& p, uint32_t round, int awaited = -1) {
-  const int64_t begin = begin_ns(), end = ptx::now_ns();
+  if (p.step.part != kPartWhole && !stamp_part(p, awaited)) return;
+  int64_t begin = begin_ns();
+  const int64_t end = ptx::now_ns();
+  if (p.tiling.opens) p.group.state->early.begin_ns = end;
+  if (p.step.op == kOpWait && p.tiling.beside) {
+    // This rank has not been waiting while its own return ran.
+    begin = min(max(begin, static_cast<volatile int64_t&>(p.group.state->early.begin_ns)), end);
+    if (awaited == p.group.rank) awaited = -1;
+  }
   stamp_of(p, round) = {begin, end, p.step.wave, signature_of(p).kind, uint16_t(signature_of(p).experts), int16_t(awaited), round};
   Totals& totals = p.group.recorder->totals;
   add_total(totals.steps[phase_of(p)], 1);

@@ -1,5 +1,6 @@
 // The return step: writes a wave of the experts' rows to the blocks of their
 // homes and relays, as they are or summed per token.
+#include "early.cuh"
 #include "fan_in.cuh"
 #include "fan_out.cuh"
 #include "recheck.cuh"
@@ -42,10 +43,26 @@ SHUNTER_INLINE void prefetch_rows(const Params& p) {
 #endif
 }
 
-// return_briefly deals out the items of a brief call of one wave straight from
+// prefetch_arrivals asks for the first of the arrivals, which a return searches before its first row.
+SHUNTER_INLINE void prefetch_arrivals(const Params& p) {
+  constexpr int kLineWords = 32;
+  const int64_t word = int64_t(threadIdx.x * gridDim.x + blockIdx.x) * kLineWords;
+  if (word < p.call.plan.most_arrivals * p.call.plan.arrival_words) ptx::prefetch(p.call.plan.arrivals + word);
+}
+
+// prefetch_arrival asks for the rows of one arrival. A whole warp calls it.
+SHUNTER_INLINE void prefetch_arrival(const Params& p, int index) {
+#if SHUNTER_HOPPER
+  int row = lane_id() == 0 ? index : -1;
+  if (has(p, kByExpert)) row = lane_id() < signature_of(p).top_k ? arrival_at(p, index)[kArrivalRows + lane_id()] : -1;
+  if (row >= 0) ptx::bulk_prefetch(row_at(p, p.call.in, row), signature_of(p).row_bytes);
+#endif
+}
+
+// return_arrivals deals out the items of a brief call of one wave straight from
 // the plan's arrivals, which saves looking up the range of each source first.
 template <class Move>
-SHUNTER_INLINE void return_briefly(const Params& p, const Progress& progress, uint32_t parts, Move move) {
+SHUNTER_INLINE void return_arrivals(const Params& p, const Progress& progress, uint32_t parts, Move move) {
   const Plan& plan = p.call.plan;
   const uint32_t arrivals = plan.bases[p.group.ranks];
   for (uint32_t number = warp_id() * gridDim.x + blockIdx.x; number / parts < plan.most_arrivals; number += warp_count() * gridDim.x) {
@@ -55,57 +72,75 @@ SHUNTER_INLINE void return_briefly(const Params& p, const Progress& progress, ui
   }
 }
 
-// give_back runs the step, with move(block, arrival, part) for each item. That
-// returns the bytes that it wrote. kRechecks is set if the call may have ids.
-template <bool kRechecks, class Move, class Finish>
-SHUNTER_INLINE void give_back(const Params& p, int parts, Move move, Finish finish) {
+// return_step runs the step, with move(block, arrival, part) for each item. That
+// returns the bytes that it wrote. kRechecks is set if the call may have ids, and
+// kAnnounces if it may have an early sum.
+template <bool kRechecks, bool kAnnounces, class Move, class Finish>
+SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish finish) {
   __shared__ Work work;
   // A source that is evicted off in the middle of a dispatch leaves gaps in the arrivals.
-  const bool briefly = p.tiling.small && p.call.waves == 1 && !has(p, kSumsWeights) && !(p.group.shrinks && peek(active_mask_of(p).evicted));
+  const bool by_arrival = p.tiling.small && p.call.waves == 1 && !has(p, kSumsWeights) && !(p.group.shrinks && peek(active_mask_of(p).evicted));
   if (threadIdx.x == 0) ptx::prefetch(p.call.plan.bases);
-  if (briefly) prefetch_rows(p);
+  if (by_arrival) prefetch_rows(p);
+  if (kAnnounces && p.step.part == kPartEarly) prefetch_arrivals(p);
   if (kRechecks) prefetch_ids(p);
   work.reset();
   work.gather(p.group.ranks, [&](int source) {
     const Peer peer = source_of(p, source, p.group.peers[source]);
-    return Source{block_of(p, peer, 0), 0, 0, peer.channel, peer.via != p.group.rank};
+    return Source{block_of(p, peer, 0), 0, 0, int16_t(peer.channel), peer.via != p.group.rank};
   });
+  const auto find_windows = [&] {
+    work.gather(p.group.ranks, [&](int source) {
+      const Range range = p.group.shrinks && !work.sources[source].base ? Range{} : arrival_window<kAnnounces ? 3 : 1>(p, source);
+      Source to = work.sources[source];
+      to.first = range.first, to.count = range.end - range.first;
+      return to;
+    });
+  };
+  const Work::Share share = {p.group.rank, p.group.ranks, p.group.ranks, parts, 0};
+  // A later wave gets ready while the wait before it ends.
+  const bool ready = kAnnounces && p.tiling.preloads && !__syncthreads_or(!plan_is_sound(p));
+  if (ready) {
+    find_windows();
+    work.one(share, warp_id() * gridDim.x + blockIdx.x, [&](Item item) { prefetch_arrival(p, work.sources[item.source].first + item.index); });
+  }
   const Progress progress = begin_move(p);
   // The sources have their blocks in the first slot.
   const auto block_for = [&](const Source& to) {
     return to.base + slot_of(progress.round) * (to.channel >= 0 && p.call.geometry.channels_on_wire ? p.group.wire_bytes : p.group.slot_bytes);
   };
-  uint32_t moved = 0;
+  Traffic traffic;
   const auto move_item = [&](int source, int index, int part) {
     const Source& to = work.sources[source];
     if (!moves_rows(p, source, to.channel) || (p.group.shrinks && !to.base)) return;
     const int bytes = move(block_for(to), index, part);
-    if (to.remote && lane_id() == 0) moved += bytes;
-    book_link(p, moved);
+    if (to.remote && lane_id() == 0) traffic.moved += bytes;
+    traffic.book(p);
   };
   post_headers(p, progress);
-  if (briefly) {
-    return_briefly(p, progress, parts, move_item);
+  if (by_arrival) {
+    return_arrivals(p, progress, parts, move_item);
   } else if (progress.sound(p)) {
-    work.gather(p.group.ranks, [&](int source) {
-      const Range range = p.group.shrinks && !work.sources[source].base ? Range{} : arrival_window(p, source);
-      Source to = work.sources[source];
-      to.first = range.first, to.count = range.end - range.first;
-      return to;
-    });
+    if (!ready) find_windows();
     const int top_k = signature_of(p).top_k;
     const int64_t cells = int64_t(work.most) * top_k, all = has(p, kSumsWeights) ? cells * p.group.ranks : 0;
     for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < all; i += gridDim.x * blockDim.x) {
       const Source& to = work.sources[i / cells];
       const int cell = i % cells;
-      if (cell / top_k < to.count) moved += 4 * to.remote * return_weights(p, block_for(to), to.first + cell / top_k, cell % top_k);
+      if (cell / top_k < to.count) traffic.moved += 4 * to.remote * return_weights(p, block_for(to), to.first + cell / top_k, cell % top_k);
     }
-    work.each(p, {p.group.rank, p.group.ranks, p.group.ranks, parts},
-              [&](Item item) { move_item(item.source, work.sources[item.source].first + item.index, item.part); });
+    Announcer announcer(p, work);
+    const auto land = [&] { finish(), traffic.await(p); };
+    work.each(p, share, [&](Item item) {
+      if (kAnnounces) announcer.reach(item.index, progress.round, land);
+      move_item(item.source, work.sources[item.source].first + item.index, item.part);
+    });
+    if (kAnnounces) announcer.reach(~0u, progress.round, land);
   }
   if (kRechecks) recheck_ids(p, progress);
   finish();
-  end_move<kRechecks>(p, progress.round, progress.live(), moved);
+  traffic.end(p);
+  end_move<kRechecks>(p, progress.round, progress.live());
 }
 
 template <class Mover>
@@ -132,7 +167,7 @@ SHUNTER_INLINE void return_copies(const Params& p) {
     }
     return bytes;
   };
-  give_back<true>(p, p.tiling.pieces * forks, move, [&] { rows.finish(); });
+  return_step<true, Mover::kBulk>(p, p.tiling.pieces * forks, move, [&] { rows.finish(); });
 }
 
 template <class Summer>
@@ -148,7 +183,7 @@ SHUNTER_INLINE void return_sums(const Params& p) {
     });
     return piece.bytes;
   };
-  give_back<false>(p, p.tiling.pieces, move, [] {});
+  return_step<false, Summer::kBulk>(p, p.tiling.pieces, move, [] {});
 }
 
 SHUNTER_KERNEL(return_copies, kPlainWarps* kLanes) { return_copies<PlainMover>(p); }
@@ -157,8 +192,8 @@ SHUNTER_KERNEL(return_sums_ieee, kPlainWarps* kLanes) { return_sums<PlainSummer<
 
 #if SHUNTER_HOPPER
 SHUNTER_KERNEL(return_copies_bulk, kCopyWarps* kLanes) { return_copies<BulkMover>(p); }
-SHUNTER_KERNEL(return_sums_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<BF16, false>>(p); }
-SHUNTER_KERNEL(return_sums_ieee_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<IEEE, false>>(p); }
+SHUNTER_KERNEL(return_sums_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<BF16, 0>>(p); }
+SHUNTER_KERNEL(return_sums_ieee_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<IEEE, 0>>(p); }
 #endif
 
 }  // namespace shunter

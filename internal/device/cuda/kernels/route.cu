@@ -32,6 +32,7 @@ SHUNTER_KERNEL(route, kRouteWarps* kLanes) {
   route_block(
       p, faults, [&](int bucket, int count) { alone ? faults.total(p, bucket, count) : scratch[bucket] = count; },
       [&](const Routed& it) { alone ? list_packed(p, it) : void(); });
+  ptx::release_successor();
   if (alone) faults.write_head(p);
   if (!alone && threadIdx.x == 0) scratch[p.call.plan.buckets] = faults.bad_id;
   stamp_route(p, false);
@@ -55,6 +56,7 @@ SHUNTER_KERNEL(route_join, kRouteWarps* kLanes) {
   }
   if (last && threadIdx.x < gridDim.x) atomicMin(&faults.bad_id, scratch_of(p, threadIdx.x)[buckets]);
   __syncthreads();
+  ptx::release_successor();
   if (last) faults.write_head(p);
   renumber(p, tokens_of(p, block * warps, warps), earlier, threadIdx.x, blockDim.x, [&](const Routed& it) { list_packed(p, it); });
   stamp_route(p, true);

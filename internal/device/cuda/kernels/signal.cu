@@ -8,7 +8,7 @@ SHUNTER_KERNEL(signal, kLanes) {
   const Progress progress = begin_move(p);
   post_headers(p, progress);
   recheck_ids(p, progress);
-  end_move<true>(p, progress.round, progress.live(), 0);
+  end_move<true>(p, progress.round, progress.live());
 }
 
 }  // namespace shunter

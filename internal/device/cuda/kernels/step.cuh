@@ -48,6 +48,13 @@ SHUNTER_INLINE Progress progress_of(const Params& p) {
   return progress;
 }
 
+// plan_is_sound is for a combine, before await_predecessor. Any other plan may hold anything.
+SHUNTER_INLINE bool plan_is_sound(const Params& p) {
+  const ActiveMask& active = active_mask_of(p);
+  const Progress progress = {0, peek(p.group.state->broken), 0, *p.call.plan.head, peek(active.number), 0, peek(active.channels)};
+  return progress.live() && progress.fault(p).code == kFaultNone;
+}
+
 SHUNTER_INLINE void prefetch_progress(const Params& p) {
   if (threadIdx.x != 0) return;
   ptx::prefetch(p.group.state), ptx::prefetch(&call_state_of(p));
@@ -63,14 +70,50 @@ SHUNTER_INLINE void prefetch(const Params& p, const void* from, int64_t bytes) {
   }
 }
 
-// begin_move ends the part of a kernel that may overlap with its predecessor.
+// follow_predecessor ends the part of a kernel that only prepares. A kernel that runs beside
+// its predecessor has been started by it, so all kernels before that one have ended.
+SHUNTER_INLINE void follow_predecessor(const Params& p) {
+  p.tiling.beside ? ptx::fence_device() : ptx::await_predecessor();
+}
+
+// outlast_predecessor makes sure that whoever waits for the end of this kernel has waited for all before it.
+SHUNTER_INLINE void outlast_predecessor(const Params& p) {
+  if (p.tiling.beside && blockIdx.x == 0) ptx::await_predecessor();
+}
+
+// unsummed returns the tokens that a sum has left, up to the end of the step's wave. Those of
+// the wave before may be among them, but a sum has finished all earlier waves.
+SHUNTER_INLINE Range unsummed(const Params& p) {
+  const Range wave = wave_range(p);
+  if (p.step.part == kPartWhole) return wave;
+  const int earlier = min(max(p.step.wave - p.tiling.earlier_waves, 0) * signature_of(p).wave_tokens, wave.first);
+  return {min(max(int(p.group.state->early.unsummed), earlier), wave.end), wave.end};
+}
+
+// open_round is for the first thread of each block of a step that sends. It writes what later
+// kernels need if they start before the signal, and only then lets the next one start.
+SHUNTER_INLINE void open_round(const Params& p, const Progress& progress) {
+  if (blockIdx.x == 0 && progress.live()) {
+    call_state_of(p).rounds[p.step.wave & 1] = progress.round;
+    call_state_of(p).stopped = 0;
+    if (Early& early = p.group.state->early; p.tiling.chunks) {
+      early.first = p.step.wave > 0 ? unsummed(p).first : 0;
+      // A rank that refuses the call sums nothing early.
+      early.unsummed = progress.sound(p) ? wave_range(p).end : 0;
+      early.taken = 0, early.awaited = -1;
+    }
+    ptx::fence_device();
+  }
+  if (p.tiling.leads) ptx::release_successor();
+}
+
 SHUNTER_INLINE Progress begin_move(const Params& p) {
   prefetch_progress(p);
-  open_link(p);
-  ptx::await_predecessor();
-  if (p.tiling.small) ptx::release_successor();
+  follow_predecessor(p);
+  if (p.tiling.leads && !p.tiling.opens) ptx::release_successor();
   const Progress progress = progress_of(p);
   note_begin();
+  if (p.tiling.opens && threadIdx.x == 0) open_round(p, progress);
   return progress;
 }
 
@@ -100,7 +143,7 @@ SHUNTER_INLINE void post_headers(const Params& p, const Progress& progress) {
   for (int local = lane_id(); local < p.group.node_size; local += kLanes) {
     Mailbox* mailbox = post_to(p, local, progress.round);
     write_header(p, mailbox->header, header_of(p, progress));
-    mailbox->settled = 0;
+    mailbox->settled = p.step.signals & kSignalSettled ? tag_of(progress.round) : 0;
   }
 }
 
@@ -196,6 +239,7 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
   if (!lanes_where(last)) return;
   const Fault found = kRechecks && lanes_where(before & kIDChanged) ? refuse_changed_id(p, round) : Fault{};
   for (int local = lane_id(); mailbox && signals & (kSignalNode | kSignalSettled); mailbox = post_to(p, local += kLanes, round)) {
+    if (p.tiling.chunks) ptx::store_relaxed(&mailbox->ready, 0);
     ptx::store_release(signals & kSignalNode ? &mailbox->tag : &mailbox->settled, tag_of(round));
   }
   __syncwarp();
@@ -208,21 +252,18 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
   count_moved(p, (p.group.node_size - 1) * sizeof(FixedHeader));
 }
 
-// end_move ends a kernel whose stores, bulk ones too, have all completed. Each
-// thread says how many bytes it moved to or from other ranks.
+// end_move ends a kernel whose stores, bulk ones too, have all completed.
 template <bool kRechecks = false>
-SHUNTER_INLINE void end_move(const Params& p, uint32_t round, bool live, uint32_t moved) {
-  book_link(p, moved), await_link(p);
-  moved = __reduce_add_sync(kAllLanes, moved);
-  if (lane_id() == 0 && moved) count_moved(p, moved);
+SHUNTER_INLINE void end_move(const Params& p, uint32_t round, bool live) {
   // Warps draw their work, so one ends within a piece of the last.
   if (!p.step.signals && live && blockIdx.x == 0 && threadIdx.x == 0) stamp(p, round);
-  if (!p.step.signals) return;
-  __syncthreads();
+  if (p.step.signals) __syncthreads();
   ptx::release_successor();
+  if (!p.step.signals) return outlast_predecessor(p);
   // The stamp costs nothing while another warp waits for its fences.
   if (live && blockIdx.x == 0 && threadIdx.x == blockDim.x - kLanes) stamp(p, round);
   if (warp_id() == 0 && live) signal<kRechecks>(p, round);
+  outlast_predecessor(p);
 }
 
 }  // namespace shunter

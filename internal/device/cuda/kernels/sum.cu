@@ -1,6 +1,6 @@
 // The sum step: adds up what came back for each of this rank's tokens in a wave.
+#include "early.cuh"
 #include "fan_in.cuh"
-#include "step.cuh"
 
 namespace shunter {
 
@@ -63,17 +63,29 @@ SHUNTER_INLINE void sum(const Params& p) {
   Summer summer(p);
   const Peer self = self_of(p);
   const int top_k = signature_of(p).top_k;
-  const Progress progress = begin_move(p);
-  // The warp's first choices and ids come into the L1 cache while the round is being read.
   const int first = wave_range(p).first + (warp_id() * gridDim.x + blockIdx.x) / p.tiling.pieces;
-  if (first < wave_range(p).end && lane_id() < top_k) {
+  // A sum that starts before its wait has ended finds the terms of each warp's first token meanwhile.
+  Term found;
+  bool is_found = false;
+  if (p.tiling.preloads && first < wave_range(p).end) {
+    ptx::fence_device();
+    const uint32_t round = peek(call_state_of(p).rounds[0]);
+    if ((is_found = plan_is_sound(p)) && lane_id() >= kBiases && lane_id() < kBiases + top_k) {
+      bool remote;
+      found = term_for(p, slot_in(p, self, round), nullptr, first, lane_id() - kBiases, opts(p, kInPlace), remote);
+    }
+  }
+  const Progress progress = begin_move(p);
+  // Otherwise their choices and ids come into the L1 cache while the round is being read.
+  if (!p.tiling.preloads && first < wave_range(p).end && lane_id() < top_k) {
     ptx::prefetch_near(&p.call.plan.choices[first * top_k + lane_id()]);
     if (p.call.ids) ptx::prefetch_near(&p.call.ids[first * top_k + lane_id()]);
   }
-  uint32_t moved = 0;
+  Traffic traffic;
   if (progress.live()) {
-    char *slot = slot_in(p, self, progress.round), *wire = wire_in(p, self, progress.round);
-    each_piece(p, wave_range(p), blockIdx.x, gridDim.x, [&](int token, int number) {
+    char* wire = wire_in(p, self, progress.round);
+    const auto move = [&](int token, int number) {
+      char* slot = slot_in(p, self, progress.round - (token < p.step.wave * signature_of(p).wave_tokens));
       const Piece piece = piece_of(p, number);
       if constexpr (kAddends) {
         keep_addends(p, summer, token, piece, [&](int turn) {
@@ -84,13 +96,14 @@ SHUNTER_INLINE void sum(const Params& p) {
         int counted = -1;
         summer.sum(row_at(p, p.call.out, token), piece, kBiases + top_k, [&](int i) {
           if (i < kBiases) return Term{p.call.biases[i] ? row_at(p, p.call.biases[i], token) : nullptr, 1, 0};
+          if (is_found && token == first) return found;
           bool remote = false;
           const Term term = term_for(p, slot, wire, token, i - kBiases, opts(p, kInPlace), remote);
           // A summer may ask for a term again.
-          if (remote && i > counted) moved += piece.bytes, counted = i;
+          if (remote && i > counted) traffic.moved += piece.bytes, counted = i;
           return term;
         });
-        book_link(p, moved);
+        traffic.book(p);
       }
       if (!has(p, kSumsWeights) || number != 0) return;
       // Side values always go through the slot, this rank's own too.
@@ -98,20 +111,24 @@ SHUNTER_INLINE void sum(const Params& p) {
         bool remote;
         return term_for(p, slot, wire, token, turn, false, remote);
       });
-    });
+    };
+    if (p.step.part != kPartEarly) each_piece(p, unsummed(p), blockIdx.x, gridDim.x, move);
+    else if constexpr (Summer::kBulk) progress.sound(p) ? each_ready_piece(p, progress, move) : void();
   }
-  end_move(p, progress.round, progress.live(), moved);
+  traffic.end(p);
+  end_move(p, progress.round, progress.live());
 }
 
 SHUNTER_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<BF16, 1, false>>(p); }
-SHUNTER_KERNEL(sum_nested, kSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>>(p); }
-SHUNTER_KERNEL(sum_nested_ieee, kSumWarps* kLanes) { sum<PlainSummer<IEEE, 2, true>>(p); }
-SHUNTER_KERNEL(sum_addends, kSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>, true>(p); }
+SHUNTER_KERNEL(sum_nested, kNestedSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>>(p); }
+SHUNTER_KERNEL(sum_nested_ieee, kNestedSumWarps* kLanes) { sum<PlainSummer<IEEE, 2, true>>(p); }
+SHUNTER_KERNEL(sum_addends, kNestedSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>, true>(p); }
 
 #if SHUNTER_HOPPER
-SHUNTER_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, false>>(p); }
-SHUNTER_KERNEL(sum_nested_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, true>>(p); }
-SHUNTER_KERNEL(sum_nested_ieee_bulk, kSumWarps* kLanes) { sum<BulkSummer<IEEE, true>>(p); }
+SHUNTER_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, 0>>(p); }
+SHUNTER_KERNEL(sum_grouped_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<BF16, 1>>(p); }
+SHUNTER_KERNEL(sum_nested_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<BF16, 2>>(p); }
+SHUNTER_KERNEL(sum_nested_ieee_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<IEEE, 2>>(p); }
 #endif
 
 }  // namespace shunter

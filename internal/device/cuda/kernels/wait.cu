@@ -375,7 +375,8 @@ struct Waiter {
       __syncthreads();
       const bool degraded = (p.group.shrinks && follow_mask(p, progress.round, timeout_ns)) || progress.degraded;
       // In a group that shrinks, the active mask and the routes are not final yet.
-      if (!p.group.shrinks) ptx::release_successor();
+      // A kernel that runs beside this one must not miss a failure.
+      if (!p.group.shrinks && !(p.tiling.beside && ending != kWaitNone)) ptx::release_successor();
       if (threadIdx.x == blockDim.x - 2 * kLanes) stamp(p, progress.round, awaited);
       if (ending != kWaitNone) return fail(p, progress.round), false;
       if (shown) hide(p);
@@ -430,6 +431,7 @@ SHUNTER_INLINE bool shut_gate(const Params& p) {
 
 SHUNTER_KERNEL(wait, kOffsetWarps* kLanes) {
   __shared__ Waiter waiter;
+  if (p.tiling.leads) ptx::release_successor();
   waiter.reset(p);
   // What only the host changes is looked up while the predecessor ends.
   const Reader reader(p);
@@ -445,7 +447,7 @@ SHUNTER_KERNEL(wait, kOffsetWarps* kLanes) {
   if (signature_of(p).kind == kKindDispatch && p.call.plan.head) prefetch_tallies(p);
   if (signature_of(p).kind == kKindCombine && p.call.plan.head) prefetch_choices(p);
   __syncthreads();
-  ptx::await_predecessor();
+  follow_predecessor(p);
   const Progress progress = progress_of(p);
   note_begin();
   if (word) glance.word = ptx::load_acquire(word);
@@ -453,6 +455,7 @@ SHUNTER_KERNEL(wait, kOffsetWarps* kLanes) {
   const bool expired = p.group.gated && shut_gate(p);
   waiter.find_stagings(p, progress.round, source);
   const bool well = progress.live() && waiter.run(p, progress, glance, reader, expired ? 0 : p.group.timeout_ns);
+  outlast_predecessor(p);
   if (!well && p.step.last) poison(p);
 }
 

@@ -11,7 +11,9 @@ struct Source {
   char* base;
   int first, count;
   // channel is as in a Peer, and remote tells whether base is another rank's memory.
-  int channel, remote;
+  int16_t channel, remote;
+  // skipped counts the entries of a packet that come before those of the step.
+  int skipped;
 };
 
 // Item is one part of one token, which one warp moves.
@@ -28,9 +30,10 @@ struct Item {
 template <class Move>
 SHUNTER_INLINE void each_number(const Params& p, uint32_t n, int block, int blocks, Move move) {
   const uint32_t warps = warp_count() * blocks;
+  uint32_t* taken = &call_state_of(p).taken[p.step.part != kPartRest ? 0 : p.step.op == kOpPack ? 1 : 2];
   for (uint32_t number = warp_id() * blocks + block; number < n;) {
     uint32_t drawn = n;
-    if (n > warps && lane_id() == 0) drawn = atomicInc(&call_state_of(p).taken, n - 1);
+    if (n > warps && lane_id() == 0) drawn = atomicInc(taken, n - 1);
     move(number);
     number = warps + from_lane(drawn, 0);
   }
@@ -65,19 +68,24 @@ struct Work {
   }
 
   // Share says which items a step moves: that many parts of the tokens of some of
-  // the n sources, from start on.
+  // the n sources, from start on. An item stands for 1 << shift tokens.
   struct Share {
-    int start, some, n, parts;
+    int start, some, n, parts, shift;
   };
 
   // each takes the sources in turn, which spreads the traffic over all links.
   template <class Move>
   SHUNTER_INLINE void each(const Params& p, const Share& share, Move move) const {
-    each_number(p, most * share.parts * share.some, blockIdx.x, gridDim.x, [&](uint32_t number) {
-      const uint32_t turn = share.start + number % share.some, source = turn < uint32_t(share.n) ? turn : turn - share.n;
-      const uint32_t unit = number / share.some, index = unit / share.parts;
-      if (index < uint32_t(sources[source].count)) move(Item{int(source), int(index), int(unit % share.parts)});
-    });
+    const uint32_t n = (most + (1 << share.shift) - 1 >> share.shift) * share.parts * share.some;
+    each_number(p, n, blockIdx.x, gridDim.x, [&](uint32_t number) { one(share, number, move); });
+  }
+
+  // one calls move with the item that has a number, if there is one.
+  template <class Move>
+  SHUNTER_INLINE void one(const Share& share, uint32_t number, Move move) const {
+    const uint32_t turn = share.start + number % share.some, source = turn < uint32_t(share.n) ? turn : turn - share.n;
+    const uint32_t unit = number / share.some, index = unit / share.parts << share.shift;
+    if (index < uint32_t(sources[source].count)) move(Item{int(source), int(index), int(unit % share.parts)});
   }
 };
 

@@ -23,11 +23,13 @@ inline uint32_t load_relaxed(const uint32_t* word, Site site = {}) { return load
 inline void store_relaxed(uint32_t* word, uint32_t value, Site site = {}) { store_release(word, value, site); }
 inline void fence_system() { __threadfence(); }
 inline void fence_device() { __threadfence(); }
+inline void fence_async() {}
 inline uint32_t count_in(uint32_t* counter) { return atomicAdd(counter, 1); }
 inline void prefetch(const void*) {}
 inline void prefetch_near(const void*) {}
 inline void bulk_prefetch(const void* gmem, uint32_t bytes, Site site = {}) { emulator::check_global(gmem, bytes, 16, site); }
 inline void pause() { emulator::yield(); }
+inline void doze() { emulator::yield(); }
 inline void await_predecessor() { emulator::await_predecessor(); }
 inline void release_successor() {}
 
@@ -75,7 +77,6 @@ inline uint16_t pack_e4m3(float lo, float hi) {
 using emulator::bulk_commit;
 
 inline void fence_async_shared() {}
-inline void fence_async() {}
 inline void barrier_init(uint64_t* bar, uint32_t count, Site site = {}) { emulator::init_barrier(bar, count, site); }
 inline void barrier_wait(uint64_t* bar, uint32_t parity, Site site = {}) { emulator::wait_barrier(bar, parity, site); }
 
