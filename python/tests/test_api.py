@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from deep_ep import _absent
+
 ROOT = Path(__file__).parents[2]
 LISTING = ROOT / "internal/verify/api/python.txt"
 OURS = ("shunter", "deep_ep")
@@ -51,6 +53,8 @@ def list_class(name: str, cls: type) -> Iterator[str]:
         yield from (f"{name}.{field}" for field in fields if not field.startswith("_"))
     for member in {member for base in ancestry for member in vars(base)}:
         value = inspect.getattr_static(cls, member)
+        if isinstance(value, _absent._AbsentAttribute):
+            continue
         function = getattr(value, "__func__", value)
         if not member.startswith("_"):
             kind = f" {type(value).__name__}" if function is not value else ""

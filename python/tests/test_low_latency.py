@@ -1,7 +1,7 @@
 """The low-latency calls, to the bit."""
 
-import gc
 import copy
+import gc
 import time
 
 import pytest

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from deep_ep import _heap
+from deep_ep._absent import PCIE, mark_absent
 from shunter import _checks
 from shunter._builder import round_up
 
@@ -41,6 +42,9 @@ class Config:
         tokens = round_up(self.num_max_rdma_chunked_recv_tokens, max(self.num_max_rdma_chunked_send_tokens, 1))
         rings = self.num_sms // 2 * nominal_nodes(num_ranks)
         return round_up(rings * (144 + 2 * tokens * (hidden_bytes + 2072)), 128)
+
+
+mark_absent(Config, PCIE, "get_pcie_buffer_size_hint")
 
 
 def default_config(num_sms: int, num_ranks: int) -> Config:

@@ -10,8 +10,11 @@ from typing import Any
 
 import torch
 
+from deep_ep._absent import SORTED, absent, mark_absent
+
 # This gives the shape, the strides and the offset of each attribute that is a part of the tables.
 Views = dict[str, tuple[tuple[int, ...], tuple[int, ...], int]]
+_SORTING = "deterministic_sort", "cached_recv_src_metadata_before_sort"
 
 
 @dataclass(eq=False, repr=False)
@@ -38,10 +41,15 @@ class EPHandle:
     def __getattr__(self, name: str) -> Any:
         """Makes a view of the tables when it is first asked for, which saves time in the dispatch."""
         tables, views = self.__dict__.get("_parts", (None, {}))
+        if name in _SORTING:
+            absent(name, SORTED)
         if name not in views:
             raise AttributeError(f"'EPHandle' object has no attribute {name!r}")
         view = self.__dict__[name] = tables.as_strided(*views[name])
         return view
+
+
+mark_absent(EPHandle, SORTED, *_SORTING)
 
 
 def new_handle(tables: torch.Tensor, views: Views, attributes: dict[str, Any]) -> EPHandle:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from deep_ep._absent import LIBRARIES, RAW, mark_absent
 from deep_ep._config import NODE_RANKS, nominal_nodes
 from shunter import _checks, _library
 from shunter._errors import ShunterError
@@ -128,3 +129,12 @@ class Runtime:
                 warn_once(f"a Buffer was destroyed after a failure: {str(error).removeprefix('shunter: ')}")
             finally:
                 group.close()
+
+
+mark_absent(Runtime, LIBRARIES, "get_root_rdma_rank", "get_local_ipc_handle", "get_local_nvshmem_unique_id", "sync")
+mark_absent(Runtime, RAW, "get_local_buffer_tensor", "get_comm_stream", "get_dispatch_layout")
+mark_absent(Runtime, RAW, "intranode_dispatch", "intranode_combine", "internode_dispatch", "internode_combine")
+mark_absent(Runtime, RAW, "dispatch_pcie", "combine_pcie", "low_latency_dispatch", "low_latency_combine")
+mark_absent(Runtime, RAW, "clean_low_latency_buffer", "get_next_low_latency_combine_buffer")
+mark_absent(Runtime, RAW, "low_latency_update_mask_buffer", "low_latency_query_mask_buffer")
+mark_absent(Runtime, RAW, "low_latency_clean_mask_buffer")

@@ -1,10 +1,11 @@
 """The common part of ElasticBuffer and EPBuffer. They differ only in their signatures."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from deep_ep import _heap
+from deep_ep import _domains, _heap
+from deep_ep._absent import absent
 from deep_ep._ep_calls import Calls
 from deep_ep._ep_shape import BufferOptions
 from deep_ep._runtime import Groups, Runtime, before_joining, byte_count
@@ -17,9 +18,6 @@ from shunter._rendezvous import gather_through
 _USUAL_TOPK = 8
 # A caller that prefers overlap is advised to use this many SMs.
 _OVERLAPPING_SMS = 16
-
-ENGRAM, PP, AGRS, BALANCING = "Engram", "pipeline parallelism", "all-gather and reduce-scatter", "load balancing"
-_ABSENT_CLASSES = {"EngramBuffer": ENGRAM, "PPBuffer": PP, "BucketBuffer": AGRS, "BufferAllocator": BALANCING}
 
 
 class Default(int):
@@ -36,36 +34,6 @@ def _timeout(*timeouts: float | None) -> str:
     if not 0.001 <= seconds < 2**31:
         raise ShunterError(f"the timeout is {seconds} seconds; give a real time")
     return f"{seconds:f}"
-
-
-class AbsentError(ShunterError, AttributeError):
-    """A part of DeepEP that Shunter lacks. A caller that probes with hasattr does not find it."""
-
-
-def absent(name: str, feature: str) -> NoReturn:
-    raise AbsentError(f"{name} is not implemented: Shunter has DeepEP's dispatch and combine, but not its {feature}")
-
-
-def absent_name(name: str) -> NoReturn:
-    """Serves as a module's __getattr__."""
-    if name in _ABSENT_CLASSES:
-        absent(name, _ABSENT_CLASSES[name])
-    raise AttributeError(f"Shunter's deep_ep has no attribute {name!r}")
-
-
-class Absent:
-    """Stands for a method of a missing feature."""
-
-    def __init__(self, name: str, feature: str) -> None:
-        self._name, self._feature = name, feature
-
-    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
-        absent(self._name, self._feature)
-
-
-def mark_absent(owner: type, feature: str, *names: str) -> None:
-    for name in names:
-        setattr(owner, name, Absent(name, feature))
 
 
 class UnifiedBuffer:
@@ -88,7 +56,7 @@ class UnifiedBuffer:
         extra: tuple[Any, str, str],
         explicitly_destroy: bool,
     ) -> None:
-        """`extra` has the value and the name of the argument that asks for a missing feature, and then that feature."""
+        """`extra` has the value and the name of the argument that asks for a missing feature, and then the reason."""
         all_gather = gather_through(group)
         with before_joining(None if group is None else all_gather):
             if extra[0]:
@@ -106,11 +74,9 @@ class UnifiedBuffer:
         self._groups = Groups(first)
         self.runtime: Runtime | None = Runtime(self._groups)
 
-        self.num_rdma_ranks, self.num_nvlink_ranks = first.nodes, max(map(first.node_of.count, range(first.nodes)))
-        # DeepEP's numbering by node and position needs nodes of consecutive ranks and of one size.
-        grid = [node for node in range(first.nodes) for _ in range(self.num_nvlink_ranks)]
-        self.num_scaleup_ranks = self.num_nvlink_ranks if hybrid and first.node_of == grid else self.num_ranks
-        self.num_scaleout_ranks = self.num_ranks // self.num_scaleup_ranks
+        _domains.known_nodes[group] = first.node_of
+        self.num_rdma_ranks, self.num_nvlink_ranks = _domains.physical_size(first.node_of)
+        self.num_scaleout_ranks, self.num_scaleup_ranks = _domains.logical_size(first.node_of, hybrid)
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank_idx, self.num_scaleup_ranks)
         sum_nodes = bool(multiple_reduction and hybrid and first.nodes > 1)
         self._options = BufferOptions(bool(multiple_reduction), sum_nodes, self.num_scaleup_ranks, bool(prefer_overlap))

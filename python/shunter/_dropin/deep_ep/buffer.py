@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from deep_ep import _config, _layout, _shrink
+from deep_ep._absent import LIBRARIES, PCIE, mark_absent
 from deep_ep._config import Config
 from deep_ep._low_latency import Handle, Hook, LowLatency
 from deep_ep._normal import Call
@@ -371,3 +372,7 @@ class Buffer:
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> Tensor:
         """Returns the tensor that the next combine with zero_copy reads in place of x."""
         return self._low_latency_for(handle[0]).combine_input(handle)
+
+
+mark_absent(Buffer, LIBRARIES, "nvshmem_qp_depth")
+mark_absent(Buffer, PCIE, "dispatch_pcie", "combine_pcie", "disable_nvlink_for_normal_mode")

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from deep_ep._absent import AGRS, ENGRAM, LIBRARIES, PP, mark_absent
 from deep_ep._ep_handle import EPHandle
-from deep_ep._unified import AGRS, CPU_TIMEOUT, ENGRAM, GPU_TIMEOUT, PP, UnifiedBuffer, mark_absent
+from deep_ep._unified import CPU_TIMEOUT, GPU_TIMEOUT, UnifiedBuffer
 from deep_ep.utils.event import EventHandle
 from shunter._abi import Kind
 
@@ -131,6 +132,7 @@ class ElasticBuffer(UnifiedBuffer):
         )
 
 
+mark_absent(ElasticBuffer, LIBRARIES, "nccl_comm_handle")
 mark_absent(ElasticBuffer, ENGRAM, "engram_write", "engram_fetch", "get_engram_storage_size_hint")
 mark_absent(ElasticBuffer, PP, "pp_set_config", "pp_send", "pp_recv", "get_pp_buffer_size_hint")
 mark_absent(ElasticBuffer, AGRS, "all_gather", "agrs_set_config", "agrs_new_session", "agrs_get_inplace_tensor")

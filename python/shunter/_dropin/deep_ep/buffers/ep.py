@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from deep_ep._absent import BALANCING, mark_absent
 from deep_ep._ep_handle import EPHandle
-from deep_ep._unified import BALANCING, CPU_TIMEOUT, GPU_TIMEOUT, UnifiedBuffer, mark_absent
+from deep_ep._unified import CPU_TIMEOUT, GPU_TIMEOUT, UnifiedBuffer
 from deep_ep.utils.event import EventHandle
 from shunter._abi import Kind
 

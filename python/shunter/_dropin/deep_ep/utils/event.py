@@ -71,7 +71,7 @@ class EventOverlap:
     def __enter__(self) -> "EventOverlap":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
         release, self._release_on_exit = self._release_on_exit, False
         if self.event is not None:
             self.current_stream_wait(release)
