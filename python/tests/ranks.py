@@ -1,6 +1,7 @@
 """Runs test functions on the ranks of a gloo group, whose processes serve one test after another."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -11,6 +12,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -23,6 +25,11 @@ DEADLINE = 120
 
 def variables(**values):
     return mock.patch.dict(os.environ, {name: str(value) for name, value in values.items()})
+
+
+def full(*values, **options):
+    """Returns a test's parameters, marked to run from the full tier on."""
+    return pytest.param(*values, marks=pytest.mark.tier("full"), **options)
 
 
 class Rank:
@@ -74,6 +81,8 @@ class Rank:
 
 def serve(number, store, pipe, size=SIZE, backend="gloo"):
     torch.set_num_threads(1)
+    # Otherwise each collection, and the exit, would go through all the objects that PyTorch has made.
+    gc.freeze()
     os.environ.setdefault("SHUNTER_TIMEOUT", "30")
     dist.init_process_group(backend, init_method=f"file://{store}", rank=number, world_size=size)
     rank = Rank(number)

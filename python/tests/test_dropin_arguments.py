@@ -14,7 +14,7 @@ import reference
 import reference_v2
 import torch
 import torch.distributed as dist
-from ranks import variables
+from ranks import full, variables
 from reference import BF16, Batch, cast, same
 
 from deep_ep import Buffer, Config, ElasticBuffer, EPBuffer
@@ -289,9 +289,14 @@ def assert_all_agree(outcomes):
         assert len(set(found)) == 1, found
 
 
-@pytest.mark.parametrize(
-    "seed", range(len(CASES)), ids=[f"{kind.__name__}-{name}-{mode}" for kind, name, mode in CASES]
-)
+def case(seed):
+    """The quick tier has one mode of each call. It leaves out the calls that only forward to another."""
+    kind, name, mode = CASES[seed]
+    quick = mode == CALLS[kind, name][1] and kind is not ElasticBuffer and not name.startswith("internode")
+    return (pytest.param if quick else full)(seed, id=f"{kind.__name__}-{name}-{mode}")
+
+
+@pytest.mark.parametrize("seed", [case(seed) for seed in range(len(CASES))])
 def test_a_call_is_right_or_refused(rank, seed):
     kind, name, mode = CASES[seed]
     chance, outcomes = random.Random(seed), []
@@ -325,6 +330,7 @@ def test_a_call_is_right_or_refused(rank, seed):
     assert_all_agree(outcomes)
 
 
+@pytest.mark.tier("full")
 @pytest.mark.parametrize("kind", [Buffer, ElasticBuffer, EPBuffer])
 def test_a_constructor_is_right_or_refused(rank, kind):
     flags = """low_latency_mode allow_nvlink_for_low_latency_mode allow_mnnvl use_fabric explicitly_destroy others

@@ -13,7 +13,7 @@ import warnings
 
 import pytest
 import torch
-from ranks import local_buffers, on_threads
+from ranks import full, local_buffers, on_threads
 from reference import Batch, dispatch, round_trip
 
 import deep_ep
@@ -129,9 +129,9 @@ def tables_and_hints_may_come_before_a_fork():
     "scenario",
     [
         a_child_keeps_nothing_whenever_it_is_forked,
-        a_child_of_c_code_keeps_nothing_and_may_exit_through_python,
-        a_child_gets_an_error_while_another_thread_is_in_a_call,
-        tables_and_hints_may_come_before_a_fork,
+        full(a_child_of_c_code_keeps_nothing_and_may_exit_through_python),
+        full(a_child_gets_an_error_while_another_thread_is_in_a_call),
+        full(tables_and_hints_may_come_before_a_fork),
     ],
 )
 def test_forks(scenario):

@@ -85,7 +85,8 @@ def test_the_tutorial_shows_its_whole_program() -> None:
     assert lines("".join(blocks("docs/tutorial.md", "python"))) == program
 
 
-@pytest.mark.parametrize("run", [pytest.param(0, marks=pytest.mark.tier("full")), 1], ids=["one node", "two nodes"])
+@pytest.mark.tier("full")
+@pytest.mark.parametrize("run", [0, 1], ids=["one node", "two nodes"])
 def test_the_tutorial_prints_what_it_says(run: int) -> None:
     command, output = blocks("docs/tutorial.md", "sh")[run], blocks("docs/tutorial.md", "text")[run]
     command = command.replace("torchrun", '"$0" -m torch.distributed.run --local-addr 127.0.0.1')

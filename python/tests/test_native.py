@@ -12,7 +12,7 @@ import layers
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import variables
+from ranks import full, variables
 from reference import BF16, Batch, same
 from torch.utils import checkpoint
 
@@ -117,13 +117,15 @@ def check_compiled(group, sizing, recompute, backend):
 
 
 @sizing
+@pytest.mark.tier("full")
 def test_a_checkpointed_layer_compiles_to_one_graph(rank, sizing):
     check_compiled(rank.native(2), sizing, True, "aot_eager")
 
 
 @sizing
-def test_inductor_compiles_a_layer(device, sizing):
-    """It runs a C++ compiler for the CPU, which on one rank and without vectors is quick enough."""
+@pytest.mark.parametrize("backend", ["aot_eager", full("inductor")])
+def test_a_layer_compiles_on_one_rank(device, sizing, backend):
+    """Inductor runs a C++ compiler for the CPU, which on one rank and without vectors is quick enough."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with variables(SHUNTER_DEVICE=device, SHUNTER_HEAP="32MB"):
@@ -131,9 +133,10 @@ def test_inductor_compiles_a_layer(device, sizing):
     finally:
         dist.destroy_process_group()
     with importlib.import_module("torch._inductor.config").patch({"cpp.vec_isa_ok": False, "compile_threads": 1}):
-        check_compiled(group, sizing, sizing == "exact", "inductor")
+        check_compiled(group, sizing, sizing == "exact", backend)
 
 
+@pytest.mark.tier("full")
 def test_a_compiled_layer_takes_any_number_of_tokens(rank):
     group = rank.native()
     torch.compiler.reset()

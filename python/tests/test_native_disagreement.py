@@ -7,6 +7,7 @@ import layers
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import full
 from reference import BF16, FP8, Batch, same
 from test_native import SIZINGS, TOKENS, sizing
 
@@ -37,6 +38,7 @@ DISPATCH = {
     "shared": [lambda a, _: not a["shared"]],
     "scales": [lambda a, _: a["weights"], lambda *_: 1.0],
     "cast": [lambda *_, c=c: c for c in (None, "fp8", "fp8_pow2", "fp8_ue8m0", "fp4", True)],
+    "layer": [lambda *_, n=n: n for n in (3, -1)],
 }
 # Each gives an argument another value, from the sound arguments and the result of a second dispatch like the first.
 COMBINE = {
@@ -104,7 +106,7 @@ def trial(rank, group, seatings, draw, name, change):
     return y is not None
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [full(1), 2])
 def test_a_different_argument_is_right_or_refused(rank, nodes):
     group, draw = rank.native(nodes), random.Random(nodes)
     seatings = group.seat(shunter.Placement.default(16, 4)), group.seat(BACKWARDS)

@@ -10,7 +10,7 @@ import layers
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import variables
+from ranks import full, variables
 from reference import Batch, same
 
 import shunter
@@ -52,8 +52,8 @@ def lose_a_rank(group, layer):
     return True
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-@pytest.mark.parametrize("max_tokens", [None, 32])
+@pytest.mark.parametrize("nodes", [full(1), 2])
+@pytest.mark.parametrize("max_tokens", [None, full(32)])
 def test_training_goes_on_without_a_ranks_experts(rank, nodes, max_tokens):
     group, batch = new_group(rank, nodes), Batch(TOKENS, experts=8)
     layer = functools.partial(layers.layer, group, max_tokens=max_tokens)
@@ -71,7 +71,7 @@ def test_training_goes_on_without_a_ranks_experts(rank, nodes, max_tokens):
         layers.close(got, want)
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [full(1), 2])
 def test_replicas_take_over_and_a_new_rank_gets_experts(rank, nodes):
     group, batch = new_group(rank, nodes), Batch(TOKENS, experts=8)
     seating = group.seat(TABLE, seats=4)
@@ -108,7 +108,7 @@ def test_replicas_take_over_and_a_new_rank_gets_experts(rank, nodes):
     layers.close(layer(), whole)
 
 
-@pytest.mark.parametrize("its_experts", [[], [3, 0], [0, 3]])
+@pytest.mark.parametrize("its_experts", [full([]), [3, 0], full([0, 3])])
 def test_a_rank_that_comes_back_has_missed_a_swap(rank, its_experts):
     group, batch = new_group(rank, 2), Batch(TOKENS, experts=8)
     seating = group.seat(TABLE)
@@ -172,7 +172,7 @@ def numbered(seating, device):
     return (torch.tensor(ids, dtype=torch.float32, device=device)[:, None] + 1).repeat(1, 3).requires_grad_()
 
 
-@pytest.mark.parametrize("repeating", [(2,), (0, 2, 3)])
+@pytest.mark.parametrize("repeating", [full((2,)), (0, 2, 3)])
 def test_a_swap_that_a_recovery_finishes_can_be_repeated(rank, repeating):
     group = new_group(rank, 1)
     seating, table = group.seat(TABLE), Placement(8, [[7, 6, 5], [], [3, 0, 1], [4, 2]])
@@ -191,7 +191,7 @@ def test_a_swap_that_a_recovery_finishes_can_be_repeated(rank, repeating):
     same(mine, wanted * (wanted != 4))
 
 
-@pytest.mark.parametrize("repeating", [(2,), (0, 1, 2, 3)])
+@pytest.mark.parametrize("repeating", [full((2,)), (0, 1, 2, 3)])
 def test_gradients_are_summed_once(rank, repeating):
     group = new_group(rank, 1)
     seating = group.seat(Placement(8, [[0, 1], [2, 3, 0], [4, 5, 0], [6, 7]]))
@@ -218,6 +218,7 @@ def test_gradients_are_summed_once(rank, repeating):
     assert refusal.value.ranks == (2,)
 
 
+@pytest.mark.tier("full")
 def test_a_rank_that_comes_back_has_missed_a_step(rank):
     group = new_group(rank, 1)
     seating = group.seat(TABLE)

@@ -5,6 +5,7 @@ import functools
 import layers
 import pytest
 import torch
+from ranks import full
 from reference import BF16, FP8, Batch, cast, same, ue8m0
 from test_native import SIZINGS, TOKENS, all_same, nodes, sizing
 
@@ -119,7 +120,7 @@ def test_a_cast_gives_the_reference_bytes(rank, nodes, sizing, started, way):
 
 
 @sizing
-@pytest.mark.parametrize("way", ["whole", "started", "compiled"])
+@pytest.mark.parametrize("way", ["whole", "started", full("compiled")])
 def test_the_gradient_passes_straight_through_a_cast(rank, sizing, way):
     group, batch = rank.native(2), Batch((19,) * 4)
 

@@ -91,6 +91,7 @@ def forks():
     work(buffers)
 
 
+@pytest.mark.tier("full")
 def test_forks_before_and_after_the_first_buffer():
     result = run(forks)
     assert result.returncode == 0, result.stderr

@@ -7,6 +7,7 @@ import layers
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import full
 from reference import Batch, same
 
 import shunter
@@ -31,7 +32,7 @@ def skewed(seed=0):
 
 
 @nodes
-@pytest.mark.parametrize("way", ["exact", "capacity", "compiled"])
+@pytest.mark.parametrize("way", ["exact", "capacity", full("compiled")])
 def test_replicas_share_the_tokens_and_sum_their_gradients(rank, nodes, way):
     group, batch = rank.native(nodes, 8), skewed()
     layer = functools.partial(layers.layer, group, max_tokens=32 if way == "capacity" else None)

@@ -73,6 +73,7 @@ def test_it_serves_every_python_and_owns_none_of_deep_eps_files(wheel):
     assert b"libpython" not in library and b"libtorch" not in library
 
 
+@pytest.mark.tier("full")
 def test_either_library_can_be_chosen_and_uninstalled(wheel, tmp_path):
     env, original = Environment(tmp_path / "env"), stand_in(tmp_path)
     env.pip("install", "--no-index", wheel, original)
@@ -93,6 +94,7 @@ def test_either_library_can_be_chosen_and_uninstalled(wheel, tmp_path):
     assert (env.who(), env.who(SHUNTER_REPLACE_DEEP_EP="0")) == ("Shunter", "nobody")
 
 
+@pytest.mark.tier("full")
 def test_the_command_and_the_example_run(wheel, tmp_path):
     env = Environment(tmp_path / "env")
     env.pip("install", "--no-index", wheel)
