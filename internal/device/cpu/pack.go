@@ -102,7 +102,7 @@ func (d *Device) writeMaps(c *layout.Call, token, first, end int) {
 	}
 }
 
-// needsOwnCopy reports whether anybody reads a token's row from its home's slot.
+// needsOwnCopy reports whether anybody reads a token's row from its source's slot.
 func needsOwnCopy(c *layout.Call, first *layout.Choice) bool {
 	return !c.Signature().Has(layout.Direct) && (c.Options&layout.InPlace == 0 || first.Marks&layout.MarkNeighbour != 0)
 }

@@ -7,8 +7,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// returnRows writes a wave's rows to the blocks of their homes and relays, but
-// for those that the home or the relay reads where they lie. It returns the number
+// returnRows writes a wave's rows to the blocks of their sources and relays, but
+// for those that the source or the relay reads where they lie. It returns the number
 // of rows that it wrote.
 func (d *Device) returnRows(c *layout.Call, step layout.Step, r layout.Round, stream bool) (written int64) {
 	g, signature := d.group, c.Signature()

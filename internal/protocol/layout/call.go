@@ -137,7 +137,7 @@ type Call struct {
 
 	In, Out             mem.Addr
 	InScales, OutScales Scales
-	// Weights has a value per (token, choice) at the home. RowWeights has one
+	// Weights has a value per (token, choice) at the source. RowWeights has one
 	// per row by expert, or one per (row, choice) by rank: a dispatch writes it
 	// and a combine reads it.
 	Weights, RowWeights mem.Ptr[float32]
@@ -183,13 +183,13 @@ type Op int32
 const (
 	// OpNone only signals.
 	OpNone Op = iota
-	// OpRoute makes the home's part of a plan from ids or a mask.
+	// OpRoute makes a plan's send table from ids or a mask.
 	OpRoute
 	// OpPack fans tokens out into this rank's packets.
 	OpPack
 	// OpDeliver fans tokens out from the node's packets into the output.
 	OpDeliver
-	// OpReturn moves the experts' rows to the blocks of homes and relays.
+	// OpReturn moves the experts' rows to the blocks of sources and relays.
 	OpReturn
 	// OpRelay sums the blocks of this rank's relay channels.
 	OpRelay

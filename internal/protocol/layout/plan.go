@@ -24,7 +24,7 @@ const (
 	// MarkLastRank is on every choice of the last rank of a node.
 	MarkLastRank
 	// MarkNeighbour is on every choice of a node where the token goes to a
-	// rank other than its home.
+	// rank other than its source.
 	MarkNeighbour
 )
 

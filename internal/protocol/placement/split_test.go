@@ -26,7 +26,7 @@ func TestTokensStayOnTheirNodeAsFarAsTheSharesAllow(t *testing.T) {
 		{"a copy on each", []int{0, 1, 1, 0}, []int{0, 0, 1, 1}, nil, []float64{0, 100, 0, 0}, []float64{0, 0, 100, 0}},
 		{"three to one", []int{1, 2, 1, 0}, []int{0, 0, 1, 1}, nil, []float64{33, 67, 0, 0}, []float64{17, 33, 50, 0}},
 		{"uneven nodes", []int{1, 0, 0, 1}, []int{0, 0, 0, 1}, nil, []float64{67, 0, 0, 33}, []float64{0, 0, 0, 100}},
-		{"none at home", []int{0, 1, 1, 0}, []int{0, 1, 2, 2}, nil, []float64{0, 100, 0, 0}, []float64{0, 0, 100, 0}},
+		{"none on its own node", []int{0, 1, 1, 0}, []int{0, 1, 2, 2}, nil, []float64{0, 100, 0, 0}, []float64{0, 0, 100, 0}},
 		{"one lost", []int{0, 1, 1, 0}, []int{0, 0, 1, 1}, []int{1}, []float64{0, 0, 100, 0}, []float64{0, 0, 100, 0}},
 		{"one of three lost", []int{1, 1, 0, 3}, []int{0, 0, 0, 0}, []int{1}, []float64{25, 0, 0, 75}, []float64{25, 0, 0, 75}},
 		{"all lost", []int{0, 1, 1, 0}, []int{0, 0, 1, 1}, []int{1, 2}, []float64{0, 100, 0, 0}, []float64{0, 100, 0, 0}},

@@ -83,8 +83,8 @@ func routeAll(pins *runtime.Pinner, s Shape, ids [][]int64) ([]layout.Group, []l
 	return groups, calls
 }
 
-// A home must find the row that the reference gives each of its choices.
-func TestHomesKnowTheirRows(t *testing.T) {
+// A source must find the row that the reference gives each of its choices.
+func TestSourcesKnowTheirRows(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var pins runtime.Pinner
 		defer pins.Unpin()
@@ -110,15 +110,15 @@ func TestHomesKnowTheirRows(t *testing.T) {
 		}
 		for rank := range l.Ranks {
 			for _, row := range l.Place(rank).Rows {
-				if got := rowAtHome(&calls[row.Source], rank, row); got != row.At {
-					t.Fatalf("rank %d has %+v, but its home makes it row %d", rank, row, got)
+				if got := rowAtSource(&calls[row.Source], rank, row); got != row.At {
+					t.Fatalf("rank %d has %+v, but its source makes it row %d", rank, row, got)
 				}
 			}
 		}
 	})
 }
 
-func rowAtHome(c *layout.Call, rank int, row reference.Row) int {
+func rowAtSource(c *layout.Call, rank int, row reference.Row) int {
 	topK := int(c.Signature().TopK)
 	for _, choice := range c.Plan.Choices.Add(row.Token * topK).Slice(topK) {
 		if int(choice.Column) == row.Choice {

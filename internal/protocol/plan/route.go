@@ -6,7 +6,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
-// Router makes the home's part of plans. It keeps scratch space between calls.
+// Router makes the send tables of plans. It keeps scratch space between calls.
 type Router struct {
 	chosen []chosen
 }

@@ -102,7 +102,7 @@ func (b Budget) Divide(bytes int64) (Heap, error) {
 	spare := (bytes - h.Bytes()) / b.Granule * b.Granule
 	if b.Nodes() > 1 {
 		// Two thirds go to the network: what a relay forwards is twice what a
-		// home collects, on two nodes, and more on many.
+		// source collects, on two nodes, and more on many.
 		wire := (h.DeviceBytes + h.WireBytes + spare) * 2 / 3 / b.Granule * b.Granule
 		extra := min(max(wire-h.WireBytes, 0), spare)
 		h.WireBytes += extra

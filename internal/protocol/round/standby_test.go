@@ -19,7 +19,7 @@ func TestSourcesNeverShareAChannelWhateverTheyHaveMasked(t *testing.T) {
 		some := rapid.SliceOfN(rapid.IntRange(0, len(nodeOf)-1), 0, 3)
 		lost := some.Draw(t, "lost")
 		top, taken := NewTopology(nodeOf).WithStandbys().Without(lost), map[layout.Route]int{}
-		for source, home := range nodeOf {
+		for source, sourceNode := range nodeOf {
 			if top.Lost(source) {
 				continue
 			}
@@ -28,7 +28,7 @@ func TestSourcesNeverShareAChannelWhateverTheyHaveMasked(t *testing.T) {
 			out := func(rank int) bool { return top.Lost(rank) || slices.Contains(masked, rank) }
 			top.ChooseRelays(&control, source, out)
 			for node, members := range top.Members {
-				route, reachable := control.Routes[node], node != home && slices.ContainsFunc(members, func(rank int) bool { return !out(rank) })
+				route, reachable := control.Routes[node], node != sourceNode && slices.ContainsFunc(members, func(rank int) bool { return !out(rank) })
 				if (route != 0) != reachable {
 					t.Fatalf("rank %d has the route %#x into node %d", source, route, node)
 				}

@@ -79,9 +79,9 @@ func (t *Topology) Without(lost []int) *Topology {
 	channels := make([]int, t.Ranks())
 	for node, members := range t.Members {
 		var orphans []int
-		for source, home := range t.Node {
+		for source, sourceNode := range t.Node {
 			switch relay := members[t.Local[source]%len(members)]; {
-			case home == node || rest.lost[source]:
+			case sourceNode == node || rest.lost[source]:
 			case rest.lost[relay]:
 				orphans = append(orphans, source)
 			default:

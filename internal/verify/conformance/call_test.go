@@ -27,8 +27,8 @@ type livePlan struct {
 	// input has the ids or the mask, and counts what a mask cannot say.
 	input, counts *buffer
 	// mask is the one beside the ids.
-	mask       *buffer
-	home, away *buffer
+	mask                 *buffer
+	sendTable, recvTable *buffer
 	// calls counts those that have been prepared, each with other rows.
 	calls int
 }
@@ -65,16 +65,16 @@ func (r *rank) reshape(p *livePlan, shape plan.Shape) {
 	if !shape.Capacity {
 		p.plan.SetTokens(p.tokens)
 	}
-	p.home = r.tables("the plan's home tables", p.plan.SendTableBytes())
-	p.plan.SendTable = p.home.span()
+	p.sendTable = r.tables("the plan's send table", p.plan.SendTableBytes())
+	p.plan.SendTable = p.sendTable.span()
 	if shape.Capacity {
 		r.allocAway(p)
 	}
 }
 
 func (r *rank) allocAway(p *livePlan) {
-	p.away = r.tables("the plan's arrivals", p.plan.RecvTableBytes())
-	p.plan.RecvTable = p.away.span()
+	p.recvTable = r.tables("the plan's receive table", p.plan.RecvTableBytes())
+	p.plan.RecvTable = p.recvTable.span()
 }
 
 func (r *rank) tables(name string, bytes int64) *buffer {
@@ -160,7 +160,7 @@ func (r *rank) newCall(p *livePlan, kind string) *call {
 	c := &call{r: r, p: p, route: p.route, name: fmt.Sprintf("%s of the plan with seed %d", kind, p.Seed), seed: p.Seed<<16 + uint64(p.calls)}
 	// Choices that move buffers stay the same when only the seed changes.
 	c.random = rand.New(rand.NewPCG(uint64(p.calls+p.Tokens+p.Hidden), uint64(r.Rank())))
-	c.buffers = []*buffer{p.input, p.counts, p.mask, p.home, p.away}
+	c.buffers = []*buffer{p.input, p.counts, p.mask, p.sendTable, p.recvTable}
 	return c
 }
 

@@ -41,7 +41,7 @@ func (r *rank) newCombine(p *livePlan) *call {
 	sum := &reference.Combine{Layer: &c.Layer, Rank: self, Hidden: p.Hidden, Element: reference.Element(p.Element)}
 	sum.Row = func(token, rank, choice int) []uint16 { return c.output(self, token, rank, choice) }
 	c.expertInputs()
-	c.homeInputs(sum)
+	c.sourceInputs(sum)
 
 	c.out = c.buffer("Out", c.tokens, p.Hidden, int(p.Element.Bytes()))
 	var sides *buffer
@@ -96,8 +96,8 @@ func (c *call) expertInputs() {
 	c.early = []*buffer{in, weights, sides}
 }
 
-// homeInputs prepares the ids, the weights and the biases of the rank's own tokens.
-func (c *call) homeInputs(sum *reference.Combine) {
+// sourceInputs prepares the ids, the weights and the biases of the rank's own tokens.
+func (c *call) sourceInputs(sum *reference.Combine) {
 	p, m, self := c.p, c.combine, c.r.Rank()
 	for token := 0; p.Weigh && token < c.tokens; token++ {
 		sum.Weights = append(sum.Weights, c.weights(self, token)...)

@@ -120,8 +120,8 @@ func (r *rank) burst(calls []*call, moves []move) {
 // a routed plan anew from those.
 func (r *rank) relocate(p *livePlan, routed bool) {
 	r.flush()
-	r.fetch([]*buffer{p.home, p.away})
-	for _, b := range []**buffer{&p.home, &p.away} {
+	r.fetch([]*buffer{p.sendTable, p.recvTable})
+	for _, b := range []**buffer{&p.sendTable, &p.recvTable} {
 		if old := *b; old != nil {
 			*b = r.tables(old.name, old.Bytes)
 			copy((*b).want, old.got())
@@ -133,7 +133,7 @@ func (r *rank) relocate(p *livePlan, routed bool) {
 		p.plan, err = r.RestorePlan(p.plan.Shape(), size)
 		r.must(err)
 	}
-	p.plan.SendTable, p.plan.RecvTable = p.home.span(), p.away.span()
+	p.plan.SendTable, p.plan.RecvTable = p.sendTable.span(), p.recvTable.span()
 }
 
 // surveys checks DispatchLayout, with some ids that are out of range.

@@ -54,29 +54,29 @@ var overflow = script("overflow", func(r *rank, j job) {
 	p := r.readyPlan(j.Plans[0])
 	c, rowBytes := r.newCall(p, "overflow"), int64(p.RowBytes)
 	token := func(source, token int) []uint16 { return pool().With(c.seed, p.Hidden).Token(source, token) }
-	home, err := r.Alloc(int64(p.tokens) * rowBytes)
+	sent, err := r.Alloc(int64(p.tokens) * rowBytes)
 	r.must(err)
-	away, err := r.Alloc(int64(p.plan.Rows()) * rowBytes)
+	received, err := r.Alloc(int64(p.plan.Rows()) * rowBytes)
 	r.must(err)
-	r.inPieces(home, rowBytes, true, func(i int) []byte { return mem.Bytes(token(r.Rank(), i)) })
+	r.inPieces(sent, rowBytes, true, func(i int) []byte { return mem.Bytes(token(r.Rank(), i)) })
 	r.flush()
 	r.barrier()
 
-	c.dispatch = &engine.Dispatch{In: home, Out: away, RowBytes: p.RowBytes}
+	c.dispatch = &engine.Dispatch{In: sent, Out: received, RowBytes: p.RowBytes}
 	r.must(c.run())
-	r.inPieces(away, rowBytes, false, func(i int) []byte {
+	r.inPieces(received, rowBytes, false, func(i int) []byte {
 		// With one expert, the rows lie in the order of their arrival.
 		return mem.Bytes(token(p.place.Rows[i].Source, p.place.Rows[i].Token))
 	})
 	poisoned := bytes.Repeat([]byte{poison}, p.RowBytes)
-	r.inPieces(home, rowBytes, true, func(int) []byte { return poisoned })
+	r.inPieces(sent, rowBytes, true, func(int) []byte { return poisoned })
 	r.barrier()
 
-	c.combine = &engine.Combine{In: away, Out: home, Hidden: p.Hidden}
+	c.combine = &engine.Combine{In: received, Out: sent, Hidden: p.Hidden}
 	r.must(c.run())
 	want := make([]uint16, p.Hidden)
 	sum := reference.Combine{Layer: &p.Layer, Rank: r.Rank(), Hidden: p.Hidden, Row: func(i, _, _ int) []uint16 { return token(r.Rank(), i) }}
-	r.inPieces(home, rowBytes, false, func(i int) []byte {
+	r.inPieces(sent, rowBytes, false, func(i int) []byte {
 		sum.Token(want, i)
 		return mem.Bytes(want)
 	})

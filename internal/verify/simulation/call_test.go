@@ -18,8 +18,8 @@ type caller struct {
 	calls [2]*call
 	tasks []task
 	plans map[*layer]*routed
-	// away keeps it from making more.
-	away bool
+	// absent keeps it from making more.
+	absent bool
 }
 
 type call struct {
@@ -38,9 +38,9 @@ type call struct {
 
 // routed is a rank's plan and buffers for one layer.
 type routed struct {
-	shape               plan.Shape
-	size                layout.Summary
-	home, away, experts mem.Addr
+	shape                         plan.Shape
+	size                          layout.Summary
+	sendTable, recvTable, experts mem.Addr
 	// masks and relay channels are those of its dispatch.
 	masks    int
 	channels int32
@@ -50,7 +50,7 @@ type routed struct {
 func (r *rank) plan() bool {
 	g, older, newer := r.g, r.calls[r.made%2], r.calls[(r.made+1)%2]
 	switch {
-	case r.failed() || r.away || r.made == len(g.script):
+	case r.failed() || r.absent || r.made == len(g.script):
 		r.finish(older)
 		r.finish(newer)
 	case g.oneIn(4) && r.finish(pick(g.world, older, newer)):
@@ -116,17 +116,17 @@ func (r *rank) bind(a action) *call {
 		p = &routed{shape: a.shape}
 		p.shape.Tokens = tokens
 		tables, bytes := p.shape.Tables(&r.tables, 0)
-		p.home, p.size, r.plans[a.layer] = memory.take(bytes), p.shape.Worst(&r.tables, &tables), p
+		p.sendTable, p.size, r.plans[a.layer] = memory.take(bytes), p.shape.Worst(&r.tables, &tables), p
 	}
 	c := &call{action: a, masks: len(r.maskOrder), Call: layout.Call{CallState: int32(r.made % layout.CallStates), IDs: mem.PtrTo(ids)}}
 	c.Header.Fixed.Signature, c.Header.Fixed.Tokens = a.signature(), int64(tokens)
-	c.Plan, _ = p.shape.Tables(&r.tables, p.home)
+	c.Plan, _ = p.shape.Tables(&r.tables, p.sendTable)
 	switch a.kind {
 	case layout.KindCount:
 		r.controlBlock.Counted = 0
 		return c
 	case layout.KindDispatch:
-		p.away, p.experts = memory.take(plan.PlaceArrivals(&c.Plan, p.size, 0)), memory.take(p.size.Rows*rowBytes)
+		p.recvTable, p.experts = memory.take(plan.PlaceArrivals(&c.Plan, p.size, 0)), memory.take(p.size.Rows*rowBytes)
 		c.In, c.Out = memory.take(int64(tokens)*rowBytes), p.experts
 		for token := range tokens {
 			copy(mem.Slice[uint16](c.In.Add(int64(token)*rowBytes), a.hidden), a.rows.Token(r.number, token))
@@ -134,7 +134,7 @@ func (r *rank) bind(a action) *call {
 	default:
 		c.In, c.Out, c.Hidden = p.experts, memory.take(int64(tokens)*rowBytes), int32(a.hidden)
 	}
-	plan.PlaceArrivals(&c.Plan, p.size, p.away)
+	plan.PlaceArrivals(&c.Plan, p.size, p.recvTable)
 	return c
 }
 

@@ -61,10 +61,10 @@ func (g *group) drawFaults(fatal bool) {
 			})
 		}
 		if fatal {
-			add(pick(g.world, g.kill, g.kill, g.freeze, g.stayAway, g.cancel, g.part, g.losePiece, g.loseLink))
+			add(pick(g.world, g.kill, g.kill, g.freeze, g.beAbsent, g.cancel, g.part, g.losePiece, g.loseLink))
 		}
 	} else if fatal && len(g.live) > 1 {
-		add(pick(g.world, g.kill, g.freeze, g.stayAway, g.cancel))
+		add(pick(g.world, g.kill, g.freeze, g.beAbsent, g.cancel))
 	}
 }
 
@@ -185,10 +185,10 @@ func (g *group) freeze() {
 	}
 }
 
-// stayAway has ranks make no further call.
-func (g *group) stayAway() {
+// beAbsent has ranks make no further call.
+func (g *group) beAbsent() {
 	for _, r := range g.victims(diagnosis.CauseAbsent) {
-		r.away = true
+		r.absent = true
 	}
 }
 

@@ -85,7 +85,7 @@ func (r *rank) advance() {
 		g.after(r.thaw-g.now, r.advance)
 		return
 	case len(r.tasks) == 0 && !r.plan():
-		if g.Shrinks && !r.away {
+		if g.Shrinks && !r.absent {
 			r.reachSafePoint()
 		} else {
 			r.end()

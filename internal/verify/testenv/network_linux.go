@@ -12,20 +12,20 @@ func unshareNetwork() (*os.File, error) {
 	const current = "/proc/thread-self/ns/net"
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	home, err := os.Open(current)
+	original, err := os.Open(current)
 	if err != nil {
 		return nil, err
 	}
-	defer home.Close()
+	defer original.Close()
 	// Entering the present namespace shows that the way back is open.
-	if err := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); err != nil {
+	if err := unix.Setns(int(original.Fd()), unix.CLONE_NEWNET); err != nil {
 		return nil, err
 	}
 	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 		return nil, err
 	}
 	handle, err := os.Open(current)
-	if err := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); err != nil {
+	if err := unix.Setns(int(original.Fd()), unix.CLONE_NEWNET); err != nil {
 		panic("a thread is stranded in a test's network namespace: " + err.Error())
 	}
 	return handle, err

@@ -50,7 +50,7 @@ SHUNTER_INLINE uint32_t key_of(const Params& p, const Choice& choice, int last_o
 // one of the token's choices sees them.
 struct Kin {
   uint32_t going, same_rank, same_node, lower_slot, lower_key, itself;
-  // These lead their rank, and go to a rank other than the home.
+  // These lead their rank, and go to a rank other than the source.
   uint32_t leading, abroad;
 
   SHUNTER_INLINE uint32_t returning(const Params& p) const { return has(p, kSumRanks) ? leading : going; }

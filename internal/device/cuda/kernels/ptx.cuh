@@ -1,4 +1,4 @@
-// The one home of inline PTX.
+// All inline PTX is in this file.
 //
 // The emulator (../emulator) compiles the kernels for the CPU and supplies its
 // own version of each instruction here. It needs no macro, only that a kernel

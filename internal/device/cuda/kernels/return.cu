@@ -1,5 +1,5 @@
 // The return step: writes a wave of the experts' rows to the blocks of their
-// homes and relays, as they are or summed per token.
+// sources and relays, as they are or summed per token.
 #include "early.cuh"
 #include "fan_in.cuh"
 #include "fan_out.cuh"
