@@ -89,7 +89,7 @@ type Device interface {
 	// Run carries out steps after all that it was given before. A GPU only
 	// queues them. A round that fails is reported on the control block, not here.
 	Run(ctx context.Context, c *layout.Call, steps []layout.Step, q Queue) error
-	// DispatchLayout carries out, or queues, a survey.
+	// DispatchLayout counts where ids lead, or queues that.
 	DispatchLayout(s *layout.DispatchLayout, q Queue) error
 	// Place turns at least one id into a seat, or queues that.
 	Place(p *layout.Placing, q Queue) error

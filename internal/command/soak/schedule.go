@@ -210,8 +210,8 @@ func (j *job) route(random *rand.Rand, s plan.Shape, choose workload.Routing, un
 	if r.shape = s; s.Masked {
 		var masks [][]byte
 		for rank := range ranks {
-			survey := r.DispatchLayout(rank, 1)
-			masks, r.MaskCounts = append(masks, survey.Mask), append(r.MaskCounts, survey.ExpertCounts)
+			counted := r.DispatchLayout(rank, 1)
+			masks, r.MaskCounts = append(masks, counted.Mask), append(r.MaskCounts, counted.ExpertCounts)
 		}
 		r.Masks, r.IDs = masks, nil
 	}

@@ -83,10 +83,10 @@ func (d *Device) readHeaders(c *layout.Call, w *round.Wait) {
 	if c.Plan.Routes != 0 {
 		w.NoteRoutes(c)
 	}
-	d.tally(c, w)
+	d.readCounts(c, w)
 }
 
-func (d *Device) tally(c *layout.Call, w *round.Wait) {
+func (d *Device) readCounts(c *layout.Call, w *round.Wait) {
 	g, p := d.group, &c.Plan
 	summary, head := plan.ComputeOffsets(g, c, w.Round, &d.state.ActiveMask), p.Head.At(0)
 	if c.Signature().Kind == layout.KindDispatch {

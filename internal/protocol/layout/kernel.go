@@ -5,7 +5,7 @@ package layout
 const (
 	RouteWarps = 32
 	WaitWarps  = 10
-	// OffsetWarps is for a brief wait that counts the rows of all its node's experts.
+	// OffsetWarps is for a small wait that counts the rows of all its node's experts.
 	OffsetWarps = 18
 	PlainWarps  = 28
 	CopyWarps   = 28

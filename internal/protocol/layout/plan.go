@@ -104,7 +104,7 @@ type Plan struct {
 	Packed  mem.Ptr[int32]  // by node, with room for all tokens: those that go there
 	Scratch mem.Ptr[int32]  // for each block that routes, Buckets+1 words
 
-	// The tally writes these, from the counts of all ranks.
+	// The wait computes these offsets from the counts of all ranks.
 	Bases        mem.Ptr[int32] // by source, and one more: the arrivals before it
 	ChannelBases mem.Ptr[int32] // by relay channel, and one more: the relayed tokens before it
 	ExpertBases  mem.Ptr[int32] // by source, then local expert: the expert's rows before it

@@ -2,7 +2,7 @@ package plan
 
 import "github.com/shunter-ep/shunter/internal/protocol/layout"
 
-// DispatchLayout fills a survey's mask and counts.
+// DispatchLayout counts where ids lead, and fills the routing map.
 func DispatchLayout(s *layout.DispatchLayout) {
 	ranks, topK := int(s.Ranks), int(s.TopK)
 	clear(s.Mask.Slice(int(s.Tokens) * ranks))

@@ -18,7 +18,7 @@ func ComputeOffsets(g *layout.Group, c *layout.Call, r layout.Round, active *lay
 	// A shared buffer is reached by the rows of its owner, so this rank needs
 	// its place among those wherever a call may be direct.
 	members := g.Members.Slice(int(g.NodeSize))
-	tallied := func(member int32) (first, end int) {
+	neededExperts := func(member int32) (first, end int) {
 		if member != g.Rank && signature.Has(layout.SumRanks) {
 			return 0, 0
 		}
@@ -50,7 +50,7 @@ func ComputeOffsets(g *layout.Group, c *layout.Call, r layout.Round, active *lay
 			if bucket := signature.RankBucket(int(member)); source < int(g.Rank) {
 				mine[bucket] += counts[bucket]
 			}
-			for expert, end := tallied(member); expert < end; expert++ {
+			for expert, end := neededExperts(member); expert < end; expert++ {
 				// A total stops just past the limit, where it cannot fit.
 				totals[expert] = int32(min(int64(totals[expert])+int64(counts[expert]), layout.MaxRows+1))
 			}
@@ -64,7 +64,7 @@ func ComputeOffsets(g *layout.Group, c *layout.Call, r layout.Round, active *lay
 	sum.Rows = int64(sum.Arrivals)
 	for _, member := range members {
 		var start int64
-		for expert, end := tallied(member); expert < end; expert++ {
+		for expert, end := neededExperts(member); expert < end; expert++ {
 			if member == g.Rank {
 				*p.Starts.At(expert - int(p.FirstExpert)) = int32(start)
 			}
@@ -89,7 +89,7 @@ func extent(signature *layout.Signature, rows int32) int64 {
 	return mem.Align(int64(rows), int64(signature.Align))
 }
 
-// Publish writes the outputs that follow from a tallied plan's counts.
+// Publish writes the outputs that follow from a plan's counts, after ComputeOffsets.
 func Publish(g *layout.Group, c *layout.Call) {
 	signature, p, out := c.Signature(), &c.Plan, &c.CountOutputs
 	ranks, local := int(g.Ranks), int(p.LocalExperts)

@@ -91,9 +91,9 @@ var topics = []topic{
 	fixed("limits", limits),
 	fixed("large", large),
 	{"waves", testWaves},
-	{"surveys", func(t *testing.T, m *team, cases int) {
+	{"dispatch-layouts", func(t *testing.T, m *team, cases int) {
 		m.property(t, cases, func(t *rapid.T) job {
-			return job{Script: surveys, Plans: []exchange{drawExchange(t, m.spec).fitted(m.spec)}}
+			return job{Script: dispatchLayouts, Plans: []exchange{drawExchange(t, m.spec).fitted(m.spec)}}
 		})
 	}},
 	randomBursts("orders", false, func(*rapid.T, *exchange) {}),

@@ -95,9 +95,9 @@ func (r *rank) newDispatch(p *livePlan, route bool) *call {
 		Cast: p.Cast, Weighted: p.Weighted, KeepWeights: p.KeepWeights, ZeroPadding: p.ZeroPadding,
 	}
 	c.dispatchInputs()
-	rows, tallies := c.dispatchOutputs(), c.tallies()
-	c.succeed = func() { rows.succeed(); tallies.succeed() }
-	c.poison = func() { rows.poison(); tallies.poison() }
+	rows, counts := c.dispatchOutputs(), c.countOutputs()
+	c.succeed = func() { rows.succeed(); counts.succeed() }
+	c.poison = func() { rows.poison(); counts.poison() }
 	return c
 }
 
@@ -185,7 +185,7 @@ func (c *call) dispatchOutputs() outcomes {
 	return outcomes{succeed, poison}
 }
 
-func (c *call) tallies() outcomes {
+func (c *call) countOutputs() outcomes {
 	d, local, ranks := c.dispatch, len(c.place.Counts), c.Ranks
 	d.SourceStride = c.random.IntN(3)
 	stride := max(d.SourceStride, 1)

@@ -164,12 +164,12 @@ func (x *exchange) route(nodeOf []int) *routing {
 func (l *routing) mask(withCounts bool, random *rand.Rand) {
 	var masks [][]byte
 	for rank := range l.Ranks {
-		survey := l.DispatchLayout(rank, 1)
-		for i := range survey.Mask {
-			survey.Mask[i] <<= random.IntN(8)
+		counted := l.DispatchLayout(rank, 1)
+		for i := range counted.Mask {
+			counted.Mask[i] <<= random.IntN(8)
 		}
-		if masks = append(masks, survey.Mask); withCounts {
-			l.MaskCounts = append(l.MaskCounts, survey.ExpertCounts)
+		if masks = append(masks, counted.Mask); withCounts {
+			l.MaskCounts = append(l.MaskCounts, counted.ExpertCounts)
 		}
 	}
 	if l.Masks, l.IDs = masks, nil; !withCounts {

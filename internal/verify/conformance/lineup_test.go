@@ -21,9 +21,9 @@ const (
 	// all leaves out only the topic "large".
 	all = "all"
 	// moves are the topics in which the paths of one device differ.
-	moves = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices sides unaligned shared mixed models limits waves"
-	brief = "basic mixed masks split empty shared waves"
-	least = "mixed masks"
+	moves  = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices sides unaligned shared mixed models limits waves"
+	common = "basic mixed masks split empty shared waves"
+	least  = "mixed masks"
 )
 
 func (l lineup) plays(topic string) bool {
@@ -94,20 +94,20 @@ func cpuLineups(p path) []lineup {
 		}
 	}
 	return []lineup{
-		{"1x1", spec{Nodes: nodes(1, 1)}, 6, brief},
+		{"1x1", spec{Nodes: nodes(1, 1)}, 6, common},
 		{"1x4", spec{Nodes: nodes(1, 4)}, 10, all},
 		{"1x3-least-heap", oneByThree, 4, all},
 		{"1x3-overlap", inTwoParts, 4, all},
 		{"1x35-overlap", spec{Nodes: nodes(1, 35), Heap: 1, Overlap: true}, 3, least},
-		{"1x8", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, 2, brief + " trees"},
-		{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, 2, brief + " refusals allocations"},
-		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 3, least + " surveys"},
+		{"1x8", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, 2, common + " trees"},
+		{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, 2, common + " refusals allocations"},
+		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 3, least + " dispatch-layouts"},
 		{"1x168", spec{Nodes: nodes(1, 168), Heap: 1}, 1, least},
 		{"3,1", spec{Nodes: []int{3, 1}}, 4, all},
-		{"3,1-faulty", threeOne, 4, brief + " refusals changed-ids"},
+		{"3,1-faulty", threeOne, 4, common + " refusals changed-ids"},
 		{"3x2-least-heap", threeByTwo, 4, all},
-		{"3x2-faulty", spec{Nodes: nodes(3, 2), Faulty: true}, 2, brief},
-		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, brief},
+		{"3x2-faulty", spec{Nodes: nodes(3, 2), Faulty: true}, 2, common},
+		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, common},
 		{"2x8", spec{Nodes: nodes(2, 8)}, 2, least + " trees shared"},
 		{"2x8-faulty", spec{Nodes: nodes(2, 8), Faulty: true}, 2, least + " split"},
 		{"4x8-faulty", spec{Nodes: nodes(4, 8), Faulty: true}, 2, least + " split"},
@@ -142,11 +142,11 @@ func emulatorLineups(p path) []lineup {
 		{"1x3-least-heap", oneByThree, 2, "mixed waves split"},
 		{"1x3-overlap", inTwoParts, 2, "basic mixed waves split trees refusals changed-ids"},
 		{"1x2-overlap", spec{Nodes: nodes(1, 2), Overlap: true}, 2, all},
-		{"1x2-own-gpus", spec{Nodes: nodes(1, 2), TwoGPUs: true}, 3, brief + " capacity casts refusals"},
-		{"1x5-overlap", spec{Nodes: nodes(1, 5), Overlap: true}, 2, brief + " by-rank by-expert"},
+		{"1x2-own-gpus", spec{Nodes: nodes(1, 2), TwoGPUs: true}, 3, common + " capacity casts refusals"},
+		{"1x5-overlap", spec{Nodes: nodes(1, 5), Overlap: true}, 2, common + " by-rank by-expert"},
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "masks"},
-		{"3,1-faulty", threeOne, 2, brief + " sides changed-ids"},
+		{"3,1-faulty", threeOne, 2, common + " sides changed-ids"},
 		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends"},
 	}
 }
@@ -156,23 +156,23 @@ func gpuLineups(p path) []lineup {
 	if !p.leads() {
 		return []lineup{
 			{"1x4", spec{Nodes: nodes(1, 4)}, 8, moves + " split" + big},
-			{"3x2-least-heap", threeByTwo, 4, brief + " trees types sides"},
+			{"3x2-least-heap", threeByTwo, 4, common + " trees types sides"},
 		}
 	}
 	return []lineup{
-		{"1x1", spec{Nodes: nodes(1, 1)}, 6, brief},
+		{"1x1", spec{Nodes: nodes(1, 1)}, 6, common},
 		{"1x4", spec{Nodes: nodes(1, 4)}, 12, all},
 		{"1x3-least-heap", oneByThree, 4, all},
-		{"1x8", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, 4, brief + " trees models streams" + big},
+		{"1x8", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, 4, common + " trees models streams" + big},
 		{"1x3-overlap", inTwoParts, 4, all},
-		{"1x8-overlap", spec{Nodes: nodes(1, 8), Overlap: true}, 6, brief + " by-rank by-expert capacity casts trees types models streams" + big},
+		{"1x8-overlap", spec{Nodes: nodes(1, 8), Overlap: true}, 6, common + " by-rank by-expert capacity casts trees types models streams" + big},
 		{"1x16-overlap", spec{Nodes: nodes(1, 16), Overlap: true}, 4, least + " split"},
-		{"1x4-overlap-processes", spec{Nodes: nodes(1, 4), Processes: true, Overlap: true}, 2, brief},
+		{"1x4-overlap-processes", spec{Nodes: nodes(1, 4), Processes: true, Overlap: true}, 2, common},
 		{"1x16", spec{Nodes: nodes(1, 16)}, 4, least + " split"},
 		{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, 2, all},
-		{"3,1-faulty", threeOne, 2, brief + " refusals changed-ids"},
+		{"3,1-faulty", threeOne, 2, common + " refusals changed-ids"},
 		{"3x2-least-heap", threeByTwo, 3, all},
-		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, brief + " trees sides streams allocations" + big},
-		{"2x8-processes", spec{Nodes: nodes(2, 8), Processes: true}, 2, brief + " models"},
+		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, common + " trees sides streams allocations" + big},
+		{"2x8-processes", spec{Nodes: nodes(2, 8), Processes: true}, 2, common + " models"},
 	}
 }

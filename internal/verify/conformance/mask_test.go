@@ -12,12 +12,12 @@ import (
 // each -1 with an expert that the mask leaves out, if there is one.
 func (c *call) maskBesideIDs() {
 	p, ranks := c.p, c.r.Size()
-	survey, experts := p.DispatchLayout(c.r.Rank(), 1), p.routing.Experts
+	counted, experts := p.DispatchLayout(c.r.Rank(), 1), p.routing.Experts
 	p.mask, p.counts = c.buffer("the mask beside the ids", p.tokens, ranks, 1), c.buffer("ExpertCounts", experts, 1, 4)
-	copy(view[byte](p.mask), survey.Mask)
-	copy(view[int32](p.counts), survey.ExpertCounts)
+	copy(view[byte](p.mask), counted.Mask)
+	copy(view[int32](p.counts), counted.ExpertCounts)
 	for i, id := range view[int64](p.input) {
-		if expert := c.random.IntN(experts); id == -1 && survey.Mask[i/p.TopK*ranks+layout.OwnerOf(expert, ranks, experts)] == 0 {
+		if expert := c.random.IntN(experts); id == -1 && counted.Mask[i/p.TopK*ranks+layout.OwnerOf(expert, ranks, experts)] == 0 {
 			view[int64](p.input)[i] = int64(expert)
 		}
 	}

@@ -136,12 +136,12 @@ func (r *rank) relocate(p *livePlan, routed bool) {
 	p.plan.SendTable, p.plan.RecvTable = p.sendTable.span(), p.recvTable.span()
 }
 
-// surveys checks DispatchLayout, with some ids that are out of range.
-var surveys = script("surveys", func(r *rank, j job) {
+// dispatchLayouts checks DispatchLayout, with some ids that are out of range.
+var dispatchLayouts = script("dispatch-layouts", func(r *rank, j job) {
 	x := j.Plans[0]
 	x.Masked = false
 	p := r.newPlan(x)
-	ids, c := view[int64](p.input), r.newCall(p, "survey")
+	ids, c := view[int64](p.input), r.newCall(p, "dispatch layout")
 	for i := 3; i < len(ids); i += 17 {
 		ids[i] = []int64{int64(x.Experts), -2, 1 << 32}[i%3]
 	}

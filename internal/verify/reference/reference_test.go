@@ -45,7 +45,7 @@ func TestPlacementWorkedByHand(t *testing.T) {
 
 	l.ExpertStride = 10
 	equal(t, "ends at a stride", l.Place(1).ExpertEnds, []int32{4, 10, 21})
-	equal(t, "survey", l.DispatchLayout(0, 2), DispatchLayout{[]byte{0, 1, 1, 0, 0, 1}, []int32{1, 2}, []int32{3}, []int32{1, 0, 3, 0, 1}})
+	equal(t, "dispatch layout", l.DispatchLayout(0, 2), DispatchLayout{[]byte{0, 1, 1, 0, 0, 1}, []int32{1, 2}, []int32{3}, []int32{1, 0, 3, 0, 1}})
 }
 
 func TestChecksNameTheFirstDifference(t *testing.T) {

@@ -103,7 +103,7 @@ class Deliverer {
   bool preloaded_ = false;
 };
 
-// prefetch_scales asks for the scales of each expert's first 64 rows in a brief step. By column
+// prefetch_scales asks for the scales of each expert's first 64 rows in a small step. By column
 // they are written a word at a time, and the cache must read the rest of each sector.
 SHUNTER_INLINE void prefetch_scales(const Params& p) {
   constexpr int kBlocks = 4, kSectorRows = 8;

@@ -1,4 +1,4 @@
-// The survey: counts where ids lead, in one block. It is the twin of plan.DispatchLayout.
+// The dispatch layout: counts where ids lead, in one block. It is the twin of plan.DispatchLayout.
 #include "address.cuh"
 
 namespace shunter {

@@ -1,5 +1,5 @@
 // Turning the counts of all sources into this rank's bases and starts: the twin
-// of tally.go in package plan. A whole block calls each function.
+// of offsets.go in package plan. A whole block calls each function.
 #pragma once
 
 #include "address.cuh"
@@ -12,8 +12,8 @@ SHUNTER_INLINE long long extent(const Params& p, int rows) {
   return (long long)((uint32_t(rows) + signature.align - 1) / signature.align) * signature.align;
 }
 
-// tallied tells whether this rank needs its place among a member's experts.
-SHUNTER_INLINE bool tallied(const Params& p, int rank) {
+// needs_offsets tells whether this rank needs its place among a member's experts.
+SHUNTER_INLINE bool needs_offsets(const Params& p, int rank) {
   return rank == p.group.rank || (!has(p, kSumRanks) && node_of(p, rank) == p.group.node);
 }
 
@@ -59,10 +59,10 @@ SHUNTER_INLINE void file_expert_share(const Params& p, int local, const Share& s
   if (stride && out.running) atomicAdd(&out.running[local], total);
 }
 
-// tally_own gives each of this rank's experts, and then the rank itself, a team of
+// own_offsets gives each of this rank's experts, and then the rank itself, a team of
 // lanes with one for each source. The whole call waits for this, and a lone warp
 // takes several nanoseconds for each instruction.
-SHUNTER_INLINE void tally_own(const Params& p, char* const* stagings, Summary& summary) {
+SHUNTER_INLINE void own_offsets(const Params& p, char* const* stagings, Summary& summary) {
   const int ranks = p.group.ranks, experts = p.call.plan.local_experts;
   const int bits = bits_for(min(ranks, kLanes)), mates = 1 << bits, mate = lane_id() & mates - 1;
 #pragma unroll 1
@@ -114,9 +114,9 @@ SHUNTER_INLINE Place place_in(const Params& p, char* const* stagings, int bucket
   return place;
 }
 
-// tally_others finds this rank's place in the buckets of its node's other ranks,
-// and of their experts. It begins with the threads that tally_own takes last.
-SHUNTER_INLINE void tally_others(const Params& p, char* const* stagings) {
+// peer_offsets finds this rank's place in the buckets of its node's other ranks,
+// and of their experts. It begins with the threads that own_offsets takes last.
+SHUNTER_INLINE void peer_offsets(const Params& p, char* const* stagings) {
   const int ranks = p.group.ranks, experts = signature_of(p).experts, members = p.group.node_size;
 #pragma unroll 1
   for (int i = blockDim.x - 1 - threadIdx.x; i < members + (has(p, kSumRanks) ? 0 : experts); i += blockDim.x) {
@@ -162,12 +162,12 @@ SHUNTER_INLINE long long scan_experts(const Params& p, int rank) {
   return rows;
 }
 
-// tally fills the plan, the outputs that follow from the counts, and all of the
+// compute_offsets fills the plan, the outputs that follow from the counts, and all of the
 // summary, in shared memory, but its tokens. It returns whether the output has room.
-SHUNTER_INLINE bool tally(const Params& p, char* const* stagings, Summary& summary) {
+SHUNTER_INLINE bool compute_offsets(const Params& p, char* const* stagings, Summary& summary) {
   const Plan& plan = p.call.plan;
-  tally_own(p, stagings, summary);
-  tally_others(p, stagings);
+  own_offsets(p, stagings, summary);
+  peer_offsets(p, stagings);
   if (warp_id() == warp_count() - 2) {
     const int relayed = scan_channels(p, stagings);
     if (lane_id() == 0) summary.relayed = relayed;
@@ -177,7 +177,7 @@ SHUNTER_INLINE bool tally(const Params& p, char* const* stagings, Summary& summa
   __syncthreads();
   for (int local = warp_id(); local < p.group.node_size; local += warp_count()) {
     const int rank = member(p, local);
-    if (!tallied(p, rank)) continue;
+    if (!needs_offsets(p, rank)) continue;
     const long long rows = scan_experts(p, rank);
     if (rank == p.group.rank && has(p, kByExpert) && lane_id() == 0) summary.rows = rows;
   }
@@ -189,9 +189,9 @@ SHUNTER_INLINE bool tally(const Params& p, char* const* stagings, Summary& summa
   return true;
 }
 
-// prefetch_tallies asks for the first bytes that a brief dispatch writes for each expert,
+// prefetch_offsets asks for the first bytes that a small dispatch writes for each expert,
 // which mostly serves to have their pages translated.
-SHUNTER_INLINE void prefetch_tallies(const Params& p) {
+SHUNTER_INLINE void prefetch_offsets(const Params& p) {
   const Plan& plan = p.call.plan;
   const int local = threadIdx.x - 2 * kLanes, row = local * signature_of(p).expert_stride;
   if (!p.tiling.small || !signature_of(p).expert_stride || local < 0 || local >= plan.local_experts) return;

@@ -59,7 +59,7 @@ SHUNTER_INLINE void prefetch_arrival(const Params& p, int index) {
 #endif
 }
 
-// return_arrivals deals out the items of a brief call of one wave straight from
+// return_arrivals deals out the items of a small call of one wave straight from
 // the plan's arrivals, which saves looking up the range of each source first.
 template <class Move>
 SHUNTER_INLINE void return_arrivals(const Params& p, const Progress& progress, uint32_t parts, Move move) {

@@ -62,7 +62,7 @@ SHUNTER_INLINE void prefetch_progress(const Params& p) {
   prefetch_stamp(p);
 }
 
-// prefetch has the whole grid of a brief step ask for some bytes, if they exist.
+// prefetch has the whole grid of a small step ask for some bytes, if they exist.
 SHUNTER_INLINE void prefetch(const Params& p, const void* from, int64_t bytes) {
   if (!p.tiling.small || !from) return;
   for (int64_t i = (threadIdx.x * gridDim.x + blockIdx.x) * 128; i < bytes; i += gridDim.x * blockDim.x * 128) {

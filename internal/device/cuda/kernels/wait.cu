@@ -348,7 +348,7 @@ struct Waiter {
   // read_counts count_outputs the plan, and returns whether the output has room.
   SHUNTER_INLINE bool read_counts(const Params& p, const Progress& progress) {
     const Plan& plan = p.call.plan;
-    const bool fits = tally(p, stagings, summary), dispatch = signature_of(p).kind == kKindDispatch;
+    const bool fits = compute_offsets(p, stagings, summary), dispatch = signature_of(p).kind == kKindDispatch;
     if (threadIdx.x == 0) {
       if (!progress.head.name) plan.head->name = kNamed | p.group.plan_prefix | progress.round;
       if (fits && dispatch) plan.head->dispatched = 1;
@@ -444,7 +444,7 @@ SHUNTER_KERNEL(wait, kOffsetWarps* kLanes) {
   }
   prefetch_progress(p);
   prefetch_awaited(p);
-  if (signature_of(p).kind == kKindDispatch && p.call.plan.head) prefetch_tallies(p);
+  if (signature_of(p).kind == kKindDispatch && p.call.plan.head) prefetch_offsets(p);
   if (signature_of(p).kind == kKindCombine && p.call.plan.head) prefetch_choices(p);
   __syncthreads();
   follow_predecessor(p);
