@@ -37,9 +37,9 @@ func allGathers() (gathers [trioSize]func(context.Context, []byte) ([][]byte, er
 			for other := range mailbox {
 				mailbox[other][to] <- mine
 			}
-			for _, box := range mailbox[to] {
+			for _, inbox := range mailbox[to] {
 				select {
-				case message := <-box:
+				case message := <-inbox:
 					all = append(all, message)
 				case <-ctx.Done():
 					return nil, ctx.Err()

@@ -115,7 +115,7 @@ func (c *control) evict(rank int, byOthers bool) {
 		c.scheduler.ChooseRelays(b, c.rank, masked)
 		c.updateMirror()
 		active := c.scheduler.ActiveMask(c.rank, masked)
-		b.ActiveMask.Amend(&active)
+		b.ActiveMask.Merge(&active)
 	})
 }
 

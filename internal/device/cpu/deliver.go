@@ -62,8 +62,8 @@ func (d *Device) deliver(c *layout.Call, step layout.Step, r layout.Round) {
 		}
 	}
 	// A rank that was masked while it stood still in this step may have read later rounds' rows.
-	if g.Shrinks != 0 && round.Heed(g, &d.state) {
-		round.Amend(g, &d.state)
+	if g.Shrinks != 0 && round.CheckRevoked(g, &d.state) {
+		round.ApplyEvictions(g, &d.state)
 		d.poison(c)
 	}
 }

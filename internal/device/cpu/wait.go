@@ -54,12 +54,12 @@ func (d *Device) followMask(c *layout.Call, w *round.Wait) bool {
 	g := d.group
 	// A combine reads only this rank's own slots, which others stop writing to once they mask it.
 	if w.Kind != layout.KindCombine {
-		round.Heed(g, &d.state)
+		round.CheckRevoked(g, &d.state)
 	}
 	if atomic.LoadUint32(&g.ControlBlock.At(0).ActiveMask.Evicted) == 0 {
 		return true
 	}
-	round.Amend(g, &d.state)
+	round.ApplyEvictions(g, &d.state)
 	if rank, exposed := round.Exposed(&d.state, w.Round); exposed {
 		d.fail(w, layout.WaitGone, rank)
 	} else if c.Signature().Has(layout.NeedsAll) {
@@ -103,7 +103,7 @@ func (d *Device) readCounts(c *layout.Call, w *round.Wait) {
 		plan.Publish(g, c)
 	default:
 		for rank := range int(g.Ranks) {
-			if w.Heard(rank) {
+			if w.Included(rank) {
 				summary.MostTokens = max(summary.MostTokens, w.Header(rank).Fixed.Tokens)
 			}
 		}

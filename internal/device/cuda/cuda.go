@@ -48,12 +48,12 @@ type Device struct {
 	streamMu sync.Mutex
 
 	// params is the argument of the next launch; its Group is the device's view.
-	params  layout.Params
-	control *layout.ControlBlock
-	tables  mem.Span
-	order   order
-	keeper  *keeper
-	rung    func()
+	params     layout.Params
+	control    *layout.ControlBlock
+	tables     mem.Span
+	order      order
+	hostWaiter *hostWaiter
+	rung       func()
 	// stopClock is nil unless the control block's clock is running.
 	stopClock func()
 	// recorder holds the layout.Recorder.

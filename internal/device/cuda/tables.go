@@ -51,7 +51,7 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 	}
 	d.stopClock = publishClock(d.control)
 	if g.Gated != 0 {
-		d.keeper = startKeeper(g)
+		d.hostWaiter = startHostWaiter(g)
 	}
 	return nil
 }
@@ -87,11 +87,11 @@ func (d *Device) Stop(ctx context.Context) {
 	}
 	_ = d.Sync(ctx, d.Stream())
 	d.abort()
-	d.keeper.stop()
+	d.hostWaiter.stop()
 	if d.stopClock != nil {
 		d.stopClock()
 	}
-	d.keeper, d.stopClock = nil, nil
+	d.hostWaiter, d.stopClock = nil, nil
 }
 
 // Detach implements device.Device. Kernels look at mailbox and packets before they

@@ -9,7 +9,7 @@ import (
 
 func (r *rank) mask(other int) {
 	active := r.Topology.ActiveMask(int(r.Group.Rank), func(rank int) bool { return rank == other })
-	r.Group.ControlBlock.At(0).ActiveMask.Amend(&active)
+	r.Group.ControlBlock.At(0).ActiveMask.Merge(&active)
 }
 
 // Rank 1 is masked while it owes round 0, whose slot is used again in round 4.

@@ -21,7 +21,7 @@ func (s *RankSet) Include(other *RankSet) {
 // ActiveMask says which ranks take part in rounds. The zero ActiveMask has them all.
 //
 // A recovery replaces it while the device is idle. In a group that shrinks, the
-// host also strikes ranks off the control block's copy at any time. It then writes Evicted
+// host also evicts ranks from the control block's copy at any time. It then writes Evicted
 // first and Excluded last, and the next wait hands the sets on to later steps.
 type ActiveMask struct {
 	// Number counts the recoveries. A plan serves under one number only.
@@ -40,8 +40,8 @@ type ActiveMask struct {
 	Excluded, Unroutable RankSet
 }
 
-// Amend adds the ranks that another active mask has evicted off.
-func (r *ActiveMask) Amend(by *ActiveMask) {
+// Merge adds the ranks that another active mask has evicted.
+func (r *ActiveMask) Merge(by *ActiveMask) {
 	atomic.StoreUint32(&r.Evicted, 1)
 	atomic.StoreUint32(&r.Degraded, 1)
 	// Whoever sees the ranks that Alone has brought must see Alone too, in either active mask.
@@ -69,7 +69,7 @@ func (r Route) Relay() int { return int(r%(1<<RouteChannelShift)) - 1 }
 // Channel returns the source's relay channel at the relay.
 func (r Route) Channel() int32 { return int32(r >> RouteChannelShift) }
 
-// Serves reports whether a route has a relay that is heard, and a relay channel that a call has room for.
+// Serves reports whether a route has a relay that is not excluded, and a relay channel that a call has room for.
 func (r Route) Serves(c *Call, active *ActiveMask) bool {
 	return r != 0 && !active.Excluded.Has(r.Relay()) && r.Channel() < c.Geometry.Channels
 }
@@ -101,7 +101,7 @@ func (g *Group) OwnRoute(c *Call, node int32) *Route { return c.Plan.Routes.At(i
 // AbsenceFactor spreads the ranks of an Absence over all bits.
 const AbsenceFactor = 0x9E3779B1
 
-// Absence returns a digest of the ranks of a node that an active mask does not hear, which is 0 for none.
+// Absence returns a digest of the ranks of a node that an active mask excludes, which is 0 for none.
 func (g *Group) Absence(active *ActiveMask, node int32) (digest uint32) {
 	for rank, peer := range g.Peers.Slice(int(g.Ranks)) {
 		if peer.Node == node && active.Excluded.Has(rank) {

@@ -15,7 +15,7 @@ type Group struct {
 	LinkCount, ChannelCount int32
 	// LinkRoom bounds both, whichever ranks are lost.
 	LinkRoom int32
-	// Shrinks is set if the host may evict ranks off the active mask during a round.
+	// Shrinks is set if the host may evict ranks from the active mask during a round.
 	Shrinks int32
 	// Gated is set when a stream wait that the host opens precedes each wait.
 	Gated     int32

@@ -5,7 +5,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// nothing is the counts of a source that is not heard.
+// nothing is the counts of a source that is excluded.
 var nothing [layout.MaxExperts + 3*layout.MaxRanks]int32
 
 // ComputeOffsets turns the counts that every source has put in its packet into this
@@ -33,8 +33,8 @@ func ComputeOffsets(g *layout.Group, c *layout.Call, r layout.Round, active *lay
 	for source := range ranks {
 		counts := nothing[:]
 		if peer, ok := g.Source(c, active, source); ok {
-			box, _ := g.PacketOf(c, &peer, r)
-			counts = mem.Slice[int32](box, int(p.Buckets))
+			staging, _ := g.PacketOf(c, &peer, r)
+			counts = mem.Slice[int32](staging, int(p.Buckets))
 			if peer.Via == g.Rank && peer.Channel >= 0 {
 				channelBases[peer.Channel] = counts[signature.NodeBucket(g, int(g.Node))]
 			}

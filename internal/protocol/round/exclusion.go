@@ -9,7 +9,7 @@ import (
 // A masked rank may be only late, and until a recovery it can reach the slots of its node.
 // So a rank says that it is about to write to others' slots, and then looks whether one of
 // them has masked it. A rank that masks another says so, and then looks whether that one
-// is writing. At least one of the two sees the other's word. The kernels' twin is active.cuh.
+// is writing. At least one of the two sees the other's word. The kernels' twin is active_mask.cuh.
 
 // HasRevoked reports whether a rank of this node has masked this one. It no longer reads
 // this rank's slots, and may have reused its own.
@@ -26,7 +26,7 @@ func excused(g *layout.Group, rank int) bool {
 }
 
 // Claim announces that this rank will write the rows of a round to its node's slots,
-// unless it turns out to be masked. It then amends the active mask so that it writes to none.
+// unless it turns out to be masked. It then excludes all others, so that it writes to none.
 func Claim(g *layout.Group, state *layout.State) {
 	announce := func(intent uint32) {
 		for _, member := range g.Members.Slice(int(g.NodeSize)) {
@@ -35,14 +35,14 @@ func Claim(g *layout.Group, state *layout.State) {
 			}
 		}
 	}
-	if announce(state.Next.Tag()); Heed(g, state) {
+	if announce(state.Next.Tag()); CheckRevoked(g, state) {
 		announce(0)
-		Amend(g, state)
+		ApplyEvictions(g, state)
 	}
 }
 
-// Heed reports whether a rank of the node has masked this one, and if so leaves it alone on the control block.
-func Heed(g *layout.Group, state *layout.State) bool {
+// CheckRevoked reports whether a rank of the node has masked this one, and if so excludes all others on the control block.
+func CheckRevoked(g *layout.Group, state *layout.State) bool {
 	for _, member := range g.Members.Slice(int(g.NodeSize)) {
 		if state.ActiveMask.Excluded.Has(int(member)) || !HasRevoked(g, member) {
 			continue
@@ -53,17 +53,17 @@ func Heed(g *layout.Group, state *layout.State) bool {
 				alone.Excluded.Add(rank)
 			}
 		}
-		g.ControlBlock.At(0).ActiveMask.Amend(&alone)
+		g.ControlBlock.At(0).ActiveMask.Merge(&alone)
 		return true
 	}
 	return false
 }
 
-// Amend hands the ranks that the control block has evicted off on to later steps. It tells those
+// ApplyEvictions passes the evictions on the control block on to later steps. It tells those
 // of this node, and notes any that is in the middle of writing.
-func Amend(g *layout.Group, state *layout.State) {
+func ApplyEvictions(g *layout.Group, state *layout.State) {
 	control, before := g.ControlBlock.At(0), state.ActiveMask.Excluded
-	state.ActiveMask.Amend(&control.ActiveMask)
+	state.ActiveMask.Merge(&control.ActiveMask)
 	for _, member := range g.Members.Slice(int(g.NodeSize)) {
 		if state.ActiveMask.Alone != 0 || before.Has(int(member)) || !state.ActiveMask.Excluded.Has(int(member)) {
 			continue

@@ -47,7 +47,7 @@ func write(to *layout.Header, g *layout.Group, c *layout.Call) {
 // calls wake on each word that a host thread sleeps on.
 func Post(g *layout.Group, c *layout.Call, r layout.Round, wake func(*uint32)) {
 	for _, member := range g.Members.Slice(int(g.NodeSize)) {
-		// A rank that has been evicted off got no rows, so it must not think that it has.
+		// A rank that has been evicted got no rows, so it must not think that it has.
 		if g.ControlBlock.At(0).ActiveMask.Excluded.Has(int(member)) {
 			continue
 		}
@@ -87,21 +87,21 @@ func Ring(g *layout.Group, c *layout.Call, wave int32, r layout.Round) {
 		takeRoutes(g, c)
 	}
 	for i, link := range g.Links.Slice(int(g.LinkCount)) {
-		bill := g.SendDescriptors.At(i*layout.Slots + r.Slot())
-		write(&bill.Header, g, c)
-		bill.Runs = [2]layout.Run{}
+		descriptor := g.SendDescriptors.At(i*layout.Slots + r.Slot())
+		write(&descriptor.Header, g, c)
+		descriptor.Runs = [2]layout.Run{}
 		if routed {
-			bill.Header.Fixed.Route = *g.OwnRoute(c, link.Node)
+			descriptor.Header.Fixed.Route = *g.OwnRoute(c, link.Node)
 		}
 		switch {
-		case outward && link.MyChannel >= 0 && (!routed || bill.Header.Fixed.Route.Relay() == int(link.Rank)):
-			bill.Runs[0] = packetRun(g, c, link, wave)
+		case outward && link.MyChannel >= 0 && (!routed || descriptor.Header.Fixed.Route.Relay() == int(link.Rank)):
+			descriptor.Runs[0] = packetRun(g, c, link, wave)
 		case sound && !outward && link.Channel >= 0 && link.Channel < c.Geometry.Channels:
-			bill.Runs = returnRuns(g, c, link, wave)
+			descriptor.Runs = returnRuns(g, c, link, wave)
 		}
-		for j := range bill.Runs {
-			bill.Runs[j].From += slot
-			bill.Runs[j].To += slot
+		for j := range descriptor.Runs {
+			descriptor.Runs[j].From += slot
+			descriptor.Runs[j].To += slot
 		}
 	}
 	control := g.ControlBlock.At(0)

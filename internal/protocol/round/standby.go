@@ -33,7 +33,7 @@ func (t *Topology) turn(source, relay int) int {
 }
 
 // ChooseRelays tells a rank's device where later dispatches are to go: on each other
-// node, to the first rank from its own relay on that is neither lost nor evicted off.
+// node, to the first rank from its own relay on that is neither lost nor evicted.
 func (t *Topology) ChooseRelays(control *layout.ControlBlock, self int, evicted func(rank int) bool) {
 	for node, members := range t.Members {
 		if !t.Standbys || node == t.Node[self] {
@@ -67,7 +67,7 @@ func takeRoutes(g *layout.Group, c *layout.Call) {
 // missing. A diagnosis looks at a source's own relay by itself, but knows of no standby.
 func (w *Wait) packetOf(source int, header *layout.Mailbox) (missed int, _ *layout.Mailbox) {
 	g, route := w.Group, header.Header.Fixed.Route
-	if unheard := &g.ControlBlock.At(0).ActiveMask.Excluded; route == 0 || unheard.Has(source) || unheard.Has(route.Relay()) {
+	if excluded := &g.ControlBlock.At(0).ActiveMask.Excluded; route == 0 || excluded.Has(source) || excluded.Has(route.Relay()) {
 		return source, header
 	}
 	if missed = route.Relay(); missed == int(g.Peers.At(source).Via) {
@@ -80,7 +80,7 @@ func (w *Wait) packetOf(source int, header *layout.Mailbox) (missed int, _ *layo
 func (w *Wait) NoteRoutes(c *layout.Call) {
 	for _, link := range w.Group.Links.Slice(int(w.Group.LinkCount)) {
 		route := c.Plan.Routes.At(int(link.Rank))
-		if *route = 0; w.Heard(int(link.Rank)) {
+		if *route = 0; w.Included(int(link.Rank)) {
 			*route = w.Header(int(link.Rank)).Fixed.Route
 		}
 	}

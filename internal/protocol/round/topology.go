@@ -26,10 +26,10 @@ type Topology struct {
 	// Standbys is set if every rank has a relay channel at all ranks of other nodes.
 	Standbys bool
 
-	// lost is nil while the group is whole. heirs then has the relays that stand
+	// lost is nil while the group is whole. replacements then has the relays that stand
 	// in for lost ones.
-	lost  []bool
-	heirs map[passage]int
+	lost         []bool
+	replacements map[passage]int
 }
 
 // A passage is the way of a source's tokens into another node.
@@ -72,7 +72,7 @@ func NewTopology(nodeOfRank []int) *Topology {
 // no others. Each source of a lost relay goes to the least busy rank of that node.
 func (t *Topology) Without(lost []int) *Topology {
 	rest := *t
-	rest.lost, rest.heirs, rest.MostChannels = make([]bool, t.Ranks()), map[passage]int{}, t.WholeChannels
+	rest.lost, rest.replacements, rest.MostChannels = make([]bool, t.Ranks()), map[passage]int{}, t.WholeChannels
 	for _, rank := range lost {
 		rest.lost[rank] = true
 	}
@@ -93,10 +93,10 @@ func (t *Topology) Without(lost []int) *Topology {
 			if len(left) == 0 {
 				break
 			}
-			heir := slices.MinFunc(left, func(a, b int) int { return channels[a] - channels[b] })
-			rest.heirs[passage{source, node}] = heir
-			channels[heir]++
-			rest.MostChannels = max(rest.MostChannels, channels[heir])
+			replacement := slices.MinFunc(left, func(a, b int) int { return channels[a] - channels[b] })
+			rest.replacements[passage{source, node}] = replacement
+			channels[replacement]++
+			rest.MostChannels = max(rest.MostChannels, channels[replacement])
 		}
 	}
 	return &rest
@@ -105,8 +105,8 @@ func (t *Topology) Without(lost []int) *Topology {
 // Lost reports whether the group goes on without a rank.
 func (t *Topology) Lost(rank int) bool { return t.lost != nil && t.lost[rank] }
 
-// ActiveMask returns a rank's active mask, with further ranks evicted off. A rank that is evicted
-// off itself is left alone.
+// ActiveMask returns a rank's active mask, with further ranks evicted. A rank that is itself
+// evicted excludes all others.
 func (t *Topology) ActiveMask(self int, evicted func(rank int) bool) (r layout.ActiveMask) {
 	r.Channels = int32(t.MostChannels)
 	if evicted(self) {
@@ -137,8 +137,8 @@ func (t *Topology) Via(source, node int) int {
 	members := t.Members[node]
 	relay := members[t.Local[source]%len(members)]
 	if t.Lost(relay) {
-		if heir, ok := t.heirs[passage{source, node}]; ok {
-			return heir
+		if replacement, ok := t.replacements[passage{source, node}]; ok {
+			return replacement
 		}
 	}
 	return relay

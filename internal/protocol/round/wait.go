@@ -140,7 +140,7 @@ func (w *Wait) Hide() {
 }
 
 // Fail reports that the wait ended without its mailbox. Only then does it take the wait
-// off the control block, so that a roll call never finds it passed or lacking nobody.
+// off the control block, so that a status poll never finds it passed or lacking nobody.
 func (w *Wait) Fail(verdict layout.WaitResult, rank int) {
 	control := w.Group.ControlBlock.At(0)
 	control.Failure = layout.Report{Result: verdict, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Serial: w.Serial, Rank: int32(rank), Missing: w.missing()}
@@ -153,11 +153,11 @@ func (w *Wait) Header(rank int) *layout.Header {
 	return &w.Group.Peers.At(rank).Mailbox.At(w.Round.Slot()).Header
 }
 
-// Heard reports whether a rank's header is among those to be read.
-func (w *Wait) Heard(rank int) bool { return w.Excluded == nil || !w.Excluded.Has(rank) }
+// Included reports whether a rank's header is among those to be read.
+func (w *Wait) Included(rank int) bool { return w.Excluded == nil || !w.Excluded.Has(rank) }
 
 func (w *Wait) lowest() (rank int) {
-	for !w.Heard(rank) {
+	for !w.Included(rank) {
 		rank++
 	}
 	return rank
@@ -175,7 +175,7 @@ func (w *Wait) Judge() (layout.WaitResult, int) {
 		fixed := &w.Header(rank).Fixed
 		same := fixed.Signature == first.Signature && fixed.Plan == first.Plan
 		switch {
-		case !w.Heard(rank):
+		case !w.Included(rank):
 		case fixed.Fault.Code == layout.FaultUndispatched || fixed.Fault.Code == layout.FaultStray && same:
 			if unready < 0 {
 				unready = rank
@@ -199,7 +199,7 @@ func (w *Wait) Judge() (layout.WaitResult, int) {
 // That happens to a rank that stands still while the others go on without it.
 func (w *Wait) Overwritten() bool {
 	for rank := range int(w.Group.Ranks) {
-		if _, _, word := w.sender(rank); w.Heard(rank) && !w.arrived(word) {
+		if _, _, word := w.sender(rank); w.Included(rank) && !w.arrived(word) {
 			return true
 		}
 	}

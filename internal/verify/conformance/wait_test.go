@@ -94,7 +94,7 @@ func (w *waiter) evict(ranks ...int) {
 		evicted.Excluded.Add(rank)
 		evicted.Unroutable.Add(rank)
 	}
-	w.control.ActiveMask.Amend(&evicted)
+	w.control.ActiveMask.Merge(&evicted)
 }
 
 // stalledOn returns once the control block shows that the wait lacks a rank.

@@ -37,14 +37,14 @@ func (r *rank) beginReads(t task) {
 		switch p := &r.peers[rank]; {
 		case r.g.Lost(rank) || r.g.shrunk:
 		case t.kind == layout.KindDispatch:
-			box, entry := g.PacketOf(c, p, n)
-			packet := box.Add(int64(geometry.PacketAt))
+			staging, entry := g.PacketOf(c, p, n)
+			packet := staging.Add(int64(geometry.PacketAt))
 			_, end := mem.At[layout.Packet](packet).Range(layout.PartEarly)
 			if t.Scope == layout.ScopeSettled {
 				_, end = mem.At[layout.Packet](packet).Range(layout.PartRest)
 			}
 			entries := min(uint32(end), uint32(c.Signature().WaveTokens))
-			s.spans = append(s.spans, bytesAt(packet, int64(geometry.EntryAt(box, entry, int(entries))-packet)))
+			s.spans = append(s.spans, bytesAt(packet, int64(geometry.EntryAt(staging, entry, int(entries))-packet)))
 		case t.kind == layout.KindCount || int(p.Via) != r.number:
 		case t.Scope == layout.ScopeNode && p.Channel >= 0:
 			s.spans = append(s.spans, bytesAt(g.BlockOf(c, p, n), geometry.BlockBytes()))

@@ -30,7 +30,7 @@ func (h host) Mask(number int) {
 	masked := func(other int) bool { return r.masked.Has(other) || r.masked.Has(r.number) }
 	r.g.ChooseRelays(r.controlBlock, r.number, masked)
 	active := r.g.ActiveMask(r.number, masked)
-	r.controlBlock.ActiveMask.Amend(&active)
+	r.controlBlock.ActiveMask.Merge(&active)
 	r.wakeProxy()
 }
 

@@ -62,9 +62,9 @@ func (g *group) exposed() bool {
 // checkLateLanding requires that no write lands in a slot which ranks of other nodes use again.
 func (f *flight) checkLateLanding() {
 	g, to := f.g, f.to
-	heeds := func(r *rank) bool { return r.controlBlock.ActiveMask.Alone == 0 && !r.masked.Has(to.number) }
+	takesPart := func(r *rank) bool { return r.controlBlock.ActiveMask.Alone == 0 && !r.masked.Has(to.number) }
 	for _, r := range g.live {
-		if heeds(to) && heeds(r) && g.Node[r.number] != g.Node[to.number] && int32(r.next-f.round) > layout.Slots && to.masked.Has(f.from.number) {
+		if takesPart(to) && takesPart(r) && g.Node[r.number] != g.Node[to.number] && int32(r.next-f.round) > layout.Slots && to.masked.Has(f.from.number) {
 			violate("a write of round %d from the masked rank %d landed on rank %d, whose slot is in use again", f.round, f.from.number, to.number)
 		}
 	}

@@ -6,8 +6,8 @@
 
 namespace shunter {
 
-// heed tells whether a rank of the node has masked this one, and if so leaves it alone on the control block.
-SHUNTER_INLINE bool heed(const Params& p) {
+// check_revoked tells whether a rank of the node has masked this one, and if so excludes all others on the control block.
+SHUNTER_INLINE bool check_revoked(const Params& p) {
   bool revoked = false;
 #pragma unroll 1
   for (int local = threadIdx.x; local < p.group.node_size; local += blockDim.x) {
@@ -38,9 +38,9 @@ SHUNTER_INLINE void revoke(const Params& p, int rank, const Peer& peer) {
   }
 }
 
-// amend hands the ranks that the control block has evicted off on to later steps. They
+// apply_evictions passes the evictions on the control block on to later steps. They
 // peek at the active mask as soon as they start, so it must be final by then.
-SHUNTER_INLINE void amend(const Params& p) {
+SHUNTER_INLINE void apply_evictions(const Params& p) {
   ControlBlock& control = *p.group.control_block;
   ActiveMask& active = p.group.state->active_mask;
   if (threadIdx.x < kMaxRanks / 32) {

@@ -17,9 +17,9 @@ SHUNTER_KERNEL(claim, kLanes) {
   announce_intent(p, round, tag_of(round));
   // Only this fence, which is sequentially consistent, keeps a load behind a store.
   __threadfence_system();
-  if (!heed(p)) return;
+  if (!check_revoked(p)) return;
   announce_intent(p, round, 0);
-  amend(p);
+  apply_evictions(p);
 }
 
 }  // namespace shunter

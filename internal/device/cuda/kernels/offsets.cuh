@@ -17,7 +17,7 @@ SHUNTER_INLINE bool needs_offsets(const Params& p, int rank) {
   return rank == p.group.rank || (!has(p, kSumRanks) && node_of(p, rank) == p.group.node);
 }
 
-// count_of reads a count in a source's staging buffer, which is null if it is not heard.
+// count_of reads a count in a source's staging buffer, which is null if it is excluded.
 SHUNTER_INLINE uint32_t count_of(char* staging, int bucket) { return staging ? at<uint32_t>(staging, 4 * bucket) : 0; }
 
 // add_rows stops just past the limit on rows.
@@ -102,8 +102,8 @@ SHUNTER_INLINE Place place_in(const Params& p, char* const* stagings, int bucket
     for (int i = 0; i < kBatch; i++) {
       // Without a staging buffer it reads this rank's own count and drops it, since loads start sooner without branches.
       char* staging = stagings[first + i];
-      const bool heard = staging && first + i < p.group.ranks;
-      counts[i] = (heard ? reinterpret_cast<int32_t*>(staging) : p.call.plan.counts)[bucket] & -uint32_t(heard);
+      const bool included = staging && first + i < p.group.ranks;
+      counts[i] = (included ? reinterpret_cast<int32_t*>(staging) : p.call.plan.counts)[bucket] & -uint32_t(included);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; i++) {

@@ -78,7 +78,7 @@ SHUNTER_INLINE void return_arrivals(const Params& p, const Progress& progress, u
 template <bool kRechecks, bool kAnnounces, class Move, class Finish>
 SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish finish) {
   __shared__ Work work;
-  // A source that is evicted off in the middle of a dispatch leaves gaps in the arrivals.
+  // A source that is evicted in the middle of a dispatch leaves gaps in the arrivals.
   const bool by_arrival = p.tiling.small && p.call.waves == 1 && !has(p, kSumsWeights) && !(p.group.shrinks && peek(active_mask_of(p).evicted));
   if (threadIdx.x == 0) ptx::prefetch(p.call.plan.bases);
   if (by_arrival) prefetch_rows(p);

@@ -57,9 +57,9 @@ SHUNTER_INLINE Sender packet_sender(const Params& p, int link, uint32_t round) {
   return {standby ? relay : source, standby ? source : relay, &p.group.peers[relay].link_mailbox[channel_of(route) * kSlots], true};
 }
 
-// Glance is a thread's first look at a sender. Each sender has a thread for every
-// slot, so that the look need not wait until the round has been read.
-struct Glance {
+// FirstPoll is a thread's first poll of a sender. Each sender has a thread for every
+// slot, so that the poll need not wait until the round has been read.
+struct FirstPoll {
   int senders;
   Sender sender;
   uint32_t word;
@@ -124,11 +124,11 @@ struct Waiter {
   uint32_t ending;
   int refusing, differing, unready, most_tokens;
   // missing has a bit for each rank that is late, and shown tells whether the control block may have
-  // any. The keeper of a gate leaves them there if it gives up.
+  // any. A wait on the host leaves them there if it gives up.
   uint32_t missing[kMaxRanks / 32];
   bool shown;
-  // evicted is set if the host had evicted a rank off when the kernel began, or has
-  // since excused one that was late. Any other evict is left to the next wait.
+  // evicted is set if the host had evicted a rank when the kernel began, or has
+  // since excused one that was late. Any other eviction is left to the next wait.
   bool evicted;
   // awaited is the rank that any thread saw missing last, or -1.
   volatile int awaited;
@@ -147,7 +147,7 @@ struct Waiter {
   }
 
   // show puts a late rank on the control block, or takes it off. Threads may overwrite
-  // each other's news there, which their next call mends.
+  // each other's news there, which their next call corrects.
   SHUNTER_INLINE void show(const Params& p, uint32_t round, int rank, bool late) {
     Stall& stall = p.group.control_block->stall;
     const uint32_t bit = 1u << rank % 32;
@@ -192,12 +192,12 @@ struct Waiter {
   }
 
   // await waits for this thread's senders. Its first has been looked at already.
-  SHUNTER_INLINE void await(const Params& p, const Progress& progress, const Glance& glance, int64_t timeout_ns) {
+  SHUNTER_INLINE void await(const Params& p, const Progress& progress, const FirstPoll& first_poll, int64_t timeout_ns) {
     const uint32_t round = progress.round;
     const int first = threadIdx.x / kSlots, stride = blockDim.x / kSlots;
     Stopwatch watch;
-    for (int i = glance.word == tag_of(round) ? first + stride : first; i < glance.senders && threadIdx.x % kSlots == slot_of(round); i += stride) {
-      const Sender sender = i == first ? glance.sender : sender_of(p, i);
+    for (int i = first_poll.word == tag_of(round) ? first + stride : first; i < first_poll.senders && threadIdx.x % kSlots == slot_of(round); i += stride) {
+      const Sender sender = i == first ? first_poll.sender : sender_of(p, i);
       if (progress.degraded && sender.excused(p, active_mask_of(p))) continue;
       watch.read();
       if (!spin(p, sender, round, watch, timeout_ns, p.call.waited && i < p.group.ranks)) return;
@@ -224,8 +224,8 @@ struct Waiter {
       if (!__syncthreads_or(ending != kWaitNone)) await_packets(p, round, timeout_ns);
       __syncthreads();
     }
-    if (!(outward && heed(p)) && !evicted) return false;
-    amend(p);
+    if (!(outward && check_revoked(p)) && !evicted) return false;
+    apply_evictions(p);
     if (threadIdx.x == 0 && ending == kWaitNone) {
       // The end of this round would free a slot to which a masked rank may yet write.
       const Writer writer = p.group.state->writers[slot_of(round - 2)];
@@ -244,7 +244,7 @@ struct Waiter {
     for (int rank = thread + blockDim.x; rank < p.group.ranks; rank += blockDim.x) stagings[rank] = packet_of(p, p.group.peers[rank], round);
   }
 
-  // note_sources drops the staging buffers of sources that are not heard, and notes the tokens and
+  // note_sources drops the staging buffers of sources that are excluded, and notes the tokens and
   // the shared buffer of the others. Most decode calls need none of that.
   SHUNTER_INLINE void note_sources(const Params& p, uint32_t round, bool degraded) {
     if (!degraded && signature_of(p).kind != kKindCount && !has(p, kDirect)) return;
@@ -265,7 +265,7 @@ struct Waiter {
   }
 
   // fail reports that the wait ended without its mailbox. Only then does it take the wait
-  // off the control block, so that a roll call never finds it passed or lacking nobody.
+  // off the control block, so that a status poll never finds it passed or lacking nobody.
   SHUNTER_INLINE void fail(const Params& p, uint32_t round) {
     if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
     __syncthreads();
@@ -367,11 +367,11 @@ struct Waiter {
   }
 
   // run returns whether the call has gone well so far, on this rank.
-  SHUNTER_INLINE bool run(const Params& p, const Progress& progress, Glance glance, const Reader& reader, int64_t timeout_ns) {
+  SHUNTER_INLINE bool run(const Params& p, const Progress& progress, FirstPoll first_poll, const Reader& reader, int64_t timeout_ns) {
     // Overwritten headers prove nothing, so this rank then lacks them as if it had come late.
 #pragma unroll 1
-    for (Outcome outcome = kOverwritten; outcome == kOverwritten; glance.word = 0) {
-      await(p, progress, glance, timeout_ns);
+    for (Outcome outcome = kOverwritten; outcome == kOverwritten; first_poll.word = 0) {
+      await(p, progress, first_poll, timeout_ns);
       __syncthreads();
       const bool degraded = (p.group.shrinks && follow_mask(p, progress.round, timeout_ns)) || progress.degraded;
       // In a group that shrinks, the active mask and the routes are not final yet.
@@ -436,11 +436,11 @@ SHUNTER_KERNEL(wait, kOffsetWarps* kLanes) {
   // What only the host changes is looked up while the predecessor ends.
   const Reader reader(p);
   const Peer source = p.group.peers[min(int(blockDim.x - 1 - threadIdx.x), p.group.ranks - 1)];
-  Glance glance = {sender_count(p), {}, 0};
-  if (threadIdx.x / kSlots < glance.senders) glance.sender = sender_of(p, threadIdx.x / kSlots);
-  const uint32_t* word = glance.sender.mailbox ? glance.sender.word(p, threadIdx.x) : nullptr;
+  FirstPoll first_poll = {sender_count(p), {}, 0};
+  if (threadIdx.x / kSlots < first_poll.senders) first_poll.sender = sender_of(p, threadIdx.x / kSlots);
+  const uint32_t* word = first_poll.sender.mailbox ? first_poll.sender.word(p, threadIdx.x) : nullptr;
   for (int offset = 0; word && offset < offsetof(Mailbox, header.reason); offset += 32) {
-    ptx::prefetch(reinterpret_cast<const char*>(&glance.sender.mailbox[slot_of(threadIdx.x)]) + offset);
+    ptx::prefetch(reinterpret_cast<const char*>(&first_poll.sender.mailbox[slot_of(threadIdx.x)]) + offset);
   }
   prefetch_progress(p);
   prefetch_awaited(p);
@@ -450,11 +450,11 @@ SHUNTER_KERNEL(wait, kOffsetWarps* kLanes) {
   follow_predecessor(p);
   const Progress progress = progress_of(p);
   note_begin();
-  if (word) glance.word = ptx::load_acquire(word);
+  if (word) first_poll.word = ptx::load_acquire(word);
   if (p.group.gated && threadIdx.x == 0) waiter.awaited = note_gate(p);
   const bool expired = p.group.gated && shut_gate(p);
   waiter.find_stagings(p, progress.round, source);
-  const bool well = progress.live() && waiter.run(p, progress, glance, reader, expired ? 0 : p.group.timeout_ns);
+  const bool well = progress.live() && waiter.run(p, progress, first_poll, reader, expired ? 0 : p.group.timeout_ns);
   outlast_predecessor(p);
   if (!well && p.step.last) poison(p);
 }

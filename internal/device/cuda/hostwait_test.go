@@ -8,7 +8,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/round/roundtest"
 )
 
-func TestAKeeperLeavesTheControlBlockOnlyWithItsMailbox(t *testing.T) {
+func TestAHostWaitLeavesTheControlBlockOnlyWithItsHeaders(t *testing.T) {
 	for name, test := range map[string]struct {
 		end           func(*round.Wait)
 		gate, waiting uint32
@@ -19,8 +19,8 @@ func TestAKeeperLeavesTheControlBlockOnlyWithItsMailbox(t *testing.T) {
 	} {
 		w, control := roundtest.LongWait(t)
 		test.end(w)
-		k := keeper{group: w.Group}
-		if gate := k.await(w); gate != test.gate || control.Stall.Waiting != test.waiting {
+		h := hostWaiter{group: w.Group}
+		if gate := h.await(w); gate != test.gate || control.Stall.Waiting != test.waiting {
 			t.Errorf("after %s the gate is %d, and Waiting is %d", name, gate, control.Stall.Waiting)
 		}
 	}

@@ -9,45 +9,45 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
-// keeper waits on the host in a kernel's stead, and then opens the rank's gate.
+// hostWaiter waits on the host in a kernel's stead, and then opens the rank's gate.
 // Processes take turns on a shared GPU, so a kernel that spins there only keeps
 // the rank that it waits for from running.
-type keeper struct {
+type hostWaiter struct {
 	group *layout.Group
 	quit  atomic.Bool
 	done  chan struct{}
 }
 
-func startKeeper(g *layout.Group) *keeper {
-	k := &keeper{group: g, done: make(chan struct{})}
-	go k.run()
-	return k
+func startHostWaiter(g *layout.Group) *hostWaiter {
+	h := &hostWaiter{group: g, done: make(chan struct{})}
+	go h.run()
+	return h
 }
 
-// stop returns once the keeper has ended. No gate opens after that.
-func (k *keeper) stop() {
-	if k != nil {
-		k.quit.Store(true)
-		<-k.done
+// stop returns once the goroutine has ended. No gate opens after that.
+func (h *hostWaiter) stop() {
+	if h != nil {
+		h.quit.Store(true)
+		<-h.done
 	}
 }
 
-// A GPU's store wakes nobody, so the keeper polls: without a pause at first,
+// A GPU's store wakes nobody, so the host polls: without a pause at first,
 // and then at a fraction of the time for which nothing has happened.
 const (
-	keeperSpin = 3 * time.Millisecond
-	keeperNap  = 4 * time.Millisecond
+	hostWaitSpin = 3 * time.Millisecond
+	hostWaitNap  = 4 * time.Millisecond
 )
 
-func (k *keeper) run() {
-	defer close(k.done)
-	gate := &k.group.ControlBlock.At(0).Gate
-	for idle := time.Now(); !k.quit.Load(); pause(time.Since(idle), keeperSpin, keeperNap) {
+func (h *hostWaiter) run() {
+	defer close(h.done)
+	gate := &h.group.ControlBlock.At(0).Gate
+	for idle := time.Now(); !h.quit.Load(); pause(time.Since(idle), hostWaitSpin, hostWaitNap) {
 		if atomic.LoadUint32(&gate.Armed) == 0 {
 			continue
 		}
-		w := round.Wait{Group: k.group, Kind: gate.Kind, Scope: gate.Scope, Round: gate.Round}
-		open := k.await(&w)
+		w := round.Wait{Group: h.group, Kind: gate.Kind, Scope: gate.Scope, Round: gate.Round}
+		open := h.await(&w)
 		atomic.StoreUint32(&gate.Awaited, uint32(w.Awaited()+1))
 		atomic.StoreUint32(&gate.Armed, 0)
 		atomic.StoreUint32(&gate.Open, open)
@@ -57,7 +57,7 @@ func (k *keeper) run() {
 
 // await returns how to open the gate. The kernel behind it finds out for itself
 // why a wait was hopeless, so one that gives up stays on the control block for that kernel.
-func (k *keeper) await(w *round.Wait) uint32 {
+func (h *hostWaiter) await(w *round.Wait) uint32 {
 	for start := clock.Now(); ; {
 		if mailbox, _ := w.Pending(); mailbox == nil {
 			w.Hide()
@@ -67,10 +67,10 @@ func (k *keeper) await(w *round.Wait) uint32 {
 			return layout.GateOpen
 		}
 		waited := clock.Since(start)
-		if waited > time.Duration(k.group.TimeoutNs) {
+		if waited > time.Duration(h.group.TimeoutNs) {
 			return layout.GateExpired
 		}
 		w.Show(int64(waited))
-		pause(waited, keeperSpin, keeperNap)
+		pause(waited, hostWaitSpin, hostWaitNap)
 	}
 }
