@@ -52,8 +52,8 @@ func Await(ctx context.Context, w *round.Wait, timeout time.Duration, progressor
 			continue
 		}
 		w.Show(int64(waited))
-		if verdict, rank := w.Hopeless(); verdict != layout.WaitNone {
-			return verdict, rank
+		if result, rank := w.Hopeless(); result != layout.WaitNone {
+			return result, rank
 		}
 		if ctx.Err() != nil {
 			return layout.WaitAborted, 0

@@ -18,18 +18,18 @@ func TestAWaitThatGivesUpShowsUntilItHasFailed(t *testing.T) {
 		w, control := roundtest.LongWait(t)
 		ctx, cancel := context.WithCancel(t.Context())
 		end(control, cancel)
-		verdict, rank := Await(ctx, w, layout.StallNs, nil)
+		result, rank := Await(ctx, w, layout.StallNs, nil)
 		cancel()
-		if verdict != want || control.Stall.Waiting == 0 {
-			t.Errorf("a wait that should end with verdict %d has %d, and Waiting is %d", want, verdict, control.Stall.Waiting)
+		if result != want || control.Stall.Waiting == 0 {
+			t.Errorf("a wait that should end with result %d has %d, and Waiting is %d", want, result, control.Stall.Waiting)
 		}
-		w.Fail(verdict, rank)
+		w.Fail(result, rank)
 		if control.Failed == 0 || control.Stall.Waiting != 0 {
-			t.Errorf("after verdict %d, Failed is %d and Waiting is %d", want, control.Failed, control.Stall.Waiting)
+			t.Errorf("after result %d, Failed is %d and Waiting is %d", want, control.Failed, control.Stall.Waiting)
 		}
 		// A monitor that looked just before the failure still reads the stall's set.
 		if !control.Stall.Missing.Has(1) || !control.Failure.Missing.Has(1) {
-			t.Errorf("after verdict %d, the stall lacks %b and the failure %b", want, control.Stall.Missing[0], control.Failure.Missing[0])
+			t.Errorf("after result %d, the stall lacks %b and the failure %b", want, control.Stall.Missing[0], control.Failure.Missing[0])
 		}
 	}
 }
@@ -37,7 +37,7 @@ func TestAWaitThatGivesUpShowsUntilItHasFailed(t *testing.T) {
 func TestAWaitThatPassesLeavesTheControlBlock(t *testing.T) {
 	w, control := roundtest.LongWait(t)
 	roundtest.Arrive(w.Group, 1)
-	if verdict, _ := Await(t.Context(), w, time.Minute, nil); verdict != layout.WaitNone || control.Stall.Waiting != 0 {
-		t.Errorf("the verdict is %d, and Waiting is %d", verdict, control.Stall.Waiting)
+	if result, _ := Await(t.Context(), w, time.Minute, nil); result != layout.WaitNone || control.Stall.Waiting != 0 {
+		t.Errorf("the result is %d, and Waiting is %d", result, control.Stall.Waiting)
 	}
 }

@@ -147,12 +147,12 @@ class Trainer:
 
 
 class Job:
-    """Starts the ranks, and strikes them."""
+    """Starts the ranks, and injects faults."""
 
     def __init__(self, seed, folder):
-        self.dice, self.struck = random.Random(seed), []
+        self.dice, self.injected = random.Random(seed), []
         # Each rank shows its stage and its steps here.
-        self.board = memoryview(mmap.mmap(-1, 16 * RANKS)).cast("q")
+        self.progress = memoryview(mmap.mmap(-1, 16 * RANKS)).cast("q")
         self.pids, self.thaws, self.killed = {}, {}, set()
         per_node = self.dice.choice([RANKS, 3])
         for rank in range(RANKS):
@@ -160,7 +160,7 @@ class Job:
 
     def run_rank(self, rank, seed, per_node, folder):
         def show(stage, steps):
-            self.board[rank], self.board[RANKS + rank] = stage, steps
+            self.progress[rank], self.progress[RANKS + rank] = stage, steps
 
         try:
             os.environ["SHUNTER_RANKS_PER_NODE"] = str(per_node)
@@ -182,9 +182,9 @@ class Job:
         """Thaws and reaps ranks until something is true, or none is left."""
         deadline = time.monotonic() + PATIENCE
         while self.pids and not done():
-            assert time.monotonic() < deadline, f"the job hangs, with the stages and steps {self.board.tolist()}"
+            assert time.monotonic() < deadline, f"the job hangs, with the stages and steps {self.progress.tolist()}"
             for rank, pid in list(self.pids.items()):
-                left_behind = max(self.board[RANKS:]) > self.board[RANKS + rank] + 2
+                left_behind = max(self.progress[RANKS:]) > self.progress[RANKS + rank] + 2
                 if rank in self.thaws and (left_behind or self.thaws[rank] < time.monotonic()):
                     del self.thaws[rank]
                     os.kill(pid, signal.SIGCONT)
@@ -192,32 +192,32 @@ class Job:
                 if ended:
                     del self.pids[rank]
                     code = os.waitstatus_to_exitcode(status)
-                    if code == FALSE_START and not self.struck:
+                    if code == FALSE_START and not self.injected:
                         raise FalseStart
                     assert code == EXCLUDED or (rank in self.killed and code < 0), f"rank {rank} ended with {code}"
             time.sleep(0.01)
 
     def await_steps(self, count):
-        goal = max(self.board[RANKS:]) + count
-        self.watch(lambda: all(self.board[RANKS + rank] >= goal for rank in self.pids))
+        goal = max(self.progress[RANKS:]) + count
+        self.watch(lambda: all(self.progress[RANKS + rank] >= goal for rank in self.pids))
 
-    def strike(self):
-        if self.struck and self.dice.random() < 0.5:
+    def inject(self):
+        if self.injected and self.dice.random() < 0.5:
             # This one is meant for the recovery from the last, if that comes to one.
-            goal = max(self.board[RANKS:]) + 2
-            self.watch(lambda: any(self.board[r] == Stage.RECOVERY or self.board[RANKS + r] > goal for r in self.pids))
+            goal = max(self.progress[RANKS:]) + 2
+            self.watch(lambda: any(self.progress[r] == Stage.RECOVERY or self.progress[RANKS + r] > goal for r in self.pids))
         else:
             self.await_steps(1)
             # However long a step takes, this spreads the faults over its stages.
-            stage, goal = self.dice.choice([Stage.SWAP, Stage.LAYER, Stage.SUM]), max(self.board[RANKS:]) + 2
-            self.watch(lambda: any(self.board[r] == stage or self.board[RANKS + r] > goal for r in self.pids))
+            stage, goal = self.dice.choice([Stage.SWAP, Stage.LAYER, Stage.SUM]), max(self.progress[RANKS:]) + 2
+            self.watch(lambda: any(self.progress[r] == stage or self.progress[RANKS + r] > goal for r in self.pids))
         time.sleep(10 ** self.dice.uniform(-4, -1))
         running = sorted(set(self.pids) - self.killed - set(self.thaws))
         if len(running) < 2:
             return
         rank, kind = self.dice.choice(running), self.dice.choice(["kill", "freeze"])
         os.kill(self.pids[rank], signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
-        self.struck.append(f"{kind} in {Stage(self.board[rank]).name.lower()}")
+        self.injected.append(f"{kind} in {Stage(self.progress[rank]).name.lower()}")
         if kind == "kill":
             self.killed.add(rank)
         else:
@@ -236,15 +236,15 @@ def play(seed):
         job = Job(seed, folder)
         try:
             for _ in range(FAULTS_PER_JOB):
-                job.strike()
+                job.inject()
             job.await_steps(2)
         except FalseStart:
             return None, Path(folder, "log").read_text()
         except AssertionError as error:
-            return job.struck, f"seed {seed}, after {job.struck}: {error}\n{Path(folder, 'log').read_text()}"
+            return job.injected, f"seed {seed}, after {job.injected}: {error}\n{Path(folder, 'log').read_text()}"
         finally:
             job.stop()
-    return job.struck, None
+    return job.injected, None
 
 
 def main(faults, at_once=4, seed=0):
@@ -253,10 +253,10 @@ def main(faults, at_once=4, seed=0):
     # The first optimizer imports much of PyTorch, which the ranks then inherit.
     torch.optim.SGD([torch.zeros(1)]).step()
     gc.freeze()
-    struck, failures, false_starts, jobs = collections.Counter(), 0, 0, set()
+    injected, failures, false_starts, jobs = collections.Counter(), 0, 0, set()
     with ProcessPoolExecutor(at_once, get_context("fork")) as pool:
         while True:
-            wanted = faults - struck.total() if failures < MOST_FAILURES else 0
+            wanted = faults - injected.total() if failures < MOST_FAILURES else 0
             while len(jobs) < at_once and FAULTS_PER_JOB * len(jobs) < wanted:
                 jobs.add(pool.submit(play, seed := seed + 1))
             if not jobs:
@@ -265,10 +265,10 @@ def main(faults, at_once=4, seed=0):
             for faults_of_job, failure in (job.result() for job in done):
                 if faults_of_job is None and (false_starts := false_starts + 1) <= min(faults, MOST_FALSE_STARTS):
                     continue
-                struck.update(faults_of_job)
+                injected.update(faults_of_job)
                 failures += failure is not None
-                print(failure or f"{struck.total()} faults, {failures} failed jobs", flush=True)
-    print(dict(sorted(struck.items())), f"{failures} failed jobs, {false_starts} false starts")
+                print(failure or f"{injected.total()} faults, {failures} failed jobs", flush=True)
+    print(dict(sorted(injected.items())), f"{failures} failed jobs, {false_starts} false starts")
     return failures > 0
 
 

@@ -65,9 +65,9 @@ def test_the_page_lists_the_families():
         return ", ".join(f"`{name}`" for name in chosen)
 
     rows = [f"| Both ways | {names(name for name in ALL if name not in REFUSED | REFUSED_BY_LOAD)} |"]
-    for verdict, reasons in ("Refused by `load`", REFUSED_BY_LOAD), ("Refused", REFUSED):
+    for outcome, reasons in ("Refused by `load`", REFUSED_BY_LOAD), ("Refused", REFUSED):
         for reason in dict.fromkeys(reasons.values()):
-            rows.append(f"| {verdict}: each {reason} | {names(name for name in reasons if reasons[name] == reason)} |")
+            rows.append(f"| {outcome}: each {reason} | {names(name for name in reasons if reasons[name] == reason)} |")
     text = PAGE.read_text()
     wanted = re.sub(r"(\| Model types \|\n.*\n)(\|.*\n)*", lambda head: head[1] + "\n".join(rows) + "\n", text)
     if os.environ.get("SHUNTER_TEST_REWRITE") == "1":

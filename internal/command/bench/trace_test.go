@@ -9,8 +9,8 @@ import (
 	reporting "github.com/shunter-ep/shunter/internal/command/report"
 )
 
-// verdictOf returns what shunter report prints for a directory.
-func verdictOf(t *testing.T, dir string) string {
+// reportOf returns what shunter report prints for a directory.
+func reportOf(t *testing.T, dir string) string {
 	var out strings.Builder
 	cmd := reporting.Command()
 	cmd.SetArgs([]string{dir, "-o", filepath.Join(dir, "page.html")})
@@ -24,8 +24,8 @@ func verdictOf(t *testing.T, dir string) string {
 func TestEveryRankLeavesATrace(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "traces")
 	verified(t, small+"--nodes 2 --rails 2 --processes --trace "+dir)
-	if verdict := verdictOf(t, dir); strings.Contains(verdict, "Failure") || strings.Contains(verdict, "no trace") {
-		t.Errorf("a sound run gave:\n%s", verdict)
+	if printed := reportOf(t, dir); strings.Contains(printed, "Failure") || strings.Contains(printed, "no trace") {
+		t.Errorf("a sound run gave:\n%s", printed)
 	}
 	// Nobody can make a file in the second, not even root.
 	for _, bad := range []string{os.DevNull + "/traces", "/proc"} {

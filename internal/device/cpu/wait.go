@@ -17,9 +17,9 @@ import (
 func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, callState *layout.CallState) {
 	g := d.group
 	w := round.Wait{Group: g, Kind: c.Signature().Kind, Scope: step.Scope, Round: callState.Rounds[step.Wave&1], Serial: c.Serial, Waited: c.Waited}
-	verdict, rank := device.Await(ctx, &w, time.Duration(g.TimeoutNs), d.progressor)
-	if d.recorder.awaited = w.Awaited(); verdict != layout.WaitNone {
-		d.fail(&w, verdict, rank)
+	result, rank := device.Await(ctx, &w, time.Duration(g.TimeoutNs), d.progressor)
+	if d.recorder.awaited = w.Awaited(); result != layout.WaitNone {
+		d.fail(&w, result, rank)
 		return
 	}
 	w.Excluded = &d.state.ActiveMask.Excluded
@@ -27,14 +27,14 @@ func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, cal
 		return
 	}
 	if step.Wave == 0 {
-		if verdict, rank := w.Judge(); verdict != layout.WaitNone {
+		if result, rank := w.Judge(); result != layout.WaitNone {
 			if w.Overwritten() {
 				// Those headers prove nothing, so this rank lacks them as if it had come late.
 				d.wait(ctx, c, step, callState)
 				return
 			}
 			callState.Stopped = 1
-			w.Refuse(c, verdict, rank, w.Header(rank))
+			w.Refuse(c, result, rank, w.Header(rank))
 			return
 		}
 		d.readHeaders(c, &w)
@@ -44,9 +44,9 @@ func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, cal
 	}
 }
 
-func (d *Device) fail(w *round.Wait, verdict layout.WaitResult, rank int) {
+func (d *Device) fail(w *round.Wait, result layout.WaitResult, rank int) {
 	d.state.Broken = 1
-	w.Fail(verdict, rank)
+	w.Fail(result, rank)
 }
 
 // followMask takes masked ranks out of the later steps, and reports whether the call can go on.

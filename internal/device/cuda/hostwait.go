@@ -63,7 +63,7 @@ func (h *hostWaiter) await(w *round.Wait) uint32 {
 			w.Hide()
 			return layout.GateOpen
 		}
-		if verdict, _ := w.Hopeless(); verdict != layout.WaitNone {
+		if result, _ := w.Hopeless(); result != layout.WaitNone {
 			return layout.GateOpen
 		}
 		waited := clock.Since(start)

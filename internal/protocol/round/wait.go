@@ -141,9 +141,9 @@ func (w *Wait) Hide() {
 
 // Fail reports that the wait ended without its mailbox. Only then does it take the wait
 // off the control block, so that a status poll never finds it passed or lacking nobody.
-func (w *Wait) Fail(verdict layout.WaitResult, rank int) {
+func (w *Wait) Fail(result layout.WaitResult, rank int) {
 	control := w.Group.ControlBlock.At(0)
-	control.Failure = layout.Report{Result: verdict, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Serial: w.Serial, Rank: int32(rank), Missing: w.missing()}
+	control.Failure = layout.Report{Result: result, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Serial: w.Serial, Rank: int32(rank), Missing: w.missing()}
 	atomic.StoreUint32(&control.Failed, 1)
 	atomic.StoreUint32(&control.Stall.Waiting, 0)
 }
@@ -208,7 +208,7 @@ func (w *Wait) Overwritten() bool {
 
 // Refuse reports a round that was refused, with the header that says why. An
 // earlier report that the host has yet to collect is kept instead.
-func (w *Wait) Refuse(c *layout.Call, verdict layout.WaitResult, rank int, header *layout.Header) {
+func (w *Wait) Refuse(c *layout.Call, result layout.WaitResult, rank int, header *layout.Header) {
 	control := w.Group.ControlBlock.At(0)
 	reported := atomic.LoadUint32(&control.Refusals)
 	// A host that refuses a call has its error already.
@@ -216,7 +216,7 @@ func (w *Wait) Refuse(c *layout.Call, verdict layout.WaitResult, rank int, heade
 		return
 	}
 	control.Refusal = layout.Report{
-		Result: verdict, Round: w.Round, Kind: c.Signature().Kind, Serial: c.Serial, Rank: int32(rank),
+		Result: result, Round: w.Round, Kind: c.Signature().Kind, Serial: c.Serial, Rank: int32(rank),
 		Lowest: int32(w.lowest()), First: w.Header(w.lowest()).Fixed, Header: *header,
 	}
 	atomic.StoreUint32(&control.Refusals, reported+1)

@@ -15,15 +15,15 @@ func TestAWaitEndsWhenARelayHasGone(t *testing.T) {
 	far.Via, far.Node, far.Channel = 1, 1, 0
 	roundtest.Arrive(g, 0, 1)
 	w := round.Wait{Group: g}
-	if verdict, _ := w.Hopeless(); verdict != layout.WaitNone {
-		t.Errorf("with every rank there, the verdict is %d", verdict)
+	if result, _ := w.Hopeless(); result != layout.WaitNone {
+		t.Errorf("with every rank there, the result is %d", result)
 	}
 	g.ControlBlock.At(0).Gone.Add(1)
-	if verdict, rank := w.Hopeless(); verdict != layout.WaitGone || rank != 1 {
-		t.Errorf("without the relay, the verdict is %d on rank %d", verdict, rank)
+	if result, rank := w.Hopeless(); result != layout.WaitGone || rank != 1 {
+		t.Errorf("without the relay, the result is %d on rank %d", result, rank)
 	}
 	roundtest.Arrive(g, 2)
-	if verdict, _ := w.Hopeless(); verdict != layout.WaitNone {
-		t.Errorf("once the header has come, the verdict is %d", verdict)
+	if result, _ := w.Hopeless(); result != layout.WaitNone {
+		t.Errorf("once the header has come, the result is %d", result)
 	}
 }

@@ -48,7 +48,7 @@ type waiter struct {
 	ended  chan error
 }
 
-// waitOutcome is how a wait has ended. Rank is the one that a verdict blames.
+// waitOutcome is how a wait has ended. Rank is the one that a result blames.
 type waitOutcome struct {
 	Failure, Refusal layout.WaitResult
 	Rank             int32
@@ -59,12 +59,12 @@ type waitOutcome struct {
 	Cut     bool
 }
 
-func failed(verdict layout.WaitResult, rank int32, missing ...int) waitOutcome {
-	return waitOutcome{Failure: verdict, Rank: rank, Missing: missing, Poisoned: true}
+func failed(result layout.WaitResult, rank int32, missing ...int) waitOutcome {
+	return waitOutcome{Failure: result, Rank: rank, Missing: missing, Poisoned: true}
 }
 
-func refused(verdict layout.WaitResult, rank int32) waitOutcome {
-	return waitOutcome{Refusal: verdict, Rank: rank, Poisoned: true}
+func refused(result layout.WaitResult, rank int32) waitOutcome {
+	return waitOutcome{Refusal: result, Rank: rank, Poisoned: true}
 }
 
 func (o waitOutcome) revoking(ranks ...int) waitOutcome {

@@ -147,7 +147,7 @@ func (p *peer) commit() bool {
 // train makes two commits in each epoch, and then idles until a round would fail.
 func (p *peer) train() {
 	for p.refusal == nil {
-		// The first recovery needs no reason, so that faults can evict it when all is well.
+		// The first recovery needs no reason, so that faults can hit it when all is well.
 		e, sound := p.epoch, p.commit()
 		if sound && p.commit() && e.view.Epoch > 0 {
 			p.idle = true

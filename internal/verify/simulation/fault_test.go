@@ -8,33 +8,33 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 )
 
-// faults are what befalls a group: up to four that it must survive, and at most
-// one that may break it. Each strikes after some number of the devices' steps.
+// faults are what happens to a group: up to four that it must survive, and at most
+// one that may break it. Each happens after some number of the devices' steps.
 type faults struct {
-	steps   int
-	strikes map[int][]func()
+	steps int
+	due   map[int][]func()
 
-	// cause is the verdict that the fatal fault calls for, once it has evicted.
-	// culprits are the ranks that it has evicted, or the ends of the link.
+	// cause is the diagnosis that the fatal fault calls for, once it has happened.
+	// culprits are the ranks that it has hit, or the ends of the link.
 	cause    diagnosis.Cause
 	culprits []int
-	// firstVictims counts those that it evicted at once.
+	// firstVictims counts those that it hit at once.
 	firstVictims int
 	// losses is how many more pieces the link from the first culprit loses.
 	losses int
-	// bereaved says that a rank has died, parted that the group has had two sides since
-	// partedAt, and severed that the connections between those have broken.
-	bereaved, parted, severed bool
-	partedAt                  time.Duration
+	// anyDied says that a rank has died, partitioned that the group has had two sides since
+	// partitionedAt, and disconnected that the connections between those have broken.
+	anyDied, partitioned, disconnected bool
+	partitionedAt                      time.Duration
 	// slowed is set once a fault that must be survived may have made some rank late.
 	slowed bool
 }
 
 func (g *group) drawFaults(fatal bool) {
-	g.strikes = map[int][]func(){}
+	g.due = map[int][]func(){}
 	add := func(fault func()) {
 		at := 1 + g.IntN(3*len(g.live)*len(g.script))
-		g.strikes[at] = append(g.strikes[at], fault)
+		g.due[at] = append(g.due[at], fault)
 	}
 	if g.Shrinks && len(g.live) > 1 && g.oneIn(3) {
 		add(g.oversleep)
@@ -61,16 +61,16 @@ func (g *group) drawFaults(fatal bool) {
 			})
 		}
 		if fatal {
-			add(pick(g.world, g.kill, g.kill, g.freeze, g.beAbsent, g.cancel, g.part, g.losePiece, g.loseLink))
+			add(pick(g.world, g.kill, g.kill, g.freeze, g.beAbsent, g.cancel, g.partition, g.losePiece, g.loseLink))
 		}
 	} else if fatal && len(g.live) > 1 {
 		add(pick(g.world, g.kill, g.freeze, g.beAbsent, g.cancel))
 	}
 }
 
-// stepped lets the faults of a step evict, unless a wait has failed. A failover
+// stepped injects the faults of a step, unless a wait has failed. A failover
 // could then bring the missing piece after all, and leave no trace of the cause.
-// Nor do they after a mask, when the ranks have less time to catch up than a fault may take.
+// Nor does it after a mask, when the ranks have less time to catch up than a fault may take.
 func (g *group) stepped() {
 	if g.shrunk {
 		g.rouse()
@@ -79,7 +79,7 @@ func (g *group) stepped() {
 		return
 	}
 	g.steps++
-	for _, fault := range g.strikes[g.steps] {
+	for _, fault := range g.due[g.steps] {
 		fault()
 	}
 }
@@ -130,7 +130,7 @@ func (r *rank) stop() {
 }
 
 func (g *group) kill() {
-	g.bereaved = true
+	g.anyDied = true
 	for _, victim := range g.victims(diagnosis.CauseDead) {
 		victim.die()
 	}
@@ -170,7 +170,7 @@ func (g *group) disturbDiagnosis() {
 			g.culprits = append(g.culprits, r.number)
 			g.note(r.number, "is "+string(g.cause)+" too")
 			g.seen["lost coordinators"]++
-			if g.bereaved {
+			if g.anyDied {
 				r.die()
 			} else {
 				r.stop()
@@ -201,7 +201,7 @@ func (g *group) cancel() {
 }
 
 // part cuts the network and the control plane in two, between nodes.
-func (g *group) part() {
+func (g *group) partition() {
 	a, b := g.drawLink()
 	for node, ranks := range g.nodes {
 		if node == g.Node[a.number] || node != g.Node[b.number] && g.oneIn(2) {
@@ -210,8 +210,8 @@ func (g *group) part() {
 			}
 		}
 	}
-	g.cause, g.parted, g.partedAt = diagnosis.CauseFrozen, true, g.now
-	g.note(a.number, "is parted from rank %d", int64(b.number))
+	g.cause, g.partitioned, g.partitionedAt = diagnosis.CauseFrozen, true, g.now
+	g.note(a.number, "is cut off from rank %d", int64(b.number))
 	if g.oneIn(2) {
 		g.after(g.upTo(timeout), g.sever)
 	}
@@ -219,7 +219,7 @@ func (g *group) part() {
 
 // sever has TCP give up on a partition, so that each side takes the other for dead.
 func (g *group) sever() {
-	g.severed = true
+	g.disconnected = true
 	for _, r := range g.live {
 		g.note(r.number, "loses its connections to the other side")
 		for _, other := range g.live {

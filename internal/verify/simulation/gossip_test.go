@@ -14,7 +14,7 @@ const silentTime = 3500 * time.Millisecond
 // gossip is all that the monitors have published. Nothing is copied between ranks: each
 // sees an entry once that has had the time to reach it.
 type gossip struct {
-	polls, findings, troubles, verdicts topic
+	polls, findings, troubles, diagnoses topic
 	// These have a topic for each rank.
 	answers, masks, readiness []topic
 }
@@ -41,15 +41,15 @@ func (v view) arrival(from *rank, at time.Duration) time.Duration {
 	switch r := v.r; {
 	case from == r:
 		return 0
-	case from.side != r.side && at+from.gossipDelay > r.g.partedAt:
+	case from.side != r.side && at+from.gossipDelay > r.g.partitionedAt:
 		return never
 	default:
 		return at + from.gossipDelay + r.gossipDelay
 	}
 }
 
-// standing returns the entry with the highest number that came here first.
-func (v view) standing(t topic) (best entry) {
+// latest returns the entry with the highest number that came here first.
+func (v view) latest(t topic) (best entry) {
 	read, first := v.r.newsTime(), never
 	for _, e := range t {
 		if at := v.arrival(e.from, e.at); at <= read && (e.number > best.number || e.number == best.number && at < first) {
@@ -62,7 +62,7 @@ func (v view) standing(t topic) (best entry) {
 // publish reports whether an entry is news here, and wakes the monitors that it reaches.
 func (v view) publish(t *topic, number uint64, value any) bool {
 	r := v.r
-	if number <= v.standing(*t).number {
+	if number <= v.latest(*t).number {
 		return false
 	}
 	repeat := slices.ContainsFunc(*t, func(e entry) bool { return e.number >= number && e.from.side == r.side })
@@ -89,12 +89,12 @@ func (v view) Peer(number int) monitor.Peer {
 	}
 	p := monitor.Peer{Poll: v.answer(number).number}
 	if g.Shrinks {
-		p.Masked, p.Readiness = v.MaskReason(number) != nil, monitor.Readiness(v.standing(g.readiness[number]).number)
+		p.Masked, p.Readiness = v.MaskReason(number) != nil, monitor.Readiness(v.latest(g.readiness[number]).number)
 	}
 	switch read, apart := v.r.newsTime(), other.side != v.r.side; {
-	case other.stopped && g.bereaved && v.arrival(other, other.stoppedAt) <= read, apart && g.severed:
+	case other.stopped && g.anyDied && v.arrival(other, other.stoppedAt) <= read, apart && g.disconnected:
 		p.State = monitor.Dead
-	case other.stopped && read-other.stoppedAt > silentTime, apart && read-g.partedAt > silentTime:
+	case other.stopped && read-other.stoppedAt > silentTime, apart && read-g.partitionedAt > silentTime:
 		p.State = monitor.Silent
 	}
 	return p
@@ -102,7 +102,7 @@ func (v view) Peer(number int) monitor.Peer {
 
 func (view) SameProcess(int) bool { return false }
 
-func (v view) LatestPoll() uint64 { return v.standing(v.r.g.polls).number }
+func (v view) LatestPoll() uint64 { return v.latest(v.r.g.polls).number }
 
 func (v view) answer(number int) entry {
 	for _, e := range slices.Backward(v.r.g.answers[number]) {
@@ -129,7 +129,7 @@ func (v view) Status(number int) (monitor.Status, bool) {
 }
 
 func (v view) Finding(after uint64) (monitor.Finding, bool) {
-	f, _ := v.standing(v.r.g.findings).value.(monitor.Finding)
+	f, _ := v.latest(v.r.g.findings).value.(monitor.Finding)
 	return f, f.Poll > after
 }
 
@@ -138,25 +138,25 @@ func (v view) PublishFinding(f monitor.Finding) bool {
 	return v.publish(&v.r.g.findings, f.Poll, f)
 }
 
-func (v view) Trouble() monitor.Trouble { return monitor.Trouble(v.standing(v.r.g.troubles).number) }
+func (v view) Trouble() monitor.Trouble { return monitor.Trouble(v.latest(v.r.g.troubles).number) }
 
 func (v view) PublishTrouble(t monitor.Trouble) bool {
 	return v.publish(&v.r.g.troubles, uint64(t), nil)
 }
 
 func (v view) Diagnosis() *diagnosis.Diagnosis {
-	verdict, _ := v.standing(v.r.g.verdicts).value.(*diagnosis.Diagnosis)
-	return verdict
+	d, _ := v.latest(v.r.g.diagnoses).value.(*diagnosis.Diagnosis)
+	return d
 }
 
-func (v view) PublishDiagnosis(verdict *diagnosis.Diagnosis) {
-	if v.publish(&v.r.g.verdicts, 1, verdict) {
-		v.r.checkVerdict(verdict)
+func (v view) PublishDiagnosis(d *diagnosis.Diagnosis) {
+	if v.publish(&v.r.g.diagnoses, 1, d) {
+		v.r.checkDiagnosis(d)
 	}
 }
 
 func (v view) MaskReason(number int) *diagnosis.Diagnosis {
-	reason, _ := v.standing(v.r.g.masks[number]).value.(*diagnosis.Diagnosis)
+	reason, _ := v.latest(v.r.g.masks[number]).value.(*diagnosis.Diagnosis)
 	return reason
 }
 

@@ -31,10 +31,10 @@ type group struct {
 	network
 	faults
 	gossip
-	// troubled is set once a wait has failed or a verdict has been given, and shrunk once a
+	// troubled is set once a wait has failed or a diagnosis has been given, and shrunk once a
 	// rank has been masked.
 	troubled, shrunk bool
-	// judged is set for each side of a partition, or else only the first, that has a verdict.
+	// judged is set for each side of a partition, or else only the first, that has a diagnosis.
 	judged [2]bool
 	// sleeping is the rank that has overslept, if one has.
 	sleeping *rank
@@ -126,7 +126,7 @@ func (r *rank) linkMailbox(from int) mem.Ptr[layout.Mailbox] {
 	return r.control.LinkMailbox.Add(index * layout.Slots)
 }
 
-// over reports whether every rank that can has ended its calls, with a verdict if
+// over reports whether every rank that can has ended its calls, with a diagnosis if
 // one has failed.
 func (g *group) over() bool {
 	return g.running == 0 && g.settled()

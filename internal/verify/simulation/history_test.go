@@ -59,7 +59,7 @@ func (h history) play(m *memory, seen map[string]int) (digest uint64, err error)
 		fates.update(g, side)
 		// Ranks that are frozen, or were cut off before, make no further calls here.
 		winner, ok := fates.vote(w)
-		if !ok || winner != member && (winner != side || !g.parted) {
+		if !ok || winner != member && (winner != side || !g.partitioned) {
 			seen["endings without a quorum"]++
 			return w.digest, nil
 		}

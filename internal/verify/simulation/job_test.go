@@ -12,7 +12,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/membership"
 )
 
-// job is one history of commits and recoveries. Faults evict when a peer reaches a stage.
+// job is one history of commits and recoveries. Faults happen when a peer reaches a stage.
 type job struct {
 	*world
 	// peers has the latest process of each rank, and everyone has all there ever were.
@@ -25,15 +25,15 @@ type job struct {
 	held []func()
 
 	plans []faultPlan
-	// evicted counts the faults so far by kind, and ending those that are yet to begin or end.
-	evicted map[string]int
-	ending  int
+	// injected counts the faults so far by kind, and ending those that are yet to begin or end.
+	injected map[string]int
+	ending   int
 	// disturbed is when a fault last began or ended, or a peer began a recovery.
 	disturbed              time.Duration
 	refusals, resignations bool
 }
 
-// faultPlan has a fault evict when a stage has been reached so many times.
+// faultPlan has a fault happen when a stage has been reached so many times.
 type faultPlan struct {
 	kind, stage string
 	after       int
@@ -47,7 +47,7 @@ var (
 	}
 )
 
-// reach lets the faults evict that are planned for a stage.
+// reach injects the faults that are planned for a stage.
 func (p *peer) reach(stage string) {
 	p.note(p.rank, "has reached the stage "+stage)
 	for i := range p.plans {
@@ -55,7 +55,7 @@ func (p *peer) reach(stage string) {
 			if plan.after--; plan.after == 0 {
 				p.seen[plan.kind+" when "+stage]++
 				victim := pick(p.world, p, p, p.peers[0], pick(p.world, p.peers...))
-				p.later(pick(p.world, 0, p.upTo(2*p.tempo)), func() { p.evict(plan.kind, victim) })
+				p.later(pick(p.world, 0, p.upTo(2*p.tempo)), func() { p.inject(plan.kind, victim) })
 			}
 		}
 	}
@@ -72,11 +72,11 @@ func (j *job) later(d time.Duration, do func()) {
 	})
 }
 
-func (j *job) evict(kind string, victim *peer) {
+func (j *job) inject(kind string, victim *peer) {
 	// Some faults end just when the others give up, and some outlast every deadline.
 	length := pick(j.world, j.upTo(time.Second), membership.Silence+j.upTo(time.Second)-time.Second/2, timeout+j.upTo(time.Second), 3*timeout)
 	j.note(victim.rank, "suffers a "+kind+" of %d ms", length.Milliseconds())
-	j.evicted[kind]++
+	j.injected[kind]++
 	switch kind {
 	case "kill":
 		if !victim.dead {
@@ -88,7 +88,7 @@ func (j *job) evict(kind string, victim *peer) {
 	case "partition":
 		for _, p := range j.peers {
 			if p == victim || j.oneIn(3) {
-				p.side = j.evicted[kind]
+				p.side = j.injected[kind]
 			}
 		}
 		j.later(length, j.heal)
@@ -111,9 +111,9 @@ func (j *job) heal() {
 	}
 }
 
-// only reports whether no faults but those of some kinds have evicted.
+// only reports whether no faults but those of some kinds have happened.
 func (j *job) only(kinds ...string) bool {
-	return !slices.ContainsFunc(faultKinds, func(kind string) bool { return j.evicted[kind] > 0 && !slices.Contains(kinds, kind) })
+	return !slices.ContainsFunc(faultKinds, func(kind string) bool { return j.injected[kind] > 0 && !slices.Contains(kinds, kind) })
 }
 
 func (j *job) checkCulprits(e *epoch, culprits []int) {
@@ -125,10 +125,10 @@ func (j *job) checkCulprits(e *epoch, culprits []int) {
 // checkDuration requires that each rank which stops answering costs a recovery little more
 // than the silence. Ranks that have given up are waited for, and so void the bound.
 func (p *peer) checkDuration(start time.Duration) {
-	outages := p.evicted["freeze"] + 2*p.evicted["partition"]
+	outages := p.injected["freeze"] + 2*p.injected["partition"]
 	limit := time.Duration(outages)*membership.Silence + 1500*time.Millisecond
-	if took := p.now - max(start, p.disturbed); took > limit && !p.refusals && p.evicted["pause of the job"] == 0 {
-		violate("rank %d has recovered only %v after the last fault, of %v", p.rank, took, p.evicted)
+	if took := p.now - max(start, p.disturbed); took > limit && !p.refusals && p.injected["pause of the job"] == 0 {
+		violate("rank %d has recovered only %v after the last fault, of %v", p.rank, took, p.injected)
 	}
 }
 
@@ -156,7 +156,7 @@ func (p *peer) checkEpoch(e *epoch) {
 // one has, if it was part of them. A peer that was left out may only differ if the others
 // could make up a quorum without any rank that knew of its change.
 func (p *peer) checkChanges(other *peer, epoch uint64) {
-	if (p.omitted || other.omitted) && (p.resignations || p.evicted["kill"] > 0) {
+	if (p.omitted || other.omitted) && (p.resignations || p.injected["kill"] > 0) {
 		return
 	}
 	for _, id := range p.applied {
@@ -178,11 +178,11 @@ func (j *job) checkEnd() {
 		if p.refusal != nil && j.only("kill", "pause of the job") {
 			violate("rank %d may not go on, though all others are running or dead: %v", p.rank, p.refusal)
 		}
-		if j.only("kill") && j.evicted["kill"] == 1 && !slices.Equal(p.returned, living[0].returned) {
+		if j.only("kill") && j.injected["kill"] == 1 && !slices.Equal(p.returned, living[0].returned) {
 			violate("after one death, the calls %v have returned on rank %d, but %v on rank %d", p.returned, p.rank, living[0].returned, living[0].rank)
 		}
 	}
-	if j.only("freeze") && j.evicted["freeze"] == 1 && len(j.peers) > 2 && len(slices.DeleteFunc(living, func(p *peer) bool { return p.refusal == nil })) > 1 {
+	if j.only("freeze") && j.injected["freeze"] == 1 && len(j.peers) > 2 && len(slices.DeleteFunc(living, func(p *peer) bool { return p.refusal == nil })) > 1 {
 		violate("one freeze has cost more than one rank")
 	}
 }
@@ -227,7 +227,7 @@ func (j *job) quiet() bool {
 // playJob returns the digest of a seed's history, and counts what it has met in seen.
 func playJob(seed uint64, log io.Writer, seen map[string]int) (digest uint64, err error) {
 	w := &world{Rand: rand.New(rand.NewPCG(seed, 1)), log: log, seen: seen}
-	j := &job{world: w, peers: make([]*peer, 2+w.IntN(5)), changes: map[membership.ID][]*epoch{}, tempo: w.tempo(), evicted: map[string]int{}}
+	j := &job{world: w, peers: make([]*peer, 2+w.IntN(5)), changes: map[membership.ID][]*epoch{}, tempo: w.tempo(), injected: map[string]int{}}
 	defer func() {
 		switch cause := recover().(type) {
 		case nil:

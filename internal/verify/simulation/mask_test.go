@@ -24,7 +24,7 @@ func (h host) Mask(number int) {
 	r := h.r
 	r.masked.Add(number)
 	r.maskOrder = append(r.maskOrder, number)
-	if r.g.ranks[number].stopped && r.g.bereaved {
+	if r.g.ranks[number].stopped && r.g.anyDied {
 		r.controlBlock.Dead.Add(number)
 	}
 	masked := func(other int) bool { return r.masked.Has(other) || r.masked.Has(r.number) }
@@ -70,7 +70,7 @@ func (g *group) hasQuorum(onSide func(*rank) bool, leaving []int) bool {
 	for number, r := range g.ranks {
 		if onSide(r) {
 			votes[number] = membership.For
-		} else if r.stopped && g.bereaved || slices.Contains(leaving, number) {
+		} else if r.stopped && g.anyDied || slices.Contains(leaving, number) {
 			votes[number] = membership.Void
 		}
 	}
@@ -88,12 +88,12 @@ func (r *rank) checkMask(number int, reason *diagnosis.Diagnosis) {
 	if !r.mayBlame(number) || !g.fits(reason.Cause) {
 		violate("wrong mask of rank %d: the fault was %q of the ranks %v, but %s", number, g.cause, g.culprits, reason.Loss(anyHost))
 	}
-	if g.parted && !r.mayGoOn() {
+	if g.partitioned && !r.mayGoOn() {
 		violate("rank %d masks rank %d on the side of a partition that may not go on", r.number, number)
 	}
 	g.shrunk = true
 	g.note(r.number, "masks rank %d", int64(number))
-	if g.severed {
+	if g.disconnected {
 		g.seen["masks after connections broke"]++
 	} else {
 		g.seen["masks: "+string(reason.Cause)]++

@@ -14,10 +14,10 @@ type watch struct {
 	gossipDelay time.Duration
 	// stepAt is when the monitor runs next. Events for other times are void.
 	stepAt time.Duration
-	// verdict is the one that has ended the rank's waits, and failedAt the running time
+	// diagnosis is the one that has ended the rank's waits, and failedAt the running time
 	// at which a wait failed.
-	verdict  *diagnosis.Diagnosis
-	failedAt time.Duration
+	diagnosis *diagnosis.Diagnosis
+	failedAt  time.Duration
 }
 
 func (r *rank) startMonitor() {
@@ -50,8 +50,8 @@ func (r *rank) stepMonitor() {
 	if r.poke(); r.blocked {
 		rest = min(rest, r.waitStart+r.g.waitTime()-now)
 	}
-	if r.failedAt != 0 && r.verdict == nil && now-r.failedAt > monitor.DiagnosisTime {
-		violate("rank %d has had no verdict in time", r.number)
+	if r.failedAt != 0 && r.diagnosis == nil && now-r.failedAt > monitor.DiagnosisTime {
+		violate("rank %d has had no diagnosis in time", r.number)
 	}
 	r.stepMonitorIn(rest)
 }
@@ -67,7 +67,7 @@ func (h host) Describe(t *diagnosis.RankStatus) {
 
 func (h host) Fail(v *diagnosis.Diagnosis) {
 	h.r.checkAgreement(v)
-	h.r.verdict, h.r.controlBlock.Abort = v, 1
+	h.r.diagnosis, h.r.controlBlock.Abort = v, 1
 }
 
 func (h host) WarnOfDelay(v *diagnosis.Diagnosis) { h.r.checkWarning(v) }

@@ -70,7 +70,7 @@ func (p *peer) start(program func()) {
 	p.after(p.upTo(time.Millisecond), func() { p.do(func() {}) })
 }
 
-// wait suspends the program until something is true. A fault can evict meanwhile.
+// wait suspends the program until something is true. A fault can happen meanwhile.
 func (p *peer) wait(until func() bool) {
 	if p.until = until; !p.yield(struct{}{}) {
 		panic(ended{})

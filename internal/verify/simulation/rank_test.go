@@ -162,11 +162,11 @@ func (r *rank) waitIsOver() bool {
 	if waited >= r.g.waitTime() || r.controlBlock.Abort != 0 {
 		return true
 	}
-	if !r.g.bereaved && !r.g.severed {
+	if !r.g.anyDied && !r.g.disconnected {
 		return false
 	}
-	verdict, _ := r.wait.Hopeless()
-	return verdict != layout.WaitNone
+	result, _ := r.wait.Hopeless()
+	return result != layout.WaitNone
 }
 
 // poke has a blocked rank look at its mailbox.

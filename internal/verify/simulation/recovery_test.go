@@ -24,7 +24,7 @@ type fates []fate
 func (all fates) update(g *group, side fate) {
 	for _, r := range g.live {
 		switch {
-		case r.stopped && g.bereaved:
+		case r.stopped && g.anyDied:
 			all[r.number] = dead
 		case r.stopped || r.side == 1:
 			all[r.number] = side

@@ -56,7 +56,7 @@ func (g *group) rouse() {
 // exposed reports whether a culprit may have been masked while it wrote to its node's slots.
 // The others must then fail before they reuse those.
 func (g *group) exposed() bool {
-	return !g.bereaved && slices.ContainsFunc(g.live, func(r *rank) bool { return r.claimed && slices.Contains(g.culprits, r.number) })
+	return !g.anyDied && slices.ContainsFunc(g.live, func(r *rank) bool { return r.claimed && slices.Contains(g.culprits, r.number) })
 }
 
 // checkLateLanding requires that no write lands in a slot which ranks of other nodes use again.

@@ -16,7 +16,7 @@ var onlySeed = flag.Int("seed", -1, "play only the history of this seed, and pri
 var milestones = []string{
 	"exact calls", "refusals", "waves", "dispatches in two parts", "combines in two parts", "two calls in flight", "round 2^31", "round 2^32", "offsets beyond 2^32",
 	"pauses", "pauses of the job past the deadline", "pauses of the job in a diagnosis", "failovers", "writes to a shut rail",
-	"verdicts: dead", "verdicts: frozen", "verdicts: absent", "verdicts: cancelled", "verdicts: link", "verdicts on a partition",
+	"diagnoses: dead", "diagnoses: frozen", "diagnoses: absent", "diagnoses: cancelled", "diagnoses: link", "diagnoses on a partition",
 	"warnings", "lost coordinators",
 	"masks: dead", "masks: frozen", "masks: absent", "masks: cancelled", "masks: link", "masks after connections broke", "sides that may not mask",
 	"masked ranks that wake", "tokens that a loss has made NaN", "exact calls through a standby",

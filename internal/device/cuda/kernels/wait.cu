@@ -119,7 +119,7 @@ SHUNTER_INLINE int lowest_heard(const Params& p) {
 
 // Waiter is what the threads of a wait share.
 struct Waiter {
-  // ending holds a verdict and, from kRankShift, the rank that it blames.
+  // ending holds a WaitResult and, from kRankShift, the rank that it blames.
   static constexpr int kRankShift = 8;
   uint32_t ending;
   int refusing, differing, unready, most_tokens;

@@ -8,13 +8,13 @@ import (
 
 func anyHost(int) string { return "host" }
 
-// inTrouble reports whether a wait has failed or a verdict has been given.
+// inTrouble reports whether a wait has failed or a diagnosis has been given.
 func (g *group) inTrouble() bool { return g.troubled }
 
-// settled reports whether every running rank has its verdict, if it needs one or its side has one.
+// settled reports whether every running rank has its diagnosis, if it needs one or its side has one.
 func (g *group) settled() bool {
 	return !g.troubled || !slices.ContainsFunc(g.live, func(r *rank) bool {
-		return (r.failedAt != 0 || g.judged[r.side]) && !r.stopped && r.verdict == nil
+		return (r.failedAt != 0 || g.judged[r.side]) && !r.stopped && r.diagnosis == nil
 	})
 }
 
@@ -28,7 +28,7 @@ func (r *rank) waitFailed() {
 	if !g.inTrouble() {
 		g.disturbDiagnosis()
 	}
-	// A rank whose own caller gave up needs no verdict.
+	// A rank whose own caller gave up needs no diagnosis.
 	if g.troubled = true; !r.cancelled {
 		r.failedAt = r.runningTime()
 	}
@@ -37,7 +37,7 @@ func (r *rank) waitFailed() {
 
 // mayBlame reports whether another rank is at fault, from this one's side.
 func (r *rank) mayBlame(number int) bool {
-	if other := r.g.ranks[number]; r.g.parted {
+	if other := r.g.ranks[number]; r.g.partitioned {
 		return other != nil && other.side != r.side
 	}
 	return slices.Contains(r.g.culprits, number)
@@ -45,11 +45,11 @@ func (r *rank) mayBlame(number int) bool {
 
 // fits reports whether a cause is that of the fault.
 func (g *group) fits(cause diagnosis.Cause) bool {
-	return cause == g.cause || g.sleeping != nil && cause == diagnosis.CauseLink || g.severed && cause == diagnosis.CauseDead
+	return cause == g.cause || g.sleeping != nil && cause == diagnosis.CauseLink || g.disconnected && cause == diagnosis.CauseDead
 }
 
-// checkVerdict requires the cause of the fault, and none but its culprits.
-func (r *rank) checkVerdict(v *diagnosis.Diagnosis) {
+// checkDiagnosis requires the cause of the fault, and none but its culprits.
+func (r *rank) checkDiagnosis(v *diagnosis.Diagnosis) {
 	g, innocent := r.g, func(number int) bool { return !r.mayBlame(number) }
 	wrong := !g.fits(v.Cause) || len(v.Ranks) == 0 || slices.ContainsFunc(v.Ranks, innocent)
 	if g.sleeping != nil && v.Cause == diagnosis.CauseLink {
@@ -60,8 +60,8 @@ func (r *rank) checkVerdict(v *diagnosis.Diagnosis) {
 		stuck := slices.ContainsFunc(g.ranks[l.From].ends[l.To], func(e end) bool { return e.doomed })
 		wrong = wrong || innocent(l.From) || innocent(l.To) && g.sleeping == nil || l.From != g.culprits[0] && !stuck
 	}
-	if wrong || g.bereaved && len(v.Ranks) < g.firstVictims {
-		violate("wrong verdict: the fault was %q of the ranks %v, but %s", g.cause, g.culprits, v.Failure(anyHost))
+	if wrong || g.anyDied && len(v.Ranks) < g.firstVictims {
+		violate("wrong diagnosis: the fault was %q of the ranks %v, but %s", g.cause, g.culprits, v.Failure(anyHost))
 	}
 	if g.Shrinks && r.mayGoOn() && !r.masked.Has(r.number) && !g.exposed() {
 		violate("a side that may go on is broken instead: %s", v.Failure(anyHost))
@@ -71,18 +71,18 @@ func (r *rank) checkVerdict(v *diagnosis.Diagnosis) {
 	switch {
 	case g.Shrinks:
 		g.seen["sides that may not mask"]++
-	case g.parted:
-		g.seen["verdicts on a partition"]++
+	case g.partitioned:
+		g.seen["diagnoses on a partition"]++
 	default:
-		g.seen["verdicts: "+string(v.Cause)]++
+		g.seen["diagnoses: "+string(v.Cause)]++
 	}
 }
 
 // checkAgreement requires that the ranks of a side all return the same error.
 func (r *rank) checkAgreement(v *diagnosis.Diagnosis) {
-	i := slices.IndexFunc(r.g.live, func(other *rank) bool { return other.verdict != nil && other.side == r.side && !other.stopped })
-	if i >= 0 && r.g.live[i].verdict != v && r.g.live[i].verdict.Failure(anyHost) != v.Failure(anyHost) {
-		violate("rank %d says %q, but rank %d %q", r.number, v.Failure(anyHost), r.g.live[i].number, r.g.live[i].verdict.Failure(anyHost))
+	i := slices.IndexFunc(r.g.live, func(other *rank) bool { return other.diagnosis != nil && other.side == r.side && !other.stopped })
+	if i >= 0 && r.g.live[i].diagnosis != v && r.g.live[i].diagnosis.Failure(anyHost) != v.Failure(anyHost) {
+		violate("rank %d says %q, but rank %d %q", r.number, v.Failure(anyHost), r.g.live[i].number, r.g.live[i].diagnosis.Failure(anyHost))
 	}
 }
 
