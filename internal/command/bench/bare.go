@@ -7,7 +7,7 @@ import (
 
 // bareFigures compares a bulk call with the transport alone, which moves the same
 // bytes spread evenly over the links. That needs one rank per node.
-func (c *crew) bareFigures(ctx context.Context, f *figures) error {
+func (c *localRanks) bareFigures(ctx context.Context, f *figures) error {
 	nodes := int64(c.nodes())
 	if nodes == 1 || nodes != int64(len(c.Nodes)) {
 		return nil

@@ -45,7 +45,7 @@ func (r *rank) chunks(tables []table) (all []chunk) {
 
 // eachChunk calls f for each chunk of every rank's tables, on all cores. On a GPU, f
 // gets the worker's pinned staging; on the CPU, nil.
-func (c *crew) eachChunk(ctx context.Context, tables func(*rank) []table, f func(*chunk, *scratch, []byte) error) error {
+func (c *localRanks) eachChunk(ctx context.Context, tables func(*rank) []table, f func(*chunk, *scratch, []byte) error) error {
 	// Taking the ranks in turn spreads the copies over their streams.
 	var each [][]chunk
 	var all []chunk
@@ -67,7 +67,7 @@ func (c *crew) eachChunk(ctx context.Context, tables func(*rank) []table, f func
 }
 
 // fill writes some inputs.
-func (c *crew) fill(ctx context.Context, inputs func(*rank) []table) error {
+func (c *localRanks) fill(ctx context.Context, inputs func(*rank) []table) error {
 	c.progress.Begin("making the rows")
 	return c.eachChunk(ctx, inputs, func(k *chunk, s *scratch, staging []byte) error {
 		to := staging
@@ -116,7 +116,7 @@ func (w *wrongRow) Error() string { return w.text }
 
 // check compares what a call wrote with the reference. A difference is noted for
 // the report; the error is for a check that could not be made.
-func (c *crew) check(ctx context.Context, op *operation) error {
+func (c *localRanks) check(ctx context.Context, op *operation) error {
 	c.progress.Begin("checking " + op.name)
 	for _, r := range c.ranks {
 		for _, t := range op.outputs(r) {

@@ -31,15 +31,15 @@ func (s samples) p99() time.Duration { return s[(99*len(s)+99)/100-1] }
 
 // meet is a barrier whose release is as tight as the ranks allow.
 func (r *rank) meet(ctx context.Context) error {
-	if r.crew.whole() {
-		return r.crew.spin.wait(ctx)
+	if r.local.whole() {
+		return r.local.spin.wait(ctx)
 	}
 	return r.Count(ctx, &r.empty, engine.Routing{}, r.Queue())
 }
 
 // onHostClock times work from a common start until the last rank ends. Before
 // each iteration, and after all ranks have ended the last, it calls prepare.
-func (c *crew) onHostClock(ctx context.Context, iters int, prepare func(context.Context, *rank, int) error, work func(context.Context, *rank) error) (samples, error) {
+func (c *localRanks) onHostClock(ctx context.Context, iters int, prepare func(context.Context, *rank, int) error, work func(context.Context, *rank) error) (samples, error) {
 	c.progress.Expect(iters)
 	err := c.each(ctx, func(ctx context.Context, r *rank) error {
 		r.spans = make([]span, iters)
@@ -47,7 +47,7 @@ func (c *crew) onHostClock(ctx context.Context, iters int, prepare func(context.
 			if err := prepare(ctx, r, i); err != nil {
 				return err
 			}
-			// The first meeting wakes those who have slept, so the second is tight.
+			// The first barrier wakes those who have slept, so the second is tight.
 			for range 2 {
 				if err := r.meet(ctx); err != nil {
 					return err
@@ -102,7 +102,7 @@ func unprepared(context.Context, *rank, int) error { return nil }
 
 // hostTimes times a call on the host's clock. If asked it poisons the outputs before the
 // last iteration, so a check that follows sees what one timed call wrote.
-func (c *crew) hostTimes(ctx context.Context, op *operation, iters int, poison bool) (samples, error) {
+func (c *localRanks) hostTimes(ctx context.Context, op *operation, iters int, poison bool) (samples, error) {
 	prepare := func(ctx context.Context, r *rank, i int) error {
 		if poison && i == iters-1 {
 			if err := r.poison(ctx, op); err != nil {
@@ -126,7 +126,7 @@ func (c *crew) hostTimes(ctx context.Context, op *operation, iters int, poison b
 }
 
 // settle poisons a call's outputs if asked, flushes the GPUs' caches, and waits.
-func (c *crew) settle(ctx context.Context, op *operation, poison bool) error {
+func (c *localRanks) settle(ctx context.Context, op *operation, poison bool) error {
 	for _, r := range c.ranks {
 		if poison {
 			if err := r.poison(ctx, op); err != nil {
@@ -146,7 +146,7 @@ func (c *crew) settle(ctx context.Context, op *operation, poison bool) error {
 }
 
 // repeat takes samples one by one, each from a settled device.
-func (c *crew) repeat(ctx context.Context, op *operation, iters int, sample func() (time.Duration, error)) (samples, error) {
+func (c *localRanks) repeat(ctx context.Context, op *operation, iters int, sample func() (time.Duration, error)) (samples, error) {
 	c.progress.Expect(iters)
 	times := make([]time.Duration, iters)
 	for i := range times {

@@ -21,7 +21,7 @@ var cpuCopyBytes = min(max(int64(runtime.GOMAXPROCS(0))*32<<20, 256<<20), 2<<30)
 
 // copyRate returns the bytes that all the group's hosts or GPUs together read and
 // write per second in a large copy.
-func (c *crew) copyRate(ctx context.Context) (float64, error) {
+func (c *localRanks) copyRate(ctx context.Context) (float64, error) {
 	c.progress.Begin("measuring the copy rate")
 	if c.gpus == nil {
 		return c.cpuCopyRate(ctx)
@@ -40,7 +40,7 @@ func (c *crew) copyRate(ctx context.Context) (float64, error) {
 	return rate * float64(len(slices.Compact(uuids))), err
 }
 
-func (c *crew) gpuCopyRate(ctx context.Context) (rate float64, err error) {
+func (c *localRanks) gpuCopyRate(ctx context.Context) (rate float64, err error) {
 	g, r := c.gpus, c.ranks[0]
 	var free int64
 	var buffer mem.Addr
@@ -82,14 +82,14 @@ type copier struct {
 }
 
 // timeCopies returns the times of that many copies.
-func (c *crew) timeCopies(ctx context.Context, n int) (samples, error) {
+func (c *localRanks) timeCopies(ctx context.Context, n int) (samples, error) {
 	return c.onHostClock(ctx, n, unprepared, c.copier.work)
 }
 
 // besideCopies times a call on the CPU, with copies spread among its iterations,
 // and returns the rate of the median copy. A host's memory bandwidth varies with
 // whatever else runs there, so a rate from another moment says little.
-func (c *crew) besideCopies(ctx context.Context, op *operation, iters int) (calls samples, rate float64, err error) {
+func (c *localRanks) besideCopies(ctx context.Context, op *operation, iters int) (calls samples, rate float64, err error) {
 	var copied samples
 	for turn, turns := 0, min(iters, 3*copies); turn < turns; turn++ {
 		copyTime, err := c.timeCopies(ctx, 1)
@@ -106,7 +106,7 @@ func (c *crew) besideCopies(ctx context.Context, op *operation, iters int) (call
 }
 
 // cpuCopyRate sets the copier up with the fastest routines, and returns its best rate.
-func (c *crew) cpuCopyRate(ctx context.Context) (rate float64, err error) {
+func (c *localRanks) cpuCopyRate(ctx context.Context) (rate float64, err error) {
 	set, err := simd.Select("")
 	if err != nil {
 		return 0, err

@@ -12,13 +12,13 @@ import (
 )
 
 // inTurn reports whether one thread or stream can take the halves of all ranks.
-func (c *crew) inTurn() bool {
+func (c *localRanks) inTurn() bool {
 	return c.Decode && c.whole() && c.nodes() == 1 && (c.gpus == nil || c.gpus.count == 1)
 }
 
 // splits reports whether a call has two halves. One of several waves runs whole,
 // and so would wait for ranks whose turn has not come.
-func (c *crew) splits(ctx context.Context, op *operation) (bool, error) {
+func (c *localRanks) splits(ctx context.Context, op *operation) (bool, error) {
 	err := c.each(ctx, func(ctx context.Context, r *rank) error {
 		if err := op.start(r, ctx, r.Queue(), true); err != nil {
 			return err
@@ -39,7 +39,7 @@ func (r *rank) receive(ctx context.Context, stream device.Stream) error {
 }
 
 // halves starts the send halves of all ranks, and then their receive halves.
-func (c *crew) halves(ctx context.Context, op *operation, stream device.Stream) error {
+func (c *localRanks) halves(ctx context.Context, op *operation, stream device.Stream) error {
 	for _, r := range c.ranks {
 		if err := op.start(r, ctx, r.turn(stream), true); err != nil {
 			return err
@@ -55,7 +55,7 @@ func (c *crew) halves(ctx context.Context, op *operation, stream device.Stream) 
 
 // turnTimes times the halves of all ranks in turn: on a GPU as replays of a graph,
 // and on the CPU on this goroutine.
-func (c *crew) turnTimes(ctx context.Context, op *operation, iters int) (times samples, err error) {
+func (c *localRanks) turnTimes(ctx context.Context, op *operation, iters int) (times samples, err error) {
 	g := c.gpus
 	if g == nil {
 		return c.repeat(ctx, op, iters, func() (time.Duration, error) {
@@ -79,7 +79,7 @@ func (c *crew) turnTimes(ctx context.Context, op *operation, iters int) (times s
 
 // allocations returns the Go allocations of a rank's call, rounded down as
 // testing.AllocsPerRun does. It counts those of the whole process.
-func (c *crew) allocations(ctx context.Context, op *operation, calls int) (int, error) {
+func (c *localRanks) allocations(ctx context.Context, op *operation, calls int) (int, error) {
 	var marks [2]runtime.MemStats
 	err := c.each(ctx, func(ctx context.Context, r *rank) (err error) {
 		for i := range marks {
@@ -101,7 +101,7 @@ func (c *crew) allocations(ctx context.Context, op *operation, calls int) (int, 
 	return int(marks[1].Mallocs-marks[0].Mallocs) / (calls * len(c.ranks)), err
 }
 
-func (c *crew) decodeFigures(ctx context.Context, op *operation, f *figures) error {
+func (c *localRanks) decodeFigures(ctx context.Context, op *operation, f *figures) error {
 	c.progress.Begin("timing " + op.name + " in turn")
 	allocations, err := c.allocations(ctx, op, min(f.Iters, 20))
 	if f.allocsPerCall = allocations; err != nil || !c.inTurn() {

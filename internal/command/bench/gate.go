@@ -94,13 +94,13 @@ func (g *gpus) capture(ctx context.Context, queue func() error) (launch func() e
 const gatedWaves = 64
 
 // waitAll waits for the streams of all ranks.
-func (c *crew) waitAll(ctx context.Context) error {
+func (c *localRanks) waitAll(ctx context.Context) error {
 	return c.each(ctx, func(ctx context.Context, r *rank) error { return r.Sync(ctx, r.Queue().Stream) })
 }
 
 // gatedTimes times a call on the GPU's clock. Each rank queues it on its own
 // stream, between the common start event and an event of its own.
-func (c *crew) gatedTimes(ctx context.Context, op *operation, iters int) (samples, error) {
+func (c *localRanks) gatedTimes(ctx context.Context, op *operation, iters int) (samples, error) {
 	g := c.gpus
 	queue := func() error {
 		return c.each(ctx, func(ctx context.Context, r *rank) error {

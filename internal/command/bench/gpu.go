@@ -111,7 +111,7 @@ func (g *gpus) newEvent(cuda *driver.Context, e *driver.Event) func() error {
 	}
 }
 
-func (c *crew) openGPUs() (err error) {
+func (c *localRanks) openGPUs() (err error) {
 	g := &gpus{}
 	c.gpus = g
 	seen := map[int]bool{}

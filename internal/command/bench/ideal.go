@@ -7,8 +7,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/reference"
 )
 
-// trips counts the tokens that a rank has, and the rows that a routing brings it.
-type trips struct {
+// rowCounts counts the tokens that a rank has, and the rows that a routing brings it.
+type rowCounts struct {
 	tokens, rows int64
 	// peers counts each token that another rank of the node holds, and nodes each that
 	// this rank sends to another node. peerChoices and nodeChoices count their choices.
@@ -17,9 +17,9 @@ type trips struct {
 	sentPeers, sentChoices int64
 }
 
-// countTrips returns the trips by rank.
-func countTrips(l *reference.Layer, topology *round.Topology) []trips {
-	all, token := make([]trips, l.Ranks), int64(0)
+// countRows returns the counts of each rank.
+func countRows(l *reference.Layer, topology *round.Topology) []rowCounts {
+	all, token := make([]rowCounts, l.Ranks), int64(0)
 	rankSeen, nodeSeen := make([]int64, l.Ranks), make([]int64, topology.Nodes())
 	for source, ids := range l.IDs {
 		from := &all[source]
@@ -45,8 +45,8 @@ func countTrips(l *reference.Layer, topology *round.Topology) []trips {
 	return all
 }
 
-// total adds up the trips of all ranks.
-func total(all []trips) (t trips) {
+// total adds up the counts of all ranks.
+func total(all []rowCounts) (t rowCounts) {
 	for _, one := range all {
 		t.tokens, t.rows, t.peers, t.nodes = t.tokens+one.tokens, t.rows+one.rows, t.peers+one.peers, t.nodes+one.nodes
 		t.peerChoices, t.nodeChoices = t.peerChoices+one.peerChoices, t.nodeChoices+one.nodeChoices
@@ -71,7 +71,7 @@ type ideal struct {
 	toSlots int64
 }
 
-func (j *job) idealDispatch(t trips) ideal {
+func (j *job) idealDispatch(t rowCounts) ideal {
 	in, inScales := j.inputBytes()
 	sent, scales := j.sentBytes()
 	row := int64(sent + 4*scales)
@@ -79,7 +79,7 @@ func (j *job) idealDispatch(t trips) ideal {
 	return ideal{t.tokens*int64(in+4*inScales) + t.rows*row, t.peers * whole, t.nodes * whole, t.nodeChoices * row, min(t.tokens, t.peers) * whole}
 }
 
-func (j *job) idealCombine(t trips) ideal {
+func (j *job) idealCombine(t rowCounts) ideal {
 	row := 2 * int64(j.Hidden)
 	if j.LateWeights {
 		t.peers, t.nodes = t.peerChoices, t.nodeChoices

@@ -53,7 +53,7 @@ type choices struct {
 }
 
 // knobs returns those of rank 0's choices that all ranks have.
-func (c *crew) knobs(ctx context.Context, given engine.Settings) ([]knob, variables, error) {
+func (c *localRanks) knobs(ctx context.Context, given engine.Settings) ([]knob, variables, error) {
 	all, err := gather(ctx, c, func(r *rank) choices { return r.choices(&given) })
 	if err != nil {
 		return nil, nil, err
@@ -84,7 +84,7 @@ func (r *rank) choices(given *engine.Settings) choices {
 	kernels, sms := simd.Available(), []string(nil)
 	if info.Kind == device.CUDA {
 		// Any GPU that runs Hopper's kernels runs Ampere's, and none has 1024 multiprocessors.
-		if kernels, sms = []string{"ampere"}, []string{"8", "32", "64", "1024"}; r.crew.Decode {
+		if kernels, sms = []string{"ampere"}, []string{"8", "32", "64", "1024"}; r.local.Decode {
 			sms = []string{"16", "32", "64", "1024"}
 		}
 	}
@@ -93,7 +93,7 @@ func (r *rank) choices(given *engine.Settings) choices {
 
 	usual := config.DefaultHeap(info.Kind)
 	var heaps []string
-	for heap := usual / 4; heap <= r.crew.MostHeap; heap *= 2 {
+	for heap := usual / 4; heap <= r.local.MostHeap; heap *= 2 {
 		heaps = append(heaps, heapText(heap))
 	}
 	heap := heapText(cmp.Or(given.Heap, usual))

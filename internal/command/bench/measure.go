@@ -13,7 +13,7 @@ import (
 )
 
 // open readies the ranks for timing.
-func (c *crew) open(ctx context.Context) error {
+func (c *localRanks) open(ctx context.Context) error {
 	if c.info().Kind == device.CUDA {
 		if err := c.agree(ctx, c.openGPUs()); err != nil {
 			return err
@@ -23,7 +23,7 @@ func (c *crew) open(ctx context.Context) error {
 }
 
 // prepare makes the plans and the rows.
-func (c *crew) prepare(ctx context.Context) error {
+func (c *localRanks) prepare(ctx context.Context) error {
 	c.progress.Begin("planning")
 	// The pool's rows are longer than the tokens, to hold their scales too.
 	c.routing, c.rows = c.layer(), workload.NewRows(seed, c.Hidden+2)
@@ -40,7 +40,7 @@ func (c *crew) prepare(ctx context.Context) error {
 }
 
 // measureTimes takes only the times of the two calls, and checks what they wrote.
-func (c *crew) measureTimes(ctx context.Context) (*report, error) {
+func (c *localRanks) measureTimes(ctx context.Context) (*report, error) {
 	result := &report{Dispatch: &figures{}, Combine: &figures{}}
 	if err := c.open(ctx); err != nil {
 		return nil, err
@@ -57,7 +57,7 @@ func (c *crew) measureTimes(ctx context.Context) (*report, error) {
 }
 
 // measure takes all figures.
-func (c *crew) measure(ctx context.Context) (*report, error) {
+func (c *localRanks) measure(ctx context.Context) (*report, error) {
 	if c.mirrored() {
 		return c.measureLink(ctx)
 	}
@@ -72,8 +72,8 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 	if err != nil {
 		return nil, err
 	}
-	result, trips := c.newReport(rate), total(countTrips(c.routing, c.ranks[0].Topology()))
-	if result.Dispatch, err = c.allFigures(ctx, &dispatching, c.idealDispatch(trips), rate); err != nil {
+	result, moved := c.newReport(rate), total(countRows(c.routing, c.ranks[0].Topology()))
+	if result.Dispatch, err = c.allFigures(ctx, &dispatching, c.idealDispatch(moved), rate); err != nil {
 		return nil, err
 	}
 	if err := c.readCounts(); err != nil {
@@ -93,10 +93,10 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 		fresh = micros(times.median())
 	}
 	result.Dispatch.FreshMedianUs = &fresh
-	if result.Combine, err = c.allFigures(ctx, &combining, c.idealCombine(trips), rate); err != nil {
+	if result.Combine, err = c.allFigures(ctx, &combining, c.idealCombine(moved), rate); err != nil {
 		return nil, err
 	}
-	if err := c.pcieFigures(ctx, result, trips); err != nil {
+	if err := c.pcieFigures(ctx, result, moved); err != nil {
 		return nil, err
 	}
 	if result.Dispatch.PerRankUs != nil && len(c.ranks) > 1 {
@@ -111,7 +111,7 @@ func (c *crew) measure(ctx context.Context) (*report, error) {
 }
 
 // readCounts notes what each rank's latest dispatch has counted.
-func (c *crew) readCounts() (err error) {
+func (c *localRanks) readCounts() (err error) {
 	for _, r := range c.ranks {
 		r.counts = make([]int32, len(r.placement.Counts))
 		err = cmp.Or(err, r.Read(mem.Bytes(r.counts), r.dispatch.Counts.Addr))
@@ -120,7 +120,7 @@ func (c *crew) readCounts() (err error) {
 }
 
 // iterations returns how often to time a call that took so long.
-func (c *crew) iterations(took time.Duration) int {
+func (c *localRanks) iterations(took time.Duration) int {
 	budget, most := time.Second, 200
 	if c.gpus != nil {
 		// A GPU's times vary little.
@@ -130,7 +130,7 @@ func (c *crew) iterations(took time.Duration) int {
 }
 
 // allFigures takes all the figures of one call.
-func (c *crew) allFigures(ctx context.Context, op *operation, least ideal, rate float64) (*figures, error) {
+func (c *localRanks) allFigures(ctx context.Context, op *operation, least ideal, rate float64) (*figures, error) {
 	f := &figures{IdealPeerBytes: least.peer, IdealNetworkBytes: least.network, perExpertBytes: least.perExpert}
 	if err := c.timeCall(ctx, op, f, least.memory, rate); err != nil {
 		return nil, err
@@ -142,7 +142,7 @@ func (c *crew) allFigures(ctx context.Context, op *operation, least ideal, rate 
 }
 
 // timeCall times a call whose floor is to move that many bytes, and checks what it wrote.
-func (c *crew) timeCall(ctx context.Context, op *operation, f *figures, bytes int64, rate float64) error {
+func (c *localRanks) timeCall(ctx context.Context, op *operation, f *figures, bytes int64, rate float64) error {
 	c.progress.Begin("warming up " + op.name)
 	// The first call touches the pages and gives the bytes; the second gives the pace.
 	if err := c.traffic(ctx, op, f); err != nil {
@@ -173,7 +173,7 @@ func (c *crew) timeCall(ctx context.Context, op *operation, f *figures, bytes in
 
 // traffic makes one call, and notes the bytes that the devices and the proxies
 // counted meanwhile.
-func (c *crew) traffic(ctx context.Context, op *operation, f *figures) error {
+func (c *localRanks) traffic(ctx context.Context, op *operation, f *figures) error {
 	type counters struct{ Peer, Network int64 }
 	moved := make(map[*rank]counters)
 	// A proxy may still be sending when its own rank's call ends, but not once
@@ -202,7 +202,7 @@ func (c *crew) traffic(ctx context.Context, op *operation, f *figures) error {
 }
 
 // conclude adds what the ranks have counted and found.
-func (c *crew) conclude(ctx context.Context, result *report) error {
+func (c *localRanks) conclude(ctx context.Context, result *report) error {
 	type findings struct {
 		Counts []int32
 		Heap   int64
@@ -225,7 +225,7 @@ func (c *crew) conclude(ctx context.Context, result *report) error {
 }
 
 // agreeOnWrong gives every process the first mistake that any rank has found.
-func (c *crew) agreeOnWrong(ctx context.Context, result *report) error {
+func (c *localRanks) agreeOnWrong(ctx context.Context, result *report) error {
 	all, err := gather(ctx, c, func(r *rank) string { return r.wrong })
 	result.Wrong = cmp.Or(all...)
 	return err

@@ -17,22 +17,22 @@ import (
 // mirror runs the ranks of one node in turn on one GPU, so that each has all of it. A
 // rank's signals come back as those of its peers, whose earlier turns have left their data.
 type mirror struct {
-	*crew
+	*localRanks
 	// timed is the rank with the most bytes on its link. The results of the next rank, its
-	// witness, are checked too, since they show what the timed rank has sent.
-	timed, witness *rank
-	trips          []trips
+	// receiver, are checked too, since they show what the timed rank has sent.
+	timed, receiver *rank
+	counts          []rowCounts
 }
 
 func (r *rank) cuda() *cuda.Device { return r.Device().(*cuda.Device) }
 
 // newMirror makes the plans and the memory of all ranks.
-func (c *crew) newMirror(ctx context.Context) (*mirror, error) {
+func (c *localRanks) newMirror(ctx context.Context) (*mirror, error) {
 	c.progress.Begin("planning")
 	c.routing, c.rows = c.layer(), workload.NewRows(seed, c.Hidden+2)
-	m := &mirror{crew: c, trips: countTrips(c.routing, c.ranks[0].Topology())}
-	busiest := slices.MaxFunc(c.ranks, func(a, b *rank) int { return cmp.Compare(m.trips[a.Rank()].peers, m.trips[b.Rank()].peers) })
-	m.timed, m.witness = busiest, c.ranks[(busiest.Rank()+1)%len(c.ranks)]
+	m := &mirror{localRanks: c, counts: countRows(c.routing, c.ranks[0].Topology())}
+	busiest := slices.MaxFunc(c.ranks, func(a, b *rank) int { return cmp.Compare(m.counts[a.Rank()].peers, m.counts[b.Rank()].peers) })
+	m.timed, m.receiver = busiest, c.ranks[(busiest.Rank()+1)%len(c.ranks)]
 	c.gpus.stream = m.timed.gpu.stream
 	if err := c.everywhere(ctx, (*rank).prepareTokens); err != nil {
 		return nil, err
@@ -159,7 +159,7 @@ func (m *mirror) turn(op *operation) func(*rank, context.Context) error {
 	checked := func(r *rank) []table {
 		rows := r.expertRows()
 		rows[0].rows = slices.DeleteFunc(slices.Clone(rows[0].rows), func(row reference.Row) bool {
-			return row.Source != m.timed.Rank() && row.Source != m.witness.Rank()
+			return row.Source != m.timed.Rank() && row.Source != m.receiver.Rank()
 		})
 		return rows
 	}
@@ -183,12 +183,12 @@ func (m *mirror) inARow(ctx context.Context, r *rank, op *operation, calls int) 
 	return err
 }
 
-// verify checks what the timed rank has written, and then what its witness makes of that.
+// verify checks what the timed rank has written, and then what its receiver makes of that.
 func (m *mirror) verify(ctx context.Context, op *operation) error {
 	check := func(r *rank) error { return m.check(ctx, &operation{name: op.name, outputs: only(r, op.outputs)}) }
 	if m.direct(op) && op == &dispatching {
 		// The peers write the rows of a shared buffer, and have not since it was poisoned.
-		return cmp.Or(m.inTurn(ctx, m.peers(), m.turn(op)), check(m.timed), check(m.witness))
+		return cmp.Or(m.inTurn(ctx, m.peers(), m.turn(op)), check(m.timed), check(m.receiver))
 	}
-	return cmp.Or(check(m.timed), m.witness.poison(ctx, op), m.inTurn(ctx, []*rank{m.witness}, m.turn(op)), check(m.witness))
+	return cmp.Or(check(m.timed), m.receiver.poison(ctx, op), m.inTurn(ctx, []*rank{m.receiver}, m.turn(op)), check(m.receiver))
 }

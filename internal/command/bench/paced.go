@@ -69,7 +69,7 @@ func (j *job) checkLink(site *spawn.Site) error {
 }
 
 // measureLink takes the figures of one rank that has the GPU to itself.
-func (c *crew) measureLink(ctx context.Context) (*report, error) {
+func (c *localRanks) measureLink(ctx context.Context) (*report, error) {
 	if err := c.open(ctx); err != nil {
 		return nil, err
 	}
@@ -112,12 +112,12 @@ func (j *job) direct(op *operation) bool {
 }
 
 // figures prepares a call by the turns of some ranks, times it and checks it.
-func (m *mirror) figures(ctx context.Context, op *operation, turns []*rank, idealOf func(trips) ideal, copyRate float64) (*figures, error) {
+func (m *mirror) figures(ctx context.Context, op *operation, turns []*rank, idealOf func(rowCounts) ideal, copyRate float64) (*figures, error) {
 	m.progress.Begin("preparing " + op.name)
 	if err := m.inTurn(ctx, turns, m.turn(op)); err != nil {
 		return nil, err
 	}
-	r, moved := m.timed, m.trips[m.timed.Rank()]
+	r, moved := m.timed, m.counts[m.timed.Rank()]
 	if m.direct(op) {
 		moved.peers, moved.peerChoices = moved.sentPeers, moved.sentChoices
 	}

@@ -43,13 +43,13 @@ func TestTheFloorOfTheDefaultShape(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		trips := total(countTrips(j.layer(), round.NewTopology(j.Nodes)))
-		dispatch, combine := float64(j.idealDispatch(trips).memory)/4250e3, float64(j.idealCombine(trips).memory)/4250e3
+		moved := total(countRows(j.layer(), round.NewTopology(j.Nodes)))
+		dispatch, combine := float64(j.idealDispatch(moved).memory)/4250e3, float64(j.idealCombine(moved).memory)/4250e3
 		if math.Abs(dispatch-c.dispatch) > 2 || math.Abs(combine-c.combine) > 2 {
 			t.Errorf("%s has floors of %.0f and %.0f µs", j.describe(), dispatch, combine)
 		}
-		if expected := 8 * j.received()[0]; math.Abs(expected/float64(trips.rows)-1) > 0.01 {
-			t.Errorf("%s has %d rows, but memory was reckoned for %.0f", j.describe(), trips.rows, expected)
+		if expected := 8 * j.received()[0]; math.Abs(expected/float64(moved.rows)-1) > 0.01 {
+			t.Errorf("%s has %d rows, but memory was reckoned for %.0f", j.describe(), moved.rows, expected)
 		}
 	}
 }

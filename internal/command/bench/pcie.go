@@ -23,7 +23,7 @@ type pcieRates struct {
 
 // pcieFigures compares the calls with the PCIe link, for one node whose slots lie in host
 // memory. Each row crosses that link twice: to its slot, and from there to each reader.
-func (c *crew) pcieFigures(ctx context.Context, result *report, t trips) error {
+func (c *localRanks) pcieFigures(ctx context.Context, result *report, t rowCounts) error {
 	if c.ranks[0].Paths().Peer != engine.PathHost || c.nodes() > 1 {
 		return nil
 	}
@@ -46,7 +46,7 @@ func (c *crew) pcieFigures(ctx context.Context, result *report, t trips) error {
 	return err
 }
 
-func (c *crew) measurePCIe(ctx context.Context) (rates pcieRates, err error) {
+func (c *localRanks) measurePCIe(ctx context.Context) (rates pcieRates, err error) {
 	g, r := c.gpus, c.ranks[0]
 	host, err := device.HostSegment(shm.Create(pcieCopyBytes))
 	if err == nil {

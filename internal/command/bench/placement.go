@@ -75,7 +75,7 @@ func (j *job) expertCounts(seats [][]int32) []int32 {
 // prepareIDs returns the memory from which the rank's plan is routed. With a table,
 // only place fills it.
 func (r *rank) prepareIDs(ctx context.Context) mem.Span {
-	c := r.crew
+	c := r.local
 	if c.Table == nil {
 		return upload(r, c.routing.IDs[r.Rank()])
 	}
@@ -87,7 +87,7 @@ func (r *rank) prepareIDs(ctx context.Context) mem.Span {
 
 // place turns the rank's ids into seats, if there is a table.
 func (r *rank) place(q device.Queue) error {
-	if r.crew.Table == nil {
+	if r.local.Table == nil {
 		return nil
 	}
 	return r.Place(&r.placing, q)

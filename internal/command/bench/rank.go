@@ -18,8 +18,8 @@ import (
 // rank holds one rank's memory and the arguments of its calls.
 type rank struct {
 	*engine.Group
-	crew *crew
-	gpu  *gpuRank
+	local *localRanks
+	gpu   *gpuRank
 
 	plan engine.Plan
 	// empty is a plan without tokens. Counting it is a barrier between processes.
@@ -56,7 +56,7 @@ func (r *rank) alloc(bytes int) mem.Span {
 	return s
 }
 
-// release frees the rank's memory, and leaves its group fit for another crew.
+// release frees the rank's memory, and leaves its group fit for another job.
 func (r *rank) release(ctx context.Context) error {
 	err := errors.Join(r.FreePlacer(r.placing.Placer), r.FreeShared(ctx, r.dispatch.Shared))
 	for _, s := range r.owned {
@@ -85,7 +85,7 @@ func (r *rank) prepareBarrier(context.Context) error {
 
 // prepareTokens allocates what does not depend on the counts.
 func (r *rank) prepareTokens(ctx context.Context) error {
-	c := r.crew
+	c := r.local
 	tokens := c.routing.Tokens(r.Rank())
 	r.weights = workload.Weights(seed, r.Rank(), tokens, c.TopK)
 	r.placement = c.routing.Place(r.Rank())
@@ -131,13 +131,13 @@ func (r *rank) count(ctx context.Context) error {
 // queue returns where the rank's calls run.
 func (r *rank) queue() device.Queue {
 	q := r.Queue()
-	q.Overlaps = r.crew.Overlap
+	q.Overlaps = r.local.Overlap
 	return q
 }
 
 // prepareRows allocates the experts' side, once the plan has its sizes.
 func (r *rank) prepareRows(ctx context.Context) error {
-	c, d, m, rows := r.crew, &r.dispatch, &r.combine, r.plan.Rows()
+	c, d, m, rows := r.local, &r.dispatch, &r.combine, r.plan.Rows()
 	bytes, scales := c.sentBytes()
 	if !c.Shared {
 		d.Out, d.OutScales.Span, m.In = r.alloc(rows*bytes), r.alloc(4*rows*scales), r.alloc(2*rows*c.Hidden)
@@ -166,7 +166,7 @@ func (r *rank) prepareRows(ctx context.Context) error {
 
 // prepareMetadata allocates what the experts' side has besides its rows and their scales.
 func (r *rank) prepareMetadata() error {
-	c, d, m, rows := r.crew, &r.dispatch, &r.combine, r.plan.Rows()
+	c, d, m, rows := r.local, &r.dispatch, &r.combine, r.plan.Rows()
 	if rows != r.placement.Size && r.plan.Shape().MaxRows == 0 {
 		return fmt.Errorf("the plan of rank %d has %d rows, but should have %d", r.Rank(), rows, r.placement.Size)
 	}

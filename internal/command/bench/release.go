@@ -9,7 +9,7 @@ import (
 // releaseTimes measures the time from the end of the last rank's send half to the
 // end of the receive half in which rank 0 has been waiting. The dispatch has no
 // tokens, so that half does little but wait. It leaves the plans without tokens.
-func (c *crew) releaseTimes(ctx context.Context, iters int) (samples, error) {
+func (c *localRanks) releaseTimes(ctx context.Context, iters int) (samples, error) {
 	for _, r := range c.ranks {
 		r.plan.SetTokens(0)
 		r.placing.Tokens = 0
@@ -42,7 +42,7 @@ func spinFor(d time.Duration) {
 	}
 }
 
-func (c *crew) gpuRelease(ctx context.Context, waiter, last *rank) (time.Duration, error) {
+func (c *localRanks) gpuRelease(ctx context.Context, waiter, last *rank) (time.Duration, error) {
 	g := c.gpus
 	err := g.behindGate(func() error {
 		defer spinFor(headStart)

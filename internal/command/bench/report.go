@@ -118,7 +118,7 @@ func (j *job) describe() string {
 		either(j.Shared, "shared buffer", "ordinary memory"), either(j.LateWeights, ", late weights", ""), either(j.Table != nil, ", placed by a table", ""))
 }
 
-func (c *crew) newReport(rate float64) *report {
+func (c *localRanks) newReport(rate float64) *report {
 	info := c.info()
 	r := &report{
 		Version: config.Version, Device: info.Kind, DeviceName: info.Name, Kernels: info.Kernels,

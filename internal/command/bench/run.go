@@ -29,8 +29,8 @@ type run struct {
 }
 
 func (u *run) start(ctx context.Context, j *job, groups []*engine.Group) error {
-	// This crew times nothing. It is how the processes agree between measurements.
-	all := u.newCrew(j, groups)
+	// These ranks time nothing. They are how the processes agree between measurements.
+	all := u.newLocalRanks(j, groups)
 	u.progress.Begin("setting up")
 	leads, stop := groups[0].Rank() == 0, func() {}
 	if leads {
@@ -50,18 +50,18 @@ func (u *run) start(ctx context.Context, j *job, groups []*engine.Group) error {
 	return err
 }
 
-func (u *run) results(ctx context.Context, all *crew, groups []*engine.Group) (*report, error) {
+func (u *run) results(ctx context.Context, all *localRanks, groups []*engine.Group) (*report, error) {
 	if err := all.sameFlags(ctx); err != nil {
 		return nil, err
 	}
 	var unplaced *report
 	if all.Table != nil {
 		var err error
-		if unplaced, err = u.measure(ctx, all.unplaced(), groups, (*crew).measure); err != nil {
+		if unplaced, err = u.measure(ctx, all.unplaced(), groups, (*localRanks).measure); err != nil {
 			return nil, err
 		}
 	}
-	result, err := u.measure(ctx, all.job, groups, (*crew).measure)
+	result, err := u.measure(ctx, all.job, groups, (*localRanks).measure)
 	if err != nil {
 		return nil, err
 	}
@@ -76,7 +76,7 @@ func (u *run) results(ctx context.Context, all *crew, groups []*engine.Group) (*
 	return result, err
 }
 
-func (c *crew) sameFlags(ctx context.Context) error {
+func (c *localRanks) sameFlags(ctx context.Context) error {
 	jobs, err := gather(ctx, c, func(*rank) string {
 		return fmt.Sprintf("%s, --iters %d%s", c.describe(), c.Iters, either(c.Sweep, ", --sweep", ""))
 	})
@@ -86,10 +86,10 @@ func (c *crew) sameFlags(ctx context.Context) error {
 	return err
 }
 
-// measure has a new crew take its figures, and releases all that it allocated. If
+// measure takes the figures of a job, and releases all that it allocated. If
 // that fails, it closes the groups.
-func (u *run) measure(ctx context.Context, j *job, groups []*engine.Group, take func(*crew, context.Context) (*report, error)) (*report, error) {
-	c := u.newCrew(j, groups)
+func (u *run) measure(ctx context.Context, j *job, groups []*engine.Group, take func(*localRanks, context.Context) (*report, error)) (*report, error) {
+	c := u.newLocalRanks(j, groups)
 	result, err := take(c, ctx)
 	if err == nil {
 		err = c.everywhere(ctx, (*rank).release)

@@ -112,7 +112,7 @@ func search(knobs []knob, time func(variables) (trial, error)) (*sweep, error) {
 var errWrong = errors.New("a trial gave a wrong result")
 
 // sweep adds a sweep to the report of a run with the defaults.
-func (u *run) sweep(ctx context.Context, all *crew, groups []*engine.Group, result *report) error {
+func (u *run) sweep(ctx context.Context, all *localRanks, groups []*engine.Group, result *report) error {
 	knobs, current, err := all.knobs(ctx, u.launcher.Settings())
 	if err == nil && all.whole() {
 		// Their heaps and hardware queues are wanted for the trials.
@@ -128,7 +128,7 @@ func (u *run) sweep(ctx context.Context, all *crew, groups []*engine.Group, resu
 		u.progress.Begin("setting up")
 		var r *report
 		failure := u.launcher.Rejoin(ctx, groups, v, func(groups []*engine.Group) (err error) {
-			r, err = u.measure(ctx, all.job, groups, (*crew).measureTimes)
+			r, err = u.measure(ctx, all.job, groups, (*localRanks).measureTimes)
 			return err
 		})
 		// If the first groups have failed too, it is not the variables' fault.

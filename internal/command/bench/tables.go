@@ -40,14 +40,14 @@ func byPosition(rows []reference.Row) []reference.Row {
 
 // token returns the row and the scales that a source gives its dispatch. FP8 that
 // is not cast is opaque to a call, so it is cut from the same random values.
-func (c *crew) token(row reference.Row) (data, scales []byte) {
+func (c *localRanks) token(row reference.Row) (data, scales []byte) {
 	size, words := c.inputBytes()
 	all := mem.Bytes(c.rows.Token(row.Source, row.Token))
 	return all[:size], all[size:][:4*words]
 }
 
 // delivered is token after the cast, if there is one.
-func (c *crew) delivered(s *scratch, row reference.Row) (data, scales []byte) {
+func (c *localRanks) delivered(s *scratch, row reference.Row) (data, scales []byte) {
 	if !c.Decode || !c.FP8 {
 		return c.token(row)
 	}
@@ -62,7 +62,7 @@ func second(_, b []byte) []byte { return b }
 func (r *rank) inputs() []table { return append(r.tokenRows(), r.expertRows()...) }
 
 func (r *rank) tokenRows() []table {
-	c, d := r.crew, &r.dispatch
+	c, d := r.local, &r.dispatch
 	return []table{
 		{span: d.In, rowBytes: d.RowBytes, rows: r.tokens,
 			content: func(_ *scratch, row reference.Row) []byte { return first(c.token(row)) }},
@@ -72,7 +72,7 @@ func (r *rank) tokenRows() []table {
 }
 
 func (r *rank) expertRows() []table {
-	c := r.crew
+	c := r.local
 	return []table{
 		{span: r.combine.In, rowBytes: 2 * c.Hidden, rows: r.received,
 			content: func(_ *scratch, row reference.Row) []byte {
@@ -82,7 +82,7 @@ func (r *rank) expertRows() []table {
 }
 
 func (r *rank) dispatched() []table {
-	c, d := r.crew, &r.dispatch
+	c, d := r.local, &r.dispatch
 	size, words := c.sentBytes()
 	weights, columns := c.TopK, 0
 	if c.ByExpert {
@@ -105,7 +105,7 @@ func (r *rank) dispatched() []table {
 
 func (r *rank) localIDs(s *scratch, row reference.Row) []byte {
 	s.ids = s.ids[:0]
-	for choice := range r.crew.TopK {
+	for choice := range r.local.TopK {
 		s.ids = append(s.ids, r.placement.LocalID(row, choice))
 	}
 	return mem.Bytes(s.ids)
@@ -113,7 +113,7 @@ func (r *rank) localIDs(s *scratch, row reference.Row) []byte {
 
 func (r *rank) rowWeights(s *scratch, row reference.Row) []byte {
 	s.sent = s.sent[:0]
-	for choice := range r.crew.TopK {
+	for choice := range r.local.TopK {
 		s.sent = append(s.sent, workload.Weight(seed, row.Source, row.Token, choice))
 	}
 	s.weights = r.placement.Weights(s.weights[:0], row, s.sent, false)
@@ -121,7 +121,7 @@ func (r *rank) rowWeights(s *scratch, row reference.Row) []byte {
 }
 
 func (r *rank) combined() []table {
-	c := r.crew
+	c := r.local
 	returned := func(token, rank, choice int) []uint16 {
 		return c.rows.Output(r.Rank(), token, rank, choice)[:c.Hidden]
 	}

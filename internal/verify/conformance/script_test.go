@@ -171,7 +171,7 @@ var allocations = script("allocations", func(r *rank, j job) {
 	dispatch, combine := r.roundTrip(p)
 	dispatch.dispatch.Split, combine.combine.Split = p.Capacity, p.Capacity
 	routing := p.routingArgument()
-	trip := func() {
+	roundTrip := func() {
 		if !p.Capacity {
 			r.must(r.Count(r.ctx, &p.plan, routing, p.queue))
 		}
@@ -181,14 +181,14 @@ var allocations = script("allocations", func(r *rank, j job) {
 		}
 		r.must(r.Sync(r.ctx, p.queue.Stream))
 	}
-	// The first and the last trip keep the other ranks' checks out of the count.
-	trip()
-	defer trip()
+	// The first and the last round trip keep the other ranks' checks out of the count.
+	roundTrip()
+	defer roundTrip()
 	if r.Rank() != 0 {
 		for range j.Repeats + 1 {
-			trip()
+			roundTrip()
 		}
-	} else if n := testing.AllocsPerRun(j.Repeats, trip); n != 0 {
+	} else if n := testing.AllocsPerRun(j.Repeats, roundTrip); n != 0 {
 		r.failf("a round trip allocates %v times", n)
 	}
 })

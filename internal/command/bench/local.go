@@ -15,9 +15,9 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/reference"
 )
 
-// crew is the ranks of this process, which are all of the group or just one. The
-// crews of a group call the same methods in the same order.
-type crew struct {
+// localRanks is the ranks of this process, which are all of the group or just one. All
+// processes of a group call the same methods in the same order.
+type localRanks struct {
 	*job
 	ranks []*rank
 	// here counts the ranks of this host, and cores is this process's share of it.
@@ -33,10 +33,10 @@ type crew struct {
 	tamper   func(*rank, *table)
 }
 
-func (u *run) newCrew(j *job, groups []*engine.Group) *crew {
-	c := &crew{job: j, progress: &u.progress, tamper: u.tamper}
+func (u *run) newLocalRanks(j *job, groups []*engine.Group) *localRanks {
+	c := &localRanks{job: j, progress: &u.progress, tamper: u.tamper}
 	for _, g := range groups {
-		c.ranks = append(c.ranks, &rank{Group: g, crew: c})
+		c.ranks = append(c.ranks, &rank{Group: g, local: c})
 	}
 	member := groups[0].Member()
 	for rank := range member.Size() {
@@ -52,12 +52,12 @@ func (u *run) newCrew(j *job, groups []*engine.Group) *crew {
 }
 
 // whole reports whether all ranks are in this process.
-func (c *crew) whole() bool { return len(c.ranks) == len(c.Nodes) }
+func (c *localRanks) whole() bool { return len(c.ranks) == len(c.Nodes) }
 
-func (c *crew) info() device.Info { return c.ranks[0].Device().Info() }
+func (c *localRanks) info() device.Info { return c.ranks[0].Device().Info() }
 
 // each calls f for all ranks at once. The first to fail ends the others' context.
-func (c *crew) each(ctx context.Context, f func(context.Context, *rank) error) error {
+func (c *localRanks) each(ctx context.Context, f func(context.Context, *rank) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	if err := spawn.Each(len(c.ranks), func(i int) error {
@@ -73,7 +73,7 @@ func (c *crew) each(ctx context.Context, f func(context.Context, *rank) error) e
 }
 
 // agree waits, without spinning, for all processes, and fails if any has.
-func (c *crew) agree(ctx context.Context, err error) error {
+func (c *localRanks) agree(ctx context.Context, err error) error {
 	if c.whole() {
 		return err
 	}
@@ -81,7 +81,7 @@ func (c *crew) agree(ctx context.Context, err error) error {
 }
 
 // gather returns the value of every rank in the group.
-func gather[T any](ctx context.Context, c *crew, value func(*rank) T) ([]T, error) {
+func gather[T any](ctx context.Context, c *localRanks, value func(*rank) T) ([]T, error) {
 	if !c.whole() {
 		return cluster.Gather(ctx, c.ranks[0].Member(), value(c.ranks[0]))
 	}
@@ -93,7 +93,7 @@ func gather[T any](ctx context.Context, c *crew, value func(*rank) T) ([]T, erro
 }
 
 // parallel calls f for 0 to n-1 on this process's cores, and stops at an error.
-func (c *crew) parallel(ctx context.Context, n int, f func(worker, i int) error) error {
+func (c *localRanks) parallel(ctx context.Context, n int, f func(worker, i int) error) error {
 	var next atomic.Int64
 	return spawn.Each(c.cores, func(worker int) error {
 		for i := next.Add(1) - 1; i < int64(n); i = next.Add(1) - 1 {
@@ -129,6 +129,6 @@ func (b *spinBarrier) wait(ctx context.Context) error {
 
 // everywhere runs a step on every rank, and waits for the other processes. So a
 // rank that allocates, which can wait for a whole GPU, meets none that waits there.
-func (c *crew) everywhere(ctx context.Context, step func(*rank, context.Context) error) error {
+func (c *localRanks) everywhere(ctx context.Context, step func(*rank, context.Context) error) error {
 	return c.agree(ctx, c.each(ctx, func(ctx context.Context, r *rank) error { return step(r, ctx) }))
 }
