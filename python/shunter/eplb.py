@@ -42,10 +42,10 @@ def rebalance_experts(
         "Ranks": _checks.count("num_gpus", num_gpus, 1),
     }
     if previous is not None:
-        slots = _tensor("previous", previous)
-        if slots.dim() != 2 or slots.is_floating_point():
-            raise ShunterError(f"previous must be integers as [layers, num_replicas], not {slots.dtype} {slots.shape}")
-        request["Previous"] = slots.tolist()
+        seats = _tensor("previous", previous)
+        if seats.dim() != 2 or seats.is_floating_point():
+            raise ShunterError(f"previous must be integers as [layers, num_replicas], not {seats.dtype} {seats.shape}")
+        request["Previous"] = seats.tolist()
     result = _ask({"Rebalance": request})
     experts, seats, copies = (
         torch.tensor(result[name], dtype=torch.int64, device="cpu") for name in ("SeatExperts", "ExpertSeats", "Copies")

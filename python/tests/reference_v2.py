@@ -20,8 +20,8 @@ class Arrivals:
             self.ends = starts + self.counts
             for expert, (start, end) in enumerate(zip(starts.tolist(), self.ends.tolist(), strict=True)):
                 self.rows[self.ids == expert] = torch.arange(start, end)
-        self.tokens, self.slots = (self.ids >= 0).nonzero().T
-        self.used = self.rows[self.tokens, self.slots]
+        self.tokens, self.choices = (self.ids >= 0).nonzero().T
+        self.used = self.rows[self.tokens, self.choices]
 
     def check_rows(self, got, parts):
         """Checks an output that has a copy of its token's row of parts wherever that token went."""
@@ -34,7 +34,7 @@ class Arrivals:
         want = self.batch.arriving(self.batch.weights, self.rank)
         if self.expand:
             assert ids is None
-            same(weights.cpu()[self.used], want[self.tokens, self.slots])
+            same(weights.cpu()[self.used], want[self.tokens, self.choices])
         else:
             same(ids[: len(want)], self.ids)
             same(weights[: len(want)], want)
@@ -53,7 +53,7 @@ class Arrivals:
         if not self.expand:
             return rows * factor(self.rank)
         factors = torch.zeros(len(rows), 1, dtype=BF16)
-        factors[self.used, 0] = factor(self.ids[self.tokens, self.slots] + self.batch.firsts[self.rank])
+        factors[self.used, 0] = factor(self.ids[self.tokens, self.choices] + self.batch.firsts[self.rank])
         return rows * factors.to(rows.device)
 
     def combined(self, biases=(), by_rank=True, node=None):
@@ -86,8 +86,8 @@ def _is_last(groups):
 
 def _partial_sums(terms, groups):
     sums = torch.zeros_like(terms)
-    for slot in range(groups.shape[1]):
-        sums += terms[:, slot, None] * (groups == groups[:, slot, None])[:, :, None]
+    for choice in range(groups.shape[1]):
+        sums += terms[:, choice, None] * (groups == groups[:, choice, None])[:, :, None]
     return sums.to(BF16).float() * _is_last(groups)[:, :, None]
 
 

@@ -8,21 +8,21 @@ import torch
 from shunter import ShunterError, eplb
 
 
-def busiest(loads, slots, copies, gpus):
-    return (loads / copies).gather(1, slots).unflatten(1, (gpus, -1)).sum(2).amax(1)
+def busiest(loads, seats, copies, gpus):
+    return (loads / copies).gather(1, seats).unflatten(1, (gpus, -1)).sum(2).amax(1)
 
 
 def test_rebalance_experts_has_the_results_of_eplb():
     loads = (torch.randn(3, 32, generator=torch.Generator().manual_seed(0)).exp() * 1000).long()
-    slots, places, copies = eplb.rebalance_experts(loads, num_replicas=40, num_groups=8, num_nodes=2, num_gpus=4)
-    assert {slots.dtype, places.dtype, copies.dtype} == {torch.int64}
-    assert (slots.shape, places.shape) == ((3, 40), (3, 32, int(copies.max())))
+    seats, places, copies = eplb.rebalance_experts(loads, num_replicas=40, num_groups=8, num_nodes=2, num_gpus=4)
+    assert {seats.dtype, places.dtype, copies.dtype} == {torch.int64}
+    assert (seats.shape, places.shape) == ((3, 40), (3, 32, int(copies.max())))
     assert torch.equal((places >= 0).sum(2), copies) and copies.sum(1).tolist() == [40] * 3
     for layer, expert, copy in (places >= 0).nonzero().tolist():
-        slot = places[layer, expert, copy]
-        assert slots[layer, slot] == expert and slot // 20 == places[layer, expert - expert % 4, 0] // 20
-    assert (busiest(loads, slots, copies, 4) < loads.unflatten(1, (4, -1)).sum(2).amax(1)).all()
-    other_way = slots.flip(1)
+        seat = places[layer, expert, copy]
+        assert seats[layer, seat] == expert and seat // 20 == places[layer, expert - expert % 4, 0] // 20
+    assert (busiest(loads, seats, copies, 4) < loads.unflatten(1, (4, -1)).sum(2).amax(1)).all()
+    other_way = seats.flip(1)
     assert torch.equal(eplb.rebalance_experts(loads.numpy().astype("uint32"), 40, 8, 2, 4, other_way)[0], other_way)
 
 

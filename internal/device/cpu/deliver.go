@@ -107,22 +107,22 @@ func (d *Device) file(c *layout.Call, a arrival) mem.Ptr[int32] {
 // those are is random, so a branch on each would often be mispredicted, at a cost
 // that shows beside the copy of a row.
 func localChoices(ids []uint16, first uint16, count int32) (local uint64) {
-	for slot, id := range ids {
-		local |= uint64(uint32(int32(id-first)-count)>>31) << (slot & 63)
+	for choice, id := range ids {
+		local |= uint64(uint32(int32(id-first)-count)>>31) << (choice & 63)
 	}
 	return local
 }
 
 func fileByRank(c *layout.Call, a arrival, ids []uint16, local uint64, index int, rows []int32) {
 	// foreign is -1 for another rank's choice, and otherwise 0.
-	foreign := func(slot int) int32 { return int32(local>>(slot&63)&1) - 1 }
-	for slot := range rows {
-		rows[slot] = int32(index) | foreign(slot)
+	foreign := func(choice int) int32 { return int32(local>>(choice&63)&1) - 1 }
+	for choice := range rows {
+		rows[choice] = int32(index) | foreign(choice)
 	}
 	if c.OutIDs != 0 {
 		out, first := c.OutIDs.Add(index*len(ids)).Slice(len(ids)), c.Plan.FirstExpert
-		for slot, id := range ids {
-			out[slot] = int64((int32(id) - first) | foreign(slot))
+		for choice, id := range ids {
+			out[choice] = int64((int32(id) - first) | foreign(choice))
 		}
 	}
 	if c.RowWeights == 0 {
@@ -132,8 +132,8 @@ func fileByRank(c *layout.Call, a arrival, ids []uint16, local uint64, index int
 		local = math.MaxUint64
 	}
 	out := mem.Ptr[int32](c.RowWeights).Add(index * len(ids)).Slice(len(ids))
-	for slot, weight := range mem.Slice[int32](a.at(a.parts.WeightsAt), len(ids)) {
-		out[slot] = weight &^ foreign(slot)
+	for choice, weight := range mem.Slice[int32](a.at(a.parts.WeightsAt), len(ids)) {
+		out[choice] = weight &^ foreign(choice)
 	}
 }
 
@@ -141,12 +141,12 @@ func fileByExpert(c *layout.Call, a arrival, ids []uint16, local uint64, rows []
 	p := &c.Plan
 	fill(rows, -1)
 	for ; local != 0; local &= local - 1 {
-		slot := bits.TrailingZeros64(local)
-		expert := int(ids[slot]) - int(p.FirstExpert)
-		row := *p.Starts.At(expert) + *p.ExpertBases.At(a.source*int(p.LocalExperts) + expert) + *mem.Ptr[int32](a.at(a.parts.RowsAt)).At(slot)
-		rows[slot] = row
+		choice := bits.TrailingZeros64(local)
+		expert := int(ids[choice]) - int(p.FirstExpert)
+		row := *p.Starts.At(expert) + *p.ExpertBases.At(a.source*int(p.LocalExperts) + expert) + *mem.Ptr[int32](a.at(a.parts.RowsAt)).At(choice)
+		rows[choice] = row
 		if c.RowWeights != 0 {
-			*c.RowWeights.At(int(row)) = *mem.Ptr[float32](a.at(a.parts.WeightsAt)).At(slot)
+			*c.RowWeights.At(int(row)) = *mem.Ptr[float32](a.at(a.parts.WeightsAt)).At(choice)
 		}
 		if c.Origins != 0 {
 			*c.Origins.At(int(row)) = mem.At[layout.Record](a.at(a.parts.RecordAt)).Token
@@ -169,8 +169,8 @@ func (d *Device) pull(c *layout.Call, a arrival, index int, columns mem.Ptr[int3
 		copyWords(c.OutScales.Row(row, localExpert), c.OutScales.ColumnStride, scales, scaleStride, int(signature.ScaleWords))
 	}
 	if signature.Has(layout.ByExpert) {
-		for slot, id := range mem.Slice[uint16](a.at(a.parts.IDsAt), int(signature.TopK)) {
-			if row := *columns.At(layout.ArrivalRows + slot); row >= 0 {
+		for choice, id := range mem.Slice[uint16](a.at(a.parts.IDsAt), int(signature.TopK)) {
+			if row := *columns.At(layout.ArrivalRows + choice); row >= 0 {
 				add(int(row), int(id)-int(p.FirstExpert))
 			}
 		}

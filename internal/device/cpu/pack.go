@@ -111,11 +111,11 @@ func needsOwnCopy(c *layout.Call, first *layout.Choice) bool {
 func writeRouting(c *layout.Call, entry mem.Addr, parts *layout.Entry, token int, choices []layout.Choice) {
 	signature := c.Signature()
 	for i := range choices {
-		choice, slot := &choices[i], int64(choices[i].Column)
-		*mem.At[uint16](entry.Add(int64(parts.IDsAt) + 2*slot)) = choice.Expert
-		*mem.At[uint32](entry.Add(int64(parts.PlacesAt) + 4*slot)) = choice.Place
+		choice, column := &choices[i], int64(choices[i].Column)
+		*mem.At[uint16](entry.Add(int64(parts.IDsAt) + 2*column)) = choice.Expert
+		*mem.At[uint32](entry.Add(int64(parts.PlacesAt) + 4*column)) = choice.Place
 		if signature.Has(layout.ByExpert) {
-			*mem.At[uint32](entry.Add(int64(parts.RowsAt) + 4*slot)) = choice.Row
+			*mem.At[uint32](entry.Add(int64(parts.RowsAt) + 4*column)) = choice.Row
 		}
 	}
 	if topK := len(choices); signature.Has(layout.Weighted) {

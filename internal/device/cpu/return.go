@@ -49,7 +49,7 @@ func (d *Device) returnToken(c *layout.Call, index int, block mem.Addr, withRows
 	to := geometry.RingRow(block, position, geometry.BlockRows)
 	if !signature.Has(layout.SumRanks) {
 		var sent uint32
-		for slot, row := range rows {
+		for choice, row := range rows {
 			if row < 0 {
 				continue
 			}
@@ -57,12 +57,12 @@ func (d *Device) returnToken(c *layout.Call, index int, block mem.Addr, withRows
 			if withRows {
 				d.copyRow(to, c.In.Add(int64(row)*bytes), bytes, stream)
 			}
-			writeWeights(c, to, index, rows, slot)
+			writeWeights(c, to, index, rows, choice)
 			sent++
 		}
 		return int32(sent)
 	}
-	writeWeights(c, to, index, rows, everySlot)
+	writeWeights(c, to, index, rows, everyChoice)
 	if withRows && signature.Has(layout.ByExpert) {
 		d.terms = d.terms[:0]
 		d.appendExpertRows(c, rows)
@@ -94,7 +94,7 @@ func rowWeight(c *layout.Call, row int) float32 {
 	return *c.RowWeights.At(row)
 }
 
-const everySlot = -1
+const everyChoice = -1
 
 // writeWeights writes the side values beside a returned row, which stands for only
 // one of the arrival's choices or for every one.
@@ -104,15 +104,15 @@ func writeWeights(c *layout.Call, to mem.Addr, index int, rows []int32, only int
 		return
 	}
 	side := mem.Slice[float32](to.Add(int64(c.Geometry.WeightsAt)), len(rows))
-	for slot, row := range rows {
-		side[slot] = 0
+	for choice, row := range rows {
+		side[choice] = 0
 		switch {
 		case !signature.Has(layout.ByExpert):
 			if row >= 0 || c.Options&layout.OwnWeights == 0 {
-				side[slot] = *c.WeightsIn.At(index*len(rows) + slot)
+				side[choice] = *c.WeightsIn.At(index*len(rows) + choice)
 			}
-		case row >= 0 && (only == everySlot || only == slot):
-			side[slot] = *c.WeightsIn.At(int(row))
+		case row >= 0 && (only == everyChoice || only == choice):
+			side[choice] = *c.WeightsIn.At(int(row))
 		}
 	}
 }

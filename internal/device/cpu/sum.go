@@ -227,13 +227,13 @@ func count(yes bool) uint8 {
 // sumWeights adds up the side values beside the rows in d.terms. It follows the
 // rows' brackets, but neither weights nor rounds.
 func (d *Device) sumWeights(c *layout.Call, to mem.Ptr[float32]) {
-	for slot := range int(c.Signature().TopK) {
+	for choice := range int(c.Signature().TopK) {
 		var outer, sum float32
 		for _, term := range d.terms {
 			if term.Open != 0 {
 				outer, sum = sum, 0
 			}
-			sum += *mem.Ptr[float32](term.Row.Add(int64(c.Geometry.WeightsAt))).At(slot)
+			sum += *mem.Ptr[float32](term.Row.Add(int64(c.Geometry.WeightsAt))).At(choice)
 			if term.Close != 0 {
 				sum += outer
 			}
@@ -241,6 +241,6 @@ func (d *Device) sumWeights(c *layout.Call, to mem.Ptr[float32]) {
 		if sum != sum {
 			sum = math.Float32frombits(layout.NaN32)
 		}
-		*to.At(slot) = sum
+		*to.At(choice) = sum
 	}
 }

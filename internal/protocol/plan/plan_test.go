@@ -145,7 +145,7 @@ func TestChoicesLieInTheOrderOfTheSum(t *testing.T) {
 			got = append(got, choice.Column)
 		}
 		if !slices.Equal(got, want) {
-			t.Errorf("%+v: wanted the slots %v, got %v", tree, want, got)
+			t.Errorf("%+v: wanted the columns %v, got %v", tree, want, got)
 		}
 	}
 }

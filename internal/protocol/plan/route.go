@@ -13,9 +13,9 @@ type Router struct {
 
 // chosen is a choice that goes somewhere, before it has its place in the sum.
 type chosen struct {
-	id, expert, rank, node, slot uint16
-	firstOfRank, lastOfRank      bool
-	// key orders the sum: by node, then by rank, then by slot, in 10 bits each,
+	id, expert, rank, node, column uint16
+	firstOfRank, lastOfRank        bool
+	// key orders the sum: by node, then by rank, then by column, in 10 bits each,
 	// as far as the tree has those levels.
 	key uint32
 }
@@ -98,11 +98,11 @@ func ChangedID(c *layout.Call) (fault layout.Fault) {
 func (r *Router) choose(g *layout.Group, c *layout.Call, active *layout.ActiveMask, token int, choices []layout.Choice) {
 	signature := c.Signature()
 	r.chosen = r.chosen[:0]
-	for slot := range choices {
-		index, expert, rank, given := token*len(choices)+slot, -1, slot, uint16(layout.NoExpert)
+	for column := range choices {
+		index, expert, rank, given := token*len(choices)+column, -1, column, uint16(layout.NoExpert)
 		if signature.Has(layout.Masked) {
 			if *c.Mask.At(index) != 0 {
-				expert = slot
+				expert = column
 			}
 		} else if id := *c.IDs.At(index); id >= 0 && id < int64(signature.Experts) {
 			expert, given = int(id), uint16(id)
@@ -114,12 +114,12 @@ func (r *Router) choose(g *layout.Group, c *layout.Call, active *layout.ActiveMa
 			*fault = layout.Fault{Code: layout.FaultBadID, Where: int32(index), Value: id}
 		}
 		if expert < 0 || active.Degraded != 0 && active.Unroutable.Has(rank) {
-			skipped := slot - len(r.chosen)
-			choices[len(choices)-1-skipped] = layout.Choice{ID: given, Expert: layout.NoExpert, Column: uint16(slot)}
+			skipped := column - len(r.chosen)
+			choices[len(choices)-1-skipped] = layout.Choice{ID: given, Expert: layout.NoExpert, Column: uint16(column)}
 			continue
 		}
 		r.chosen = append(r.chosen, chosen{
-			id: given, expert: uint16(expert), rank: uint16(rank), node: uint16(g.Peers.At(rank).Node), slot: uint16(slot),
+			id: given, expert: uint16(expert), rank: uint16(rank), node: uint16(g.Peers.At(rank).Node), column: uint16(column),
 		})
 	}
 }
@@ -128,21 +128,21 @@ func (r *Router) choose(g *layout.Group, c *layout.Call, active *layout.ActiveMa
 func (r *Router) order(signature *layout.Signature) {
 	for i := range r.chosen {
 		me := &r.chosen[i]
-		firstOfRank, lastOfRank, lastOfNode := me.slot, me.slot, me.slot
+		firstOfRank, lastOfRank, lastOfNode := me.column, me.column, me.column
 		for _, other := range r.chosen {
 			if other.node == me.node {
-				lastOfNode = max(lastOfNode, other.slot)
+				lastOfNode = max(lastOfNode, other.column)
 			}
 			if other.rank == me.rank {
-				firstOfRank, lastOfRank = min(firstOfRank, other.slot), max(lastOfRank, other.slot)
+				firstOfRank, lastOfRank = min(firstOfRank, other.column), max(lastOfRank, other.column)
 			}
 		}
-		me.firstOfRank, me.lastOfRank = firstOfRank == me.slot, lastOfRank == me.slot
+		me.firstOfRank, me.lastOfRank = firstOfRank == me.column, lastOfRank == me.column
 		node, rank := me.node, me.rank
 		if signature.Has(layout.ByLastChoice) {
 			node, rank = lastOfNode, lastOfRank
 		}
-		me.key = uint32(me.slot)
+		me.key = uint32(me.column)
 		if signature.Has(layout.SumRanks) {
 			me.key |= uint32(rank) << keyBits
 		}
@@ -156,7 +156,7 @@ func (r *Router) order(signature *layout.Signature) {
 // does not depend on other tokens.
 func (r *Router) place(g *layout.Group, signature *layout.Signature, me *chosen) (int, layout.Choice) {
 	choice := layout.Choice{
-		ID: me.id, Expert: me.expert, Rank: me.rank, Node: me.node, Column: me.slot,
+		ID: me.id, Expert: me.expert, Rank: me.rank, Node: me.node, Column: me.column,
 		Marks: layout.MarkFirstOfNode | layout.MarkLastRank,
 	}
 	if me.firstOfRank {
@@ -189,7 +189,7 @@ func (r *Router) place(g *layout.Group, signature *layout.Signature, me *chosen)
 		choice.Returns++
 		before := other.key>>keyBits < me.key>>keyBits
 		if !sumRanks {
-			before = other.rank < me.rank || other.rank == me.rank && other.slot < me.slot
+			before = other.rank < me.rank || other.rank == me.rank && other.column < me.column
 		}
 		if before {
 			choice.Place += 1 << layout.PlaceReturnShift

@@ -186,12 +186,12 @@ func (m mistake) swapPlan(wrong engine.Plan, phrase string) {
 
 func badID(m mistake) {
 	for i, id := range []int64{int64(m.x.Experts), -2, 1 << 32, math.MinInt64} {
-		p, token, slot := m.newPlan(m.x), m.x.Tokens-2-i, i%m.x.TopK
+		p, token, choice := m.newPlan(m.x), m.x.Tokens-2-i, i%m.x.TopK
 		if ids := view[int64](p.input); m.guilty {
 			// Of several, the first is reported.
-			ids[token*m.x.TopK+slot], ids[len(ids)-1] = id, -7
+			ids[token*m.x.TopK+choice], ids[len(ids)-1] = id, -7
 		}
-		phrase := fmt.Sprintf("token %d, choice %d has the id %d", token, slot, id)
+		phrase := fmt.Sprintf("token %d, choice %d has the id %d", token, choice, id)
 		if p.Capacity {
 			m.refused(m.newDispatch(p, true), false, phrase)
 			m.refused(m.newCombine(p), false, phrase)

@@ -8,7 +8,7 @@
 
 namespace shunter {
 
-// A key orders a sum: by node, then by rank, then by slot, as far as the tree has those levels.
+// A key orders a sum: by node, then by rank, then by column, as far as the tree has those levels.
 constexpr int kKeyBits = 10;
 
 // Routed is a choice with its place in the plan. A lane without one has no token.
@@ -20,13 +20,13 @@ struct Routed {
 
 // choose returns a choice with its expert, which is its rank under a mask, and
 // with that expert's rank and node. It notes a bad id in first_bad.
-SHUNTER_INLINE Choice choose(const Params& p, int token, int slot, int* first_bad) {
-  const int index = token * signature_of(p).top_k + slot;
+SHUNTER_INLINE Choice choose(const Params& p, int token, int column, int* first_bad) {
+  const int index = token * signature_of(p).top_k + column;
   const bool degraded = active_mask_of(p).degraded;
   Choice choice = {};
-  choice.column = slot, choice.id = choice.expert = kNoExpert;
+  choice.column = column, choice.id = choice.expert = kNoExpert;
   if (has(p, kMasked)) {
-    if (p.call.mask[index]) choice.expert = choice.rank = slot;
+    if (p.call.mask[index]) choice.expert = choice.rank = column;
   } else if (const int64_t id = p.call.ids[index]; id >= 0 && id < signature_of(p).experts) {
     choice.id = choice.expert = id, choice.rank = owner_of(id, p.group.ranks, signature_of(p).experts);
     if (p.call.mask && !p.call.mask[token * p.group.ranks + choice.rank]) choice.expert = kNoExpert, choice.rank = 0;
@@ -38,8 +38,8 @@ SHUNTER_INLINE Choice choose(const Params& p, int token, int slot, int* first_ba
   return choice;
 }
 
-// key_of takes the last slots of the token on the choice's rank and node. A tree
-// without sums per rank goes by slot, and its key only orders the returned rows.
+// key_of takes the last columns of the token on the choice's rank and node. A tree
+// without sums per rank goes by column, and its key only orders the returned rows.
 SHUNTER_INLINE uint32_t key_of(const Params& p, const Choice& choice, int last_of_rank, int last_of_node) {
   const bool by_last = has(p, kByLastChoice);
   const uint32_t node = !has(p, kSumNodes) ? 0 : by_last ? last_of_node : choice.node;
@@ -49,7 +49,7 @@ SHUNTER_INLINE uint32_t key_of(const Params& p, const Choice& choice, int last_o
 // Kin has a bit for each of up to 32 choices of a token that go somewhere, as
 // one of the token's choices sees them.
 struct Kin {
-  uint32_t going, same_rank, same_node, lower_slot, lower_key, itself;
+  uint32_t going, same_rank, same_node, lower_column, lower_key, itself;
   // These lead their rank, and go to a rank other than the source.
   uint32_t leading, abroad;
 
@@ -57,7 +57,7 @@ struct Kin {
 
   // add_to works these choices into one that starts with the marks of an only choice.
   SHUNTER_INLINE void add_to(const Params& p, Routed& me) const {
-    const uint32_t earlier = has(p, kSumRanks) ? lower_key : lower_slot, later = going & ~earlier & ~itself;
+    const uint32_t earlier = has(p, kSumRanks) ? lower_key : lower_column, later = going & ~earlier & ~itself;
     const uint32_t rows = same_node & returning(p);
     me.turn += __popc(earlier);
     me.choice.returns += __popc(rows);
@@ -82,16 +82,16 @@ SHUNTER_INLINE void add_counts(const Params& p, Choice& choice, const int32_t* c
 // Batch is a run of tokens whose choices all fit in a warp, one in each lane.
 class Batch {
  public:
-  SHUNTER_INLINE Batch(const Params& p, Range tokens, int* first_bad) : p(p), slot_(lane_id() % signature_of(p).top_k) {
+  SHUNTER_INLINE Batch(const Params& p, Range tokens, int* first_bad) : p(p), column_(lane_id() % signature_of(p).top_k) {
     const int top_k = signature_of(p).top_k;
     Choice& choice = me_.choice;
     choice.expert = kNoExpert;
     if (const int token = tokens.first + lane_id() / top_k; token < tokens.end) {
-      if (has(p, kWeighted)) me_.weight = p.call.weights[token * top_k + slot_];
-      me_.token = token, choice = choose(p, token, slot_, first_bad);
+      if (has(p, kWeighted)) me_.weight = p.call.weights[token * top_k + column_];
+      me_.token = token, choice = choose(p, token, column_, first_bad);
     }
     going_ = lanes_where(goes());
-    mates_ = kAllLanes >> (kLanes - top_k) << (lane_id() - slot_);
+    mates_ = kAllLanes >> (kLanes - top_k) << (lane_id() - column_);
     to_rank_ = lanes_with(choice.rank, bits_for(p.group.ranks)) & going_;
     to_node_ = lanes_with(choice.node, bits_for(p.group.nodes)) & going_;
     leading_ = lanes_where(first_among(to_rank_ & mates_)), entering_ = lanes_where(first_among(to_node_ & mates_));
@@ -99,7 +99,7 @@ class Batch {
 
   // route returns this lane's choice, numbered as if the batch came first.
   SHUNTER_INLINE Routed route() const {
-    const int top_k = signature_of(p).top_k, base = lane_id() - slot_;
+    const int top_k = signature_of(p).top_k, base = lane_id() - column_;
     Routed me = me_;
     Choice& choice = me.choice;
     const uint32_t below = lanes_below(lane_id()), earlier_tokens = lanes_below(base), kin = going_ & mates_;
@@ -135,7 +135,7 @@ class Batch {
   SHUNTER_INLINE uint32_t returning() const { return has(p, kSumRanks) ? leading_ : going_; }
 
   const Params& p;
-  const int slot_;
+  const int column_;
   Routed me_;
   // These are sets of lanes: those of this lane's token, those that go anywhere,
   // to its rank and to its node, and each token's first on a rank and on a node.
@@ -153,38 +153,38 @@ static_assert(sizeof(Chosen) == kChosenBytes);
 // lanes, with room for them in shared memory.
 SHUNTER_INLINE void route_wide(const Params& p, int token, int32_t* counts, Chosen* all, int* first_bad) {
   const int top_k = signature_of(p).top_k;
-  const auto choice_at = [&](int slot) {
+  const auto choice_at = [&](int column) {
     Choice choice = {};
-    choice.column = slot, choice.expert = all[slot].expert, choice.rank = all[slot].rank, choice.node = all[slot].node;
+    choice.column = column, choice.expert = all[column].expert, choice.rank = all[column].rank, choice.node = all[column].node;
     return choice;
   };
-  for (int slot = lane_id(); slot < top_k; slot += kLanes) {
-    const Choice choice = choose(p, token, slot, first_bad);
-    all[slot] = {choice.expert, choice.rank, choice.node, 0, 0};
+  for (int column = lane_id(); column < top_k; column += kLanes) {
+    const Choice choice = choose(p, token, column, first_bad);
+    all[column] = {choice.expert, choice.rank, choice.node, 0, 0};
   }
   __syncwarp();
-  for (int slot = lane_id(); slot < top_k; slot += kLanes) {
-    int first_of_rank = slot, last_of_rank = slot, last_of_node = slot;
+  for (int column = lane_id(); column < top_k; column += kLanes) {
+    int first_of_rank = column, last_of_rank = column, last_of_node = column;
     for (int k = 0; k < top_k; k++) {
       if (all[k].expert == kNoExpert) continue;
-      if (all[k].rank == all[slot].rank) first_of_rank = min(first_of_rank, k), last_of_rank = k;
-      if (all[k].node == all[slot].node) last_of_node = k;
+      if (all[k].rank == all[column].rank) first_of_rank = min(first_of_rank, k), last_of_rank = k;
+      if (all[k].node == all[column].node) last_of_node = k;
     }
-    all[slot].leads = first_of_rank == slot;
-    all[slot].key = key_of(p, choice_at(slot), last_of_rank, last_of_node);
+    all[column].leads = first_of_rank == column;
+    all[column].key = key_of(p, choice_at(column), last_of_rank, last_of_node);
   }
   __syncwarp();
-  for (int slot = lane_id(); slot < top_k; slot += kLanes) {
-    Routed me = {choice_at(slot)};
+  for (int column = lane_id(); column < top_k; column += kLanes) {
+    Routed me = {choice_at(column)};
     const bool goes = me.choice.expert != kNoExpert;
-    me.choice.id = choose(p, token, slot, first_bad).id;
-    if (goes) me.choice.marks = kOnlyChoice, me.choice.place = all[slot].leads ? kPlaceFirst : 0, add_counts(p, me.choice, counts);
+    me.choice.id = choose(p, token, column, first_bad).id;
+    if (goes) me.choice.marks = kOnlyChoice, me.choice.place = all[column].leads ? kPlaceFirst : 0, add_counts(p, me.choice, counts);
     for (int k = 0; k < top_k; k++) {
       const Chosen them = all[k];
-      if (!goes) me.turn += them.expert != kNoExpert || k > slot;
+      if (!goes) me.turn += them.expert != kNoExpert || k > column;
       if (!goes || them.expert == kNoExpert) continue;
-      me.choice.row += !has(p, kMasked) && them.expert == me.choice.expert && k < slot;
-      Kin{1, them.rank == me.choice.rank, them.node == me.choice.node, k < slot, them.key < all[slot].key, k == slot, them.leads, them.rank != p.group.rank}.add_to(p, me);
+      me.choice.row += !has(p, kMasked) && them.expert == me.choice.expert && k < column;
+      Kin{1, them.rank == me.choice.rank, them.node == me.choice.node, k < column, them.key < all[column].key, k == column, them.leads, them.rank != p.group.rank}.add_to(p, me);
     }
     store_choice(p, token, me.turn, me.choice);
   }

@@ -79,12 +79,12 @@ class Deliverer {
     if (from.remote) traffic.book(p);
   }
 
-  SHUNTER_INLINE Target in_output(int source, int expert, char* entry, const Entry& parts, int slot) const {
+  SHUNTER_INLINE Target in_output(int source, int expert, char* entry, const Entry& parts, int choice) const {
     int row;
     if (has(p, kByExpert)) {
-      row = expert_row(p, source, expert, entry, parts, slot);
+      row = expert_row(p, source, expert, entry, parts, choice);
     } else {
-      const uint32_t place = at<uint32_t>(entry, parts.places_at + 4 * slot);
+      const uint32_t place = at<uint32_t>(entry, parts.places_at + 4 * choice);
       row = p.call.plan.bases[source] + (place & kPlaceOrdinal);
       if (!(place & kPlaceFirst)) return {};
     }

@@ -19,8 +19,8 @@ extern "C" __global__ void __launch_bounds__(kRouteWarps* kLanes, 1) shunter_dis
   for (int token = threadIdx.x; token < s.tokens; token += blockDim.x) {
     uint32_t reached[kMaxRanks / 32], reached_groups[kMaxRanks / 32];
     for (int i = 0; i * 32 < s.ranks; i++) reached[i] = reached_groups[i] = 0;
-    for (int slot = 0; slot < s.top_k; slot++) {
-      const int64_t id = s.ids[token * s.top_k + slot];
+    for (int choice = 0; choice < s.top_k; choice++) {
+      const int64_t id = s.ids[token * s.top_k + choice];
       if (id < 0 || id >= s.experts) continue;
       atomicAdd(&experts[id], 1);
       const int rank = owner_of(id, s.ranks, s.experts);

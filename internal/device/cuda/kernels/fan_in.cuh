@@ -265,7 +265,7 @@ template <class TermOf>
 SHUNTER_INLINE void sum_weights(const Params& p, float* to, int n, TermOf term_of) {
   const int top_k = signature_of(p).top_k;
   for (int base = 0; base < top_k; base += kLanes) {
-    const int slot = base + lane_id();
+    const int choice = base + lane_id();
     float outer = 0, sum = 0;
     for (int first = 0; first < n; first += kLanes) {
       const Term mine = first + lane_id() < n ? term_of(first + lane_id()) : Term{};
@@ -273,11 +273,11 @@ SHUNTER_INLINE void sum_weights(const Params& p, float* to, int n, TermOf term_o
         const float* side = reinterpret_cast<const float*>(from_lane(mine.row, first_lane(left)) + p.call.geometry.weights_at);
         const uint32_t brackets = from_lane(mine.brackets, first_lane(left));
         if (brackets % kClose) outer = sum, sum = 0;
-        if (slot < top_k) sum = __fadd_rn(sum, side[slot]);
+        if (choice < top_k) sum = __fadd_rn(sum, side[choice]);
         if (brackets / kClose) sum = __fadd_rn(outer, sum);
       }
     }
-    if (slot < top_k) to[slot] = sum == sum ? sum : __uint_as_float(kNaN32);
+    if (choice < top_k) to[choice] = sum == sum ? sum : __uint_as_float(kNaN32);
   }
 }
 

@@ -14,26 +14,26 @@ SHUNTER_INLINE int local_expert(const Params& p, uint32_t id) {
 }
 
 // expert_row returns the row by expert of a source's choice.
-SHUNTER_INLINE int expert_row(const Params& p, int source, int expert, char* entry, const Entry& parts, int slot) {
+SHUNTER_INLINE int expert_row(const Params& p, int source, int expert, char* entry, const Entry& parts, int choice) {
   const Plan& plan = p.call.plan;
-  return plan.starts[expert] + plan.expert_bases[source * plan.local_experts + expert] + at<int32_t>(entry, parts.rows_at + 4 * slot);
+  return plan.starts[expert] + plan.expert_bases[source * plan.local_experts + expert] + at<int32_t>(entry, parts.rows_at + 4 * choice);
 }
 
-SHUNTER_INLINE void file_choice(const Params& p, int source, int index, int token, char* entry, const Entry& parts, int slot) {
+SHUNTER_INLINE void file_choice(const Params& p, int source, int index, int token, char* entry, const Entry& parts, int choice) {
   const Call& c = p.call;
-  const int expert = local_expert(p, at<uint16_t>(entry, parts.ids_at + 2 * slot));
-  const float weight = c.row_weights ? at<float>(entry, parts.weights_at + 4 * slot) : 0;
+  const int expert = local_expert(p, at<uint16_t>(entry, parts.ids_at + 2 * choice));
+  const float weight = c.row_weights ? at<float>(entry, parts.weights_at + 4 * choice) : 0;
   int row = expert < 0 ? -1 : index;
   if (!has(p, kByExpert)) {
-    const int64_t cell = int64_t(index) * signature_of(p).top_k + slot;
+    const int64_t cell = int64_t(index) * signature_of(p).top_k + choice;
     if (c.out_ids) c.out_ids[cell] = expert;
     if (c.row_weights) c.row_weights[cell] = expert >= 0 || opts(p, kKeepWeights) ? weight : 0;
   } else if (expert >= 0) {
-    row = expert_row(p, source, expert, entry, parts, slot);
+    row = expert_row(p, source, expert, entry, parts, choice);
     if (c.row_weights) c.row_weights[row] = weight;
     if (c.origins) c.origins[row] = token;
   }
-  arrival_at(p, index)[kArrivalRows + slot] = row;
+  arrival_at(p, index)[kArrivalRows + choice] = row;
 }
 
 // file_entry is called by a team of lanes, which have the bits of team in a
@@ -57,7 +57,7 @@ SHUNTER_INLINE int file_entry(const Params& p, const Source* from, int source, i
     const Relayed record = at<Relayed>(entry, parts.record_at);
     const uint32_t place = at<uint32_t>(entry, parts.places_at + 4 * first);
     const int index = plan.bases[source] + (place & kPlaceOrdinal);
-    for (int slot = mate; slot < top_k && !has(p, kMasked); slot += mates) file_choice(p, source, index, record.token, entry, parts, slot);
+    for (int choice = mate; choice < top_k && !has(p, kMasked); choice += mates) file_choice(p, source, index, record.token, entry, parts, choice);
     if (mate == 0) {
       arrival_at(p, index)[kArrivalToken] = source * plan.pitch + record.token;
       arrival_at(p, index)[kArrivalReturn] = record.return_at + return_index(place);

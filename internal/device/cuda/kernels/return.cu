@@ -13,20 +13,20 @@ SHUNTER_INLINE bool moves_rows(const Params& p, int source, int channel) {
 }
 
 // return_weights writes the side values beside an arrival's returned rows.
-SHUNTER_INLINE int return_weights(const Params& p, char* block, int index, int slot) {
+SHUNTER_INLINE int return_weights(const Params& p, char* block, int index, int choice) {
   const int top_k = signature_of(p).top_k;
   const int32_t* arrival = arrival_at(p, index);
-  const int row = arrival[kArrivalRows + slot];
+  const int row = arrival[kArrivalRows + choice];
   float value = 0;
   if (has(p, kByExpert) && row >= 0) value = p.call.weights_in[row];
-  if (!has(p, kByExpert) && (row >= 0 || !opts(p, kOwnWeights))) value = p.call.weights_in[int64_t(index) * top_k + slot];
+  if (!has(p, kByExpert) && (row >= 0 || !opts(p, kOwnWeights))) value = p.call.weights_in[int64_t(index) * top_k + choice];
   const auto side = [&](int sent) -> float& {
-    return at<float>(block_row(p, block, arrival[kArrivalReturn] + sent), p.call.geometry.weights_at + 4 * slot);
+    return at<float>(block_row(p, block, arrival[kArrivalReturn] + sent), p.call.geometry.weights_at + 4 * choice);
   };
   if (has(p, kSumRanks)) return side(0) = value, 1;
   int sent = 0;
   for (int k = 0; k < top_k; k++) {
-    if (arrival[kArrivalRows + k] >= 0) side(sent++) = k == slot ? value : 0;
+    if (arrival[kArrivalRows + k] >= 0) side(sent++) = k == choice ? value : 0;
   }
   return sent;
 }
@@ -176,8 +176,8 @@ SHUNTER_INLINE void return_sums(const Params& p) {
   const auto move = [&](char* block, int index, int part) {
     const Piece piece = piece_of(p, part);
     const int32_t* arrival = arrival_at(p, index);
-    summer.sum(block_row(p, block, arrival[kArrivalReturn]), piece, signature_of(p).top_k, [&](int slot) {
-      const int row = arrival[kArrivalRows + slot];
+    summer.sum(block_row(p, block, arrival[kArrivalReturn]), piece, signature_of(p).top_k, [&](int choice) {
+      const int row = arrival[kArrivalRows + choice];
       if (row < 0) return Term{};
       return Term{row_at(p, p.call.in, row), p.call.row_weights ? p.call.row_weights[row] : 1, 0};
     });

@@ -14,8 +14,8 @@ SHUNTER_INLINE void note_strays(const Params& p, Faults& faults) {
     if (!p.call.mask[i]) continue;
     const int token = i / ranks, first = first_of(i % ranks, ranks, experts), end = first_of(i % ranks + 1, ranks, experts);
     bool found = false;
-    for (int slot = 0; slot < top_k; slot++) {
-      const int64_t id = p.call.ids[token * top_k + slot];
+    for (int choice = 0; choice < top_k; choice++) {
+      const int64_t id = p.call.ids[token * top_k + choice];
       found |= first <= id && id < end;
     }
     if (!found) atomicMin(&faults.bad_id, kStray + token);
