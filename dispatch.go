@@ -121,7 +121,7 @@ func (g *Group) dispatch(ctx context.Context, p *Plan, a *DispatchArgs, split bo
 	case d.Route && g.inFlight(p.sendTable.block):
 		c.refuse(errors.New("a split call still uses its plan's routing; Finish that first, or use two plans"))
 	case d.Route:
-		d.Routing = c.routing(plan.Shape().Masked, &a.IDs, &a.Mask)
+		d.Routing = c.routing(plan.Shape().ByRoutingMap, &a.IDs, &a.Mask)
 	}
 	if c.reason != nil {
 		return Pending{}, c.refused(ctx, layout.KindDispatch, a.Stream)

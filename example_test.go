@@ -60,13 +60,13 @@ func Example() {
 	// rank 1: 12
 }
 
-// A mask says which ranks get each token, and a row may hold any bytes.
+// A routing map says which ranks get each token, and a row may hold any bytes.
 func ExampleGroup_Plan_mask() {
 	onTwoRanks(func(ctx context.Context, g *shunter.Group) any {
 		rows := []string{"ab", "cd"}[g.Rank()]
 		// The first token goes to both ranks, and the second to rank 1.
-		mask := []byte{1, 1, 0, 1}
-		plan, err := g.Plan(ctx, shunter.PlanArgs{Tokens: 2, Mask: shunter.FromSlice(mask)})
+		routingMap := []byte{1, 1, 0, 1}
+		plan, err := g.Plan(ctx, shunter.PlanArgs{Tokens: 2, Mask: shunter.FromSlice(routingMap)})
 		check(err)
 		out := make([]byte, plan.Rows())
 		check(g.Dispatch(ctx, plan, shunter.DispatchArgs{In: shunter.FromSlice([]byte(rows)), RowBytes: 1, Out: shunter.FromSlice(out)}))

@@ -68,14 +68,14 @@ type Plan struct {
 // shape returns the engine's shape. With a cap, it has room for that many tokens.
 func (a *PlanArgs) shape(c *call) plan.Shape {
 	s := plan.Shape{
-		Tokens: a.Tokens, TopK: a.TopK, Experts: a.Experts, Masked: a.TopK == 0 && a.Experts == 0,
+		Tokens: a.Tokens, TopK: a.TopK, Experts: a.Experts, ByRoutingMap: a.TopK == 0 && a.Experts == 0,
 		ByExpert: a.Layout == ByExpert, Align: a.Align, ExpertStride: a.ExpertStride, Capacity: a.Cap != 0, Cap: a.Cap,
 	}
 	if p := a.Placer; p != nil {
 		if p.group != c.group || a.Experts != 0 && a.Experts != p.seats {
 			c.refuse(fmt.Errorf("its Placer must be the group's, and Experts 0 or the placer's %d seats", p.seats))
 		}
-		s.Experts, s.Masked, s.Placer = p.seats, false, int64(p.number)
+		s.Experts, s.ByRoutingMap, s.Placer = p.seats, false, int64(p.number)
 	}
 	if !a.LateWeights {
 		s.Tree = plan.Tree{Ranks: true, Nodes: c.group.engine.Topology().Nodes() > 1}
@@ -94,14 +94,14 @@ func (a *PlanArgs) shape(c *call) plan.Shape {
 }
 
 // routing returns the input from which a plan is routed.
-func (c *call) routing(masked bool, ids, mask *Buffer) engine.Routing {
+func (c *call) routing(byMap bool, ids, routingMap *Buffer) engine.Routing {
 	switch {
-	case masked && ids.given():
+	case byMap && ids.given():
 		c.refuse(errors.New("it has IDs, but its plan's TopK and Experts are 0"))
-	case !masked && mask.given():
+	case !byMap && routingMap.given():
 		c.refuse(errors.New("it has a Mask, which needs a plan whose TopK and Experts are 0"))
 	}
-	return engine.Routing{IDs: c.use("IDs", ids), Mask: c.use("Mask", mask)}
+	return engine.Routing{IDs: c.use("IDs", ids), Map: c.use("Mask", routingMap)}
 }
 
 // Plan is collective, and makes a plan. It returns once the ranks have exchanged
@@ -128,7 +128,7 @@ func (g *Group) Plan(ctx context.Context, a PlanArgs) (*Plan, error) {
 // count gives the plan its sizes.
 func (p *Plan) count(ctx context.Context, c *call, a *PlanArgs) (err error) {
 	g, shape := p.group, a.shape(c)
-	routing := c.routing(shape.Masked, &a.IDs, &a.Mask)
+	routing := c.routing(shape.ByRoutingMap, &a.IDs, &a.Mask)
 	if p.plan, err = g.engine.NewPlan(shape); err == nil && c.reason == nil {
 		p.sendTable, err = g.Alloc(int(p.plan.SendTableBytes()))
 	}
@@ -158,7 +158,7 @@ func (p *Plan) count(ctx context.Context, c *call, a *PlanArgs) (err error) {
 func (p *Plan) Rows() int { return p.plan.Rows() }
 
 // ExpertCounts returns how many choices each of this rank's experts has. It is
-// empty for a mask, and with a Cap, where a dispatch gives them in Counts.
+// empty for a routing map, and with a Cap, where a dispatch gives them in Counts.
 func (p *Plan) ExpertCounts() []int {
 	counts := make([]int, len(p.plan.ExpertCounts()))
 	for expert, count := range p.plan.ExpertCounts() {

@@ -94,8 +94,8 @@ func (m *Combine) check(p *Plan, signature *layout.Signature) error {
 		return errors.New("its plan is for late weights, which are given per token and choice, not per row")
 	case signature.Has(layout.SumRanks) && m.IDs != none:
 		return errors.New("its plan sums at the experts' ranks, so it takes no ids; choices can only be dropped with late weights")
-	case signature.Has(layout.Masked) && m.SumsWeights:
-		return errors.New("a plan that is made from a mask has no choices to sum values for")
+	case signature.Has(layout.ByRoutingMap) && m.SumsWeights:
+		return errors.New("a plan that is made from a routing map has no choices to sum values for")
 	case m.Addends != 0 && (!m.Split || m.Weights != none || m.Biases != [2]mem.Span{} || m.Element != layout.ElementBF16):
 		return errors.New("only a split call on BF16 without late weights and biases can keep its addends")
 	case m.Addends != 0 && (m.Addends < mostAddends(p.group, signature) || m.Addends > layout.MaxTopK):

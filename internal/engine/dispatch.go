@@ -191,8 +191,8 @@ func (d *Dispatch) bindExtras(g *Group, c *call, args *checker) {
 	signature, none := c.Signature(), mem.Span{}
 	rows, topK, local := c.Plan.MaxRows, int64(signature.TopK), int64(c.Plan.LocalExperts)
 	switch {
-	case signature.Has(layout.Masked) && (d.Weighted || d.OutIDs != none):
-		args.fail(errors.New("a plan that is made from a mask has neither ids nor weights"))
+	case signature.Has(layout.ByRoutingMap) && (d.Weighted || d.OutIDs != none):
+		args.fail(errors.New("a plan that is made from a routing map has neither ids nor weights"))
 	case signature.Has(layout.ByExpert) && d.OutIDs != none:
 		args.fail(errors.New("rows that are grouped by expert have no ids"))
 	case !d.Weighted && d.OutWeights != none:

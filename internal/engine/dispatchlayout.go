@@ -12,8 +12,8 @@ import (
 // DispatchLayout holds the arguments of Group.DispatchLayout, as layout.DispatchLayout
 // describes them. GroupCounts may be left out, and GroupRanks with it.
 type DispatchLayout struct {
-	Tokens, TopK, Experts, GroupRanks                int
-	IDs, Mask, RankCounts, GroupCounts, ExpertCounts mem.Span
+	Tokens, TopK, Experts, GroupRanks                      int
+	IDs, RoutingMap, RankCounts, GroupCounts, ExpertCounts mem.Span
 }
 
 // DispatchLayout counts the tokens that this rank's ids send to each rank and expert. It is
@@ -31,7 +31,7 @@ func (g *Group) DispatchLayout(s *DispatchLayout, q device.Queue) error {
 		Tokens: int32(s.Tokens), TopK: int32(s.TopK), Experts: int32(s.Experts), Ranks: int32(ranks),
 		GroupRanks:   min(int64(max(s.GroupRanks, 1)), ranks),
 		IDs:          array[int64](&args, "the ids", s.IDs, tokens*int64(s.TopK)),
-		Mask:         array[uint8](&args, "the mask", s.Mask, tokens*ranks),
+		RoutingMap:   array[uint8](&args, "the routing map", s.RoutingMap, tokens*ranks),
 		RankCounts:   array[int32](&args, "the ranks' counts", s.RankCounts, ranks),
 		ExpertCounts: array[int32](&args, "the experts' counts", s.ExpertCounts, int64(s.Experts)),
 	}

@@ -60,8 +60,8 @@ func alone(t *testing.T, shape plan.Shape) (*Group, *Plan, Dispatch, Combine) {
 	must(err)
 	p.SendTable, p.RecvTable = alloc(p.SendTableBytes()), alloc(p.RecvTableBytes())
 	d := Dispatch{Route: true, Routing: Routing{IDs: alloc(16)}, In: alloc(64), Out: alloc(64), RowBytes: 16}
-	if shape.Masked {
-		d.Routing = Routing{Mask: alloc(2)}
+	if shape.ByRoutingMap {
+		d.Routing = Routing{Map: alloc(2)}
 	}
 	m := Combine{In: d.Out, Out: d.In, Hidden: 8}
 	_, err = g.Dispatch(t.Context(), &p, &d, g.Queue())
@@ -134,7 +134,7 @@ func TestBadCombinesAreRefused(t *testing.T) {
 		{"room for -1 addends", summed, func(m *Combine) { m.Addends, m.Split = -1, true }},
 		{"96 bytes are needed for the output rows", summed, func(m *Combine) { m.Addends, m.Split = 3, true }},
 		{"cannot be weighted", plan.Shape{}, func(m *Combine) { m.Weights = m.In }},
-		{"has no choices to sum values for", plan.Shape{Masked: true}, func(m *Combine) { m.SumsWeights = true }},
+		{"has no choices to sum values for", plan.Shape{ByRoutingMap: true}, func(m *Combine) { m.SumsWeights = true }},
 	} {
 		g, p, _, m := alone(t, test.shape)
 		test.change(&m)

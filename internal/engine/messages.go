@@ -54,7 +54,7 @@ func (r *rankInfo) refused(report *layout.Report) *Error {
 		return err
 	}
 	causes, first, other := []error{ErrRefused}, &report.First.Signature, &fixed.Signature
-	if first.Kind == layout.KindCount && other.Kind == layout.KindCount && first.Has(layout.Masked) != other.Has(layout.Masked) {
+	if first.Kind == layout.KindCount && other.Kind == layout.KindCount && first.Has(layout.ByRoutingMap) != other.Has(layout.ByRoutingMap) {
 		causes = append(causes, ErrMixedRouting)
 	}
 	return &Error{
@@ -75,7 +75,7 @@ func reason(header *layout.Header) string {
 		return fmt.Sprintf("token %d, choice %d has the id %d, which is not the one that it was dispatched with; after the dispatch, an id may only change to -1",
 			fault.Where/signature.TopK, fault.Where%signature.TopK, fault.Value)
 	case layout.FaultStray:
-		return fmt.Sprintf("its mask sends token %d to a rank that has none of the token's experts; correct the mask, or dispatch without a bound on rows", fault.Where)
+		return fmt.Sprintf("its routing map sends token %d to a rank that has none of the token's experts; correct the map, or dispatch without a bound on rows", fault.Where)
 	case layout.FaultCrowded:
 		return fmt.Sprintf("it chose expert %d %d times, but a fixed stride has room for only the cap of %d from one rank; drop repeated ids or raise the cap",
 			fault.Where, fault.Value, signature.Cap)
@@ -154,7 +154,7 @@ func properties(h *layout.FixedHeader) []string {
 		fmt.Sprintf("a stride of %d rows between experts", t.ExpertStride),
 		[]string{"no cast", "a cast with plain scales", "a cast with power-of-two scales", "a cast with UE8M0 scales"}[t.Cast&3],
 		either(layout.ByExpert, "rows by expert", "rows by rank"),
-		either(layout.Masked, "a mask", "ids"),
+		either(layout.ByRoutingMap, "a routing map", "ids"),
 		either(layout.SumRanks, "sums per rank", "a returned row per choice"),
 		either(layout.SumNodes, "sums per node", "no sums per node"),
 		either(layout.ByLastChoice, "sums in the order of choices", "sums in the order of ranks"),

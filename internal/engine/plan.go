@@ -36,13 +36,13 @@ type Plan struct {
 type Routing struct {
 	// IDs has top-k int64 values per token; -1 is no expert.
 	IDs mem.Span
-	// Mask is the routing map, with a byte per token and rank. It does not show experts, so
+	// Map is the routing map, with a byte per token and rank. It does not show experts, so
 	// ExpertCounts may give an int32 count for each.
 	//
 	// A plan by rank may take both together with ids. It then drops the choices on ranks that
 	// the map leaves out, and reports the given counts. A map that sends a token to a rank
 	// with none of its experts is refused. In a count, that error wraps ErrMixedRouting.
-	Mask, ExpertCounts mem.Span
+	Map, ExpertCounts mem.Span
 }
 
 // NewPlan returns a plan that has no memory yet. It is not collective, so after
@@ -140,15 +140,15 @@ func (p *Plan) bind(g *Group, c *call, kind layout.Kind, args *checker) round.Re
 func (r *Routing) bind(c *call, ranks int, args *checker) {
 	signature := c.Signature()
 	choices := int64(c.Plan.Tokens) * int64(signature.TopK)
-	if signature.Has(layout.Masked) {
-		c.Mask = array[uint8](args, "the mask", r.Mask, choices)
+	if signature.Has(layout.ByRoutingMap) {
+		c.RoutingMap = array[uint8](args, "the routing map", r.Map, choices)
 	} else {
 		c.IDs = array[int64](args, "the ids", r.IDs, choices)
-		c.Mask = optional[uint8](args, "the mask", r.Mask, int64(c.Plan.Tokens)*int64(ranks))
+		c.RoutingMap = optional[uint8](args, "the routing map", r.Map, int64(c.Plan.Tokens)*int64(ranks))
 	}
-	c.MaskCounts = optional[int32](args, "the experts' counts", r.ExpertCounts, int64(signature.Experts))
-	if signature.Has(layout.ByExpert) && (c.Mask != 0 || c.MaskCounts != 0) {
-		args.fail(errors.New("rows that are grouped by expert follow from the ids alone, and take neither a mask nor counts"))
+	c.GivenCounts = optional[int32](args, "the experts' counts", r.ExpertCounts, int64(signature.Experts))
+	if signature.Has(layout.ByExpert) && (c.RoutingMap != 0 || c.GivenCounts != 0) {
+		args.fail(errors.New("rows that are grouped by expert follow from the ids alone, and take neither a routing map nor counts"))
 	}
 }
 

@@ -87,7 +87,7 @@ else:
         shape_tokens: int = 0
         shape_top_k: int = 0
         shape_experts: int = 0
-        shape_masked: bool = False
+        shape_by_routing_map: bool = False
         shape_by_expert: bool = False
         shape_align: int = 0
         shape_expert_stride: int = 0
@@ -117,9 +117,9 @@ else:
         layout_ids: Memory | None = None
         layout_ids_addr: int = 0
         layout_ids_bytes: int = 0
-        layout_mask: Memory | None = None
-        layout_mask_addr: int = 0
-        layout_mask_bytes: int = 0
+        layout_routing_map: Memory | None = None
+        layout_routing_map_addr: int = 0
+        layout_routing_map_bytes: int = 0
         layout_rank_counts: Memory | None = None
         layout_rank_counts_addr: int = 0
         layout_rank_counts_bytes: int = 0
@@ -132,9 +132,9 @@ else:
         routing_ids: Memory | None = None
         routing_ids_addr: int = 0
         routing_ids_bytes: int = 0
-        routing_mask: Memory | None = None
-        routing_mask_addr: int = 0
-        routing_mask_bytes: int = 0
+        routing_map: Memory | None = None
+        routing_map_addr: int = 0
+        routing_map_bytes: int = 0
         routing_expert_counts: Memory | None = None
         routing_expert_counts_addr: int = 0
         routing_expert_counts_bytes: int = 0
@@ -142,9 +142,9 @@ else:
         dispatch_routing_ids: Memory | None = None
         dispatch_routing_ids_addr: int = 0
         dispatch_routing_ids_bytes: int = 0
-        dispatch_routing_mask: Memory | None = None
-        dispatch_routing_mask_addr: int = 0
-        dispatch_routing_mask_bytes: int = 0
+        dispatch_routing_map: Memory | None = None
+        dispatch_routing_map_addr: int = 0
+        dispatch_routing_map_bytes: int = 0
         dispatch_routing_expert_counts: Memory | None = None
         dispatch_routing_expert_counts_addr: int = 0
         dispatch_routing_expert_counts_bytes: int = 0

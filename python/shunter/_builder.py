@@ -80,7 +80,7 @@ class Builder:
         send_table: Tensor,
         ids: Tensor | None,
         *,
-        mask: Tensor | None = None,
+        routing_map: Tensor | None = None,
         expert_counts: Tensor | None = None,
         placer: int = 0,
     ) -> Sizes:
@@ -88,7 +88,7 @@ class Builder:
         call = _copy(self.fixed)
         call.queue_stream, call.queue_sms, call.queue_overlaps = queue
         call.shape_tokens, call.shape_placer, call.send_table = tokens, placer, send_table
-        call.routing_ids, call.routing_mask, call.routing_expert_counts = ids, mask, expert_counts
+        call.routing_ids, call.routing_map, call.routing_expert_counts = ids, routing_map, expert_counts
         call.expert_rows = rows = HostArray("i", bytes(4 * len(group.local_experts(call.shape_experts))))
         experts = group.call_and_wait(Operation.COUNT, call)
         return _sizes(call, rows[:experts].tolist())

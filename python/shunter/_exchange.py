@@ -23,11 +23,11 @@ def exchange(calls: Calls, tensor: Tensor, targets: Sequence[Iterable[int]], to:
     It returns what has arrived, ordered by source rank and then by index, on `to` or else on the tensor's device.
     """
     group, to = calls.group, to or tensor.device
-    mask = torch.zeros(len(tensor), group.size, dtype=torch.bool, device="cpu")
+    routing_map = torch.zeros(len(tensor), group.size, dtype=torch.bool, device="cpu")
     for index, ranks in enumerate(targets):
-        mask[index, list(ranks)] = True
-    chosen = mask.any(dim=1).nonzero()[:, 0]
-    mask, chosen = mask[chosen].to(group.where), chosen.to(tensor.device)
+        routing_map[index, list(ranks)] = True
+    chosen = routing_map.any(dim=1).nonzero()[:, 0]
+    routing_map, chosen = routing_map[chosen].to(group.where), chosen.to(tensor.device)
     pieces = tensor.detach().contiguous().view(-1).view(uint8).view(len(tensor), -1)
     size = pieces.shape[1]
     row = min(size, _ROW_BYTES)
@@ -40,7 +40,7 @@ def exchange(calls: Calls, tensor: Tensor, targets: Sequence[Iterable[int]], to:
             with calls.collective(Kind.DISPATCH):
                 part = pieces[:, start : start + width].index_select(0, chosen).to(group.where)
                 part = torch.nn.functional.pad(part, (0, rows * row - width)).view(-1, row)
-                came = _dispatch(calls, part, mask.repeat_interleave(rows, dim=0)).view(-1, rows * row)
+                came = _dispatch(calls, part, routing_map.repeat_interleave(rows, dim=0)).view(-1, rows * row)
             if arrived is None:
                 arrived = torch.empty(len(came), size, dtype=uint8, device=to)
             arrived[:, start : start + width] = came[:, :width]
@@ -49,12 +49,12 @@ def exchange(calls: Calls, tensor: Tensor, targets: Sequence[Iterable[int]], to:
     return arrived.view(-1).view(tensor.dtype).view(len(arrived), *tensor.shape[1:])
 
 
-def _dispatch(calls: Calls, rows: Tensor, mask: Tensor) -> Tensor:
+def _dispatch(calls: Calls, rows: Tensor, routing_map: Tensor) -> Tensor:
     group = calls.group
-    builder, queue = Builder(group, Arguments(shape_masked=True)), (group.device.raw_stream(), 0, False)
+    builder, queue = Builder(group, Arguments(shape_by_routing_map=True)), (group.device.raw_stream(), 0, False)
     tokens, width = rows.shape
     send_table = rows.new_empty(builder.measure(group, tokens).send_table_bytes)
-    sizes = builder.count(group, queue, tokens, send_table, None, mask=mask)
+    sizes = builder.count(group, queue, tokens, send_table, None, routing_map=routing_map)
     recv_table, out = rows.new_empty(sizes.recv_table_bytes), rows.new_empty(sizes.size[0], width)
     group.run(builder.dispatch(queue, (tokens, sizes.size, send_table, recv_table), rows, out, width))
     return out

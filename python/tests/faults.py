@@ -205,7 +205,9 @@ class Job:
         if self.injected and self.dice.random() < 0.5:
             # This one is meant for the recovery from the last, if that comes to one.
             goal = max(self.progress[RANKS:]) + 2
-            self.watch(lambda: any(self.progress[r] == Stage.RECOVERY or self.progress[RANKS + r] > goal for r in self.pids))
+            self.watch(
+                lambda: any(self.progress[r] == Stage.RECOVERY or self.progress[RANKS + r] > goal for r in self.pids)
+            )
         else:
             self.await_steps(1)
             # However long a step takes, this spreads the faults over its stages.

@@ -126,7 +126,7 @@ def test_an_edit_in_place_after_the_layout_is_noticed(rank, edited, inference):
         for got, part in zip(received, want, strict=True):
             same(got, part)
         if edited == "ids":
-            with pytest.raises(RefusedError, match="its mask sends token 0 to a rank that has none"):
+            with pytest.raises(RefusedError, match="its routing map sends token 0 to a rank that has none"):
                 buffer.dispatch(*given, num_worst_tokens=128)
                 rank.check()
             rank.settle()

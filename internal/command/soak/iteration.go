@@ -55,8 +55,8 @@ func (t *iteration) dispatchInputs(a *arena) {
 	if t.fp8 {
 		d.RowBytes, d.ScaleWords = t.hidden, scaleWords(t.hidden)
 	}
-	if t.shape.Masked {
-		d.Routing = engine.Routing{Mask: constant(a, t.Masks[t.self]), ExpertCounts: constant(a, t.MaskCounts[t.self])}
+	if t.shape.ByRoutingMap {
+		d.Routing = engine.Routing{Map: constant(a, t.RoutingMaps[t.self]), ExpertCounts: constant(a, t.GivenCounts[t.self])}
 	} else {
 		d.Routing.IDs = constant(a, t.IDs[t.self])
 	}
@@ -146,7 +146,7 @@ func (t *iteration) outputs(a *arena) {
 	t.counts, t.expertEnds = a.output("the dispatch's counts", local, 4), a.output("the dispatch's ends of experts", local, 4)
 	t.sourceEnds, t.origins = a.output("the dispatch's ends of sources", t.Ranks, 4), a.output("the dispatch's origins", t.rows, 4)
 	t.out, t.outScales = a.output("the dispatch's rows", t.rows, rowBytes), a.output("the dispatch's scales", t.rows, 4*words)
-	if !t.shape.Masked && !t.ByExpert {
+	if !t.shape.ByRoutingMap && !t.ByExpert {
 		t.ids = a.output("the dispatch's ids", t.rows, 8*t.TopK)
 	}
 	if t.weighted {

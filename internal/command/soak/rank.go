@@ -73,9 +73,9 @@ func (r *rank) allocate(ctx context.Context) (err error) {
 		return err
 	}
 	var sendTable, recvTable int64
-	for _, masked := range []bool{false, true} {
+	for _, byMap := range []bool{false, true} {
 		p, err := r.NewPlan(plan.Shape{
-			Tokens: j.mostTokens(), Cap: j.mostTokens(), Capacity: true, TopK: mostTopK, Experts: j.mostExperts(), Masked: masked,
+			Tokens: j.mostTokens(), Cap: j.mostTokens(), Capacity: true, TopK: mostTopK, Experts: j.mostExperts(), ByRoutingMap: byMap,
 		})
 		if err != nil {
 			return err

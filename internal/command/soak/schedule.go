@@ -120,7 +120,7 @@ func (j *job) draw(number int, earlier *roundSpec) *roundSpec {
 		x.hidden = max(pick(random, h, h/2, h/4, h/8, h/16, h/16, 1+random.IntN(h), 1+random.IntN(max(h/8, 1))), 1)
 	}
 	signature := x.TopK
-	if x.shape.Masked {
+	if x.shape.ByRoutingMap {
 		signature = x.Ranks
 	}
 	for x.hidden > 1 && (x.hidden*signature > tokenValues || x.bytes(x.hidden) > room) {
@@ -132,10 +132,10 @@ func (j *job) draw(number int, earlier *roundSpec) *roundSpec {
 	case 1:
 		x.cast = pick(random, layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0)
 	}
-	x.weighted, x.keepWeights = !oneIn(random, 3) && !x.shape.Masked, oneIn(random, 2)
+	x.weighted, x.keepWeights = !oneIn(random, 3) && !x.shape.ByRoutingMap, oneIn(random, 2)
 	x.zeroPadding = oneIn(random, 2) && x.ByExpert && x.ExpertStride == 0
 	x.weigh, x.bias = !oneIn(random, 3) && x.ByExpert, oneIn(random, 4)
-	x.sumsWeights = oneIn(random, 4) && !x.shape.Masked
+	x.sumsWeights = oneIn(random, 4) && !x.shape.ByRoutingMap
 	x.shared, x.split = oneIn(random, 4) && !x.full, oneIn(random, 3)
 	if !x.full {
 		x.sms = pick(random, 0, 0, 1, 3, 8)
@@ -159,7 +159,7 @@ func (j *job) drawRouting(random *rand.Rand) *routing {
 	}
 	s.TopK = min(pick(random, 1, 2, 4, 6, 8, 8, 8, 10, mostTopK), s.Experts)
 	s.Capacity, s.ByExpert = oneIn(random, 2), oneIn(random, 2)
-	s.Masked = !s.ByExpert && oneIn(random, 3)
+	s.ByRoutingMap = !s.ByExpert && oneIn(random, 3)
 	s.Tree.Nodes = s.Tree.Nodes && (s.Tree.Ranks || !s.ByExpert)
 	choose := workload.Routing{
 		Skew: pick(random, 0, 0, 0.5, 1.2), Dropped: pick(random, 0, 0, 0.1, 0.6),
@@ -207,13 +207,13 @@ func (j *job) route(random *rand.Rand, s plan.Shape, choose workload.Routing, un
 	if r.rows = r.mostRows(); s.Capacity && s.ExpertStride == 0 {
 		s.MaxRows = r.rows
 	}
-	if r.shape = s; s.Masked {
-		var masks [][]byte
+	if r.shape = s; s.ByRoutingMap {
+		var routingMaps [][]byte
 		for rank := range ranks {
 			counted := r.DispatchLayout(rank, 1)
-			masks, r.MaskCounts = append(masks, counted.Mask), append(r.MaskCounts, counted.ExpertCounts)
+			routingMaps, r.GivenCounts = append(routingMaps, counted.RoutingMap), append(r.GivenCounts, counted.ExpertCounts)
 		}
-		r.Masks, r.IDs = masks, nil
+		r.RoutingMaps, r.IDs = routingMaps, nil
 	}
 	return r
 }
@@ -271,7 +271,7 @@ func (x *roundSpec) traits() (names []string) {
 		{"by rank", !x.ByExpert}, {"by expert", x.ByExpert}, {"fixed stride", x.ExpertStride != 0},
 		{"bf16", !x.fp8 && x.cast == layout.CastNone}, {"fp8", x.fp8}, {"cast", x.cast != layout.CastNone},
 		{"fp16 sums", x.element == layout.ElementFP16}, {"fp32 sums", x.element == layout.ElementFP32}, {"dropped choices", x.drops},
-		{"mask", x.shape.Masked}, {"rank sums", x.Tree.Ranks}, {"node sums", x.Tree.Nodes},
+		{"routing map", x.shape.ByRoutingMap}, {"rank sums", x.Tree.Ranks}, {"node sums", x.Tree.Nodes},
 		{"shared", x.shared}, {"split", x.split}, {"reused plan", x.reused}, {"full shape", x.full},
 	} {
 		if trait.has {

@@ -26,7 +26,7 @@ func says(t *testing.T, flags string, patterns ...string) {
 func TestRoundsCoverEveryMode(t *testing.T) {
 	t.Parallel()
 	want := []string{"nodes of 2 1", `full shape 2\b`, "passed +80 rounds"}
-	for mode := range strings.SplitSeq("bf16,bulk,by expert,by rank,cast,decode,dropped choices,fixed stride,fp16 sums,fp32 sums,fp8,mask,node sums,rank sums,reused plan,shared,split", ",") {
+	for mode := range strings.SplitSeq("bf16,bulk,by expert,by rank,cast,decode,dropped choices,fixed stride,fp16 sums,fp32 sums,fp8,node sums,rank sums,routing map,reused plan,shared,split", ",") {
 		want = append(want, mode+" [1-9]")
 	}
 	says(t, "--device cpu --nodes 2,1 --tokens 12 --hidden 200 --heap 16MiB --rounds 80 --full-every 40", want...)

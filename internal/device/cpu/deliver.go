@@ -75,7 +75,7 @@ func (d *Device) file(c *layout.Call, a arrival) mem.Ptr[int32] {
 	ids := mem.Slice[uint16](a.at(a.parts.IDsAt), int(signature.TopK))
 	var first int
 	var local uint64
-	if signature.Has(layout.Masked) {
+	if signature.Has(layout.ByRoutingMap) {
 		if first = slices.Index(ids, uint16(d.group.Rank)); first < 0 {
 			return 0
 		}
@@ -97,7 +97,7 @@ func (d *Device) file(c *layout.Call, a arrival) mem.Ptr[int32] {
 	if c.Origins != 0 {
 		*c.Origins.At(index) = record.Token
 	}
-	if !signature.Has(layout.Masked) {
+	if !signature.Has(layout.ByRoutingMap) {
 		fileByRank(c, a, ids, local, index, columns.Add(layout.ArrivalRows).Slice(len(ids)))
 	}
 	return columns

@@ -127,12 +127,12 @@ func (l *launcher) routeWith(blocks, warps int) {
 
 // routesInPack reports whether some blocks of the pack should route while the
 // others copy rows, which they can if all rows go to this rank's own slot. Only the
-// route's own kernel compares ids with a mask.
+// route's own kernel compares ids with a routing map.
 func (l *launcher) routesInPack() bool {
 	p := &l.params
 	signature := p.Call.Signature()
 	return l.call.whole && p.Call.Geometry.MapWords == 0 && l.routeBatches() <= 2*layout.RouteWarps && signature.TopK <= lanes && 4*p.Call.Plan.Buckets <= packSharedBytes &&
-		p.Group.Nodes == 1 && p.Call.Waves == 1 && signature.Kind == layout.KindDispatch && (p.Call.Mask == 0 || signature.Has(layout.Masked))
+		p.Group.Nodes == 1 && p.Call.Waves == 1 && signature.Kind == layout.KindDispatch && (p.Call.RoutingMap == 0 || signature.Has(layout.ByRoutingMap))
 }
 
 func (l *launcher) route() error {

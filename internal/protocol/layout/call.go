@@ -129,11 +129,11 @@ type Call struct {
 	// Hidden is the number of values in a row that is cast or summed.
 	Hidden int32
 
-	// A route reads IDs, Mask or both, and optional MaskCounts for the experts. A combine
+	// A route reads IDs, RoutingMap or both, and optional GivenCounts for the experts. A combine
 	// may have IDs too, and leaves out the choices that are -1 there.
-	IDs        mem.Ptr[int64]
-	Mask       mem.Ptr[uint8]
-	MaskCounts mem.Ptr[int32]
+	IDs         mem.Ptr[int64]
+	RoutingMap  mem.Ptr[uint8]
+	GivenCounts mem.Ptr[int32]
 
 	In, Out             mem.Addr
 	InScales, OutScales Scales
@@ -183,7 +183,7 @@ type Op int32
 const (
 	// OpNone only signals.
 	OpNone Op = iota
-	// OpRoute makes a plan's send table from ids or a mask.
+	// OpRoute makes a plan's send table from ids or a routing map.
 	OpRoute
 	// OpPack fans tokens out into this rank's packets.
 	OpPack
@@ -249,8 +249,8 @@ type DispatchLayout struct {
 	// GroupRanks is the number of consecutive ranks in a group.
 	GroupRanks int64
 	IDs        mem.Ptr[int64]
-	// Mask gets a byte per token and rank: 1 if the token goes there.
-	Mask mem.Ptr[uint8]
+	// RoutingMap gets a byte per token and rank: 1 if the token goes there.
+	RoutingMap mem.Ptr[uint8]
 	// RankCounts and GroupCounts, which may be null, count tokens. ExpertCounts
 	// counts choices.
 	RankCounts, GroupCounts, ExpertCounts mem.Ptr[int32]

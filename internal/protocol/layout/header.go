@@ -17,8 +17,8 @@ type Flags uint32
 const (
 	// ByExpert gives a row per (token, choice), not per (token, rank).
 	ByExpert Flags = 1 << iota
-	// Masked routes by a token-by-rank mask, whose columns act as choices.
-	Masked
+	// ByRoutingMap routes by a table of tokens by ranks, whose columns act as choices.
+	ByRoutingMap
 	// SumRanks returns one row per (token, rank), not per choice.
 	SumRanks
 	// SumNodes rounds each node's sum to the rows' type. It needs SumRanks.
@@ -119,7 +119,7 @@ const (
 	FaultCramped
 	// FaultChangedID: a combine gives choice Where the id Value, which is neither the plan's nor -1.
 	FaultChangedID
-	// FaultStray: the mask sends token Where to a rank that has none of its experts.
+	// FaultStray: the routing map sends token Where to a rank that has none of its experts.
 	FaultStray
 )
 

@@ -37,7 +37,7 @@ type Choice struct {
 	// Packed counts the earlier tokens that go to the same node, and ReturnAt
 	// the rows that they get back there.
 	Packed, ReturnAt uint32
-	// Expert is the rank instead if the plan is made from a mask.
+	// Expert is the rank instead if the plan is made from a routing map.
 	Expert     uint16
 	Rank, Node uint16
 	// Column is the choice's column in the caller's ids.
@@ -66,7 +66,7 @@ type Head struct {
 }
 
 // The columns of an arrival. One per choice follows, unless the plan is made
-// from a mask: its row in the output, or -1 if it is another rank's.
+// from a routing map: its row in the output, or -1 if it is another rank's.
 const (
 	// ArrivalToken is the source's rank times Plan.Pitch, plus the token's index.
 	ArrivalToken = iota

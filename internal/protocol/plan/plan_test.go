@@ -25,7 +25,7 @@ func TestCheck(t *testing.T) {
 		"alignment is -1":                func(s *Shape) { s.Align = -1 },
 		"needs a cap":                    func(s *Shape) { s.Capacity = true },
 		"5 tokens, but the cap is 4":     func(s *Shape) { s.Cap = 4 },
-		"a mask names no experts":        func(s *Shape) { s.Masked = true },
+		"a routing map names no experts": func(s *Shape) { s.ByRoutingMap = true },
 		"this tree leaves out":           func(s *Shape) { s.Tree.Nodes = true },
 		"needs the layout by expert and": func(s *Shape) { s.ExpertStride = 99 },
 		"4 ranks with a cap of 5 can":    func(s *Shape) { s.Capacity, s.Cap, s.ExpertStride = true, 5, 19 },
@@ -45,7 +45,7 @@ func TestSignatureIgnoreWhatChangesNothing(t *testing.T) {
 		{{Align: 0}, {Align: 1}},
 		{{}, {Tree: Tree{Ranks: true}}},
 		{{ByExpert: true}, {ByExpert: true, Tree: Tree{ByLastChoice: true}}},
-		{{Masked: true}, {Masked: true, TopK: 3}},
+		{{ByRoutingMap: true}, {ByRoutingMap: true, TopK: 3}},
 	} {
 		if a, b := pair[0].Signature(4), pair[1].Signature(4); a != b {
 			t.Errorf("%+v and %+v would be different calls", pair[0], pair[1])

@@ -23,9 +23,9 @@ type chosen struct {
 const keyBits = 10
 
 // Route fills the head, choices, counts and packed lists of the call's plan
-// from its ids or mask. A bad id goes nowhere, and the first becomes the
+// from its ids or routing map. A bad id goes nowhere, and the first becomes the
 // plan's fault. Nor does a choice on a rank that the active mask cannot reach, or that a
-// mask beside the ids leaves out.
+// routing map beside the ids leaves out.
 func (r *Router) Route(g *layout.Group, c *layout.Call, active *layout.ActiveMask) {
 	signature, p := c.Signature(), &c.Plan
 	head := p.Head.At(0)
@@ -42,10 +42,10 @@ func (r *Router) Route(g *layout.Group, c *layout.Call, active *layout.ActiveMas
 		}
 		number(g, c, token, choices[:len(r.chosen)], counts)
 	}
-	if c.MaskCounts != 0 {
-		copy(counts, c.MaskCounts.Slice(int(signature.Experts)))
+	if c.GivenCounts != 0 {
+		copy(counts, c.GivenCounts.Slice(int(signature.Experts)))
 	}
-	if c.Mask != 0 && !signature.Has(layout.Masked) && head.Fault.Code == layout.FaultNone {
+	if c.RoutingMap != 0 && !signature.Has(layout.ByRoutingMap) && head.Fault.Code == layout.FaultNone {
 		head.Fault = strayToken(g, c)
 	}
 	if signature.ExpertStride == 0 || head.Fault.Code != layout.FaultNone {
@@ -59,12 +59,12 @@ func (r *Router) Route(g *layout.Group, c *layout.Call, active *layout.ActiveMas
 	}
 }
 
-// strayToken finds the first token that its mask sends to a rank with none of its experts.
+// strayToken finds the first token that its routing map sends to a rank with none of its experts.
 func strayToken(g *layout.Group, c *layout.Call) layout.Fault {
 	ranks, topK, experts := int(g.Ranks), int(c.Signature().TopK), int(c.Signature().Experts)
 	for token := range int(c.Plan.Tokens) {
 		ids := c.IDs.Add(token * topK).Slice(topK)
-		for rank, sent := range c.Mask.Add(token * ranks).Slice(ranks) {
+		for rank, sent := range c.RoutingMap.Add(token * ranks).Slice(ranks) {
 			if sent == 0 {
 				continue
 			}
@@ -100,14 +100,14 @@ func (r *Router) choose(g *layout.Group, c *layout.Call, active *layout.ActiveMa
 	r.chosen = r.chosen[:0]
 	for column := range choices {
 		index, expert, rank, given := token*len(choices)+column, -1, column, uint16(layout.NoExpert)
-		if signature.Has(layout.Masked) {
-			if *c.Mask.At(index) != 0 {
+		if signature.Has(layout.ByRoutingMap) {
+			if *c.RoutingMap.At(index) != 0 {
 				expert = column
 			}
 		} else if id := *c.IDs.At(index); id >= 0 && id < int64(signature.Experts) {
 			expert, given = int(id), uint16(id)
 			rank = layout.OwnerOf(expert, int(g.Ranks), int(signature.Experts))
-			if c.Mask != 0 && *c.Mask.At(token*int(g.Ranks) + rank) == 0 {
+			if c.RoutingMap != 0 && *c.RoutingMap.At(token*int(g.Ranks) + rank) == 0 {
 				expert = -1
 			}
 		} else if fault := &c.Plan.Head.At(0).Fault; id != -1 && fault.Code == layout.FaultNone {
@@ -206,7 +206,7 @@ func number(g *layout.Group, c *layout.Call, token int, choices []layout.Choice,
 		choice.Place |= uint32(counts[signature.RankBucket(int(choice.Rank))])
 		choice.Packed = uint32(counts[signature.NodeBucket(g, int(choice.Node))])
 		choice.ReturnAt = uint32(counts[signature.ReturnBucket(g, int(choice.Node))])
-		if !signature.Has(layout.Masked) {
+		if !signature.Has(layout.ByRoutingMap) {
 			choice.Row = uint32(counts[choice.Expert])
 			counts[choice.Expert]++
 		}

@@ -30,9 +30,9 @@ type Tree struct {
 // on all ranks.
 type Shape struct {
 	Tokens, TopK, Experts int
-	// Masked routes by a token-by-rank mask. TopK is then ignored, and Experts
+	// ByRoutingMap routes by a table of tokens by ranks. TopK is then ignored, and Experts
 	// may be 0.
-	Masked bool
+	ByRoutingMap bool
 	// ByExpert gives a row per (token, choice), grouped by expert.
 	ByExpert bool
 	// Align rounds up the first row of each expert; 0 means 1.
@@ -57,7 +57,7 @@ type Shape struct {
 // Check returns why a group of that many ranks cannot use the shape, or nil.
 func (s *Shape) Check(ranks int) error {
 	least := 1
-	if s.Masked {
+	if s.ByRoutingMap {
 		least = 0
 	}
 	for _, limit := range [...]struct {
@@ -82,8 +82,8 @@ func (s *Shape) Check(ranks int) error {
 		return errors.New("capacity sizing needs a cap of at least 1 token")
 	case s.Cap > 0 && s.Tokens > s.Cap:
 		return fmt.Errorf("it has %d tokens, but the cap is %d; raise the cap on all ranks", s.Tokens, s.Cap)
-	case s.Masked && s.ByExpert:
-		return errors.New("a mask names no experts, so its rows can only be laid out by rank")
+	case s.ByRoutingMap && s.ByExpert:
+		return errors.New("a routing map names no experts, so its rows can only be laid out by rank")
 	case s.Tree.Nodes && !s.Tree.Ranks && s.ByExpert:
 		return errors.New("a node's sum is made of its ranks' sums, which this tree leaves out")
 	case s.ExpertStride > 0 && (!s.ByExpert || !s.Capacity):
@@ -103,9 +103,9 @@ func (s *Shape) Signature(ranks int) layout.Signature {
 		Align: int32(max(s.Align, 1)), ExpertStride: int32(s.ExpertStride), Placer: layout.Short(s.Placer), Extras: s.Extras,
 	}
 	sumRanks := s.Tree.Ranks || !s.ByExpert
-	t.Flags = layout.ByExpert.If(s.ByExpert) | layout.Masked.If(s.Masked) | layout.SumRanks.If(sumRanks) |
+	t.Flags = layout.ByExpert.If(s.ByExpert) | layout.ByRoutingMap.If(s.ByRoutingMap) | layout.SumRanks.If(sumRanks) |
 		layout.SumNodes.If(s.Tree.Nodes) | layout.ByLastChoice.If(sumRanks && s.Tree.ByLastChoice)
-	if s.Masked {
+	if s.ByRoutingMap {
 		t.TopK = int32(ranks)
 	}
 	return t
@@ -127,7 +127,7 @@ func (s *Shape) Tables(g *layout.Group, at mem.Addr) (layout.Plan, int64) {
 		p.Pitch = int32(s.Cap)
 	}
 	choices := ranks
-	if !s.Masked {
+	if !s.ByRoutingMap {
 		choices = s.TopK
 		p.ArrivalWords += int32(s.TopK)
 	}

@@ -68,7 +68,7 @@ func (c *call) sumOnHost(biases [2]mem.Span, addends *buffer) {
 func testAddends(t *testing.T, m *team, cases int) {
 	m.property(t, cases, func(t *rapid.T) job {
 		x := drawExchange(t, m.spec)
-		x.Masked, x.Element, x.TopK, x.Weigh = false, layout.ElementBF16, min(x.TopK, 8), x.Weigh && x.Tree.Ranks
+		x.ByRoutingMap, x.Element, x.TopK, x.Weigh = false, layout.ElementBF16, min(x.TopK, 8), x.Weigh && x.Tree.Ranks
 		return job{Script: keptAddends, Plans: []exchange{x.fitted(m.spec)}}
 	})
 	waves := exchange{Tokens: 24, Experts: 2 * m.ranks(), TopK: 2, RowBytes: 16, Hidden: 7168, ByExpert: true, Biases: 3, Values: cancelling}

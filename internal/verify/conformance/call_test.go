@@ -24,10 +24,10 @@ type livePlan struct {
 	plan  engine.Plan
 	queue device.Queue
 	route
-	// input has the ids or the mask, and counts what a mask cannot say.
+	// input has the ids or the routing map, and counts what a routing map cannot say.
 	input, counts *buffer
-	// mask is the one beside the ids.
-	mask                 *buffer
+	// routingMap is the one beside the ids.
+	routingMap           *buffer
 	sendTable, recvTable *buffer
 	// calls counts those that have been prepared, each with other rows.
 	calls int
@@ -46,7 +46,7 @@ func (r *rank) newPlan(x exchange) *livePlan {
 	}
 	p := &livePlan{exchange: x, queue: r.queue(&x), route: r.routeOf(x)}
 	shape := plan.Shape{
-		Tokens: x.Tokens, TopK: x.TopK, Experts: p.routing.Experts, Masked: x.Masked, ByExpert: x.ByExpert,
+		Tokens: x.Tokens, TopK: x.TopK, Experts: p.routing.Experts, ByRoutingMap: x.ByRoutingMap, ByExpert: x.ByExpert,
 		Align: x.Align, ExpertStride: p.ExpertStride, Tree: x.Tree, Capacity: x.Capacity, Cap: p.cap,
 	}
 	if x.Tight {
@@ -87,27 +87,27 @@ func (r *rank) tables(name string, bytes int64) *buffer {
 
 func (r *rank) routeInputs(p *livePlan) {
 	c := r.newCall(p, "routing")
-	if !p.Masked {
+	if !p.ByRoutingMap {
 		p.input = c.buffer("IDs", p.tokens, p.TopK, 8)
 		copy(view[int64](p.input), p.IDs[r.Rank()])
-		if p.MaskBeside {
-			c.maskBesideIDs()
+		if p.MapBeside {
+			c.mapBesideIDs()
 		}
 		return
 	}
-	p.input = c.buffer("Mask", p.tokens, r.Size(), 1)
-	copy(view[byte](p.input), p.Masks[r.Rank()])
-	if p.MaskCounts {
-		p.counts = c.buffer("the mask's ExpertCounts", p.routing.Experts, 1, 4)
-		copy(view[int32](p.counts), p.routing.MaskCounts[r.Rank()])
+	p.input = c.buffer("RoutingMap", p.tokens, r.Size(), 1)
+	copy(view[byte](p.input), p.RoutingMaps[r.Rank()])
+	if p.GivenCounts {
+		p.counts = c.buffer("the routing map's ExpertCounts", p.routing.Experts, 1, 4)
+		copy(view[int32](p.counts), p.routing.GivenCounts[r.Rank()])
 	}
 }
 
 func (p *livePlan) routingArgument() engine.Routing {
-	if p.Masked {
-		return engine.Routing{Mask: p.input.span(), ExpertCounts: p.counts.span()}
+	if p.ByRoutingMap {
+		return engine.Routing{Map: p.input.span(), ExpertCounts: p.counts.span()}
 	}
-	return engine.Routing{IDs: p.input.span(), Mask: p.mask.span(), ExpertCounts: p.counts.span()}
+	return engine.Routing{IDs: p.input.span(), Map: p.routingMap.span(), ExpertCounts: p.counts.span()}
 }
 
 // count counts a plan with exact sizing, and checks the sizes.
@@ -160,7 +160,7 @@ func (r *rank) newCall(p *livePlan, kind string) *call {
 	c := &call{r: r, p: p, route: p.route, name: fmt.Sprintf("%s of the plan with seed %d", kind, p.Seed), seed: p.Seed<<16 + uint64(p.calls)}
 	// Choices that move buffers stay the same when only the seed changes.
 	c.random = rand.New(rand.NewPCG(uint64(p.calls+p.Tokens+p.Hidden), uint64(r.Rank())))
-	c.buffers = []*buffer{p.input, p.counts, p.mask, p.sendTable, p.recvTable}
+	c.buffers = []*buffer{p.input, p.counts, p.routingMap, p.sendTable, p.recvTable}
 	return c
 }
 

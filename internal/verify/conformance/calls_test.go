@@ -52,7 +52,7 @@ func fixed(name string, list func(spec) []exchange) topic {
 
 // plainly takes away the options that other topics are about.
 func plainly(x *exchange) {
-	x.Masked, x.Capacity, x.SharedIn, x.SharedOut, x.Unaligned, x.SumsWeights = false, false, false, false, false, false
+	x.ByRoutingMap, x.Capacity, x.SharedIn, x.SharedOut, x.Unaligned, x.SumsWeights = false, false, false, false, false, false
 	x.Cast, x.ScaleWords = layout.CastNone, 0
 }
 
@@ -61,8 +61,8 @@ var topics = []topic{
 	random("by-rank", func(_ *rapid.T, x *exchange) { plainly(x); x.ByExpert = false }),
 	random("by-expert", func(_ *rapid.T, x *exchange) { plainly(x); x.ByExpert = true }),
 	random("capacity", func(t *rapid.T, x *exchange) { plainly(x); x.Capacity, x.ByExpert = true, !seldom(t) }),
-	random("masks", func(t *rapid.T, x *exchange) { x.Masked, x.TopK = true, pick(t, 2, 8, 64) }),
-	random("masks-beside-ids", func(_ *rapid.T, x *exchange) { x.Masked, x.ByExpert, x.MaskBeside = false, false, true }),
+	random("routing-maps", func(t *rapid.T, x *exchange) { x.ByRoutingMap, x.TopK = true, pick(t, 2, 8, 64) }),
+	random("maps-beside-ids", func(_ *rapid.T, x *exchange) { x.ByRoutingMap, x.ByExpert, x.MapBeside = false, false, true }),
 	{"stray-tokens", testStrayTokens},
 	{"addends", testAddends},
 	random("scales", func(t *rapid.T, x *exchange) { x.Cast, x.ScaleWords = layout.CastNone, pick(t, 1, 2, 23, 56, 224) }),
@@ -73,9 +73,9 @@ var topics = []topic{
 	fixed("trees", trees),
 	fixed("types", types),
 	random("dropped-choices", func(_ *rapid.T, x *exchange) {
-		x.Masked, x.ByExpert, x.Tree, x.IDsAgain = false, true, plan.Tree{}, true
+		x.ByRoutingMap, x.ByExpert, x.Tree, x.IDsAgain = false, true, plan.Tree{}, true
 	}),
-	random("sides", func(_ *rapid.T, x *exchange) { x.Masked, x.SumsWeights = false, true }),
+	random("sides", func(_ *rapid.T, x *exchange) { x.ByRoutingMap, x.SumsWeights = false, true }),
 	random("unaligned", func(_ *rapid.T, x *exchange) { x.Unaligned = true }),
 	random("shared", func(t *rapid.T, x *exchange) {
 		x.SharedIn, x.SharedOut, x.SumsWeights = true, true, false

@@ -139,7 +139,7 @@ func (c *call) dispatchOutputs() outcomes {
 	}
 	c.out = c.bufferIn(p.SharedOut, "Out", rows, rowBytes, 1)
 	outScales := c.scales(p.SharedOut, "OutScales", p.OutScales, rows, words, c.ExpertStride)
-	ids := c.optional(!p.Masked && !c.ByExpert, "OutIDs", rows, c.TopK, 8)
+	ids := c.optional(!p.ByRoutingMap && !c.ByExpert, "OutIDs", rows, c.TopK, 8)
 	weights := c.optional(p.Weighted, "OutWeights", rows, c.rowValues(), 4)
 	origins := c.optional(true, "Origins", rows, 1, 4)
 	d.Out, d.OutScales, d.OutIDs, d.OutWeights, d.Origins = c.out.span(), outScales.Scales, ids.span(), weights.span(), origins.span()

@@ -23,11 +23,11 @@ type exchange struct {
 	Skew, Dropped, Repeated float64 `json:",omitzero"`
 	NodesPerToken           int     `json:",omitzero"`
 
-	Masked, MaskCounts, ByExpert bool      `json:",omitzero"`
-	Align                        int       `json:",omitzero"`
-	Tree                         plan.Tree `json:",omitzero"`
-	// MaskBeside gives the ids a mask and counts, and in place of -1 choices that the mask leaves out.
-	MaskBeside bool `json:",omitzero"`
+	ByRoutingMap, GivenCounts, ByExpert bool      `json:",omitzero"`
+	Align                               int       `json:",omitzero"`
+	Tree                                plan.Tree `json:",omitzero"`
+	// MapBeside gives the ids a routing map and counts, and in place of -1 choices that the routing map leaves out.
+	MapBeside bool `json:",omitzero"`
 	// Capped states a cap under exact sizing too. Strided fixes the stride between
 	// experts, and Tight gives each output only the rows that it needs.
 	Capacity, Capped, Strided, Tight bool `json:",omitzero"`
@@ -154,25 +154,25 @@ func (x *exchange) route(nodeOf []int) *routing {
 		}
 		l.ExpertStride = ranks*l.cap + x.Slack
 	}
-	if x.Masked {
-		l.mask(x.MaskCounts, random)
+	if x.ByRoutingMap {
+		l.useMaps(x.GivenCounts, random)
 	}
 	return l
 }
 
-// mask replaces the ids with masks, in which any byte but 0 means yes.
-func (l *routing) mask(withCounts bool, random *rand.Rand) {
-	var masks [][]byte
+// useMaps replaces the ids with routing maps, in which any byte but 0 means yes.
+func (l *routing) useMaps(withCounts bool, random *rand.Rand) {
+	var routingMaps [][]byte
 	for rank := range l.Ranks {
 		counted := l.DispatchLayout(rank, 1)
-		for i := range counted.Mask {
-			counted.Mask[i] <<= random.IntN(8)
+		for i := range counted.RoutingMap {
+			counted.RoutingMap[i] <<= random.IntN(8)
 		}
-		if masks = append(masks, counted.Mask); withCounts {
-			l.MaskCounts = append(l.MaskCounts, counted.ExpertCounts)
+		if routingMaps = append(routingMaps, counted.RoutingMap); withCounts {
+			l.GivenCounts = append(l.GivenCounts, counted.ExpertCounts)
 		}
 	}
-	if l.Masks, l.IDs = masks, nil; !withCounts {
+	if l.RoutingMaps, l.IDs = routingMaps, nil; !withCounts {
 		l.Experts *= random.IntN(2)
 	}
 }

@@ -49,7 +49,7 @@ func drawExchange(t *rapid.T, s spec) exchange {
 		Skew:    pick(t, 0, 0, 1, 3.0), Dropped: pick(t, 0, 0, 0.1, 0.7), Repeated: pick(t, 0, 0, 0.3),
 		NodesPerToken: pick(t, 0, 0, 1, 2),
 
-		Masked: seldom(t), MaskCounts: coin(t), ByExpert: coin(t), Align: pick(t, 0, 1, 3, 8, 128),
+		ByRoutingMap: seldom(t), GivenCounts: coin(t), ByExpert: coin(t), Align: pick(t, 0, 1, 3, 8, 128),
 		Tree:     plan.Tree{Ranks: coin(t), Nodes: coin(t), ByLastChoice: coin(t)},
 		Capacity: coin(t), Capped: seldom(t), Strided: coin(t), Tight: seldom(t), Slack: pick(t, 0, 0, 1, 7),
 
@@ -75,12 +75,12 @@ func drawExchange(t *rapid.T, s spec) exchange {
 // lawful drops the options that others rule out.
 func (x exchange) lawful() exchange {
 	x.Experts = min(x.Experts, layout.MaxExperts)
-	x.ByExpert = x.ByExpert && !x.Masked
-	x.MaskCounts = x.MaskCounts && x.Masked
+	x.ByExpert = x.ByExpert && !x.ByRoutingMap
+	x.GivenCounts = x.GivenCounts && x.ByRoutingMap
 	x.Tree.Nodes = x.Tree.Nodes && (x.Tree.Ranks || !x.ByExpert)
 	x.Strided = x.Strided && x.ByExpert && x.Capacity
 	x.Tight = x.Tight && x.Capacity && !x.Strided
-	x.Weighted, x.SumsWeights = x.Weighted && !x.Masked, x.SumsWeights && !x.Masked
+	x.Weighted, x.SumsWeights = x.Weighted && !x.ByRoutingMap, x.SumsWeights && !x.ByRoutingMap
 	x.ZeroPadding = x.ZeroPadding && x.ByExpert && !x.Strided
 	x.Weigh = x.Weigh && x.ByExpert
 	x.IDsAgain = x.IDsAgain && x.ByExpert && !x.Tree.Ranks
@@ -113,7 +113,7 @@ func (x exchange) fitted(s spec) exchange {
 	x = x.lawful()
 	ranks, shrinkRows := s.ranks(), func() { x.RowBytes, x.ScaleWords, x.Hidden = x.RowBytes/4*2+2, x.ScaleWords/2, x.Hidden/2+1 }
 	// The least heap holds one token of the known models and no more.
-	for x.sumBytes() > 14336 || x.sumBytes()*x.TopK > 14336*8 || x.Masked && x.sumBytes()*ranks > 14336*8 {
+	for x.sumBytes() > 14336 || x.sumBytes()*x.TopK > 14336*8 || x.ByRoutingMap && x.sumBytes()*ranks > 14336*8 {
 		x.Hidden /= 2
 	}
 	for turn := 0; x.bytes(ranks) > s.callBytes(); turn++ {

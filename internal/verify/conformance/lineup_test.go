@@ -22,8 +22,8 @@ const (
 	all = "all"
 	// moves are the topics in which the paths of one device differ.
 	moves  = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices sides unaligned shared mixed models limits waves"
-	common = "basic mixed masks split empty shared waves"
-	least  = "mixed masks"
+	common = "basic mixed routing-maps split empty shared waves"
+	least  = "mixed routing-maps"
 )
 
 func (l lineup) plays(topic string) bool {
@@ -145,7 +145,7 @@ func emulatorLineups(p path) []lineup {
 		{"1x2-own-gpus", spec{Nodes: nodes(1, 2), TwoGPUs: true}, 3, common + " capacity casts refusals"},
 		{"1x5-overlap", spec{Nodes: nodes(1, 5), Overlap: true}, 2, common + " by-rank by-expert"},
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
-		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "masks"},
+		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "routing-maps"},
 		{"3,1-faulty", threeOne, 2, common + " sides changed-ids"},
 		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends"},
 	}

@@ -81,7 +81,7 @@ func variety(s spec) []exchange {
 	var plans []exchange
 	for i := range 6 {
 		x := exchange{Seed: uint64(*seed<<32 + i), Tokens: by(s.Path, 40, 5, 40), Experts: 3 * s.ranks(), TopK: 5, RowBytes: 512, Hidden: 256}
-		x.ByExpert, x.Capacity, x.Masked, x.MaskCounts = i < 2, i%2 == 1, i == 2, i == 2
+		x.ByExpert, x.Capacity, x.ByRoutingMap, x.GivenCounts = i < 2, i%2 == 1, i == 2, i == 2
 		x.Tree, x.SumsWeights = plan.Tree{Ranks: i != 1, Nodes: i%2 == 0}, i == 3
 		x.SharedOut, x.SharedIn = i >= 4, i >= 4
 		plans = append(plans, x)

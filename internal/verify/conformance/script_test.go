@@ -139,7 +139,7 @@ func (r *rank) relocate(p *livePlan, routed bool) {
 // dispatchLayouts checks DispatchLayout, with some ids that are out of range.
 var dispatchLayouts = script("dispatch-layouts", func(r *rank, j job) {
 	x := j.Plans[0]
-	x.Masked = false
+	x.ByRoutingMap = false
 	p := r.newPlan(x)
 	ids, c := view[int64](p.input), r.newCall(p, "dispatch layout")
 	for i := 3; i < len(ids); i += 17 {
@@ -148,10 +148,10 @@ var dispatchLayouts = script("dispatch-layouts", func(r *rank, j job) {
 	layer, groupRanks := p.Layer, 1+int(x.Seed)%(r.Size()+1)
 	layer.IDs = [][]int64{ids}
 	want := layer.DispatchLayout(0, groupRanks)
-	mask, ranks := c.buffer("Mask", p.tokens, r.Size(), 1), c.buffer("RankCounts", r.Size(), 1, 4)
+	routingMap, ranks := c.buffer("RoutingMap", p.tokens, r.Size(), 1), c.buffer("RankCounts", r.Size(), 1, 4)
 	groups, experts := c.optional(true, "GroupCounts", len(want.GroupCounts), 1, 4), c.buffer("ExpertCounts", x.Experts, 1, 4)
 	c.succeed = func() {
-		copy(view[byte](mask), want.Mask)
+		copy(view[byte](routingMap), want.RoutingMap)
 		copy(view[int32](ranks), want.RankCounts)
 		copy(view[int32](groups), want.GroupCounts)
 		copy(view[int32](experts), want.ExpertCounts)
@@ -159,7 +159,7 @@ var dispatchLayouts = script("dispatch-layouts", func(r *rank, j job) {
 	r.flush()
 	r.must(r.DispatchLayout(&engine.DispatchLayout{
 		Tokens: p.tokens, TopK: x.TopK, Experts: x.Experts, GroupRanks: groupRanks, IDs: p.input.span(),
-		Mask: mask.span(), RankCounts: ranks.span(), GroupCounts: groups.span(), ExpertCounts: experts.span(),
+		RoutingMap: routingMap.span(), RankCounts: ranks.span(), GroupCounts: groups.span(), ExpertCounts: experts.span(),
 	}, p.queue))
 	r.must(r.Sync(r.ctx, p.queue.Stream))
 	r.verify(c)

@@ -88,8 +88,8 @@ func (p *Placement) receive(source, firstExpert int) {
 		return
 	}
 	for token := range l.Tokens(source) {
-		arrives := l.Masks != nil && l.target(source, token, p.rank) >= 0
-		for choice := 0; l.Masks == nil && choice < l.TopK; choice++ {
+		arrives := l.RoutingMaps != nil && l.target(source, token, p.rank) >= 0
+		for choice := 0; l.RoutingMaps == nil && choice < l.TopK; choice++ {
 			expert := l.IDs[source][token*l.TopK+choice] - int64(firstExpert)
 			if expert < 0 || expert >= int64(len(p.Counts)) {
 				continue
@@ -108,9 +108,9 @@ func (p *Placement) receive(source, firstExpert int) {
 		}
 		p.Arrivals++
 	}
-	if l.Masks != nil && l.MaskCounts != nil {
+	if l.RoutingMaps != nil && l.GivenCounts != nil {
 		for expert := range p.Counts {
-			p.Counts[expert] += l.MaskCounts[source][firstExpert+expert]
+			p.Counts[expert] += l.GivenCounts[source][firstExpert+expert]
 		}
 	}
 }

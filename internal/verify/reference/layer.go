@@ -30,10 +30,10 @@ type Layer struct {
 
 	// IDs has, for each rank, TopK experts per token; -1 is none.
 	IDs [][]int64
-	// Masks, if not nil, replaces IDs. It has, for each rank, a byte per token
-	// and rank. MaskCounts may then give each rank's count for each expert.
-	Masks      [][]byte
-	MaskCounts [][]int32
+	// RoutingMaps, if not nil, replaces IDs. It has, for each rank, a byte per token
+	// and rank. GivenCounts may then give each rank's count for each expert.
+	RoutingMaps [][]byte
+	GivenCounts [][]int32
 
 	// ByExpert gives a row per (token, choice), not per (token, rank).
 	ByExpert bool
@@ -44,8 +44,8 @@ type Layer struct {
 
 // Tokens returns the number of a rank's tokens.
 func (l *Layer) Tokens(rank int) int {
-	if l.Masks != nil {
-		return len(l.Masks[rank]) / l.Ranks
+	if l.RoutingMaps != nil {
+		return len(l.RoutingMaps[rank]) / l.Ranks
 	}
 	return len(l.IDs[rank]) / l.TopK
 }
@@ -66,9 +66,9 @@ func (l *Layer) RankOf(expert int64) int {
 	return rank
 }
 
-// choices returns the number of a token's choices. A mask's columns act as those.
+// choices returns the number of a token's choices. A routing map's columns act as those.
 func (l *Layer) choices() int {
-	if l.Masks != nil {
+	if l.RoutingMaps != nil {
 		return l.Ranks
 	}
 	return l.TopK
@@ -77,9 +77,9 @@ func (l *Layer) choices() int {
 // target returns the rank that a choice leads to, or -1.
 func (l *Layer) target(source, token, choice int) int {
 	rank := choice
-	if l.Masks == nil {
+	if l.RoutingMaps == nil {
 		rank = l.RankOf(l.IDs[source][token*l.TopK+choice])
-	} else if l.Masks[source][token*l.Ranks+choice] == 0 {
+	} else if l.RoutingMaps[source][token*l.Ranks+choice] == 0 {
 		return -1
 	}
 	if slices.Contains(l.Lost, rank) {
@@ -97,8 +97,8 @@ func (l *Layer) nodeOf(rank int) int {
 
 // DispatchLayout says where one rank's ids lead.
 type DispatchLayout struct {
-	// Mask has a byte per token and rank: 1 if the token goes there.
-	Mask []byte
+	// RoutingMap has a byte per token and rank: 1 if the token goes there.
+	RoutingMap []byte
 	// RankCounts and GroupCounts count tokens. ExpertCounts counts choices.
 	RankCounts, GroupCounts, ExpertCounts []int32
 }
@@ -107,20 +107,20 @@ type DispatchLayout struct {
 func (l *Layer) DispatchLayout(source, groupRanks int) DispatchLayout {
 	tokens := l.Tokens(source)
 	s := DispatchLayout{
-		Mask:         make([]byte, tokens*l.Ranks),
+		RoutingMap:   make([]byte, tokens*l.Ranks),
 		RankCounts:   make([]int32, l.Ranks),
 		GroupCounts:  make([]int32, (l.Ranks+groupRanks-1)/groupRanks),
 		ExpertCounts: make([]int32, l.Experts),
 	}
 	for i, id := range l.IDs[source] {
 		if rank := l.RankOf(id); rank >= 0 {
-			s.Mask[i/l.TopK*l.Ranks+rank] = 1
+			s.RoutingMap[i/l.TopK*l.Ranks+rank] = 1
 			s.ExpertCounts[id]++
 		}
 	}
 	for token := range tokens {
 		counted := -1
-		for rank, goes := range s.Mask[token*l.Ranks:][:l.Ranks] {
+		for rank, goes := range s.RoutingMap[token*l.Ranks:][:l.Ranks] {
 			s.RankCounts[rank] += int32(goes)
 			if group := rank / groupRanks; goes != 0 && group != counted {
 				s.GroupCounts[group]++

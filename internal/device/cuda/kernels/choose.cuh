@@ -18,18 +18,18 @@ struct Routed {
   float weight = 0;
 };
 
-// choose returns a choice with its expert, which is its rank under a mask, and
+// choose returns a choice with its expert, which is its rank under a routing map, and
 // with that expert's rank and node. It notes a bad id in first_bad.
 SHUNTER_INLINE Choice choose(const Params& p, int token, int column, int* first_bad) {
   const int index = token * signature_of(p).top_k + column;
   const bool degraded = active_mask_of(p).degraded;
   Choice choice = {};
   choice.column = column, choice.id = choice.expert = kNoExpert;
-  if (has(p, kMasked)) {
-    if (p.call.mask[index]) choice.expert = choice.rank = column;
+  if (has(p, kByRoutingMap)) {
+    if (p.call.routing_map[index]) choice.expert = choice.rank = column;
   } else if (const int64_t id = p.call.ids[index]; id >= 0 && id < signature_of(p).experts) {
     choice.id = choice.expert = id, choice.rank = owner_of(id, p.group.ranks, signature_of(p).experts);
-    if (p.call.mask && !p.call.mask[token * p.group.ranks + choice.rank]) choice.expert = kNoExpert, choice.rank = 0;
+    if (p.call.routing_map && !p.call.routing_map[token * p.group.ranks + choice.rank]) choice.expert = kNoExpert, choice.rank = 0;
   } else if (id != -1) {
     atomicMin(first_bad, index);
   }
@@ -76,7 +76,7 @@ SHUNTER_INLINE void add_counts(const Params& p, Choice& choice, const int32_t* c
   choice.place += counts[rank_bucket(p, choice.rank)];
   choice.packed += counts[node_bucket(p, choice.node)];
   choice.return_at += counts[return_bucket(p, choice.node)];
-  if (!has(p, kMasked)) choice.row += counts[choice.expert];
+  if (!has(p, kByRoutingMap)) choice.row += counts[choice.expert];
 }
 
 // Batch is a run of tokens whose choices all fit in a warp, one in each lane.
@@ -103,7 +103,7 @@ class Batch {
     Routed me = me_;
     Choice& choice = me.choice;
     const uint32_t below = lanes_below(lane_id()), earlier_tokens = lanes_below(base), kin = going_ & mates_;
-    const uint32_t to_expert = has(p, kMasked) ? 0 : lanes_with(choice.expert, bits_for(signature_of(p).experts)) & going_;
+    const uint32_t to_expert = has(p, kByRoutingMap) ? 0 : lanes_with(choice.expert, bits_for(signature_of(p).experts)) & going_;
     const uint32_t abroad = lanes_where(choice.rank != p.group.rank);
     const uint32_t key = key_of(p, choice, last_lane(to_rank_ & mates_) - base, last_lane(to_node_ & mates_) - base);
     uint32_t lower_key = 0;
@@ -122,7 +122,7 @@ class Batch {
   // count adds the batch to counts in shared memory.
   SHUNTER_INLINE void count(int32_t* counts) const {
     const Choice& choice = me_.choice;
-    if (goes() && !has(p, kMasked)) atomicAdd(&counts[choice.expert], 1);
+    if (goes() && !has(p, kByRoutingMap)) atomicAdd(&counts[choice.expert], 1);
     if (first_among(to_rank_)) atomicAdd(&counts[rank_bucket(p, choice.rank)], __popc(to_rank_ & leading_));
     if (!first_among(to_node_)) return;
     atomicAdd(&counts[node_bucket(p, choice.node)], __popc(to_node_ & entering_));
@@ -183,7 +183,7 @@ SHUNTER_INLINE void route_wide(const Params& p, int token, int32_t* counts, Chos
       const Chosen them = all[k];
       if (!goes) me.turn += them.expert != kNoExpert || k > column;
       if (!goes || them.expert == kNoExpert) continue;
-      me.choice.row += !has(p, kMasked) && them.expert == me.choice.expert && k < column;
+      me.choice.row += !has(p, kByRoutingMap) && them.expert == me.choice.expert && k < column;
       Kin{1, them.rank == me.choice.rank, them.node == me.choice.node, k < column, them.key < all[column].key, k == column, them.leads, them.rank != p.group.rank}.add_to(p, me);
     }
     store_choice(p, token, me.turn, me.choice);
@@ -192,7 +192,7 @@ SHUNTER_INLINE void route_wide(const Params& p, int token, int32_t* counts, Chos
   for (int turn = lane_id(); turn < top_k; turn += kLanes) {
     const Choice choice = load_choice(p, token, turn);
     if (choice.expert == kNoExpert) continue;
-    if (!has(p, kMasked)) atomicAdd(&counts[choice.expert], 1);
+    if (!has(p, kByRoutingMap)) atomicAdd(&counts[choice.expert], 1);
     if (choice.place & kPlaceFirst) counts[rank_bucket(p, choice.rank)]++;
     if (choice.marks & kMarkFirstOfNode) counts[node_bucket(p, choice.node)]++, counts[return_bucket(p, choice.node)] += choice.returns;
   }

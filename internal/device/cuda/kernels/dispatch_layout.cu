@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kRouteWarps* kLanes, 1) shunter_dis
       if (first_time(reached, rank)) atomicAdd(&ranks[rank], 1);
       if (s.group_counts && first_time(reached_groups, rank / group_ranks)) atomicAdd(&by_group[rank / group_ranks], 1);
     }
-    for (int rank = 0; rank < s.ranks; rank++) s.mask[token * s.ranks + rank] = reached[rank / 32] >> rank % 32 & 1;
+    for (int rank = 0; rank < s.ranks; rank++) s.routing_map[token * s.ranks + rank] = reached[rank / 32] >> rank % 32 & 1;
   }
   __syncthreads();
   for (int i = threadIdx.x; i < s.experts; i += blockDim.x) s.expert_counts[i] = experts[i];

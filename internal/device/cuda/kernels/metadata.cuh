@@ -7,10 +7,10 @@
 namespace shunter {
 
 // local_expert returns the index of an id among this rank's experts, or -1.
-// Under a mask the id is a rank, which counts as its one expert.
+// Under a routing map the id is a rank, which counts as its one expert.
 SHUNTER_INLINE int local_expert(const Params& p, uint32_t id) {
-  const uint32_t first = has(p, kMasked) ? p.group.rank : p.call.plan.first_expert;
-  return id - first < (has(p, kMasked) ? 1u : p.call.plan.local_experts) ? int(id - first) : -1;
+  const uint32_t first = has(p, kByRoutingMap) ? p.group.rank : p.call.plan.first_expert;
+  return id - first < (has(p, kByRoutingMap) ? 1u : p.call.plan.local_experts) ? int(id - first) : -1;
 }
 
 // expert_row returns the row by expert of a source's choice.
@@ -57,7 +57,7 @@ SHUNTER_INLINE int file_entry(const Params& p, const Source* from, int source, i
     const Relayed record = at<Relayed>(entry, parts.record_at);
     const uint32_t place = at<uint32_t>(entry, parts.places_at + 4 * first);
     const int index = plan.bases[source] + (place & kPlaceOrdinal);
-    for (int choice = mate; choice < top_k && !has(p, kMasked); choice += mates) file_choice(p, source, index, record.token, entry, parts, choice);
+    for (int choice = mate; choice < top_k && !has(p, kByRoutingMap); choice += mates) file_choice(p, source, index, record.token, entry, parts, choice);
     if (mate == 0) {
       arrival_at(p, index)[kArrivalToken] = source * plan.pitch + record.token;
       arrival_at(p, index)[kArrivalReturn] = record.return_at + return_index(place);

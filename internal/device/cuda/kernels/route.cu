@@ -6,12 +6,12 @@ namespace shunter {
 
 SHUNTER_INLINE int32_t* scratch_of(const Params& p, int block) { return p.call.plan.scratch + block * (p.call.plan.buckets + 1); }
 
-// note_strays notes the block's tokens that their mask sends to a rank with none of their experts.
+// note_strays notes the block's tokens that their routing map sends to a rank with none of their experts.
 SHUNTER_INLINE void note_strays(const Params& p, Faults& faults) {
   const Range tokens = tokens_of(p, blockIdx.x * p.tiling.route_warps, p.tiling.route_warps);
   const int ranks = p.group.ranks, top_k = signature_of(p).top_k, experts = signature_of(p).experts;
   for (int i = tokens.first * ranks + threadIdx.x; i < tokens.end * ranks; i += blockDim.x) {
-    if (!p.call.mask[i]) continue;
+    if (!p.call.routing_map[i]) continue;
     const int token = i / ranks, first = first_of(i % ranks, ranks, experts), end = first_of(i % ranks + 1, ranks, experts);
     bool found = false;
     for (int choice = 0; choice < top_k; choice++) {
@@ -26,7 +26,7 @@ SHUNTER_KERNEL(route, kRouteWarps* kLanes) {
   __shared__ Faults faults;
   prepare_route(p, faults, p.tiling.route_warps);
   begin_move(p);
-  if (p.call.mask && !has(p, kMasked)) note_strays(p, faults);
+  if (p.call.routing_map && !has(p, kByRoutingMap)) note_strays(p, faults);
   const bool alone = gridDim.x == 1;
   int32_t* scratch = scratch_of(p, blockIdx.x);
   route_block(

@@ -49,7 +49,7 @@ struct Faults {
 
   // total stores a bucket's final count, and returns it.
   SHUNTER_INLINE int total(const Params& p, int bucket, int count) {
-    if (bucket < signature_of(p).experts && p.call.mask_counts) count = p.call.mask_counts[bucket];
+    if (bucket < signature_of(p).experts && p.call.given_counts) count = p.call.given_counts[bucket];
     if (bucket < signature_of(p).experts && signature_of(p).expert_stride && count > signature_of(p).cap) atomicMin(&crowded, bucket);
     return p.call.plan.counts[bucket] = count;
   }

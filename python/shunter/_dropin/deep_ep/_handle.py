@@ -35,7 +35,7 @@ class Shape:
         fixed = Arguments(
             shape_top_k=self.topk,
             shape_experts=self.experts,
-            shape_masked=self.topk == 0,
+            shape_by_routing_map=self.topk == 0,
             shape_tree_ranks=True,
             # DeepEP rounds each node's sum only in groups of more than eight ranks.
             shape_tree_nodes=group.size > NODE_RANKS and group.nodes > 1,

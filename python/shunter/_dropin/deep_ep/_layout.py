@@ -34,7 +34,7 @@ def compute(group: Group, scope: CommScope, ids: torch.Tensor, experts: int, ove
         layout_experts=experts,
         layout_group_ranks=NODE_RANKS,
         layout_ids=ids,
-        layout_mask=layout.token_in_rank,
+        layout_routing_map=layout.token_in_rank,
         layout_rank_counts=layout.per_rank,
         layout_group_counts=layout.per_node,
         layout_expert_counts=layout.per_expert,

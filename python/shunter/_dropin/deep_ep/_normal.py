@@ -98,7 +98,7 @@ class Call:
             call, received = self._build_dispatch(sent, handle)
             _handle.add_ends(call, group, ends)
             if max_rows > 0:
-                call.dispatch_route, call.dispatch_routing_ids, call.dispatch_routing_mask = True, sent.ids, in_rank
+                call.dispatch_route, call.dispatch_routing_ids, call.dispatch_routing_map = True, sent.ids, in_rank
             group.run(call)
         else:
             received = self._dispatch_with_ids_as_scales(sent, handle, ends)
@@ -136,7 +136,9 @@ class Call:
     ) -> tuple[Handle, list[int]]:
         group, builder = self._group, shape.builder(self._group)
         table = self._table(builder.measure(group, shape.tokens).send_table_bytes)
-        sizes = builder.count(group, self._queue, shape.tokens, table, ids, mask=in_rank, expert_counts=per_expert)
+        sizes = builder.count(
+            group, self._queue, shape.tokens, table, ids, routing_map=in_rank, expert_counts=per_expert
+        )
         return Handle(shape, builder, sizes.size, table, self._table(sizes.recv_table_bytes)), sizes.expert_rows
 
     def _table(self, size: int) -> torch.Tensor:
