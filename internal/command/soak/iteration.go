@@ -105,7 +105,7 @@ func (t *iteration) combineInputs(a *arena) {
 			view[float32](weights)[row.At] = workload.Weight(t.seed, row.Source, row.Token, row.Choice)
 		}
 		for i := range weightSums.rowBytes / 4 {
-			view[float32](weightSums)[row.At*t.rowValues()+i] = workload.Side(t.seed, row.Source, row.Token, t.self, max(i, row.Choice))
+			view[float32](weightSums)[row.At*t.rowValues()+i] = workload.SummedWeight(t.seed, row.Source, row.Token, t.self, max(i, row.Choice))
 		}
 	}
 	m.In, m.RowWeights, m.WeightsIn = in.Span, weights.Span, weightSums.Span
@@ -209,8 +209,8 @@ func (t *iteration) expectCombine() {
 	for token := range t.tokens {
 		t.sum.Token(view[uint16](t.sums)[token*t.sumWords:], token)
 		for choice := range t.weightSums.rowBytes / 4 {
-			view[float32](t.weightSums)[token*t.TopK+choice] = t.sum.Side(token, choice, false,
-				func(rank int) float32 { return workload.Side(t.seed, t.self, token, rank, choice) })
+			view[float32](t.weightSums)[token*t.TopK+choice] = t.sum.WeightSum(token, choice, false,
+				func(rank int) float32 { return workload.SummedWeight(t.seed, t.self, token, rank, choice) })
 		}
 	}
 }

@@ -96,23 +96,23 @@ func rowWeight(c *layout.Call, row int) float32 {
 
 const everyChoice = -1
 
-// writeWeights writes the side values beside a returned row, which stands for only
+// writeWeights writes the summed weights beside a returned row, which stands for only
 // one of the arrival's choices or for every one.
 func writeWeights(c *layout.Call, to mem.Addr, index int, rows []int32, only int) {
 	signature := c.Signature()
 	if !signature.Has(layout.SumsWeights) {
 		return
 	}
-	side := mem.Slice[float32](to.Add(int64(c.Geometry.WeightsAt)), len(rows))
+	weights := mem.Slice[float32](to.Add(int64(c.Geometry.WeightsAt)), len(rows))
 	for choice, row := range rows {
-		side[choice] = 0
+		weights[choice] = 0
 		switch {
 		case !signature.Has(layout.ByExpert):
 			if row >= 0 || c.Options&layout.OwnWeights == 0 {
-				side[choice] = *c.WeightsIn.At(index*len(rows) + choice)
+				weights[choice] = *c.WeightsIn.At(index*len(rows) + choice)
 			}
 		case row >= 0 && (only == everyChoice || only == choice):
-			side[choice] = *c.WeightsIn.At(int(row))
+			weights[choice] = *c.WeightsIn.At(int(row))
 		}
 	}
 }

@@ -93,7 +93,7 @@ func (d *Device) sumTokens(c *layout.Call, first, end int, r layout.Round) {
 		d.keepAddends(c, token, r)
 	}
 	for token := first; token < end && c.Signature().Has(layout.SumsWeights); token++ {
-		// Side values always go through the slot, this rank's own too.
+		// Summed weights always go through the slot, this rank's own too.
 		d.terms = d.terms[:0]
 		d.collect(c, token, r, false)
 		d.sumWeights(c, c.WeightsOut.Add(token*int(c.Signature().TopK)))
@@ -224,7 +224,7 @@ func count(yes bool) uint8 {
 	return 0
 }
 
-// sumWeights adds up the side values beside the rows in d.terms. It follows the
+// sumWeights adds up the weights beside the rows in d.terms. It follows the
 // rows' brackets, but neither weights nor rounds.
 func (d *Device) sumWeights(c *layout.Call, to mem.Ptr[float32]) {
 	for choice := range int(c.Signature().TopK) {

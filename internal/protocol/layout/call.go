@@ -83,7 +83,7 @@ const (
 	KeepWeights
 	// ZeroPadding clears the rows between aligned experts.
 	ZeroPadding
-	// OwnWeights returns only the side values of this rank's own choices.
+	// OwnWeights returns only the summed weights of this rank's own choices.
 	OwnWeights
 )
 
@@ -161,7 +161,7 @@ type Call struct {
 // Signature returns the part of the call that all ranks share.
 func (c *Call) Signature() *Signature { return &c.Header.Fixed.Signature }
 
-// WeightBytes returns the size of the side values beside a returned row.
+// WeightBytes returns the size of the summed weights beside a returned row.
 func (c *Call) WeightBytes() int32 {
 	if c.Signature().Has(SumsWeights) {
 		return 4 * c.Signature().TopK

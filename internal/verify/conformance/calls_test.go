@@ -75,7 +75,7 @@ var topics = []topic{
 	random("dropped-choices", func(_ *rapid.T, x *exchange) {
 		x.ByRoutingMap, x.ByExpert, x.Tree, x.IDsAgain = false, true, plan.Tree{}, true
 	}),
-	random("sides", func(_ *rapid.T, x *exchange) { x.ByRoutingMap, x.SumsWeights = false, true }),
+	random("summed-weights", func(_ *rapid.T, x *exchange) { x.ByRoutingMap, x.SumsWeights = false, true }),
 	random("unaligned", func(_ *rapid.T, x *exchange) { x.Unaligned = true }),
 	random("shared", func(t *rapid.T, x *exchange) {
 		x.SharedIn, x.SharedOut, x.SumsWeights = true, true, false

@@ -24,9 +24,9 @@ func (c *call) output(source, token, rank, choice int) []uint16 {
 	return c.p.Values.as(c.p.Element, pool().With(c.seed, c.p.sumBytes()/2).Output(source, token, rank, choice))
 }
 
-// side returns the side value that goes with an output.
-func (c *call) side(source, token, rank, choice int) float32 {
-	value := workload.Side(c.seed, source, token, rank, choice)
+// summedWeight returns the summed weight that goes with an output.
+func (c *call) summedWeight(source, token, rank, choice int) float32 {
+	value := workload.SummedWeight(c.seed, source, token, rank, choice)
 	if c.p.Values == special && (token+choice)%4 == 0 {
 		return reference.Widen(specials[(source+token+rank)%len(specials)])
 	}
@@ -44,17 +44,17 @@ func (r *rank) newCombine(p *livePlan) *call {
 	c.sourceInputs(sum)
 
 	c.out = c.buffer("Out", c.tokens, p.Hidden, int(p.Element.Bytes()))
-	var sides *buffer
+	var summed *buffer
 	if p.SumsWeights {
-		sides = c.buffer("WeightsOut", c.tokens, c.TopK, 4)
+		summed = c.buffer("WeightsOut", c.tokens, c.TopK, 4)
 	}
-	c.combine.Out, c.combine.WeightsOut = c.out.span(), sides.span()
+	c.combine.Out, c.combine.WeightsOut = c.out.span(), summed.span()
 	c.succeed = func() {
 		for token := range c.tokens {
 			sum.Token(view[uint16](c.out)[token*p.sumBytes()/2:], token)
 			for choice := 0; p.SumsWeights && choice < c.TopK; choice++ {
-				view[float32](sides)[token*c.TopK+choice] = sum.Side(token, choice, p.OwnWeights,
-					func(rank int) float32 { return c.side(self, token, rank, choice) })
+				view[float32](summed)[token*c.TopK+choice] = sum.WeightSum(token, choice, p.OwnWeights,
+					func(rank int) float32 { return c.summedWeight(self, token, rank, choice) })
 			}
 		}
 	}
@@ -64,7 +64,7 @@ func (r *rank) newCombine(p *livePlan) *call {
 		} else {
 			fill(view[uint16](c.out), reference.NaN)
 		}
-		fill(view[uint32](sides), reference.NaN32)
+		fill(view[uint32](summed), reference.NaN32)
 	}
 	return c
 }
@@ -73,27 +73,27 @@ func (r *rank) newCombine(p *livePlan) *call {
 func (c *call) expertInputs() {
 	p, m, self, rows := c.p, c.combine, c.r.Rank(), c.p.plan.Rows()
 	in := c.bufferIn(p.SharedIn, "In", rows, p.Hidden, int(p.Element.Bytes()))
-	var weights, sides *buffer
+	var weights, summed *buffer
 	if p.Weigh && c.Tree.Ranks {
 		weights = c.buffer("RowWeights", rows, 1, 4)
 	}
 	if p.SumsWeights {
-		sides = c.buffer("WeightsIn", rows, c.rowValues(), 4)
+		summed = c.buffer("WeightsIn", rows, c.rowValues(), 4)
 	}
 	for _, row := range c.place.Rows {
 		copy(view[uint16](in)[row.At*p.sumBytes()/2:], c.output(row.Source, row.Token, self, row.Choice))
 		if weights != nil {
 			view[float32](weights)[row.At] = c.weights(row.Source, row.Token)[row.Choice]
 		}
-		for i := 0; sides != nil && i < c.rowValues(); i++ {
-			view[float32](sides)[row.At*c.rowValues()+i] = c.side(row.Source, row.Token, self, max(i, row.Choice))
+		for i := 0; summed != nil && i < c.rowValues(); i++ {
+			view[float32](summed)[row.At*c.rowValues()+i] = c.summedWeight(row.Source, row.Token, self, max(i, row.Choice))
 		}
 	}
-	m.In, m.RowWeights, m.WeightsIn = in.span(), weights.span(), sides.span()
+	m.In, m.RowWeights, m.WeightsIn = in.span(), weights.span(), summed.span()
 	if p.SharedIn {
 		m.Shared = c.r.sharedBuffer
 	}
-	c.early = []*buffer{in, weights, sides}
+	c.early = []*buffer{in, weights, summed}
 }
 
 // sourceInputs prepares the ids, the weights and the biases of the rank's own tokens.

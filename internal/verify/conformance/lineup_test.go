@@ -21,7 +21,7 @@ const (
 	// all leaves out only the topic "large".
 	all = "all"
 	// moves are the topics in which the paths of one device differ.
-	moves  = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices sides unaligned shared mixed models limits waves"
+	moves  = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices summed-weights unaligned shared mixed models limits waves"
 	common = "basic mixed routing-maps split empty shared waves"
 	least  = "mixed routing-maps"
 )
@@ -146,7 +146,7 @@ func emulatorLineups(p path) []lineup {
 		{"1x5-overlap", spec{Nodes: nodes(1, 5), Overlap: true}, 2, common + " by-rank by-expert"},
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "routing-maps"},
-		{"3,1-faulty", threeOne, 2, common + " sides changed-ids"},
+		{"3,1-faulty", threeOne, 2, common + " summed-weights changed-ids"},
 		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends"},
 	}
 }
@@ -156,7 +156,7 @@ func gpuLineups(p path) []lineup {
 	if !p.leads() {
 		return []lineup{
 			{"1x4", spec{Nodes: nodes(1, 4)}, 8, moves + " split" + big},
-			{"3x2-least-heap", threeByTwo, 4, common + " trees types sides"},
+			{"3x2-least-heap", threeByTwo, 4, common + " trees types summed-weights"},
 		}
 	}
 	return []lineup{
@@ -172,7 +172,7 @@ func gpuLineups(p path) []lineup {
 		{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, 2, all},
 		{"3,1-faulty", threeOne, 2, common + " refusals changed-ids"},
 		{"3x2-least-heap", threeByTwo, 3, all},
-		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, common + " trees sides streams allocations" + big},
+		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, common + " trees summed-weights streams allocations" + big},
 		{"2x8-processes", spec{Nodes: nodes(2, 8), Processes: true}, 2, common + " models"},
 	}
 }

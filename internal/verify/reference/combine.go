@@ -146,10 +146,10 @@ func (c *Combine) Check(got []uint16) error {
 	return nil
 }
 
-// Side returns the sum of the side values for one of a token's choices. The
+// WeightSum returns the sum of the returned weights for one of a token's choices. The
 // function value gives that choice's value on a rank. With own, and always by
 // expert, only the choice's own rank has one.
-func (c *Combine) Side(token, choice int, own bool, value func(rank int) float32) float32 {
+func (c *Combine) WeightSum(token, choice int, own bool, value func(rank int) float32) float32 {
 	l, owner := c.Layer, c.Layer.target(c.Rank, token, choice)
 	var add func(terms []term) float32
 	add = func(terms []term) (sum float32) {

@@ -11,7 +11,7 @@ const (
 	kindOutput
 	kindBias
 	kindWeights
-	kindSide
+	kindSummedWeight
 	kindIDs
 	kindPopularity
 )
@@ -88,9 +88,9 @@ func Weights(seed uint64, rank, tokens, topK int) []float32 {
 	return weights
 }
 
-// Side returns the side value that an expert's rank gives back for a source's
+// SummedWeight returns the summed weight that an expert's rank gives back for a source's
 // token and choice. Magnitudes differ widely, so that the order of a sum shows.
-func Side(seed uint64, source, token, rank, choice int) float32 {
-	bits := hash(seed, kindSide, source, token, rank, choice)
+func SummedWeight(seed uint64, source, token, rank, choice int) float32 {
+	bits := hash(seed, kindSummedWeight, source, token, rank, choice)
 	return float32(int32(bits>>32)) / float32(uint64(1)<<(24+bits%16))
 }

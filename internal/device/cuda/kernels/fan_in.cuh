@@ -259,7 +259,7 @@ class BulkSummer {
 
 #endif  // SHUNTER_HOPPER
 
-// sum_weights adds up the side values beside the terms' rows. It follows the
+// sum_weights adds up the weights beside the terms' rows. It follows the
 // brackets, which are at most one deep here, but neither weights nor rounds.
 template <class TermOf>
 SHUNTER_INLINE void sum_weights(const Params& p, float* to, int n, TermOf term_of) {
@@ -270,10 +270,10 @@ SHUNTER_INLINE void sum_weights(const Params& p, float* to, int n, TermOf term_o
     for (int first = 0; first < n; first += kLanes) {
       const Term mine = first + lane_id() < n ? term_of(first + lane_id()) : Term{};
       for (uint32_t left = lanes_where(mine.row != nullptr); left; left &= left - 1) {
-        const float* side = reinterpret_cast<const float*>(from_lane(mine.row, first_lane(left)) + p.call.geometry.weights_at);
+        const float* weights = reinterpret_cast<const float*>(from_lane(mine.row, first_lane(left)) + p.call.geometry.weights_at);
         const uint32_t brackets = from_lane(mine.brackets, first_lane(left));
         if (brackets % kClose) outer = sum, sum = 0;
-        if (choice < top_k) sum = __fadd_rn(sum, side[choice]);
+        if (choice < top_k) sum = __fadd_rn(sum, weights[choice]);
         if (brackets / kClose) sum = __fadd_rn(outer, sum);
       }
     }

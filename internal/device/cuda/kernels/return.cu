@@ -12,7 +12,7 @@ SHUNTER_INLINE bool moves_rows(const Params& p, int source, int channel) {
   return !(source == p.group.rank && opts(p, kInPlace)) && !(channel < 0 && has(p, kDirect));
 }
 
-// return_weights writes the side values beside an arrival's returned rows.
+// return_weights writes the summed weights beside an arrival's returned rows.
 SHUNTER_INLINE int return_weights(const Params& p, char* block, int index, int choice) {
   const int top_k = signature_of(p).top_k;
   const int32_t* arrival = arrival_at(p, index);
@@ -20,13 +20,13 @@ SHUNTER_INLINE int return_weights(const Params& p, char* block, int index, int c
   float value = 0;
   if (has(p, kByExpert) && row >= 0) value = p.call.weights_in[row];
   if (!has(p, kByExpert) && (row >= 0 || !opts(p, kOwnWeights))) value = p.call.weights_in[int64_t(index) * top_k + choice];
-  const auto side = [&](int sent) -> float& {
+  const auto weight = [&](int sent) -> float& {
     return at<float>(block_row(p, block, arrival[kArrivalReturn] + sent), p.call.geometry.weights_at + 4 * choice);
   };
-  if (has(p, kSumRanks)) return side(0) = value, 1;
+  if (has(p, kSumRanks)) return weight(0) = value, 1;
   int sent = 0;
   for (int k = 0; k < top_k; k++) {
-    if (arrival[kArrivalRows + k] >= 0) side(sent++) = k == choice ? value : 0;
+    if (arrival[kArrivalRows + k] >= 0) weight(sent++) = k == choice ? value : 0;
   }
   return sent;
 }

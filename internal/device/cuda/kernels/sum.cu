@@ -106,7 +106,7 @@ SHUNTER_INLINE void sum(const Params& p) {
         traffic.book(p);
       }
       if (!has(p, kSumsWeights) || number != 0) return;
-      // Side values always go through the slot, this rank's own too.
+      // Summed weights always go through the slot, this rank's own too.
       sum_weights(p, p.call.weights_out + token * top_k, top_k, [&](int turn) {
         bool remote;
         return term_for(p, slot, wire, token, turn, false, remote);
