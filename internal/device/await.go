@@ -29,7 +29,7 @@ type Progressor interface {
 	Release()
 }
 
-// Await blocks until the wait has all its mailbox, and then returns WaitNone.
+// Await blocks until the wait has all its headers, and then returns WaitNone.
 // Otherwise it returns why it gave up, and the rank to blame if there is one; the
 // wait then stays on the control block until the caller calls its Fail.
 // The timeout counts only the time for which this process has run.

@@ -24,7 +24,7 @@ type Scales struct {
 // Cast, Weighted and Shared must agree on all ranks. The zero Span leaves an output
 // out, apart from Out and OutScales.
 type Dispatch struct {
-	// Route makes the plan anew from Routing. It needs capacity sizing.
+	// Route makes the plan anew from Routing. It needs worst-case sizing.
 	Route   bool
 	Routing Routing
 
@@ -102,7 +102,7 @@ func (g *Group) Dispatch(ctx context.Context, p *Plan, d *Dispatch, q device.Que
 func (d *Dispatch) bindRouting(p *Plan, c *call, args *checker) {
 	switch {
 	case d.Route && !p.shape.Capacity:
-		args.fail(errors.New("only a plan with capacity sizing can be routed by its dispatch"))
+		args.fail(errors.New("only a plan with a cap can be routed by its dispatch"))
 	case d.Route:
 		d.Routing.bind(c, p.group.Size(), args)
 	case !p.routed:

@@ -92,7 +92,7 @@ func (p *Plan) SendTableBytes() int64 {
 }
 
 // RecvTableBytes returns the size of the tables that a dispatch fills. Like Rows
-// and Arrivals, it is known after Count, or at once under capacity sizing.
+// and Arrivals, it is known after Count, or at once under worst-case sizing.
 func (p *Plan) RecvTableBytes() int64 {
 	tables, _ := p.shape.Tables(&p.group.heap.tables, 0)
 	return plan.PlaceArrivals(&tables, p.size, 0)
@@ -169,7 +169,7 @@ func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Qu
 	request := p.bind(g, c, layout.KindCount, &args)
 	if args.err == nil {
 		if p.shape.Capacity {
-			args.fail(errors.New("a plan with capacity sizing is routed by its dispatch, not counted"))
+			args.fail(errors.New("a plan with a cap is routed by its dispatch, not counted"))
 		}
 		p.sized, request.Route = p.shape.Capacity, true
 		routing.bind(c, g.Size(), &args)

@@ -17,7 +17,7 @@ import (
 // report the error.
 type StoredPlan struct {
 	Shape plan.Shape
-	// Size is what Count found. A plan with capacity sizing does not need it.
+	// Size is what Count found. A plan with worst-case sizing does not need it.
 	Size                 layout.Summary
 	SendTable, RecvTable mem.Span
 	// Addends is the least value that Combine.Addends may have with this plan.
@@ -26,7 +26,7 @@ type StoredPlan struct {
 	plan Plan
 }
 
-// Measure sets Addends and the bytes of the send table. Under capacity sizing it also sets
+// Measure sets Addends and the bytes of the send table. Under worst-case sizing it also sets
 // Size and the bytes of the receive table. It is not collective, except that an unusable
 // shape refuses the dispatch for which the plan was wanted.
 func (s *StoredPlan) Measure(ctx context.Context, g *Group, q device.Queue) (err error) {

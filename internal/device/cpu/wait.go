@@ -12,7 +12,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// wait waits for a step's mailbox. In a call's first wave it also judges the
+// wait waits for a step's headers. In a call's first wave it also judges the
 // headers and reads the counts.
 func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, callState *layout.CallState) {
 	g := d.group

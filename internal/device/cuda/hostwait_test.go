@@ -13,7 +13,7 @@ func TestAHostWaitLeavesTheControlBlockOnlyWithItsHeaders(t *testing.T) {
 		end           func(*round.Wait)
 		gate, waiting uint32
 	}{
-		"mailbox": {func(w *round.Wait) { roundtest.Arrive(w.Group, 1) }, layout.GateOpen, 0},
+		"arrival": {func(w *round.Wait) { roundtest.Arrive(w.Group, 1) }, layout.GateOpen, 0},
 		"death":   {func(w *round.Wait) { w.Group.ControlBlock.At(0).Gone.Add(1) }, layout.GateOpen, 1},
 		"timeout": {func(w *round.Wait) { w.Group.TimeoutNs = -1 }, layout.GateExpired, 1},
 	} {

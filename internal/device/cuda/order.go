@@ -25,7 +25,7 @@ type chain struct {
 	// put off until the chain has changed its stream once, which sets wanders.
 	unmarked, wanders bool
 	capture           uint64
-	// call states counts the calls that began on the chain.
+	// callStates counts the calls that began on the chain.
 	callStates int32
 }
 
@@ -93,8 +93,8 @@ func (o *order) extend(c *driver.Context, ch *chain, s driver.Stream, lasting bo
 	return c.EventRecord(ch.event, s)
 }
 
-// call state returns the call state for a new call. A graph's calls keep theirs at every
-// replay, so they get other call states than the calls that may come in between.
+// callState returns the index of the state for a new call. A graph's calls keep theirs at every
+// replay, so they get other states than the calls that may come in between.
 func (o *order) callState(ch *chain) int32 {
 	const half = layout.CallStates / 2
 	ch.callStates = (ch.callStates + 1) % half

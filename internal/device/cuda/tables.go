@@ -94,7 +94,7 @@ func (d *Device) Stop(ctx context.Context) {
 	d.hostWaiter, d.stopClock = nil, nil
 }
 
-// Detach implements device.Device. Kernels look at mailbox and packets before they
+// Detach implements device.Device. Kernels look at mailboxes and packets before they
 // learn that the group is broken, so every rank must look lost too.
 func (d *Device) Detach() (layout.Round, error) {
 	state, err := d.state()

@@ -45,7 +45,7 @@ func (p *Proxy) Progress(scope layout.Scope, n layout.Round, waited, nap time.Du
 	case scope == layout.ScopeAll && !m.Received(n):
 		p.rest(waited, nap)
 	case !m.Flushed() || m.Rung():
-		// Both the network and the node's mailbox need watching, so take turns.
+		// Both the network and the node's mailboxes need watching, so take turns.
 		p.endpoint.Sleep(napAfter(waited))
 	default:
 		return false

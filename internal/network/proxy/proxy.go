@@ -17,7 +17,7 @@ type Mode int
 
 const (
 	// Notified is for a device that calls Ring after each doorbell, and wakes those who
-	// sleep on its node's mailbox.
+	// sleep on its node's mailboxes.
 	Notified Mode = iota
 	// Inline is Notified for a rank that has no core to spare. It moves its own
 	// messages in Ring and Progress, and the goroutine only finishes what is left at

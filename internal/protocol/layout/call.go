@@ -152,7 +152,7 @@ type Call struct {
 	Waited mem.Ptr[int64]
 	// SharedBases has the address of the shared buffer of each rank of the node.
 	SharedBases mem.Ptr[mem.Addr]
-	// Addends, if not 0, has a sum write each of its outermost signature to a row of its own:
+	// Addends, if not 0, has a sum write each of its outermost terms to a row of its own:
 	// that many times the tokens' rows, with zeros where a token has fewer.
 	Addends int32
 	_       int32

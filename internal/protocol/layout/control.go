@@ -6,7 +6,7 @@ type ControlBlock struct {
 	// Doorbells show a round's tag, by slot, once its send descriptors are written.
 	Doorbells [Slots]uint32
 	// AfterNode is not 0, by slot, if the round's runs are complete only when
-	// the mailbox of every rank of the node has arrived too.
+	// the header of every rank of the node has arrived too.
 	AfterNode [Slots]uint32
 	// Abort ends every wait.
 	Abort uint32
@@ -27,7 +27,7 @@ type ControlBlock struct {
 	Gone             RankSet
 	Refusal, Failure Report
 	ActiveMask       ActiveMask
-	// Bin stands in for the mailbox to and from a lost rank.
+	// Bin stands in for the mailboxes to and from a lost rank.
 	Bin [Slots]Mailbox
 	// The rest is for a group that shrinks. Dead has the masked ranks that are known to have
 	// died. Out has, once this rank is masked, those of its node that are masked or gone too.

@@ -51,7 +51,7 @@ const (
 )
 
 // Peer says where this rank finds another rank's tokens, or its own. That of a
-// lost rank has no slots, and the control block's bin for its mailbox.
+// lost rank has no slots, and the control block's bin for its mailboxes.
 type Peer struct {
 	// Slots and Wire are the first slot of Via.
 	Slots, Wire mem.Addr

@@ -59,7 +59,7 @@ const (
 	CastUE8M0
 )
 
-// Signature describe a call. Ranks whose signature differ are in different calls.
+// Signature describes a call. Ranks whose signatures differ are in different calls.
 type Signature struct {
 	Kind          Kind
 	Flags         Flags
@@ -149,7 +149,7 @@ type FixedHeader struct {
 // ReasonBytes is the room for the text of a refusal.
 const ReasonBytes = 256
 
-// Header is a header and, if that has FaultReason, a text padded with zeros.
+// Header is a FixedHeader and, if that has FaultReason, a text padded with zeros.
 type Header struct {
 	Fixed  FixedHeader
 	Reason [ReasonBytes]uint8

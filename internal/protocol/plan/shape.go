@@ -12,7 +12,7 @@ import (
 )
 
 // Tree is the order and the rounding of a combine's sum. A token's sum starts
-// from zero and its biases, takes its signature in FP32, and is rounded to the rows' type.
+// from zero and its biases, adds its terms in FP32, and is rounded to the rows' type.
 //
 // The zero Tree adds the row of each choice in the order of the ids.
 type Tree struct {
@@ -38,14 +38,14 @@ type Shape struct {
 	// Align rounds up the first row of each expert; 0 means 1.
 	Align int
 	// ExpertStride, if not 0, starts each expert that many rows after the last.
-	// It needs capacity sizing.
+	// It needs worst-case sizing.
 	ExpertStride int
 	Tree         Tree
 	// Capacity sizes the plan for the worst case, so that no count is needed.
 	Capacity bool
-	// Cap bounds the tokens on every rank. Capacity sizing needs it.
+	// Cap bounds the tokens on every rank. Worst-case sizing needs it.
 	Cap int
-	// MaxRows is the room in the output under capacity sizing; 0 means the
+	// MaxRows is the room in the output under worst-case sizing; 0 means the
 	// worst case. A dispatch that brings more fails.
 	MaxRows int
 	// Placer numbers the placement table whose seats stand for the experts, or is 0.
@@ -79,15 +79,15 @@ func (s *Shape) Check(ranks int) error {
 	mostExperts := (s.Experts + ranks - 1) / ranks
 	switch {
 	case s.Capacity && s.Cap == 0:
-		return errors.New("capacity sizing needs a cap of at least 1 token")
+		return errors.New("a plan that is sized for the worst case needs a cap of at least 1 token")
 	case s.Cap > 0 && s.Tokens > s.Cap:
 		return fmt.Errorf("it has %d tokens, but the cap is %d; raise the cap on all ranks", s.Tokens, s.Cap)
 	case s.ByRoutingMap && s.ByExpert:
 		return errors.New("a routing map names no experts, so its rows can only be laid out by rank")
 	case s.Tree.Nodes && !s.Tree.Ranks && s.ByExpert:
-		return errors.New("a node's sum is made of its ranks' sums, which this tree leaves out")
+		return errors.New("a node's sum is made of its ranks' sums, which this order of summing leaves out")
 	case s.ExpertStride > 0 && (!s.ByExpert || !s.Capacity):
-		return errors.New("a fixed stride between experts needs the layout by expert and capacity sizing")
+		return errors.New("a fixed stride between experts needs the layout by expert and a cap")
 	case s.ExpertStride > 0 && s.ExpertStride < ranks*s.Cap:
 		return fmt.Errorf("the experts' stride is %d rows, but %d ranks with a cap of %d can send %d", s.ExpertStride, ranks, s.Cap, ranks*s.Cap)
 	case s.ExpertStride*mostExperts > layout.MaxRows:
@@ -169,7 +169,7 @@ func (s *Shape) room(ranks, localExperts int) int64 {
 	return int64(min(rows, layout.MaxRows))
 }
 
-// Worst returns what a count could find at most under capacity sizing.
+// Worst returns what a count could find at most under worst-case sizing.
 func (s *Shape) Worst(g *layout.Group, p *layout.Plan) layout.Summary {
 	return layout.Summary{
 		Rows:       p.MaxRows,

@@ -14,7 +14,7 @@ type Demand struct {
 	SumRanks bool
 }
 
-// calls returns the signature of the calls that take the most room: a dispatch with a
+// calls returns the signatures of the calls that take the most room: a dispatch with a
 // scale for every 32 values, and a combine with and without relays that sum.
 func (d Demand) calls() [3]layout.Signature {
 	dispatch := layout.Signature{

@@ -17,7 +17,7 @@ type Room struct {
 // Holds reports whether r is at least as large as need in both parts.
 func (r Room) Holds(need Room) bool { return r.Slot >= need.Slot && r.Wire >= need.Wire }
 
-// relay channels says how many sources a slot has room to relay for, and whether their
+// channels says how many sources a slot has room to relay for, and whether their
 // blocks lie in its wire part.
 type channels struct {
 	count  int

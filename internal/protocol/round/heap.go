@@ -39,7 +39,7 @@ type Heap struct {
 	Room Room
 	// ControlBytes of host memory hold the control words.
 	ControlBytes int64
-	// The node's mailbox, by index in the node and then by slot, lies in MailboxBytes of
+	// The node's mailboxes, by index in the node and then by slot, lie in MailboxBytes of
 	// host memory, or if that is 0 at the start of DeviceBytes of device memory.
 	// From SlotsAt, those hold the node's part of each slot.
 	MailboxBytes, DeviceBytes, SlotsAt int64
@@ -55,7 +55,7 @@ type Budget struct {
 	*Topology
 	// Granule is the unit in which the device allocates.
 	Granule int64
-	// HostMailbox puts the mailbox of a node in host memory, where hosts can watch it.
+	// HostMailbox puts the mailboxes of a node in host memory, where hosts can watch them.
 	HostMailbox bool
 }
 

@@ -218,7 +218,7 @@ func (t *Topology) LinkIndex(rank, peer int) int {
 	return index
 }
 
-// relay channel returns a source's relay channel at a rank, or -1 if it has none. The sources for which
+// channel returns a source's relay channel at a rank, or -1 if it has none. The sources for which
 // the rank is the relay come first, and then those for which it would soonest stand in.
 func (t *Topology) channel(source, at int) int32 {
 	turn := t.turn(source, at)

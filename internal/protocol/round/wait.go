@@ -7,7 +7,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// Wait follows the mailbox that one wait step needs. It never blocks.
+// Wait follows the mailboxes that one wait step needs. It never blocks.
 type Wait struct {
 	Group *layout.Group
 	Kind  layout.Kind
@@ -85,7 +85,7 @@ func (w *Wait) Charge(ns int64) {
 	}
 }
 
-// Hopeless returns why the wait must end although mailbox is pending, with the
+// Hopeless returns why the wait must end although headers are pending, with the
 // rank to blame if there is one, or WaitNone.
 func (w *Wait) Hopeless() (layout.WaitResult, int) {
 	control := w.Group.ControlBlock.At(0)
@@ -139,7 +139,7 @@ func (w *Wait) Hide() {
 	}
 }
 
-// Fail reports that the wait ended without its mailbox. Only then does it take the wait
+// Fail reports that the wait ended without all its headers. Only then does it take the wait
 // off the control block, so that a status poll never finds it passed or lacking nobody.
 func (w *Wait) Fail(result layout.WaitResult, rank int) {
 	control := w.Group.ControlBlock.At(0)

@@ -86,7 +86,7 @@ func (c *call) rowValues() int {
 	return c.TopK
 }
 
-// newDispatch prepares a dispatch. Under capacity sizing, it routes the plan if
+// newDispatch prepares a dispatch. Under worst-case sizing, it routes the plan if
 // route is set.
 func (r *rank) newDispatch(p *livePlan, route bool) *call {
 	c := r.newCall(p, "dispatch")

@@ -38,7 +38,7 @@ type move struct {
 	Plan int
 	// Combine is ignored for a plan that has yet to be dispatched.
 	Combine bool `json:",omitzero"`
-	// Reroute gives a dispatch under capacity sizing other ids and tokens, and
+	// Reroute gives a dispatch under worst-case sizing other ids and tokens, and
 	// has a plan with exact sizing counted again.
 	Reroute bool `json:",omitzero"`
 	Split   bool `json:",omitzero"`

@@ -154,7 +154,7 @@ func waitCases() []waitCase {
 		{name: "a rank has gone after its header", before: leave},
 
 		{name: "another kind", before: otherKind, want: refused(layout.WaitMismatch, 2)},
-		{name: "another last term", before: func(w *waiter) { w.header(3).Signature.WaveTokens++ }, want: refused(layout.WaitMismatch, 3)},
+		{name: "another last field", before: func(w *waiter) { w.header(3).Signature.WaveTokens++ }, want: refused(layout.WaitMismatch, 3)},
 		{name: "another plan", before: func(w *waiter) { w.header(1).Plan++ }, want: refused(layout.WaitMismatch, 1)},
 		{name: "another group's plan", before: func(w *waiter) { w.header(1).Plan += 1 << 60 }, want: refused(layout.WaitMismatch, 1)},
 		{name: "the lowest refusal", before: both(fault(layout.FaultBadID, 3), fault(layout.FaultReason, 2)), want: refused(layout.WaitRefused, 2)},

@@ -192,7 +192,7 @@ func (g *group) beAbsent() {
 	}
 }
 
-// cancel has the callers of ranks give up, in the first wait that lacks mailbox.
+// cancel has the callers of ranks give up, in the first wait that lacks a header.
 func (g *group) cancel() {
 	for _, r := range g.victims(diagnosis.CauseCancelled) {
 		r.cancelled, r.controlBlock.Abort = true, 1

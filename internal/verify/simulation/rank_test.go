@@ -169,7 +169,7 @@ func (r *rank) waitIsOver() bool {
 	return result != layout.WaitNone
 }
 
-// poke has a blocked rank look at its mailbox.
+// poke has a blocked rank look at its mailboxes.
 func (r *rank) poke() {
 	if r.blocked && !r.stopped && !r.paused() && r.waitIsOver() {
 		r.blocked = false
@@ -177,7 +177,7 @@ func (r *rank) poke() {
 	}
 }
 
-// stir tells a rank's node that there is new mailbox.
+// stir tells a rank's node that a header has arrived.
 func (g *group) stir(by *rank) {
 	for _, r := range g.nodes[g.Node[by.number]] {
 		if r.poke(); r.machine.Rung() {

@@ -272,7 +272,7 @@ func TestOnTheGPU(t *testing.T) {
 	t.Parallel()
 	needGPU(t)
 	scenarios := []scenario{
-		{"absent, with the mailbox on the device", []int{2}, false, absentRank(0)},
+		{"absent, with the mailboxes on the device", []int{2}, false, absentRank(0)},
 		{"cut link", []int{1, 1}, false, cutLink(1, 0)},
 	}
 	if testenv.ByTier(t, false, false, true) {

@@ -46,7 +46,7 @@ SHUNTER_INLINE int relay_of(uint32_t route) { return int(route % (1 << kRouteCha
 SHUNTER_INLINE int channel_of(uint32_t route) { return route >> kRouteChannelShift; }
 SHUNTER_INLINE uint32_t& own_route(const Params& p, int node) { return p.call.plan.routes[p.group.ranks + node]; }
 
-// serves tells whether a route has a relay that is not excluded, and a lane that the call has
+// serves tells whether a route has a relay that is not excluded, and a relay channel that the call has
 // room for. The plan of a call that has failed may hold anything.
 SHUNTER_INLINE bool serves(const Params& p, uint32_t route) {
   return uint32_t(relay_of(route)) < uint32_t(p.group.ranks) && !peek_excluded(p, relay_of(route)) && channel_of(route) < p.call.geometry.channels;
@@ -190,7 +190,7 @@ SHUNTER_INLINE Range packed_window(const Params& p, int node) {
   return window(p, plan.packed + int64_t(node) * plan.tokens, plan.counts[node_bucket(p, node)], 1, 0);
 }
 
-// relayed_window counts from the lane's first token, which channel_tokens returns.
+// relayed_window counts from the relay channel's first token, which channel_tokens returns.
 SHUNTER_INLINE const Relayed* channel_tokens(const Params& p, int channel) {
   return p.call.plan.relayed + p.call.plan.channel_bases[channel];
 }

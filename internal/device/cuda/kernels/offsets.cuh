@@ -129,7 +129,7 @@ SHUNTER_INLINE void peer_offsets(const Params& p, char* const* stagings) {
   }
 }
 
-// scan_channels is for one warp. Lanes ascend with the links that they belong to.
+// scan_channels is for one warp. Relay channels ascend with the links that they belong to.
 SHUNTER_INLINE int scan_channels(const Params& p, char* const* stagings) {
   const int links = link_count(p);
   int total = 0;

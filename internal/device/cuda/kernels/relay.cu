@@ -1,4 +1,4 @@
-// The relay step: sums the rows that this node has for each token of this rank's lanes.
+// The relay step: sums the rows that this node has for each token of this rank's relay channels.
 #include "fan_in.cuh"
 #include "step.cuh"
 

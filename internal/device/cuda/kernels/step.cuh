@@ -214,7 +214,7 @@ SHUNTER_INLINE void ring(const Params& p, const Fault& found) {
 // changed id. The last block thus learns of it with no load of its own.
 constexpr uint32_t kIDChanged = 1u << 31;
 
-// refuse_changed_id is for the warp that signals. It takes the changed id off the
+// refuse_changed_id is for the warp that signals. It clears the changed id in the
 // call state, adds the fault to the headers that are about to be tagged, and returns it.
 SHUNTER_INLINE Fault refuse_changed_id(const Params& p, uint32_t round) {
   const int index = ~from_lane(lane_id() == 0 ? atomicExch(&call_state_of(p).changed, 0) : 0, 0);

@@ -12,7 +12,7 @@ namespace shunter {
 // A spinning thread looks at the clock and at the host's words once in so many turns.
 constexpr int kSpinsPerCheck = 64;
 
-// Sender is a rank that a wait needs, with its mailbox by slot.
+// Sender is a rank that a wait needs, with its mailboxes by slot.
 struct Sender {
   // via is the relay that its header needs, or the rank itself. If packet is set, the
   // two are a source and its relay, in either order, and the mailbox is that between them.
@@ -264,7 +264,7 @@ struct Waiter {
     }
   }
 
-  // fail reports that the wait ended without its mailbox. Only then does it take the wait
+  // fail reports that the wait ended without all its headers. Only then does it take the wait
   // off the control block, so that a status poll never finds it passed or lacking nobody.
   SHUNTER_INLINE void fail(const Params& p, uint32_t round) {
     if (threadIdx.x < kMaxRanks / 32) missing[threadIdx.x] = 0;
@@ -345,7 +345,7 @@ struct Waiter {
     ptx::store_release(&control.refusals, reported + 1);
   }
 
-  // read_counts count_outputs the plan, and returns whether the output has room.
+  // read_counts computes the offsets of the plan, and returns whether the output has room.
   SHUNTER_INLINE bool read_counts(const Params& p, const Progress& progress) {
     const Plan& plan = p.call.plan;
     const bool fits = compute_offsets(p, stagings, summary), dispatch = signature_of(p).kind == kKindDispatch;

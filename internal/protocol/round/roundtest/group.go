@@ -1,4 +1,4 @@
-// Package roundtest gives the tests of waits a group that is nothing but its control block and its mailbox.
+// Package roundtest gives the tests of waits a group that is nothing but its control block and its mailboxes.
 package roundtest
 
 import (
