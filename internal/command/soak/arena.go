@@ -9,19 +9,19 @@ import (
 )
 
 const (
-	// poison fills outputs before a round, and the guard before every buffer.
+	// poison fills outputs before an iteration, and the guard before every buffer.
 	poison     = 0xDB
 	guardBytes = 128
 )
 
-// arena lays out a round's buffers in one piece of device memory, inputs first.
+// arena lays out an iteration's buffers in one piece of device memory, inputs first.
 // So one copy brings them there and one brings the outputs back, which matters
 // where processes take turns on a GPU.
 type arena struct {
 	*engine.Group
 	span mem.Span
 	// image is the host's copy of span. What is put there before upload goes to
-	// the device, and what is put there later is expected of the round.
+	// the device, and what is put there later is expected of the iteration.
 	image []byte
 	// window takes the outputs, in pieces if they are larger.
 	window  []byte
@@ -64,7 +64,7 @@ func (a *arena) input(rows, rowBytes int) buffer {
 	at := a.used + guardBytes
 	end := mem.Align(at+size, guardBytes)
 	if int64(end+guardBytes) > a.span.Bytes {
-		panic(fmt.Sprintf("soak: a round's buffers overflow their %d bytes", a.span.Bytes))
+		panic(fmt.Sprintf("soak: an iteration's buffers overflow their %d bytes", a.span.Bytes))
 	}
 	fill(a.image[a.used:end+guardBytes], poison)
 	a.used = end
@@ -131,7 +131,7 @@ func (a *arena) describe(at int, got byte) string {
 	}
 	text := fmt.Sprintf("%s, row %d, byte %d: wanted %#02x, got %#02x", b.name, offset/b.rowBytes, offset%b.rowBytes, a.image[at], got)
 	if got == poison {
-		text += ", which it held before the round"
+		text += ", which it held before the iteration"
 	}
 	return text
 }

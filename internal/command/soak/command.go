@@ -1,4 +1,4 @@
-// Package soak is the burn-in command: rounds of changing modes, shapes and
+// Package soak is the burn-in command: iterations of changing modes, shapes and
 // routing on one group, each checked against the reference. See docs/soak.md.
 package soak
 
@@ -21,21 +21,21 @@ import (
 
 // What a run takes if neither a flag nor its scenario says otherwise.
 const (
-	defaultRounds = 1000
-	defaultTokens = 256
-	defaultHidden = 2048
-	gpuFullEvery  = 500
+	defaultIterations = 1000
+	defaultTokens     = 256
+	defaultHidden     = 2048
+	gpuFullEvery      = 500
 )
 
 // options are the flags. Zero stands for one that was not given.
 type options struct {
 	spawn.Flags
-	rounds, tokens, hidden, fullEvery int
-	seed                              uint64
-	faultNames                        []string
-	scenarioName                      string
-	json                              bool
-	given                             *pflag.FlagSet
+	iterations, tokens, hidden, fullEvery int
+	seed                                  uint64
+	faultNames                            []string
+	scenarioName                          string
+	json                                  bool
+	given                                 *pflag.FlagSet
 
 	// resolve sets these.
 	scenario scenario
@@ -45,14 +45,14 @@ type options struct {
 // Command returns the soak command.
 func Command() *cobra.Command { return command(nil) }
 
-// command lets a test tamper with a rank before each round is checked.
+// command lets a test tamper with a rank before each iteration is checked.
 func command(tamper func(*rank, *iteration)) *cobra.Command {
 	var o options
 	cmd := &cobra.Command{
 		Use:   "soak",
-		Short: "Run many changing rounds on one group, and check each",
-		Long: `Soak is the burn-in for a new cluster. A round is one dispatch and its combine.
-Rounds change mode, shape and routing, from the seed alone, and every byte of
+		Short: "Run many changing iterations on one group, and check each",
+		Long: `Soak is the burn-in for a new cluster. An iteration is one dispatch and its combine.
+Iterations change mode, shape and routing, from the seed alone, and every byte of
 their outputs is checked. Soak also watches for hangs, and for growth in the
 host's and the GPU's memory, descriptors and goroutines. A failure prints the
 command that repeats it.
@@ -78,13 +78,13 @@ one rank, and rank 0 prints.`,
 	}
 	set := cmd.Flags()
 	o.given, set.SortFlags = set, false
-	set.Var(cli.Number(&o.rounds, 1, math.MaxInt32), "rounds", "rounds to run (default 1000, or the scenario's)")
-	set.Uint64Var(&o.seed, "seed", 1, "the `number` that chooses all rounds and faults")
+	set.Var(cli.Number(&o.iterations, 1, math.MaxInt32), "rounds", "iterations to run (default 1000, or the scenario's)")
+	set.Uint64Var(&o.seed, "seed", 1, "the `number` that chooses all iterations and faults")
 	set.StringSliceVar(&o.faultNames, "fault", nil, "a `list` of faults to inject: "+strings.Join(allFaults.names(), ", "))
 	set.Var(cli.Choice(&o.scenarioName, scenarioNames()...), "scenario", "recreate a known failure's conditions: "+strings.Join(scenarioNames(), ", "))
 	set.Var(cli.Number(&o.tokens, 1, layout.MaxTokens), "tokens", "the most tokens per rank (default 256, or the scenario's)")
 	set.Var(cli.Number(&o.hidden, 1, layout.MaxRowBytes/2), "hidden", "the most values per token (default 2048, or the scenario's)")
-	set.Var(cli.Number(&o.fullEvery, 0, cli.NoLimit), "full-every", "give every Nth round 4096 tokens at hidden 7168; 0 is never (default 500 on a GPU, else 0)")
+	set.Var(cli.Number(&o.fullEvery, 0, cli.NoLimit), "full-every", "give every Nth iteration 4096 tokens at hidden 7168; 0 is never (default 500 on a GPU, else 0)")
 	o.Register(set)
 	set.BoolVar(&o.json, "json", false, "print one JSON object")
 	return cmd
@@ -97,7 +97,7 @@ func (o *options) resolve() (err error) {
 	if o.faults, err = findFaults(slices.Concat(s.faults, o.faultNames)); err != nil {
 		return err
 	}
-	o.rounds = cmp.Or(o.rounds, s.rounds, defaultRounds)
+	o.iterations = cmp.Or(o.iterations, s.iterations, defaultIterations)
 	o.tokens, o.hidden = cmp.Or(o.tokens, s.tokens, defaultTokens), cmp.Or(o.hidden, s.hidden, defaultHidden)
 	if o.Rails = cmp.Or(o.Rails, s.rails); o.Rails == 0 && os.Getenv("SHUNTER_RAILS") == "" && slices.Contains(o.faults.names(), railFault) {
 		o.Rails = 2

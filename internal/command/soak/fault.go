@@ -18,7 +18,7 @@ type fault struct {
 	network func(*faulty.Faults)
 	// beforeCall runs on every rank before call 0, the dispatch, and call 1, the
 	// combine. It makes its choices with job.random.
-	beforeCall func(ctx context.Context, r *rank, round, call int)
+	beforeCall func(ctx context.Context, r *rank, iteration, call int)
 	outages    []outageKind
 }
 
@@ -40,10 +40,10 @@ const railFault = "rail"
 
 // loseRail takes one rail from every rank of one node, early in the run. Half of
 // them get an error from it, and the others' writes vanish in silence.
-func loseRail(_ context.Context, r *rank, round, call int) {
+func loseRail(_ context.Context, r *rank, iteration, call int) {
 	j, t := r.local.job, r.Topology()
 	random := j.random(forRails, 0)
-	if round != min(1+random.IntN(4), j.Rounds) || call != 0 || t.Node[r.Rank()] != random.IntN(t.Nodes()) {
+	if iteration != min(1+random.IntN(4), j.Iterations) || call != 0 || t.Node[r.Rank()] != random.IntN(t.Nodes()) {
 		return
 	}
 	choice, faults := random.IntN(transport.MaxRails), r.local.faults.network()
@@ -60,8 +60,8 @@ func loseRail(_ context.Context, r *rank, round, call int) {
 }
 
 // comeLate holds one rank back before one call in eight, well within the deadline.
-func comeLate(ctx context.Context, r *rank, round, call int) {
-	random := r.local.job.random(forLateness, 2*round+call)
+func comeLate(ctx context.Context, r *rank, iteration, call int) {
+	random := r.local.job.random(forLateness, 2*iteration+call)
 	if random.IntN(8) != 0 || random.IntN(r.Size()) != r.Rank() {
 		return
 	}

@@ -19,16 +19,16 @@ const (
 )
 
 // smallBytes returns the memory in which a rank keeps the buffers of an ordinary
-// round. A round that would need more gets shorter rows.
+// iteration. An iteration that would need more gets shorter rows.
 func (j *job) smallBytes() int { return 40*j.Tokens*j.Hidden + 2<<20 + len(j.Nodes)<<13 }
 
-// fullBytes is smallBytes for a round of the full shape. Each value takes 4 bytes
+// fullBytes is smallBytes for an iteration of the full shape. Each value takes 4 bytes
 // on every rank that it reaches, and a rank may get a fifth more than the mean.
 func (j *job) fullBytes() int {
 	return fullShape.tokens*fullShape.hidden*(5*min(len(j.Nodes), fullTopK)+8) + 2<<20 + len(j.Nodes)<<13
 }
 
-func (j *job) hasFull() bool { return j.FullEvery > 0 && j.FullEvery <= j.Rounds }
+func (j *job) hasFull() bool { return j.FullEvery > 0 && j.FullEvery <= j.Iterations }
 
 // privateBytes returns the size of a rank's ordinary memory.
 func (j *job) privateBytes() int {

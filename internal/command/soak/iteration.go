@@ -10,17 +10,17 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/reference"
 )
 
-// iteration is one rank's part in a round: its buffers, and what they must hold.
+// iteration is one rank's part in an iteration: its buffers, and what they must hold.
 //
 // The experts' outputs are made up too, not computed from the rows that arrive.
 // So the inputs of both calls can go to the device at once.
 type iteration struct {
-	*roundSpec
+	*iterationSpec
 	place        *reference.Placement
 	self, tokens int
 	// rows is the room in the dispatch's output.
 	rows int
-	// values gives the rows of the round, and scales their scales.
+	// values gives the rows of the iteration, and scales their scales.
 	values, scales *workload.Rows
 
 	dispatch engine.Dispatch
@@ -35,9 +35,9 @@ type iteration struct {
 }
 
 // newIteration lays out the buffers in the arena, and fills the inputs.
-func newIteration(x *roundSpec, self int, place *reference.Placement, pool *workload.Rows, a *arena) *iteration {
+func newIteration(x *iterationSpec, self int, place *reference.Placement, pool *workload.Rows, a *arena) *iteration {
 	t := &iteration{
-		roundSpec: x, place: place, self: self, tokens: x.Tokens(self), rows: max(place.Size, x.shape.MaxRows),
+		iterationSpec: x, place: place, self: self, tokens: x.Tokens(self), rows: max(place.Size, x.shape.MaxRows),
 		values: pool.With(x.seed, x.hidden), scales: pool.With(^x.seed, 2*scaleWords(x.hidden)),
 	}
 	t.dispatchInputs(a)

@@ -11,14 +11,14 @@ import (
 // job is what every rank is to do. Its fields are exported for package gob.
 type job struct {
 	// Nodes has the node of each rank.
-	Nodes             []int
-	Seed              uint64
-	Rounds, FullEvery int
-	// Tokens and Hidden bound a round's shape. With Fixed, rounds keep to them
+	Nodes                 []int
+	Seed                  uint64
+	Iterations, FullEvery int
+	// Tokens and Hidden bound an iteration's shape. With Fixed, iterations keep to them
 	// as far as their memory allows.
 	Tokens, Hidden int
 	Fixed          bool
-	// Outages are in the order of their rounds.
+	// Outages are in the order of their iterations.
 	Outages []outage
 }
 
@@ -27,7 +27,7 @@ func (j *job) nodes() int { return slices.Max(j.Nodes) + 1 }
 // prepare turns the flags into the job for a site.
 func (o *options) prepare(site *spawn.Site) (*job, error) {
 	j := &job{
-		Nodes: site.Nodes, Seed: o.seed, Rounds: o.rounds, FullEvery: o.fullEvery,
+		Nodes: site.Nodes, Seed: o.seed, Iterations: o.iterations, FullEvery: o.fullEvery,
 		Tokens: o.tokens, Hidden: o.hidden, Fixed: o.scenario.manyRanks,
 	}
 	if site.Device == device.CUDA && !o.given.Changed("full-every") {

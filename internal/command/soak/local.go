@@ -42,7 +42,7 @@ type localRanks struct {
 	gpus []int
 	// baseline is the process's usage at the first gather.
 	baseline *usage
-	// begun is the latest round that the first rank has begun, and progress counts
+	// begun is the latest iteration that the first rank has begun, and progress counts
 	// the events that show the watchdog that the ranks are not stuck.
 	begun, progress atomic.Int64
 
@@ -109,7 +109,7 @@ func (c *localRanks) run(ctx context.Context, j *job, groups []*engine.Group) er
 }
 
 // watch runs the ranks, and reports whether they have ended. A call must end by
-// the group's deadline, so it gives up on ranks that take much longer for a round.
+// the group's deadline, so it gives up on ranks that take much longer for an iteration.
 // The error is one of set-up.
 func (c *localRanks) watch(ctx context.Context) (ended bool, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -133,17 +133,17 @@ func (c *localRanks) watch(ctx context.Context) (ended bool, err error) {
 			break
 		}
 	}
-	round, self := int(c.begun.Load()), c.ranks[0].Rank()
+	iteration, self := int(c.begun.Load()), c.ranks[0].Rank()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.known[self].Failures = append(slices.Clip(c.known[self].Failures), failure{hang, round,
-		fmt.Sprintf("round %d: the process of rank %d has made no progress for %v, although the deadline is %v", round, self, limit, c.settings.Timeout)})
+	c.known[self].Failures = append(slices.Clip(c.known[self].Failures), failure{hang, iteration,
+		fmt.Sprintf("iteration %d: the process of rank %d has made no progress for %v, although the deadline is %v", iteration, self, limit, c.settings.Timeout)})
 	return false, nil
 }
 
 // record keeps a rank's findings, unless later ones are known. The caller holds mu.
 func (c *localRanks) record(rank int, f findings) {
-	if old := &c.known[rank]; f.Rounds >= old.Rounds && len(f.Failures) >= len(old.Failures) {
+	if old := &c.known[rank]; f.Iterations >= old.Iterations && len(f.Failures) >= len(old.Failures) {
 		f.Growth = f.Growth.atLeast(old.Growth)
 		*old = f
 	}

@@ -11,11 +11,11 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/shm"
 )
 
-// gatherEvery is the most rounds between two gathers of the ranks' findings. All ranks stop
+// gatherEvery is the most iterations between two gathers of the ranks' findings. All ranks stop
 // at a gather if any has a failure.
 const gatherEvery = 100
 
-// run runs the rounds until they end or some rank has a failure. If the ranks
+// run runs the iterations until they end or some rank has a failure. If the ranks
 // cannot gather their findings, it stops the others of its process.
 func (r *rank) run(ctx context.Context, stopAll context.CancelCauseFunc) (err error) {
 	defer func() { err = errors.Join(err, shm.Free(r.host)) }()
@@ -23,23 +23,23 @@ func (r *rank) run(ctx context.Context, stopAll context.CancelCauseFunc) (err er
 		return err
 	}
 	c := r.local
-	rounds, first := c.job.Rounds, r == c.ranks[0]
+	iterations, first := c.job.Iterations, r == c.ranks[0]
 	if first {
-		c.meter.Begin(fmt.Sprint(rounds, " rounds"))
-		c.meter.Expect(rounds)
+		c.meter.Begin(fmt.Sprint(iterations, " iterations"))
+		c.meter.Expect(iterations)
 	}
 	// The first gather ends the warm-up, so a short run has it early.
-	every := min((rounds+1)/2, gatherEvery)
-	for number := 1; number <= rounds; number++ {
-		usable := r.round(ctx, c.schedule.round(number))
+	every := min((iterations+1)/2, gatherEvery)
+	for number := 1; number <= iterations; number++ {
+		usable := r.runAndNote(ctx, c.schedule.iteration(number))
 		if r.dead {
 			break
 		}
-		if usable && number%every != 0 && number != rounds {
+		if usable && number%every != 0 && number != iterations {
 			continue
 		}
 		sound, err := r.gatherFindings(ctx, usable)
-		if sound && (number == every || number == rounds) {
+		if sound && (number == every || number == iterations) {
 			// The other ranks wait in the next gather meanwhile.
 			if first {
 				r.checkUsage()
@@ -76,8 +76,8 @@ func (r *rank) setUp(ctx context.Context) error {
 	return r.Member().Agree(ctx, r.allocate(ctx))
 }
 
-// round runs a round and notes its result. It reports whether the rank can go on.
-func (r *rank) round(ctx context.Context, x *roundSpec) bool {
+// runAndNote runs an iteration and notes its result. It reports whether the rank can go on.
+func (r *rank) runAndNote(ctx context.Context, x *iterationSpec) bool {
 	c, start := r.local, clock.Now()
 	if r == c.ranks[0] {
 		c.begun.Store(int64(x.number))
@@ -99,7 +99,7 @@ func (r *rank) round(ctx context.Context, x *roundSpec) bool {
 		note(callError, err)
 	}
 	if err == nil {
-		r.found.Rounds++
+		r.found.Iterations++
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -128,7 +128,7 @@ func (r *rank) gatherFindings(ctx context.Context, usable bool) (sound bool, err
 	defer c.mu.Unlock()
 	if err != nil {
 		if usable {
-			f := failure{callError, r.found.Rounds, fmt.Sprintf("after round %d, rank %d could not reach the others: %v", r.found.Rounds, r.Rank(), err)}
+			f := failure{callError, r.found.Iterations, fmt.Sprintf("after iteration %d, rank %d could not reach the others: %v", r.found.Iterations, r.Rank(), err)}
 			if clock.Since(start) >= c.settings.Timeout {
 				f.Kind = hang
 			}
@@ -148,7 +148,7 @@ func (r *rank) checkUsage() {
 	c := r.local
 	now, err := measure(c.gpus)
 	if err != nil {
-		r.found.Failures = append(r.found.Failures, failure{callError, r.found.Rounds, fmt.Sprintf("rank %d %v", r.Rank(), err)})
+		r.found.Failures = append(r.found.Failures, failure{callError, r.found.Iterations, fmt.Sprintf("rank %d %v", r.Rank(), err)})
 		return
 	}
 	if c.baseline == nil {
@@ -157,7 +157,7 @@ func (r *rank) checkUsage() {
 	}
 	r.found.Growth = now.minus(*c.baseline)
 	if grown := r.found.Growth.beyond(c.job.slack(len(c.ranks))); grown != "" {
-		r.found.Failures = append(r.found.Failures, failure{leak, r.found.Rounds,
+		r.found.Failures = append(r.found.Failures, failure{leak, r.found.Iterations,
 			fmt.Sprintf("since the warm-up, the process of rank %d has grown by %s", r.Rank(), grown)})
 	}
 }

@@ -20,9 +20,9 @@ import (
 // With programVariable set, the test binary is the soak command. plantVariable
 // then names what goes wrong on the last rank.
 const (
-	programVariable = "SHUNTER_TEST_AS_SOAK"
-	plantVariable   = "SHUNTER_TEST_PLANT"
-	plantedRound    = 3
+	programVariable  = "SHUNTER_TEST_AS_SOAK"
+	plantVariable    = "SHUNTER_TEST_PLANT"
+	plantedIteration = 3
 )
 
 func TestMain(m *testing.M) {
@@ -41,7 +41,7 @@ var leaked []any
 
 func plant(r *rank, t *iteration) {
 	what := os.Getenv(plantVariable)
-	if r.Rank() != r.Size()-1 || t.number != plantedRound {
+	if r.Rank() != r.Size()-1 || t.number != plantedIteration {
 		return
 	}
 	switch what {
@@ -98,7 +98,7 @@ func soak(t *testing.T, wantPass bool, flags string, env ...string) (r report, s
 	if err := json.Unmarshal([]byte(stdout), &r); err != nil {
 		t.Fatalf("%v in %q, after %q", err, stdout, stderr)
 	}
-	if r.Passed != wantPass || (status == 0) != wantPass || wantPass && r.WrongRounds+r.Hangs+r.Errors != 0 {
+	if r.Passed != wantPass || (status == 0) != wantPass || wantPass && r.WrongIterations+r.Hangs+r.Errors != 0 {
 		t.Fatalf("exit status %d, with %s and %s", status, stdout, stderr)
 	}
 	return r, stderr

@@ -21,12 +21,12 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 )
 
-// An outage takes one rank out of one round. The others must name it, recover, and
-// then run that round exactly.
+// An outage takes one rank out of one iteration. The others must name it, recover, and
+// then run that iteration exactly.
 type outage struct {
 	Kind outageKind
 	// Call is 0 for before the dispatch, and 1 for before the combine.
-	Round, Call, Rank int
+	Iteration, Call, Rank int
 }
 
 type outageKind int
@@ -36,7 +36,7 @@ const (
 	isLate outageKind = iota
 	// missesDeadline misses the deadline, and then recovers with the others.
 	missesDeadline
-	// freezes is left out for a round, and then let in again.
+	// freezes is left out for an iteration, and then let in again.
 	freezes
 	// dies is lost for good.
 	dies
@@ -45,11 +45,11 @@ const (
 const (
 	// outageTimeout is the deadline of a run with outages that has been given none.
 	outageTimeout = 5 * time.Second
-	// A freeze comes again after freezeEvery rounds.
+	// A freeze comes again after freezeEvery iterations.
 	freezeEvery = 1000
 )
 
-// planOutages gives each outage a round of its own in the first hundred. They
+// planOutages gives each outage an iteration of its own in the first hundred. They
 // spare rank 0, which prints. Those of a scenario all affect the same rank.
 func (j *job) planOutages(list faults, ofScenario []outageKind) error {
 	kinds := slices.Clone(ofScenario)
@@ -63,20 +63,20 @@ func (j *job) planOutages(list faults, ofScenario []outageKind) error {
 	if len(j.Nodes) < 2 {
 		return errors.New("the faults freeze and kill, and the scenario stall, need a rank to spare; use --ranks-per-node 2 or more")
 	}
-	if j.Rounds < len(kinds) {
-		return fmt.Errorf("the faults need a round each; use --rounds %d or more", len(kinds))
+	if j.Iterations < len(kinds) {
+		return fmt.Errorf("the faults need an iteration each; use --rounds %d or more", len(kinds))
 	}
 	random := j.random(forOutages, 0)
-	target, span := 1+random.IntN(len(j.Nodes)-1), min(j.Rounds, gatherEvery)/len(kinds)
+	target, span := 1+random.IntN(len(j.Nodes)-1), min(j.Iterations, gatherEvery)/len(kinds)
 	for i, kind := range kinds {
 		if kind >= freezes {
 			target = 1 + random.IntN(len(j.Nodes)-1)
 		}
 		j.Outages = append(j.Outages, outage{kind, 1 + i*span + random.IntN(span), random.IntN(2), target})
 	}
-	for round := freezeEvery; round < j.Rounds && slices.Contains(kinds, freezes); round += freezeEvery {
+	for iteration := freezeEvery; iteration < j.Iterations && slices.Contains(kinds, freezes); iteration += freezeEvery {
 		if target = 1 + random.IntN(len(j.Nodes)-1); !j.kills(target) {
-			j.Outages = append(j.Outages, outage{freezes, round + 1, random.IntN(2), target})
+			j.Outages = append(j.Outages, outage{freezes, iteration + 1, random.IntN(2), target})
 		}
 	}
 	return nil
@@ -86,9 +86,9 @@ func (j *job) kills(rank int) bool {
 	return slices.ContainsFunc(j.Outages, func(o outage) bool { return o.Kind == dies && o.Rank == rank })
 }
 
-// outageIn reports whether one of those rounds has an outage.
+// outageIn reports whether one of those iterations has an outage.
 func (j *job) outageIn(first, last int) bool {
-	return slices.ContainsFunc(j.Outages, func(o outage) bool { return first <= o.Round && o.Round <= last })
+	return slices.ContainsFunc(j.Outages, func(o outage) bool { return first <= o.Iteration && o.Iteration <= last })
 }
 
 // prepareForOutages keeps them short, and has the warnings counted.
@@ -127,12 +127,12 @@ func (w *warnings) naming(rank int) (n int) {
 	return n
 }
 
-// runWithOutage runs a round, through its outage if it has one.
-func (r *rank) runWithOutage(ctx context.Context, x *roundSpec) (wrong string, err error) {
+// runWithOutage runs an iteration, through its outage if it has one.
+func (r *rank) runWithOutage(ctx context.Context, x *iterationSpec) (wrong string, err error) {
 	c := r.local
-	i := slices.IndexFunc(c.job.Outages, func(o outage) bool { return o.Round == x.number })
+	i := slices.IndexFunc(c.job.Outages, func(o outage) bool { return o.Iteration == x.number })
 	if i < 0 {
-		return r.runRound(ctx, x)
+		return r.runIteration(ctx, x)
 	}
 	o := &c.job.Outages[i]
 	if r.Rank() == o.Rank {
@@ -143,11 +143,11 @@ func (r *rank) runWithOutage(ctx context.Context, x *roundSpec) (wrong string, e
 			r.found.Warnings = c.warnings.naming(o.Rank)
 		}
 	}()
-	// After this barrier no rank is in an earlier round. If the outage makes the barrier fail,
-	// the round fails too, and its error is the one to check.
+	// After this barrier no rank is in an earlier iteration. If the outage makes the barrier fail,
+	// the iteration fails too, and its error is the one to check.
 	_ = r.Member().Agree(ctx, nil)
 	start := time.Now()
-	wrong, err = r.runRound(ctx, x)
+	wrong, err = r.runIteration(ctx, x)
 	switch {
 	case r.dead || wrong != "":
 		return wrong, err
@@ -161,7 +161,7 @@ func (r *rank) runWithOutage(ctx context.Context, x *roundSpec) (wrong string, e
 	if wrong, err = r.recoverFrom(ctx, o, x); wrong != "" || err != nil {
 		return wrong, err
 	}
-	if wrong, err = r.runRound(ctx, x); o.Kind == dies {
+	if wrong, err = r.runIteration(ctx, x); o.Kind == dies {
 		r.found.LongestRecovery = time.Since(start)
 	}
 	return wrong, err
@@ -208,7 +208,7 @@ func (r *rank) checkDiagnosis(o *outage, err error) error {
 		want = diagnosis.CauseFrozen
 	}
 	if e, ok := errors.AsType[*engine.Error](err); !ok || e.Cause != want || !slices.Equal(e.Ranks, []int{o.Rank}) {
-		return fmt.Errorf("rank %d should have been found %s, but the round ended with: %w", o.Rank, want, cmp.Or(err, errors.New("no error")))
+		return fmt.Errorf("rank %d should have been found %s, but the iteration ended with: %w", o.Rank, want, cmp.Or(err, errors.New("no error")))
 	}
 	return nil
 }
@@ -233,8 +233,8 @@ func (r *rank) checkRecordedWait(o *outage) error {
 }
 
 // recoverFrom brings the group to where it is to be after an outage. While a frozen
-// rank is left out, the others run the round without it.
-func (r *rank) recoverFrom(ctx context.Context, o *outage, x *roundSpec) (wrong string, err error) {
+// rank is left out, the others run the iteration without it.
+func (r *rank) recoverFrom(ctx context.Context, o *outage, x *iterationSpec) (wrong string, err error) {
 	want := r.Lost()
 	var all cluster.RecoveryOptions
 	for rank := range r.Size() {
@@ -249,7 +249,7 @@ func (r *rank) recoverFrom(ctx context.Context, o *outage, x *roundSpec) (wrong 
 		if err := r.recover(ctx, cluster.RecoveryOptions{Skip: []int{o.Rank}}); err != nil || slices.Equal(r.Lost(), want) {
 			return "", err
 		}
-		if wrong, err = r.runRound(ctx, x); wrong != "" || err != nil {
+		if wrong, err = r.runIteration(ctx, x); wrong != "" || err != nil {
 			return wrong, err
 		}
 	}

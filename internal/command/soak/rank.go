@@ -19,14 +19,14 @@ import (
 // cpuWindowBytes keeps what the CPU compares in its cache.
 const cpuWindowBytes = 256 << 10
 
-// rank runs the rounds of one rank, in memory that it allocates once.
+// rank runs the iterations of one rank, in memory that it allocates once.
 type rank struct {
 	*engine.Group
 	local *localRanks
 	// endpoint is nil unless the network has faults.
 	endpoint *countingEndpoint
 
-	// A round's buffers all lie in private, or all in shared.
+	// An iteration's buffers all lie in private, or all in shared.
 	private mem.Span
 	shared  *engine.Shared
 	arena   arena
@@ -34,7 +34,7 @@ type rank struct {
 	host  []byte
 	plans [livePlans]livePlan
 	found findings
-	// due is the outage that this rank is to have in the round in progress, and dead
+	// due is the outage that this rank is to have in the iteration in progress, and dead
 	// is set once it has been killed.
 	due  *outage
 	dead bool
@@ -94,8 +94,8 @@ func (r *rank) allocate(ctx context.Context) (err error) {
 	return r.Write(r.private.Addr, r.arena.image)
 }
 
-// runRound runs a round. It returns the first wrong byte, if there is one.
-func (r *rank) runRound(ctx context.Context, x *roundSpec) (wrong string, err error) {
+// runIteration runs an iteration. It returns the first wrong byte, if there is one.
+func (r *rank) runIteration(ctx context.Context, x *iterationSpec) (wrong string, err error) {
 	x = x.without(r.Lost())
 	p, q := &r.plans[x.number%livePlans], r.Queue()
 	if x.sms != 0 && r.local.settings.SMs == 0 {
@@ -134,7 +134,7 @@ func (r *rank) runRound(ctx context.Context, x *roundSpec) (wrong string, err er
 	return r.arena.verify()
 }
 
-// calls makes the calls of a round, which a GPU only queues.
+// calls makes the calls of an iteration, which a GPU only queues.
 func (r *rank) calls(ctx context.Context, t *iteration, p *livePlan, q device.Queue) (wrong string, err error) {
 	r.inject(ctx, t.number, 0)
 	if !t.shape.Capacity && !t.reused {
@@ -166,14 +166,14 @@ func (r *rank) calls(ctx context.Context, t *iteration, p *livePlan, q device.Qu
 	return "", err
 }
 
-func (r *rank) inject(ctx context.Context, round, call int) {
+func (r *rank) inject(ctx context.Context, iteration, call int) {
 	if o := r.due; o != nil && o.Call == call {
 		r.due = nil
 		r.causeOutage(ctx, o.Kind)
 	}
 	for _, f := range r.local.faults {
 		if f.beforeCall != nil {
-			f.beforeCall(ctx, r, round, call)
+			f.beforeCall(ctx, r, iteration, call)
 		}
 	}
 }

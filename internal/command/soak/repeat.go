@@ -9,9 +9,9 @@ import (
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
 )
 
-// repeat returns the command that runs the same rounds up to the given number.
-func (o *options) repeat(j *job, kind string, rounds int) string {
-	words := []string{"shunter soak", fmt.Sprint("--seed ", j.Seed), fmt.Sprint("--rounds ", rounds), "--device " + kind}
+// repeat returns the command that runs the same iterations up to the given number.
+func (o *options) repeat(j *job, kind string, iterations int) string {
+	words := []string{"shunter soak", fmt.Sprint("--seed ", j.Seed), fmt.Sprint("--rounds ", iterations), "--device " + kind}
 	// The default topology depends on the machine, so it is spelled out.
 	words = append(words, topologyFlags(spawn.NodeSizes(j.Nodes)))
 	o.given.Visit(func(f *pflag.Flag) {

@@ -15,7 +15,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device"
 )
 
-// kind is a kind of failure. Within a round, an earlier kind tends to be the cause
+// kind is a kind of failure. Within an iteration, an earlier kind tends to be the cause
 // of a later one.
 type kind int
 
@@ -27,15 +27,15 @@ const (
 )
 
 type failure struct {
-	Kind  kind
-	Round int
-	Text  string
+	Kind      kind
+	Iteration int
+	Text      string
 }
 
 // findings are what one rank tells the others.
 type findings struct {
-	// Rounds counts those that ran to their end.
-	Rounds                  int
+	// Iterations counts those that ran to their end.
+	Iterations              int
 	Failures                []failure
 	Waves, Rails, LateCalls int
 	LateAcks, ShutRails     int64
@@ -47,11 +47,11 @@ type findings struct {
 
 // report is the result of a run. docs/soak.md describes the fields.
 type report struct {
-	Passed      bool `json:"passed"`
-	Rounds      int  `json:"rounds"`
-	WrongRounds int  `json:"wrong_rounds"`
-	Hangs       int  `json:"hangs"`
-	Errors      int  `json:"errors"`
+	Passed          bool `json:"passed"`
+	Iterations      int  `json:"rounds"`
+	WrongIterations int  `json:"wrong_rounds"`
+	Hangs           int  `json:"hangs"`
+	Errors          int  `json:"errors"`
 
 	Failure string `json:"failure,omitempty"`
 	Repeat  string `json:"repeat,omitempty"`
@@ -70,7 +70,7 @@ type report struct {
 	Waves      int   `json:"waves"`
 	LostRails  int64 `json:"lost_rails,omitempty"`
 	Recoveries int   `json:"recoveries,omitempty"`
-	// RecoverySeconds is the longest time from a kill to the end of the next good round.
+	// RecoverySeconds is the longest time from a kill to the end of the next good iteration.
 	RecoverySeconds float64 `json:"recovery_seconds,omitempty"`
 	LostRanks       []int   `json:"lost_ranks,omitempty"`
 	Growth          usage   `json:"growth"`
@@ -90,7 +90,7 @@ func (c *localRanks) report(took time.Duration) *report {
 	g := c.ranks[0]
 	info := g.Device().Info()
 	r := &report{
-		Rounds: c.known[g.Rank()].Rounds, Scenario: c.scenario.name, Faults: c.faults.names(), Seed: c.seed,
+		Iterations: c.known[g.Rank()].Iterations, Scenario: c.scenario.name, Faults: c.faults.names(), Seed: c.seed,
 		Device: info.Kind, Kernels: info.Kernels, Transport: g.Transport(), Ranks: g.Size(), NodeSizes: spawn.NodeSizes(c.job.Nodes),
 		HeapBytes: g.HeapBytes(), Seconds: seconds(took), modes: maps.Clone(c.modes), LostRanks: g.Lost(),
 	}
@@ -104,12 +104,12 @@ func (c *localRanks) report(took time.Duration) *report {
 	}
 	// Both ends shut a rail.
 	r.LostRails = (r.LostRails + 1) / 2
-	slices.SortStableFunc(failures, func(a, b failure) int { return cmp.Or(a.Round-b.Round, int(a.Kind-b.Kind)) })
-	// A round counts once, however many ranks saw it fail.
-	for _, f := range slices.CompactFunc(failures, func(a, b failure) bool { return a.Round == b.Round }) {
+	slices.SortStableFunc(failures, func(a, b failure) int { return cmp.Or(a.Iteration-b.Iteration, int(a.Kind-b.Kind)) })
+	// An iteration counts once, however many ranks saw it fail.
+	for _, f := range slices.CompactFunc(failures, func(a, b failure) bool { return a.Iteration == b.Iteration }) {
 		switch {
 		case f.Kind == wrongResult:
-			r.WrongRounds++
+			r.WrongIterations++
 		case r.Hangs+r.Errors > 0:
 			// The first of these ends the run, and the others follow from it.
 		case f.Kind == hang:
@@ -118,18 +118,18 @@ func (c *localRanks) report(took time.Duration) *report {
 			r.Errors++
 		}
 	}
-	rounds := c.job.Rounds
+	iterations := c.job.Iterations
 	if len(failures) > 0 {
-		r.Failure, rounds = failures[0].Text, max(failures[0].Round, 1)
+		r.Failure, iterations = failures[0].Text, max(failures[0].Iteration, 1)
 	} else if slices.Contains(r.Faults, railFault) && r.LostRails == 0 {
-		r.Failure = "no rail was lost; run more rounds, and use --rails 2 or more, with --transport tcp if a rank has one port"
+		r.Failure = "no rail was lost; run more iterations, and use --rails 2 or more, with --transport tcp if a rank has one port"
 	} else if c.scenario.checkHazard != nil {
 		if err := c.scenario.checkHazard(r); err != nil {
 			r.Failure = fmt.Sprintf("the run does not prove the scenario %s: %v", c.scenario.name, err)
 		}
 	}
 	if r.Passed = r.Failure == ""; !r.Passed {
-		r.Repeat = c.repeat(c.job, info.Kind, rounds)
+		r.Repeat = c.repeat(c.job, info.Kind, iterations)
 	}
 	return r
 }
@@ -169,7 +169,7 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 		line("outages", "recoveries %d, lost ranks %v", r.Recoveries, r.LostRanks)
 	}
 	if r.RecoverySeconds > 0 {
-		line("", "%.2f s from the kill to the end of the next good round", r.RecoverySeconds)
+		line("", "%.2f s from the kill to the end of the next good iteration", r.RecoverySeconds)
 	}
 	line("growth", "Go's heap %s, memory %s, descriptors %d, goroutines %d",
 		cli.Size(float64(r.Growth.GoBytes)), cli.Size(float64(r.Growth.PrivateBytes)), r.Growth.Descriptors, r.Growth.Goroutines)
@@ -181,7 +181,7 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 	if !r.Passed {
 		result = "FAILED"
 	}
-	line(result, "%s in %.1f s with seed %d: wrong %d, hangs %d, errors %d", cli.Count(r.Rounds, "round"), r.Seconds, r.Seed, r.WrongRounds, r.Hangs, r.Errors)
+	line(result, "%s in %.1f s with seed %d: wrong %d, hangs %d, errors %d", cli.Count(r.Iterations, "iteration"), r.Seconds, r.Seed, r.WrongIterations, r.Hangs, r.Errors)
 	_, err := io.WriteString(w, text.String())
 	return err
 }

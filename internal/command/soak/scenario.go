@@ -18,25 +18,25 @@ const scenarioRanksPerNode = 8
 // scenario recreates the conditions of one report of a failure. Flags override
 // its numbers. The zero scenario is a plain run.
 type scenario struct {
-	name, nodes                   string
-	rounds, tokens, hidden, rails int
-	faults                        []string
-	outages                       []outageKind
+	name, nodes                       string
+	iterations, tokens, hidden, rails int
+	faults                            []string
+	outages                           []outageKind
 	// manyRanks marks a scenario with more ranks than a GPU can hold. Unless told otherwise,
 	// it runs on the CPU, in the least heap that set-up accepts, at a fixed shape.
 	manyRanks bool
-	// first runs on every rank before the rounds.
+	// first runs on every rank before the iterations.
 	first func(context.Context, *rank) error
 	// checkHazard returns an error if the run passed without meeting the scenario's conditions.
 	checkHazard func(*report) error
 }
 
 var scenarios = []scenario{
-	{name: "soak", nodes: "2", rounds: 10_000},
-	{name: "scale", nodes: "20", rounds: 20, tokens: 32, hidden: 256, manyRanks: true, faults: []string{"delay"}, checkHazard: acknowledgedLate},
-	{name: "config", nodes: "16", rounds: 20, tokens: 32, hidden: 256, manyRanks: true, first: refusesTinyHeap},
-	{name: "reorder", nodes: "2", rounds: 200, rails: 4, faults: []string{"delay", "reorder"}, checkHazard: striped},
-	{name: "stall", nodes: "1", rounds: 20, outages: []outageKind{isLate, missesDeadline}, checkHazard: warnedOnce},
+	{name: "soak", nodes: "2", iterations: 10_000},
+	{name: "scale", nodes: "20", iterations: 20, tokens: 32, hidden: 256, manyRanks: true, faults: []string{"delay"}, checkHazard: acknowledgedLate},
+	{name: "config", nodes: "16", iterations: 20, tokens: 32, hidden: 256, manyRanks: true, first: refusesTinyHeap},
+	{name: "reorder", nodes: "2", iterations: 200, rails: 4, faults: []string{"delay", "reorder"}, checkHazard: striped},
+	{name: "stall", nodes: "1", iterations: 20, outages: []outageKind{isLate, missesDeadline}, checkHazard: warnedOnce},
 }
 
 func scenarioNames() (names []string) {
@@ -56,7 +56,7 @@ func findScenario(name string) scenario {
 
 func acknowledgedLate(r *report) error {
 	if r.lateAcks == 0 {
-		return errors.New("no acknowledgement outlasted its round; run more rounds")
+		return errors.New("no acknowledgement outlasted its round; run more iterations")
 	}
 	return nil
 }

@@ -15,8 +15,8 @@ import (
 
 const (
 	mostTopK = 22
-	// livePlans is the number of plans that a rank keeps. A round that reuses one
-	// takes that of the round so many before it.
+	// livePlans is the number of plans that a rank keeps. An iteration that reuses one
+	// takes that of the iteration so many before it.
 	livePlans = 2
 	// tokenValues is the most values that one token returns in the least heap.
 	tokenValues = 7168 * 8
@@ -24,7 +24,7 @@ const (
 
 // What random numbers are drawn for.
 const (
-	forRounds = iota
+	forIterations = iota
 	forLateness
 	forNetwork
 	forRails
@@ -51,8 +51,8 @@ type routing struct {
 	rows int
 }
 
-// roundSpec says all that the ranks do in one round. They only read it.
-type roundSpec struct {
+// iterationSpec says all that the ranks do in one iteration. They only read it.
+type iterationSpec struct {
 	*routing
 	// number counts from 1.
 	number int
@@ -71,8 +71,8 @@ type roundSpec struct {
 	sms int
 }
 
-// without returns the round as it goes once those ranks are lost.
-func (x *roundSpec) without(lost []int) *roundSpec {
+// without returns the iteration as it goes once those ranks are lost.
+func (x *iterationSpec) without(lost []int) *iterationSpec {
 	if lost == nil {
 		return x
 	}
@@ -81,15 +81,15 @@ func (x *roundSpec) without(lost []int) *roundSpec {
 	return &rest
 }
 
-// schedule draws each round once for all the ranks of a process. They ask in
-// order, and none can be two rounds ahead of another.
+// schedule draws each iteration once for all the ranks of a process. They ask in
+// order, and none can be two iterations ahead of another.
 type schedule struct {
 	*job
 	mu     sync.Mutex
-	recent [2 * livePlans]*roundSpec
+	recent [2 * livePlans]*iterationSpec
 }
 
-func (s *schedule) round(number int) *roundSpec {
+func (s *schedule) iteration(number int) *iterationSpec {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	kept := &s.recent[number%len(s.recent)]
@@ -99,10 +99,10 @@ func (s *schedule) round(number int) *roundSpec {
 	return *kept
 }
 
-// draw makes up a round, which may reuse the plan of an earlier one.
-func (j *job) draw(number int, earlier *roundSpec) *roundSpec {
-	random := j.random(forRounds, number)
-	x := &roundSpec{number: number, seed: random.Uint64(), hidden: j.Hidden, full: j.FullEvery > 0 && number%j.FullEvery == 0}
+// draw makes up an iteration, which may reuse the plan of an earlier one.
+func (j *job) draw(number int, earlier *iterationSpec) *iterationSpec {
+	random := j.random(forIterations, number)
+	x := &iterationSpec{number: number, seed: random.Uint64(), hidden: j.Hidden, full: j.FullEvery > 0 && number%j.FullEvery == 0}
 	room := j.smallBytes()
 	switch {
 	case x.full:
@@ -166,7 +166,7 @@ func (j *job) drawRouting(random *rand.Rand) *routing {
 		Groups: j.nodes(), GroupsPerToken: pick(random, 0, 0, 1, 4),
 	}
 	if s.Capacity && s.ByExpert && !oneIn(random, 3) {
-		// Every expert has room for all tokens, so these rounds are kept short. No
+		// Every expert has room for all tokens, so these iterations are kept short. No
 		// token may repeat an expert, as it does when its groups have too few.
 		s.Tokens, s.ExpertStride, choose.GroupsPerToken = min(s.Tokens, max(16*most/s.Experts, 1)), 1, 0
 	} else {
@@ -250,7 +250,7 @@ func (r *routing) rowValues() int {
 	return r.TopK
 }
 
-// bytes bounds the buffers of any rank in a round with rows of that many values.
+// bytes bounds the buffers of any rank in an iteration with rows of that many values.
 func (r *routing) bytes(hidden int) int {
 	const buffers = 24
 	scales := 4 * scaleWords(hidden)
@@ -261,8 +261,8 @@ func (r *routing) bytes(hidden int) int {
 
 func scaleWords(hidden int) int { return (hidden + layout.ScaleBlock - 1) / layout.ScaleBlock }
 
-// traits names what the round does, for a report.
-func (x *roundSpec) traits() (names []string) {
+// traits names what the iteration does, for a report.
+func (x *iterationSpec) traits() (names []string) {
 	for _, trait := range []struct {
 		name string
 		has  bool
@@ -281,7 +281,7 @@ func (x *roundSpec) traits() (names []string) {
 	return names
 }
 
-func (x *roundSpec) String() string {
-	return fmt.Sprintf("round %d (up to %d tokens, hidden %d, top-%d of %d, %s)",
+func (x *iterationSpec) String() string {
+	return fmt.Sprintf("iteration %d (up to %d tokens, hidden %d, top-%d of %d, %s)",
 		x.number, x.shape.Tokens, x.hidden, x.TopK, x.Experts, strings.Join(x.traits(), ", "))
 }

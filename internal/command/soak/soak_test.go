@@ -23,9 +23,9 @@ func says(t *testing.T, flags string, patterns ...string) {
 	}
 }
 
-func TestRoundsCoverEveryMode(t *testing.T) {
+func TestIterationsCoverEveryMode(t *testing.T) {
 	t.Parallel()
-	want := []string{"nodes of 2 1", `full shape 2\b`, "passed +80 rounds"}
+	want := []string{"nodes of 2 1", `full shape 2\b`, "passed +80 iterations"}
 	for mode := range strings.SplitSeq("bf16,bulk,by expert,by rank,cast,decode,dropped choices,fixed stride,fp16 sums,fp32 sums,fp8,node sums,rank sums,routing map,reused plan,shared,split", ",") {
 		want = append(want, mode+" [1-9]")
 	}
@@ -33,10 +33,10 @@ func TestRoundsCoverEveryMode(t *testing.T) {
 }
 
 func TestFaultsLeaveProcessesExact(t *testing.T) {
-	says(t, small+"--processes --rounds 20 --fault delay,reorder,late", "passed +20 rounds", "late acknowledgements [1-9]", "calls? held back")
+	says(t, small+"--processes --rounds 20 --fault delay,reorder,late", "passed +20 iterations", "late acknowledgements [1-9]", "calls? held back")
 }
 
-func TestLostRailsLeaveRoundsExact(t *testing.T) {
+func TestLostRailsLeaveIterationsExact(t *testing.T) {
 	t.Parallel()
 	if r, stderr := soak(t, true, small+"--rounds 10 --fault rail,reorder"); r.LostRails != 2 || strings.Count(stderr, "a rail between") != 2 {
 		t.Errorf("got %+v and %q", r, stderr)
@@ -52,7 +52,7 @@ func TestTheGroupOutlivesFreezesAndKills(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			r, _ := soak(t, true, small+"--rounds 24 --fault freeze,kill,reorder "+flags, shortDeadline)
-			if r.Rounds != 24 || r.Errors != 0 || r.Recoveries < 2 || len(r.LostRanks) != 1 || r.RecoverySeconds == 0 {
+			if r.Iterations != 24 || r.Errors != 0 || r.Recoveries < 2 || len(r.LostRanks) != 1 || r.RecoverySeconds == 0 {
 				t.Errorf("got %+v", r)
 			}
 		})
@@ -63,7 +63,7 @@ func TestOnTheGPU(t *testing.T) {
 	t.Parallel()
 	needGPU(t)
 	r, _ := soak(t, true, small+"--device cuda --heap 32MiB --ranks-per-node 1 --processes --sms 1 --rounds 8 --full-every 8")
-	if r.Device != device.CUDA || r.Rounds != 8 || r.Growth.GPUPoolBytes != 0 || r.Growth.GPUMappedBytes != 0 {
+	if r.Device != device.CUDA || r.Iterations != 8 || r.Growth.GPUPoolBytes != 0 || r.Growth.GPUMappedBytes != 0 {
 		t.Errorf("got %+v", r)
 	}
 }
@@ -78,7 +78,7 @@ func TestEachScenarioPassesAndCanFail(t *testing.T) {
 			}
 			soak(t, true, flags, shortDeadline, "SHUNTER_RANKS_PER_NODE=2")
 			r, _ := soak(t, false, flags, shortDeadline, plantVariable+"=byte")
-			if r.WrongRounds != 1 || r.Hangs+r.Errors != 0 || !strings.Contains(r.Failure, "rank 3") {
+			if r.WrongIterations != 1 || r.Hangs+r.Errors != 0 || !strings.Contains(r.Failure, "rank 3") {
 				t.Errorf("got %+v", r)
 			}
 		})
@@ -97,8 +97,8 @@ func TestThePrintedCommandRepeatsAFailure(t *testing.T) {
 	if !ok || !strings.Contains(stderr, first.Repeat) || !strings.Contains(first.Failure, "written outside") {
 		t.Fatalf("got %+v and %q", first, stderr)
 	}
-	if again, _ := soak(t, false, flags, plantVariable+"=guard"); again.Failure != first.Failure || again.Rounds != plantedRound {
-		t.Errorf("%s gave %q in %d rounds, not %q", first.Repeat, again.Failure, again.Rounds, first.Failure)
+	if again, _ := soak(t, false, flags, plantVariable+"=guard"); again.Failure != first.Failure || again.Iterations != plantedIteration {
+		t.Errorf("%s gave %q in %d iterations, not %q", first.Repeat, again.Failure, again.Iterations, first.Failure)
 	}
 }
 
@@ -163,13 +163,13 @@ func TestBadFlagsAreRefused(t *testing.T) {
 	}
 }
 
-func TestRoundsFollowFromTheSeedAndFitTheirMemory(t *testing.T) {
+func TestIterationsFollowFromTheSeedAndFitTheirMemory(t *testing.T) {
 	for _, nodes := range [][]int{{0}, {0, 0, 0, 1}, slices.Repeat([]int{0}, 37)} {
 		j := &job{Nodes: nodes, Seed: 5, Tokens: 6, Hidden: 4000}
 		one, two, other := schedule{job: j}, schedule{job: j}, schedule{job: &job{Nodes: nodes, Seed: 6, Tokens: 6, Hidden: 4000}}
 		for number := 1; number <= 100; number++ {
-			x := one.round(number)
-			if !reflect.DeepEqual(x, two.round(number)) || x.seed == other.round(number).seed {
+			x := one.iteration(number)
+			if !reflect.DeepEqual(x, two.iteration(number)) || x.seed == other.iteration(number).seed {
 				t.Fatalf("%v does not follow from the seed", x)
 			}
 			if err := x.shape.Check(len(nodes)); err != nil || x.bytes(x.hidden) > j.smallBytes() {
@@ -180,7 +180,7 @@ func TestRoundsFollowFromTheSeedAndFitTheirMemory(t *testing.T) {
 }
 
 func TestTheFullShapeIsNotCut(t *testing.T) {
-	j := &job{Nodes: slices.Concat(slices.Repeat([]int{0}, 8), slices.Repeat([]int{1}, 8)), Tokens: 256, Hidden: 2048, Rounds: 1, FullEvery: 1}
+	j := &job{Nodes: slices.Concat(slices.Repeat([]int{0}, 8), slices.Repeat([]int{1}, 8)), Tokens: 256, Hidden: 2048, Iterations: 1, FullEvery: 1}
 	if x := j.draw(1, nil); x.hidden != 7168 || x.Tokens(15) != 4096 {
 		t.Errorf("got %v", x)
 	}
@@ -208,7 +208,7 @@ func TestLongRuns(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, _ := soak(t, true, "--device cpu "+flags)
-			t.Logf("%d rounds on %d ranks in %.0f s", r.Rounds, r.Ranks, r.Seconds)
+			t.Logf("%d iterations on %d ranks in %.0f s", r.Iterations, r.Ranks, r.Seconds)
 		})
 	}
 }

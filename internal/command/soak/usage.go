@@ -27,7 +27,7 @@ type usage struct {
 	GPUTotalBytes int64 `json:"gpu_total_bytes"`
 }
 
-// measure must run while the ranks of the process, which use those GPUs, are between rounds.
+// measure must run while the ranks of the process, which use those GPUs, are between iterations.
 func measure(gpus []int) (usage, error) {
 	debug.FreeOSMemory()
 	var stats runtime.MemStats
