@@ -139,6 +139,11 @@ linters:
   exclusions:
     presets:
       - std-error-handling
+    rules:
+      # The engine names the embedded part that it uses, which shows who owns the state.
+      - path: internal/engine/
+        linters: [staticcheck]
+        text: QF1008
 formatters:
   enable:
     - gofmt
