@@ -18,7 +18,7 @@ const (
 )
 
 const (
-	// usualSMs move rows faster than NVLink carries them on Hopper. They serve where no link
+	// usualSMs should fill Hopper's NVLink, going by smRate. They serve where no link
 	// has been measured, and are the fastest choice for ranks that share a GPU.
 	usualSMs = 16
 	// fewestSMs is the least that a call takes of its own accord.

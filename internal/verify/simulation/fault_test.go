@@ -200,7 +200,7 @@ func (g *group) cancel() {
 	}
 }
 
-// part cuts the network and the control plane in two, between nodes.
+// partition cuts the network and the control plane in two, between nodes.
 func (g *group) partition() {
 	a, b := g.drawLink()
 	for node, ranks := range g.nodes {
