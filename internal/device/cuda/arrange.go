@@ -47,7 +47,7 @@ func (d *Device) newLauncher(stream driver.Stream, steps []layout.Step, q device
 // returns false if the step has nothing to do.
 func (l *launcher) arrange(steps []layout.Step) bool {
 	p, step := &l.params, steps[0]
-	p.Step, p.Tiling, l.sms = step, layout.Tiling{}, l.call.sms
+	p.Step, p.Tiling, l.sms = step, layout.Tiling{Width: 16}, l.call.sms
 	t, combine := &p.Tiling, p.Call.Signature().Kind == layout.KindCombine
 	t.Small, t.Leads = flag(l.call.small), flag(l.call.small && step.Op != layout.OpWait)
 	switch {

@@ -2,7 +2,9 @@ package cuda
 
 import (
 	_ "embed" // The kernels are embedded as PTX.
+	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/shunter-ep/shunter/internal/device/cuda/driver"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
@@ -10,12 +12,15 @@ import (
 
 //go:generate nvcc -std=c++17 -ptx -arch=compute_80 -o kernels/ampere.ptx kernels/all.cu
 //go:generate nvcc -std=c++17 -ptx -arch=compute_90 -o kernels/hopper.ptx kernels/all.cu
+//go:generate nvcc -std=c++17 -ptx -arch=compute_90 -o kernels/simple.ptx kernels/simple.cu
 
 var (
 	//go:embed kernels/ampere.ptx
 	amperePTX string
 	//go:embed kernels/hopper.ptx
 	hopperPTX string
+	//go:embed kernels/simple.ptx
+	simplePTX string
 )
 
 // The code paths.
@@ -54,10 +59,16 @@ func choosePath(p *driver.Properties, asked string) (string, error) {
 
 // kernel is a function with the shape of its blocks.
 type kernel struct {
-	function driver.Function
-	warps    int
+	// simple, if there is one, is its build for the steps that are simple.
+	function, simple driver.Function
+	warps            int
 	// sharedBytes is the dynamic shared memory that every launch needs.
 	sharedBytes int
+}
+
+// simpleKernels are those that simple.cu builds.
+var simpleKernels = []string{
+	"route_and_pack", "wait", "deliver_bulk", "return_copies_bulk", "return_sums_bulk", "sum", "sum_nested", "sum_bulk", "sum_grouped_bulk",
 }
 
 // mover is a kernel that moves rows, with its twin that uses bulk copies.
@@ -68,9 +79,10 @@ type summers struct{ returnSums, relay, sumNested mover }
 
 // kernels is one code path, loaded on one GPU. All ranks of a process share it.
 type kernels struct {
-	key    string
-	module driver.Module
-	bulk   bool
+	key string
+	// simple is 0 unless bulk is set.
+	module, simple driver.Module
+	bulk           bool
 	// routeBytes is the dynamic shared memory that routing may use.
 	routeBytes int
 
@@ -97,24 +109,35 @@ func loadKernels(c *driver.Context, p *driver.Properties, path string) (*kernels
 		if k.module, err = c.LoadModule(ptx); err != nil {
 			return nil, err
 		}
-		if err := k.find(c); err != nil {
-			_ = c.UnloadModule(k.module)
-			return nil, err
+		if k.bulk {
+			k.simple, err = c.LoadModule(simplePTX)
+		}
+		if err == nil {
+			err = k.find(c)
+		}
+		if err != nil {
+			return nil, errors.Join(err, k.unload(c))
 		}
 		return k, nil
 	})
 }
 
 func (k *kernels) find(c *driver.Context) (err error) {
-	find := func(name string, warps, sharedBytes, mostBytes int) kernel {
-		var f driver.Function
+	function := func(module driver.Module, name string, mostBytes int) (f driver.Function) {
 		if err == nil {
-			f, err = c.Function(k.module, "shunter_"+name)
+			f, err = c.Function(module, name)
 		}
 		if err == nil && mostBytes > 0 {
 			err = c.SetMaxDynamicShared(f, mostBytes)
 		}
-		return kernel{f, warps, sharedBytes}
+		return f
+	}
+	find := func(name string, warps, sharedBytes, mostBytes int) kernel {
+		found := kernel{function: function(k.module, "shunter_"+name, mostBytes), warps: warps, sharedBytes: sharedBytes}
+		if k.bulk && slices.Contains(simpleKernels, name) {
+			found.simple = function(k.simple, "shunter_simple_"+name, mostBytes)
+		}
+		return found
 	}
 	k.route, k.routeJoin = find("route", layout.RouteWarps, 0, k.routeBytes), find("route_join", layout.RouteWarps, 0, k.routeBytes)
 	k.routeAndPack, k.packCast = find("route_and_pack", layout.RouteWarps, 0, 0), find("pack_cast", layout.RouteWarps, 0, 0)
@@ -154,5 +177,12 @@ func (k *kernels) release(c *driver.Context) error {
 	if k == nil {
 		return nil
 	}
-	return modules.release(k.key, func(*kernels) error { return c.UnloadModule(k.module) })
+	return modules.release(k.key, func(*kernels) error { return k.unload(c) })
+}
+
+func (k *kernels) unload(c *driver.Context) error {
+	if k.simple == 0 {
+		return c.UnloadModule(k.module)
+	}
+	return errors.Join(c.UnloadModule(k.module), c.UnloadModule(k.simple))
 }

@@ -60,7 +60,7 @@ type Geometry struct {
 
 	// If MapWords is not 0, a packet has an entry map of that many words for each rank, from
 	// MapsAt on. A map has a bit for each entry, which is set if its token goes to that rank.
-	MapWords int32
+	MapWords int32 `simple:"0"`
 	MapsAt   int64
 }
 
@@ -125,7 +125,7 @@ type Call struct {
 	Serial    uint64
 	Options   Options
 	CallState int32
-	Waves     int32
+	Waves     int32 `simple:"1"`
 	// Hidden is the number of values in a row that is cast or summed.
 	Hidden int32
 
@@ -154,7 +154,7 @@ type Call struct {
 	SharedBases mem.Ptr[mem.Addr]
 	// Addends, if not 0, has a sum write each of its outermost terms to a row of its own:
 	// that many times the tokens' rows, with zeros where a token has fewer.
-	Addends int32
+	Addends int32 `simple:"0"`
 	_       int32
 }
 
@@ -235,9 +235,9 @@ const (
 type Step struct {
 	Op      Op
 	Signals Signals
-	Scope   Scope
-	Wave    int32
-	Part    Part
+	Scope   Scope `simple:"0"`
+	Wave    int32 `simple:"0"`
+	Part    Part  `simple:"0"`
 	// Last marks the call's last wait, which poisons the outputs after a failure.
 	Last int32
 }

@@ -7,7 +7,8 @@ import "github.com/shunter-ep/shunter/internal/sys/mem"
 // changes lies behind the pointers.
 type Group struct {
 	Rank, Ranks int32
-	Node, Nodes int32
+	Node        int32
+	Nodes       int32 `simple:"1"`
 	// NodeSize counts the ranks of this rank's node, the lost ones too.
 	NodeSize int32
 	// LinkCount counts this rank's links, and ChannelCount the ranks that it relays
@@ -16,9 +17,9 @@ type Group struct {
 	// LinkRoom bounds both, whichever ranks are lost.
 	LinkRoom int32
 	// Shrinks is set if the host may evict ranks from the active mask during a round.
-	Shrinks int32
+	Shrinks int32 `simple:"0"`
 	// Gated is set when a stream wait that the host opens precedes each wait.
-	Gated     int32
+	Gated     int32 `simple:"0"`
 	TimeoutNs int64
 	// PlanPrefix has the bits above Named in the name of every plan that this group makes. It
 	// differs from group to group, so no two groups' plans pass for the same.

@@ -34,7 +34,7 @@ const ChosenBytes = 12
 type Tiling struct {
 	PieceBytes, Pieces int32
 	// Width is the widest access, in bytes, that every row is aligned for.
-	Width int32
+	Width int32 `simple:"16"`
 	// Forks is the number of warps that share the choices of a returned token.
 	Forks int32
 	// RouteWarps is the number of warps in a block of a route that take tokens,
@@ -45,14 +45,14 @@ type Tiling struct {
 	Routers int32
 	// EarlyTokens is the number of a wave's tokens in the early part of a pack, and
 	// Chunks the number of chunks of an early return.
-	EarlyTokens, Chunks int32
+	EarlyTokens, Chunks int32 `simple:"0"`
 	// EarlierWaves is 1 if the wave before the step's may have tokens that are yet to be summed.
 	EarlierWaves int32
 	// A warp of a deliver takes 1 << EntryShift entries of a packet at a time.
-	EntryShift int32
+	EntryShift int32 `simple:"0"`
 	// Small is set if the step is so small that latency counts for more than throughput.
 	// The kernel then fetches its inputs into the cache while its predecessor ends.
-	Small int32
+	Small int32 `simple:"1"`
 	// Leads lets the next kernel start as soon as this one has. Beside has this one run
 	// without waiting for the end of the one before it.
 	Leads, Beside int32
@@ -72,4 +72,17 @@ type Params struct {
 	Step   Step
 	Tiling Tiling
 	Call   Call
+}
+
+// NotSimple has the options that no simple step has.
+const NotSimple = ByRoutingMap | Direct | Forward | SumsWeights
+
+// Simple reports whether the step is one of a usual decode within a node. A good part of such a
+// step's time goes to fetching instructions. So its kernel has a second build, in which each
+// field with the tag simple is that constant, and which lacks the code for all other cases.
+func (p *Params) Simple() bool {
+	g, s, t, c := &p.Group, &p.Step, &p.Tiling, &p.Call
+	return t.Small == 1 && t.Width == 16 && t.EarlyTokens|t.Chunks|t.EntryShift == 0 &&
+		g.Nodes == 1 && g.Shrinks|g.Gated == 0 && s.Scope == ScopeAll && s.Wave == 0 && s.Part == PartWhole &&
+		c.Waves == 1 && c.Addends|c.Geometry.MapWords == 0 && !c.Signature().Has(NotSimple)
 }

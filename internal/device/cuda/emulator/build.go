@@ -1,6 +1,7 @@
 package emulator
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -68,15 +69,17 @@ func BuildFrom(unit string) (path string, err error) {
 		if err := os.Symlink(libraryName, filepath.Join(dir, "libnvidia-ml.so.1")); err != nil {
 			return err
 		}
-		var ampere error
+		var ampere, simple error
 		var wg sync.WaitGroup
 		wg.Go(func() { ampere = buildKernels(dir, src, unit, "sm80", "-DSHUNTER_HOPPER=0") })
+		if filepath.Base(unit) == "all.cu" {
+			wg.Go(func() {
+				simple = buildKernels(dir, src, filepath.Join(filepath.Dir(unit), "simple.cu"), "simple", "-DSHUNTER_HOPPER=1")
+			})
+		}
 		hopper := buildKernels(dir, src, unit, "sm90", "-DSHUNTER_HOPPER=1")
 		wg.Wait()
-		if hopper != nil {
-			return hopper
-		}
-		return ampere
+		return cmp.Or(hopper, ampere, simple)
 	})
 	if err != nil {
 		return "", err

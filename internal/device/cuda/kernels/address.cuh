@@ -8,7 +8,13 @@
 namespace shunter {
 
 SHUNTER_INLINE const Signature& signature_of(const Params& p) { return p.call.header.fixed.signature; }
-SHUNTER_INLINE bool has(const Params& p, uint32_t flag) { return (signature_of(p).flags & flag) != 0; }
+#ifdef SHUNTER_SIMPLE
+constexpr uint32_t kPossibleFlags = ~kNotSimple;
+#else
+constexpr uint32_t kPossibleFlags = ~0u;
+#endif
+
+SHUNTER_INLINE bool has(const Params& p, uint32_t flag) { return (signature_of(p).flags & flag & kPossibleFlags) != 0; }
 SHUNTER_INLINE bool opts(const Params& p, uint32_t option) { return (p.call.options & option) != 0; }
 
 SHUNTER_INLINE int slot_of(uint32_t round) { return round % kSlots; }

@@ -21,7 +21,7 @@ class Announcer {
   SHUNTER_INLINE void reach(uint32_t index, uint32_t round, Land land) {
     if (p.step.part != kPartEarly) return;
     // The tag announces the last chunk.
-    const uint32_t size = work_.most / p.tiling.chunks + 1;
+    const uint32_t size = work_.most / max(p.tiling.chunks, 1) + 1;
     const int chunk = min(index / size, uint32_t(p.tiling.chunks - 1));
     if (chunk == chunk_) return;
     land();

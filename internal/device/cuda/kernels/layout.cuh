@@ -5,6 +5,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef SHUNTER_SIMPLE
+#define SHUNTER_FIXED(type, name, value) type unread_##name; static constexpr type name = value
+#else
+#define SHUNTER_FIXED(type, name, value) type name
+#endif
+
 namespace shunter {
 
 constexpr int32_t kRouteChannelShift = 16;
@@ -99,6 +105,7 @@ constexpr int32_t kSumChunkBytes = 2048;
 constexpr int32_t kSumRingBytes = 8192;
 constexpr int32_t kNestedSumRingBytes = 12288;
 constexpr int32_t kChosenBytes = 12;
+constexpr uint32_t kNotSimple = 450;
 constexpr int32_t kMaxRanks = 1024;
 constexpr int32_t kMaxExperts = 16384;
 constexpr int32_t kMaxTopK = 64;
@@ -205,7 +212,7 @@ struct Geometry {
   int32_t channels_on_wire;
   int64_t channels_at;
   int32_t channels;
-  int32_t map_words;
+  SHUNTER_FIXED(int32_t, map_words, 0);
   int64_t maps_at;
 };
 static_assert(offsetof(Geometry, staging_bytes) == 0);
@@ -220,7 +227,6 @@ static_assert(offsetof(Geometry, weights_at) == 96);
 static_assert(offsetof(Geometry, channels_on_wire) == 100);
 static_assert(offsetof(Geometry, channels_at) == 104);
 static_assert(offsetof(Geometry, channels) == 112);
-static_assert(offsetof(Geometry, map_words) == 116);
 static_assert(offsetof(Geometry, maps_at) == 120);
 static_assert(sizeof(Geometry) == 128);
 
@@ -431,7 +437,7 @@ struct Call {
   uint64_t serial;
   uint32_t options;
   int32_t call_state;
-  int32_t waves;
+  SHUNTER_FIXED(int32_t, waves, 1);
   int32_t hidden;
   int64_t* ids;
   uint8_t* routing_map;
@@ -450,7 +456,7 @@ struct Call {
   float* weights_out;
   int64_t* waited;
   char** shared_bases;
-  int32_t addends;
+  SHUNTER_FIXED(int32_t, addends, 0);
   int32_t unused26;
 };
 static_assert(offsetof(Call, header) == 0);
@@ -459,7 +465,6 @@ static_assert(offsetof(Call, plan) == 488);
 static_assert(offsetof(Call, serial) == 640);
 static_assert(offsetof(Call, options) == 648);
 static_assert(offsetof(Call, call_state) == 652);
-static_assert(offsetof(Call, waves) == 656);
 static_assert(offsetof(Call, hidden) == 660);
 static_assert(offsetof(Call, ids) == 664);
 static_assert(offsetof(Call, routing_map) == 672);
@@ -478,23 +483,19 @@ static_assert(offsetof(Call, weights_in) == 864);
 static_assert(offsetof(Call, weights_out) == 872);
 static_assert(offsetof(Call, waited) == 880);
 static_assert(offsetof(Call, shared_bases) == 888);
-static_assert(offsetof(Call, addends) == 896);
 static_assert(offsetof(Call, unused26) == 900);
 static_assert(sizeof(Call) == 904);
 
 struct Step {
   int32_t op;
   uint32_t signals;
-  int32_t scope;
-  int32_t wave;
-  int32_t part;
+  SHUNTER_FIXED(int32_t, scope, 0);
+  SHUNTER_FIXED(int32_t, wave, 0);
+  SHUNTER_FIXED(int32_t, part, 0);
   int32_t last;
 };
 static_assert(offsetof(Step, op) == 0);
 static_assert(offsetof(Step, signals) == 4);
-static_assert(offsetof(Step, scope) == 8);
-static_assert(offsetof(Step, wave) == 12);
-static_assert(offsetof(Step, part) == 16);
 static_assert(offsetof(Step, last) == 20);
 static_assert(sizeof(Step) == 24);
 
@@ -824,13 +825,13 @@ struct Group {
   int32_t rank;
   int32_t ranks;
   int32_t node;
-  int32_t nodes;
+  SHUNTER_FIXED(int32_t, nodes, 1);
   int32_t node_size;
   int32_t link_count;
   int32_t channel_count;
   int32_t link_room;
-  int32_t shrinks;
-  int32_t gated;
+  SHUNTER_FIXED(int32_t, shrinks, 0);
+  SHUNTER_FIXED(int32_t, gated, 0);
   int64_t timeout_ns;
   uint64_t plan_prefix;
   int64_t slot_bytes;
@@ -850,13 +851,10 @@ struct Group {
 static_assert(offsetof(Group, rank) == 0);
 static_assert(offsetof(Group, ranks) == 4);
 static_assert(offsetof(Group, node) == 8);
-static_assert(offsetof(Group, nodes) == 12);
 static_assert(offsetof(Group, node_size) == 16);
 static_assert(offsetof(Group, link_count) == 20);
 static_assert(offsetof(Group, channel_count) == 24);
 static_assert(offsetof(Group, link_room) == 28);
-static_assert(offsetof(Group, shrinks) == 32);
-static_assert(offsetof(Group, gated) == 36);
 static_assert(offsetof(Group, timeout_ns) == 40);
 static_assert(offsetof(Group, plan_prefix) == 48);
 static_assert(offsetof(Group, slot_bytes) == 56);
@@ -877,16 +875,16 @@ static_assert(sizeof(Group) == 160);
 struct Tiling {
   int32_t piece_bytes;
   int32_t pieces;
-  int32_t width;
+  SHUNTER_FIXED(int32_t, width, 16);
   int32_t forks;
   int32_t route_warps;
   int32_t route_tokens;
   int32_t routers;
-  int32_t early_tokens;
-  int32_t chunks;
+  SHUNTER_FIXED(int32_t, early_tokens, 0);
+  SHUNTER_FIXED(int32_t, chunks, 0);
   int32_t earlier_waves;
-  int32_t entry_shift;
-  int32_t small;
+  SHUNTER_FIXED(int32_t, entry_shift, 0);
+  SHUNTER_FIXED(int32_t, small, 1);
   int32_t leads;
   int32_t beside;
   int32_t opens;
@@ -896,16 +894,11 @@ struct Tiling {
 };
 static_assert(offsetof(Tiling, piece_bytes) == 0);
 static_assert(offsetof(Tiling, pieces) == 4);
-static_assert(offsetof(Tiling, width) == 8);
 static_assert(offsetof(Tiling, forks) == 12);
 static_assert(offsetof(Tiling, route_warps) == 16);
 static_assert(offsetof(Tiling, route_tokens) == 20);
 static_assert(offsetof(Tiling, routers) == 24);
-static_assert(offsetof(Tiling, early_tokens) == 28);
-static_assert(offsetof(Tiling, chunks) == 32);
 static_assert(offsetof(Tiling, earlier_waves) == 36);
-static_assert(offsetof(Tiling, entry_shift) == 40);
-static_assert(offsetof(Tiling, small) == 44);
 static_assert(offsetof(Tiling, leads) == 48);
 static_assert(offsetof(Tiling, beside) == 52);
 static_assert(offsetof(Tiling, opens) == 56);

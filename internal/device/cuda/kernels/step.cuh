@@ -243,7 +243,7 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
     ptx::store_release(signals & kSignalNode ? &mailbox->tag : &mailbox->settled, tag_of(round));
   }
   __syncwarp();
-  if (signals & kSignalLinks) ring(p, found);
+  if (p.group.nodes > 1 && signals & kSignalLinks) ring(p, found);
   if (last) call_state_of(p).finished = 0;
   if (!(signals & kSignalNode) || lane_id() != 0) return;
   p.group.state->next = round + 1;

@@ -67,7 +67,8 @@ SHUNTER_INLINE void sum(const Params& p) {
   // A sum that starts before its wait has ended finds the terms of each warp's first token meanwhile.
   Term found;
   bool is_found = false;
-  if (p.tiling.preloads && first < wave_range(p).end) {
+  const bool preloads = Summer::kBulk && p.tiling.preloads;
+  if (preloads && first < wave_range(p).end) {
     ptx::fence_device();
     const uint32_t round = peek(call_state_of(p).rounds[0]);
     if ((is_found = plan_is_sound(p)) && lane_id() >= kBiases && lane_id() < kBiases + top_k) {
@@ -77,7 +78,7 @@ SHUNTER_INLINE void sum(const Params& p) {
   }
   const Progress progress = begin_move(p);
   // Otherwise their choices and ids come into the L1 cache while the round is being read.
-  if (!p.tiling.preloads && first < wave_range(p).end && lane_id() < top_k) {
+  if (!preloads && first < wave_range(p).end && lane_id() < top_k) {
     ptx::prefetch_near(&p.call.plan.choices[first * top_k + lane_id()]);
     if (p.call.ids) ptx::prefetch_near(&p.call.ids[first * top_k + lane_id()]);
   }
@@ -103,7 +104,7 @@ SHUNTER_INLINE void sum(const Params& p) {
           if (remote && i > counted) traffic.moved += piece.bytes, counted = i;
           return term;
         });
-        traffic.book(p);
+        if (has(p, kDirect)) traffic.book(p);
       }
       if (!has(p, kSumsWeights) || number != 0) return;
       // Summed weights always go through the slot, this rank's own too.
@@ -115,18 +116,18 @@ SHUNTER_INLINE void sum(const Params& p) {
     if (p.step.part != kPartEarly) each_piece(p, unsummed(p), blockIdx.x, gridDim.x, move);
     else if constexpr (Summer::kBulk) progress.sound(p) ? each_ready_piece(p, progress, move) : void();
   }
-  traffic.end(p);
+  if (has(p, kDirect)) traffic.end(p);
   end_move(p, progress.round, progress.live());
 }
 
-SHUNTER_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<BF16, 1, false>>(p); }
-SHUNTER_KERNEL(sum_nested, kNestedSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>>(p); }
+SHUNTER_DECODE_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<BF16, 1, false>>(p); }
+SHUNTER_DECODE_KERNEL(sum_nested, kNestedSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>>(p); }
 SHUNTER_KERNEL(sum_nested_ieee, kNestedSumWarps* kLanes) { sum<PlainSummer<IEEE, 2, true>>(p); }
 SHUNTER_KERNEL(sum_addends, kNestedSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>, true>(p); }
 
 #if SHUNTER_HOPPER
-SHUNTER_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, 0>>(p); }
-SHUNTER_KERNEL(sum_grouped_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<BF16, 1>>(p); }
+SHUNTER_DECODE_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, 0>>(p); }
+SHUNTER_DECODE_KERNEL(sum_grouped_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<BF16, 1>>(p); }
 SHUNTER_KERNEL(sum_nested_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<BF16, 2>>(p); }
 SHUNTER_KERNEL(sum_nested_ieee_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<IEEE, 2>>(p); }
 #endif

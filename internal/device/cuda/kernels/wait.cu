@@ -429,7 +429,7 @@ SHUNTER_INLINE bool shut_gate(const Params& p) {
   return __syncthreads_or(expired);
 }
 
-SHUNTER_KERNEL(wait, kOffsetWarps* kLanes) {
+SHUNTER_DECODE_KERNEL(wait, kOffsetWarps* kLanes) {
   __shared__ Waiter waiter;
   if (p.tiling.leads) ptx::release_successor();
   waiter.reset(p);

@@ -5,9 +5,17 @@
 
 #define SHUNTER_INLINE __device__ __forceinline__
 
-// Declares a kernel whose blocks have at most that many threads.
-#define SHUNTER_KERNEL(name, threads) \
-  extern "C" __global__ void __launch_bounds__(threads, 1) shunter_##name(const __grid_constant__ Params p)
+#define SHUNTER_ENTRY(name, threads) extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Params p)
+
+// These declare a kernel whose blocks have at most that many threads. The second is for one
+// that simple.cu builds too.
+#ifdef SHUNTER_SIMPLE
+#define SHUNTER_KERNEL(name, threads) SHUNTER_INLINE void unused_##name(const Params& p)
+#define SHUNTER_DECODE_KERNEL(name, threads) SHUNTER_ENTRY(shunter_simple_##name, threads)
+#else
+#define SHUNTER_KERNEL(name, threads) SHUNTER_ENTRY(shunter_##name, threads)
+#define SHUNTER_DECODE_KERNEL(name, threads) SHUNTER_KERNEL(name, threads)
+#endif
 
 namespace shunter {
 

@@ -33,11 +33,11 @@ size_t declared_bytes(const char* line) {
   return bits / 8 * count;
 }
 
-void* open_kernels(int target) {
+void* open_kernels(const std::string& build) {
   Dl_info self;
   dladdr(reinterpret_cast<void*>(open_kernels), &self);
   const std::string path = self.dli_fname;
-  return dlopen((path.substr(0, path.rfind('/')) + "/kernels_sm" + std::to_string(target) + ".so").c_str(), RTLD_NOW);
+  return dlopen((path.substr(0, path.rfind('/')) + "/kernels_" + build + ".so").c_str(), RTLD_NOW);
 }
 
 int launch(Function* f, const unsigned* shape, void* stream, void** params, bool dependent) {
@@ -71,7 +71,7 @@ API cuModuleLoadDataEx(Module** module, const char* ptx, unsigned options, const
     snprintf(static_cast<char*>(given[5]), reinterpret_cast<size_t>(given[6]), "error: the target must be sm_80 or sm_90");
     return refuse(kInvalidPtx, "the PTX does not compile");
   }
-  void* library = open_kernels(target);
+  void* library = open_kernels(strstr(ptx, ".entry shunter_simple_") ? "simple" : "sm" + std::to_string(target));
   if (!library) return refuse(kNotFound, "%s", dlerror());
   *module = new Module;
   Function* f = nullptr;
