@@ -239,7 +239,7 @@ class ExpertGroup:
         elif scales is not None and torch.is_grad_enabled() and (x.requires_grad or scales.requires_grad):
             problem = 'rows that come with scales have no gradient; detach them, or give BF16 with cast="fp8"'
         else:
-            return _CASTS.get(cast, 0)
+            return 0 if cast is None else _CASTS[cast]
         self._group.refuse(Kind.DISPATCH, ShunterError(problem))
 
     def _layer(self, layer: Any) -> int:

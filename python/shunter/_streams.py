@@ -72,7 +72,7 @@ class CommScope:
         # The context does not keep track of the tensors that this function returns.
         self.allocate = streams.device.allocator()
         self._inputs: list[Tensor | None] = []
-        self._outputs: list[Tensor] = []
+        self._outputs: list[Tensor | None] = []
         self.done: Event | None = None
         # In its deterministic mode PyTorch fills new tensors, which on the caller's stream would race with the call.
         switches = allocate_on_comm or torch.are_deterministic_algorithms_enabled()

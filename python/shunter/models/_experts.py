@@ -14,7 +14,8 @@ from torch.nn.utils.stateless import _reparametrize_module
 from transformers.distributed.expert_parallel import EPImplementation
 from transformers.integrations import moe
 
-from shunter._native import ExpertGroup, Routed
+from shunter._native import ExpertGroup
+from shunter._routed import Routed
 from shunter._seating import Seating
 
 # Transformers gives all layers of a model one mesh, and they share a group. The keys are its id and their experts.

@@ -48,7 +48,8 @@ def install() -> None:
         extend(model, SplitModel)
         model = distribute(cls, model, config, meshes)
         found = {name: each._shunter_layer for name, each in model.named_modules() if "_shunter_layer" in vars(each)}
-        Parts(model, _numbered(found), (dist.group.WORLD,))
+        world: Any = dist.group.WORLD
+        Parts(model, _numbered(found), (world,))
         _trainer.install()
         return model
 

@@ -85,7 +85,9 @@ class Parts:
         """Gives all ranks the first one's values of added parameters, such as adapters, and says if any changed."""
         known = set(self.agreed)
         new = [value for value in model.parameters() if not isinstance(value, DTensor) and value not in known]
-        changed = torch.zeros((), device=self.group.device) if new else None
+        if not new:
+            return False
+        changed = torch.zeros((), device=self.group.device)
         for parameter in new:
             mine = parameter.clone()
             for ranks in self.ranks:
@@ -96,8 +98,6 @@ class Parts:
             if not self.replicated and parameter.requires_grad and not marked:
                 parameter.register_post_accumulate_grad_hook(lambda value: self.average(value.grad))
                 parameter._replicated_grad_hook_registered = True  # type: ignore[attr-defined]
-        if changed is None:
-            return False
         self.agreed += new
         self.all_reduce(changed)
         return bool(changed)

@@ -9,7 +9,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import huggingface_hub
 import torch
@@ -92,7 +92,7 @@ def _gathered(parts: Parts, state: dict[str, Tensor] | None, first: bool) -> Ite
         if not isinstance(value, DTensor):
             return value
         if not is_from_load(value.device_mesh):
-            whole = value.to(value.device_mesh.device_type).full_tensor()
+            whole = cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor()
             return whole.to(host) if first else whole.new_empty(0)
         ranks = parts.group.size
         layouts = _seats.shards(len(value), ranks), [range(len(value)), *[()] * (ranks - 1)]

@@ -85,7 +85,7 @@ class _Averaged:
 
     def __init__(self, parameter: nn.Parameter, factors: list[float]) -> None:
         self._parameter, self._gradient, self._factors = weakref.ref(parameter), weakref.ref(parameter.grad), factors
-        self._hook = parameter.register_hook(self.undo)  # type: ignore[no-untyped-call]
+        self._hook = parameter.register_hook(self.undo)
 
     @torch.no_grad()
     def undo(self, _: Tensor | None = None) -> None:

@@ -25,12 +25,12 @@ def install() -> None:
     start = FSDPParamGroup.__init__
 
     @functools.wraps(start)
-    def __init__(self: Any, params: list[Tensor], *arguments: Any, **options: Any) -> None:
+    def __init__(self: Any, params: list[nn.Parameter], *arguments: Any, **options: Any) -> None:
         if any(isinstance(value, DTensor) and is_from_load(value.device_mesh) for value in params):
             raise ShunterError(f"fully_shard cannot shard the experts of a model from models.load; {USE_FSDP}")
         start(self, params, *arguments, **options)
 
-    FSDPParamGroup.__init__ = __init__  # type: ignore[method-assign, assignment]
+    FSDPParamGroup.__init__ = __init__  # type: ignore[method-assign]
 
 
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -53,7 +53,8 @@ def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 def _layer_in(module: Any) -> ShunterEP | None:
     while "base_layer" in module._modules:
         module = module.base_layer
-    return vars(module).get("_shunter_layer")
+    layer: ShunterEP | None = vars(module).get("_shunter_layer")
+    return layer
 
 
 def expert_adapters(model: nn.Module) -> set[nn.Parameter]:
