@@ -11,6 +11,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/device/cuda"
 	"github.com/shunter-ep/shunter/internal/device/cuda/nvml"
 	"github.com/shunter-ep/shunter/internal/network/transport/nic"
+	"github.com/shunter-ep/shunter/internal/sys/ncclenv"
 )
 
 // This file has NCCL's rules for peer access. The owners of machines on which it is slow or
@@ -50,6 +51,9 @@ type gpuPair struct {
 // whether NVLink joins them, no distance counts against them, and the pattern decides.
 func (g gpuPair) obstacle(getenv func(string) string) obstacle {
 	level, setBy := peerLevel(getenv)
+	if ncclenv.HasTopologyFile(getenv) {
+		g.pcie = nic.LevelPIX // The true distance is unknown, so the nearest counts.
+	}
 	switch {
 	case setBy != "" && (level == nic.LevelLOC || g.withoutNVLink && g.pcie > level):
 		return obstacle{setBy + " forbids peer access", true}

@@ -115,6 +115,8 @@ func TestPeerAccessFollowsNCCLsRules(t *testing.T) {
 		{"", overPCIe(nic.LevelPHB), "set NCCL_P2P_LEVEL=PHB"},
 		{"", gpuPair{pcie: nic.LevelSYS, withoutNVLink: true, onlyTwoOnAMD: true}, ""},
 		{"NCCL_P2P_DISABLE=1;NCCL_P2P_LEVEL=SYS", overNVLink, "NCCL_P2P_DISABLE=1 forbids"},
+		{"NCCL_TOPO_FILE=vm.xml", overPCIe(nic.LevelPHB), ""},
+		{"NCCL_TOPO_FILE=vm.xml;NCCL_P2P_LEVEL=NVL", overPCIe(nic.LevelPHB), "NCCL_P2P_LEVEL=NVL forbids"},
 		{"NCCL_P2P_DISABLE=0", overNVLink, ""},
 		{"NCCL_P2P_LEVEL=0", overNVLink, "NCCL_P2P_LEVEL=0 forbids"},
 		{"NCCL_P2P_LEVEL=NVL", overNVLink, ""},

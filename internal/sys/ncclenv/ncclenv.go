@@ -10,7 +10,18 @@ import (
 	"sync"
 )
 
-const siteFile = "/etc/nccl.conf"
+const (
+	siteFile = "/etc/nccl.conf"
+	// NCCL reads this if NCCL_TOPO_FILE is not set.
+	virtualTopologyFile = "/var/run/nvidia-topologyd/virtualTopology.xml"
+)
+
+// HasTopologyFile reports whether NCCL would take the distances between PCI devices from a
+// file. Such a file is for a virtual machine, whose sysfs hides the true distances.
+func HasTopologyFile(getenv func(string) string) bool {
+	_, err := os.Stat(virtualTopologyFile)
+	return getenv("NCCL_TOPO_FILE") != "" || err == nil
+}
 
 // A Setting is the value that a file gives to a variable.
 type Setting struct{ Value, File string }

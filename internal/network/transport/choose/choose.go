@@ -39,6 +39,9 @@ type Choice struct {
 	// WhyStaged says why DirectGPU is false although GPU memory was offered to an RDMA
 	// transport. It is the same on all ranks.
 	WhyStaged string
+	// FarGPUs names the GPUs of this rank's host that are farther from their NICs than others. It is
+	// set only on the host's first rank.
+	FarGPUs string
 	// Cores are those of the NUMA nodes of this rank's NICs, or nil if that is unknown.
 	// The proxy and the host memory that the NICs use belong there.
 	Cores []int
@@ -107,7 +110,8 @@ func (m machine) choose(ctx context.Context, job transport.Job, want string, tri
 		}
 	}
 	if locals.Self == 0 {
-		for _, warning := range append(own.scan.Warnings, m.sysfs.FarGPUs(own.scan.Ports, locals)) {
+		c.FarGPUs = m.sysfs.FarGPUs(own.scan.Ports, locals)
+		for _, warning := range append(own.scan.Warnings, c.FarGPUs) {
 			if warning != "" {
 				job.Log.Warn(warning, "rank", job.Rank)
 			}

@@ -146,7 +146,7 @@ func (c *Choice) agreeOnGPU(ctx context.Context, own trialResult, local error) e
 		}
 		if result.Error != "" {
 			if c.job.Rank == lowest(all) {
-				c.job.Log.Warn("the NICs cannot reach GPU memory, so rows are staged in host memory", "rank", rank, "reason", result.Error)
+				c.job.Log.Warn("GPUDirect is not used, so rows are staged in host memory", "rank", rank, "reason", result.Error)
 			}
 			c.DirectGPU, c.WhyStaged = false, fmt.Sprintf("on rank %d, %s", rank, result.Error)
 			return nil

@@ -2,6 +2,7 @@ package nic
 
 import (
 	"fmt"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -117,10 +118,14 @@ func TestGPUDirectIsLimitedByDistance(t *testing.T) {
 	tree := nictest.New(t, nictest.NIC{Name: "switch", Path: below(0, 2, 0)}, nictest.NIC{Name: "cpu", Path: below(1, 2, 0)},
 		nictest.NIC{Name: "socket", Path: below(2, 2, 0), NUMA: 1})
 	gpu := tree.AddDevice(below(0, 0, 0), 0)
+	usual := 1
+	if runtime.GOARCH == "arm64" {
+		usual = 2
+	}
 	// The number says how many of the three NICs may reach the GPU.
 	for env, allowed := range map[string]int{
-		"": 3, "NCCL_NET_GDR_LEVEL=LOC": 0, "NCCL_NET_GDR_LEVEL=0": 0, "NCCL_NET_GDR_LEVEL=NVL": 0, "NCCL_NET_GDR_LEVEL=PIX": 1, "NCCL_NET_GDR_LEVEL=2": 1,
-		"NCCL_NET_GDR_LEVEL=PHB": 2, "NCCL_NET_GDR_LEVEL=near": 3, "NCCL_NET_GDR_LEVEL=SYS": 3, "NCCL_NET_GDR_LEVEL=5": 3, "NCCL_NET_GDR_READ=0": 0, "NCCL_NET_GDR_READ=1": 3,
+		"": usual, "NCCL_TOPO_FILE=vm.xml": 3, "NCCL_NET_GDR_LEVEL=LOC": 0, "NCCL_NET_GDR_LEVEL=0": 0, "NCCL_NET_GDR_LEVEL=NVL": 0, "NCCL_NET_GDR_LEVEL=PIX": 1, "NCCL_NET_GDR_LEVEL=2": 1,
+		"NCCL_NET_GDR_LEVEL=PHB": 2, "NCCL_NET_GDR_LEVEL=near": usual, "NCCL_NET_GDR_LEVEL=SYS": 3, "NCCL_NET_GDR_LEVEL=5": 3, "NCCL_NET_GDR_READ=0": 0, "NCCL_NET_GDR_READ=1": usual,
 		"NCCL_NET_GDR_LEVEL=PIX NCCL_TOPO_FILE=vm.xml": 3, "NCCL_NET_GDR_LEVEL=LOC NCCL_TOPO_FILE=vm.xml": 0,
 	} {
 		settings, _ := ReadSettings(nictest.Env(env))
@@ -133,5 +138,13 @@ func TestGPUDirectIsLimitedByDistance(t *testing.T) {
 				t.Errorf("with %q, %v gave %q", env, p, why)
 			}
 		}
+	}
+	settings, _ := ReadSettings(nictest.Env(""))
+	s, _ := scan(tree, "")
+	efa := s.Ports[2]
+	efa.Kind = EFA
+	forbids := func(gpu string, p Port) string { return Sysfs(tree.Root).ForbidsGPUDirect(settings, gpu, []Port{p}) }
+	if why := forbids(gpu, efa) + forbids(gpu, Port{}) + forbids("0000:ff:00.0", s.Ports[2]); why != "" {
+		t.Errorf("a distance that sysfs may not know gave %q", why)
 	}
 }

@@ -3,12 +3,14 @@ package nic
 import (
 	"fmt"
 	"runtime"
+
+	"github.com/shunter-ep/shunter/internal/sys/ncclenv"
 )
 
 // gdrLimit is how far from its NIC a GPU may be for GPUDirect.
 type gdrLimit struct {
 	level Level
-	// source is the assignment that sets the limit, or empty if there is none.
+	// source is the assignment that sets the limit, or empty for NCCL's default, which is P2C.
 	source string
 }
 
@@ -17,11 +19,8 @@ func (s *Settings) readGDRLevel(e *environment) {
 	if level, known := ParseLevel(text); known {
 		s.gdr = gdrLimit{level, source}
 	}
-	if s.gdr.level >= LevelPIX {
-		// A topology file is for a virtual machine whose sysfs hides the true distances.
-		if file, _ := e.first("NCCL_TOPO_FILE"); file != "" {
-			s.gdr = gdrLimit{}
-		}
+	if s.gdr.allows(LevelPIX) && ncclenv.HasTopologyFile(e.getenv) {
+		s.gdr.level = LevelSYS
 	}
 	// The rows that a rank sends and those that it receives lie in one region, so neither
 	// can be staged alone.
@@ -40,7 +39,7 @@ func (l gdrLimit) allows(distance Level) bool {
 		// A Grace CPU is joined to its GPU by C2C.
 		distance = LevelP2C
 	}
-	return l.source == "" || distance <= l.level
+	return distance <= l.level || l.source == "" && distance <= LevelP2C
 }
 
 // ForbidsGPUDirect returns why the settings do not let the ports reach a GPU's memory,
@@ -52,8 +51,14 @@ func (s Sysfs) ForbidsGPUDirect(settings Settings, gpu string, ports []Port) str
 	}
 	at, _ := s.locateGPU(gpu) // Assign has reported a malformed id.
 	for _, p := range ports {
-		if distance := at.level(p.place); !limit.allows(distance) {
+		switch distance := at.level(p.place); {
+		case limit.allows(distance):
+		case limit.source != "":
 			return fmt.Sprintf("%s is set, but the path from GPU %s to %v is %v", limit.source, gpu, p, distance)
+		case p.Kind != EFA && at.address() != "" && p.place.address() != "":
+			// The default counts only a distance that is known. AWS's plug-in brings NCCL its own
+			// topology files, so with EFA sysfs may not have it.
+			return fmt.Sprintf("GPUDirect from GPU %s to %v would cross a host bridge, which is often slow; to allow it, set NCCL_NET_GDR_LEVEL=%v", gpu, p, distance)
 		}
 	}
 	return ""
