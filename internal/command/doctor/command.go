@@ -88,8 +88,8 @@ run.
 Alone, it checks this host. Under torchrun, mpirun or srun it is one rank: it
 also sets up a group and measures every link, and rank 0 prints.`,
 		Example: `  shunter doctor
-  srun --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 shunter doctor
-  srun --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 shunter doctor --collect result.json`,
+  srun --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --cpus-per-task 8 shunter doctor
+  srun --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --cpus-per-task 8 shunter doctor --collect result.json`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			e := newChecker(os.Environ(), cmd.OutOrStdout(), cmd.ErrOrStderr())

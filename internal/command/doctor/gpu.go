@@ -95,6 +95,6 @@ func (e *checker) judgeGPUs() {
 		e.note("gpu", fmt.Sprintf("GPU %s: %s", spans(numbers[model]), model))
 	}
 	if reachable && len(e.gpus) > 1 {
-		e.note("peers", fmt.Sprintf("all %d GPUs have peer access to each other", len(e.gpus)))
+		e.note("peers", fmt.Sprintf("the driver reports peer access between all %d GPUs", len(e.gpus)))
 	}
 }

@@ -22,6 +22,8 @@ func TestVariables(t *testing.T) {
 		{"SHUNTER_TIMOUT=5", true, []string{"SHUNTER_TIMOUT is set, but", "meant SHUNTER_TIMEOUT"}},
 		{"shunter_heap=1 SHUNTR_DEVICE=cpu SHUNTER_TIMEOUT_SECONDS=3", true, []string{"meant SHUNTER_HEAP", "meant SHUNTER_DEVICE", "meant SHUNTER_TIMEOUT"}},
 		{"SHUNTER_SECERT=sesame SHUNTER_PASSWORD=sesame NCCL_TOKEN=sesame", true, []string{"2 warnings", "meant SHUNTER_SECRET", "use one of", "!sesame"}},
+		{"NCCL_IB_TC=106 NCCL_P2P_LEVEL=SYS NCCL_IB_SPLIT_DATA_ON_QPS=1 NCCL_TOPO_FILE=a NCCL_ALGO=", true,
+			[]string{"0 warnings", "does not follow these of NCCL's: NCCL_IB_SPLIT_DATA_ON_QPS, NCCL_TOPO_FILE", "!NCCL_ALGO"}},
 		{"SHUNTER_SECRET=xq", true, []string{"SHUNTER_SECRET is set", "!xq"}},
 		{`SHUNTER_SECRET=a"sesame SHUNTER_HEAP=a"sesame`, false, []string{`SHUNTER_HEAP: "(the secret)" is not a size`, "!sesame"}},
 		{"SHUNTER_DEVICE=gpu", false, []string{"must be one of auto, cpu, cuda"}},
@@ -32,6 +34,17 @@ func TestVariables(t *testing.T) {
 		e.checkVariables()
 		expect(t, e.report(), c.canRun, c.want...)
 	}
+}
+
+func TestNCCLsFileCounts(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "nccl.conf")
+	if err := os.WriteFile(file, []byte("NCCL_IB_HCA=a\nNCCL_IB_TC=1\nNCCL_CROSS_NIC=0\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	e := onHost(t, "NCCL_IB_TC=106 NCCL_CONF_FILE="+file, nictest.NIC{Name: "a"}, nictest.NIC{Name: "b"})
+	e.checkVariables()
+	e.checkNICs()
+	expect(t, e.report(), true, "nccl.conf sets NCCL_CROSS_NIC, NCCL_IB_HCA", "NCCL_IB_HCA=a; NCCL_IB_TC=106", "of NCCL's: NCCL_CROSS_NIC", "b:1 is left out by")
 }
 
 func TestNICs(t *testing.T) {

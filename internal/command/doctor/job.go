@@ -59,6 +59,9 @@ func (e *checker) checkRanks(ctx context.Context) error {
 	if !e.report().CanRun {
 		return nil
 	}
+	if e.launcher.Size == 1 && len(e.gpus) > 1 {
+		e.checkLocalPaths(ctx)
+	}
 	if err := e.tryGroup(ctx); err != nil {
 		return err
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/device/cuda/emulator"
+	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/network/transport/choose"
 	"github.com/shunter-ep/shunter/internal/network/transport/faulty"
@@ -170,10 +172,13 @@ func TestGPUs(t *testing.T) {
 		canRun           bool
 		want             []string
 	}{
-		{2, two, "0>1/0 1>0/0", true, []string{"for CUDA 12.4", "GPU 0-1: Shunter emulator", "all 2 GPUs have peer access", "2 peer links", "on 1 node"}},
+		{2, two, "0>1/0 1>0/0", true, []string{"for CUDA 12.4", "GPU 0-1: Shunter emulator", "peer access between all 2 GPUs", "2 peer links", "on 1 node"}},
 		{2, two + " SHUNTER_EMULATOR_PEERS=0", "", true, []string{"GPU 0 has no peer access to GPU 1", "go through pinned host memory", "on 1 node"}},
 		{2, two + " SHUNTER_EMULATOR_PEERS=lossy NCCL_SHM_DISABLE=1", "0>1/0 1>0/0", true, []string{"writes do not arrive", "2 tcp links"}},
 		{2, two + " SHUNTER_EMULATOR_CLIQUE=1 NCCL_MNNVL_ENABLE=1", "0>1/0 1>0/0", true, []string{"crossed the fabric path", "2 peer links"}},
+		{1, two, "", true, []string{"crossed the peer path"}},
+		{1, two + " NCCL_P2P_DISABLE=1", "", true, []string{"NCCL_P2P_DISABLE=1 forbids", "crossed the host path"}},
+		{2, two + " SHUNTER_RANKS_PER_NODE=1 GOMAXPROCS=1", "0>1/0 1>0/0", true, []string{"only one core", "--cpus-per-task"}},
 		{2, "", "", true, []string{"2 ranks share a GPU"}},
 		{1, "SHUNTER_EMULATOR_VERSION=12020", "", false, []string{"warning driver", "supports CUDA 12.2", "failure set-up"}},
 	} {
@@ -186,13 +191,33 @@ func TestGPUs(t *testing.T) {
 }
 
 func TestGPUDirect(t *testing.T) {
-	for direct, want := range map[bool]string{true: "ok gpudirect", false: "staged in host memory: rank 3: no peermem fix: On every host"} {
-		e, log := onHost(t, ""), new(lastWarning)
+	registered := choose.Choice{DirectGPU: true}
+	for _, c := range []struct {
+		choice choose.Choice
+		paths  *engine.Paths
+		want   string
+	}{
+		{registered, &engine.Paths{GPUDirect: true}, "ok gpudirect a pattern has crossed every rail"},
+		{registered, &engine.Paths{}, "warning gpudirect rows between nodes are staged"},
+		{registered, nil, "ok gpudirect the NICs can register"},
+		{choose.Choice{WhyStaged: "on rank 3, no peermem"}, nil, "staged in host memory: on rank 3, no peermem fix:"},
+	} {
+		e := onHost(t, "")
 		e.checkVariables()
-		log.logger().Warn("staged", "rank", 3, "reason", "no peermem")
-		e.checkGPUDirect(&choose.Choice{DirectGPU: direct}, true, log.last)
-		expect(t, e.report(), true, want)
+		if direct := e.checkGPUDirect(&c.choice, c.paths); direct != strings.Contains(c.want, "crossed") {
+			t.Errorf("with %q, GPU memory is timed: %t", c.want, direct)
+		}
+		expect(t, e.report(), true, c.want)
 	}
+}
+
+func TestARailThatIsLeftOutBecomesAFinding(t *testing.T) {
+	e, log := onHost(t, ""), &linkWarnings{Handler: slog.DiscardHandler}
+	e.checkVariables()
+	slog.New(log).Warn("using TCP")
+	log.checker = e
+	slog.New(log).Warn("a rail is left out", "rank", 3, "reason", "its write did not arrive")
+	expect(t, e.report(), true, "1 warning", "warning links a rail is left out: its write did not arrive fix:")
 }
 
 func TestCollectKeepsAllRunsDespiteACrash(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"runtime"
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/device"
@@ -35,28 +36,25 @@ func (w *setUpGroup) Agree(_ context.Context, err error) error {
 	return w.member.Agree(w.ctx, err)
 }
 
-// lastWarning is a log handler that keeps the rank and the reason of the last warning.
-type lastWarning struct {
+// linkWarnings is a log handler that makes findings of a transport's warnings, once it has a
+// checker. A rail that fails its test write is left out, and only such a warning tells of it.
+type linkWarnings struct {
 	slog.Handler
-	last string
+	checker *checker
 }
 
-func (r *lastWarning) logger() *slog.Logger {
-	r.Handler = slog.DiscardHandler
-	return slog.New(r)
+func (w *linkWarnings) Enabled(_ context.Context, l slog.Level) bool {
+	return w.checker != nil && l >= slog.LevelWarn
 }
 
-func (r *lastWarning) Enabled(_ context.Context, l slog.Level) bool { return l >= slog.LevelWarn }
-
-func (r *lastWarning) Handle(_ context.Context, record slog.Record) error {
+func (w *linkWarnings) Handle(_ context.Context, record slog.Record) error {
+	text := record.Message
 	for attr := range record.Attrs {
-		switch attr.Key {
-		case "rank":
-			r.last = "rank " + attr.Value.String() + ": "
-		case "reason":
-			r.last += attr.Value.String()
+		if attr.Key != "rank" {
+			text += ": " + attr.Value.String()
 		}
 	}
+	w.checker.warn("links", text, "Check the cables, routes and MTU of the ports that this names. Leave a port of another network out with NCCL_IB_HCA.")
 	return nil
 }
 
@@ -64,10 +62,10 @@ func (r *lastWarning) Handle(_ context.Context, record slog.Record) error {
 // the links between nodes. g is nil if set-up failed.
 func (e *checker) checkLinks(ctx context.Context, topology *round.Topology, g *engine.Group) error {
 	self, several := e.launcher.Rank, len(topology.Members) > 1
-	w, log := &setUpGroup{ctx: ctx, member: e.member}, new(lastWarning)
+	w, log := &setUpGroup{ctx: ctx, member: e.member}, &linkWarnings{Handler: slog.DiscardHandler}
 	job := transport.Job{
 		Rank: self, Group: w, Secret: e.member.Secret(), Listen: e.member.Address(), Rails: e.settings.Rails,
-		GPU: e.busID(), Getenv: e.getenv, Timeout: 2 * min(e.linkTimeout, e.timeout()), Log: log.logger(),
+		GPU: e.busID(), Getenv: e.getenv, Timeout: 2 * min(e.linkTimeout, e.timeout()), Log: slog.New(log),
 	}
 	host, err := shm.Private(regionBytes)
 	if err := e.member.Agree(ctx, err); err != nil {
@@ -86,10 +84,20 @@ func (e *checker) checkLinks(ctx context.Context, topology *round.Topology, g *e
 		}
 		return e.barrier(ctx)
 	}
+	log.checker = e // The earlier warnings have findings of their own.
+	if choice.FarGPUs != "" {
+		e.warn("nic", choice.FarGPUs, "Look for a port that is down, slow or left out.")
+	}
+	var paths *engine.Paths
+	if g != nil && several {
+		paths = new(g.Paths())
+	}
 	switch {
 	case choice.Name != choose.TCP:
 		e.note("transport", choice.Name+" opens the RDMA ports")
-		e.checkGPUDirect(choice, onGPU != nil, log.last)
+		if onGPU != nil && e.checkGPUDirect(choice, paths) {
+			region = *onGPU
+		}
 	case several && e.own.WhyNoRDMA != "":
 		e.warn("transport", "rows cross between nodes by TCP, which is much slower than RDMA: "+e.own.WhyNoRDMA,
 			"If the hosts have RDMA NICs, load their drivers and give the container /dev/infiniband. Otherwise set SHUNTER_TRANSPORT=tcp.")
@@ -97,8 +105,9 @@ func (e *checker) checkLinks(ctx context.Context, topology *round.Topology, g *e
 	if !several {
 		return nil
 	}
-	if choice.DirectGPU && onGPU != nil {
-		region = *onGPU
+	if len(e.gpus) > 0 && runtime.GOMAXPROCS(0) == 1 {
+		e.warn("limits", "the process may use only one core, so its proxy shares that with the caller and delays every round",
+			"Give each rank four cores or more, as with srun --cpus-per-task 4 or mpirun --bind-to none, and leave GOMAXPROCS unset.")
 	}
 	links, err := (&linkProbe{checker: e, choice: choice, setUpGroup: w, region: region}).run(ctx, topology)
 	e.judgeLinks(links)
@@ -137,16 +146,23 @@ func (e *checker) gpuRegion(g *engine.Group) (_ *transport.Region, release func(
 	}
 }
 
-// checkGPUDirect reports the trial of GPU memory. Only rank 0 hears why it failed.
-func (e *checker) checkGPUDirect(choice *choose.Choice, offered bool, reason string) {
+// checkGPUDirect reports on a trial of GPU memory, and returns whether rows between nodes would
+// lie there. paths is nil if the job has one node, where set-up sends no pattern through the NICs.
+func (e *checker) checkGPUDirect(choice *choose.Choice, paths *engine.Paths) bool {
+	const staged = "rows between nodes are staged in host memory: "
 	switch {
-	case !offered:
-	case choice.DirectGPU:
-		e.note("gpudirect", "the NICs can register GPU memory")
-	case e.launcher.Rank == 0:
-		e.add(warning, "gpudirect", e.everyone(), "the NICs cannot register GPU memory, so rows between nodes are staged in host memory: "+reason,
-			"On every host, run modprobe nvidia-peermem, or use NVIDIA's open kernel driver with Linux 5.12 or later.")
+	case !choice.DirectGPU:
+		e.warn("gpudirect", staged+choice.WhyStaged,
+			"If this names no variable, run modprobe nvidia-peermem on every host, or use NVIDIA's open kernel driver with Linux 5.12 or later.")
+	case paths == nil:
+		e.note("gpudirect", "the NICs can register GPU memory; only a job of several nodes shows that they reach it")
+	case paths.GPUDirect:
+		e.note("gpudirect", "a pattern has crossed every rail from GPU to GPU")
+		return true
+	default:
+		e.warn("gpudirect", staged+"the NICs can register GPU memory, but set-up does not use it", "See the findings about peers.")
 	}
+	return false
 }
 
 func (e *checker) everyone() []int {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
@@ -17,6 +18,33 @@ import (
 
 // peerKind is the kind of a link between two GPUs of a node.
 const peerKind = "peer"
+
+func (e *checker) judgePaths(paths engine.Paths) {
+	for _, reason := range paths.Reasons {
+		e.warn("peers", reason, "See the warnings about GPUs in docs/troubleshooting.md.")
+	}
+	if paths.Checked {
+		e.note("peers", fmt.Sprintf("a pattern has crossed the %s path between the ranks of each node", paths.Peer))
+	}
+}
+
+// checkLocalPaths is for a run without a launcher. It sets up a rank on each of the host's GPUs,
+// since the driver's report of peer access proves nothing.
+func (e *checker) checkLocalPaths(ctx context.Context) {
+	settings := e.settings
+	settings.Size, settings.Heap, settings.RaiseHeap = len(e.gpus), 1, true
+	groups, err := engine.JoinLocal(ctx, settings)
+	if err != nil {
+		e.warn("peers", "a job on all GPUs of this host would not start: "+err.Error(), "Fix what this names; see docs/gpus.md.")
+		return
+	}
+	e.judgePaths(groups[0].Paths())
+	var closing sync.WaitGroup
+	for _, g := range groups {
+		closing.Go(func() { _ = g.Close() })
+	}
+	closing.Wait()
+}
 
 // checkPeers is collective, and times a copy between each two GPUs of a node.
 func (e *checker) checkPeers(ctx context.Context, g *engine.Group) error {
@@ -36,12 +64,7 @@ func (e *checker) checkPeers(ctx context.Context, g *engine.Group) error {
 		e.warn("gpu", fmt.Sprintf("%d ranks share a GPU, and so take turns on it", sharers), "Start one rank for each GPU, and check CUDA_VISIBLE_DEVICES.")
 	}
 	paths := g.Paths()
-	for _, reason := range paths.Reasons {
-		e.warn("peers", reason, "See the warnings about GPUs in docs/troubleshooting.md.")
-	}
-	if paths.Checked {
-		e.note("peers", fmt.Sprintf("a pattern has crossed the %s path between the ranks of each node", paths.Peer))
-	}
+	e.judgePaths(paths)
 	if paths.Peer == engine.PathHost || !slices.ContainsFunc(topology.Members, func(ranks []int) bool {
 		return slices.ContainsFunc(ranks, func(rank int) bool { return infos[rank].UUID != infos[ranks[0]].UUID })
 	}) {

@@ -11,6 +11,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/control/launchenv"
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/network/transport/nic"
+	"github.com/shunter-ep/shunter/internal/sys/ncclenv"
 	"github.com/shunter-ep/shunter/internal/verify/api"
 )
 
@@ -20,7 +21,7 @@ const prefix = "SHUNTER_"
 var foreignVariables = []string{
 	"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MAX_CONNECTIONS", "FI_PROVIDER", "MASTER_ADDR", "MASTER_PORT",
 	"NCCL_SOCKET_IFNAME", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "GLOO_SOCKET_IFNAME",
-	"NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_MNNVL_ENABLE", "NCCL_MNNVL_CLIQUE_ID",
+	"NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_MNNVL_ENABLE", "NCCL_MNNVL_CLIQUE_ID", "NCCL_CONF_FILE",
 }
 
 // fabricVariables describe the network, so they should be the same on all ranks.
@@ -32,6 +33,7 @@ var fabricVariables = []string{
 // checkVariables reads the settings and the launcher's variables. It shows the
 // values of known variables only: any other may be a secret.
 func (e *checker) checkVariables() {
+	e.readNCCLFiles()
 	known := slices.Concat(api.Variables(), foreignVariables)
 	recordingGetenv := func(name string) string {
 		known = append(known, name)
@@ -43,6 +45,8 @@ func (e *checker) checkVariables() {
 	}
 	e.settings.Getenv, e.own.RanksPerNode = e.getenv, e.settings.RanksPerNode
 	_, _ = nic.ReadSettings(recordingGetenv) // The check of the NICs reports its error.
+	// Shunter looks only at whether there is such a file.
+	known = slices.DeleteFunc(known, func(name string) bool { return name == "NCCL_TOPO_FILE" })
 
 	e.launcher = launchenv.Launch{Size: 1}
 	if launcher, launched, err := launchenv.Read(e.getenv); err != nil {
@@ -51,9 +55,13 @@ func (e *checker) checkVariables() {
 		e.launcher = launcher
 	}
 
-	var set []string
+	var set, ignored []string
 	for _, name := range slices.Sorted(maps.Keys(e.env)) {
 		switch value := e.env[name]; {
+		case !slices.Contains(known, name) && strings.HasPrefix(name, "NCCL_"):
+			if value != "" {
+				ignored = append(ignored, name)
+			}
 		case !slices.Contains(known, name):
 			e.checkSpelling(name, known)
 		case value == "" && name != "CUDA_VISIBLE_DEVICES":
@@ -69,8 +77,26 @@ func (e *checker) checkVariables() {
 		set = []string{"none is set"}
 	}
 	e.note("variables", strings.Join(set, "; "))
+	if ignored != nil {
+		e.note("variables", "Shunter does not follow these of NCCL's: "+strings.Join(ignored, ", "))
+	}
 	for _, name := range fabricVariables {
 		e.own.Alike[name] = e.hide(e.getenv(name))
+	}
+}
+
+// readNCCLFiles adds the variables of NCCL's files to the environment, so that every check sees
+// what a job would.
+func (e *checker) readNCCLFiles() {
+	names := map[string][]string{}
+	for name, setting := range ncclenv.Read(e.getenv) {
+		if e.env[name] == "" {
+			e.env[name], names[setting.File] = setting.Value, append(names[setting.File], name)
+		}
+	}
+	for _, file := range slices.Sorted(maps.Keys(names)) {
+		slices.Sort(names[file])
+		e.note("variables", file+" sets "+strings.Join(names[file], ", "))
 	}
 }
 
