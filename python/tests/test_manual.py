@@ -80,6 +80,14 @@ def test_the_readme_shows_lines_of_its_example() -> None:
     assert set(lines(shown)) <= set(lines(read("examples/python/layer.py")))
 
 
+def test_every_example_that_makes_a_group_chooses_its_gpu() -> None:
+    pages = [page for page in PAGES if page.name != "python-api.md"]
+    programs = {page.name: "".join(blocks(str(page), "python")) for page in pages}
+    programs |= {path.name: path.read_text() for path in ROOT.glob("examples/python/*.py")}
+    making = {name for name, text in programs.items() if re.search(r"ExpertGroup\(|Buffer\(|models\.load\(", text)}
+    assert "README.md" in making and not [name for name in making if "torch.cuda.set_device(" not in programs[name]]
+
+
 def test_the_tutorial_shows_its_whole_program() -> None:
     _docstring, *program = lines(read("examples/python/tutorial.py"))
     assert lines("".join(blocks("docs/tutorial.md", "python"))) == program
