@@ -102,6 +102,7 @@ func cpuLineups(p path) []lineup {
 		{"1x8", spec{Nodes: nodes(1, 8), FirstRound: 1<<31 - 6}, 2, common + " trees"},
 		{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, 2, common + " refusals allocations"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1}, 3, least + " dispatch-layouts"},
+		{"2x72", spec{Nodes: nodes(2, 72), Heap: 1}, 1, least},
 		{"1x168", spec{Nodes: nodes(1, 168), Heap: 1}, 1, least},
 		{"3,1", spec{Nodes: []int{3, 1}}, 4, all},
 		{"3,1-faulty", threeOne, 4, common + " refusals changed-ids"},

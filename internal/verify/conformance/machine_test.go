@@ -15,6 +15,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
 	"github.com/shunter-ep/shunter/internal/engine"
+	"github.com/shunter-ep/shunter/internal/network/transport/transporttest"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
@@ -30,6 +31,8 @@ type machine struct {
 	Variables string
 	// OneGPU puts all ranks of a host on its first GPU instead.
 	OneGPU bool
+	// RDMA joins the nodes by verbs, from GPU to GPU. Soft-RoCE needs all hosts in one namespace.
+	RDMA bool
 	// Path is the one that set-up must take. Warning is part of its only warning, if it is to give one.
 	Path    engine.PeerPath
 	Warning string
@@ -58,6 +61,9 @@ func (m *machine) command(program string, host int) *exec.Cmd {
 	if m.Cliques != nil {
 		variables += fmt.Sprint(" CLIQUE=", m.Cliques[host])
 	}
+	if m.RDMA {
+		variables += " SHUNTER_TRANSPORT=verbs NCCL_MNNVL_ENABLE=1"
+	}
 	for variable := range strings.FieldsSeq(variables) {
 		if !strings.HasPrefix(variable, "NCCL_") && !strings.HasPrefix(variable, "SHUNTER_") {
 			variable = "SHUNTER_EMULATOR_" + variable
@@ -76,7 +82,7 @@ var checksPath = script("checks the path", func(r *rank, _ job) {
 	for _, members := range r.Topology().Members {
 		sizes = append(sizes, len(members))
 	}
-	if paths.Peer != m.Path || !slices.Equal(sizes, r.spec.Nodes) || paths.Checked == m.OneGPU {
+	if paths.Peer != m.Path || !slices.Equal(sizes, r.spec.Nodes) || paths.Checked == m.OneGPU || paths.GPUDirect != m.RDMA {
 		r.failf("wanted the path %s and nodes of %v, got %+v and %v", m.Path, r.spec.Nodes, paths, sizes)
 	}
 	logs, err := cluster.Gather(r.ctx, r.Member(), childWarnings.String())
@@ -92,7 +98,7 @@ func onMachine(t *testing.T, s spec, m machine, test func(*testing.T, *team)) {
 		t.Skip("only the emulator can be another machine")
 	}
 	onPaths(t, func(p path) bool { return p.Kernels == cmp.Or(s.Path.Kernels, "hopper") }, func(t *testing.T, p path) {
-		if len(m.Hosts) > 1 {
+		if len(m.Hosts) > 1 && !m.RDMA {
 			m.Namespaces = testenv.Network(t, len(m.Hosts))
 		}
 		m.InvitationFile = filepath.Join(t.TempDir(), "invitation")
@@ -154,6 +160,8 @@ var (
 	withoutPeers = machine{Hosts: []int{2, 2}, Variables: "NCCL_P2P_DISABLE=1 PEERS=0", Path: engine.PathHost}
 	// fullRack is an NVL72.
 	fullRack = machine{Hosts: nodes(18, 4), Cliques: nodes(18, 1), Path: engine.PathFabric}
+	// rackAndHost adds a host of another domain.
+	rackAndHost = machine{Hosts: append(nodes(18, 4), 2), Cliques: append(nodes(18, 1), 2), Path: engine.PathFabric}
 )
 
 func TestCallsOnOtherMachines(t *testing.T) {
@@ -168,6 +176,7 @@ func TestCallsOnOtherMachines(t *testing.T) {
 		{testenv.Long, oneDomain, lineup{"one domain, all topics", spec{Nodes: nodes(1, 4)}, 2, all}},
 		{testenv.Long, twoDomains, lineup{"two domains, all topics", spec{Nodes: nodes(2, 2)}, 2, all}},
 		{testenv.Long, fullRack, lineup{"72 ranks", spec{Nodes: nodes(1, 72), Heap: 1, Timeout: 5 * time.Minute}, 1, least}},
+		{testenv.Long, rackAndHost, lineup{"72 ranks and a second domain", spec{Nodes: []int{72, 2}, Heap: 1, Timeout: 5 * time.Minute}, 1, least}},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			testenv.From(t, test.tier)
@@ -181,6 +190,21 @@ func TestCallsOnOtherMachines(t *testing.T) {
 			})
 		})
 	}
+}
+
+// The emulator's GPU memory is host memory, so Soft-RoCE can register it.
+func TestTwoDomainsOnSoftRoCE(t *testing.T) {
+	if testenv.From(t, testenv.Full); hasDriver() {
+		t.Skip("only the emulator can be another machine")
+	}
+	err := installEmulator()
+	if testenv.Need(t, err == nil, fmt.Sprint(err)); !transporttest.InGuest(t) {
+		return
+	}
+	on := machine{Hosts: []int{1, 1, 1}, Cliques: []int{1, 1, 2}, RDMA: true, Path: engine.PathFabric}
+	onMachine(t, spec{Nodes: []int{2, 1}, Heap: 1, Timeout: 3 * time.Minute}, on, func(t *testing.T, m *team) {
+		m.mustPlay(t, job{Script: roundTrips, Plans: variety(m.spec)[4:5]})
+	})
 }
 
 var invites = script("invites", func(r *rank, _ job) {
@@ -226,6 +250,22 @@ func TestAKilledRankIsReplacedOnOtherMachines(t *testing.T) {
 				m.mustPlay(t, job{Script: recovers, Plans: plans, Fault: killed, Culprits: []int{2}})
 				m.replace(t, 2, *m.Machine)
 				m.mustPlay(t, job{Script: admits, Culprits: []int{2}}, job{Script: roundTrips, Plans: plans})
+			})
+		})
+	}
+}
+
+// The emulator keeps a dead process's memory for those that have mapped it, as IMEX does. It cannot
+// show what a host that loses power does to the rest of its own domain.
+func TestTheOthersGoOnWithoutAllProcessesOf(t *testing.T) {
+	for name, test := range map[string]struct {
+		machine
+		nodes []int
+	}{"a host": {oneDomain, nodes(1, 4)}, "a domain": {twoDomains, nodes(2, 2)}} {
+		t.Run(name, func(t *testing.T) {
+			testenv.From(t, testenv.Full)
+			onMachine(t, spec{Nodes: test.nodes}, test.machine, func(t *testing.T, m *team) {
+				m.mustPlay(t, job{Script: recovers, Plans: variety(m.spec)[4:], Fault: killed, Culprits: []int{2, 3}})
 			})
 		})
 	}

@@ -69,11 +69,15 @@ var installEmulator = sync.OnceValue(func() error {
 	if hasDriver() {
 		return nil
 	}
-	library, err := emulator.Build()
-	if err != nil {
-		return err
+	// QEMU's guest inherits this variable, and is too slow to build the emulator itself.
+	const built = "SHUNTER_TEST_EMULATOR"
+	library, err := os.Getenv(built), error(nil)
+	if library == "" {
+		if library, err = emulator.Build(); err != nil {
+			return err
+		}
 	}
-	return errors.Join(os.Setenv("SHUNTER_EMULATOR_GPUS", "2"), emulator.Install(library))
+	return errors.Join(os.Setenv(built, library), os.Setenv("SHUNTER_EMULATOR_GPUS", "2"), emulator.Install(library))
 })
 
 // probeGPU leaves a device open, so that groups need not each make a context.
