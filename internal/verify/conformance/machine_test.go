@@ -194,7 +194,7 @@ func TestCallsOnOtherMachines(t *testing.T) {
 
 // The emulator's GPU memory is host memory, so Soft-RoCE can register it.
 func TestTwoDomainsOnSoftRoCE(t *testing.T) {
-	if testenv.From(t, testenv.Full); hasDriver() {
+	if testenv.From(t, testenv.Long); hasDriver() {
 		t.Skip("only the emulator can be another machine")
 	}
 	err := installEmulator()
