@@ -4,6 +4,8 @@ torchrun --standalone --nproc-per-node 2 bench/torch/model_step.py [--width 768]
 
 The model is one Qwen3-MoE decoder layer in BF16, loaded with FSDP, on one machine. Its attention and its vocabulary are
 small. A step is a forward pass, a backward pass and AdamW, and the two take their steps in turn.
+
+Without AVX-512, PyTorch's BF16 products are so slow on a CPU that they hide all else. Use --dtype float32 there.
 """
 
 import argparse
@@ -35,7 +37,7 @@ def write_model(folder: str, options: argparse.Namespace) -> None:
         head_dim=64,
     )
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=options.dtype).save_pretrained(folder)
 
 
 def prepare(folder: str, name: str, options: argparse.Namespace) -> Callable[[], torch.Tensor]:
@@ -69,6 +71,7 @@ def main() -> None:
     sizes = {"hidden": 2048, "experts": 64, "topk": 8, "width": 32, "heads": 2, "tokens": 2048, "length": 128}
     for name, default in {**sizes, "steps": 7}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default {default}")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="default bfloat16")
     options = parser.parse_args()
     if gpus := torch.cuda.device_count():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
