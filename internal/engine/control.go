@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
+	"github.com/shunter-ep/shunter/internal/network/proxy"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/round"
 )
@@ -17,6 +18,8 @@ type control struct {
 	// block is nil once its memory may be unmapped. Code that does not hold the group's lock
 	// reaches it through the method with.
 	block atomic.Pointer[layout.ControlBlock]
+	// proxy is that of the epoch, or nil on one node.
+	proxy atomic.Pointer[proxy.Proxy]
 
 	// mu guards writes to the block, and the fields below. It is held only briefly.
 	mu sync.Mutex
@@ -102,6 +105,9 @@ func (c *control) state() (stalled, broken bool) {
 
 // evict takes a rank out of this rank's waits and sums.
 func (c *control) evict(rank int, byOthers bool) {
+	if p := c.proxy.Load(); p != nil {
+		p.Drop(rank)
+	}
 	dead := c.member.Peer(rank).Presence == cluster.Dead
 	c.with(func(b *layout.ControlBlock) {
 		c.expelled = c.expelled || byOthers && rank == c.rank

@@ -124,6 +124,7 @@ func (g *Group) open(ctx context.Context, first layout.Round) error {
 		return err
 	}
 	g.recorder.proxy.Store(g.network.proxy)
+	g.control.proxy.Store(g.network.proxy)
 	monitor := startMonitor(g, first)
 	g.withEpoch(func() { g.health.monitor = monitor })
 	g.member.OnGone(monitor.peerGone)

@@ -74,7 +74,7 @@ func (p *Proxy) handOver() {
 }
 
 // done reports whether the network can be left alone until the next doorbell.
-func (p *Proxy) done() bool { return !p.machine.Rung() && p.machine.Quiet() }
+func (p *Proxy) done() bool { return !p.machine.Rung() && p.machine.Quiet() && p.drop.Load() == nil }
 
 func (p *Proxy) finishLeftovers() {
 	// A peer may need pieces again while this rank is between calls.

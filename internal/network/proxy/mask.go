@@ -34,12 +34,60 @@ func (m *Machine) dropMasked() {
 			continue
 		}
 		l.down, l.outdated = true, int32(m.next-l.oldest) > 2 && atomic.LoadUint32(&controlBlock.ActiveMask.Alone) == 0
-		for rail := 0; l.outdated && !m.sharedPorts && rail < len(l.rails); rail++ {
-			// Marking the rail as broken first keeps its failure from being reported.
-			if l.broken |= 1 << rail; m.network.Shut(l.rank, rail, errMasked) == nil {
-				l.shut |= 1 << rail
+		if l.outdated {
+			m.shutAll(l)
+		}
+	}
+}
+
+// Drop must come before the device learns that a rank is masked, or that this one is and so
+// goes on without all. The device then reuses slots whose messages that rank has yet to get.
+// An unfinished write would bring it a later round's bytes, so its link is shut.
+func (m *Machine) Drop(rank int) {
+	for i := range m.links {
+		if l := &m.links[i]; l.rank == rank || rank == int(m.group.Rank) {
+			if l.down = true; l.writes > 0 || l.unsettled != 0 {
+				m.shutAll(l)
 			}
 		}
+	}
+}
+
+func (m *Machine) shutAll(l *link) {
+	for rail := 0; !m.sharedPorts && rail < len(l.rails); rail++ {
+		// Marking the rail as broken first keeps its failure from being reported.
+		if l.broken |= 1 << rail; !l.shut.has(rail) && m.network.Shut(l.rank, rail, errMasked) == nil {
+			l.shut |= 1 << rail
+		}
+	}
+}
+
+// A drop asks whoever drives the machine to call its Drop.
+type drop struct {
+	rank int
+	done chan struct{}
+}
+
+// Drop is that of the Machine. Any goroutine may call it. It waits while the proxy is paused,
+// and does nothing once it is closed.
+func (p *Proxy) Drop(rank int) {
+	p.dropping.Lock()
+	defer p.dropping.Unlock()
+	d := &drop{rank, make(chan struct{})}
+	p.drop.Store(d)
+	p.wake()
+	p.handOver()
+	select {
+	case <-d.done:
+	case <-p.closed:
+	}
+}
+
+func (p *Proxy) serveDrop() {
+	if d := p.drop.Load(); d != nil {
+		p.machine.Drop(d.rank)
+		p.drop.Store(nil)
+		close(d.done)
 	}
 }
 

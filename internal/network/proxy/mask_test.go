@@ -1,8 +1,11 @@
 package proxy
 
 import (
+	"context"
+	"errors"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
@@ -50,5 +53,43 @@ func TestARelaySaysWhoseRowsItHasNotWaitedFor(t *testing.T) {
 	sent := len(flush(m, network))
 	if got := r.descriptor(0, 0).Header.Fixed.Absence; sent == 0 || got == 0 || got != r.Group.Absence(&source, 0) {
 		t.Errorf("after the mask, %d writes have left with the absence %#x", sent, got)
+	}
+}
+
+func TestDropShutsALinkOnlyIfAWriteIsUnfinished(t *testing.T) {
+	for _, masked := range []int{0, 1} {
+		for _, finished := range []bool{false, true} {
+			r := newRanks(t, 0, 4096, 0, 1)[0]
+			m, network := newMachine(t, r, 1, 1)
+			if r.ring(0, false); finished {
+				flush(m, network)
+			} else {
+				m.Send()
+			}
+			m.Drop(masked)
+			if shut := slices.Equal(network.shut, []int{0, 1}); shut == finished || m.Failure() != nil {
+				t.Errorf("with rank %d masked and finished %v, the rails %v are shut and the failure is %v", masked, finished, network.shut, m.Failure())
+			}
+		}
+	}
+}
+
+// The peer takes nothing in, and the message is more than a socket holds.
+func TestDropEndsAWriteThatIsStuck(t *testing.T) {
+	const bytes = 32 << 20
+	for name, mode := range allModes {
+		t.Run(name, func(t *testing.T) {
+			ranks := newRanks(t, 0, bytes, 0, 1)
+			p := start(t, ranks[0], connect(t, ranks)[0], mode)
+			ranks[0].address(0, bytes)
+			ranks[0].ringFor(p, 0, false)
+			p.Drop(1)
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			defer cancel()
+			if err := errors.Join(p.Pause(ctx), p.Failure(), p.Close(ctx)); err != nil {
+				t.Error(err)
+			}
+			p.Drop(1)
+		})
 	}
 }

@@ -52,7 +52,7 @@ const (
 )
 
 // Proxy is a goroutine that drives a Machine over an endpoint. Its methods must not
-// overlap, apart from Bytes, Loads, Failure and, unless the mode is Inline, Ring.
+// overlap, apart from Bytes, Loads, Failure, Drop and, unless the mode is Inline, Ring.
 type Proxy struct {
 	machine  *Machine
 	endpoint transport.Endpoint
@@ -73,6 +73,11 @@ type Proxy struct {
 	leftovers chan struct{}
 	// stopped is closed when the goroutine has ended, and nil while paused.
 	stopped chan struct{}
+	// drop is the request of whoever holds dropping. closed is closed with the endpoint.
+	dropping  sync.Mutex
+	drop      atomic.Pointer[drop]
+	closed    chan struct{}
+	closeOnce sync.Once
 }
 
 // Start takes the endpoint over, unless it fails.
@@ -82,6 +87,7 @@ func Start(c Config, endpoint transport.Endpoint, mode Mode) (*Proxy, error) {
 		return nil, err
 	}
 	p := &Proxy{machine: machine, endpoint: endpoint, mode: mode, alone: c.Alone, cores: c.Cores, start: time.Now(), leftovers: make(chan struct{}, 1)}
+	p.closed = make(chan struct{})
 	p.Resume()
 	return p, nil
 }
@@ -162,6 +168,7 @@ func (p *Proxy) Pause(ctx context.Context) error {
 // If ctx has ended it waits for no peer. A message that it gives up on is for the
 // peer that misses it to report.
 func (p *Proxy) Close(ctx context.Context) error {
+	defer p.closeOnce.Do(func() { close(p.closed) })
 	_ = p.Pause(ctx)
 	return p.endpoint.Close()
 }
@@ -169,6 +176,7 @@ func (p *Proxy) Close(ctx context.Context) error {
 // progress does all that can be done without waiting, and reports whether there was
 // anything.
 func (p *Proxy) progress() bool {
+	p.serveDrop()
 	p.machine.Tick(time.Since(p.start))
 	busy := p.machine.Send()
 	n := p.endpoint.Poll(p.events[:])

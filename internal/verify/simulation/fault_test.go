@@ -251,5 +251,8 @@ func (g *group) loseLink() {
 	for rail := range g.rails {
 		g.breakRail(from, to, rail)
 		from.ends[to.number][rail].lag = never
+		// A way back that is only slow makes ranks late that are not the link's ends.
+		back := to.ends[from.number][rail].lag
+		g.slowed = g.slowed || back > 0 && back != never
 	}
 }

@@ -71,15 +71,29 @@ func (r *rank) checkReads(t task) {
 
 // checkLanding comes before a piece lands.
 func (f *flight) checkLanding() {
+	// A rank that was masked after its claim still fills its own block, which nobody sums.
+	heeded := !f.g.shrunk || !f.to.masked.Has(f.from.number) && !f.g.exposed()
+	if !f.g.buffered && heeded && fingerprint(f.data) != f.sum {
+		violate("a slot was written while the network read it, in round %d of rank %d", f.round, f.from.number)
+	}
 	if f.g.shrunk {
 		f.checkLateLanding()
 		return
 	}
-	if !f.g.buffered && fingerprint(f.data) != f.sum {
-		violate("a slot was written while the network read it, in round %d of rank %d", f.round, f.from.number)
-	}
 	tag := f.to.linkMailbox(f.from.number).At(f.round.Slot()).Tag
 	if tag != 0 && int32(tag-f.round.Tag()) >= 0 {
 		violate("a write of round %d from rank %d landed on rank %d after that message was announced", f.round, f.from.number, f.to.number)
+	}
+}
+
+// checkNoWriteReads requires that no write which can land on these ranks may yet read its
+// source, since the device is about to reuse its slots without them.
+func (r *rank) checkNoWriteReads(excluded *layout.RankSet) {
+	for _, link := range r.links {
+		for rail, near := range r.ends[int(link.Rank)] {
+			if excluded.Has(int(link.Rank)) && len(near.reading) > 0 && !r.g.ranks[link.Rank].ends[r.number][rail].shut {
+				violate("rank %d goes on without rank %d, while a write to it still reads a slot", r.number, link.Rank)
+			}
+		}
 	}
 }

@@ -27,9 +27,13 @@ func (h host) Mask(number int) {
 	if r.g.ranks[number].stopped && r.g.anyDied {
 		r.controlBlock.Dead.Add(number)
 	}
+	if r.machine != nil {
+		r.machine.Drop(number)
+	}
 	masked := func(other int) bool { return r.masked.Has(other) || r.masked.Has(r.number) }
 	r.g.ChooseRelays(r.controlBlock, r.number, masked)
 	active := r.g.ActiveMask(r.number, masked)
+	r.checkNoWriteReads(&active.Excluded)
 	r.controlBlock.ActiveMask.Merge(&active)
 	r.wakeProxy()
 }

@@ -79,6 +79,10 @@ var mistakes = []mistake{
 		"m.network.Shut(l.rank, rail, errMasked)", "error(nil)",
 	},
 	{
+		"reusing a slot that a write to a masked rank still reads", "network/proxy/mask.go",
+		"l.writes > 0 || l.unsettled != 0", "false",
+	},
+	{
 		"resending without shutting the rail", "network/proxy/failover.go",
 		"m.network.Shut(l.rank, rail, errAsked)", "error(nil)",
 	},

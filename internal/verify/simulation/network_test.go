@@ -60,6 +60,8 @@ type end struct {
 	// failed ends the writing, and shut the landing. doomed marks a rail with a
 	// fault, and warned one that this end has warned of.
 	failed, shut, doomed, warned bool
+	// reading has the writes that may yet read their source.
+	reading []*flight
 }
 
 // flight is a write on its way.
@@ -117,9 +119,14 @@ func (r *rank) Rails(int) []transport.Rail { return r.g.rails }
 // Shut implements proxy.Network.
 func (r *rank) Shut(peer, rail int, cause error) error {
 	e := &r.ends[peer][rail]
-	if e.shut = true; !e.doomed && !r.masked.Has(peer) {
+	if e.shut = true; !e.doomed && !r.masked.Has(peer) && !r.masked.Has(r.number) {
 		violate("rank %d shuts rail %d to rank %d, which is sound", r.number, rail, peer)
 	}
+	// Its writes may still land, but with what they have read by now.
+	for _, f := range e.reading {
+		f.data = bytes.Clone(f.data)
+	}
+	e.reading = nil
 	r.failRail(peer, rail, cause)
 	return nil
 }
@@ -152,8 +159,8 @@ func (r *rank) Write(w transport.Write) error {
 	if g.buffered {
 		f.data = bytes.Clone(f.data)
 		g.after(g.delay(e.tempo), f.sent)
-	} else {
-		f.sum = fingerprint(f.data)
+	} else if f.sum = fingerprint(f.data); w.Bytes > 0 {
+		e.reading = append(e.reading, f)
 	}
 	g.note(r.number, "writes the tag %#x to rank %d on rail %d", int64(w.Tag), int64(w.Peer), int64(w.Rail))
 	g.after(g.delay(e.tempo), f.travel)
@@ -183,6 +190,8 @@ func (f *flight) land() {
 		f.from.writes = append(f.from.writes, f)
 		return
 	}
+	near := &f.from.ends[f.Peer][f.Rail]
+	near.reading = slices.DeleteFunc(near.reading, func(other *flight) bool { return other == f })
 	if f.to.ends[f.from.number][f.Rail].shut {
 		g.seen["writes to a shut rail"]++
 		return
@@ -199,7 +208,7 @@ func (f *flight) land() {
 		g.after(g.upTo(20*time.Millisecond), arrive)
 	}
 	if !g.buffered {
-		g.after(g.delay(f.from.ends[f.Peer][f.Rail].tempo), f.sent)
+		g.after(g.delay(near.tempo), f.sent)
 	}
 }
 
