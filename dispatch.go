@@ -75,6 +75,9 @@ type DispatchArgs struct {
 	OutWeights Buffer
 	// Counts, if given, gets an int32 per expert of this rank: its choices.
 	Counts Buffer
+	// Overflow, if given, gets an int32: 1 if the plan's MaxRows has dropped rows, which
+	// Counts then leaves out, and otherwise 0.
+	Overflow Buffer
 	// Layer, if not nil, is the number under which traces have the dispatch's loads, from
 	// 0 to 1023. The plan of a dispatch to seats must then name its Placer.
 	Layer *int
@@ -105,7 +108,7 @@ func (g *Group) dispatch(ctx context.Context, p *Plan, a *DispatchArgs, split bo
 		Weighted: a.Weights.given(), Weights: c.use("Weights", &a.Weights),
 		Out: c.use("Out", &a.Out), OutScales: c.scales("OutScales", &a.OutScales), Shared: a.Out.shared(),
 		OutIDs: c.use("OutIDs", &a.OutIDs), OutWeights: c.use("OutWeights", &a.OutWeights), Counts: c.use("Counts", &a.Counts),
-		Element: c.element(a.Element), Split: split,
+		Overflow: c.use("Overflow", &a.Overflow), Element: c.element(a.Element), Split: split,
 	}
 	if a.Layer != nil {
 		d.Named, d.Layer = true, *a.Layer

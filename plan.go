@@ -22,7 +22,7 @@ const (
 	ByExpert
 )
 
-// PlanArgs describe a plan. Apart from Tokens, the buffers and Stream, they must be
+// PlanArgs describe a plan. Apart from Tokens, MaxRows, the buffers and Stream, they must be
 // the same on all ranks.
 type PlanArgs struct {
 	// Tokens is the number of this rank's tokens, and each chooses TopK of the
@@ -52,6 +52,11 @@ type PlanArgs struct {
 	// and Mask are then left out, since each dispatch may bring its own, and no
 	// dispatch or combine makes the host wait for counts.
 	Cap int
+	// MaxRows, if not 0, gives the output that many rows in place of the worst case. A
+	// dispatch drops the rows beyond, and says so in its Overflow. They add nothing to a
+	// combine. It needs a Cap and the layout ByExpert, without ExpertStride or LateWeights,
+	// and must be a multiple of Align.
+	MaxRows int
 
 	// Stream is where IDs or Mask is read. Plan waits for it.
 	Stream Stream
@@ -70,6 +75,7 @@ func (a *PlanArgs) shape(c *call) plan.Shape {
 	s := plan.Shape{
 		Tokens: a.Tokens, TopK: a.TopK, Experts: a.Experts, ByRoutingMap: a.TopK == 0 && a.Experts == 0,
 		ByExpert: a.Layout == ByExpert, Align: a.Align, ExpertStride: a.ExpertStride, Capacity: a.Cap != 0, Cap: a.Cap,
+		MaxRows: a.MaxRows, Truncates: a.MaxRows != 0,
 	}
 	if p := a.Placer; p != nil {
 		if p.group != c.group || a.Experts != 0 && a.Experts != p.seats {
@@ -138,7 +144,7 @@ func (p *Plan) count(ctx context.Context, c *call, a *PlanArgs) (err error) {
 	if c.reason == nil && shape.Capacity {
 		// There is nothing to count, but a count of no tokens still shows all ranks
 		// whether they agree, and whether one has refused.
-		shape.Tokens, shape.Capacity, shape.ExpertStride = 0, false, 0
+		shape.Tokens, shape.Capacity, shape.ExpertStride, shape.Truncates = 0, false, 0, false
 		empty, err := g.engine.NewPlan(shape)
 		c.refuse(err)
 		empty.SendTable, counted = p.sendTable.span, &empty
@@ -154,7 +160,7 @@ func (p *Plan) count(ctx context.Context, c *call, a *PlanArgs) (err error) {
 }
 
 // Rows returns the number of rows that this rank's output of a dispatch needs,
-// with any gaps between experts. With a Cap, that is the worst case.
+// with any gaps between experts. With a Cap, that is MaxRows or else the worst case.
 func (p *Plan) Rows() int { return p.plan.Rows() }
 
 // ExpertCounts returns how many choices each of this rank's experts has. It is

@@ -16,7 +16,7 @@ import (
 const (
 	MaxRanks   = 1 << 10
 	MaxExperts = 1 << 14
-	MaxTopK    = 64
+	MaxTopK    = 1024
 	// MaxTokens is per rank.
 	MaxTokens = 1 << 20
 	// MaxRowBytes is per token, so a row of BF16 has at most half as many values.

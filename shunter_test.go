@@ -96,7 +96,7 @@ func TestABadPlanReachesAllRanks(t *testing.T) {
 					text   string
 					poison func(*shunter.PlanArgs)
 				}{
-					{"top-k is 65", func(a *shunter.PlanArgs) { a.TopK = shunter.MaxTopK + 1 }},
+					{"top-k is 1025", func(a *shunter.PlanArgs) { a.TopK = shunter.MaxTopK + 1 }},
 					{"7 is not a layout", func(a *shunter.PlanArgs) { a.Layout = 7 }},
 					{"need the layout ByExpert", func(a *shunter.PlanArgs) { a.LateWeights = true }},
 					{"a cap of 5 tokens", func(a *shunter.PlanArgs) { a.Cap = 5 }},

@@ -22,6 +22,7 @@ type arguments struct {
 	engine.StoredPlan
 
 	Layout   engine.DispatchLayout
+	Reading  engine.MapReading
 	Routing  engine.Routing
 	Dispatch engine.Dispatch
 	Combine  engine.Combine

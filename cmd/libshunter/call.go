@@ -38,6 +38,7 @@ var operations = [...]struct {
 	{"MASK", mask},
 	{"CLEAN_MASK", cleanMask},
 	{"MIRROR", mirror},
+	{"READ_MAP", readMap},
 }
 
 var spareArguments = sync.Pool{New: func() any { return new(arguments) }}
@@ -68,6 +69,10 @@ func (a *arguments) run(op operation) int64 {
 
 func dispatchLayout(_ context.Context, g *group, a *arguments) (uint64, error) {
 	return 0, g.DispatchLayout(&a.Layout, a.Queue)
+}
+
+func readMap(_ context.Context, g *group, a *arguments) (uint64, error) {
+	return 0, g.ReadMap(&a.Reading, a.Queue)
 }
 
 func measure(ctx context.Context, g *group, a *arguments) (uint64, error) {

@@ -65,6 +65,7 @@ func pythonModule() []byte {
 	}
 	assign("", []constant{
 		{"MAX_TOKENS", layout.MaxTokens},
+		{"MAX_TOP_K", layout.MaxTopK},
 		{"SCALE_BLOCK", layout.ScaleBlock},
 		{"EXTRAS_WEIGHTED", layout.ExtrasWeighted},
 		{"DEFAULT_GPU_HEAP", config.DefaultHeap(device.CUDA)},

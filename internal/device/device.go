@@ -91,6 +91,8 @@ type Device interface {
 	Run(ctx context.Context, c *layout.Call, steps []layout.Step, q Queue) error
 	// DispatchLayout counts where ids lead, or queues that.
 	DispatchLayout(s *layout.DispatchLayout, q Queue) error
+	// ReadMap turns a routing map of at least one token into ids, or queues that.
+	ReadMap(m *layout.MapReading, q Queue) error
 	// Place turns at least one id into a seat, or queues that.
 	Place(p *layout.Placing, q Queue) error
 	// Capturing reports whether a stream is recording a graph.

@@ -56,8 +56,8 @@ type Dispatch struct {
 	// Origins gets an int32 per row: its token's index at the source.
 	Origins mem.Span
 	// These are described by layout.CountOutputs.
-	Counts, RunningCounts, ExpertEnds, SourceEnds, Spans mem.Span
-	SourceStride                                         int
+	Counts, RunningCounts, ExpertEnds, SourceEnds, Spans, Overflow mem.Span
+	SourceStride                                                   int
 
 	// Waited gets an int64 per rank added: the nanoseconds spent waiting for it.
 	Waited mem.Span
@@ -89,7 +89,7 @@ func (g *Group) Dispatch(ctx context.Context, p *Plan, d *Dispatch, q device.Que
 		request.Route, request.Split = d.Route, d.Split
 		d.bindRouting(p, c, &args)
 		d.bindRows(p, c, &args)
-		d.bindExtras(g, c, &args)
+		d.bindExtras(p, c, &args)
 	}
 	sent, err := g.calls.send(ctx, c, request, args.err)
 	// Scheduling may refuse a call too, which then leaves the plan's memory as it was.
@@ -187,8 +187,8 @@ func (s *Scales) bind(args *checker, name string, rows, words, expertRows int64)
 	return bound
 }
 
-func (d *Dispatch) bindExtras(g *Group, c *call, args *checker) {
-	signature, none := c.Signature(), mem.Span{}
+func (d *Dispatch) bindExtras(p *Plan, c *call, args *checker) {
+	g, signature, none := p.group, c.Signature(), mem.Span{}
 	rows, topK, local := c.Plan.MaxRows, int64(signature.TopK), int64(c.Plan.LocalExperts)
 	switch {
 	case signature.Has(layout.ByRoutingMap) && (d.Weighted || d.OutIDs != none):
@@ -199,6 +199,8 @@ func (d *Dispatch) bindExtras(g *Group, c *call, args *checker) {
 		args.fail(errors.New("it asks for weights, but sends none"))
 	case d.ZeroPadding && (!signature.Has(layout.ByExpert) || signature.ExpertStride != 0):
 		args.fail(errors.New("only aligned experts have padding to clear"))
+	case p.shape.Truncates && d.Spans != none:
+		args.fail(errors.New("an output that drops rows has no spans"))
 	case d.SourceStride < 0 || d.SourceStride > layout.MaxTokens:
 		args.fail(fmt.Errorf("%d is not a stride between sources", d.SourceStride))
 	}
@@ -206,7 +208,7 @@ func (d *Dispatch) bindExtras(g *Group, c *call, args *checker) {
 		signature.Flags |= layout.Weighted
 		c.Weights = array[float32](args, "the weights", d.Weights, int64(c.Plan.Tokens)*topK)
 	}
-	c.Options = layout.KeepWeights.If(d.KeepWeights) | layout.ZeroPadding.If(d.ZeroPadding)
+	c.Options = layout.KeepWeights.If(d.KeepWeights) | layout.ZeroPadding.If(d.ZeroPadding) | layout.Truncates.If(p.shape.Truncates)
 	if d.Named && (d.Layer < 0 || d.Layer >= layout.MaxLayers) {
 		args.fail(fmt.Errorf("its layer is %d, but must be from 0 to %d", d.Layer, layout.MaxLayers-1))
 	} else if d.Named {
@@ -223,6 +225,7 @@ func (d *Dispatch) bindExtras(g *Group, c *call, args *checker) {
 		ExpertEnds: optional[int32](args, "the experts' ends", d.ExpertEnds, local),
 		SourceEnds: optional[int32](args, "the sources' ends", d.SourceEnds, int64(g.Size()-1)*stride+1),
 		Spans:      optional[int64](args, "the spans", d.Spans, local*int64(g.Size())),
+		Overflow:   optional[int32](args, "the flag for overflow", d.Overflow, 1),
 
 		SourceStride: stride,
 	}

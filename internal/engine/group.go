@@ -41,8 +41,9 @@ type Group struct {
 	// is the round at which the rank last left an epoch.
 	epoch     uint64
 	nextRound layout.Round
-	// dispatchLayout is kept so that DispatchLayout allocates nothing.
+	// These are kept so that DispatchLayout and ReadMap allocate nothing.
 	dispatchLayout layout.DispatchLayout
+	mapReading     layout.MapReading
 
 	endLifetime context.CancelFunc
 }

@@ -51,6 +51,9 @@ func (r *rankInfo) refused(report *layout.Report) *Error {
 		if fixed.Fault.Code == layout.FaultStray && fixed.Signature.Kind == layout.KindCount {
 			err.causes = append(err.causes, ErrMixedRouting)
 		}
+		if wideToken(fixed.Fault) && fixed.Signature.Kind == layout.KindCount {
+			err.causes = append(err.causes, ErrWideMap)
+		}
 		return err
 	}
 	causes, first, other := []error{ErrRefused}, &report.First.Signature, &fixed.Signature
@@ -64,11 +67,19 @@ func (r *rankInfo) refused(report *layout.Report) *Error {
 	}
 }
 
+// wideToken reports whether a fault is about a token of a routing map that has too many experts.
+func wideToken(fault layout.Fault) bool {
+	return fault.Code == layout.FaultBadID && fault.Value > layout.WideID && fault.Value <= layout.WideID+layout.MaxExperts
+}
+
 func reason(header *layout.Header) string {
 	fault, signature := header.Fixed.Fault, &header.Fixed.Signature
 	switch fault.Code {
 	case layout.FaultBadID:
 		topK := max(signature.TopK, 1)
+		if wideToken(fault) {
+			return fmt.Sprintf("its routing map sends token %d to %d experts, but top-k is %d; raise top-k on all ranks", fault.Where/topK, fault.Value-layout.WideID, topK)
+		}
 		return fmt.Sprintf("token %d, choice %d has the id %d, but ids must be from 0 to %d, or -1 for none",
 			fault.Where/topK, fault.Where%topK, fault.Value, signature.Experts-1)
 	case layout.FaultChangedID:

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol
 
 MAX_TOKENS = 1048576
+MAX_TOP_K = 1024
 SCALE_BLOCK = 128
 EXTRAS_WEIGHTED = 128
 DEFAULT_GPU_HEAP = 1073741824
@@ -33,6 +34,7 @@ class Operation(IntEnum):
     MASK = 16
     CLEAN_MASK = 17
     MIRROR = 18
+    READ_MAP = 19
 
 
 class Kind(IntEnum):
@@ -97,6 +99,7 @@ else:
         shape_capacity: bool = False
         shape_cap: int = 0
         shape_max_rows: int = 0
+        shape_truncates: bool = False
         shape_placer: int = 0
         shape_extras: int = 0
         size_rows: int = 0
@@ -129,6 +132,21 @@ else:
         layout_expert_counts: Memory | None = None
         layout_expert_counts_addr: int = 0
         layout_expert_counts_bytes: int = 0
+        reading_tokens: int = 0
+        reading_experts: int = 0
+        reading_top_k: int = 0
+        reading_map: Memory | None = None
+        reading_map_addr: int = 0
+        reading_map_bytes: int = 0
+        reading_ids: Memory | None = None
+        reading_ids_addr: int = 0
+        reading_ids_bytes: int = 0
+        reading_map_weights: Memory | None = None
+        reading_map_weights_addr: int = 0
+        reading_map_weights_bytes: int = 0
+        reading_weights: Memory | None = None
+        reading_weights_addr: int = 0
+        reading_weights_bytes: int = 0
         routing_ids: Memory | None = None
         routing_ids_addr: int = 0
         routing_ids_bytes: int = 0
@@ -201,6 +219,9 @@ else:
         dispatch_spans: Memory | None = None
         dispatch_spans_addr: int = 0
         dispatch_spans_bytes: int = 0
+        dispatch_overflow: Memory | None = None
+        dispatch_overflow_addr: int = 0
+        dispatch_overflow_bytes: int = 0
         dispatch_source_stride: int = 0
         dispatch_waited: Memory | None = None
         dispatch_waited_addr: int = 0

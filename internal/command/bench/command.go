@@ -64,7 +64,7 @@ one rank, and rank 0 prints.`,
 	set.SortFlags = false
 	set.Var(cli.Number(&o.tokens, 0, layout.MaxTokens), "tokens", "tokens per rank (default 4096 on a GPU, 8192 in all on the CPU, 128 in decode)")
 	set.Var(cli.Number(&o.hidden, 1, layout.MaxRowBytes/2), "hidden", "values per token (default 7168)")
-	set.Var(cli.Number(&o.topK, 1, layout.MaxTopK), "topk", "experts per token (default 8)")
+	set.Var(cli.Number(&o.topK, 1, mostTopK), "topk", "experts per token (default 8)")
 	set.Var(cli.Number(&o.experts, 1, layout.MaxExperts), "experts", "experts in all (default 256)")
 	set.Var(cli.Choice(&o.model, modelNames()...), "model", "take the shape of "+strings.Join(modelNames(), ", "))
 	set.Var(cli.Number(&o.topKGroups, 1, cli.NoLimit), "topk-groups", "keep each token's experts on at most N nodes")

@@ -10,6 +10,9 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/reference"
 )
 
+// mostTopK is more than any model has. A file with more columns holds something other than ids.
+const mostTopK = 64
+
 // read takes the ids, top-k and perhaps the number of experts from a file.
 func (j *job) read(path string) error {
 	table, err := inputfile.Read(path)
@@ -17,8 +20,8 @@ func (j *job) read(path string) error {
 		return err
 	}
 	switch {
-	case table.TopK > layout.MaxTopK:
-		return fmt.Errorf("%s has %d ids per token, but the limit is %d; if it holds counts by layer and expert, give it to --loads", path, table.TopK, layout.MaxTopK)
+	case table.TopK > mostTopK:
+		return fmt.Errorf("%s has %d ids per token, but the limit is %d; if it holds counts by layer and expert, give it to --loads", path, table.TopK, mostTopK)
 	case j.TopK != 0 && j.TopK != table.TopK:
 		return fmt.Errorf("%s has %d ids per token, but --topk is %d; leave it out", path, table.TopK, j.TopK)
 	}

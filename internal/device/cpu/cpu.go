@@ -36,6 +36,7 @@ type Device struct {
 	terms    []simd.Term
 	scales   []uint32
 	cast     []byte
+	local    [layout.MaxTopK / 64]uint64
 }
 
 // Open returns a device that uses the named routines, or the fastest.
@@ -197,6 +198,12 @@ func (d *Device) moved(rank int32, bytes int32) {
 	if rank != d.group.Rank {
 		d.state.PeerBytes[0] += uint64(bytes)
 	}
+}
+
+// ReadMap implements device.Device.
+func (d *Device) ReadMap(m *layout.MapReading, _ device.Queue) error {
+	plan.ReadMap(m)
+	return nil
 }
 
 // DispatchLayout implements device.Device.

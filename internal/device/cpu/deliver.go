@@ -74,16 +74,14 @@ func (d *Device) file(c *layout.Call, a arrival) mem.Ptr[int32] {
 	signature, p := c.Signature(), &c.Plan
 	ids := mem.Slice[uint16](a.at(a.parts.IDsAt), int(signature.TopK))
 	var first int
-	var local uint64
+	local := choiceSet(d.local[:(len(ids)+63)/64])
 	if signature.Has(layout.ByRoutingMap) {
-		if first = slices.Index(ids, uint16(d.group.Rank)); first < 0 {
-			return 0
-		}
+		first = slices.Index(ids, uint16(d.group.Rank))
 	} else {
-		if local = localChoices(ids, uint16(p.FirstExpert), p.LocalExperts); local == 0 {
-			return 0
-		}
-		first = bits.TrailingZeros64(local)
+		first = local.find(ids, uint16(p.FirstExpert), p.LocalExperts)
+	}
+	if first < 0 {
+		return 0
 	}
 	record, place := mem.At[layout.Record](a.at(a.parts.RecordAt)), *mem.Ptr[uint32](a.at(a.parts.PlacesAt)).At(first)
 	index := int(*p.Bases.At(a.source)) + int(place&layout.PlaceOrdinal)
@@ -103,19 +101,29 @@ func (d *Device) file(c *layout.Call, a arrival) mem.Ptr[int32] {
 	return columns
 }
 
-// localChoices returns a bit for each id among count experts from first on. Which
-// those are is random, so a branch on each would often be mispredicted, at a cost
-// that shows beside the copy of a row.
-func localChoices(ids []uint16, first uint16, count int32) (local uint64) {
-	for choice, id := range ids {
-		local |= uint64(uint32(int32(id-first)-count)>>31) << (choice & 63)
+// choiceSet has a bit for each of a token's choices.
+type choiceSet []uint64
+
+// find sets the bit of each id among count experts from first on, and returns the first
+// such choice or -1. Which those are is random, so a branch on each would often be
+// mispredicted, at a cost that shows beside the copy of a row.
+func (s choiceSet) find(ids []uint16, first uint16, count int32) int {
+	found := -1
+	for i := len(s) - 1; i >= 0; i-- {
+		var word uint64
+		for choice, id := range ids[64*i : min(64*i+64, len(ids))] {
+			word |= uint64(uint32(int32(id-first)-count)>>31) << (choice & 63)
+		}
+		if s[i] = word; word != 0 {
+			found = 64*i + bits.TrailingZeros64(word)
+		}
 	}
-	return local
+	return found
 }
 
-func fileByRank(c *layout.Call, a arrival, ids []uint16, local uint64, index int, rows []int32) {
+func fileByRank(c *layout.Call, a arrival, ids []uint16, local choiceSet, index int, rows []int32) {
 	// foreign is -1 for another rank's choice, and otherwise 0.
-	foreign := func(choice int) int32 { return int32(local>>(choice&63)&1) - 1 }
+	foreign := func(choice int) int32 { return int32(local[choice>>6]>>(choice&63)&1) - 1 }
 	for choice := range rows {
 		rows[choice] = int32(index) | foreign(choice)
 	}
@@ -129,7 +137,7 @@ func fileByRank(c *layout.Call, a arrival, ids []uint16, local uint64, index int
 		return
 	}
 	if c.Options&layout.KeepWeights != 0 {
-		local = math.MaxUint64
+		fill(local, math.MaxUint64)
 	}
 	out := mem.Ptr[int32](c.RowWeights).Add(index * len(ids)).Slice(len(ids))
 	for choice, weight := range mem.Slice[int32](a.at(a.parts.WeightsAt), len(ids)) {
@@ -137,19 +145,24 @@ func fileByRank(c *layout.Call, a arrival, ids []uint16, local uint64, index int
 	}
 }
 
-func fileByExpert(c *layout.Call, a arrival, ids []uint16, local uint64, rows []int32) {
+func fileByExpert(c *layout.Call, a arrival, ids []uint16, local choiceSet, rows []int32) {
 	p := &c.Plan
 	fill(rows, -1)
-	for ; local != 0; local &= local - 1 {
-		choice := bits.TrailingZeros64(local)
-		expert := int(ids[choice]) - int(p.FirstExpert)
-		row := *p.Starts.At(expert) + *p.ExpertBases.At(a.source*int(p.LocalExperts) + expert) + *mem.Ptr[int32](a.at(a.parts.RowsAt)).At(choice)
-		rows[choice] = row
-		if c.RowWeights != 0 {
-			*c.RowWeights.At(int(row)) = *mem.Ptr[float32](a.at(a.parts.WeightsAt)).At(choice)
-		}
-		if c.Origins != 0 {
-			*c.Origins.At(int(row)) = mem.At[layout.Record](a.at(a.parts.RecordAt)).Token
+	for i, word := range local {
+		for ; word != 0; word &= word - 1 {
+			choice := 64*i + bits.TrailingZeros64(word)
+			expert := int(ids[choice]) - int(p.FirstExpert)
+			row := *p.Starts.At(expert) + *p.ExpertBases.At(a.source*int(p.LocalExperts) + expert) + *mem.Ptr[int32](a.at(a.parts.RowsAt)).At(choice)
+			if int64(row) >= p.MaxRows {
+				continue // The call truncates.
+			}
+			rows[choice] = row
+			if c.RowWeights != 0 {
+				*c.RowWeights.At(int(row)) = *mem.Ptr[float32](a.at(a.parts.WeightsAt)).At(choice)
+			}
+			if c.Origins != 0 {
+				*c.Origins.At(int(row)) = mem.At[layout.Record](a.at(a.parts.RecordAt)).Token
+			}
 		}
 	}
 }
@@ -177,7 +190,9 @@ func (d *Device) pull(c *layout.Call, a arrival, index int, columns mem.Ptr[int3
 	} else {
 		add(int(columns-p.Arrivals)/4/int(p.ArrivalWords), 0)
 	}
-	d.simd.Copy(d.targets, from, bytes, stream)
+	if len(d.targets) > 0 {
+		d.simd.Copy(d.targets, from, bytes, stream)
+	}
 }
 
 // push copies a batch of this rank's tokens into the shared buffers of its node.
@@ -211,7 +226,7 @@ func zeroPadding(c *layout.Call) {
 	signature, p := c.Signature(), &c.Plan
 	for l, total := range p.Totals.Add(int(p.FirstExpert)).Slice(int(p.LocalExperts)) {
 		start := int(*p.Starts.At(l))
-		for row := start + int(total); row < start+int(mem.Align(total, signature.Align)); row++ {
+		for row := start + int(total); row < min(start+int(mem.Align(total, signature.Align)), int(p.MaxRows)); row++ {
 			clear(mem.Slice[byte](c.Out.Add(int64(row)*int64(signature.RowBytes)), int(signature.RowBytes)))
 			for word := range int(signature.ScaleWords) {
 				*c.OutScales.Row(row, l).At(word * int(c.OutScales.ColumnStride)) = 0

@@ -18,7 +18,7 @@ func (d *Device) returnRows(c *layout.Call, step layout.Step, r layout.Round, st
 		if !ok {
 			continue
 		}
-		withRows := (turn != 0 || c.Options&layout.InPlace == 0) && (peer.Channel >= 0 || !signature.Has(layout.Direct))
+		withRows := (turn != 0 || !sumsInPlace(c)) && (peer.Channel >= 0 || !signature.Has(layout.Direct))
 		if !withRows && !signature.Has(layout.SumsWeights) || peer.Channel >= 0 && peer.Via == g.Rank && relaysInPlace(signature) {
 			continue
 		}

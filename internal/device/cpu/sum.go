@@ -9,6 +9,12 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
+// sumsInPlace reports whether a combine reads the rows of this rank's own tokens where they
+// lie. Only a return knows which rows were dropped, so a truncated plan sends all through the slot.
+func sumsInPlace(c *layout.Call) bool {
+	return c.Options&layout.InPlace != 0 && c.Plan.Head.At(0).Dispatched != layout.Truncated
+}
+
 // relaysInPlace reports whether a relay reads its own experts' rows where they lie.
 func relaysInPlace(signature *layout.Signature) bool {
 	return !signature.Has(layout.Forward | layout.SumsWeights)
@@ -58,8 +64,9 @@ func (d *Device) appendOwn(c *layout.Call, index int, position int32) bool {
 	case columns[layout.ArrivalReturn] != position:
 		return false
 	case signature.Has(layout.ByExpert):
-		d.appendExpertRows(c, columns[layout.ArrivalRows:])
-		d.terms[first].Open, d.terms[len(d.terms)-1].Close = 1, 1
+		if d.appendExpertRows(c, columns[layout.ArrivalRows:]); len(d.terms) > first {
+			d.terms[first].Open, d.terms[len(d.terms)-1].Close = 1, 1
+		}
 	default:
 		d.terms = append(d.terms, simd.Term{Row: c.In.Add(int64(index) * int64(signature.RowBytes)), Weight: 1})
 	}
@@ -110,7 +117,7 @@ func (d *Device) sumBatch(c *layout.Call, first, end int, r layout.Round) {
 				d.terms = append(d.terms, simd.Term{Row: bias.Add(int64(token) * bytes), Weight: 1})
 			}
 		}
-		d.collect(c, token, r, c.Options&layout.InPlace != 0)
+		d.collect(c, token, r, sumsInPlace(c))
 		starts[token-first+1] = len(d.terms)
 	}
 	for i := range end - first {
@@ -121,7 +128,7 @@ func (d *Device) sumBatch(c *layout.Call, first, end int, r layout.Round) {
 // keepAddends writes each outermost term of a token's sum to a row of its own.
 func (d *Device) keepAddends(c *layout.Call, token int, r layout.Round) {
 	d.terms = d.terms[:0]
-	d.collect(c, token, r, c.Options&layout.InPlace != 0)
+	d.collect(c, token, r, sumsInPlace(c))
 	left, tokens := d.terms, int64(c.Plan.Tokens)
 	for addend := range int64(c.Addends) {
 		n := 0

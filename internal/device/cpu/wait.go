@@ -99,8 +99,7 @@ func (d *Device) readCounts(c *layout.Call, w *round.Wait) {
 	case head.Fault.Code != layout.FaultNone:
 		w.Refuse(c, layout.WaitRefused, int(g.Rank), &layout.Header{Fixed: layout.FixedHeader{Signature: *c.Signature(), Fault: head.Fault}})
 	case c.Signature().Kind == layout.KindDispatch:
-		head.Dispatched = 1
-		plan.Publish(g, c)
+		plan.Publish(g, c, summary)
 	default:
 		for rank := range int(g.Ranks) {
 			if w.Included(rank) {

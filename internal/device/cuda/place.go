@@ -9,23 +9,34 @@ import (
 
 // Place implements device.Device.
 func (d *Device) Place(p *layout.Placing, q device.Queue) error {
-	if err := d.placing.Enter(); err != nil {
+	k := d.kernels.place
+	return d.prepareIDs(d.placing, k, ceilDiv(int(p.Tokens)*int(p.TopK), k.warps*lanes), mem.BytesOf(p), q)
+}
+
+// ReadMap implements device.Device.
+func (d *Device) ReadMap(m *layout.MapReading, q device.Queue) error {
+	k := d.kernels.readMap
+	return d.prepareIDs(d.steps, k, ceilDiv(int(m.Tokens), k.warps), mem.BytesOf(m), q)
+}
+
+// prepareIDs launches a kernel that writes ids for a later call.
+func (d *Device) prepareIDs(c *driver.Context, k kernel, blocks int, argument []byte, q device.Queue) error {
+	if err := c.Enter(); err != nil {
 		return err
 	}
-	defer d.placing.Leave()
-	k, stream := d.kernels.place, driver.Stream(q.Stream)
-	launch := (*driver.Context).Launch
+	defer c.Leave()
+	launch, stream := (*driver.Context).Launch, driver.Stream(q.Stream)
 	if d.kernels.bulk && d.params.Group.Gated == 0 {
 		launch = (*driver.Context).LaunchDependent
 	}
-	err := launch(d.placing, k.function, ceilDiv(int(p.Tokens)*int(p.TopK), k.warps*lanes), k.warps*lanes, k.sharedBytes, stream, mem.BytesOf(p))
+	err := launch(c, k.function, blocks, k.warps*lanes, k.sharedBytes, stream, argument)
 	if err != nil || q.Lasting || stream == d.stream {
 		return err
 	}
 	// Follow must cover this kernel too.
-	chain, err := d.order.join(d.placing, stream)
+	chain, err := d.order.join(c, stream)
 	if err != nil {
 		return err
 	}
-	return d.order.extend(d.placing, chain, stream, false)
+	return d.order.extend(c, chain, stream, false)
 }

@@ -85,6 +85,8 @@ const (
 	ZeroPadding
 	// OwnWeights returns only the summed weights of this rank's own choices.
 	OwnWeights
+	// Truncates drops the rows for which a dispatch's output has no room.
+	Truncates
 )
 
 // If returns o if on is true, and otherwise no option.
@@ -109,6 +111,8 @@ type CountOutputs struct {
 	// Spans gets, by local expert and then by source, the first row within the
 	// expert in the high half and the number of rows in the low half.
 	Spans mem.Ptr[int64]
+	// Overflow gets 1 if rows were dropped or the call has failed, and otherwise 0.
+	Overflow mem.Ptr[int32]
 }
 
 // Biases is the most rows that a sum can start from.

@@ -11,7 +11,7 @@ package layout
 const (
 	MaxRanks    = 1 << 10
 	MaxExperts  = 1 << 14
-	MaxTopK     = 64
+	MaxTopK     = 1 << 10
 	MaxTokens   = 1 << 20
 	MaxRowBytes = 1 << 20
 	// MaxRows keeps every row number, and one more, within 32 bits.

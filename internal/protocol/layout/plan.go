@@ -53,20 +53,24 @@ type Choice struct {
 // Named is set in the name of a plan, whose low half is its first round.
 const Named uint64 = 1 << 32
 
+// Truncated is a value of Head.Dispatched.
+const Truncated = 2
+
 // Head is the state of a plan.
 type Head struct {
 	// Name is 0 until the plan is first exchanged. It is then the same on all
 	// ranks, and differs from plan to plan.
 	Name  uint64
 	Fault Fault
-	// Dispatched is set once a dispatch has filled the arrivals.
+	// Dispatched is 0 until a dispatch has filled the arrivals. It is then Truncated if that
+	// dispatch dropped rows, and otherwise 1.
 	Dispatched int32
 	// ActiveMask is the number of the active mask under which it was routed.
 	ActiveMask uint32
 }
 
 // The columns of an arrival. One per choice follows, unless the plan is made
-// from a routing map: its row in the output, or -1 if it is another rank's.
+// from a routing map: its row in the output, or -1 if it is another rank's or was dropped.
 const (
 	// ArrivalToken is the source's rank times Plan.Pitch, plus the token's index.
 	ArrivalToken = iota

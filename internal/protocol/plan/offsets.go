@@ -10,7 +10,7 @@ var nothing [layout.MaxExperts + 3*layout.MaxRanks]int32
 
 // ComputeOffsets turns the counts that every source has put in its packet into this
 // rank's bases and starts. It returns the sizes that it found, and makes more
-// rows than the output has room for the plan's fault.
+// rows than the output has room for the plan's fault, unless the call truncates.
 func ComputeOffsets(g *layout.Group, c *layout.Call, r layout.Round, active *layout.ActiveMask) layout.Summary {
 	signature, p := c.Signature(), &c.Plan
 	ranks, experts := int(g.Ranks), int(signature.Experts)
@@ -75,7 +75,7 @@ func ComputeOffsets(g *layout.Group, c *layout.Call, r layout.Round, active *lay
 			sum.Rows = start
 		}
 	}
-	if sum.Rows > p.MaxRows {
+	if sum.Rows > p.MaxRows && c.Options&layout.Truncates == 0 {
 		p.Head.At(0).Fault = layout.Fault{Code: layout.FaultOverflow, Where: int32(p.MaxRows), Value: sum.Rows}
 	}
 	return sum
@@ -89,11 +89,25 @@ func extent(signature *layout.Signature, rows int32) int64 {
 	return mem.Align(int64(rows), int64(signature.Align))
 }
 
-// Publish writes the outputs that follow from a plan's counts, after ComputeOffsets.
-func Publish(g *layout.Group, c *layout.Call) {
+// Publish follows ComputeOffsets. It marks the plan as dispatched, and writes the outputs that
+// follow from its counts.
+func Publish(g *layout.Group, c *layout.Call, sum layout.Summary) {
 	signature, p, out := c.Signature(), &c.Plan, &c.CountOutputs
 	ranks, local := int(g.Ranks), int(p.LocalExperts)
+	dispatched, overflow := int32(1), int32(0)
+	truncated := c.Options&layout.Truncates != 0 && sum.Rows > p.MaxRows
+	if truncated {
+		dispatched, overflow = layout.Truncated, 1
+	}
+	if p.Head.At(0).Dispatched = dispatched; out.Overflow != 0 {
+		*out.Overflow.At(0) = overflow
+	}
 	for l, total := range p.Totals.Add(int(p.FirstExpert)).Slice(local) {
+		start := *p.Starts.At(l)
+		if truncated {
+			start = min(start, int32(p.MaxRows))
+			total = min(total, int32(p.MaxRows)-start)
+		}
 		if out.Counts != 0 {
 			*out.Counts.At(l) = total
 		}
@@ -105,7 +119,7 @@ func Publish(g *layout.Group, c *layout.Call) {
 			if !signature.Has(layout.ByExpert) {
 				rows = int32(extent(signature, total))
 			}
-			*out.ExpertEnds.At(l) = *p.Starts.At(l) + rows
+			*out.ExpertEnds.At(l) = start + rows
 		}
 		for source, end := ranks-1, total; source >= 0 && out.Spans != 0; source-- {
 			first := *p.ExpertBases.At(source*local + l)
@@ -125,6 +139,9 @@ func Retract(g *layout.Group, c *layout.Call) {
 		if perExpert != 0 {
 			clear(perExpert.Slice(local))
 		}
+	}
+	if out.Overflow != 0 {
+		*out.Overflow.At(0) = 1
 	}
 	if out.Spans != 0 {
 		clear(out.Spans.Slice(local * ranks))

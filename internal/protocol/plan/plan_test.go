@@ -20,7 +20,7 @@ func TestCheck(t *testing.T) {
 		"tokens is 1048577, but must be":   func(s *Shape) { s.Tokens = 1<<20 + 1 },
 		"tokens is -1":                     func(s *Shape) { s.Tokens = -1 },
 		"top-k is 0":                       func(s *Shape) { s.TopK = 0 },
-		"top-k is 65":                      func(s *Shape) { s.TopK = 65 },
+		"top-k is 1025":                    func(s *Shape) { s.TopK = 1025 },
 		"experts is 16385":                 func(s *Shape) { s.Experts = 16385 },
 		"alignment is -1":                  func(s *Shape) { s.Align = -1 },
 		"needs a cap":                      func(s *Shape) { s.Capacity = true },

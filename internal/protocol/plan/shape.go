@@ -26,7 +26,7 @@ type Tree struct {
 	ByLastChoice bool
 }
 
-// Shape describes a plan. Apart from Tokens and MaxRows, it must be the same
+// Shape describes a plan. Apart from Tokens, MaxRows and Truncates, it must be the same
 // on all ranks.
 type Shape struct {
 	Tokens, TopK, Experts int
@@ -48,6 +48,10 @@ type Shape struct {
 	// MaxRows is the room in the output under worst-case sizing; 0 means the
 	// worst case. A dispatch that brings more fails.
 	MaxRows int
+	// Truncates has a dispatch drop the rows from MaxRows on instead, and MaxRows may then
+	// really be 0. Such rows add nothing to a combine. It needs capacity sizing, the layout
+	// by expert without a stride, and a tree that sums on each rank.
+	Truncates bool
 	// Placer numbers the placement table whose seats stand for the experts, or is 0.
 	Placer int64
 	// Extras is only compared between ranks, and may change from call to call. See layout.Signature.
@@ -92,6 +96,21 @@ func (s *Shape) Check(ranks int) error {
 		return fmt.Errorf("the experts' stride is %d rows, but %d ranks with a cap of %d can send %d", s.ExpertStride, ranks, s.Cap, ranks*s.Cap)
 	case s.ExpertStride*mostExperts > layout.MaxRows:
 		return fmt.Errorf("%d experts at a stride of %d make more than %d rows", mostExperts, s.ExpertStride, layout.MaxRows)
+	case s.Truncates:
+		return s.checkTruncation(ranks, mostExperts)
+	}
+	return nil
+}
+
+func (s *Shape) checkTruncation(ranks, mostExperts int) error {
+	switch align := max(s.Align, 1); {
+	case !s.Capacity || !s.ByExpert || !s.Tree.Ranks || s.ExpertStride > 0:
+		return errors.New("an output that drops rows needs a cap and the layout by expert, and neither late weights nor a stride")
+	case s.MaxRows%align != 0:
+		return fmt.Errorf("the room for rows is %d, which is not a multiple of the experts' alignment, %d", s.MaxRows, align)
+	// A dropped row still has a number.
+	case ranks*s.Cap*s.TopK+mostExperts*align > layout.MaxRows:
+		return fmt.Errorf("%d ranks with a cap of %d and top-%d can send more than %d rows; lower the cap", ranks, s.Cap, s.TopK, layout.MaxRows)
 	}
 	return nil
 }
@@ -159,7 +178,7 @@ func (s *Shape) room(ranks, localExperts int) int64 {
 		rows = layout.MaxRows
 	case s.ExpertStride > 0:
 		rows = localExperts * s.ExpertStride
-	case s.MaxRows > 0:
+	case s.MaxRows > 0 || s.Truncates:
 		rows = s.MaxRows
 	case s.ByExpert:
 		// Repeated ids can put all of a token's choices on one expert.
@@ -171,9 +190,14 @@ func (s *Shape) room(ranks, localExperts int) int64 {
 
 // Worst returns what a count could find at most under worst-case sizing.
 func (s *Shape) Worst(g *layout.Group, p *layout.Plan) layout.Summary {
+	// A token whose rows are all dropped has arrived all the same, and is returned as zeros.
+	arrivals := int64(g.Ranks) * int64(s.Cap)
+	if !s.Truncates {
+		arrivals = min(arrivals, p.MaxRows)
+	}
 	return layout.Summary{
 		Rows:       p.MaxRows,
-		Arrivals:   int32(min(int64(g.Ranks)*int64(s.Cap), p.MaxRows)),
+		Arrivals:   int32(arrivals),
 		Relayed:    g.LinkRoom * int32(s.Cap),
 		MostTokens: int64(s.Cap),
 	}

@@ -49,7 +49,9 @@ func (r *rank) newPlan(x exchange) *livePlan {
 		Tokens: x.Tokens, TopK: x.TopK, Experts: p.routing.Experts, ByRoutingMap: x.ByRoutingMap, ByExpert: x.ByExpert,
 		Align: x.Align, ExpertStride: p.ExpertStride, Tree: x.Tree, Capacity: x.Capacity, Cap: p.cap,
 	}
-	if x.Tight {
+	if x.Truncates {
+		shape.Truncates, shape.MaxRows = true, x.Room
+	} else if x.Tight {
 		shape.MaxRows = max(p.place.Size, 1)
 	}
 	r.reshape(p, shape)

@@ -63,6 +63,13 @@ var topics = []topic{
 	random("capacity", func(t *rapid.T, x *exchange) { plainly(x); x.Capacity, x.ByExpert = true, !seldom(t) }),
 	random("routing-maps", func(t *rapid.T, x *exchange) { x.ByRoutingMap, x.TopK = true, pick(t, 2, 8, 64) }),
 	random("maps-beside-ids", func(_ *rapid.T, x *exchange) { x.ByRoutingMap, x.ByExpert, x.MapBeside = false, false, true }),
+	{"maps-of-experts", testMapsOfExperts},
+	{"truncation", testTruncation},
+	random("wide", func(t *rapid.T, x *exchange) {
+		x.ByRoutingMap, x.TopK, x.Tokens = false, pick(t, 65, 130, 256), min(x.Tokens, 5)
+		// Summed weights beside a row for each choice would not fit in the least heap.
+		x.SumsWeights = x.SumsWeights && (x.Tree.Ranks || !x.ByExpert)
+	}),
 	{"stray-tokens", testStrayTokens},
 	{"addends", testAddends},
 	random("scales", func(t *rapid.T, x *exchange) { x.Cast, x.ScaleWords = layout.CastNone, pick(t, 1, 2, 23, 56, 224) }),

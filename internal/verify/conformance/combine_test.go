@@ -21,11 +21,17 @@ func (c *call) output(source, token, rank, choice int) []uint16 {
 	if c.drops(source, token, choice) {
 		return slices.Repeat([]uint16{reference.NaN}, c.p.sumBytes()/2)
 	}
+	if c.truncated[[3]int{source, token, choice}] {
+		return make([]uint16, c.p.sumBytes()/2)
+	}
 	return c.p.Values.as(c.p.Element, pool().With(c.seed, c.p.sumBytes()/2).Output(source, token, rank, choice))
 }
 
 // summedWeight returns the summed weight that goes with an output.
 func (c *call) summedWeight(source, token, rank, choice int) float32 {
+	if c.truncated[[3]int{source, token, choice}] {
+		return 0
+	}
 	value := workload.SummedWeight(c.seed, source, token, rank, choice)
 	if c.p.Values == special && (token+choice)%4 == 0 {
 		return reference.Widen(specials[(source+token+rank)%len(specials)])

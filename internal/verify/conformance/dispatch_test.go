@@ -190,9 +190,11 @@ func (c *call) countOutputs() outcomes {
 	d.SourceStride = c.random.IntN(3)
 	stride := max(d.SourceStride, 1)
 	counts, running := c.optional(true, "Counts", local, 1, 4), c.optional(true, "RunningCounts", local, 1, 4)
-	expertEnds, spans := c.optional(true, "ExpertEnds", local, 1, 4), c.optional(true, "Spans", local, ranks, 8)
+	expertEnds, spans := c.optional(true, "ExpertEnds", local, 1, 4), c.optional(!c.Truncates, "Spans", local, ranks, 8)
 	sourceEnds := c.optional(true, "SourceEnds", ranks, stride, 4)
 	d.Counts, d.RunningCounts, d.ExpertEnds, d.Spans, d.SourceEnds = counts.span(), running.span(), expertEnds.span(), spans.span(), sourceEnds.span()
+	overflow := c.optional(true, "Overflow", 1, 1, 4)
+	d.Overflow = overflow.span()
 	fill(view[int32](running), 0x100)
 	expect := func(place *reference.Placement) {
 		copy(view[int32](counts), place.Counts)
@@ -206,8 +208,12 @@ func (c *call) countOutputs() outcomes {
 		}
 	}
 	return outcomes{
-		succeed: func() { expect(c.place) },
+		succeed: func() {
+			expect(c.place)
+			fill(view[int32](overflow), int32(min(len(c.place.Dropped), 1)))
+		},
 		poison: func() {
+			fill(view[int32](overflow), 1)
 			zeros := make([]int32, max(local, ranks))
 			expect(&reference.Placement{Counts: zeros, ExpertEnds: zeros, SourceEnds: zeros, Spans: make([]int64, local*ranks)})
 		},

@@ -33,6 +33,9 @@ type exchange struct {
 	Capacity, Capped, Strided, Tight bool `json:",omitzero"`
 	// Slack is added to the cap and to the stride.
 	Slack int `json:",omitzero"`
+	// Truncates gives each output Room rows, and drops the others.
+	Truncates bool `json:",omitzero"`
+	Room      int  `json:",omitzero"`
 
 	RowBytes                           int
 	ScaleWords                         int         `json:",omitzero"`
@@ -91,6 +94,8 @@ const (
 type routing struct {
 	reference.Layer
 	cap int
+	// truncated has the source, the token and the choice of each row that is dropped.
+	truncated map[[3]int]bool
 }
 
 // layers lets the ranks of one process share routings, whose cost would otherwise
@@ -116,8 +121,8 @@ func (x *exchange) route(nodeOf []int) *routing {
 	ranks := len(nodeOf)
 	l := &routing{Layer: reference.Layer{
 		Ranks: ranks, Experts: x.Experts, TopK: x.TopK, NodeOf: nodeOf,
-		ByExpert: x.ByExpert, Align: x.Align, Tree: reference.Tree(x.Tree),
-	}}
+		ByExpert: x.ByExpert, Align: x.Align, Tree: reference.Tree(x.Tree), Truncates: x.Truncates, Room: x.Room,
+	}, truncated: map[[3]int]bool{}}
 	for rank := range ranks {
 		if x.lost.Has(rank) {
 			l.Lost = append(l.Lost, rank)
@@ -156,6 +161,11 @@ func (x *exchange) route(nodeOf []int) *routing {
 	}
 	if x.ByRoutingMap {
 		l.useMaps(x.GivenCounts, random)
+	}
+	for rank := 0; x.Truncates && rank < ranks; rank++ {
+		for _, row := range l.Place(rank).Dropped {
+			l.truncated[[3]int{row.Source, row.Token, row.Choice}] = true
+		}
 	}
 	return l
 }

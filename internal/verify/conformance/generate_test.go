@@ -79,6 +79,7 @@ func (x exchange) lawful() exchange {
 	x.GivenCounts = x.GivenCounts && x.ByRoutingMap
 	x.Tree.Nodes = x.Tree.Nodes && (x.Tree.Ranks || !x.ByExpert)
 	x.Strided = x.Strided && x.ByExpert && x.Capacity
+	x.Room -= x.Room % max(x.Align, 1)
 	x.Tight = x.Tight && x.Capacity && !x.Strided
 	x.Weighted, x.SumsWeights = x.Weighted && !x.ByRoutingMap, x.SumsWeights && !x.ByRoutingMap
 	x.ZeroPadding = x.ZeroPadding && x.ByExpert && !x.Strided

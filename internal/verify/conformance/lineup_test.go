@@ -21,7 +21,7 @@ const (
 	// all leaves out only the topic "large".
 	all = "all"
 	// moves are the topics in which the paths of one device differ.
-	moves  = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices summed-weights unaligned shared mixed models limits waves"
+	moves  = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices summed-weights truncation unaligned shared mixed models limits waves"
 	common = "basic mixed routing-maps split empty shared waves"
 	least  = "mixed routing-maps"
 )
@@ -148,7 +148,7 @@ func emulatorLineups(p path) []lineup {
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "routing-maps"},
 		{"3,1-faulty", threeOne, 2, common + " summed-weights changed-ids"},
-		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends"},
+		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends truncation wide"},
 	}
 }
 

@@ -19,6 +19,8 @@ type Row struct {
 type Placement struct {
 	// Rows are ordered by source, token and choice. They leave out the padding.
 	Rows []Row
+	// Dropped has the rows for which the output has no room.
+	Dropped []Row
 	// Size is the number of rows in the output, padding included, and Arrivals
 	// is the number of tokens.
 	Size, Arrivals int
@@ -78,7 +80,26 @@ func (l *Layer) Place(rank int) *Placement {
 	for i, row := range p.Rows {
 		p.Rows[i].At += starts[p.LocalID(row, row.Choice)]
 	}
+	if l.Truncates {
+		p.truncate(l.Room)
+	}
 	return p
+}
+
+func (p *Placement) truncate(room int) {
+	var kept []Row
+	for _, row := range p.Rows {
+		if row.At < room {
+			kept = append(kept, row)
+		} else {
+			p.Dropped = append(p.Dropped, row)
+			p.Counts[p.LocalID(row, row.Choice)]--
+		}
+	}
+	p.Rows, p.Size = kept, min(p.Size, room)
+	for expert, end := range p.ExpertEnds {
+		p.ExpertEnds[expert] = min(end, int32(room))
+	}
 }
 
 // receive adds a source's rows. By expert, it numbers them within their expert.

@@ -40,6 +40,9 @@ type Layer struct {
 	// Align rounds up each expert's first row. ExpertStride, if not 0, fixes it.
 	Align, ExpertStride int
 	Tree                Tree
+	// Truncates, by expert, drops the rows from Room on, on every rank.
+	Truncates bool
+	Room      int
 }
 
 // Tokens returns the number of a rank's tokens.

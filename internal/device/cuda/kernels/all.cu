@@ -4,6 +4,7 @@
 #include "measure.cu"
 #include "pack.cu"
 #include "place.cu"
+#include "read_map.cu"
 #include "relay.cu"
 #include "return.cu"
 #include "route.cu"

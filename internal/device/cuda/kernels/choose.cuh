@@ -158,14 +158,18 @@ SHUNTER_INLINE void route_wide(const Params& p, int token, int32_t* counts, Chos
     choice.column = column, choice.expert = all[column].expert, choice.rank = all[column].rank, choice.node = all[column].node;
     return choice;
   };
+  // No choice from used on goes anywhere. With ids that were read from a map, that is most of them.
+  int used = 0;
   for (int column = lane_id(); column < top_k; column += kLanes) {
     const Choice choice = choose(p, token, column, first_bad);
     all[column] = {choice.expert, choice.rank, choice.node, 0, 0};
+    if (choice.expert != kNoExpert) used = column + 1;
   }
+  used = __reduce_max_sync(kAllLanes, used);
   __syncwarp();
-  for (int column = lane_id(); column < top_k; column += kLanes) {
+  for (int column = lane_id(); column < used; column += kLanes) {
     int first_of_rank = column, last_of_rank = column, last_of_node = column;
-    for (int k = 0; k < top_k; k++) {
+    for (int k = 0; k < used; k++) {
       if (all[k].expert == kNoExpert) continue;
       if (all[k].rank == all[column].rank) first_of_rank = min(first_of_rank, k), last_of_rank = k;
       if (all[k].node == all[column].node) last_of_node = k;
@@ -179,9 +183,10 @@ SHUNTER_INLINE void route_wide(const Params& p, int token, int32_t* counts, Chos
     const bool goes = me.choice.expert != kNoExpert;
     me.choice.id = choose(p, token, column, first_bad).id;
     if (goes) me.choice.marks = kOnlyChoice, me.choice.place = all[column].leads ? kPlaceFirst : 0, add_counts(p, me.choice, counts);
-    for (int k = 0; k < top_k; k++) {
+    if (!goes) me.turn = top_k - 1 - column;
+    for (int k = 0; k < used; k++) {
       const Chosen them = all[k];
-      if (!goes) me.turn += them.expert != kNoExpert || k > column;
+      if (!goes) me.turn += them.expert != kNoExpert && k < column;
       if (!goes || them.expert == kNoExpert) continue;
       me.choice.row += !has(p, kByRoutingMap) && them.expert == me.choice.expert && k < column;
       Kin{1, them.rank == me.choice.rank, them.node == me.choice.node, k < column, them.key < all[column].key, k == column, them.leads, them.rank != p.group.rank}.add_to(p, me);

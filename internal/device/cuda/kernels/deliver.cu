@@ -83,6 +83,7 @@ class Deliverer {
     int row;
     if (has(p, kByExpert)) {
       row = expert_row(p, source, expert, entry, parts, choice);
+      if (row < 0) return {};
     } else {
       const uint32_t place = at<uint32_t>(entry, parts.places_at + 4 * choice);
       row = p.call.plan.bases[source] + (place & kPlaceOrdinal);

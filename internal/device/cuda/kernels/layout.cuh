@@ -20,6 +20,7 @@ constexpr uint32_t kInPlace = 1;
 constexpr uint32_t kKeepWeights = 2;
 constexpr uint32_t kZeroPadding = 4;
 constexpr uint32_t kOwnWeights = 8;
+constexpr uint32_t kTruncates = 16;
 constexpr int32_t kBiases = 2;
 constexpr int32_t kOpNone = 0;
 constexpr int32_t kOpRoute = 1;
@@ -108,7 +109,7 @@ constexpr int32_t kChosenBytes = 12;
 constexpr uint32_t kNotSimple = 450;
 constexpr int32_t kMaxRanks = 1024;
 constexpr int32_t kMaxExperts = 16384;
-constexpr int32_t kMaxTopK = 64;
+constexpr int32_t kMaxTopK = 1024;
 constexpr int32_t kMaxTokens = 1048576;
 constexpr int32_t kMaxRowBytes = 1048576;
 constexpr int32_t kMaxRows = 2147483646;
@@ -131,10 +132,13 @@ constexpr int32_t kMarkFirstOfNode = 2;
 constexpr int32_t kMarkLastRank = 4;
 constexpr int32_t kMarkNeighbour = 8;
 constexpr uint64_t kNamed = 4294967296;
+constexpr int32_t kTruncated = 2;
 constexpr int32_t kArrivalToken = 0;
 constexpr int32_t kArrivalReturn = 1;
 constexpr int32_t kArrivalRows = 2;
 constexpr int32_t kRouteBlocks = 32;
+constexpr int32_t kMapWarps = 8;
+constexpr int64_t kWideID = 4611686018427387904;
 constexpr int32_t kRecordedRounds = 1024;
 constexpr int32_t kRecordedExperts = 256;
 constexpr int32_t kPhases = 10;
@@ -249,6 +253,7 @@ struct CountOutputs {
   int32_t* source_ends;
   int64_t source_stride;
   int64_t* spans;
+  int32_t* overflow;
 };
 static_assert(offsetof(CountOutputs, counts) == 0);
 static_assert(offsetof(CountOutputs, running) == 8);
@@ -256,7 +261,8 @@ static_assert(offsetof(CountOutputs, expert_ends) == 16);
 static_assert(offsetof(CountOutputs, source_ends) == 24);
 static_assert(offsetof(CountOutputs, source_stride) == 32);
 static_assert(offsetof(CountOutputs, spans) == 40);
-static_assert(sizeof(CountOutputs) == 48);
+static_assert(offsetof(CountOutputs, overflow) == 48);
+static_assert(sizeof(CountOutputs) == 56);
 
 struct Signature {
   int32_t kind;
@@ -478,13 +484,13 @@ static_assert(offsetof(Call, row_weights) == 776);
 static_assert(offsetof(Call, out_ids) == 784);
 static_assert(offsetof(Call, origins) == 792);
 static_assert(offsetof(Call, count_outputs) == 800);
-static_assert(offsetof(Call, biases) == 848);
-static_assert(offsetof(Call, weights_in) == 864);
-static_assert(offsetof(Call, weights_out) == 872);
-static_assert(offsetof(Call, waited) == 880);
-static_assert(offsetof(Call, shared_bases) == 888);
-static_assert(offsetof(Call, unused26) == 900);
-static_assert(sizeof(Call) == 904);
+static_assert(offsetof(Call, biases) == 856);
+static_assert(offsetof(Call, weights_in) == 872);
+static_assert(offsetof(Call, weights_out) == 880);
+static_assert(offsetof(Call, waited) == 888);
+static_assert(offsetof(Call, shared_bases) == 896);
+static_assert(offsetof(Call, unused26) == 908);
+static_assert(sizeof(Call) == 912);
 
 struct Step {
   int32_t op;
@@ -917,7 +923,7 @@ static_assert(offsetof(Params, group) == 0);
 static_assert(offsetof(Params, step) == 160);
 static_assert(offsetof(Params, tiling) == 184);
 static_assert(offsetof(Params, call) == 256);
-static_assert(sizeof(Params) == 1160);
+static_assert(sizeof(Params) == 1168);
 
 struct Fork {
   uint32_t span;
@@ -946,5 +952,25 @@ static_assert(offsetof(Placing, forks) == 24);
 static_assert(offsetof(Placing, ids) == 32);
 static_assert(offsetof(Placing, out) == 40);
 static_assert(sizeof(Placing) == 48);
+
+struct MapReading {
+  int32_t tokens;
+  int32_t experts;
+  int32_t top_k;
+  int32_t unused3;
+  uint8_t* map;
+  int64_t* ids;
+  float* map_weights;
+  float* weights;
+};
+static_assert(offsetof(MapReading, tokens) == 0);
+static_assert(offsetof(MapReading, experts) == 4);
+static_assert(offsetof(MapReading, top_k) == 8);
+static_assert(offsetof(MapReading, unused3) == 12);
+static_assert(offsetof(MapReading, map) == 16);
+static_assert(offsetof(MapReading, ids) == 24);
+static_assert(offsetof(MapReading, map_weights) == 32);
+static_assert(offsetof(MapReading, weights) == 40);
+static_assert(sizeof(MapReading) == 48);
 
 }  // namespace shunter

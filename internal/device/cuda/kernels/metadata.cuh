@@ -13,10 +13,11 @@ SHUNTER_INLINE int local_expert(const Params& p, uint32_t id) {
   return id - first < (has(p, kByRoutingMap) ? 1u : p.call.plan.local_experts) ? int(id - first) : -1;
 }
 
-// expert_row returns the row by expert of a source's choice.
+// expert_row returns the row by expert of a source's choice, or -1 if the call drops it.
 SHUNTER_INLINE int expert_row(const Params& p, int source, int expert, char* entry, const Entry& parts, int choice) {
   const Plan& plan = p.call.plan;
-  return plan.starts[expert] + plan.expert_bases[source * plan.local_experts + expert] + at<int32_t>(entry, parts.rows_at + 4 * choice);
+  const int row = plan.starts[expert] + plan.expert_bases[source * plan.local_experts + expert] + at<int32_t>(entry, parts.rows_at + 4 * choice);
+  return row < int(plan.max_rows) ? row : -1;
 }
 
 SHUNTER_INLINE void file_choice(const Params& p, int source, int index, int token, char* entry, const Entry& parts, int choice) {
@@ -30,8 +31,8 @@ SHUNTER_INLINE void file_choice(const Params& p, int source, int index, int toke
     if (c.row_weights) c.row_weights[cell] = expert >= 0 || opts(p, kKeepWeights) ? weight : 0;
   } else if (expert >= 0) {
     row = expert_row(p, source, expert, entry, parts, choice);
-    if (c.row_weights) c.row_weights[row] = weight;
-    if (c.origins) c.origins[row] = token;
+    if (c.row_weights && row >= 0) c.row_weights[row] = weight;
+    if (c.origins && row >= 0) c.origins[row] = token;
   }
   arrival_at(p, index)[kArrivalRows + choice] = row;
 }
@@ -104,6 +105,7 @@ SHUNTER_INLINE void zero_padding(const Params& p, int warp, int warps) {
     const int expert = i / align, total = c.plan.totals[c.plan.first_expert + expert], number = total + i % align;
     if (number >= (total + align - 1) / align * align) continue;
     const int row = c.plan.starts[expert] + number;
+    if (row >= c.plan.max_rows) continue;
     if (p.tiling.width == 16) {
       for (int k = lane_id() * 16; k < bytes; k += kLanes * 16) at<uint4>(row_at(p, c.out, row), k) = make_uint4(0, 0, 0, 0);
     } else {

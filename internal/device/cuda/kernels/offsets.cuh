@@ -23,10 +23,16 @@ SHUNTER_INLINE uint32_t count_of(char* staging, int bucket) { return staging ? a
 // add_rows stops just past the limit on rows.
 SHUNTER_INLINE uint32_t add_rows(uint32_t a, uint32_t b) { return min(a + b, uint32_t(kMaxRows) + 1); }
 
+// kept returns how many of an expert's rows the output has room for.
+SHUNTER_INLINE int kept(const Params& p, int total, int start) {
+  return opts(p, kTruncates) ? min(total, max(int(p.call.plan.max_rows) - start, 0)) : total;
+}
+
 // start_expert notes where one of this rank's experts begins.
 SHUNTER_INLINE void start_expert(const Params& p, int local, int total, int start) {
   const CountOutputs& out = p.call.count_outputs;
   p.call.plan.starts[local] = start;
+  if (opts(p, kTruncates)) total = kept(p, total, start), start = min(start, int(p.call.plan.max_rows));
   if (out.counts) out.counts[local] = total;
   if (out.expert_ends) out.expert_ends[local] = start + int(has(p, kByExpert) ? total : extent(p, total));
 }
@@ -163,7 +169,8 @@ SHUNTER_INLINE long long scan_experts(const Params& p, int rank) {
 }
 
 // compute_offsets fills the plan, the outputs that follow from the counts, and all of the
-// summary, in shared memory, but its tokens. It returns whether the output has room.
+// summary, in shared memory, but its tokens. It returns whether the output has room,
+// or else the call truncates.
 SHUNTER_INLINE bool compute_offsets(const Params& p, char* const* stagings, Summary& summary) {
   const Plan& plan = p.call.plan;
   own_offsets(p, stagings, summary);
@@ -182,9 +189,9 @@ SHUNTER_INLINE bool compute_offsets(const Params& p, char* const* stagings, Summ
     if (rank == p.group.rank && has(p, kByExpert) && lane_id() == 0) summary.rows = rows;
   }
   __syncthreads();
-  if (summary.rows > plan.max_rows) return false;
+  if (summary.rows > plan.max_rows && !opts(p, kTruncates)) return false;
   for (int i = threadIdx.x; i < plan.local_experts && p.call.count_outputs.running; i += blockDim.x) {
-    p.call.count_outputs.running[i] += plan.totals[plan.first_expert + i];
+    p.call.count_outputs.running[i] += kept(p, plan.totals[plan.first_expert + i], plan.starts[i]);
   }
   return true;
 }
@@ -206,6 +213,7 @@ SHUNTER_INLINE void prefetch_offsets(const Params& p) {
 SHUNTER_INLINE void retract(const Params& p) {
   const CountOutputs& out = p.call.count_outputs;
   const int ranks = p.group.ranks, local = p.call.plan.local_experts;
+  if (threadIdx.x == 0 && out.overflow) *out.overflow = 1;
   for (int i = threadIdx.x; i < local && out.counts; i += blockDim.x) out.counts[i] = 0;
   for (int i = threadIdx.x; i < local && out.expert_ends; i += blockDim.x) out.expert_ends[i] = 0;
   for (int i = threadIdx.x; i < local * ranks && out.spans; i += blockDim.x) out.spans[i] = 0;

@@ -72,6 +72,7 @@ struct Packer {
       write_choice(p, own_entry(p, it.token), p.group.node, it);
       for (int turn = 0; turn < top_k && p.group.nodes > 1; turn++) {
         const Choice first = load_choice(p, it.token, turn);
+        if (first.expert == kNoExpert) break;
         if (first.marks & kMarkFirstOfNode && first.node != p.group.node) write_choice(p, far_entry(p, first), first.node, it);
       }
     }

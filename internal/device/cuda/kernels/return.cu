@@ -8,8 +8,8 @@
 namespace shunter {
 
 // moves_rows tells whether a source's rows go through its block at all.
-SHUNTER_INLINE bool moves_rows(const Params& p, int source, int channel) {
-  return !(source == p.group.rank && opts(p, kInPlace)) && !(channel < 0 && has(p, kDirect));
+SHUNTER_INLINE bool moves_rows(const Params& p, const Progress& progress, int source, int channel) {
+  return !(source == p.group.rank && sums_in_place(p, progress.head)) && !(channel < 0 && has(p, kDirect));
 }
 
 // return_weights writes the summed weights beside an arrival's returned rows.
@@ -112,7 +112,7 @@ SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish fi
   Traffic traffic;
   const auto move_item = [&](int source, int index, int part) {
     const Source& to = work.sources[source];
-    if (!moves_rows(p, source, to.channel) || (p.group.shrinks && !to.base)) return;
+    if (!moves_rows(p, progress, source, to.channel) || (p.group.shrinks && !to.base)) return;
     const int bytes = move(block_for(to), index, part);
     if (to.remote && lane_id() == 0) traffic.moved += bytes;
     traffic.book(p);

@@ -48,6 +48,10 @@ SHUNTER_INLINE Progress progress_of(const Params& p) {
   return progress;
 }
 
+// sums_in_place tells whether a combine reads the rows of this rank's own tokens where they lie.
+// Only a return knows which rows were dropped, so a truncated plan sends all through the slot.
+SHUNTER_INLINE bool sums_in_place(const Params& p, const Head& head) { return opts(p, kInPlace) && head.dispatched != kTruncated; }
+
 // plan_is_sound is for a combine, before await_predecessor. Any other plan may hold anything.
 SHUNTER_INLINE bool plan_is_sound(const Params& p) {
   const ActiveMask& active = active_mask_of(p);

@@ -73,7 +73,7 @@ SHUNTER_INLINE void sum(const Params& p) {
     const uint32_t round = peek(call_state_of(p).rounds[0]);
     if ((is_found = plan_is_sound(p)) && lane_id() >= kBiases && lane_id() < kBiases + top_k) {
       bool remote;
-      found = term_for(p, slot_in(p, self, round), nullptr, first, lane_id() - kBiases, opts(p, kInPlace), remote);
+      found = term_for(p, slot_in(p, self, round), nullptr, first, lane_id() - kBiases, sums_in_place(p, *p.call.plan.head), remote);
     }
   }
   const Progress progress = begin_move(p);
@@ -85,13 +85,14 @@ SHUNTER_INLINE void sum(const Params& p) {
   Traffic traffic;
   if (progress.live()) {
     char* wire = wire_in(p, self, progress.round);
+    const bool in_place = sums_in_place(p, progress.head);
     const auto move = [&](int token, int number) {
       char* slot = slot_in(p, self, progress.round - (token < p.step.wave * signature_of(p).wave_tokens));
       const Piece piece = piece_of(p, number);
       if constexpr (kAddends) {
         keep_addends(p, summer, token, piece, [&](int turn) {
           bool remote;
-          return term_for(p, slot, wire, token, turn, opts(p, kInPlace), remote);
+          return term_for(p, slot, wire, token, turn, in_place, remote);
         });
       } else {
         int counted = -1;
@@ -99,7 +100,7 @@ SHUNTER_INLINE void sum(const Params& p) {
           if (i < kBiases) return Term{p.call.biases[i] ? row_at(p, p.call.biases[i], token) : nullptr, 1, 0};
           if (is_found && token == first) return found;
           bool remote = false;
-          const Term term = term_for(p, slot, wire, token, i - kBiases, opts(p, kInPlace), remote);
+          const Term term = term_for(p, slot, wire, token, i - kBiases, in_place, remote);
           // A summer may ask for a term again.
           if (remote && i > counted) traffic.moved += piece.bytes, counted = i;
           return term;

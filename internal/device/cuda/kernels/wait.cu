@@ -351,7 +351,9 @@ struct Waiter {
     const bool fits = compute_offsets(p, stagings, summary), dispatch = signature_of(p).kind == kKindDispatch;
     if (threadIdx.x == 0) {
       if (!progress.head.name) plan.head->name = kNamed | p.group.plan_prefix | progress.round;
-      if (fits && dispatch) plan.head->dispatched = 1;
+      const bool truncated = opts(p, kTruncates) && summary.rows > plan.max_rows;
+      if (fits && dispatch) plan.head->dispatched = truncated ? kTruncated : 1;
+      if (p.call.count_outputs.overflow) *p.call.count_outputs.overflow = truncated;
       if (fits && !dispatch) p.group.control_block->summary = {summary.rows, summary.arrivals, summary.relayed, most_tokens};
       if (!fits) {
         plan.head->fault = {kFaultOverflow, int(plan.max_rows), summary.rows};
