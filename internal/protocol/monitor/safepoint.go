@@ -20,7 +20,8 @@ func readyAt(n uint64) Readiness { return Readiness(2*n + 1) }
 
 // Agreement is how the wait at a safe point has ended.
 type Agreement struct {
-	// Vetoed is set if some rank is past the safe point. There is then no recovery.
+	// Vetoed is set if some rank is past the safe point, or will not come because the group
+	// is broken. There is then no recovery.
 	Vetoed bool
 	// Alone is set if this rank is masked itself, and so has waited for nobody.
 	Alone bool
@@ -71,6 +72,8 @@ func (m *Machine) stepSafePoint() time.Duration {
 	switch a, ready, late := m.sortRanks(s.readiness); {
 	case a.Vetoed || late == nil:
 		m.endSafePoint(a)
+	case m.failed:
+		m.endSafePoint(Agreement{Vetoed: true})
 	case m.justResumed():
 	case m.now-s.since >= m.Timeout:
 		m.maskLate(a, ready, late)
@@ -114,7 +117,7 @@ func (m *Machine) maskLate(a Agreement, ready, late []int) {
 		if m.safePoint != s {
 			return
 		}
-		if ok {
+		if a.Vetoed = m.failed; ok && !a.Vetoed {
 			for _, rank := range late {
 				m.publishMask(m.lateness(rank), rank)
 			}
