@@ -4,6 +4,7 @@
 # ruff: noqa: F811
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -44,6 +45,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 import shunter
+from shunter.models import _parts
 
 peft, trl = pytest.importorskip("peft"), pytest.importorskip("trl")
 EXAMPLE = Path(__file__).parents[2] / "examples/python/model.py"
@@ -312,7 +314,13 @@ def use_trainer(rank, way, folder, output, sft=False, targets=None, resume=None,
     if options.get("fp16") and trainer.accelerator.scaler is None:
         # Accelerate scales the loss only on a GPU.
         vars(trainer.accelerator).update(scaler=torch.amp.GradScaler("cpu", 1024.0), native_amp=True)
-    trainer.train(resume)
+    living = set(_parts._living)
+    gc.disable()
+    try:
+        trainer.train(resume)
+        assert living.issuperset(_parts._living), "a model that was read from a checkpoint still takes memory"
+    finally:
+        gc.enable()
     optimizer = adam(whole, weight_decay=0)
     want = [step(rank, whole, optimizer, seed) for seed in range(4)]
     assert [entry["loss"] for entry in trainer.state.log_history if "loss" in entry] == pytest.approx(want, rel=error)

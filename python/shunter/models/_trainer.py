@@ -1,6 +1,7 @@
 """Lets Transformers' Trainer, and those derived from it, save and resume a model that Shunter has split."""
 
 import functools
+import gc
 import json
 import os
 from pathlib import Path
@@ -96,6 +97,8 @@ class _Resumable:
         options = {"distributed_config": split.config.distributed_config, "config": split.config, "dtype": split.dtype}
         own: Any = (kinds := type(split).__mro__)[kinds.index(SplitModel) + 1]
         split.load_state_dict(own.from_pretrained(resume_from_checkpoint, **options).state_dict())
+        # That model has cycles, and its weights and its heap would take the room of the optimizer's state.
+        gc.collect()
 
     def _load_best_model(self: Any) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)
