@@ -44,7 +44,7 @@ type arguments struct {
 
 // ownFields are those, apart from buffers, in which ranks may differ. A difference in any
 // other must be refused, even if it would change no byte: it changes what the bytes mean.
-var ownFields = []string{"Tokens", "Stream", "Scales.", "Split", "OtherPlan"}
+var ownFields = []string{"Tokens", "Stream", "Scales.", "Split", "OtherPlan", "Layer"}
 
 // fields returns the leaves of a struct by their paths.
 func fields(path string, v reflect.Value, into map[string]reflect.Value) map[string]reflect.Value {

@@ -21,12 +21,12 @@ func gpuSite(free int64) *spawn.Site {
 
 func TestTheDefaultShapeShrinksToFit(t *testing.T) {
 	for free, tokens := range map[int64]int{78 << 30: 4096, 12 << 30: 2048} {
-		j, err := new(options).prepare(gpuSite(free))
+		j, err := (&options{layer: -1}).prepare(gpuSite(free))
 		if err != nil || j.Tokens != tokens || j.Hidden != 7168 || j.TopK != 8 || j.Experts != 256 {
 			t.Errorf("%d free bytes gave %+v and %v", free, j, err)
 		}
 	}
-	_, err := (&options{tokens: 4096, hasTokens: true}).prepare(gpuSite(12 << 30))
+	_, err := (&options{tokens: 4096, hasTokens: true, layer: -1}).prepare(gpuSite(12 << 30))
 	if err == nil || !strings.Contains(err.Error(), "14 GiB of GPU memory (8.0 GiB of it heaps), but 12 GiB is free") {
 		t.Errorf("a shape that was asked for gave %v", err)
 	}
@@ -39,6 +39,7 @@ func TestTheFloorOfTheDefaultShape(t *testing.T) {
 		options           options
 		dispatch, combine float64
 	}{{options{}, 695, 695}, {options{dtype: "fp8"}, 359, 695}, {options{layout: "expert"}, 995, 995}} {
+		c.options.layer = -1
 		j, err := c.options.prepare(gpuSite(78 << 30))
 		if err != nil {
 			t.Fatal(err)

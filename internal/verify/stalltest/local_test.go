@@ -119,7 +119,13 @@ func absentRank(culprit int) func(*testing.T, spec) {
 		m := join(t, s)
 		must(t, each(m.ranks, func(r *rank) error { return r.dispatch(t.Context()) })...)
 		outcomes := stall(t, s, without(m.ranks, culprit), (*rank).combine)
-		outcomes = append(outcomes, outcomeOf(m.ranks[culprit].combine(t.Context())))
+		// The others have sent their part, so the culprit's combine may succeed if it ends
+		// before the diagnosis arrives. Its next call then fails.
+		err := m.ranks[culprit].combine(t.Context())
+		if err == nil {
+			err = m.ranks[culprit].dispatch(t.Context())
+		}
+		outcomes = append(outcomes, outcomeOf(err))
 		if o := wantSame(t, outcomes, diagnosis.CauseAbsent, culprit); o.Round != uint32(s.First+3) || o.Step != "combine" {
 			t.Errorf("the fault is placed in the wrong round: %+v", o)
 		}
