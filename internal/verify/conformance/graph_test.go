@@ -10,6 +10,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // graph is a captured model: a dispatch and a combine for each of some layers.
@@ -159,6 +160,9 @@ func TestGraphs(t *testing.T) {
 		}
 		for _, l := range teams {
 			t.Run(l.name, func(t *testing.T) {
+				if l.Processes {
+					p.needTier(t, testenv.Quick, testenv.Full)
+				}
 				l.Path = p
 				newTeam(t, l.spec).mustPlay(t, job{Script: replays, Plans: fourLayers(l.spec), Repeats: scaled(l.cases)})
 			})

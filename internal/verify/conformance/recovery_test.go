@@ -108,6 +108,8 @@ func TestRecovery(t *testing.T) {
 			t.Run(test.name, func(t *testing.T) {
 				if !test.emulated {
 					p.needTier(t, testenv.Quick, testenv.Long)
+				} else if test.Processes {
+					p.needTier(t, testenv.Quick, testenv.Full)
 				}
 				test.Path = p
 				fault := map[bool]string{false: closed, true: killed}[test.Processes]
