@@ -183,9 +183,10 @@ func (m *Machine) maskSelf(wait diagnosis.Wait) {
 // watchAlone is all that the monitor of a masked rank does. What fails on that rank now
 // is no concern of the others.
 func (m *Machine) watchAlone() {
-	for _, rank := range m.Tables.Members.Slice(int(m.Tables.NodeSize)) {
-		if p := m.gossip.Peer(int(rank)); p.Masked || p.gone() || m.masked(int(rank)) {
-			m.control().Out.Add(int(rank))
+	for rank := range m.size {
+		// Host.Mask has ended this rank's writes to other nodes.
+		if p := m.gossip.Peer(rank); m.remote(rank) || p.Masked || p.gone() || m.masked(rank) {
+			m.control().Out.Add(rank)
 		}
 	}
 	wait, ok := LatestWait(m.Tables)
