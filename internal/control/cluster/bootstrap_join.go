@@ -281,7 +281,7 @@ func (j *joining) open() (_ endpoint, err error) {
 	if err := j.listener.listen(control); err != nil {
 		return endpoint{}, err
 	}
-	if m.mesh, err = openMesh(control, m.rank, m.Size(), m.secret, m.gossip, j.cfg.heartbeatInterval); err != nil {
+	if m.mesh, err = openMesh(control, m.rank, m.Size(), m.secret, m.gossip, j.cfg.HeartbeatInterval); err != nil {
 		return endpoint{}, err
 	}
 	if m.fds, err = fdpass.Listen(m.secret, m.offered); err != nil {

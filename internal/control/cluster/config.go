@@ -48,8 +48,8 @@ type Config struct {
 	// os.Getenv.
 	Getenv func(string) string
 
-	// heartbeatInterval, if not 0, replaces the constant of that name.
-	heartbeatInterval time.Duration
+	// HeartbeatInterval, if not 0, replaces the constant heartbeatInterval.
+	HeartbeatInterval time.Duration
 }
 
 // complete checks c and fills in its defaults.
@@ -79,8 +79,8 @@ func (c *Config) complete() error {
 	if c.Timeout == 0 {
 		c.Timeout = defaultTimeout
 	}
-	if c.heartbeatInterval == 0 {
-		c.heartbeatInterval = heartbeatInterval
+	if c.HeartbeatInterval == 0 {
+		c.HeartbeatInterval = heartbeatInterval
 	}
 	if c.Getenv == nil {
 		c.Getenv = os.Getenv

@@ -53,7 +53,7 @@ func TestTheLatestAnswerAndTheFirstNoticeAreKept(t *testing.T) {
 
 func TestAStatusPollGetsPastFrozenRanks(t *testing.T) {
 	// No heartbeat falls due, so only the status poll can repair the ring.
-	group := mustJoin(t, configs(t, Config{Size: 16, heartbeatInterval: time.Hour}))
+	group := mustJoin(t, configs(t, Config{Size: 16, HeartbeatInterval: time.Hour}))
 	running, thaw := freeze(group, 0, 1, 2, 3, 4, 7, 10, 11, 12)
 	defer thaw()
 	running[0].Answer(1, []byte(fmt.Sprint(running[0].Rank())))
@@ -70,7 +70,7 @@ func TestAStatusPollGetsPastFrozenRanks(t *testing.T) {
 }
 
 func TestAFrozenRankIsSilentUntilItWakes(t *testing.T) {
-	group := mustJoin(t, configs(t, Config{Size: 8, heartbeatInterval: 30 * time.Millisecond}))
+	group := mustJoin(t, configs(t, Config{Size: 8, HeartbeatInterval: 30 * time.Millisecond}))
 	silent := func(want ...int) func(*Member) bool {
 		return func(m *Member) bool {
 			for rank := range m.Size() {

@@ -104,6 +104,9 @@ type Settings struct {
 	InTurn bool
 	// FirstRound lets a group start near the point where rounds wrap.
 	FirstRound layout.Round
+	// HeartbeatInterval lets a test run far more processes than it has cores. They would otherwise
+	// take each other for frozen.
+	HeartbeatInterval time.Duration
 	// WrapEndpoint puts faults between a rank and the network.
 	WrapEndpoint func(rank int, inner transport.Endpoint) transport.Endpoint
 }
@@ -258,7 +261,7 @@ func (s *Settings) Cluster() (cluster.Config, error) {
 	return cluster.Config{
 		Rank: s.Rank, Size: s.Size, Addr: s.Addr, Secret: s.Secret, AllGather: s.AllGather, Invitation: s.Invitation,
 		Timeout: s.CollectiveTimeout(), RanksPerNode: s.RanksPerNode, NodeSizes: s.NodeSizes,
-		Settings: s.common(), Getenv: s.Getenv,
+		Settings: s.common(), Getenv: s.Getenv, HeartbeatInterval: s.HeartbeatInterval,
 	}, nil
 }
 

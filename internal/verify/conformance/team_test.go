@@ -67,6 +67,9 @@ func (s spec) settings() engine.Settings {
 	if len(s.Nodes) > 1 && s.Machine == nil {
 		settings.NodeSizes = s.Nodes
 	}
+	if s.Machine != nil && s.ranks() > 64 {
+		settings.HeartbeatInterval = time.Minute
+	}
 	if s.Path.Emulated {
 		// The emulator's time goes by the number of threads.
 		settings.SMs = 2
