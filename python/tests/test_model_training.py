@@ -43,6 +43,7 @@ from split import (  # noqa: F401
 )
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 import shunter
 from shunter.models import _parts
@@ -157,19 +158,25 @@ def run(size, device, function, **arguments):
     assert failure is None, failure
 
 
+def no_copies():
+    return mock.patch.object(DTensor, "redistribute", side_effect=AssertionError("a shard was copied"))
+
+
 def train_and_save(rank, way, folder, checkpoint):
     model, optimizer = trainable(load(way, folder))
     for seed in range(2):
         step(rank, model, optimizer, seed, way)
         if way.startswith("replicas"):
             models.rebalance(model, optimizer)
-        models.save_checkpoint(checkpoint, model, optimizer, {"steps": seed + 1})
+        with no_copies():
+            models.save_checkpoint(checkpoint, model, optimizer, {"steps": seed + 1})
     assert len(list(checkpoint.iterdir())) == 2
 
 
 def resume(rank, way, folder, checkpoint):
     ours, theirs = trainable(load(way, folder)), trainable(unsplit(rank, folder))
-    assert models.load_checkpoint(checkpoint, *ours) == {"steps": 2}
+    with no_copies():
+        assert models.load_checkpoint(checkpoint, *ours) == {"steps": 2}
     for seed in range(2):
         step(rank, *theirs, seed)
     follow(rank, way, ours, theirs, range(2, 4))

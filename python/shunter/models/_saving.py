@@ -19,7 +19,9 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as state_dicts
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._pytree import tree_map
 from transformers.distributed.checkpoint import _redistribute_state_dict
 
 from shunter._errors import RefusedError, ShunterError, reason_of
@@ -200,6 +202,21 @@ def _state(model: nn.Module, optimizer: torch.optim.Optimizer | None, weights: b
     return state
 
 
+def _in_one_piece(value: Any) -> Any:
+    """Returns a tensor whose shards are each one block of the whole, as PyTorch's checkpoints need.
+
+    FSDP's shards of a rank's experts are such blocks already, and a copy of them all could exhaust the device's memory.
+    """
+    if isinstance(value, DTensor) and value.device_mesh.ndim == 2:
+        mesh = value.device_mesh
+        if (
+            value.placements == (_StridedShard(0, split_factor=mesh.size(1)), Shard(0))
+            and len(value) % mesh.size() == 0
+        ):
+            return value
+    return _redistribute_state_dict(value)
+
+
 @contextlib.contextmanager
 def _plain_errors(task: str) -> Iterator[None]:
     try:
@@ -231,7 +248,7 @@ def save_checkpoint(
     # PyTorch would make an absent state by a step, which Adam would count.
     state = _state(model, optimizer if optimizer is not None and optimizer.state else None, weights)
     with _plain_errors(task):
-        dcp.save(_redistribute_state_dict(state), checkpoint_id=folder / name, process_group=ranks)
+        dcp.save(tree_map(_in_one_piece, state), checkpoint_id=folder / name, process_group=ranks)
     parts.together(task, lambda: None if ranks.rank() else commit())
 
 
@@ -255,7 +272,7 @@ def load_checkpoint(
     # A parameter that had no gradient yet has no state.
     absent = [k for k in state.get("optimizer", ()) if k.startswith("state.") and f"optimizer.{k}" not in stored]
     blank = {key: state["optimizer"].pop(key) for key in absent}
-    loaded = _redistribute_state_dict(state)
+    loaded = tree_map(_in_one_piece, state)
     with _plain_errors(task):
         dcp.load(loaded, checkpoint_id=folder / found["state"], process_group=ranks)
     loaded = _redistribute_state_dict(loaded, state)
