@@ -52,7 +52,7 @@ func newLayer(ctx context.Context, g *shunter.Group, v variant, seed uint64, p *
 	l := &layer{variant: v, g: g, p: p, rows: workload.NewRows(seed, v.words()), reference: &reference.Layer{
 		Ranks: g.Size(), Lost: g.Lost(), Experts: experts, TopK: topK, ByExpert: v.plan.Layout == shunter.ByExpert,
 		Align: v.plan.Align, ExpertStride: v.plan.ExpertStride,
-		Tree: reference.Tree{Ranks: !v.plan.LateWeights, Nodes: !v.plan.LateWeights && v.perNode > 0},
+		Tree: reference.Tree{Ranks: !v.plan.LateWeights, Nodes: v.perNode > 0},
 	}}
 	for rank := range g.Size() {
 		tokens := []int{5 + int(seed), 0, 3}[rank]

@@ -83,9 +83,7 @@ func (a *PlanArgs) shape(c *call) plan.Shape {
 		}
 		s.Experts, s.ByRoutingMap, s.Placer = p.seats, false, int64(p.number)
 	}
-	if !a.LateWeights {
-		s.Tree = plan.Tree{Ranks: true, Nodes: c.group.engine.Topology().Nodes() > 1}
-	}
+	s.Tree = plan.Tree{Ranks: !a.LateWeights, Nodes: c.group.engine.Topology().Nodes() > 1}
 	switch {
 	case a.Layout != ByRank && a.Layout != ByExpert:
 		c.refuse(fmt.Errorf("%d is not a layout", a.Layout))

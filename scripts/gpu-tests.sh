@@ -91,6 +91,8 @@ run() {
 	# These two freeze and kill processes in the middle of a round.
 	part kills 60 env SHUNTER_TEST_TIER=long ./stalltest.test -test.v -test.run=TestFaultsOfProcessesOnOneGPU
 	part soak 60 ./shunter soak --device cuda --processes --nodes 2 --ranks-per-node 2 --rounds 24 --fault freeze,kill,reorder
+	part overlap 40 env SHUNTER_OVERLAP=always ./shunter soak --device cuda --ranks-per-node 4 --rounds 40
+	part streams 40 env SHUNTER_OVERLAP=always ./shunter soak --device cuda --nodes 2 --ranks-per-node 2 --rounds 40 --fault reorder
 	part collect 120 ./shunter doctor --collect "$logs/doctor.json"
 	for name in $wanted; do
 		[[ " ${ran[*]} " = *" $name "* ]] || fail "there is no part $name"

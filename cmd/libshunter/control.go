@@ -24,8 +24,8 @@ type request struct {
 	Device      string
 	GPU         *int
 	// Heap is the budget, unless SHUNTER_HEAP gives one.
-	Heap   int64
-	Shrink bool
+	Heap             int64
+	Shrink, Forwards bool
 	// Through is a group of the same ranks, whose control plane carries the rendezvous.
 	Through  int64
 	Gathered [][]byte

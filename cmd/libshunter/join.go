@@ -24,7 +24,7 @@ var setUps sync.Map // of *setUp, by number
 // settings resolves the variables that the request carries. Go's own copy of the
 // environment does not follow the changes that Python makes.
 func (r *request) settings() (engine.Settings, error) {
-	s := engine.Settings{Rank: r.Rank, Size: r.Size, RaiseHeap: true, Getenv: func(name string) string { return r.Environment[name] }}
+	s := engine.Settings{Rank: r.Rank, Size: r.Size, RaiseHeap: true, Forwards: r.Forwards, Getenv: func(name string) string { return r.Environment[name] }}
 	return s, s.Resolve()
 }
 

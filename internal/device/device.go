@@ -57,7 +57,7 @@ type Segment interface {
 }
 
 // Device holds one rank's rows and runs its steps. Its caller serializes all
-// use but Alloc, Free, Copy and Record.
+// use but Alloc, Free, Copy, Record and Relay.
 type Device interface {
 	Info() Info
 	// Stream returns the device's own stream.
@@ -89,6 +89,9 @@ type Device interface {
 	// Run carries out steps after all that it was given before. A GPU only
 	// queues them. A round that fails is reported on the control block, not here.
 	Run(ctx context.Context, c *layout.Call, steps []layout.Step, q Queue) error
+	// Relay runs the deferred relay of a round, or has it queued apart from the caller's work, unless a
+	// step has taken that on. The proxy calls it, once all that the relay needs is there.
+	Relay(r layout.Round)
 	// DispatchLayout counts where ids lead, or queues that.
 	DispatchLayout(s *layout.DispatchLayout, q Queue) error
 	// ReadMap turns a routing map of at least one token into ids, or queues that.

@@ -30,6 +30,8 @@ type call struct {
 	queue    device.Queue
 	// pending is set while its receive half has yet to be started.
 	pending bool
+	// started counts the steps that the device has been given.
+	started int
 }
 
 // routes reports whether the call's steps make its plan anew.
@@ -87,9 +89,8 @@ func (cq *callQueue) send(ctx context.Context, c *call, request round.Request, r
 			return Sent{}, err
 		}
 	}
-	steps := c.schedule.Steps
-	c.pending = c.schedule.Sent < len(steps)
-	if err := cq.run(ctx, c, steps[:c.schedule.Sent]); err != nil {
+	c.pending, c.started = c.schedule.Sent < len(c.schedule.Steps), 0
+	if err := cq.runTo(ctx, c, c.schedule.Sent); err != nil {
 		return Sent{}, err
 	}
 	if refusal != nil && request.Split {
@@ -119,10 +120,19 @@ func (cq *callQueue) finish(ctx context.Context, c *call, stream device.Stream) 
 	}
 	c.queue.Lasting = c.queue.Lasting && stream == c.queue.Stream
 	c.pending, c.queue.Stream = false, stream
-	return cq.run(ctx, c, c.schedule.Steps[c.schedule.Sent:])
+	return cq.runTo(ctx, c, len(c.schedule.Steps))
 }
 
-func (cq *callQueue) run(ctx context.Context, c *call, steps []layout.Step) error {
+// runTo gives the device a call's steps up to the given one. If those wait, they come after the
+// relay of the call before, whose rows go first on the links.
+func (cq *callQueue) runTo(ctx context.Context, c *call, end int) error {
+	if earlier := &cq.latest[(c.Serial+1)%2]; !c.pending && earlier.pending && earlier.Serial < c.Serial && earlier.started < earlier.schedule.Relayed {
+		if err := cq.runTo(ctx, earlier, earlier.schedule.Relayed); err != nil {
+			return err
+		}
+	}
+	steps := c.schedule.Steps[c.started:end]
+	c.started = end
 	if err := cq.device.Run(ctx, &c.Call, steps, c.queue); err != nil {
 		cq.health.failure = cq.health.deviceFailure(err)
 	}

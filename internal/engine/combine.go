@@ -107,7 +107,7 @@ func (m *Combine) check(p *Plan, signature *layout.Signature) error {
 // mostAddends returns the number of addends that the last sum of a token can have.
 func mostAddends(g *Group, signature *layout.Signature) int {
 	switch topK := int(signature.TopK); {
-	case signature.Has(layout.SumNodes):
+	case signature.Has(layout.SumRanks) && signature.Has(layout.SumNodes):
 		return min(topK, int(g.heap.tables.Nodes))
 	case signature.Has(layout.SumRanks):
 		return min(topK, g.Size())

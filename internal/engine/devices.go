@@ -47,6 +47,10 @@ func (r *rankInfo) openDevice() error {
 // joinGPUs is collective. It chooses the path between the GPUs of a node, and decides how
 // ranks that share a GPU wait for each other. It reports whether any wait with the host's help.
 func (g *Group) joinGPUs(ctx context.Context) (hostAssisted bool, _ error) {
+	if g.settings.Mirror != nil {
+		g.params.Paths.Peer = PathPeer
+		return false, nil
+	}
 	p, err := newPathChooser(ctx, g.rankInfo)
 	if err == nil {
 		err = p.choose(ctx)

@@ -51,6 +51,9 @@ type Group struct {
 // newGroup connects the parts of a rank that has yet to be set up.
 func newGroup(member *cluster.Member, s Settings) *Group {
 	r := &rankInfo{rank: member.Rank(), size: member.Size(), member: member, settings: s}
+	if s.Mirror != nil {
+		r.size = len(mirroredNodes(&s))
+	}
 	g := &Group{rankInfo: r}
 	r.lifetime, g.endLifetime = context.WithCancel(context.Background())
 	g.control = control{rankInfo: r}

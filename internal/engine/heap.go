@@ -74,6 +74,10 @@ func (h *heap) completeMapping(ctx context.Context, m mapping, number int, spec 
 	if err = h.member.Agree(ctx, err); err != nil || spec.private {
 		return err
 	}
+	if h.settings.Mirror != nil {
+		m.mirror()
+		return nil
+	}
 	return h.exchangeSegments(ctx, path, h.scheduler.Node, m[local[h.rank]], func(rank int, from segmentHandle) (err error) {
 		m[local[rank]], err = h.openSegment(h.segmentKey(number, rank), spec, rank, from)
 		return err
@@ -109,7 +113,7 @@ func (h *heap) mapAll(ctx context.Context) error {
 		h.slots, err = h.mapNode(ctx, segmentSpec{what: "slots", bytes: each(h.DeviceBytes), clear: h.SlotsAt, host: path == PathHost})
 	}
 	if err == nil && h.WireBytes > 0 {
-		h.wire, err = h.mapNode(ctx, segmentSpec{what: "network slots", bytes: each(h.WireBytes), host: h.scheduler.Staged})
+		h.wire, err = h.mapNode(ctx, segmentSpec{what: "network slots", bytes: each(h.WireBytes), host: h.params.Staged})
 	}
 	if err == nil {
 		h.fillTables()

@@ -26,7 +26,7 @@ func HeapHint(s *Settings, d round.Demand) (int64, error) {
 	for rank := range nodes {
 		nodes[rank] = rank / cmp.Or(s.RanksPerNode, usualNodeSize)
 	}
-	return round.NewTopology(nodes).Hint(d), nil
+	return round.Budget{Topology: round.NewTopology(nodes), Forwards: s.Forwarding()}.Hint(d), nil
 }
 
 // WaveTokens returns the largest cap with which the calls of a demand take one wave.

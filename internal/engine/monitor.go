@@ -9,6 +9,7 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/monitor"
+	"github.com/shunter-ep/shunter/internal/protocol/round"
 	"github.com/shunter-ep/shunter/internal/sys/clock"
 )
 
@@ -51,8 +52,13 @@ func startMonitor(g *Group, first layout.Round) *monitorDriver {
 		rankInfo: g.rankInfo, control: &g.control, network: &g.network, recorder: &g.recorder,
 		gossip: gossip{g.member}, woken: make(chan struct{}, 1),
 	}
+	tables, topology := &g.heap.tables, g.scheduler.Topology
+	if g.settings.Mirror != nil {
+		// Only this rank can be asked for its status.
+		tables, topology = &layout.Group{Ranks: 1, ControlBlock: tables.ControlBlock}, round.NewTopology(g.member.Nodes())
+	}
 	m.machine = monitor.New(monitor.Config{
-		Tables: &g.heap.tables, Topology: g.scheduler.Topology, First: first, Timeout: g.settings.Timeout, Shrink: g.settings.Shrink,
+		Tables: tables, Topology: topology, First: first, Timeout: g.settings.Timeout, Shrink: g.settings.Shrink,
 	}, m.gossip, m)
 	m.failed, m.markFailed = context.WithCancel(context.Background())
 	m.untilStop, m.end = context.WithCancel(context.Background())

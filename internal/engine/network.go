@@ -40,9 +40,13 @@ func (n *network) chooseTransport(ctx context.Context) (staged bool, _ error) {
 	if n.scheduler.Nodes() == 1 {
 		return false, nil
 	}
+	if n.settings.Mirror != nil {
+		n.choice = &choose.Choice{Name: "paced", DirectGPU: true}
+		return false, nil
+	}
 	s, info := &n.settings, n.device.Info()
 	var trial *transport.Region
-	if info.Kind == device.CUDA && s.Transport != choose.TCP && !n.scheduler.Staged {
+	if info.Kind == device.CUDA && s.Transport != choose.TCP && !n.params.Staged {
 		bytes := n.probeRegionBytes()
 		segment, err := n.device.Create(fmt.Sprint(n.params.Nonce, " trial ", n.member.Epoch(), " ", n.Rank()), bytes, 0)
 		if err == nil {
@@ -112,7 +116,7 @@ func (n *network) connect(ctx context.Context, first layout.Round) error {
 		regions[proxy.WireRegion], release = n.GPURegion(n.heap.wire[local], n.heap.WireBytes)
 		defer release()
 	}
-	bare, err := n.choice.Connect(ctx, n.scheduler.Linked(n.Rank()), regions)
+	bare, err := n.newEndpoint(ctx, regions)
 	if err != nil {
 		return err
 	}
@@ -122,7 +126,7 @@ func (n *network) connect(ctx context.Context, first layout.Round) error {
 	}
 	doorbells, alone := n.doorbells()
 	config := proxy.Config{
-		Group: &n.heap.tables, Topology: n.scheduler.Topology, Control: n.heap.controlWords[local].Addr(), First: first, Alone: alone,
+		Group: &n.heap.tables, Relay: n.device.Relay, Control: n.heap.controlWords[local].Addr(), First: first, Alone: alone,
 		Cores: n.choice.Cores, SharedPorts: n.choice.Name == choose.Fabric,
 		Warn: func(peer int, cause error) { n.settings.Log.Warn(n.railWarning(peer, cause)) },
 	}
@@ -139,6 +143,13 @@ func (n *network) connect(ctx context.Context, first layout.Round) error {
 	}
 	n.bare = bare
 	return nil
+}
+
+func (n *network) newEndpoint(ctx context.Context, regions []transport.Region) (transport.Endpoint, error) {
+	if mirror := n.settings.Mirror; mirror != nil {
+		return mirror.Connect(n.device, regions)
+	}
+	return n.choice.Connect(ctx, n.scheduler.Linked(n.Rank()), regions)
 }
 
 const oneCoreWarning = "shunter: this process may use only one core, so its proxy shares that with the caller and delays every round; " +

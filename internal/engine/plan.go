@@ -51,6 +51,10 @@ func (g *Group) NewPlan(shape plan.Shape) (Plan, error) {
 	if err := shape.Check(g.Size()); err != nil {
 		return Plan{}, err
 	}
+	if shape.ByExpert && !shape.Tree.Ranks && g.SingleRounding() {
+		// A masked rank's rows could not be taken out of another node's sum.
+		shape.Tree.Nodes = false
+	}
 	p := Plan{group: g, shape: shape, sized: shape.Capacity}
 	if shape.Capacity {
 		tables, _ := shape.Tables(&g.heap.tables, 0)

@@ -65,16 +65,22 @@ func (r *rankInfo) Device() device.Device { return r.device }
 // SMs returns the limit on multiprocessors that has been set for all calls, or 0.
 func (r *rankInfo) SMs() int { return r.settings.SMs }
 
+// SingleRounding reports whether combines with late weights have no sums per node.
+func (r *rankInfo) SingleRounding() bool { return r.settings.SingleRounding || r.settings.Shrink }
+
 // Queue returns the rank's own stream, with the default number of SMs.
 func (r *rankInfo) Queue() device.Queue { return device.Queue{Stream: r.device.Stream()} }
 
-func (r *rankInfo) name(rank int) string { return diagnosis.Hosts(r.member.Host).Name(rank) }
+// host returns a rank's host. The ranks that a mirrored one stands for have its host.
+func (r *rankInfo) host(rank int) string { return r.member.Host(rank % r.member.Size()) }
 
-func (r *rankInfo) names(ranks []int) string { return diagnosis.Hosts(r.member.Host).Names(ranks) }
+func (r *rankInfo) name(rank int) string { return diagnosis.Hosts(r.host).Name(rank) }
+
+func (r *rankInfo) names(ranks []int) string { return diagnosis.Hosts(r.host).Names(ranks) }
 
 // neighbours counts the ranks in this one's process and on its host, itself included.
 func (r *rankInfo) neighbours() (inProcess, onHost int) {
-	for rank := range r.Size() {
+	for rank := range r.member.Size() {
 		if r.member.SameProcess(rank) {
 			inProcess++
 		}
@@ -87,6 +93,9 @@ func (r *rankInfo) neighbours() (inProcess, onHost int) {
 
 // wholeTopology returns the group's topology while no rank is lost.
 func (r *rankInfo) wholeTopology() *round.Topology {
+	if r.settings.Mirror != nil {
+		return round.NewTopology(mirroredNodes(&r.settings))
+	}
 	t := round.NewTopology(r.member.Nodes())
 	if r.settings.Shrink {
 		return t.WithStandbys()

@@ -118,7 +118,7 @@ func (g *Group) reopen(ctx context.Context) (err error) {
 	}
 	if staged, err := g.network.chooseTransport(ctx); err != nil {
 		return err
-	} else if staged != g.scheduler.Staged {
+	} else if staged != g.params.Staged {
 		return errors.New("the NICs no longer reach GPU memory on every rank; see shunter doctor")
 	}
 	g.shrink = shrink{}

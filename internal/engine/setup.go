@@ -51,7 +51,7 @@ func (g *Group) setUp(ctx context.Context) error {
 		return err
 	}
 	g.params.Nonce = infos[0].Nonce
-	budget := round.Budget{HostMailbox: info.Kind == device.CPU}
+	budget := round.Budget{HostMailbox: info.Kind == device.CPU, Forwards: g.settings.Forwarding()}
 	for rank, theirs := range infos {
 		if err := g.sameAs(infos[0], theirs, rank); err != nil {
 			return err
@@ -72,15 +72,14 @@ func (g *Group) setUp(ctx context.Context) error {
 		// Ranks that cannot reach each other's GPU memory cannot read a relay's rows there either.
 		Paths: g.params.Paths, Staged: g.params.Paths.Peer == PathHost,
 	}
-	params.chooseOverlap(&g.settings, infos, budget.Nodes())
+	params.chooseOverlap(&g.settings, infos, budget.Topology)
 	err = g.adopt(params)
 	if err == nil {
-		g.scheduler.Staged, err = g.network.chooseTransport(ctx)
+		g.params.Staged, err = g.network.chooseTransport(ctx)
 	}
 	if err != nil {
 		return err
 	}
-	g.params.Staged = g.scheduler.Staged
 	g.params.Paths.GPUDirect = info.Kind == device.CUDA && budget.Nodes() > 1 && !g.params.Staged
 	return g.open(ctx, g.settings.FirstRound)
 }
@@ -92,19 +91,21 @@ type parameters struct {
 	HostMailbox, Staged      bool
 	Paths                    Paths
 	// Linked is set if every rank has a GPU of its own, and some share a node.
-	Linked       bool
+	Linked bool
+	// Streams is as in a layout.Group.
+	Streams      bool
 	OverlapBytes int64
 }
 
 // adopt divides the heap as the parameters say, and fills in the fixed part of the tables.
 func (g *Group) adopt(c parameters) (err error) {
-	budget := round.Budget{Topology: g.wholeTopology(), Granule: c.Granule, HostMailbox: c.HostMailbox}
+	budget := round.Budget{Topology: g.wholeTopology(), Granule: c.Granule, HostMailbox: c.HostMailbox, Forwards: g.settings.Forwarding()}
 	if g.heap.Heap, err = budget.Divide(c.Heap); err != nil {
 		return err
 	}
 	g.params = c
 	g.scheduler = round.Scheduler{
-		Budget: budget, Room: g.heap.Room, Staged: c.Staged, WaveBytes: c.WaveBytes, OverlapBytes: c.OverlapBytes, Shrinks: g.settings.Shrink,
+		Budget: budget, Room: g.heap.Room, WaveBytes: c.WaveBytes, OverlapBytes: c.OverlapBytes, Shrinks: g.settings.Shrink,
 		Lockstep: c.Kind == device.CUDA && budget.Nodes() == 1,
 	}
 	g.heap.fixTables()
@@ -131,7 +132,7 @@ func (g *Group) open(ctx context.Context, first layout.Round) error {
 	if err := g.member.Agree(ctx, g.device.Start(&g.heap.tables, first, g.network.doorbell())); err != nil {
 		return err
 	}
-	if g.params.Linked {
+	if g.params.Linked && g.settings.Mirror == nil {
 		if err := g.member.Agree(ctx, g.measureLink(ctx)); err != nil {
 			return err
 		}

@@ -14,7 +14,10 @@ func (h *heap) fixTables() {
 	node := topology.Node[h.rank]
 	t.Rank, t.Ranks, t.Node, t.Nodes = int32(h.rank), int32(h.size), int32(node), int32(topology.Nodes())
 	t.NodeSize, t.LinkRoom = int32(len(topology.Members[node])), int32(topology.LinkRoom)
-	t.TimeoutNs, t.SlotBytes, t.WireBytes = int64(h.settings.Timeout), h.Room.Slot, h.Room.Wire
+	t.TimeoutNs, t.SlotBytes, t.WireBytes, t.RelayBytes = int64(h.settings.Timeout), h.Room.Slot, h.Room.Wire, h.Room.Relay
+	if h.params.Streams {
+		t.Streams = 1
+	}
 	t.PlanPrefix = uint64(crc32.ChecksumIEEE([]byte(h.params.Nonce))) << 33
 	if h.settings.Shrink {
 		// At its deadline a wait goes on for as long as the monitors need to decide which
@@ -48,6 +51,9 @@ func (h *heap) fillTables() {
 		theirs, _ := budget.Control(words.Addr())
 		return theirs.LinkMailbox
 	})
+	if h.settings.Mirror != nil {
+		h.mirrorTables()
+	}
 	clear(t.LinkMailbox.Slice(budget.LinkRoom * layout.Slots))
 }
 

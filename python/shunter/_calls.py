@@ -91,7 +91,7 @@ def _new_builder(group: Group, topk: int, options: Options) -> tuple[Builder, Si
         shape_by_expert=True,
         shape_align=options.align,
         shape_tree_ranks=not options.late,
-        shape_tree_nodes=not options.late and group.nodes > 1,
+        shape_tree_nodes=group.nodes > 1,
         shape_capacity=options.cap > 0,
         shape_cap=options.cap,
         dense=options.cap == 0,

@@ -57,6 +57,8 @@ class _JoinOptions:
     # This is a checksum of the ranks' hosts and processes.
     processes: int
     shrink: bool
+    # This is set if combines will not sum at each node, and so need another division of the heap.
+    forwards: bool
 
 
 class Group:
@@ -232,7 +234,15 @@ def invited() -> bool:
     return bool(os.environ.get("SHUNTER_INVITATION"))
 
 
-def join(rank: int, size: int, all_gather: AllGather, heap: int, shrink: bool = False, **defaults: str) -> Group:
+def join(
+    rank: int,
+    size: int,
+    all_gather: AllGather,
+    heap: int,
+    shrink: bool = False,
+    forwards: bool = False,
+    **defaults: str,
+) -> Group:
     """Makes a group on the current GPU, or on the CPU if there is none or SHUNTER_DEVICE says so. It is collective.
 
     `defaults` has values for the variables that are not set.
@@ -240,7 +250,9 @@ def join(rank: int, size: int, all_gather: AllGather, heap: int, shrink: bool = 
     if invited():
         # The other ranks are not joining, so there is nobody to gather from.
         return _join(
-            _default_device(), _JoinOptions(rank, size, heap, {**defaults, **os.environ}, 0, shrink), all_gather
+            _default_device(),
+            _JoinOptions(rank, size, heap, {**defaults, **os.environ}, 0, shrink, forwards),
+            all_gather,
         )
     for _ in range(len(_deferred_closes)):
         _release(*_deferred_closes.pop(0))
@@ -255,7 +267,7 @@ def join(rank: int, size: int, all_gather: AllGather, heap: int, shrink: bool = 
         if reason is not None:
             raise ShunterError(f"rank {culprit} ({names[culprit][0]}) cannot start: {reason}", [culprit])
     processes = zlib.crc32(repr(names).encode())
-    options = _JoinOptions(rank, size, max(min(heaps), 1), {**defaults, **os.environ}, processes, shrink)
+    options = _JoinOptions(rank, size, max(min(heaps), 1), {**defaults, **os.environ}, processes, shrink, forwards)
     return _join(where, options, all_gather)
 
 
@@ -285,6 +297,7 @@ def _join(where: torch.device, options: _JoinOptions, through: AllGather | int) 
         GPU=where.index,
         Heap=options.heap,
         Shrink=options.shrink,
+        Forwards=options.forwards,
         Through=through if isinstance(through, int) else 0,
     )["Number"]
     _open.add(number)

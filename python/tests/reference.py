@@ -1,5 +1,7 @@
 """What the calls must return, in plain PyTorch on the CPU. Every rank derives all ranks' inputs from a seed."""
 
+import itertools
+
 import torch
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -104,13 +106,32 @@ class Batch:
         """Returns, for each source, the tokens that chose an expert."""
         return [(ids == expert).nonzero()[:, 0] for ids in self.ids]
 
-    def weighted(self, rank):
-        """Returns a low-latency combine's result, for experts that are as in `run_experts`."""
-        total = torch.zeros(self.x[rank].shape)
-        for ids, weights in zip(self.ids[rank].T, self.weights[rank].T, strict=True):
-            row = self.x[rank] * (ids + 1).to(BF16)[:, None]
+    def weighted(self, rank, node=None, later=None):
+        """Returns a low-latency combine's result, for experts as in `run_experts` and the combine's ids `later`.
+
+        Each other node of `node` ranks sums its own rows, by rank. That sum takes the place of its first choice.
+        """
+        ids, weights, node = self.ids[rank], self.weights[rank], node or self.ranks
+        kept = (ids if later is None else later.cpu()) >= 0
+
+        def add(total, choice, where):
+            row = self.x[rank] * (ids[:, choice] + 1).to(BF16)[:, None]
             # The product is exact in FP64, so this is a fused multiply-add.
-            total = torch.where(ids[:, None] >= 0, (total + weights[:, None].double() * row.double()).float(), total)
+            added = (total + weights[:, choice, None].double() * row.double()).float()
+            return torch.where((where & kept)[:, choice, None], added, total)
+
+        total = zero = torch.zeros(self.x[rank].shape)
+        for choice, first in itertools.product(range(self.topk), range(0, self.ranks, node)):
+            members = range(first, first + node)
+            there = sum(self.is_on(ids, member) for member in members).bool()
+            if rank in members:
+                total = add(total, choice, there)
+                continue
+            part = zero
+            for member, inner in itertools.product(members, range(self.topk)):
+                part = add(part, inner, self.is_on(ids, member))
+            leads = there[:, choice] & ~there[:, :choice].any(dim=1)
+            total = torch.where(leads[:, None], total + part.to(BF16).float(), total)
         return total.to(BF16)
 
     def run_experts(self, rank, rows):
@@ -138,9 +159,9 @@ def round_trip(buffer, batch, device, node=None, **options):
     return handle
 
 
-def low_latency_round_trip(buffer, batch, device, cap):
+def low_latency_round_trip(buffer, batch, device, cap, node=None):
     me = buffer.rank
     x, ids, weights = batch.inputs(me, device)
     rows, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, cap, batch.experts, use_fp8=False)
     same(counts, batch.counts(me))
-    same(buffer.low_latency_combine(batch.run_experts(me, rows), ids, weights, handle)[0], batch.weighted(me))
+    same(buffer.low_latency_combine(batch.run_experts(me, rows), ids, weights, handle)[0], batch.weighted(me, node))

@@ -4,7 +4,6 @@ The call must be right on all ranks or refused on all, and the next call must be
 signatures, so a new one fails here until it has a typical value.
 """
 
-import copy
 import functools
 import inspect
 import random
@@ -207,9 +206,7 @@ class LowLatencyCombine(LowLatencyDispatch):
         self.typical |= {"x": rows, "topk_idx": ids, "out": torch.empty_like(self.x)}
 
     def check(self, results, given):
-        batch = copy.copy(self.batch)
-        batch.ids = {self.me: given["topk_idx"].cpu()}
-        same(results[0], batch.weighted(self.me))
+        same(results[0], self.batch.weighted(self.me, 4 // self.nodes, later=given["topk_idx"]))
 
 
 class Dispatch(Call):

@@ -54,12 +54,12 @@ def test_a_low_latency_decode_within_the_hint_leaves_the_receive_to_its_hook(ran
     with rank_0_first(rank):
         out, _, hook = buffer.low_latency_combine(rows, ids, weights, handle, return_recv_hook=True)
     hook()
-    same(out, batch.weighted(rank.number))
+    same(out, batch.weighted(rank.number, node=2))
 
 
 def test_hints_for_large_groups_and_for_unusable_shapes():
     decode = _heap.hint(128, _heap.Demand(128, 7168, 8, 256, False))
-    assert Buffer.get_low_latency_rdma_size_hint(128, 7168, 128, 256) >= decode > 2 << 30
+    assert Buffer.get_low_latency_rdma_size_hint(128, 7168, 128, 256) >= decode > 800 << 20
     for shape, message in (((128, 7168, 2000, 256), "number of ranks"), ((128, 1 << 30, 8, 256), "hidden size")):
         with pytest.raises(RuntimeError, match=message):
             Buffer.get_low_latency_rdma_size_hint(*shape)

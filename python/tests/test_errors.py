@@ -152,7 +152,7 @@ def test_keywords_are_refused_by_name():
 @pytest.mark.parametrize(("given", "value"), [({}, "0"), ({"allow_mnnvl": True}, "2"), ({"use_fabric": True}, "1")])
 def test_a_buffer_uses_nvlink_between_hosts_only_if_it_is_allowed(given, value):
     with mock.patch("shunter._group.join", side_effect=InterruptedError) as join, pytest.raises(InterruptedError):
-        deep_ep.Buffer(mock.Mock(), 1 << 20, **given)
+        deep_ep.Buffer(mock.Mock(size=lambda: 2), 1 << 20, **given)
     assert join.call_args.kwargs["NCCL_MNNVL_ENABLE"] == value
 
 

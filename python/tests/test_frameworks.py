@@ -259,14 +259,14 @@ def test_megatron_forward_and_backward_across_a_rebuilt_buffer(rank, overlap):
 
 def test_two_buffers_on_two_threads_at_once(rank):
     def run(job):
-        seed, buffer = job
-        batch = Batch(TOKENS, seed=seed)
+        nodes, buffer = job
+        batch = Batch(TOKENS, seed=nodes)
         with new_stream(rank.device):
             for _ in range(5):
                 round_trip(buffer, batch, rank.device)
-                low_latency_round_trip(buffer, batch, rank.device, cap=32)
+                low_latency_round_trip(buffer, batch, rank.device, cap=32, node=4 // nodes)
 
-    jobs = list(enumerate([rank.buffer(), rank.buffer(nodes=2)]))
+    jobs = [(nodes, rank.buffer(nodes)) for nodes in (1, 2)]
     if rank.device.type == "cuda":
         # Streams may share a hardware queue, where a wait holds up the other group: ranks must keep one order.
         for job in jobs:

@@ -6,7 +6,10 @@ import time
 
 import pytest
 import torch
+from ranks import variables
 from reference import BF16, Batch, cast, low_latency_round_trip, same, ue8m0
+
+from deep_ep import Buffer
 
 TOKENS, CAP = (13, 0, 16, 5), 16
 MODES = {"plain": {}, "async": {"async_finish": True}, "hook": {"return_recv_hook": True}}
@@ -45,7 +48,15 @@ def test_bf16_round_trip_with_handle_fields_and_statistics(rank, mode, nodes):
         same(handle[1][local], ((lengths.cumsum(0) - lengths) << 32) + lengths)
     out, *ending = buffer.low_latency_combine(batch.run_experts(me, rows), ids, weights, handle, **MODES[mode])
     finish(mode, *ending)
-    same(out, batch.weighted(me))
+    same(out, batch.weighted(me, 4 // nodes))
+
+
+def test_a_single_rounding_gives_the_bytes_of_one_node(rank):
+    with variables(SHUNTER_RANKS_PER_NODE=2, SHUNTER_SINGLE_ROUNDING=1):
+        buffer = Buffer(rank.group, 0, 32 << 20)
+    batch = Batch(TOKENS)
+    assert not torch.equal(batch.weighted(0), batch.weighted(0, node=2))
+    low_latency_round_trip(buffer, batch, rank.device, CAP)
 
 
 def test_a_copy_of_a_handle_combines(rank):
@@ -125,10 +136,10 @@ def test_a_combine_drops_the_choices_that_have_become_minus_one(rank, mode, node
     batch, me, buffer = Batch(TOKENS), rank.number, rank.buffer(nodes)
     x, ids, weights = batch.inputs(me, rank.device)
     rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAP, 16, use_fp8=False)
-    ids[:, 1], batch.ids[me][:, 1], weights[:, 1] = -1, -1, torch.nan
+    ids[:, 1], weights[:, 1] = -1, torch.nan
     out, *ending = buffer.low_latency_combine(batch.run_experts(me, rows), ids, weights, handle, **MODES[mode])
     finish(mode, *ending)
-    same(out, batch.weighted(me))
+    same(out, batch.weighted(me, 4 // nodes, later=ids))
 
 
 def test_two_calls_in_flight_and_a_dropped_hook(rank):

@@ -46,7 +46,7 @@ def test_survivors_go_on_and_a_new_rank_takes_the_place(ranks_per_node):
         with pytest.raises(shunter.BrokenError, match=r"rank 0 .* recover the group"):
             round_trip(buffer, batch_without(), "cpu")
         assert buffer.runtime.recover() == [0]
-        low_latency_round_trip(buffer, batch_without(0), "cpu", CAP)
+        low_latency_round_trip(buffer, batch_without(0), "cpu", CAP, ranks_per_node)
         _, ids, _ = batch_without().inputs(buffer.rank, "cpu")
         same(buffer.runtime.lacking(ids, 16), ((ids >= 0) & (ids < 4)).any(1))
 

@@ -5,6 +5,7 @@ package bench
 import (
 	"cmp"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -26,9 +27,10 @@ type options struct {
 	layer int
 	loads []string
 	// hasTokens tells --tokens 0 from no flag.
-	hasTokens                                                bool
-	model, routing, placement, mode, layout, dtype, linkRate string
-	lateWeights, shared, overlap, sweep, json                bool
+	hasTokens                                                         bool
+	model, routing, placement, mode, layout, dtype, linkRate, nicRate string
+	nicLatency                                                        time.Duration
+	lateWeights, shared, overlap, sweep, json                         bool
 }
 
 // Command returns the bench command.
@@ -50,13 +52,14 @@ one rank, and rank 0 prints.`,
   shunter bench --model DeepSeek-V3 --layout expert --dtype fp8
   shunter bench --mode decode --dtype fp8 --json
   shunter bench --link-rate 370GB/s
+  shunter bench --nodes 4 --link-rate 370GB/s --nic-rate 46GB/s --nic-latency 8us
   shunter bench --nodes 2 --ranks-per-node 4 --processes
   shunter bench --model DeepSeek-V3 --sweep`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			o.hasTokens = cmd.Flags().Changed("tokens")
 			u := &run{out: output{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), json: o.json}, tamper: tamper}
-			u.launcher = &spawn.Command[*job]{Flags: o.Flags, Tune: o.tune, Prepare: o.prepare, Run: u.start, Stdout: u.out.stdout, Stderr: u.out.stderr}
+			u.launcher = &spawn.Command[*job]{Flags: o.Flags, Tune: o.tune, Prepare: o.prepare, Adapt: (*job).adapt, Run: u.start, Stdout: u.out.stdout, Stderr: u.out.stderr}
 			return u.launcher.Start(cmd.Context())
 		},
 	}
@@ -81,6 +84,8 @@ one rank, and rank 0 prints.`,
 	set.Var(cli.Number(&o.cap, 1, layout.MaxTokens), "cap", "plan for at most N tokens per rank, in every dispatch (default exact sizes in bulk, and the tokens in decode)")
 	set.BoolVar(&o.overlap, "overlap", false, "make the calls as a caller does that computes meanwhile, and so leave it multiprocessors")
 	set.StringVar(&o.linkRate, "link-rate", "", "time one rank that has the GPU to itself, with its link paced at this `rate`, such as 370GB/s, or with pcie over a real one")
+	set.StringVar(&o.nicRate, "nic-rate", "", "time one rank of several nodes, with its NIC paced at this `rate`, such as 46GB/s")
+	set.DurationVar(&o.nicLatency, "nic-latency", 0, "the `time` that a write takes to cross the paced network, such as 8us")
 	o.Register(set)
 	set.Var(cli.Number(&o.iters, 1, mostIters), "iters", "timed calls per figure (default as many as fit in about a second)")
 	set.BoolVar(&o.sweep, "sweep", false, "try the speed settings that are not given, and print the best as variables to export")

@@ -64,7 +64,10 @@ func (c *localRanks) turnTimes(ctx context.Context, op *operation, iters int) (t
 			return time.Since(start), err
 		})
 	}
-	launch, err := g.capture(ctx, func() error { return c.halves(ctx, op, device.Stream(g.stream)) })
+	launch, err := g.capture(func() error { return c.halves(ctx, op, device.Stream(g.stream)) })
+	if err == nil {
+		err = g.upload(ctx, launch)
+	}
 	if err != nil {
 		return nil, err
 	}

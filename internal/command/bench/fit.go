@@ -65,7 +65,7 @@ func (j *job) fits(site *spawn.Site) error {
 		return err
 	}
 	// Two thirds of a heap may be the network's staging.
-	if heaps = heaps * 2 / 3; j.nodes() == 1 {
+	if heaps = heaps * 2 / 3; j.nodes() == 1 || j.NICRate > 0 {
 		heaps = 0
 	}
 	return j.enough("host memory", host+heaps, heaps, site.HostBytes, len(site.Here))

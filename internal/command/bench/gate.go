@@ -68,7 +68,7 @@ func (g *gpus) alone(ctx context.Context, queue func() error) (time.Duration, er
 }
 
 // capture makes a graph of what queue puts on the timing stream, and returns its launch.
-func (g *gpus) capture(ctx context.Context, queue func() error) (launch func() error, err error) {
+func (g *gpus) capture(queue func() error) (launch func() error, err error) {
 	var replay driver.GraphExec
 	launch = func() error { return g.cuda.GraphLaunch(replay, g.stream) }
 	record := func() error {
@@ -86,8 +86,12 @@ func (g *gpus) capture(ctx context.Context, queue func() error) (launch func() e
 		}
 		return errors.Join(err, g.cuda.DestroyGraph(graph))
 	}
-	// The first launch uploads the graph, which need not fit behind the gate.
-	return launch, inside(g.cuda, record, launch, func() error { return g.cuda.Synchronize(ctx, g.stream) })
+	return launch, inside(g.cuda, record)
+}
+
+// upload launches a graph for the first time, which need not fit behind the gate.
+func (g *gpus) upload(ctx context.Context, launch func() error) error {
+	return inside(g.cuda, launch, func() error { return g.cuda.Synchronize(ctx, g.stream) })
 }
 
 // gatedWaves is the most waves whose launches surely fit in a stream's queue.

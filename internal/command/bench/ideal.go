@@ -82,7 +82,10 @@ func (j *job) idealDispatch(t rowCounts) ideal {
 func (j *job) idealCombine(t rowCounts) ideal {
 	row := 2 * int64(j.Hidden)
 	if j.LateWeights {
-		t.peers, t.nodes = t.peerChoices, t.nodeChoices
+		t.peers = t.peerChoices
+	}
+	if j.forwards() {
+		t.nodes = t.nodeChoices
 	}
 	return ideal{(t.tokens + t.rows) * row, t.peers * row, t.nodes * row, t.nodeChoices * row, t.peers * row}
 }

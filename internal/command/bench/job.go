@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/command/support/spawn"
 	"github.com/shunter-ep/shunter/internal/device"
@@ -38,6 +39,11 @@ type job struct {
 	// LinkRate is the bytes a second of a paced link, or 0. With PCIe the link is real.
 	LinkRate float64
 	PCIe     bool
+	// NICRate is the bytes a second of a paced NIC, or 0.
+	NICRate    float64
+	NICLatency time.Duration
+	// SingleRounding is the group's setting.
+	SingleRounding bool
 	// Iters is 0 if the calls' speed is to decide.
 	Iters int
 	// File holds the ids of a routing file.
@@ -51,6 +57,9 @@ type job struct {
 	// MostHeap is the largest heap that a Sweep may try.
 	Sweep    bool
 	MostHeap int64
+
+	// nic is set once a rank with a paced NIC has joined.
+	nic *pacedNIC
 }
 
 // job checks the flags that do not depend on the machine.
@@ -74,7 +83,7 @@ func (o *options) job(ranks int) (j *job, err error) {
 		Decode: o.mode == "decode", ByExpert: o.layout == "expert" || o.mode == "decode" || o.lateWeights,
 		FP8: o.dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared, Sweep: o.sweep, Cap: o.cap, Overlap: o.overlap,
 	}
-	if err := j.readLink(o.linkRate); err != nil {
+	if err := cmp.Or(j.readLink(o.linkRate), j.readNIC(o)); err != nil {
 		return nil, err
 	}
 	if o.hasTokens {
@@ -147,9 +156,7 @@ func (j *job) grouped() bool { return j.TopKGroups > 0 && j.TopKGroups < j.nodes
 // shape returns the plan of a rank that has that many tokens.
 func (j *job) shape(tokens int) plan.Shape {
 	s := plan.Shape{Tokens: tokens, TopK: j.TopK, Experts: j.seats(), ByExpert: j.ByExpert}
-	if !j.LateWeights {
-		s.Tree = plan.Tree{Ranks: true, Nodes: j.nodes() > 1}
-	}
+	s.Tree = plan.Tree{Ranks: !j.LateWeights, Nodes: j.nodes() > 1 && !j.forwards()}
 	if j.capped() {
 		s.Capacity, s.Cap = true, cmp.Or(j.Cap, max(j.Tokens, 1))
 	}
@@ -158,6 +165,9 @@ func (j *job) shape(tokens int) plan.Shape {
 	}
 	return s
 }
+
+// forwards reports whether a row for each choice crosses the network.
+func (j *job) forwards() bool { return j.LateWeights && j.SingleRounding }
 
 // capped reports whether the plans have a cap, so that every dispatch routes.
 func (j *job) capped() bool { return j.Decode || j.Cap > 0 }

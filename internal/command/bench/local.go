@@ -35,6 +35,7 @@ type localRanks struct {
 
 func (u *run) newLocalRanks(j *job, groups []*engine.Group) *localRanks {
 	c := &localRanks{job: j, progress: &u.progress, tamper: u.tamper}
+	j.SingleRounding = groups[0].SingleRounding()
 	for _, g := range groups {
 		c.ranks = append(c.ranks, &rank{Group: g, local: c})
 	}
@@ -52,7 +53,7 @@ func (u *run) newLocalRanks(j *job, groups []*engine.Group) *localRanks {
 }
 
 // whole reports whether all ranks are in this process.
-func (c *localRanks) whole() bool { return len(c.ranks) == len(c.Nodes) }
+func (c *localRanks) whole() bool { return len(c.ranks) == len(c.Nodes) || c.nic != nil }
 
 func (c *localRanks) info() device.Info { return c.ranks[0].Device().Info() }
 

@@ -16,12 +16,15 @@ import (
 
 // mirror runs the ranks of one node in turn on one GPU, so that each has all of it. A
 // rank's signals come back as those of its peers, whose earlier turns have left their data.
+// With a paced NIC there is only the timed rank, whose own data stands for its peers'.
 type mirror struct {
 	*localRanks
 	// timed is the rank with the most bytes on its link. The results of the next rank, its
 	// receiver, are checked too, since they show what the timed rank has sent.
 	timed, receiver *rank
 	counts          []rowCounts
+	// first is the first round of the latest turn.
+	first layout.Round
 }
 
 func (r *rank) cuda() *cuda.Device { return r.Device().(*cuda.Device) }
@@ -47,6 +50,12 @@ func (c *localRanks) newMirror(ctx context.Context) (*mirror, error) {
 
 // reflect has each rank's signals come back to it, and sets up the timed rank's link.
 func (m *mirror) reflect(ctx context.Context) error {
+	if gpu := m.timed.cuda(); m.nic != nil {
+		if gpu.AssumeLink(m.LinkRate); m.LinkRate > 0 {
+			gpu.Pace(m.LinkRate)
+		}
+		return nil
+	}
 	slots := map[int]mem.Addr{}
 	for _, r := range m.peers() {
 		if !m.PCIe {
@@ -82,16 +91,26 @@ func (m *mirror) peers() []*rank {
 	return slices.DeleteFunc(slices.Clone(m.ranks), func(r *rank) bool { return r == m.timed })
 }
 
-// inTurn has one rank after another make a call, always in the same slots.
+// asTurnOf calls f, in which a rank makes calls and waits for them. On one node, those always use the same slots.
+func (m *mirror) asTurnOf(ctx context.Context, r *rank, f func() error) (err error) {
+	if m.nic == nil {
+		m.first, err = r.cuda().Rewind()
+	} else if m.first, err = r.cuda().NextRound(); err == nil {
+		return m.nic.during(ctx, f)
+	}
+	if err != nil {
+		return err
+	}
+	return f()
+}
+
+// inTurn has one rank after another make a call.
 func (m *mirror) inTurn(ctx context.Context, ranks []*rank, call func(*rank, context.Context) error) error {
 	for _, r := range ranks {
-		if _, err := r.cuda().Rewind(); err != nil {
+		if err := m.asTurnOf(ctx, r, func() error { return errors.Join(call(r, ctx), r.wait(ctx)) }); err != nil {
 			return err
 		}
-		if err := errors.Join(call(r, ctx), r.wait(ctx)); err != nil {
-			return err
-		}
-		if r.sent.Waves > layout.Slots {
+		if r.sent.Waves > layout.Slots && m.nic == nil {
 			return fmt.Errorf("a call takes %d waves, but --link-rate can prepare the peers' data for only %d; raise --heap", r.sent.Waves, layout.Slots)
 		}
 	}
@@ -124,7 +143,7 @@ func (m *mirror) count(ctx context.Context) (err error) {
 
 // prepareRows gives the peers one set of the experts' rows between them.
 func (m *mirror) prepareRows(ctx context.Context) error {
-	if m.Shared {
+	if m.Shared || m.nic != nil {
 		return m.everywhere(ctx, (*rank).prepareRows)
 	}
 	largest := slices.MaxFunc(m.peers(), func(a, b *rank) int { return cmp.Compare(a.plan.Rows(), b.plan.Rows()) })
@@ -164,7 +183,7 @@ func (m *mirror) turn(op *operation) func(*rank, context.Context) error {
 		return rows
 	}
 	return func(r *rank, ctx context.Context) error {
-		if op == &combining {
+		if op == &combining && m.nic == nil {
 			if err := m.fill(ctx, only(r, checked)); err != nil {
 				return err
 			}
@@ -176,9 +195,16 @@ func (m *mirror) turn(op *operation) func(*rank, context.Context) error {
 // inARow queues a decode call that many times, and any other call once. A decode of one wave
 // thus leaves its data in all slots.
 func (m *mirror) inARow(ctx context.Context, r *rank, op *operation, calls int) error {
-	err := op.start(r, ctx, r.queue(), false)
+	call := func() error {
+		err := op.start(r, ctx, r.queue(), m.hooked())
+		if err == nil && m.hooked() {
+			err = r.Receive(ctx, r.sent.Serial, r.Queue().Stream)
+		}
+		return err
+	}
+	err := call()
 	for ; calls > 1 && m.Decode && r.sent.Waves == 1 && err == nil; calls-- {
-		err = op.start(r, ctx, r.queue(), false)
+		err = call()
 	}
 	return err
 }
@@ -186,6 +212,9 @@ func (m *mirror) inARow(ctx context.Context, r *rank, op *operation, calls int) 
 // verify checks what the timed rank has written, and then what its receiver makes of that.
 func (m *mirror) verify(ctx context.Context, op *operation) error {
 	check := func(r *rank) error { return m.check(ctx, &operation{name: op.name, outputs: only(r, op.outputs)}) }
+	if m.nic != nil {
+		return check(m.timed)
+	}
 	if m.direct(op) && op == &dispatching {
 		// The peers write the rows of a shared buffer, and have not since it was poisoned.
 		return cmp.Or(m.inTurn(ctx, m.peers(), m.turn(op)), check(m.timed), check(m.receiver))

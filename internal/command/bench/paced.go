@@ -25,44 +25,55 @@ const (
 	fastestLink = 1e13
 )
 
-// readLink takes in the value of --link-rate.
-func (j *job) readLink(text string) error {
-	if j.PCIe = strings.EqualFold(text, "pcie"); j.PCIe || text == "" {
-		return nil
-	}
+// readRate reads the value of a flag for a rate, in bytes a second.
+func readRate(text string) (rate float64, ok bool) {
 	size, perSecond := strings.CutSuffix(strings.TrimSpace(text), "/s")
 	bytes, err := config.ParseBytes(size)
 	// The parser would take bits for bytes.
-	if err != nil || !perSecond || !strings.HasSuffix(size, "B") || bytes < slowestLink || bytes > fastestLink {
+	return float64(bytes), err == nil && perSecond && strings.HasSuffix(size, "B") && bytes >= slowestLink && bytes <= fastestLink
+}
+
+// readLink takes in the value of --link-rate.
+func (j *job) readLink(text string) error {
+	var ok bool
+	if j.PCIe = strings.EqualFold(text, "pcie"); j.PCIe || text == "" {
+		return nil
+	} else if j.LinkRate, ok = readRate(text); !ok {
 		return fmt.Errorf("--link-rate is %q, but must be pcie or a rate in bytes from 1MB/s to 10TB/s, such as 370GB/s", text)
 	}
-	j.LinkRate = float64(bytes)
 	return nil
 }
 
 // mirrored reports whether the job times one rank, with a link to its peers.
-func (j *job) mirrored() bool { return j.LinkRate > 0 || j.PCIe }
+func (j *job) mirrored() bool { return j.LinkRate > 0 || j.PCIe || j.NICRate > 0 }
 
 // tune puts the ranks of a run with --link-rate on one GPU, where they take turns.
 func (o *options) tune(s *engine.Settings) {
-	if o.linkRate != "" {
+	if o.linkRate != "" || o.nicRate != "" {
 		s.InTurn, s.GPU = true, new(0)
+	}
+	if o.nicRate != "" {
+		s.RanksPerNode = cmp.Or(s.RanksPerNode, usualNodeSize)
 	}
 }
 
 // checkLink refuses a site on which the job's link cannot be timed.
 func (j *job) checkLink(site *spawn.Site) error {
+	flag := either(j.NICRate > 0, "--nic-rate", "--link-rate")
 	switch {
 	case !j.mirrored():
 		return nil
 	case site.Device != device.CUDA:
-		return errors.New("--link-rate needs a GPU")
+		return errors.New(flag + " needs a GPU")
 	case site.Processes:
-		return errors.New("--link-rate runs all ranks in one process; leave out --processes, and start it without a launcher")
+		return errors.New(flag + " runs all ranks in one process; leave out --processes, and start it without a launcher")
 	case j.Sweep:
-		return errors.New("a sweep looks for this machine's best settings, not a paced link's; leave out --sweep or --link-rate")
+		return errors.New("a sweep looks for this machine's best settings, not a paced link's; leave out --sweep or " + flag)
+	case j.NICRate > 0:
+		site.GPUs, site.Here = 1, site.Here[:1]
+		return j.checkNIC()
 	case j.nodes() > 1 || len(j.Nodes) < 2:
-		return errors.New("--link-rate needs one node of at least 2 ranks")
+		return errors.New("--link-rate needs one node of at least 2 ranks, or --nic-rate for several nodes")
 	}
 	site.GPUs = 1
 	return nil
@@ -80,6 +91,9 @@ func (c *localRanks) measureLink(ctx context.Context) (*report, error) {
 	m, err := c.newMirror(ctx)
 	if err == nil {
 		err = c.fill(ctx, (*rank).tokenRows)
+	}
+	if err == nil && c.nic != nil {
+		err = c.fill(ctx, (*rank).expertRows)
 	}
 	if err != nil {
 		return nil, err
@@ -126,16 +140,30 @@ func (m *mirror) figures(ctx context.Context, op *operation, turns []*rank, idea
 	if err != nil {
 		return nil, err
 	}
-	f := &figures{IdealPeerBytes: least.peer, LinkUs: new(1e6 * float64(least.peer) / rate), LinkGBps: new(rate / 1e9), Waves: r.sent.Waves, Clock: "gpu"}
-	f.Iters = m.iterations(time.Duration(*f.LinkUs * 1e3))
+	f := &figures{IdealPeerBytes: least.peer, Clock: "gpu"}
+	took := 1e6 * ratio(float64(least.peer), rate)
+	if rate > 0 {
+		f.LinkUs, f.LinkGBps = new(took), new(rate/1e9)
+	}
+	if m.nic != nil {
+		f.IdealNetworkBytes, f.perExpertBytes, f.WireUs = least.network, least.perExpert, new(1e6*float64(least.network)/m.NICRate)
+		took = max(took, *f.WireUs)
+	}
+	f.Iters = m.iterations(time.Duration(took * 1e3))
 
 	m.progress.Begin("timing " + op.name)
-	if f.GraphUs, err = m.replayed(ctx, op, f.Iters, 1); err == nil && m.Decode && f.Waves == 1 {
+	if f.GraphUs, err = m.replayed(ctx, op, f.Iters, 1); err == nil && m.Decode && r.sent.Waves == 1 {
 		f.PerRankUs, err = m.replayed(ctx, op, f.Iters, callsInARow)
 	}
 	if err != nil {
 		return nil, err
 	}
+	if m.hooked() && r.sent.Waves == 1 {
+		if f.LateHookUs, err = m.lateHook(ctx, op, f.Iters, 2*time.Duration(*f.GraphUs*1e3)); err != nil {
+			return nil, err
+		}
+	}
+	sent := r.NetworkBytes()
 	before, err := r.Device().PeerBytes()
 	if err != nil {
 		return nil, err
@@ -146,7 +174,7 @@ func (m *mirror) figures(ctx context.Context, op *operation, turns []*rank, idea
 	}
 	f.setTimes(times, least.memory, copyRate)
 	after, err := r.Device().PeerBytes()
-	f.PeerBytes = (after - before) / int64(f.Iters)
+	f.PeerBytes, f.NetworkBytes = (after-before)/int64(f.Iters), (r.NetworkBytes()-sent)/int64(f.Iters)
 	return f, cmp.Or(err, m.noteSteps(f), m.verify(ctx, op))
 }
 
@@ -156,10 +184,10 @@ const callsInARow = 8
 // replayed returns the microseconds of each of some calls that follow each other in a graph,
 // and checks their rows.
 func (m *mirror) replayed(ctx context.Context, op *operation, iters, calls int) (*float64, error) {
-	if _, err := m.timed.cuda().Rewind(); err != nil {
-		return nil, err
+	replay, err := m.gpus.capture(func() error { return m.inARow(ctx, m.timed, op, calls) })
+	if err == nil {
+		err = m.asTurnOf(ctx, m.timed, func() error { return m.gpus.upload(ctx, replay) })
 	}
-	replay, err := m.gpus.capture(ctx, func() error { return m.inARow(ctx, m.timed, op, calls) })
 	if err != nil {
 		return nil, err
 	}
@@ -195,15 +223,22 @@ func (m *mirror) linkRate(ctx context.Context, inward bool) (float64, error) {
 // samples times what queue puts on the timed rank's stream, each time after a flush of the
 // cache. It poisons the call's outputs before the last time.
 func (m *mirror) samples(ctx context.Context, op *operation, iters int, queue func() error) (samples, error) {
+	return m.samplesOf(ctx, op, iters, func() (time.Duration, error) { return m.gpus.alone(ctx, queue) })
+}
+
+func (m *mirror) samplesOf(ctx context.Context, op *operation, iters int, take func() (time.Duration, error)) (samples, error) {
 	m.progress.Expect(iters)
 	r, flusher, times := m.timed, m.ranks[0], make([]time.Duration, iters)
 	for i := range times {
-		_, err := r.cuda().Rewind()
-		if err == nil && op != nil && i == iters-1 {
+		var err error
+		if op != nil && i == iters-1 {
 			err = r.poison(ctx, op)
 		}
 		if err = errors.Join(err, context.Cause(ctx), flusher.gpu.flush(), flusher.wait(ctx)); err == nil {
-			times[i], err = m.gpus.alone(ctx, queue)
+			err = m.asTurnOf(ctx, r, func() (err error) {
+				times[i], err = take()
+				return err
+			})
 		}
 		if err = errors.Join(err, r.Check()); err != nil {
 			return nil, err
@@ -223,16 +258,17 @@ type step struct {
 	beginNs, endNs int64
 }
 
-// noteSteps reads the steps of the timed rank's latest call from its flight recorder.
+// noteSteps reads the waves and the steps of the timed rank's latest call from its flight recorder.
 func (m *mirror) noteSteps(f *figures) error {
-	next, err := m.timed.cuda().Rewind()
+	next, err := m.timed.cuda().NextRound()
 	recorder := new(layout.Recorder)
 	if err = errors.Join(err, m.timed.Device().Record(mem.BytesOf(recorder))); err != nil {
 		return err
 	}
+	f.Waves = int(next - m.first)
 	origin := int64(math.MaxInt64)
 	for wave := range f.Waves {
-		round := next - layout.Slots + layout.Round(wave)
+		round := m.first + layout.Round(wave)
 		for phase, name := range trace.StepNames {
 			if stamp := recorder.Stamp(round, phase); stamp.Round == round && stamp.EndNs > 0 {
 				origin = min(origin, stamp.BeginNs)

@@ -53,7 +53,7 @@ func TestALinkThatCannotBeTimedIsRefused(t *testing.T) {
 		"--link-rate 0GB/s":   "from 1MB/s",
 		"--device cpu":        "needs a GPU",
 		"--processes":         "leave out --processes",
-		"--nodes 2":           "one node",
+		"--nodes 2":           "--nic-rate for several",
 		"--sweep":             "leave out --sweep",
 		"--tokens 500 --hidden 20000 --topk 1 --link-rate 1TB/s --heap 12MiB": "raise --heap",
 	} {

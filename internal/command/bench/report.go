@@ -69,10 +69,12 @@ type figures struct {
 	BareUs            *float64 `json:"bare_us,omitempty"`
 	PCIeUs            *float64 `json:"pcie_us,omitempty"`
 
-	LinkUs   *float64 `json:"link_us,omitempty"`
-	LinkGBps *float64 `json:"link_gbps,omitempty"`
-	GraphUs  *float64 `json:"graph_us,omitempty"`
-	Steps    []step   `json:"steps,omitempty"`
+	LinkUs     *float64 `json:"link_us,omitempty"`
+	LinkGBps   *float64 `json:"link_gbps,omitempty"`
+	WireUs     *float64 `json:"wire_us,omitempty"`
+	LateHookUs *float64 `json:"late_hook_us,omitempty"`
+	GraphUs    *float64 `json:"graph_us,omitempty"`
+	Steps      []step   `json:"steps,omitempty"`
 
 	// Only the text shows these.
 	allocsPerCall  int

@@ -55,6 +55,9 @@ func (j *job) nodeExperts() (experts [][]int64, fewest int) {
 
 // ids returns the experts that a rank's tokens choose.
 func (j *job) ids(rank int) []int64 {
+	if j.original(rank) != rank {
+		return j.shiftedIDs(rank)
+	}
 	if j.File != nil {
 		return j.fileIDs(rank)
 	}

@@ -42,7 +42,7 @@ func byPosition(rows []reference.Row) []reference.Row {
 // is not cast is opaque to a call, so it is cut from the same random values.
 func (c *localRanks) token(row reference.Row) (data, scales []byte) {
 	size, words := c.inputBytes()
-	all := mem.Bytes(c.rows.Token(row.Source, row.Token))
+	all := mem.Bytes(c.rows.Token(c.original(row.Source), row.Token))
 	return all[:size], all[size:][:4*words]
 }
 
@@ -51,8 +51,16 @@ func (c *localRanks) delivered(s *scratch, row reference.Row) (data, scales []by
 	if !c.Decode || !c.FP8 {
 		return c.token(row)
 	}
-	s.bytes, s.words = reference.Cast(s.bytes[:0], s.words[:0], c.rows.Token(row.Source, row.Token)[:c.Hidden], reference.Plain)
+	s.bytes, s.words = reference.Cast(s.bytes[:0], s.words[:0], c.rows.Token(c.original(row.Source), row.Token)[:c.Hidden], reference.Plain)
 	return s.bytes, mem.Bytes(s.words)
+}
+
+// output returns what an expert on a rank gives back for a source's token.
+func (c *localRanks) output(source, token, rank, choice int) []uint16 {
+	if c.NICRate > 0 {
+		source, rank = 0, c.shifted(rank, source, -1)
+	}
+	return c.rows.Output(source, token, rank, choice)[:c.Hidden]
 }
 
 func first(a, _ []byte) []byte  { return a }
@@ -76,7 +84,7 @@ func (r *rank) expertRows() []table {
 	return []table{
 		{span: r.combine.In, rowBytes: 2 * c.Hidden, rows: r.received,
 			content: func(_ *scratch, row reference.Row) []byte {
-				return mem.Bytes(c.rows.Output(row.Source, row.Token, r.Rank(), row.Choice)[:c.Hidden])
+				return mem.Bytes(c.output(row.Source, row.Token, r.Rank(), row.Choice))
 			}},
 	}
 }
@@ -114,7 +122,7 @@ func (r *rank) localIDs(s *scratch, row reference.Row) []byte {
 func (r *rank) rowWeights(s *scratch, row reference.Row) []byte {
 	s.sent = s.sent[:0]
 	for choice := range r.local.TopK {
-		s.sent = append(s.sent, workload.Weight(seed, row.Source, row.Token, choice))
+		s.sent = append(s.sent, workload.Weight(seed, r.local.original(row.Source), row.Token, choice))
 	}
 	s.weights = r.placement.Weights(s.weights[:0], row, s.sent, false)
 	return mem.Bytes(s.weights)
@@ -123,7 +131,7 @@ func (r *rank) rowWeights(s *scratch, row reference.Row) []byte {
 func (r *rank) combined() []table {
 	c := r.local
 	returned := func(token, rank, choice int) []uint16 {
-		return c.rows.Output(r.Rank(), token, rank, choice)[:c.Hidden]
+		return c.output(r.Rank(), token, rank, choice)
 	}
 	sum := func(s *scratch, row reference.Row) []byte {
 		s.sum.Layer, s.sum.Rank, s.sum.Hidden, s.sum.Row = c.routing, r.Rank(), c.Hidden, returned

@@ -27,7 +27,7 @@ func (r *report) print(out output) error {
 	}
 	fmt.Fprintf(&text, "shape      %s\n", r.shape)
 	if r.TimedRank != nil {
-		fmt.Fprintf(&text, "timed      rank %d alone, which has the most bytes on its link\n", *r.TimedRank)
+		fmt.Fprintf(&text, "timed      rank %d alone, %s\n", *r.TimedRank, either(len(r.NodeSizes) > 1, "which all others mirror", "which has the most bytes on its link"))
 	}
 	fmt.Fprintf(&text, "imbalance  the busiest rank has %.2f times the mean", r.RankImbalance)
 	if r.DefaultPlacement != nil {
@@ -111,7 +111,10 @@ func (r *report) table(text io.Writer) {
 		number("median in a graph, µs", "%.1f", func(f *figures) *float64 { return f.GraphUs })
 		number("link, GB/s", "%.1f", func(f *figures) *float64 { return f.LinkGBps })
 		number("link, µs", "%.1f", func(f *figures) *float64 { return f.LinkUs })
-		number("time over the link", "%.3f", func(f *figures) *float64 { return new(ratio(f.MedianUs, *f.LinkUs)) })
+		number("time over the link", "%.3f", func(f *figures) *float64 { return over(f.MedianUs, f.LinkUs) })
+		number("wire, µs", "%.1f", func(f *figures) *float64 { return f.WireUs })
+		number("time over the wire", "%.3f", func(f *figures) *float64 { return over(f.MedianUs, f.WireUs) })
+		number("a hook that is called late, µs", "%.1f", func(f *figures) *float64 { return f.LateHookUs })
 	}
 	number("floor, µs", "%.1f", func(f *figures) *float64 { return &f.FloorUs })
 	number("time over the floor", "%.2f", func(f *figures) *float64 { return new(ratio(f.MedianUs, f.FloorUs)) })
@@ -142,4 +145,12 @@ func (r *report) table(text io.Writer) {
 		number("share of its rate", "%.2f", func(f *figures) *float64 { return new(ratio(*f.BareUs, f.MedianUs)) })
 	}
 	_ = w.Flush()
+}
+
+// over returns a time as a multiple of another, if there is one.
+func over(us float64, unit *float64) *float64 {
+	if unit == nil {
+		return nil
+	}
+	return new(ratio(us, *unit))
 }

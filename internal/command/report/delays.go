@@ -116,14 +116,14 @@ func longest(rounds [][]delay) (worst delay) {
 }
 
 // behind returns the rank that one of a rank's waits was for. That is the last to
-// arrive, unless it is a relay that spent most of the time waiting for its own node.
+// arrive, unless it is a relay that spent most of the time waiting for what it sums.
 func (g *group) behind(waiter int, round uint32, wait trace.Step) int {
 	last := *wait.Last
-	if g.ranks[last] == nil || g.ranks[last].byNumber[round].Round == nil || wait.Name != trace.Wait {
+	if g.ranks[last] == nil || g.ranks[last].byNumber[round].Round == nil || wait.Name != trace.Wait && wait.Name != trace.WaitHeaders {
 		return last
 	}
 	for _, step := range g.ranks[last].byNumber[round].Steps {
-		if step.Name == trace.WaitNode && step.Last != nil && 2*step.Ns >= wait.Ns && g.Nodes[last] != g.Nodes[waiter] {
+		if step.Name == trace.WaitNode && step.Last != nil && 2*step.Ns >= wait.Ns && *step.Last != waiter {
 			return *step.Last
 		}
 	}

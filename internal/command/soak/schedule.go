@@ -160,7 +160,6 @@ func (j *job) drawRouting(random *rand.Rand) *routing {
 	s.TopK = min(pick(random, 1, 2, 4, 6, 8, 8, 8, 10, mostTopK), s.Experts)
 	s.Capacity, s.ByExpert = oneIn(random, 2), oneIn(random, 2)
 	s.ByRoutingMap = !s.ByExpert && oneIn(random, 3)
-	s.Tree.Nodes = s.Tree.Nodes && (s.Tree.Ranks || !s.ByExpert)
 	choose := workload.Routing{
 		Skew: pick(random, 0, 0, 0.5, 1.2), Dropped: pick(random, 0, 0, 0.1, 0.6),
 		Groups: j.nodes(), GroupsPerToken: pick(random, 0, 0, 1, 4),

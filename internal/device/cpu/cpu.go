@@ -27,6 +27,7 @@ type Device struct {
 	recorder   recorder
 	// These choose the stores of packs and of returns.
 	packs, returns storePolicy
+	deferred       *deferredRelays
 
 	// These are scratch space, kept so that a step allocates nothing.
 	windows  []layout.Window
@@ -45,7 +46,7 @@ func Open(kernels string) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &Device{simd: set}
+	d := &Device{simd: set, deferred: &deferredRelays{device: Device{simd: set}}}
 	return d, d.recorder.open()
 }
 
@@ -93,6 +94,7 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) error {
 	d.group, d.rung = g, rung
 	d.state.Next, d.state.Broken, d.state.ActiveMask = first, 0, g.ControlBlock.At(0).ActiveMask
 	clear(d.state.Writers[:])
+	d.deferred.start(d)
 	d.windows = make([]layout.Window, g.NodeSize)
 	d.packed = make([]int, g.Nodes)
 	return nil
@@ -112,7 +114,7 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _
 		if step.Wave == 0 && (step.Op == layout.OpRoute || step.Op == layout.OpClaim || step.Signals&layout.SignalNode != 0) {
 			callState.Stopped = 0
 		}
-		if d.state.Broken == 0 && callState.Stopped == 0 {
+		if d.state.Broken == 0 && callState.Stopped == 0 && step.Runs(callState.Waves) {
 			d.step(ctx, c, step, callState)
 		}
 		if step.Last != 0 && (d.state.Broken != 0 || callState.Stopped != 0 || !round.Sound(d.group, c, 0)) {
@@ -141,6 +143,9 @@ func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, cal
 		r = &d.state.Next
 	case step.Op == layout.OpWait:
 		d.wait(ctx, c, step, callState)
+	case step.Op == layout.OpRelay && d.deferred.takeBack(*r):
+		d.recorder.stamp(c, step, *r)
+		return
 	case step.Op == layout.OpPack && step.Part == layout.PartRest:
 		// The other ranks need these rows even if this one has no room for theirs.
 		d.move(c, step, *r)
@@ -151,10 +156,17 @@ func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, cal
 	d.recorder.stamp(c, step, *r)
 	if step.Signals&layout.SignalNode != 0 {
 		d.state.PeerBytes[0] += uint64(d.group.NodeSize-1) * uint64(mem.SizeOf[layout.FixedHeader]())
-		round.Post(d.group, c, *r, shm.Wake)
+		round.Post(d.group, c, step.Signals, *r, shm.Wake)
+	}
+	if step.Signals&layout.SignalDeferred != 0 {
+		d.deferred.keep(c, *r)
 	}
 	if step.Signals&layout.SignalLinks != 0 {
-		round.Ring(d.group, c, step.Wave, *r)
+		round.Ring(d.group, c, step, *r)
+		d.rung()
+	}
+	if step.Signals&layout.SignalRelayed != 0 {
+		round.Release(d.group, *r, shm.Wake)
 		d.rung()
 	}
 	if step.Signals&layout.SignalSettled != 0 {
@@ -172,6 +184,7 @@ func (d *Device) move(c *layout.Call, step layout.Step, r layout.Round) {
 		d.deliver(c, step, r)
 	case layout.OpReturn:
 		d.returns.run(c, int64(c.Signature().WaveTokens), func(stream bool) int64 { return d.returnRows(c, step, r, stream) })
+		d.stageWeights(c, step.Wave, r)
 	case layout.OpRelay:
 		d.relay(c, step.Wave, r)
 	case layout.OpSum:

@@ -19,7 +19,7 @@ func (d *Device) returnRows(c *layout.Call, step layout.Step, r layout.Round, st
 			continue
 		}
 		withRows := (turn != 0 || !sumsInPlace(c)) && (peer.Channel >= 0 || !signature.Has(layout.Direct))
-		if !withRows && !signature.Has(layout.SumsWeights) || peer.Channel >= 0 && peer.Via == g.Rank && relaysInPlace(signature) {
+		if !withRows && !signature.Has(layout.SumsWeights) || peer.Channel >= 0 && peer.Via == g.Rank && relaysInPlace(c) {
 			continue
 		}
 		block := g.BlockOf(c, &peer, r)

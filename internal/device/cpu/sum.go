@@ -15,64 +15,6 @@ func sumsInPlace(c *layout.Call) bool {
 	return c.Options&layout.InPlace != 0 && c.Plan.Head.At(0).Dispatched != layout.Truncated
 }
 
-// relaysInPlace reports whether a relay reads its own experts' rows where they lie.
-func relaysInPlace(signature *layout.Signature) bool {
-	return !signature.Has(layout.Forward | layout.SumsWeights)
-}
-
-// relay sums the rows that this node has for each token of this rank's relay channels.
-func (d *Device) relay(c *layout.Call, wave int32, r layout.Round) {
-	g, geometry, signature := d.group, &c.Geometry, c.Signature()
-	stream := streams(c, int64(signature.WaveTokens))
-	for _, link := range g.Links.Slice(int(g.LinkCount)) {
-		source, ok := g.Source(c, &d.state.ActiveMask, int(link.Rank))
-		if !ok || source.Via != g.Rank {
-			continue
-		}
-		block, staging := g.BlockOf(c, &source, r), g.Wire(&source, r).Add(geometry.OutAt+int64(link.Channel)*geometry.StagingBytes)
-		relayed, first, end := round.RelayedWindow(c, int(link.Channel), wave)
-		// This rank's arrivals from the source are in the order of their positions.
-		own, ownEnd := round.ArrivalWindow(c, int(link.Rank), wave)
-		if !relaysInPlace(signature) {
-			own = ownEnd
-		}
-		for i := first; i < end; i++ {
-			token := relayed.At(i)
-			d.terms = d.terms[:0]
-			for row := range token.Returns {
-				if own < ownEnd && d.appendOwn(c, own, token.ReturnAt+row) {
-					own++
-					continue
-				}
-				d.terms = append(d.terms, simd.Term{Row: geometry.RingRow(block, uint32(token.ReturnAt+row), geometry.BlockRows), Weight: 1})
-			}
-			to := geometry.RingRow(staging, uint32(i), signature.WaveTokens)
-			d.simd.Sum(to, signature.Element, d.terms, int(c.Hidden), stream)
-			if signature.Has(layout.SumsWeights) {
-				d.sumWeights(c, mem.Ptr[float32](to.Add(int64(geometry.WeightsAt))))
-			}
-		}
-	}
-}
-
-// appendOwn appends this rank's sum for an arrival to d.terms, if that is the row
-// at the given position of its block, and reports whether it is.
-func (d *Device) appendOwn(c *layout.Call, index int, position int32) bool {
-	signature, words := c.Signature(), int(c.Plan.ArrivalWords)
-	columns := c.Plan.Arrivals.Add(index * words).Slice(words)
-	switch first := len(d.terms); {
-	case columns[layout.ArrivalReturn] != position:
-		return false
-	case signature.Has(layout.ByExpert):
-		if d.appendExpertRows(c, columns[layout.ArrivalRows:]); len(d.terms) > first {
-			d.terms[first].Open, d.terms[len(d.terms)-1].Close = 1, 1
-		}
-	default:
-		d.terms = append(d.terms, simd.Term{Row: c.In.Add(int64(index) * int64(signature.RowBytes)), Weight: 1})
-	}
-	return true
-}
-
 // sum adds up what came back for each of this rank's tokens in a wave, or in a part of one.
 func (d *Device) sum(c *layout.Call, step layout.Step, r layout.Round) {
 	first, end := c.WaveRange(step.Wave)
@@ -149,10 +91,11 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 		if choice.Expert == layout.NoExpert {
 			return
 		}
-		if c.IDs != 0 && *c.IDs.At(token*int(signature.TopK) + int(choice.Column)) == -1 {
+		near, firstOfRank := int32(choice.Node) == g.Node, choice.Place&layout.PlaceFirst != 0
+		// A relay that sums has left such a choice out itself.
+		if c.IDs != 0 && *c.IDs.At(token*int(signature.TopK) + int(choice.Column)) == -1 && (near || signature.Has(layout.Forward)) {
 			continue
 		}
-		near, firstOfRank := int32(choice.Node) == g.Node, choice.Place&layout.PlaceFirst != 0
 		block := g.Slot(self, r)
 		if active := &d.state.ActiveMask; g.Shrinks != 0 {
 			masked := active.Evicted != 0 && active.Excluded.Has(int(choice.Rank))
@@ -199,7 +142,7 @@ func (d *Device) collect(c *layout.Call, token int, r layout.Round, inPlace bool
 			term.Row = geometry.RingRow(block, choice.ReturnAt+layout.ReturnIndex(choice.Place), geometry.BlockRows)
 		}
 		endsRank := !grouped || choice.Marks&layout.MarkLastOfRank != 0
-		nodes := signature.Has(layout.SumNodes)
+		nodes := signature.Has(layout.SumRanks) && signature.Has(layout.SumNodes)
 		term.Open = count(grouped && firstOfRank) + count(nodes && choice.Marks&layout.MarkFirstOfNode != 0)
 		term.Close = count(grouped && endsRank) + count(nodes && endsRank && choice.Marks&layout.MarkLastRank != 0)
 		d.terms = append(d.terms, term)

@@ -23,6 +23,9 @@ func (d *Device) wait(ctx context.Context, c *layout.Call, step layout.Step, cal
 		return
 	}
 	w.Excluded = &d.state.ActiveMask.Excluded
+	if step.Scope == layout.ScopeHeaders {
+		callState.Waves = w.Waves(c)
+	}
 	if g.Shrinks != 0 && !d.followMask(c, &w) || step.Scope != layout.ScopeAll {
 		return
 	}

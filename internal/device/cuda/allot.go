@@ -23,7 +23,7 @@ const (
 	usualSMs = 16
 	// fewestSMs is the least that a call takes of its own accord.
 	fewestSMs = 6
-	// smallBytes is the most bytes of all ranks' tokens, per SM, for which a step
+	// smallBytes is the most bytes of the tokens that come to a rank, per SM, for which a step
 	// that has the whole GPU is bound by latency rather than by throughput.
 	smallBytes = 256 << 10
 )
@@ -56,7 +56,7 @@ func (g gpuShare) allot(c *layout.Call, ranks int, q device.Queue) allotment {
 		// Ranks that share the GPU call at once, and are quickest if together they fill it twice.
 		a.sms = min(ceilDiv(2*most, max(g.sharers, 1)), most)
 	}
-	a.small = a.whole && int64(signature.WaveTokens)*int64(ranks)*int64(signature.RowBytes) < int64(a.sms)*smallBytes
+	a.small = a.whole && int64(signature.WaveTokens)*min(int64(ranks), int64(signature.TopK))*int64(signature.RowBytes) < int64(a.sms)*smallBytes
 	filling := g.linkRate * localPerLinkByte(signature, ranks) / smRate
 	switch {
 	case q.SMs != 0 || a.small:

@@ -16,6 +16,9 @@ import (
 // returnChunks is the number of chunks in which a return says how far it has got.
 const returnChunks = 24
 
+// fewestStreamingSMs has room for a return, a wait and a relay at once.
+const fewestStreamingSMs = 4
+
 // newLauncher returns the launcher for some steps of the call in params.
 func (d *Device) newLauncher(stream driver.Stream, steps []layout.Step, q device.Queue) launcher {
 	g, c := &d.params.Group, &d.params.Call
@@ -26,6 +29,15 @@ func (d *Device) newLauncher(stream driver.Stream, steps []layout.Step, q device
 	mayHold := d.launchesDependents() && inBulk && g.Nodes == 1 && g.Shrinks == 0 && !signature.Has(layout.Direct) &&
 		c.Header.Fixed.Fault.Code == layout.FaultNone && signature.Kind != layout.KindCount
 	switch {
+	case g.Streams != 0:
+		l.streams = d.launchesDependents() && l.call.sms >= fewestStreamingSMs && c.Waited == 0 && !signature.Has(layout.Direct|layout.Forward) &&
+			c.Header.Fixed.Fault.Code == layout.FaultNone && signature.Kind != layout.KindCount &&
+			(combine && inBulk || !combine && c.Geometry.EntriesAt <= layout.FirstPieceBytes)
+		if l.streams && combine {
+			l.call.small, l.held = false, l.call.sms/4
+			// If ranks share the GPU, the last one to call must still find an SM.
+			l.streams = (l.held+1)*(d.share.sharers-1) < d.share.sms
+		}
 	case slices.ContainsFunc(steps, func(s layout.Step) bool { return s.Part != layout.PartWhole }):
 		l.call.small = false
 		l.overlaps = d.launchesDependents() && l.call.linkSMs > 0 && (inBulk || !combine)
@@ -50,7 +62,12 @@ func (l *launcher) arrange(steps []layout.Step) bool {
 	p.Step, p.Tiling, l.sms = step, layout.Tiling{Width: 16}, l.call.sms
 	t, combine := &p.Tiling, p.Call.Signature().Kind == layout.KindCombine
 	t.Small, t.Leads = flag(l.call.small), flag(l.call.small && step.Op != layout.OpWait)
+	t.Opens, t.Hurries = flag(step.Signals&layout.SignalOpened != 0), flag(l.alone())
 	switch {
+	case l.streams:
+		l.arrangeStream(step)
+		l.follows = true
+	case p.Group.Nodes > 1:
 	case l.overlaps && combine:
 		return l.arrangeCombine(steps)
 	case l.overlaps:
@@ -111,7 +128,7 @@ func (l *launcher) arrangeCombine(steps []layout.Step) bool {
 		t.Preloads = flag(whole && step.Wave > 0)
 	case step.Op == layout.OpWait:
 		// The next return holds its SMs for as long as a rank is late, so no other rank may need them.
-		t.Beside, t.Leads = flag(whole), flag(whole && !last && steps[1].Op == layout.OpReturn && l.share.sharers <= 1)
+		t.Beside, t.Leads = flag(whole), flag(l.alone() && !last && steps[1].Op == layout.OpReturn)
 	case step.Part == layout.PartEarly:
 		l.sms, t.Beside, t.Leads, t.Finishes = l.sms-l.call.linkSMs, 1, flag(whole), flag(whole && last)
 	case len(steps) == 2:
@@ -124,6 +141,39 @@ func (l *launcher) arrangeCombine(steps []layout.Step) bool {
 		}
 	}
 	return true
+}
+
+// alone reports whether the call may keep SMs that it does not use yet.
+func (l *launcher) alone() bool { return l.call.whole && l.share.sharers <= 1 }
+
+// arrangeStream is arrange for a call between nodes in which a deliver or a relay runs beside its wait.
+func (l *launcher) arrangeStream(step layout.Step) {
+	p, combine := &l.params, l.params.Call.Signature().Kind == layout.KindCombine
+	t := &p.Tiling
+	t.Leads = 0
+	switch {
+	case step.Op == layout.OpRoute || step.Op == layout.OpPack:
+		t.Small, t.Leads = flag(l.call.whole && l.ownTokens()*int(p.Call.Signature().RowBytes) < l.sms*smallBytes/8), flag(l.alone())
+	case step.Op == layout.OpReturn:
+		// One block opens the messages. The fewer rows are in flight, the sooner the first ones land.
+		if l.sms, t.Leads, t.Chunks = l.sms-l.held-1, 1, returnChunks; l.call.whole {
+			l.sms = min(l.sms, l.call.linkSMs+1)
+		}
+		l.opened = p.Call.Serial
+	case step.Op == layout.OpRelay:
+		l.sms, t.Streams, t.Beside = l.held, 1, 1
+	case step.Op == layout.OpDeliver:
+		l.sms, t.Streams, t.Beside, t.Preloads, t.Leads = l.sms-2, 1, 1, 1, flag(l.alone())
+	case step.Op == layout.OpSum:
+		// The kernels before it may still need their SMs.
+		if l.alone() {
+			l.sms, t.Streams, t.Beside, t.Preloads = max(l.sms-l.call.linkSMs-3, 1), 1, 1, 1
+		}
+	case step.Scope == layout.ScopeAll:
+		t.Streams, t.Beside = flag(!combine || l.alone()), flag(combine && l.alone() && l.follows)
+	case step.Scope != layout.ScopeHeaders:
+		t.Streams, t.Beside = 1, flag(l.opened == p.Call.Serial)
+	}
 }
 
 func flag(on bool) int32 {

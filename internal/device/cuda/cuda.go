@@ -54,6 +54,9 @@ type Device struct {
 	order      order
 	hostWaiter *hostWaiter
 	rung       func()
+	relayer    relayer
+	// opened is the serial of the call whose return was the latest step that was queued, or 0.
+	opened uint64
 	// stopClock is nil unless the control block's clock is running.
 	stopClock func()
 	// recorder holds the layout.Recorder.
@@ -118,7 +121,7 @@ func Open(o Options) (*Device, error) {
 	if ordinal < 0 || ordinal >= count {
 		return nil, fmt.Errorf("there is no GPU %d: this process sees %d", ordinal, count)
 	}
-	d := &Device{}
+	d := &Device{relayer: relayer{rounds: make(chan layout.Round, layout.Slots)}}
 	if err := d.open(ordinal, o.Kernels); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}

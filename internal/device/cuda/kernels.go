@@ -91,7 +91,7 @@ type kernels struct {
 	// sum serves BF16 without brackets, and sumGrouped with one level of them. The other fan-ins come for BF16, and for FP16 and FP32.
 	bf16, ieee summers
 
-	place, readMap, claim, sumAddends, measureLink kernel
+	place, readMap, claim, sumAddends, measureLink, relayDeferred kernel
 }
 
 var modules registry[*kernels]
@@ -143,6 +143,7 @@ func (k *kernels) find(c *driver.Context) (err error) {
 	k.routeAndPack, k.packCast = find("route_and_pack", layout.RouteWarps, 0, 0), find("pack_cast", layout.RouteWarps, 0, 0)
 	k.dispatchLayout = find("dispatch_layout", layout.RouteWarps, 0, k.routeBytes)
 	k.sumAddends = find("sum_addends", layout.NestedSumWarps, 0, 0)
+	k.relayDeferred = find("relay_deferred", layout.SumWarps, 0, 0)
 	k.measureLink = find("measure_link", layout.PlainWarps, 0, 0)
 	k.readMap = find("read_map", layout.MapWarps, 0, 0)
 	k.place, k.claim = find("place", layout.PlaceWarps, 0, 0), find("claim", 1, 0, 0)

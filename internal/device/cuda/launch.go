@@ -19,7 +19,11 @@ type launcher struct {
 	sms int
 	// overlaps is set if the parts of a wave can run at the same time.
 	overlaps bool
-	// held is the SMs of a deliver or a sum that starts before its wait has ended, or 0.
+	// streams is set if rows are used while others of their message are on the network.
+	streams bool
+	// follows is set once a step has been queued.
+	follows bool
+	// held is the SMs of a deliver, a relay or a sum that starts before its wait has ended, or 0.
 	held int
 }
 
@@ -96,7 +100,7 @@ func (l *launcher) wait() error {
 		}
 	}
 	k, signature := l.kernels.wait, l.params.Call.Signature()
-	if l.call.small && signature.Kind != layout.KindCombine && !signature.Has(layout.SumRanks) {
+	if l.streams || l.call.small && signature.Kind != layout.KindCombine && !signature.Has(layout.SumRanks) {
 		k.warps = layout.OffsetWarps
 	}
 	return l.queue(k, 1, 0)
@@ -214,7 +218,7 @@ func (l *launcher) sumAtSource() error {
 		l.cut(4*unit, unit, width(c.In|c.Out, signature.RowBytes))
 		return l.queue(l.kernels.sumAddends, l.blocks(l.ownTokens()), 0)
 	}
-	byNode, ownExperts := signature.Has(layout.SumNodes), signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks) && c.Options&layout.InPlace != 0
+	byNode, ownExperts := signature.Has(layout.SumRanks) && signature.Has(layout.SumNodes), signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks) && c.Options&layout.InPlace != 0
 	switch {
 	case byNode && ownExperts || signature.Element != layout.ElementBF16:
 		m = &l.summers().sumNested
@@ -264,7 +268,7 @@ func (l *launcher) sum(m *mover, rows int, terms int32, addresses mem.Addr) erro
 	}
 	warps := turns * l.sms * k.warps
 	pieces := max((warps+rows/2)/max(rows, 1), 1)
-	if l.overlaps && l.call.whole && returning {
+	if (l.overlaps || l.streams) && l.call.whole && returning {
 		// The link stands idle during each warp's first piece, and the sum during its last.
 		pieces = max(pieces, ceilDiv(int(bytes), 4*layout.SumChunkBytes))
 	}

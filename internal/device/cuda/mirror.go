@@ -35,14 +35,19 @@ func (d *Device) Pace(rate float64) {
 	d.params.Group.LinkPace = uint64(math.Ceil(layout.PaceBytes * 1e9 / rate * (1 << layout.LinkTickShift)))
 }
 
+// NextRound returns the round of the next send, once the rank's own stream is idle.
+func (d *Device) NextRound() (layout.Round, error) {
+	round, err := download(d, mem.Ptr[layout.Round](d.params.Group.State), 1)
+	return round[0], err
+}
+
 // Rewind skips to the next round that uses the first slot, and returns that round.
 // Ranks that take turns then all use the same slots for a call.
 func (d *Device) Rewind() (layout.Round, error) {
-	next := mem.Ptr[layout.Round](d.params.Group.State)
-	round, err := download(d, next, 1)
+	round, err := d.NextRound()
 	if err != nil {
 		return 0, err
 	}
-	round[0] += -round[0] % layout.Slots
-	return round[0], upload(d, next, round)
+	round += -round % layout.Slots
+	return round, upload(d, mem.Ptr[layout.Round](d.params.Group.State), []layout.Round{round})
 }

@@ -38,7 +38,9 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, q
 		c.CallState = d.order.callState(chain)
 		d.rung()
 	}
-	d.params.Call = *c
+	if d.params.Call = *c; d.opened != c.Serial {
+		d.opened = 0
+	}
 	l := d.newLauncher(stream, steps, q)
 	for i := 0; i < len(steps); {
 		if i > 0 && i%paceSteps == 0 && chain == &d.order.eager {

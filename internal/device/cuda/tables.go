@@ -39,7 +39,9 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 	}
 	state.Next, state.Broken, state.ActiveMask = first, 0, g.ControlBlock.At(0).ActiveMask
 	state.LinkCount, state.ChannelCount = g.LinkCount, g.ChannelCount
-	clear(state.Writers[:])
+	// Steps that failed may have left counts behind.
+	state.Arriving = layout.Arriving{}
+	state.Writers, state.Early, state.Relays = [layout.Slots]layout.Writer{}, layout.Early{}, [layout.RelayBuffers]layout.Relay{}
 	err = cmp.Or(
 		upload(d, view.Peers, g.Peers.Slice(int(g.Ranks))),
 		upload(d, view.Members, g.Members.Slice(int(g.NodeSize))),
@@ -53,7 +55,10 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 	if g.Gated != 0 {
 		d.hostWaiter = startHostWaiter(g)
 	}
-	return nil
+	if g.Nodes == 1 {
+		return nil
+	}
+	return d.relayer.start(d)
 }
 
 // state returns the rank's words as the steps that have ended left them.
@@ -86,6 +91,7 @@ func (d *Device) Stop(ctx context.Context) {
 		d.steps.Leave()
 	}
 	_ = d.Sync(ctx, d.Stream())
+	d.relayer.stop(ctx)
 	d.abort()
 	d.hostWaiter.stop()
 	if d.stopClock != nil {

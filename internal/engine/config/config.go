@@ -71,6 +71,10 @@ type Settings struct {
 	Invitation string
 	// Shrink lets calls without sums per rank go on without ranks that are lost.
 	Shrink bool
+	// SingleRounding has a combine with late weights round only its result, and no node's sum.
+	SingleRounding bool
+	// Forwards says that the caller will make other combines without sums per node.
+	Forwards bool
 
 	Device, Kernels, Transport string
 	// Overlap says when a call packs or sums some rows while others are on the link.
@@ -102,6 +106,8 @@ type Settings struct {
 	// InTurn says that the ranks of this process never run at the same time. Each is then
 	// scheduled as if it had a GPU of its own.
 	InTurn bool
+	// Mirror, in a group of one rank on a GPU, has that rank stand for many.
+	Mirror *Mirror
 	// FirstRound lets a group start near the point where rounds wrap.
 	FirstRound layout.Round
 	// HeartbeatInterval lets a test run far more processes than it has cores. They would otherwise
@@ -109,6 +115,13 @@ type Settings struct {
 	HeartbeatInterval time.Duration
 	// WrapEndpoint puts faults between a rank and the network.
 	WrapEndpoint func(rank int, inner transport.Endpoint) transport.Endpoint
+}
+
+// Mirror describes the group that one rank of a benchmark stands for.
+type Mirror struct {
+	Nodes, NodeSize int
+	// Connect returns an endpoint on which a write to the node n places ahead arrives from the node n places behind.
+	Connect func(gpu device.Device, regions []transport.Region) (transport.Endpoint, error)
 }
 
 // ParseBytes reads a size such as 268435456 or 256MiB.
@@ -120,6 +133,17 @@ func ParseBytes(text string) (int64, error) {
 	}
 	return int64(bytes), nil
 }
+
+func parseSwitch(text string) (bool, error) {
+	on, err := strconv.ParseBool(text)
+	if err != nil {
+		return false, fmt.Errorf("%q is neither 0 nor 1", text)
+	}
+	return on, nil
+}
+
+// Forwarding reports whether the relays of many combines will not sum.
+func (s *Settings) Forwarding() bool { return s.Shrink || s.SingleRounding || s.Forwards }
 
 func parseTimeout(text string) (time.Duration, error) {
 	timeout, err := time.ParseDuration(text)
@@ -176,6 +200,7 @@ func (s *Settings) Resolve() error {
 		fromVariable(s, "SHUNTER_HEAP", &s.Heap, ParseBytes),
 		fromVariable(s, "SHUNTER_TIMEOUT", &s.Timeout, parseTimeout),
 		fromVariable(s, "SHUNTER_RAILS", &s.Rails, parseCount),
+		fromVariable(s, "SHUNTER_SINGLE_ROUNDING", &s.SingleRounding, parseSwitch),
 		fromVariable(s, "SHUNTER_SMS", &s.SMs, parseCount),
 		s.resolveRecording(),
 	)
@@ -216,12 +241,14 @@ func (s *Settings) oneOf(name string, field *string, values ...string) error {
 // common returns the settings that must be the same on all ranks.
 func (s *Settings) common() map[string]string {
 	return map[string]string{
-		"version":           Version,
-		"SHUNTER_TRANSPORT": s.Transport,
-		"SHUNTER_PEER_PATH": s.PeerPath,
-		"SHUNTER_OVERLAP":   s.Overlap,
-		"enable_shrink":     fmt.Sprint(s.Shrink),
-		"the first round":   fmt.Sprint(s.FirstRound),
+		"version":                           Version,
+		"SHUNTER_TRANSPORT":                 s.Transport,
+		"SHUNTER_PEER_PATH":                 s.PeerPath,
+		"SHUNTER_OVERLAP":                   s.Overlap,
+		"SHUNTER_SINGLE_ROUNDING":           fmt.Sprint(s.SingleRounding),
+		"whether combines sum at each node": fmt.Sprint(!s.Forwards),
+		"enable_shrink":                     fmt.Sprint(s.Shrink),
+		"the first round":                   fmt.Sprint(s.FirstRound),
 	}
 }
 

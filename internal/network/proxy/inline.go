@@ -42,9 +42,9 @@ func (p *Proxy) Progress(scope layout.Scope, n layout.Round, waited, nap time.Du
 		yield()
 	case nap == 0:
 		return false
-	case scope == layout.ScopeAll && !m.Received(n):
+	case scope == layout.ScopeAll && !m.Received(n) && m.Held() == nil:
 		p.rest(waited, nap)
-	case !m.Flushed() || m.Rung():
+	case !m.Flushed() || m.Rung() || scope != layout.ScopeNode && !m.Received(n):
 		// Both the network and the node's mailboxes need watching, so take turns.
 		p.endpoint.Sleep(napAfter(waited))
 	default:

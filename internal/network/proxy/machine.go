@@ -4,7 +4,10 @@
 // and up to two runs of bytes from the rank's wire slot. The device writes a send
 // descriptor for each message and rings a doorbell. The proxy then cuts the messages into
 // pieces and writes them to the peers. A peer's proxy sets the message's mailbox once all
-// its pieces have arrived.
+// its pieces have arrived. Before that it says when the message is opened, and how far it has come.
+//
+// The rows of a relay that sums are not there when the doorbell rings. Only the header and the
+// weights then leave at once, and the rows follow as the device releases them.
 //
 // Machine is the protocol, with no I/O and no clock of its own. Proxy drives a Machine
 // over an endpoint. Neither allocates in a round, nor calls CUDA.
@@ -36,8 +39,7 @@ const (
 // Config describes one rank to its proxy.
 type Config struct {
 	// Group's tables, its control block and all mailboxes must be in host memory.
-	Group    *layout.Group
-	Topology *round.Topology
+	Group *layout.Group
 	// Control is the start of the control region, which all ranks lay out alike.
 	Control mem.Addr
 	First   layout.Round
@@ -47,6 +49,8 @@ type Config struct {
 	Cores []int
 	// SharedPorts says that the transport cannot shut one link without the others.
 	SharedPorts bool
+	// Relay is that of the device.
+	Relay func(layout.Round)
 	// Warn, if not nil, is called for each rail that a link goes on without. Of the link's two
 	// ends, only the one that knows more of the cause calls it.
 	Warn func(peer int, cause error)
@@ -68,6 +72,7 @@ type Machine struct {
 	network Network
 	wake    func(*uint32)
 	warn    func(peer int, cause error)
+	relay   func(layout.Round)
 	// sharedPorts is as in the Config.
 	sharedPorts bool
 
@@ -77,6 +82,8 @@ type Machine struct {
 	next layout.Round
 	// node is the wait for the mailboxes of this node, which may hold round next back.
 	node round.Wait
+	// relaying is the wait of the first cleared round whose relay may yet have to be started.
+	relaying round.Wait
 	// turn is the link that is served first.
 	turn int
 	// latestBytes is the size of the rows of the message that was begun last.
@@ -117,10 +124,11 @@ func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error)
 		return nil, err
 	}
 	m := &Machine{
-		group: *g, control: c.Control, codec: codec, network: network, wake: wake, warn: c.Warn, next: c.First, sharedPorts: c.SharedPorts,
+		group: *g, control: c.Control, codec: codec, network: network, wake: wake, warn: c.Warn, relay: c.Relay, next: c.First, sharedPorts: c.SharedPorts,
 		links: make([]link, g.LinkCount), byRank: make([]*link, g.Ranks), turn: int(g.Node),
 	}
 	m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
+	m.relaying = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
 	for i, peer := range g.Links.Slice(int(g.LinkCount)) {
 		rank := int(peer.Rank)
 		rails := network.Rails(rank)
@@ -128,7 +136,7 @@ func NewMachine(c Config, network Network, wake func(*uint32)) (*Machine, error)
 			return nil, fmt.Errorf("rank %d has no connection to rank %d", g.Rank, rank)
 		}
 		m.links[i] = link{
-			rank: rank, index: i, remoteIndex: c.Topology.LinkIndex(rank, int(g.Rank)),
+			rank: rank, index: i, remoteIndex: int(peer.MyIndex),
 			outbox: newOutbox(c.First, rails, i), inbox: newInbox(c.First, codec.pieces()),
 		}
 		m.byRank[rank] = &m.links[i]
@@ -147,24 +155,6 @@ func (m *Machine) Rung() bool {
 	return atomic.LoadUint32(&m.group.ControlBlock.At(0).Doorbells[m.next.Slot()]) == m.next.Tag()
 }
 
-// Held returns the mailbox of this node that keeps the next round from being sent although
-// its doorbell has rung, or nil.
-func (m *Machine) Held() *layout.Mailbox {
-	if !m.Rung() {
-		return nil
-	}
-	return m.awaited()
-}
-
-// awaited is Held for a round whose doorbell is known to have rung.
-func (m *Machine) awaited() *layout.Mailbox {
-	if m.group.ControlBlock.At(0).AfterNode[m.next.Slot()] == 0 {
-		return nil
-	}
-	mailbox, _ := m.node.Pending()
-	return mailbox
-}
-
 // Send clears the rounds that have become ready, and starts all the writes that
 // the rails have room for. It reports whether it did anything.
 func (m *Machine) Send() bool {
@@ -181,6 +171,7 @@ func (m *Machine) Send() bool {
 		m.node = round.Wait{Group: &m.group, Scope: layout.ScopeNode, Round: m.next}
 		busy = true
 	}
+	busy = m.startRelays() || busy
 	// The device leaves out the rows of a rank that has been evicted. So the active mask must
 	// be read after the doorbell.
 	m.dropMasked()
@@ -234,9 +225,16 @@ func (m *Machine) record(err error) { m.failure.CompareAndSwap(nil, &err) }
 
 // Flushed reports whether the transport is done with every cleared round, on
 // the links that are up.
-func (m *Machine) Flushed() bool {
+func (m *Machine) Flushed() bool { return m.drained(false) }
+
+// drained is Flushed, but may leave out the rows that are held back and all behind them.
+func (m *Machine) drained(butHeld bool) bool {
 	for i := range m.links {
-		if l := &m.links[i]; !l.down && !l.flushed(m.next) {
+		l, end := &m.links[i], m.next
+		if butHeld && l.number > 0 && m.sendable(l) == 0 {
+			end = l.sending
+		}
+		if !l.down && !l.flushed(end) {
 			return false
 		}
 	}
@@ -270,7 +268,9 @@ func (m *Machine) Received(n layout.Round) bool {
 
 // Quiet reports whether every cleared round is over in both directions, on the
 // links that are up. Nobody then waits for this rank to use the network.
-func (m *Machine) Quiet() bool { return !m.noticesDue && m.Flushed() && m.Received(m.next-1) }
+func (m *Machine) Quiet() bool {
+	return !m.noticesDue && m.relaying.Round == m.next && m.Flushed() && m.Received(m.next-1)
+}
 
 // Failure returns the first failure of a link that no other rail has made up for,
 // or nil. A peer that hangs up is none: the control plane knows whether it has left

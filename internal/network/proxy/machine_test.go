@@ -273,10 +273,10 @@ func TestPiecesThatDisagreeOnTheLastFailTheLink(t *testing.T) {
 }
 
 func TestRepeatsFromThousandsOfRoundsAgoAreIgnored(t *testing.T) {
-	first := layout.Round(math.MaxUint32 - 4000)
+	first := layout.Round(math.MaxUint32 - 2000)
 	r := newRanks(t, first, 4096, 0, 1)[0]
 	m, _ := newMachine(t, r, 1)
-	for n := first; n != first+8188; n++ {
+	for n := first; n != first+4092; n++ {
 		arrive(m, 1, piece{n, 0, false})
 		if arrive(m, 1, piece{first, 1, true}); r.arrived(0, n) != (n == first) {
 			t.Fatalf("in round %d, arrival is %v after the last piece of round %d", n, r.arrived(0, n), first)

@@ -152,7 +152,7 @@ func (p *Proxy) Pause(ctx context.Context) error {
 		// Once a wait has failed, the mailbox that holds a round back will never be set.
 		abandoned := failed || atomic.LoadUint32(&controlBlock.Abort) != 0
 		switch {
-		case m.Flushed() && (!m.Rung() || abandoned):
+		case m.drained(abandoned) && (!m.Rung() || abandoned):
 			return nil
 		case ctx.Err() != nil:
 			return fmt.Errorf("rank %d could not send its last messages: %w", m.group.Rank, ctx.Err())
@@ -222,8 +222,8 @@ func (p *Proxy) rest(idle, longest time.Duration) {
 		p.endpoint.Sleep(nap)
 	case mailbox != nil && m.Quiet():
 		atomic.AddUint32(&mailbox.Sleepers, 1)
-		if old := atomic.LoadUint32(&mailbox.Tag); old != m.next.Tag() {
-			shm.Wait(&mailbox.Tag, old, mailboxNap)
+		if old := atomic.LoadUint32(&mailbox.Opened); old != m.next.Tag() {
+			shm.Wait(&mailbox.Opened, old, mailboxNap)
 		}
 		atomic.AddUint32(&mailbox.Sleepers, ^uint32(0))
 	case mailbox != nil:

@@ -15,8 +15,9 @@ import (
 // rank is the memory of one rank, which a test uses in the place of its device.
 type rank struct {
 	Config
-	regions [2]transport.Region
-	memory  [2][]byte
+	Topology *round.Topology
+	regions  [2]transport.Region
+	memory   [2][]byte
 	// The group's tables point into these.
 	peers       []layout.Peer
 	members     []int32
@@ -31,7 +32,7 @@ func newRanks(t testing.TB, first layout.Round, slotBytes int, nodes ...int) []*
 	_, controlBytes := budget.Control(0)
 	ranks := make([]*rank, len(nodes))
 	for self := range ranks {
-		r := &rank{peers: make([]layout.Peer, len(nodes)), links: budget.Links(self)}
+		r := &rank{peers: make([]layout.Peer, len(nodes)), links: budget.Links(self), Topology: budget.Topology}
 		r.regions[ControlRegion], r.memory[ControlRegion] = transporttest.Region(t, int(controlBytes))
 		r.regions[WireRegion], r.memory[WireRegion] = transporttest.Region(t, layout.Slots*slotBytes)
 		control, _ := budget.Control(r.regions[ControlRegion].Addr)
@@ -40,7 +41,7 @@ func newRanks(t testing.TB, first layout.Round, slotBytes int, nodes ...int) []*
 			r.members = append(r.members, int32(member))
 			r.peers[member].Mailbox = mem.PtrTo(r.nodeMailbox).Add(local * layout.Slots)
 		}
-		r.Config = Config{Topology: budget.Topology, Control: r.regions[ControlRegion].Addr, First: first, Group: &layout.Group{
+		r.Config = Config{Control: r.regions[ControlRegion].Addr, First: first, Group: &layout.Group{
 			Rank: int32(self), Ranks: int32(len(nodes)), Node: int32(nodes[self]), Nodes: int32(budget.Nodes()),
 			NodeSize: int32(len(r.members)), LinkCount: int32(len(r.links)), WireBytes: int64(slotBytes),
 			Peers: mem.PtrTo(r.peers), Members: mem.PtrTo(r.members), Links: mem.PtrTo(r.links),
@@ -76,8 +77,8 @@ func (r *rank) address(n layout.Round, bytes int64) {
 // ring rings the doorbell with plain stores, as a GPU does.
 func (r *rank) ring(n layout.Round, afterNode bool) {
 	controlBlock := r.Group.ControlBlock.At(0)
-	if controlBlock.AfterNode[n.Slot()] = 0; afterNode {
-		controlBlock.AfterNode[n.Slot()] = uint32(layout.Forward)
+	if controlBlock.Holds[n.Slot()] = layout.HoldNone; afterNode {
+		controlBlock.Holds[n.Slot()] = layout.HoldNode
 	}
 	atomic.StoreUint32(&controlBlock.Doorbells[n.Slot()], n.Tag())
 }
@@ -85,5 +86,6 @@ func (r *rank) ring(n layout.Round, afterNode bool) {
 // postHeader posts the header of a rank of the node to this one.
 func (r *rank) postHeader(member int32, n layout.Round) {
 	mailbox := r.peers[member].Mailbox.At(n.Slot())
+	round.Announce(mailbox, &mailbox.Opened, n, shm.Wake)
 	round.Announce(mailbox, &mailbox.Tag, n, shm.Wake)
 }

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"fmt"
+	"sync/atomic"
 
 	"github.com/shunter-ep/shunter/internal/network/transport"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
@@ -27,6 +28,9 @@ type message struct {
 	count, end int
 	// total is the number of pieces, or 0 until the last has arrived.
 	total int
+	// leading counts the first pieces that have all arrived. It never falls, since a piece that is
+	// written again has the same bytes.
+	leading int
 }
 
 func newInbox(first layout.Round, pieces int) inbox {
@@ -86,6 +90,28 @@ func (in *inbox) forget(rail int) incompleteSet {
 	return incomplete
 }
 
+// announceLeading tells the device how far a message has come.
+func (m *Machine) announceLeading(s *message, mailbox *layout.Mailbox, r layout.Round) {
+	before := s.leading
+	for s.leading < s.end && s.has[s.leading/64]>>(s.leading%64)&1 != 0 {
+		s.leading++
+	}
+	header := &mailbox.Header.Fixed
+	switch {
+	case s.leading == before:
+		return
+	case s.leading == s.total:
+		atomic.StoreUint32(&mailbox.Ready, layout.ReadyAll)
+	case s.leading <= int(header.Lead):
+		return
+	default:
+		atomic.StoreUint32(&mailbox.Ready, uint32((layout.FirstPieceBytes+int64(max(s.leading-2, 0))*int64(header.PieceBytes))>>10))
+	}
+	if atomic.LoadUint32(&mailbox.Opened) != r.Tag() {
+		round.Announce(mailbox, &mailbox.Opened, r, m.wake)
+	}
+}
+
 func (m *Machine) receive(l *link, rail int, tag transport.Tag) {
 	p := m.codec.decode(tag, l.oldest)
 	if l.garbled || p.round-l.oldest >= layout.Slots {
@@ -100,11 +126,12 @@ func (m *Machine) receive(l *link, rail int, tag transport.Tag) {
 	if !s.add(p, rail) {
 		return
 	}
+	mailbox := m.group.LinkMailbox.At(l.index*layout.Slots + p.round.Slot())
+	m.announceLeading(s, mailbox, p.round)
 	if l.moved = true; !s.complete() {
 		return
 	}
 	l.messageTimes.note(incoming, p.round, m.now)
-	mailbox := m.group.LinkMailbox.At(l.index*layout.Slots + p.round.Slot())
 	round.Announce(mailbox, &mailbox.Tag, p.round, m.wake)
 	for s = &l.messages[l.oldest.Slot()]; s.complete(); s = &l.messages[l.oldest.Slot()] {
 		clear(s.has)

@@ -3,6 +3,7 @@ package proxy
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/network/transport"
@@ -17,6 +18,8 @@ const (
 	usualPieceBytes = 1 << 20
 	// piecesPerRail lets rails of unequal speed get unequal shares of a message.
 	piecesPerRail = 4
+	// streamedPieces let a device use the first rows of a message while the others are on their way.
+	streamedPieces = 8
 	// windowBytes of unfinished writes keep a rail busy. Holding the rest back
 	// lets a rail that turns out faster take more.
 	windowBytes = 4 << 20
@@ -30,9 +33,13 @@ type outbox struct {
 	// number is that piece.
 	sending layout.Round
 	number  int
-	// runs holds what is left of the message, and pieceBytes says how it is cut.
-	runs       [2]layout.Run
+	// runs holds what is left of the message's lead and rows, and pieceBytes says how they are cut.
+	runs       [3]layout.Run
 	pieceBytes int64
+	// chunks counts those that a relay is known to have released.
+	chunks int
+	// streams is set if the receiver may use the first rows before the others have come.
+	streams bool
 
 	rails []rail
 	// wanted is the number of pieces that lets a message use all paths of all rails.
@@ -91,7 +98,7 @@ func (m *Machine) serve(l *link) bool {
 func (m *Machine) sendHeader(l *link) bool {
 	slot := l.sending.Slot()
 	descriptor := m.group.SendDescriptors.Add(l.index*layout.Slots + slot)
-	if err := m.load(l, descriptor.At(0).Runs); err != nil {
+	if err := m.load(l, descriptor.At(0)); err != nil {
 		m.fail(l, err)
 		return false
 	}
@@ -104,12 +111,12 @@ func (m *Machine) sendHeader(l *link) bool {
 	return m.write(l, layout.Run{From: int64(mem.Addr(descriptor) - m.control), To: int64(to - m.control), Bytes: bytes}, l.left() == 0)
 }
 
-// load checks a send descriptor's runs, and decides how to cut them.
-func (m *Machine) load(l *link, runs [2]layout.Run) error {
-	l.runs = runs
+// load checks a send descriptor's runs, decides how to cut them, and says that in the header.
+func (m *Machine) load(l *link, d *layout.SendDescriptor) error {
+	l.runs, l.chunks = [...]layout.Run{d.Lead, d.Runs[0], d.Runs[1]}, 0
 	size := m.group.WireBytes
 	start := int64(l.sending.Slot()) * size
-	for _, run := range runs {
+	for _, run := range l.runs {
 		if run.Bytes == 0 {
 			continue
 		}
@@ -122,24 +129,33 @@ func (m *Machine) load(l *link, runs [2]layout.Run) error {
 	if l.wanted > 1 {
 		l.pieceBytes = min(max(l.left()/l.wanted, leastPieceBytes), usualPieceBytes)
 	}
+	combine := d.Header.Fixed.Signature.Kind == layout.KindCombine
+	if l.streams = m.group.Streams != 0 && !combine; l.streams {
+		l.pieceBytes = min(max(l.left()/streamedPieces, leastPieceBytes/2), l.pieceBytes, usualPieceBytes/2)
+	}
 	numbers := int64(m.codec.pieces() - extraPieces)
 	l.pieceBytes = mem.Align(max(l.pieceBytes, (l.left()+numbers-1)/numbers), page)
+	// A relay needs all its weights, which are therefore one piece.
+	l.pieceBytes = max(l.pieceBytes, d.Lead.Bytes)
+	if d.Header.Fixed.Lead, d.Header.Fixed.PieceBytes = 0, uint32(l.pieceBytes); d.Lead.Bytes > 0 || !combine && l.left() > 0 {
+		d.Header.Fixed.Lead = 1
+	}
 	return nil
 }
 
-func (o *outbox) left() int64 { return o.runs[0].Bytes + o.runs[1].Bytes }
+func (o *outbox) left() int64 { return o.runs[0].Bytes + o.runs[1].Bytes + o.runs[2].Bytes }
 
 func (m *Machine) sendRows(l *link) bool {
-	run := &l.runs[0]
-	if run.Bytes == 0 {
-		run = &l.runs[1]
-	}
+	run := &l.runs[slices.IndexFunc(l.runs[:], func(run layout.Run) bool { return run.Bytes > 0 })]
 	part := *run
 	// A short remainder goes with the piece before it.
 	if part.Bytes > min(l.pieceBytes+leastPieceBytes/2, transport.MaxWriteBytes) {
 		part.Bytes = l.pieceBytes
 	}
-	if !m.write(l, part, part.Bytes == l.left()) {
+	if l.streams && l.number == 1 {
+		part.Bytes = min(part.Bytes, layout.FirstPieceBytes)
+	}
+	if part.Bytes = min(part.Bytes, m.sendable(l)); part.Bytes == 0 || !m.write(l, part, part.Bytes == l.left()) {
 		return false
 	}
 	*run = layout.Run{From: run.From + part.Bytes, To: run.To + part.Bytes, Bytes: run.Bytes - part.Bytes}

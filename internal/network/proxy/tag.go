@@ -9,12 +9,12 @@ import (
 )
 
 const (
-	// leastNumberBits gives a message 64 pieces, which is two for every rail.
-	leastNumberBits = 6
+	// leastNumberBits gives a message 128 pieces, which is several for every rail.
+	leastNumberBits = 7
 	// leastRoundBits tells the rounds in flight from several before them.
 	leastRoundBits = 5
-	// extraPieces are the header, and the short last piece of each run.
-	extraPieces = 1 + len(layout.SendDescriptor{}.Runs)
+	// extraPieces are the header, the lead, and the short last piece of each run and each chunk.
+	extraPieces = 2 + len(layout.SendDescriptor{}.Runs) + layout.MessageChunks
 )
 
 // piece names one write of a message. Number 0 is the header. The last piece
@@ -28,8 +28,8 @@ type piece struct {
 // codec packs a piece into a tag. Below noticeMark come the low bits of its round, the
 // mark of the last piece, and its number.
 //
-// The round has 13 bits unless a slot is over 488 MiB. So a repeated piece is recognised
-// as a repeat until it is 8,189 rounds late.
+// The round has 12 bits unless a slot is over 864 MiB. So a repeated piece is recognised
+// as a repeat until it is 4,093 rounds late.
 type codec struct{ numberBits int }
 
 // newCodec returns the codec for messages of up to that many bytes.

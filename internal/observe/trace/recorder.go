@@ -13,6 +13,7 @@ var StepNames = [layout.Phases]string{
 	layout.OpNone: Signal, layout.OpRoute: Route, layout.OpPack: Pack, layout.OpDeliver: Deliver,
 	layout.OpReturn: Return, layout.OpRelay: Relay, layout.OpSum: Sum,
 	layout.OpWait: Wait, int(layout.OpWait) + int(layout.ScopeNode): WaitNode, int(layout.OpWait) + int(layout.ScopeSettled): Settle,
+	int(layout.OpWait) + int(layout.ScopeHeaders): WaitHeaders,
 }
 
 // keptRounds leaves out the oldest rounds of a ring, which steps may have been

@@ -14,16 +14,17 @@ const (
 
 // The steps of a round, in their order.
 const (
-	Route    = "route"
-	Signal   = "signal"
-	Pack     = "pack"
-	Return   = "return"
-	WaitNode = "wait-node"
-	Relay    = "relay"
-	Wait     = "wait"
-	Deliver  = "deliver"
-	Sum      = "sum"
-	Settle   = "wait-shared"
+	Route       = "route"
+	Signal      = "signal"
+	Pack        = "pack"
+	Return      = "return"
+	WaitNode    = "wait-node"
+	WaitHeaders = "wait-headers"
+	Relay       = "relay"
+	Wait        = "wait"
+	Deliver     = "deliver"
+	Sum         = "sum"
+	Settle      = "wait-shared"
 )
 
 // Trace is what one rank has recorded.
@@ -112,7 +113,9 @@ type Step struct {
 func (s Step) EndNs() int64 { return s.BeginNs + s.Ns }
 
 // Waits reports whether the step depends on other ranks.
-func (s Step) Waits() bool { return s.Name == Wait || s.Name == WaitNode || s.Name == Settle }
+func (s Step) Waits() bool {
+	return s.Name == Wait || s.Name == WaitNode || s.Name == WaitHeaders || s.Name == Settle
+}
 
 // Sends reports whether the step ends by posting the round's header.
 func (s Step) Sends() bool { return s.Name == Pack || s.Name == Return || s.Name == Signal }

@@ -126,7 +126,7 @@ func newAnalysis(e Evidence) *analysis {
 			w.RankStatus = RankStatus{}
 		} else if w.Presence != Answered && !w.stopped() {
 			// What it has sent stays true, but it waits no longer.
-			w.RankStatus = RankStatus{Timeout: w.Timeout, Unsent: w.Unsent}
+			w.RankStatus = RankStatus{Timeout: w.Timeout, Unsent: w.Unsent, Opened: w.Opened}
 		}
 		if w.Wait != nil && w.Wait.State != Passed {
 			a.waits = append(a.waits, waiter{rank, *w.Wait})
@@ -234,11 +234,18 @@ func (a *analysis) explain(w waiter, missed int) (reason, Link) {
 	near := a.Topology.Node[missed] == node
 	// due is the step before which the sender had to give its signal.
 	due := w.Position
-	if near && due.Scope == layout.ScopeAll {
+	whole, unsent := due.Scope == layout.ScopeAll, sender.Unsent
+	if !whole {
+		unsent = sender.Unopened()
+	}
+	// A rank opens a round before any of its waits, and tags it for its node after its relay.
+	if whole && near {
+		due.Scope = layout.ScopeHeaders
+	} else if due.Scope == layout.ScopeHeaders {
 		due.Scope = layout.ScopeNode
 	}
 	// Only a rank that has given a status report has a timeout.
-	sent := !near && sender.Timeout != 0 && earlier(w.Round, sender.Unsent)
+	sent := !near && sender.Timeout != 0 && earlier(w.Round, unsent)
 	if reason, ok := sender.gone(); ok && !sent {
 		return reason, Link{From: missed}
 	}
@@ -252,11 +259,13 @@ func (a *analysis) explain(w waiter, missed int) (reason, Link) {
 		if reason, ok := receiver.gone(); ok {
 			return reason, Link{From: to}
 		}
-		if !earlier(w.Round, receiver.Unsent) || receiver.Presence != Answered {
+		if !earlier(w.Round, receiver.Unopened()) || receiver.Presence != Answered {
 			// A relay need not take messages in before it has sent its own.
 			return none, Link{}
 		}
-		if slices.ContainsFunc(receiver.Undelivered, func(m MissingMessage) bool { return m.Rank == missed && !earlier(w.Round, m.Round) }) {
+		if slices.ContainsFunc(receiver.Undelivered, func(m MissingMessage) bool {
+			return m.Rank == missed && (earlier(m.Round, w.Round) || m.Round == w.Round && (whole || !m.Opened))
+		}) {
 			return lost, Link{From: missed, To: to}
 		}
 	}
@@ -284,7 +293,7 @@ func (w *StatusReport) gone() (reason, bool) {
 func (w *StatusReport) whyUnsent(due Position, near bool) reason {
 	waiting := w.Wait != nil && w.Wait.State != Passed
 	switch {
-	case waiting && w.Wait.before(due), !near && len(w.Held) > 0 && !earlier(due.Round, w.Unsent):
+	case waiting && w.Wait.before(due), (!near || w.Opened) && len(w.Held) > 0 && !earlier(due.Round, w.Unsent):
 		return none
 	case w.delayed(due):
 		return delayed

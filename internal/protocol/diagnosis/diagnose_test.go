@@ -46,7 +46,7 @@ func (w StatusReport) is(p Presence) StatusReport { w.Presence = p; return w }
 func (w StatusReport) holding(ranks ...int) StatusReport { w.Held = SetOf(ranks...); return w }
 
 func (w StatusReport) missing(rank int) StatusReport {
-	w.Undelivered = []MissingMessage{{rank, r}}
+	w.Undelivered = []MissingMessage{{Rank: rank, Round: r}}
 	return w
 }
 

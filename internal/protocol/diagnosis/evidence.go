@@ -51,12 +51,13 @@ type RankStatus struct {
 	// Timeout is the deadline of its waits.
 	Timeout time.Duration
 
-	// Unsent is the first round whose messages it has not released to its links.
-	// Held has the ranks of its node whose headers that round is kept back for.
-	// Both mean nothing in a group on one node.
+	// Unsent is the first round whose messages it has not released whole to its links. Opened is set
+	// if it has released their headers. Held has the ranks that the round is kept back for.
+	// These mean nothing in a group on one node.
 	Unsent layout.Round
-	Held   Set `json:",omitempty"`
-	// Undelivered lists its links that owe it a message of a round before Unsent.
+	Opened bool `json:",omitempty"`
+	Held   Set  `json:",omitempty"`
+	// Undelivered lists its links that owe it a message of a round that it has opened.
 	Undelivered []MissingMessage `json:",omitempty"`
 	// Network is the first failure that its transport has reported.
 	Network string `json:",omitempty"`
@@ -67,10 +68,20 @@ type RankStatus struct {
 	Device string `json:",omitempty"`
 }
 
+// Unopened returns the first round whose headers it has not released to its links.
+func (s *RankStatus) Unopened() layout.Round {
+	if s.Opened {
+		return s.Unsent + 1
+	}
+	return s.Unsent
+}
+
 // MissingMessage is the first round whose message has not arrived from a rank.
 type MissingMessage struct {
 	Rank  int
 	Round layout.Round
+	// Opened is set if its header has.
+	Opened bool `json:",omitempty"`
 }
 
 // Position places a wait in the order of a group's work.
@@ -93,12 +104,14 @@ func earlier(a, b layout.Round) bool { return int32(a-b) < 0 }
 // stage orders the waits of one round.
 func stage(scope layout.Scope) int {
 	switch scope {
-	case layout.ScopeNode:
+	case layout.ScopeNode, layout.ScopeRelay:
 		return 0
-	case layout.ScopeAll:
+	case layout.ScopeHeaders:
 		return 1
+	case layout.ScopeAll:
+		return 2
 	}
-	return 2
+	return 3
 }
 
 // Wait is one wait of one rank.

@@ -48,7 +48,10 @@ func (s Position) Say(verb string) string {
 	if s.Kind == 0 {
 		return "the group " + verb
 	}
-	wait := [...]string{"the ranks of a node", "all ranks", "the users of the shared buffer"}[stage(s.Scope)]
+	wait := [...]string{"the ranks of a node", "all ranks", "all ranks", "the users of the shared buffer"}[stage(s.Scope)]
+	if s.Scope == layout.ScopeRelay {
+		wait = "the rows and weights of a relay"
+	}
 	return fmt.Sprintf("round %d (%s) %s in the wait for %s", s.Round, KindName(s.Kind), verb, wait)
 }
 

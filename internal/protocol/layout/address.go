@@ -28,11 +28,16 @@ func (g *Group) BlockOf(c *Call, source *Peer, r Round) mem.Addr {
 	if source.Channel < 0 {
 		return g.Slot(source, r)
 	}
-	base := g.Slot(source, r)
-	if c.Geometry.ChannelsOnWire != 0 {
-		base = g.Wire(source, r)
+	base := source.Slots.Add(Slots*g.SlotBytes + int64(r%RelayBuffers)*g.RelayBytes)
+	if c.Signature().Has(Forward) {
+		base = g.Wire(source, r).Add(c.Geometry.OutAt)
 	}
-	return base.Add(c.Geometry.ChannelsAt + int64(source.Channel)*c.Geometry.BlockBytes())
+	return base.Add(int64(source.Channel) * c.Geometry.BlockBytes())
+}
+
+// WeightAt returns the weight for a position of a block, in a staging buffer.
+func (g *Geometry) WeightAt(staging mem.Addr, position uint32) *uint32 {
+	return mem.At[uint32](staging.Add(g.LeadAt + 4*int64(position%uint32(g.BlockRows))))
 }
 
 // BlockBytes returns the size of a block.

@@ -50,11 +50,13 @@ type Geometry struct {
 
 	// A block collects the rows that one source gets back on one node. It is a
 	// ring of BlockRows rows, which is as many as a wave can have. The source's
-	// own block is at offset 0; those of relay channels follow from ChannelsAt, in the wire
-	// part if ChannelsOnWire is set.
+	// own block begins its slot. Those of the relay channels lie in a relay buffer, or with
+	// Forward are the staging buffers that go out.
 	BlockRows, ReturnStride, WeightsAt int32
-	ChannelsOnWire                     int32
-	ChannelsAt                         int64
+	_                                  int32
+	// LeadAt is where a staging buffer has a ring of BlockRows weights, if relays weigh. They travel
+	// against the rows: from the buffers that receive rows to those that send them.
+	LeadAt int64
 	// Channels is the number that there is room for.
 	Channels int32
 
@@ -218,6 +220,12 @@ const (
 	// SignalSettled tells the node that this rank has written all that the round needs of it,
 	// and is done with shared buffers.
 	SignalSettled
+	// SignalOpened, beside SignalNode, leaves out the tag. SignalRelayed adds it, and lets the
+	// proxy send the rows.
+	SignalOpened
+	SignalRelayed
+	// SignalDeferred, beside SignalOpened, allows the relay to run outside the caller's steps.
+	SignalDeferred
 )
 
 // Part says which of a wave's tokens a step is for. A wave is moved in two parts so that a
@@ -242,9 +250,20 @@ type Step struct {
 	Scope   Scope `simple:"0"`
 	Wave    int32 `simple:"0"`
 	Part    Part  `simple:"0"`
+	// The step is left out if the call turns out to need fewer waves than MinWaves, or more than
+	// MaxWaves. Either may be 0 for no bound.
+	MinWaves, MaxWaves int32 `simple:"0"`
 	// Last marks the call's last wait, which poisons the outputs after a failure.
 	Last int32
 }
+
+// Runs reports whether a step is part of a call that needs that many waves.
+func (s Step) Runs(waves int32) bool {
+	return (s.MinWaves == 0 || waves >= s.MinWaves) && (s.MaxWaves == 0 || waves <= s.MaxWaves)
+}
+
+// NoWeight stands for the weight of a choice that is left out. A weight that is NaN travels as NaN32.
+const NoWeight uint32 = 0xFFFFFFFF
 
 // DispatchLayout is the one argument of the kernel that counts where ids lead, without
 // making a plan. Ids that are out of range lead nowhere.

@@ -5,9 +5,11 @@ package layout
 type ControlBlock struct {
 	// Doorbells show a round's tag, by slot, once its send descriptors are written.
 	Doorbells [Slots]uint32
-	// AfterNode is not 0, by slot, if the round's runs are complete only when
-	// the header of every rank of the node has arrived too.
-	AfterNode [Slots]uint32
+	// Holds says, by slot, what the round's messages still wait for.
+	Holds [Slots]Hold
+	// Relaying shows a round, by slot, once the caller's own steps are on their way to its relay.
+	// Relayed shows it once the relay has ended.
+	Relaying, Relayed [Slots]uint32
 	// Abort ends every wait.
 	Abort uint32
 	// Refusals counts the refusals that the device has reported, and Collected
@@ -36,6 +38,21 @@ type ControlBlock struct {
 	Routes [MaxRanks]Route
 }
 
+// Hold says what the proxy waits for after the doorbell.
+type Hold uint32
+
+// The things that can hold a round's messages back.
+const (
+	HoldNone Hold = iota
+	// HoldNode holds the whole messages until every rank of the node has returned its rows.
+	HoldNode
+	// HoldRelay holds their rows until the relay has summed them.
+	HoldRelay
+	// HoldDeferred is HoldRelay in a split call. The caller may be busy, so the proxy has the
+	// device run the relay once all that it needs is there.
+	HoldDeferred
+)
+
 // Scope says whom a wait waits for.
 type Scope int32
 
@@ -43,10 +60,14 @@ type Scope int32
 const (
 	// ScopeAll waits for the headers of all ranks and links, and judges them.
 	ScopeAll Scope = iota
-	// ScopeNode waits for the headers of this node, before a relay sums.
+	// ScopeNode waits until the ranks of this node have opened the round, before a relay sums.
 	ScopeNode
 	// ScopeSettled waits until all ranks of this node have given SignalSettled.
 	ScopeSettled
+	// ScopeHeaders waits until all ranks have opened the first wave, and finds how many waves are needed.
+	ScopeHeaders
+	// ScopeRelay is ScopeNode for a relay that needs weights, which come when the links are opened.
+	ScopeRelay
 )
 
 // The values of Gate.Open.

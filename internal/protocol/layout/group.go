@@ -27,6 +27,14 @@ type Group struct {
 	// SlotBytes and WireBytes are the sizes of one slot's two parts: what the
 	// ranks of a node exchange, and what the network reads and writes.
 	SlotBytes, WireBytes int64
+	// RelayBytes is the size of each relay buffer. They follow the slots.
+	RelayBytes int64
+	// Streams is set if devices use the rows of a message while its other rows are on their way.
+	// The nodes are then of one size, and have consecutive ranks.
+	Streams int32 `simple:"0"`
+	// Mirrored is 0 outside benchmarks. Otherwise this is rank 0, and it also plays the part of each
+	// rank that reads its packets.
+	Mirrored int32 `simple:"0"`
 	// LinkPace is 0 outside benchmarks. Otherwise kernels hold back so that PaceBytes to or
 	// from the node's other ranks take that many ticks.
 	LinkPace uint64
@@ -69,6 +77,9 @@ type Peer struct {
 	Via int32
 	// Channel is the peer's index among the ranks that Via relays for, or -1.
 	Channel int32
+	// Role, in a mirrored group, is the rank whose rows in the peer's packet stand for this rank's.
+	Role int32
+	_    int32
 }
 
 // Link is a rank of another node with which this rank exchanges one message in
@@ -79,6 +90,9 @@ type Link struct {
 	Channel int32
 	// MyChannel is this rank's relay channel there, or -1 if the other cannot be its relay.
 	MyChannel int32
+	// MyIndex is this link's position among the other rank's, and MyStaging the staging buffer in
+	// which that rank receives the rows that this node returns.
+	MyIndex, MyStaging int32
 }
 
 // Window is where a rank of this node keeps a call's rows in a shared buffer.
@@ -112,6 +126,8 @@ type State struct {
 	// LinkClock is the tick until which a paced link is busy.
 	LinkClock uint64
 	Early     Early
+	Arriving  Arriving
+	Relays    [RelayBuffers]Relay
 }
 
 // MaxChunks is the most chunks in which an early return says how far it has got.
@@ -133,6 +149,47 @@ type Early struct {
 	Left [MaxChunks]uint32
 }
 
+// Arriving is what a wait tells the step that runs beside it.
+type Arriving struct {
+	// Readers counts the blocks of a deliver that are running, and has ArrivingFailed once the wait has failed.
+	Readers uint32
+	// Returned is the least progress of the node's returns, or ArrivingFailed.
+	Returned uint32
+	// Cleared has twice the round, plus one, once the State says whether a deliver or a sum may go on.
+	Cleared uint32
+	_       uint32
+	// Entries has, by source, the entries of its packet that have come.
+	Entries [MaxRanks]uint32
+}
+
+// ArrivingFailed is above every count.
+const ArrivingFailed = 1 << 31
+
+// RelayBuffers is the number of buffers in which relays collect rows. The rounds use them in turn. Two
+// are enough, since a rank tags a round for its node only after its relay.
+const RelayBuffers = 2
+
+// Relay is the state of a round's relay on a GPU.
+type Relay struct {
+	// Owner is the round, times RelayOwners, plus one of those.
+	Owner uint32
+	// Finished and Taken are as in a CallState.
+	Finished, Taken uint32
+	_               uint32
+	// Summed counts the pieces that are done, by link and then by chunk.
+	Summed [MaxRanks]uint32
+	// Deferred has the Params of the return, if the relay may run outside the caller's steps.
+	Deferred [160]uint64
+}
+
+// The kernels that can have taken a round's relay on.
+const (
+	RelayByNone = iota + 1
+	RelayByStep
+	RelayByProxy
+	RelayOwners
+)
+
 // Moved returns the sum of PeerBytes.
 func (s *State) Moved() (bytes int64) {
 	for _, part := range s.PeerBytes {
@@ -148,12 +205,15 @@ type CallState struct {
 	// Stopped is set when the call has failed. Its later steps then move
 	// nothing and use no round.
 	Stopped uint32
+	// Waves is the number that the call needs, after a wait of ScopeHeaders.
+	Waves int32
 	// Finished counts the blocks of a kernel that have ended.
 	Finished uint32
 	// Taken counts the items of a kernel that its warps have begun. Up to three kernels run at once.
 	Taken [3]uint32
 	// Changed has the complement of the first choice whose id a combine has found changed, or 0.
 	Changed uint32
+	_       uint32
 }
 
 // Slot returns the address of the part of a peer's slot that its node shares.

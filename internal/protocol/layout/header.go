@@ -21,7 +21,8 @@ const (
 	ByRoutingMap
 	// SumRanks returns one row per (token, rank), not per choice.
 	SumRanks
-	// SumNodes rounds each node's sum to the rows' type. It needs SumRanks.
+	// SumNodes rounds each node's sum to the rows' type. Without SumRanks, only the
+	// other nodes have sums of their own, for which their relays are sent the weights.
 	SumNodes
 	// ByLastChoice orders partial sums by their last choice, not by rank.
 	ByLastChoice
@@ -97,6 +98,12 @@ func Short(number int64) uint16 {
 // Has reports whether the call has the given option.
 func (t *Signature) Has(f Flags) bool { return t.Flags&f != 0 }
 
+// Relays reports whether the call is a combine in which relays sum, given that there are several nodes.
+func (t *Signature) Relays() bool { return t.Kind == KindCombine && !t.Has(Forward) }
+
+// RelaysWeigh reports whether the relays of such a call also apply the weights.
+func (t *Signature) RelaysWeigh() bool { return t.Relays() && !t.Has(SumRanks) }
+
 // FaultCode says why a rank refuses a call.
 type FaultCode int32
 
@@ -144,6 +151,9 @@ type FixedHeader struct {
 	// the ranks of the sender's node whose rows it has not waited for.
 	Route   Route
 	Absence uint32
+	// The proxy adds these. Lead is 1 if the message counts as opened only with the piece after
+	// the header. PieceBytes is the size of the pieces after that.
+	Lead, PieceBytes uint32
 }
 
 // ReasonBytes is the room for the text of a refusal.
@@ -167,12 +177,23 @@ type Mailbox struct {
 	// Intent, in a group that shrinks, has the tag of the latest round for which the
 	// sender has begun to write to its node's slots, or Revoked.
 	Intent uint32
-	// Ready is 0 unless the sender is in the middle of an early return. It may then say how
-	// many of the receiver's first tokens have their rows from the sender.
-	Ready  uint32
-	_      uint32
+	// Ready says how far a sender has got that has yet to store Tag. Within a node it is 0 except
+	// during an early return, where it is a Progress. On a link that streams a dispatch, it counts
+	// the KiB that have come in a row, from when the message is opened.
+	Ready uint32
+	// Opened, with several nodes, shows the round once the header is there. Within a node the
+	// returned rows are then there too, and on a link the weights or the counts.
+	Opened uint32
 	Header Header
 }
+
+// ProgressShift separates the two parts of an early return's progress. Above it is the number of
+// nodes that have all their rows, counted from the next after the sender's. Below it is the number of
+// the next node's first tokens that have theirs.
+const ProgressShift = 20
+
+// ReadyAll is the Ready of a message that is complete.
+const ReadyAll = 1<<30 - 1
 
 // ReadyEnding is added to a mailbox's Ready once the sender has only its last chunk left.
 const ReadyEnding = 1 << 30
@@ -183,8 +204,20 @@ type Run struct {
 	From, To, Bytes int64
 }
 
+// FirstPieceBytes is the size of the piece that opens a dispatch's message in a group that streams.
+const FirstPieceBytes = 8 << 10
+
+// MessageChunks is the most chunks in which a relay releases the rows of a message.
+const MessageChunks = 16
+
 // SendDescriptor is the message for one link in one round.
 type SendDescriptor struct {
 	Header Header
-	Runs   [2]Run
+	// Lead has the weights for a relay, which are sent at once. Runs have the rows.
+	Lead Run
+	Runs [2]Run
+	// ChunkBytes, if not 0, divides rows that wait for a relay. Each word of Released shows
+	// the round once its chunk may be sent.
+	ChunkBytes int64
+	Released   [MessageChunks]uint32
 }

@@ -1,5 +1,7 @@
 package layout
 
+import "github.com/shunter-ep/shunter/internal/sys/mem"
+
 // The warps in a block of each kind of kernel. The plain kernels move rows
 // through registers; the others use Hopper's bulk copies.
 const (
@@ -63,7 +65,12 @@ type Tiling struct {
 	Preloads int32
 	// Finishes has an early sum go on when the returns end.
 	Finishes int32
-	_        int32
+	// Streams is set for a wait and the step after it, if that moves rows as soon as the wait has
+	// seen them arrive.
+	Streams int32 `simple:"0"`
+	// Hurries lets the next kernel start at once if this one is left out.
+	Hurries int32
+	_       int32
 }
 
 // Params is the one argument of the kernel of every step.
@@ -74,6 +81,13 @@ type Params struct {
 	Call   Call
 }
 
+// DeferredRelay is the one argument of the kernel that runs a relay for the proxy.
+type DeferredRelay struct {
+	State mem.Ptr[State]
+	Round Round
+	_     uint32
+}
+
 // NotSimple has the options that no simple step has.
 const NotSimple = ByRoutingMap | Direct | Forward | SumsWeights
 
@@ -82,7 +96,7 @@ const NotSimple = ByRoutingMap | Direct | Forward | SumsWeights
 // field with the tag simple is that constant, and which lacks the code for all other cases.
 func (p *Params) Simple() bool {
 	g, s, t, c := &p.Group, &p.Step, &p.Tiling, &p.Call
-	return t.Small == 1 && t.Width == 16 && t.EarlyTokens|t.Chunks|t.EntryShift == 0 &&
-		g.Nodes == 1 && g.Shrinks|g.Gated == 0 && s.Scope == ScopeAll && s.Wave == 0 && s.Part == PartWhole &&
+	return t.Small == 1 && t.Width == 16 && t.EarlyTokens|t.Chunks|t.EntryShift|t.Streams == 0 &&
+		g.Nodes == 1 && g.Shrinks|g.Gated|g.Streams|g.Mirrored == 0 && s.Scope == ScopeAll && s.Wave|s.MinWaves|s.MaxWaves == 0 && s.Part == PartWhole &&
 		c.Waves == 1 && c.Addends|c.Geometry.MapWords == 0 && !c.Signature().Has(NotSimple)
 }

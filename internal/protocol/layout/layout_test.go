@@ -75,7 +75,7 @@ func TestAddressesHave64Bits(t *testing.T) {
 }
 
 func TestEveryStepHasAPhase(t *testing.T) {
-	if last := (Step{Op: OpWait, Scope: ScopeSettled}).Phase(); last != Phases-1 {
+	if last := (Step{Op: OpWait, Scope: ScopeHeaders}).Phase(); last != Phases-1 {
 		t.Errorf("the last phase is %d of %d", last, Phases)
 	}
 }

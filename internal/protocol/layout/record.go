@@ -7,8 +7,8 @@ const (
 	// RecordedExperts is how many of a rank's experts have their load noted.
 	RecordedExperts = 256
 	// Phases counts the steps that a round can have: each operation, and a wait of
-	// each scope. A step's phase is its Op plus its Scope.
-	Phases = 10
+	// each scope. ScopeRelay counts as ScopeNode.
+	Phases = 11
 	// MaxLayers bounds the layers that a caller can name, which count from 0.
 	MaxLayers = 1024
 	// LayerShift puts a dispatch's Label.Layer above the other Options.
@@ -65,7 +65,12 @@ type Recorder struct {
 }
 
 // Phase returns the index of a step's stamp among those of its round.
-func (s Step) Phase() int { return int(s.Op) + int(s.Scope) }
+func (s Step) Phase() int {
+	if s.Scope == ScopeRelay {
+		s.Scope = ScopeNode
+	}
+	return int(s.Op) + int(s.Scope)
+}
 
 // Stamped reports whether a step leaves a stamp. A wave in two parts leaves the same
 // stamps as a whole one, and the time of its other steps counts towards the next stamp.

@@ -6,7 +6,6 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
-	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // The functions here read host memory only, and take no lock, so they work while a call
@@ -28,8 +27,8 @@ func (m *Machine) status() Status {
 		s.Wait = &wait
 	}
 	if m.Tables.LinkCount > 0 {
-		s.Unsent, s.Held = m.unsent()
-		s.Undelivered = m.undelivered(s.Unsent)
+		s.Unsent, s.Opened, s.Held = m.unsent()
+		s.Undelivered = m.undelivered(s.Unopened())
 	}
 	m.host.Describe(&s.RankStatus)
 	return s
@@ -58,9 +57,9 @@ func LatestWait(tables *layout.Group) (_ diagnosis.Wait, ok bool) {
 	return wait, wait.Kind != 0
 }
 
-// unsent returns the first round that the proxy may not send yet, and the ranks of the
-// node that keep it back, if this rank has come to it.
-func (m *Machine) unsent() (layout.Round, diagnosis.Set) {
+// unsent returns the first round that the proxy may not send whole yet, whether it may send the
+// headers, and the ranks that keep the round back, if this rank has come to it.
+func (m *Machine) unsent() (_ layout.Round, opened bool, held diagnosis.Set) {
 	control, next, rung := m.control(), m.First, false
 	for slot := range layout.Slots {
 		if r, ok := roundOf(&control.Doorbells[slot], slot); ok && (!rung || int32(r-next) >= 0) {
@@ -68,17 +67,15 @@ func (m *Machine) unsent() (layout.Round, diagnosis.Set) {
 		}
 	}
 	for r := next - 2; r != next; r++ {
-		if m.begun(r) && control.AfterNode[r.Slot()] != 0 {
-			if held := m.missingOnNode(r); held != nil {
-				return r, held
-			}
+		switch hold := control.Holds[r.Slot()]; {
+		case !m.begun(r):
+		case hold == layout.HoldNode && m.heldFor(r) != nil:
+			return r, false, m.heldFor(r)
+		case hold >= layout.HoldRelay && atomic.LoadUint32(&control.Relayed[r.Slot()]) != r.Tag():
+			return r, true, m.heldFor(r)
 		}
 	}
-	// A relay that sums rings its doorbell only after it has waited for its node.
-	if held := m.missingOnNode(next); !held.Has(m.rank) {
-		return next, held
-	}
-	return next, nil
+	return next, false, nil
 }
 
 // undelivered returns the links from which a message of a round before unsent has not
@@ -87,8 +84,8 @@ func (m *Machine) undelivered(unsent layout.Round) (undelivered []diagnosis.Miss
 	for i, link := range m.Tables.Links.Slice(int(m.Tables.LinkCount)) {
 		// No rank sends a round before it has finished the last but one.
 		for r := unsent - 2; r != unsent; r++ {
-			if m.begun(r) && m.expected(int(link.Rank)) && !reached(m.Tables.LinkMailbox.Add(i*layout.Slots), r) {
-				undelivered = append(undelivered, diagnosis.MissingMessage{Rank: int(link.Rank), Round: r})
+			if mailbox := m.Tables.LinkMailbox.At(i*layout.Slots + r.Slot()); m.begun(r) && m.expected(int(link.Rank)) && !reached(&mailbox.Tag, r) {
+				undelivered = append(undelivered, diagnosis.MissingMessage{Rank: int(link.Rank), Round: r, Opened: reached(&mailbox.Opened, r)})
 				break
 			}
 		}
@@ -102,11 +99,18 @@ func (m *Machine) begun(r layout.Round) bool {
 	return atomic.LoadUint32(&m.control().Doorbells[r.Slot()]) != 0
 }
 
-// missingOnNode returns the ranks of this node whose headers for a round are missing.
-func (m *Machine) missingOnNode(r layout.Round) (ranks diagnosis.Set) {
-	for _, member := range m.Tables.Members.Slice(int(m.Tables.NodeSize)) {
-		if m.expected(int(member)) && !reached(m.Tables.Peers.At(int(member)).Mailbox, r) {
+// heldFor returns the ranks whose rows or weights for a round of a combine are missing here.
+func (m *Machine) heldFor(r layout.Round) (ranks diagnosis.Set) {
+	g := m.Tables
+	for _, member := range g.Members.Slice(int(g.NodeSize)) {
+		if m.expected(int(member)) && !reached(&g.Peers.At(int(member)).Mailbox.At(r.Slot()).Opened, r) {
 			ranks.Add(int(member))
+		}
+	}
+	for i, link := range g.Links.Slice(int(g.LinkCount)) {
+		index := i*layout.Slots + r.Slot()
+		if g.SendDescriptors.At(index).Header.Fixed.Signature.RelaysWeigh() && !reached(&g.LinkMailbox.At(index).Opened, r) {
+			ranks.Add(int(link.Rank))
 		}
 	}
 	return ranks
@@ -122,8 +126,8 @@ func roundOf(word *uint32, slot int) (_ layout.Round, ok bool) {
 	return layout.Round(tag&^(layout.Slots-1)) + layout.Round(slot), tag != 0
 }
 
-// reached reports whether a sender's mailboxes, by slot, show a round or a later one.
-func reached(mailbox mem.Ptr[layout.Mailbox], r layout.Round) bool {
-	shown, ok := roundOf(&mailbox.At(r.Slot()).Tag, r.Slot())
+// reached reports whether a word of a round's mailbox shows that round or a later one.
+func reached(word *uint32, r layout.Round) bool {
+	shown, ok := roundOf(word, r.Slot())
 	return ok && int32(shown-r) >= 0
 }

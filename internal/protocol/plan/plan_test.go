@@ -16,20 +16,19 @@ import (
 func TestCheck(t *testing.T) {
 	const ranks = 4
 	for want, change := range map[string]func(*Shape){
-		"":                                 func(s *Shape) { s.Tokens, s.TopK, s.Experts = 1<<20, 64, 16384 },
-		"tokens is 1048577, but must be":   func(s *Shape) { s.Tokens = 1<<20 + 1 },
-		"tokens is -1":                     func(s *Shape) { s.Tokens = -1 },
-		"top-k is 0":                       func(s *Shape) { s.TopK = 0 },
-		"top-k is 1025":                    func(s *Shape) { s.TopK = 1025 },
-		"experts is 16385":                 func(s *Shape) { s.Experts = 16385 },
-		"alignment is -1":                  func(s *Shape) { s.Align = -1 },
-		"needs a cap":                      func(s *Shape) { s.Capacity = true },
-		"5 tokens, but the cap is 4":       func(s *Shape) { s.Cap = 4 },
-		"a routing map names no experts":   func(s *Shape) { s.ByRoutingMap = true },
-		"this order of summing leaves out": func(s *Shape) { s.Tree.Nodes = true },
-		"needs the layout by expert and":   func(s *Shape) { s.ExpertStride = 99 },
-		"4 ranks with a cap of 5 can":      func(s *Shape) { s.Capacity, s.Cap, s.ExpertStride = true, 5, 19 },
-		"make more than 2147483646 rows":   func(s *Shape) { s.Capacity, s.Cap, s.ExpertStride = true, 5, 1<<30 },
+		"":                               func(s *Shape) { s.Tokens, s.TopK, s.Experts = 1<<20, 64, 16384 },
+		"tokens is 1048577, but must be": func(s *Shape) { s.Tokens = 1<<20 + 1 },
+		"tokens is -1":                   func(s *Shape) { s.Tokens = -1 },
+		"top-k is 0":                     func(s *Shape) { s.TopK = 0 },
+		"top-k is 1025":                  func(s *Shape) { s.TopK = 1025 },
+		"experts is 16385":               func(s *Shape) { s.Experts = 16385 },
+		"alignment is -1":                func(s *Shape) { s.Align = -1 },
+		"needs a cap":                    func(s *Shape) { s.Capacity = true },
+		"5 tokens, but the cap is 4":     func(s *Shape) { s.Cap = 4 },
+		"a routing map names no experts": func(s *Shape) { s.ByRoutingMap = true },
+		"needs the layout by expert and": func(s *Shape) { s.ExpertStride = 99 },
+		"4 ranks with a cap of 5 can":    func(s *Shape) { s.Capacity, s.Cap, s.ExpertStride = true, 5, 19 },
+		"make more than 2147483646 rows": func(s *Shape) { s.Capacity, s.Cap, s.ExpertStride = true, 5, 1<<30 },
 	} {
 		s := Shape{Tokens: 5, TopK: 2, Experts: 8, ByExpert: true}
 		change(&s)

@@ -146,7 +146,7 @@ func (r *Router) order(signature *layout.Signature) {
 		if signature.Has(layout.SumRanks) {
 			me.key |= uint32(rank) << keyBits
 		}
-		if signature.Has(layout.SumNodes) {
+		if signature.Has(layout.SumRanks) && signature.Has(layout.SumNodes) {
 			me.key |= uint32(node) << (2 * keyBits)
 		}
 	}

@@ -19,7 +19,9 @@ type Tree struct {
 	// Ranks makes a term of each rank's own sum, rounded likewise. The layout by
 	// rank has one row per rank anyway, and so implies it.
 	Ranks bool
-	// Nodes makes a term of each node's sum of those, rounded again.
+	// Nodes makes a term of each node's sum of those, rounded again. Without Ranks, it makes a term
+	// of each other node's sum of its choices, by rank and then in the order of the ids. That term
+	// stands in place of the node's first choice.
 	Nodes bool
 	// ByLastChoice takes ranks and nodes in the order of the token's last choice
 	// on each. Otherwise they ascend.
@@ -88,8 +90,6 @@ func (s *Shape) Check(ranks int) error {
 		return fmt.Errorf("it has %d tokens, but the cap is %d; raise the cap on all ranks", s.Tokens, s.Cap)
 	case s.ByRoutingMap && s.ByExpert:
 		return errors.New("a routing map names no experts, so its rows can only be laid out by rank")
-	case s.Tree.Nodes && !s.Tree.Ranks && s.ByExpert:
-		return errors.New("a node's sum is made of its ranks' sums, which this order of summing leaves out")
 	case s.ExpertStride > 0 && (!s.ByExpert || !s.Capacity):
 		return errors.New("a fixed stride between experts needs the layout by expert and a cap")
 	case s.ExpertStride > 0 && s.ExpertStride < ranks*s.Cap:

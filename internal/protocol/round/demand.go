@@ -15,26 +15,27 @@ type Demand struct {
 }
 
 // calls returns the signatures of the calls that take the most room: a dispatch with a
-// scale for every 32 values, and a combine with and without relays that sum.
-func (d Demand) calls() [3]layout.Signature {
+// scale for every 32 values, a combine whose relays sum, and perhaps one whose relays do not.
+func (d Demand) calls(forwards bool) []layout.Signature {
 	dispatch := layout.Signature{
 		Kind: layout.KindDispatch, Flags: layout.ByExpert | layout.Weighted,
 		TopK: int32(d.TopK), Experts: int32(d.Experts), RowBytes: int32(2 * d.Hidden),
 	}
-	forwarded, relayed := dispatch, dispatch
+	relayed := dispatch
 	dispatch.ScaleWords = int32(d.Hidden / 32)
-	forwarded.Kind, forwarded.Flags = layout.KindCombine, layout.SumsWeights|layout.Forward|layout.SumRanks.If(d.SumRanks)
-	relayed.Kind, relayed.Flags = layout.KindCombine, layout.SumsWeights|layout.SumRanks
-	return [...]layout.Signature{dispatch, forwarded, relayed}
+	relayed.Kind, relayed.Flags = layout.KindCombine, layout.SumsWeights|layout.SumRanks.If(d.SumRanks)
+	forwarded := relayed
+	forwarded.Flags |= layout.Forward.If(forwards)
+	return []layout.Signature{dispatch, relayed, forwarded}
 }
-
-func (r Room) atLeast(other Room) Room { return Room{max(r.Slot, other.Slot), max(r.Wire, other.Wire)} }
 
 // Need returns the room in which each call of a demand takes one wave, even after
 // the loss of a relay.
-func (t *Topology) Need(d Demand) (room Room) {
-	for _, signature := range d.calls() {
-		_, need := t.arrange(&signature, int64(d.Tokens), channels{t.SpareChannels, true})
+func (b Budget) Need(d Demand) Room { return b.need(d, b.Forwards) }
+
+func (t *Topology) need(d Demand, forwards bool) (room Room) {
+	for _, signature := range d.calls(forwards) {
+		_, need := t.arrange(&signature, int64(d.Tokens), t.SpareChannels)
 		room = room.atLeast(need)
 	}
 	return room
@@ -42,10 +43,10 @@ func (t *Topology) Need(d Demand) (room Room) {
 
 // WaveTokens is the inverse of Need: it returns the most tokens for which the room
 // is enough. The demand's own number of tokens does not matter.
-func (t *Topology) WaveTokens(d Demand, room Room) int64 {
+func (b Budget) WaveTokens(d Demand, room Room) int64 {
 	tokens := int64(math.MaxInt32)
-	for _, signature := range d.calls() {
-		tokens = min(tokens, t.fit(&signature, room, channels{t.SpareChannels, true}))
+	for _, signature := range d.calls(b.Forwards) {
+		tokens = min(tokens, b.fit(&signature, room, b.SpareChannels))
 	}
 	return tokens
 }
@@ -63,15 +64,14 @@ var granules = [...]int64{page, 2 << 20}
 
 // Hint returns a budget that gives the demand the room that it needs on any device,
 // up to a limit. Set-up accepts every hint.
-func (t *Topology) Hint(d Demand) (bytes int64) {
+func (b Budget) Hint(d Demand) (bytes int64) {
 	limit := int64(mostBulkHint)
 	if d.Tokens <= decodeTokens {
 		limit = mostDecodeHint
 	}
-	for _, granule := range granules {
-		for _, hostMailbox := range [...]bool{false, true} {
-			b := Budget{Topology: t, Granule: granule, HostMailbox: hostMailbox}
-			bytes = max(bytes, min(b.Enough(t.Need(d)), limit), b.Minimum())
+	for _, b.Granule = range granules {
+		for _, b.HostMailbox = range [...]bool{false, true} {
+			bytes = max(bytes, min(b.Enough(b.Need(d)), limit), b.Minimum())
 		}
 	}
 	return bytes

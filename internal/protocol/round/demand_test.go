@@ -10,15 +10,15 @@ import (
 
 // expectOneWave checks that every call of a demand takes one wave, and that a split
 // one leaves a receive half.
-func expectOneWave(t rapid.TB, b Budget, heap int64, d Demand, staged bool) {
+func expectOneWave(t rapid.TB, b Budget, heap int64, d Demand) {
 	divided, err := b.Divide(heap)
 	if err != nil {
 		t.Fatal(err)
 	}
-	s := Scheduler{Budget: b, Room: divided.Room, Staged: staged}
-	trees := []layout.Flags{layout.SumRanks, layout.SumRanks | layout.SumNodes}
-	if !d.SumRanks {
-		trees = append(trees, 0)
+	s := Scheduler{Budget: b, Room: divided.Room}
+	trees := []layout.Flags{layout.SumRanks | layout.SumNodes, layout.SumNodes | layout.SumRanks.If(d.SumRanks)}
+	if b.Forwards {
+		trees = append(trees, layout.SumRanks, layout.SumRanks.If(d.SumRanks))
 	}
 	for _, tree := range trees {
 		for kind, flag := range map[layout.Kind]layout.Flags{layout.KindDispatch: layout.Weighted, layout.KindCombine: layout.SumsWeights} {
@@ -47,7 +47,7 @@ func TestADecodeWithinTheHintTakesOneWave(t *testing.T) {
 			Tokens: rapid.IntRange(1, 128).Draw(t, "tokens"), Hidden: rapid.IntRange(1, 4096).Draw(t, "hidden"),
 			TopK: rapid.IntRange(1, 8).Draw(t, "top-k"), Experts: rapid.IntRange(1, 512).Draw(t, "experts"), SumRanks: rapid.Bool().Draw(t, "sums"),
 		}
-		expectOneWave(t, b, b.Hint(d), d, rapid.Bool().Draw(t, "staged"))
+		expectOneWave(t, b, b.Hint(d), d)
 	})
 }
 
@@ -60,7 +60,7 @@ func TestHintsAtDeepSeeksShape(t *testing.T) {
 		}
 		b := Budget{Topology: topologyOf(sizes...), Granule: 2 << 20, HostMailbox: nodes > 1}
 		hint := b.Hint(d)
-		expectOneWave(t, b, hint, d, true)
+		expectOneWave(t, b, hint, d)
 		if less, _ := b.Divide(hint * 9 / 10); b.WaveTokens(d, less.Room) >= int64(d.Tokens) {
 			t.Errorf("on %d nodes, nine tenths of the hint of %d bytes would do", nodes, hint)
 		}

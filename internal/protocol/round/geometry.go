@@ -7,35 +7,32 @@ import (
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
-// Room is a number of bytes in each of a slot's two parts.
+// Room is a number of bytes in each of a slot's two parts, and in a relay buffer.
 type Room struct {
 	// Slot is the part that the ranks of a node exchange, and Wire the part
 	// that the network reads and writes.
-	Slot, Wire int64
+	Slot, Wire, Relay int64
 }
 
-// Holds reports whether r is at least as large as need in both parts.
-func (r Room) Holds(need Room) bool { return r.Slot >= need.Slot && r.Wire >= need.Wire }
+// Holds reports whether r is at least as large as need in all parts.
+func (r Room) Holds(need Room) bool { return r.atLeast(need) == r }
 
-// channels says how many sources a slot has room to relay for, and whether their
-// blocks lie in its wire part.
-type channels struct {
-	count  int
-	onWire bool
+func (r Room) atLeast(other Room) Room {
+	return Room{max(r.Slot, other.Slot), max(r.Wire, other.Wire), max(r.Relay, other.Relay)}
 }
 
 // arrange lays out a slot for waves of that many tokens, and returns the room
 // that this takes, which grows linearly with the tokens and with the relay channels.
-func (t *Topology) arrange(signature *layout.Signature, tokens int64, l channels) (layout.Geometry, Room) {
+func (t *Topology) arrange(signature *layout.Signature, tokens int64, channels int) (layout.Geometry, Room) {
 	if signature.Kind == layout.KindCombine {
-		return t.arrangeBlocks(signature, tokens, l)
+		return t.arrangeBlocks(signature, tokens, channels)
 	}
 	buckets := int(signature.Experts) + t.Ranks() + 2*t.Nodes()
-	g := layout.Geometry{Near: entry(signature, !signature.Has(layout.Direct)), Far: entry(signature, true), Channels: int32(l.count)}
+	g := layout.Geometry{Near: entry(signature, !signature.Has(layout.Direct)), Far: entry(signature, true), Channels: int32(channels)}
 	g.EntriesAt = int32(mem.Align(4*int64(buckets)+mem.SizeOf[layout.Packet](), 128))
 	g.PacketAt = g.EntriesAt - int32(mem.SizeOf[layout.Packet]())
 	g.StagingBytes = int64(g.EntriesAt) + tokens*int64(g.Far.Stride)
-	g.OutAt = int64(l.count) * g.StagingBytes
+	g.OutAt = int64(channels) * g.StagingBytes
 	g.MapsAt = int64(g.EntriesAt) + tokens*int64(g.Near.Stride)
 	need := Room{Slot: g.MapsAt, Wire: g.OutAt + int64(t.Nodes()-1)*g.StagingBytes}
 	if ranks := int64(t.Ranks()); t.mayMap(signature) {
@@ -80,8 +77,8 @@ func stride(bytes int32) int32 {
 	return mem.Align(bytes, 16)
 }
 
-func (t *Topology) arrangeBlocks(signature *layout.Signature, tokens int64, l channels) (layout.Geometry, Room) {
-	g := layout.Geometry{WeightsAt: mem.Align(signature.RowBytes, 16), Channels: int32(l.count)}
+func (t *Topology) arrangeBlocks(signature *layout.Signature, tokens int64, channels int) (layout.Geometry, Room) {
+	g := layout.Geometry{WeightsAt: mem.Align(signature.RowBytes, 16), Channels: int32(channels)}
 	g.ReturnStride = stride(g.WeightsAt)
 	if signature.Has(layout.SumsWeights) {
 		g.ReturnStride = stride(g.WeightsAt + 4*signature.TopK)
@@ -91,42 +88,34 @@ func (t *Topology) arrangeBlocks(signature *layout.Signature, tokens int64, l ch
 		width = min(width, int64(t.MostMembers))
 	}
 	g.BlockRows = int32(tokens * width)
-	block, channels, others := g.BlockBytes(), int64(l.count), int64(t.Nodes()-1)
-	need := Room{Slot: block}
+	block, others := g.BlockBytes(), int64(t.Nodes()-1)
+	need := Room{Slot: block, Relay: int64(channels) * block}
 	if signature.Has(layout.Direct) {
 		need.Slot = 0
 	}
-	if signature.Has(layout.Forward) {
-		// The relay channels' blocks are themselves the staging buffers that go out.
-		g.StagingBytes, g.OutAt = block, others*block
-		g.ChannelsOnWire, g.ChannelsAt = 1, g.OutAt
-		need.Wire = g.OutAt + channels*block
-		return g, need
+	g.LeadAt = tokens * int64(g.ReturnStride)
+	switch g.StagingBytes = g.LeadAt; {
+	case signature.Has(layout.Forward):
+		g.StagingBytes, need.Relay = block, 0
+	case signature.RelaysWeigh():
+		g.StagingBytes += tokens * mem.Align(4*width, 128)
 	}
-	g.StagingBytes = tokens * int64(g.ReturnStride)
 	g.OutAt = others * g.StagingBytes
-	need.Wire = g.OutAt + channels*g.StagingBytes
-	if l.onWire {
-		g.ChannelsOnWire, g.ChannelsAt = 1, need.Wire
-		need.Wire += channels * block
-	} else {
-		g.ChannelsAt = need.Slot
-		need.Slot += channels * block
-	}
+	need.Wire = g.OutAt + int64(channels)*g.StagingBytes
 	return g, need
 }
 
 // fit returns the most tokens that a wave can have in the given room.
-func (t *Topology) fit(signature *layout.Signature, room Room, l channels) int64 {
-	_, fixed := t.arrange(signature, 0, l)
-	_, one := t.arrange(signature, 1, l)
+func (t *Topology) fit(signature *layout.Signature, room Room, channels int) int64 {
+	_, fixed := t.arrange(signature, 0, channels)
+	_, one := t.arrange(signature, 1, channels)
 	return room.times(fixed, one)
 }
 
 // fitChannels returns the most relay channels that waves of that many tokens leave room for.
-func (t *Topology) fitChannels(signature *layout.Signature, room Room, tokens int64, onWire bool) int {
-	_, fixed := t.arrange(signature, tokens, channels{0, onWire})
-	_, one := t.arrange(signature, tokens, channels{1, onWire})
+func (t *Topology) fitChannels(signature *layout.Signature, room Room, tokens int64) int {
+	_, fixed := t.arrange(signature, tokens, 0)
+	_, one := t.arrange(signature, tokens, 1)
 	return int(min(room.times(fixed, one), int64(t.LinkRoom)))
 }
 
@@ -135,12 +124,11 @@ func (r Room) times(fixed, one Room) int64 {
 	if !r.Holds(one) {
 		return 0
 	}
-	n := int64(math.MaxInt32)
-	if each := one.Slot - fixed.Slot; each > 0 {
-		n = (r.Slot - fixed.Slot) / each
+	part := func(room, fixed, one int64) int64 {
+		if one == fixed {
+			return math.MaxInt32
+		}
+		return (room - fixed) / (one - fixed)
 	}
-	if each := one.Wire - fixed.Wire; each > 0 {
-		n = min(n, (r.Wire-fixed.Wire)/each)
-	}
-	return n
+	return min(part(r.Slot, fixed.Slot, one.Slot), part(r.Wire, fixed.Wire, one.Wire), part(r.Relay, fixed.Relay, one.Relay), math.MaxInt32)
 }

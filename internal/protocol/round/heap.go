@@ -41,7 +41,7 @@ type Heap struct {
 	ControlBytes int64
 	// The node's mailboxes, by index in the node and then by slot, lie in MailboxBytes of
 	// host memory, or if that is 0 at the start of DeviceBytes of device memory.
-	// From SlotsAt, those hold the node's part of each slot.
+	// From SlotsAt, those hold the node's part of each slot, and then the relay buffers.
 	MailboxBytes, DeviceBytes, SlotsAt int64
 	// WireBytes hold the network's part of each slot.
 	WireBytes int64
@@ -57,6 +57,8 @@ type Budget struct {
 	Granule int64
 	// HostMailbox puts the mailboxes of a node in host memory, where hosts can watch them.
 	HostMailbox bool
+	// Forwards is set if many combines will have relays that do not sum, and so need far more of the wire.
+	Forwards bool
 }
 
 // least returns the room for one token of every known model in any call, even
@@ -64,12 +66,12 @@ type Budget struct {
 func (b Budget) least() Room {
 	var room Room
 	for _, m := range model.All {
-		room = room.atLeast(b.Need(Demand{Tokens: 1, Hidden: m.Hidden, TopK: m.TopK, Experts: m.Experts}))
+		room = room.atLeast(b.need(Demand{Tokens: 1, Hidden: m.Hidden, TopK: m.TopK, Experts: m.Experts}, true))
 	}
 	return room
 }
 
-// holding returns the smallest heap with at least the given room.
+// holding returns the smallest heap with the given room, once that is aligned.
 func (b Budget) holding(room Room) Heap {
 	_, control := b.Control(0)
 	h := Heap{ControlBytes: mem.Align(control, page)}
@@ -78,44 +80,42 @@ func (b Budget) holding(room Room) Heap {
 	} else {
 		h.SlotsAt = mem.Align(mailbox, 4096)
 	}
-	h.DeviceBytes = mem.Align(h.SlotsAt+layout.Slots*mem.Align(room.Slot, 1024), b.Granule)
-	h.WireBytes = mem.Align(layout.Slots*mem.Align(room.Wire, 1024), b.Granule)
-	return h.filled()
-}
-
-// filled gives the slots all the room that the allocations have.
-func (h Heap) filled() Heap {
-	h.Room = Room{Slot: (h.DeviceBytes - h.SlotsAt) / layout.Slots, Wire: h.WireBytes / layout.Slots}
+	h.Room = Room{mem.Align(room.Slot, 1024), mem.Align(room.Wire, 1024), mem.Align(room.Relay, 1024)}
+	h.DeviceBytes = mem.Align(h.SlotsAt+layout.Slots*h.Room.Slot+layout.RelayBuffers*h.Room.Relay, b.Granule)
+	h.WireBytes = mem.Align(layout.Slots*h.Room.Wire, b.Granule)
 	return h
 }
 
 // Minimum returns the smallest budget that Divide accepts.
 func (b Budget) Minimum() int64 { return b.holding(b.least()).Bytes() }
 
+// usualTopK is the number of choices for which a heap's parts are all full at once.
+const usualTopK = 8
+
 // Divide returns the heap for a budget of that many bytes.
 func (b Budget) Divide(bytes int64) (Heap, error) {
-	h := b.holding(b.least())
-	if bytes < h.Bytes() {
+	least := b.least()
+	if minimum := b.holding(least).Bytes(); bytes < minimum {
 		return Heap{}, fmt.Errorf("a heap of %d bytes is too small for this group (ranks: %d, nodes: %d): set SHUNTER_HEAP to at least %d",
-			bytes, b.Ranks(), b.Nodes(), h.Bytes())
+			bytes, b.Ranks(), b.Nodes(), minimum)
 	}
-	spare := (bytes - h.Bytes()) / b.Granule * b.Granule
-	if b.Nodes() > 1 {
-		// Two thirds go to the network: what a relay forwards is twice what a
-		// source collects, on two nodes, and more on many.
-		wire := (h.DeviceBytes + h.WireBytes + spare) * 2 / 3 / b.Granule * b.Granule
-		extra := min(max(wire-h.WireBytes, 0), spare)
-		h.WireBytes += extra
-		spare -= extra
+	// These are the rows that each token of a combine takes.
+	channels, staged := int64(b.SpareChannels), int64(b.SpareChannels+b.Nodes()-1)
+	rows := Room{Slot: usualTopK, Wire: staged, Relay: usualTopK * channels}
+	if b.Forwards {
+		rows.Wire *= usualTopK
 	}
-	h.DeviceBytes += spare
-	return h.filled(), nil
+	heap := func(units int) Heap {
+		unit := 128 * int64(units)
+		return b.holding(least.atLeast(Room{rows.Slot * unit, rows.Wire * unit, rows.Relay * unit}))
+	}
+	return heap(sort.Search(int(bytes/1024), func(units int) bool { return heap(units+1).Bytes() > bytes })), nil
 }
 
 // Enough returns a budget, close to the smallest, whose slots hold need.
 func (b Budget) Enough(need Room) int64 {
 	const unit = 1 << 20
-	return unit * int64(sort.Search(1<<30, func(units int) bool {
+	return unit * int64(sort.Search(1<<26, func(units int) bool {
 		h, err := b.Divide(int64(units) * unit)
 		return err == nil && h.Room.Holds(need)
 	}))

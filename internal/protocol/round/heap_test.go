@@ -27,6 +27,7 @@ func drawBudget(t *rapid.T) Budget {
 	return Budget{
 		Topology: NewTopology(rapid.Permutation(nodeOf).Draw(t, "nodes")),
 		Granule:  rapid.SampledFrom([]int64{16 << 10, 2 << 20}).Draw(t, "granule"), HostMailbox: rapid.Bool().Draw(t, "host mailbox"),
+		Forwards: rapid.Bool().Draw(t, "forwards"),
 	}
 }
 
@@ -51,9 +52,10 @@ func TestBothEndsOfALinkAgree(t *testing.T) {
 			if top.Lost(rank) && len(links) == 0 {
 				continue
 			}
-			for _, link := range links {
-				back := layout.Link{Rank: int32(rank), Node: int32(node), Channel: link.MyChannel, MyChannel: link.Channel}
-				if !slices.Contains(top.Links(int(link.Rank)), back) {
+			for i, link := range links {
+				back := layout.Link{Rank: int32(rank), Node: int32(node), Channel: link.MyChannel, MyChannel: link.Channel, MyIndex: int32(i)}
+				back.MyStaging = int32(layout.Other(link.Node, int32(node)))
+				if top.Links(int(link.Rank))[link.MyIndex] != back {
 					t.Fatalf("rank %d has %+v, but the other end lacks %+v", rank, link, back)
 				}
 				if link.Channel >= 0 && (int(link.Channel) != channels || top.Channels(node)[link.Rank] != channels) {
@@ -91,11 +93,11 @@ func TestHeapsStayWithinTheirBudget(t *testing.T) {
 		switch {
 		case err != nil:
 			t.Fatal(err)
-		case h.Bytes() > bytes || h.Bytes() <= bytes-b.Granule:
+		case h.Bytes() > bytes || h.Bytes() <= bytes-2*b.Granule-1<<20:
 			t.Fatalf("a budget of %d gave %d bytes", bytes, h.Bytes())
-		case h.SlotsAt+layout.Slots*h.Room.Slot > h.DeviceBytes || layout.Slots*h.Room.Wire > h.WireBytes || control > h.ControlBytes:
+		case h.SlotsAt+layout.Slots*h.Room.Slot+layout.RelayBuffers*h.Room.Relay > h.DeviceBytes || layout.Slots*h.Room.Wire > h.WireBytes || control > h.ControlBytes:
 			t.Fatalf("the parts of %+v do not fit in it", h)
-		case h.DeviceBytes%b.Granule != 0 || h.WireBytes%b.Granule != 0 || (h.SlotsAt|h.Room.Slot|h.Room.Wire)%128 != 0:
+		case h.DeviceBytes%b.Granule != 0 || h.WireBytes%b.Granule != 0 || (h.SlotsAt|h.Room.Slot|h.Room.Wire|h.Room.Relay)%128 != 0:
 			t.Fatalf("%+v is not aligned", h)
 		case !larger.Room.Holds(h.Room):
 			t.Fatalf("more memory shrank the room from %+v to %+v", h.Room, larger.Room)
@@ -108,7 +110,7 @@ func drawSignature(t *rapid.T, m model.Model) (layout.Signature, Request) {
 	either := func(f layout.Flags) layout.Flags { return f.If(rapid.Bool().Draw(t, fmt.Sprint("flag ", f))) }
 	signature := layout.Signature{
 		Kind: layout.KindDispatch, TopK: int32(m.TopK), Experts: int32(m.Experts), RowBytes: int32(2 * m.Hidden),
-		Flags: either(layout.ByExpert) | either(layout.Direct) | either(layout.SumRanks|either(layout.SumNodes)),
+		Flags: either(layout.ByExpert) | either(layout.Direct) | either(layout.SumRanks) | either(layout.SumNodes),
 	}
 	signature.Flags |= layout.SumRanks.If(!signature.Has(layout.ByExpert))
 	if rapid.Bool().Draw(t, "combine") {
@@ -126,7 +128,7 @@ func TestEveryHeapRunsEveryModel(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		b := drawBudget(t)
 		h, _ := b.Divide(b.Minimum() + rapid.SampledFrom([]int64{0, 5 << 20, 1 << 30}).Draw(t, "spare"))
-		s := Scheduler{Budget: b, Room: h.Room, Staged: rapid.Bool().Draw(t, "staged"), WaveBytes: rapid.Int64Range(0, 8<<20).Draw(t, "wave")}
+		s := Scheduler{Budget: b, Room: h.Room, WaveBytes: rapid.Int64Range(0, 8<<20).Draw(t, "wave")}
 		for _, m := range model.All {
 			var c layout.Call
 			var request Request
@@ -135,7 +137,7 @@ func TestEveryHeapRunsEveryModel(t *testing.T) {
 				t.Fatalf("%s, %+v: %v", m.Name, c.Signature(), err)
 			}
 			tokens := int64(c.Signature().WaveTokens)
-			if _, need := s.arrange(c.Signature(), tokens, channels{int(c.Geometry.Channels), c.Geometry.ChannelsOnWire != 0}); !h.Room.Holds(need) {
+			if _, need := s.arrange(c.Signature(), tokens, int(c.Geometry.Channels)); !h.Room.Holds(need) {
 				t.Fatalf("%s: a wave needs %+v, but a slot has %+v", m.Name, need, h.Room)
 			}
 			if waves := int64(c.Waves); waves*tokens < request.MostTokens || waves > 1 && (waves-1)*tokens >= request.MostTokens {
@@ -194,22 +196,14 @@ func TestARefusalNamesAHeapThatWillDo(t *testing.T) {
 	})
 }
 
-// Decode for DeepSeek-V3 must take one wave on 2 × 8 ranks in 200 MB.
-func TestDecodeFitsItsHeap(t *testing.T) {
-	b := Budget{Topology: topologyOf(8, 8), Granule: 2 << 20, HostMailbox: true}
-	h, _ := b.Divide(200e6)
-	s := Scheduler{Budget: b, Room: h.Room, Staged: true, WaveBytes: 8 << 20}
-	for _, signature := range []layout.Signature{
-		{Kind: layout.KindDispatch, Flags: layout.ByExpert | layout.Weighted, RowBytes: 7168, ScaleWords: 56},
-		{Kind: layout.KindCombine, Flags: layout.ByExpert, RowBytes: 14336},
-		{Kind: layout.KindCombine, Flags: layout.ByExpert | layout.SumRanks | layout.SumNodes, RowBytes: 14336},
-	} {
-		for _, split := range []bool{false, true} {
-			signature.TopK, signature.Experts = 8, 256
-			c := layout.Call{Header: layout.Header{Fixed: layout.FixedHeader{Signature: signature}}}
-			if err := s.Schedule(&c, Request{MostTokens: 128, Split: split}, new(Schedule)); err != nil || c.Waves != 1 {
-				t.Errorf("%+v, split %t: %d waves, %v", signature, split, c.Waves, err)
-			}
+// A low-latency decode of DeepSeek-V3 must take one wave in the heap that DeepEP asks for, whatever the ranks.
+func TestDecodeFitsDeepEPsHeap(t *testing.T) {
+	const tokens, experts, deepEP = 128, 256, 4 * 256 * 128 * 14336
+	for nodes := 1; nodes <= 32; nodes++ {
+		b := Budget{Topology: topologyOf(slices.Repeat([]int{8}, nodes)...), Granule: 2 << 20, HostMailbox: true}
+		if hint := b.Hint(Demand{Tokens: tokens, Hidden: 7168, TopK: 8, Experts: experts}); hint > deepEP {
+			t.Errorf("%d nodes need %d bytes", nodes, hint)
 		}
+		expectOneWave(t, b, deepEP, Demand{Tokens: tokens, Hidden: 7168, TopK: 8, Experts: experts})
 	}
 }

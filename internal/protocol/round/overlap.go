@@ -44,7 +44,7 @@ func (s *Scheduler) overlaps(c *layout.Call, split bool) bool {
 func (s *Scheduler) overlap(c *layout.Call, split bool, out *Schedule) {
 	// A send half must pack all tokens, and a rank with few has nothing to gain.
 	packsWhole := split || int64(c.Plan.Tokens)*int64(c.Signature().RowBytes) < s.OverlapBytes
-	out.Sent = len(out.Steps) + 1
+	out.Sent, out.Relayed = len(out.Steps)+1, len(out.Steps)+1
 	var lastWait int
 	for wave := range c.Waves {
 		add := func(op layout.Op, part layout.Part, signals layout.Signals, scope layout.Scope) {

@@ -45,7 +45,7 @@ func write(to *layout.Header, g *layout.Group, c *layout.Call) {
 
 // Post gives the call's header for a round to every rank of the node, and
 // calls wake on each word that a host thread sleeps on.
-func Post(g *layout.Group, c *layout.Call, r layout.Round, wake func(*uint32)) {
+func Post(g *layout.Group, c *layout.Call, signals layout.Signals, r layout.Round, wake func(*uint32)) {
 	for _, member := range g.Members.Slice(int(g.NodeSize)) {
 		// A rank that has been evicted got no rows, so it must not think that it has.
 		if g.ControlBlock.At(0).ActiveMask.Excluded.Has(int(member)) {
@@ -57,7 +57,23 @@ func Post(g *layout.Group, c *layout.Call, r layout.Round, wake func(*uint32)) {
 		if atomic.LoadUint32(&mailbox.Ready) != 0 {
 			atomic.StoreUint32(&mailbox.Ready, 0)
 		}
-		Announce(mailbox, &mailbox.Tag, r, wake)
+		if g.Nodes > 1 {
+			Announce(mailbox, &mailbox.Opened, r, wake)
+		}
+		if signals&layout.SignalOpened == 0 {
+			Announce(mailbox, &mailbox.Tag, r, wake)
+		}
+	}
+}
+
+// Release gives SignalRelayed to the proxy and to every rank of the node.
+func Release(g *layout.Group, r layout.Round, wake func(*uint32)) {
+	control := g.ControlBlock.At(0)
+	atomic.StoreUint32(&control.Relayed[r.Slot()], r.Tag())
+	for _, member := range g.Members.Slice(int(g.NodeSize)) {
+		if mailbox := g.Peers.At(int(member)).Post.At(r.Slot()); !control.ActiveMask.Excluded.Has(int(member)) {
+			Announce(mailbox, &mailbox.Tag, r, wake)
+		}
 	}
 }
 
@@ -69,7 +85,7 @@ func Settle(g *layout.Group, r layout.Round, wake func(*uint32)) {
 	}
 }
 
-// Announce stores a round's tag in one of the mailbox's two words.
+// Announce stores a round's tag in one of the mailbox's words.
 func Announce(mailbox *layout.Mailbox, word *uint32, r layout.Round, wake func(*uint32)) {
 	atomic.StoreUint32(word, r.Tag())
 	if atomic.LoadUint32(&mailbox.Sleepers) != 0 {
@@ -78,8 +94,8 @@ func Announce(mailbox *layout.Mailbox, word *uint32, r layout.Round, wake func(*
 }
 
 // Ring writes a wave's send descriptor for every link, and rings the proxy's doorbell.
-func Ring(g *layout.Group, c *layout.Call, wave int32, r layout.Round) {
-	signature, sound := c.Signature(), Sound(g, c, wave)
+func Ring(g *layout.Group, c *layout.Call, step layout.Step, r layout.Round) {
+	signature, sound := c.Signature(), Sound(g, c, step.Wave)
 	slot := int64(r.Slot()) * g.WireBytes
 	outward := sound && signature.Kind != layout.KindCombine
 	routed := outward && c.Plan.Routes != 0
@@ -87,26 +103,48 @@ func Ring(g *layout.Group, c *layout.Call, wave int32, r layout.Round) {
 		takeRoutes(g, c)
 	}
 	for i, link := range g.Links.Slice(int(g.LinkCount)) {
-		descriptor := g.SendDescriptors.At(i*layout.Slots + r.Slot())
-		write(&descriptor.Header, g, c)
-		descriptor.Runs = [2]layout.Run{}
+		d := g.SendDescriptors.At(i*layout.Slots + r.Slot())
+		write(&d.Header, g, c)
+		d.Lead, d.Runs, d.ChunkBytes = layout.Run{}, [2]layout.Run{}, 0
 		if routed {
-			descriptor.Header.Fixed.Route = *g.OwnRoute(c, link.Node)
+			d.Header.Fixed.Route = *g.OwnRoute(c, link.Node)
 		}
 		switch {
-		case outward && link.MyChannel >= 0 && (!routed || descriptor.Header.Fixed.Route.Relay() == int(link.Rank)):
-			descriptor.Runs[0] = packetRun(g, c, link, wave)
+		case outward && link.MyChannel >= 0 && (!routed || d.Header.Fixed.Route.Relay() == int(link.Rank)):
+			d.Runs[0] = packetRun(g, c, link, step.Wave)
 		case sound && !outward && link.Channel >= 0 && link.Channel < c.Geometry.Channels:
-			descriptor.Runs = returnRuns(g, c, link, wave)
+			d.Runs = returnRuns(c, link, step.Wave)
 		}
-		for j := range descriptor.Runs {
-			descriptor.Runs[j].From += slot
-			descriptor.Runs[j].To += slot
+		if sound && signature.RelaysWeigh() && link.MyChannel >= 0 {
+			d.Lead = weightsRun(g, c, link)
+		}
+		for _, run := range [...]*layout.Run{&d.Lead, &d.Runs[0], &d.Runs[1]} {
+			run.From += slot
+			run.To += slot
 		}
 	}
-	control := g.ControlBlock.At(0)
-	control.AfterNode[r.Slot()] = uint32(signature.Flags & layout.Forward)
+	control, hold := g.ControlBlock.At(0), layout.HoldNone
+	switch {
+	case step.Signals&layout.SignalDeferred != 0:
+		hold = layout.HoldDeferred
+	case step.Signals&layout.SignalOpened != 0:
+		hold = layout.HoldRelay
+	case signature.Has(layout.Forward):
+		hold = layout.HoldNode
+	}
+	control.Holds[r.Slot()] = hold
 	atomic.StoreUint32(&control.Doorbells[r.Slot()], r.Tag())
+}
+
+// weightsRun covers the weights for a relay.
+func weightsRun(g *layout.Group, c *layout.Call, link layout.Link) layout.Run {
+	geometry := &c.Geometry
+	rows := min(*c.Plan.Counts.At(c.Signature().ReturnBucket(g, int(link.Node))), geometry.BlockRows)
+	return layout.Run{
+		From:  layout.Other(link.Node, g.Node)*geometry.StagingBytes + geometry.LeadAt,
+		To:    geometry.OutAt + int64(link.MyChannel)*geometry.StagingBytes + geometry.LeadAt,
+		Bytes: 4 * int64(rows),
+	}
 }
 
 // packetRun covers the packet for a relay. Only the first wave needs the counts.
@@ -125,7 +163,7 @@ func packetRun(g *layout.Group, c *layout.Call, link layout.Link, wave int32) la
 }
 
 // returnRuns cover a wave's rows in a relay channel's ring, which may wrap once.
-func returnRuns(g *layout.Group, c *layout.Call, link layout.Link, wave int32) [2]layout.Run {
+func returnRuns(c *layout.Call, link layout.Link, wave int32) [2]layout.Run {
 	geometry := &c.Geometry
 	relayed, first, end := RelayedWindow(c, int(link.Channel), wave)
 	if first == end {
@@ -139,7 +177,7 @@ func returnRuns(g *layout.Group, c *layout.Call, link layout.Link, wave int32) [
 	}
 	start %= ring
 	from := geometry.OutAt + int64(link.Channel)*geometry.StagingBytes
-	to := layout.Other(g.Node, link.Node) * geometry.StagingBytes
+	to := int64(link.MyStaging) * geometry.StagingBytes
 	stride, before := int64(geometry.ReturnStride), min(rows, ring-start)
 	return [2]layout.Run{
 		{From: from + start*stride, To: to + start*stride, Bytes: before * stride},

@@ -10,8 +10,6 @@ import (
 type Scheduler struct {
 	Budget
 	Room Room
-	// Staged is set if the wire part of the slots is not device memory.
-	Staged bool
 	// WaveBytes, if not 0, is the size of the rows of a wave beyond which more
 	// waves are faster: they stay in the cache, or overlap with the network.
 	WaveBytes int64
@@ -40,17 +38,18 @@ type Request struct {
 // Schedule is the list of steps of one call. Its storage is reused.
 type Schedule struct {
 	Steps []layout.Step
-	// Sent counts the steps of the send half. The rest are the receive half.
-	Sent int
+	// Sent counts the steps of the send half. The rest are the receive half. Other ranks need
+	// those before Relayed, so they must come before any wait of a later call.
+	Sent, Relayed int
 }
 
 // Schedule completes the call's signature and geometry, and lists its steps. The
 // number of waves follows from facts that all ranks share.
 func (s *Scheduler) Schedule(c *layout.Call, r Request, out *Schedule) error {
 	signature := c.Signature()
-	// A relay sums only after a wait, which a send half must not have.
+	// In a group that shrinks, only the caller's own steps follow the active mask, so no relay is deferred.
 	returning := signature.Kind == layout.KindCombine && s.Nodes() > 1
-	signature.Flags |= layout.Forward.If(returning && (r.Split || !signature.Has(layout.SumNodes)))
+	signature.Flags |= layout.Forward.If(returning && (r.Split && s.Shrinks || !signature.Has(layout.SumNodes)))
 	if r.Split || s.Shrinks {
 		// Readers of a shared buffer hold each other up until all are done, and its
 		// writers must all count the same ranks.
@@ -80,11 +79,15 @@ func (s *Scheduler) Schedule(c *layout.Call, r Request, out *Schedule) error {
 		s.overlap(c, split, out)
 	} else {
 		s.send(c, 0, out)
-		out.Sent = len(out.Steps)
-		s.receive(c, out)
+		out.Sent, out.Relayed = len(out.Steps), len(out.Steps)
+		if split && s.Nodes() > 1 && signature.Relays() {
+			out.Sent -= 2
+			out.Steps[out.Sent-1].Signals |= layout.SignalDeferred
+		}
+		s.receive(c, r.Exact, out)
 	}
 	if !split {
-		out.Sent = len(out.Steps)
+		out.Sent, out.Relayed = len(out.Steps), len(out.Steps)
 	}
 	return nil
 }
@@ -95,7 +98,7 @@ func (s *Scheduler) Refusal(c *layout.Call, out *Schedule) {
 	out.Steps = append(out.Steps[:0],
 		layout.Step{Signals: layout.SignalNode | s.links()},
 		layout.Step{Op: layout.OpWait, Last: 1})
-	out.Sent = len(out.Steps)
+	out.Sent, out.Relayed = len(out.Steps), len(out.Steps)
 }
 
 // divide cuts the call into waves and lays out the slot.
@@ -118,9 +121,9 @@ func (s *Scheduler) divide(c *layout.Call, r Request) error {
 	}
 	if err == nil {
 		signature := c.Signature()
-		tokens, onWire := int64(signature.WaveTokens), c.Geometry.ChannelsOnWire != 0
-		if count := s.fitChannels(signature, s.Room, tokens, onWire); count >= s.MostChannels {
-			c.Geometry, _ = s.arrange(signature, tokens, channels{count, onWire})
+		tokens := int64(signature.WaveTokens)
+		if count := s.fitChannels(signature, s.Room, tokens); count >= s.MostChannels {
+			c.Geometry, _ = s.arrange(signature, tokens, count)
 			return nil
 		}
 	}
@@ -134,22 +137,17 @@ func (s *Scheduler) divideFor(c *layout.Call, r Request, count int) error {
 	if r.Exact && s.WaveBytes > 0 && (s.Nodes() > 1 || !signature.Has(layout.Direct)) {
 		want = min(want, max(s.WaveBytes/int64(max(signature.RowBytes, 1)), 1))
 	}
-	// Staged relay channels cost two trips over PCIe, so they must save all waves but one.
-	near, far := s.fit(signature, s.Room, channels{count, false}), s.fit(signature, s.Room, channels{count, true})
-	onWire := near < want && far > near && (!s.Staged || near == 0 || far >= r.MostTokens)
-	if onWire {
-		near = far
-	}
-	if near == 0 {
-		_, need := s.arrange(signature, 1, channels{count, true})
+	room := s.fit(signature, s.Room, count)
+	if room == 0 {
+		_, need := s.arrange(signature, 1, count)
 		return fmt.Errorf("one token of %d bytes with top-k %d does not fit in a slot: set SHUNTER_HEAP to at least %d on all ranks",
 			signature.RowBytes, signature.TopK, s.Enough(need))
 	}
-	tokens := min(near, want)
+	tokens := min(room, want)
 	waves := max((r.MostTokens+tokens-1)/tokens, 1)
 	tokens = (r.MostTokens + waves - 1) / waves
 	c.Waves, signature.WaveTokens = int32(waves), int32(tokens)
-	c.Geometry, _ = s.arrange(signature, tokens, channels{count, onWire})
+	c.Geometry, _ = s.arrange(signature, tokens, count)
 	return nil
 }
 
@@ -179,34 +177,59 @@ func (s *Scheduler) send(c *layout.Call, wave int32, out *Schedule) {
 		out.Steps = append(out.Steps, step)
 		return
 	}
-	step.Signals = layout.SignalNode
-	out.Steps = append(out.Steps, step,
-		layout.Step{Op: layout.OpWait, Scope: layout.ScopeNode, Wave: wave},
-		layout.Step{Op: layout.OpRelay, Signals: layout.SignalLinks, Wave: wave})
+	step.Signals |= layout.SignalOpened
+	wait := layout.Step{Op: layout.OpWait, Scope: layout.ScopeNode, Wave: wave}
+	if signature.RelaysWeigh() {
+		wait.Scope = layout.ScopeRelay
+	}
+	out.Steps = append(out.Steps, step, wait, layout.Step{Op: layout.OpRelay, Signals: layout.SignalRelayed, Wave: wave})
 }
 
-// receive lists the steps after the first wave's send. The first wave is judged
-// before any other is sent; from then on, unless in lockstep, each is sent before
+// receive lists the steps after the first wave's send. No other wave is sent before all headers
+// of the first are known to agree. From then on, unless in lockstep, each is sent before
 // the previous one is waited for, and after the one before that is finished.
-func (s *Scheduler) receive(c *layout.Call, out *Schedule) {
+//
+// Between nodes the headers come well before the rows, and have a wait of their own. They also
+// show how many waves the tokens need, which under a cap may be fewer than are listed.
+func (s *Scheduler) receive(c *layout.Call, exact bool, out *Schedule) {
 	signature := c.Signature()
 	finish := layout.OpDeliver
 	if signature.Kind == layout.KindCombine {
 		finish = layout.OpSum
 	}
-	lastWait := len(out.Steps)
-	out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait})
-	for wave := int32(0); wave < c.Waves && signature.Kind != layout.KindCount; wave++ {
-		if s.Lockstep && wave > 0 {
-			s.send(c, wave, out)
-		} else if !s.Lockstep && wave+1 < c.Waves {
-			s.send(c, wave+1, out)
+	early := c.Waves > 1 && s.Nodes() > 1 && !s.Shrinks && !signature.Has(layout.Direct)
+	// bound has the steps from the given one on left out of a call of fewer waves.
+	bound := func(first int, waves int32) {
+		for i := first; i < len(out.Steps) && early && waves > 1; i++ {
+			out.Steps[i].MinWaves = waves
 		}
-		if wave > 0 {
+	}
+	lastWait := len(out.Steps)
+	if out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait}); early {
+		out.Steps[lastWait].Scope = layout.ScopeHeaders
+	}
+	for wave := int32(0); wave < c.Waves && signature.Kind != layout.KindCount; wave++ {
+		sent, first := wave+1, len(out.Steps)
+		if s.Lockstep {
+			sent = wave
+		}
+		if sent > 0 && sent < c.Waves {
+			s.send(c, sent, out)
+		}
+		bound(first, sent+1)
+		if first = len(out.Steps); wave > 0 || early {
 			lastWait = len(out.Steps)
 			out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait, Wave: wave})
 		}
 		out.Steps = append(out.Steps, layout.Step{Op: finish, Wave: wave})
+		if bound(first, wave+1); wave == 0 && !exact {
+			bound(first, 2)
+		}
+	}
+	if early && !exact {
+		// If one wave is enough, the device passes over the others while that is on the network.
+		lastWait = len(out.Steps)
+		out.Steps = append(out.Steps, layout.Step{Op: layout.OpWait, MaxWaves: 1}, layout.Step{Op: finish, MaxWaves: 1})
 	}
 	if signature.Has(layout.Direct) {
 		lastWait = len(out.Steps)

@@ -14,6 +14,8 @@ import (
 type action struct {
 	layout.Step
 	round int
+	// relays is set in a round whose relays sum.
+	relays bool
 }
 
 // modelCall is a call, and how a rank treats its receive half.
@@ -28,7 +30,17 @@ type modelCall struct {
 // swapped lets the last call's come before the one before it.
 func program(s *Scheduler, calls []modelCall, early []bool, swapped bool) (actions []action) {
 	var pending [2][]action
-	finish := func(i int) { actions, pending[i%2] = append(actions, pending[i%2]...), nil }
+	// relay takes the steps up to a pending call's relay, which come before any wait of a later call.
+	relay := func(i int) {
+		n := 1 + slices.IndexFunc(pending[i%2], func(a action) bool { return a.Op == layout.OpRelay })
+		actions, pending[i%2] = append(actions, pending[i%2][:n]...), pending[i%2][n:]
+	}
+	finish := func(i int) {
+		if mine, other := pending[i%2], pending[(i+1)%2]; len(mine) > 0 && len(other) > 0 && other[0].round < mine[0].round {
+			relay(i + 1)
+		}
+		actions, pending[i%2] = append(actions, pending[i%2]...), nil
+	}
 	first := 0
 	for i, m := range calls {
 		var c layout.Call
@@ -43,9 +55,11 @@ func program(s *Scheduler, calls []modelCall, early []bool, swapped bool) (actio
 		}
 		if finish(i); c.Waves > 1 {
 			finish(i + 1)
+		} else if schedule.Sent == len(schedule.Steps) {
+			relay(i + 1)
 		}
 		for n, step := range schedule.Steps {
-			if a := (action{step, first + int(step.Wave)}); n < schedule.Sent {
+			if a := (action{step, first + int(step.Wave), s.Nodes() > 1 && c.Signature().Relays()}); n < schedule.Sent {
 				actions = append(actions, a)
 			} else {
 				pending[i%2] = append(pending[i%2], a)
@@ -80,6 +94,9 @@ func explore(programs [2][]action, slots int) error {
 			if a.Scope == layout.ScopeSettled {
 				awaited = layout.SignalSettled
 			}
+			if a.Scope == layout.ScopeAll && a.relays {
+				awaited = layout.SignalRelayed
+			}
 			if a.Op == layout.OpWait && (!signalled(rank, at[rank], a.round, awaited) || !signalled(other, at[other], a.round, awaited)) {
 				continue
 			}
@@ -87,6 +104,11 @@ func explore(programs [2][]action, slots int) error {
 				if slices.ContainsFunc(programs[reader][at[reader]:], func(b action) bool { return b.round == a.round-slots }) {
 					return fmt.Errorf("rank %d sends round %d while rank %d is in round %d", rank, a.round, reader, a.round-slots)
 				}
+			}
+			if a.Op == layout.OpReturn && a.relays && slices.ContainsFunc(programs[other][at[other]:], func(b action) bool {
+				return b.Op == layout.OpRelay && b.round <= a.round-layout.RelayBuffers
+			}) {
+				return fmt.Errorf("rank %d returns round %d into a relay buffer that rank %d has yet to sum", rank, a.round, other)
 			}
 			next := at
 			next[rank]++
@@ -103,7 +125,7 @@ func explore(programs [2][]action, slots int) error {
 
 // oneTokenWaves returns a scheduler whose waves have one token of 16 bytes.
 func oneTokenWaves(sizes ...int) *Scheduler {
-	return &Scheduler{Budget: Budget{Topology: topologyOf(sizes...)}, Room: Room{1 << 20, 1 << 20}, WaveBytes: 16}
+	return &Scheduler{Budget: Budget{Topology: topologyOf(sizes...)}, Room: Room{1 << 20, 1 << 20, 1 << 20}, WaveBytes: 16}
 }
 
 func TestNoSlotIsReusedTooSoon(t *testing.T) {
@@ -147,7 +169,7 @@ func TestASplitSendHalfNeverWaits(t *testing.T) {
 			*c.Signature() = layout.Signature{Kind: kind, Flags: layout.SumRanks | layout.SumNodes | layout.Direct, TopK: 1, RowBytes: 16}
 			err := oneTokenWaves(sizes...).Schedule(&c, Request{MostTokens: 9, Split: true}, &s)
 			firstWait := slices.IndexFunc(s.Steps, func(step layout.Step) bool { return step.Op == layout.OpWait })
-			if err != nil || firstWait != s.Sent || s.Steps[firstWait].Last == 0 || c.Options&layout.InPlace != 0 {
+			if err != nil || firstWait != s.Sent || s.Steps[len(s.Steps)-2].Last == 0 || c.Options&layout.InPlace != 0 {
 				t.Errorf("nodes %v, kind %d: %+v, options %b, %v", sizes, kind, s, c.Options, err)
 			}
 		}

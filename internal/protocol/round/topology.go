@@ -131,6 +131,11 @@ func (t *Topology) Ranks() int { return len(t.Node) }
 // Nodes returns the number of nodes.
 func (t *Topology) Nodes() int { return len(t.Members) }
 
+// Regular reports whether the nodes have one size, and consecutive ranks.
+func (t *Topology) Regular() bool {
+	return slices.IsSorted(t.Node) && t.Ranks() == t.Nodes()*t.MostMembers
+}
+
 // Via returns the rank of a node that holds a source's tokens. That is a lost one
 // only if the source or the whole node is lost.
 func (t *Topology) Via(source, node int) int {
@@ -177,6 +182,7 @@ func (t *Topology) Links(rank int) []layout.Link {
 		links = append(links, layout.Link{
 			Rank: int32(other), Node: int32(t.Node[other]),
 			Channel: t.channel(other, rank), MyChannel: t.channel(rank, other),
+			MyIndex: int32(t.LinkIndex(other, rank)), MyStaging: int32(layout.Other(int32(t.Node[rank]), int32(t.Node[other]))),
 		})
 	}
 	if t.Standbys {

@@ -26,32 +26,44 @@ type Wait struct {
 	shown int64
 }
 
-// senders returns the number of words to wait for.
-func (w *Wait) senders() int {
-	if w.Scope == layout.ScopeAll {
-		return int(w.Group.Ranks + w.Group.LinkCount)
+// direct returns the number of ranks that are waited for as such. The links follow those.
+func (w *Wait) direct() int {
+	if w.Scope == layout.ScopeAll || w.Scope == layout.ScopeHeaders {
+		return int(w.Group.Ranks)
 	}
 	return int(w.Group.NodeSize)
 }
 
+// senders returns the number of words to wait for.
+func (w *Wait) senders() int {
+	if w.Scope == layout.ScopeAll || w.Scope == layout.ScopeRelay {
+		return w.direct() + int(w.Group.LinkCount)
+	}
+	return w.direct()
+}
+
 // sender returns the rank, the mailbox and the word of sender i.
-func (w *Wait) sender(i int) (int, *layout.Mailbox, *uint32) {
+func (w *Wait) sender(i int) (rank int, mailbox *layout.Mailbox, _ *uint32) {
 	g := w.Group
-	if link := i - int(g.Ranks); link >= 0 {
-		rank, mailbox := int(g.Links.At(link).Rank), g.LinkMailbox.At(link*layout.Slots+w.Round.Slot())
+	if link := i - w.direct(); link >= 0 {
+		rank, mailbox = int(g.Links.At(link).Rank), g.LinkMailbox.At(link*layout.Slots+w.Round.Slot())
 		if g.HasStandbys() && w.arrived(&mailbox.Tag) {
 			rank, mailbox = w.packetOf(rank, mailbox)
 		}
+	} else {
+		if rank = i; w.direct() < int(g.Ranks) {
+			rank = int(*g.Members.At(i))
+		}
+		mailbox = g.Peers.At(rank).Mailbox.At(w.Round.Slot())
+	}
+	switch w.Scope {
+	case layout.ScopeAll:
 		return rank, mailbox, &mailbox.Tag
+	case layout.ScopeSettled:
+		return rank, mailbox, &mailbox.Settled
+	default:
+		return rank, mailbox, &mailbox.Opened
 	}
-	if w.Scope != layout.ScopeAll {
-		i = int(*g.Members.At(i))
-	}
-	mailbox := g.Peers.At(i).Mailbox.At(w.Round.Slot())
-	if w.Scope == layout.ScopeSettled {
-		return i, mailbox, &mailbox.Settled
-	}
-	return i, mailbox, &mailbox.Tag
 }
 
 func (w *Wait) arrived(word *uint32) bool { return atomic.LoadUint32(word) == w.Round.Tag() }
@@ -78,7 +90,7 @@ func (w *Wait) Awaited() int { return w.awaited - 1 }
 
 // Charge adds time that has been spent waiting to every rank that is missing.
 func (w *Wait) Charge(ns int64) {
-	for i := w.seen; w.Waited != 0 && i < min(w.senders(), int(w.Group.Ranks)); i++ {
+	for i := w.seen; w.Waited != 0 && i < w.direct(); i++ {
 		if rank, _, word := w.sender(i); w.lacks(rank, word) {
 			*w.Waited.At(rank) += ns
 		}
@@ -97,7 +109,7 @@ func (w *Wait) Hopeless() (layout.WaitResult, int) {
 		rank, _, word := w.sender(i)
 		// A header from another node needs its relay too. A link's comes directly.
 		relay := rank
-		if i < int(w.Group.Ranks) {
+		if i < w.direct() {
 			relay = int(w.Group.Peers.At(rank).Via)
 		}
 		for _, needed := range [...]int{rank, relay} {
@@ -109,8 +121,8 @@ func (w *Wait) Hopeless() (layout.WaitResult, int) {
 	return layout.WaitNone, 0
 }
 
-// missing returns a bit for each rank that has not arrived.
-func (w *Wait) missing() (ranks layout.RankSet) {
+// Missing returns a bit for each rank that has not arrived.
+func (w *Wait) Missing() (ranks layout.RankSet) {
 	for i := w.seen; i < w.senders(); i++ {
 		if rank, _, word := w.sender(i); w.lacks(rank, word) {
 			ranks.Add(rank)
@@ -127,7 +139,7 @@ func (w *Wait) Show(ns int64) {
 	}
 	w.shown = ns / layout.StallNs
 	stall := &w.Group.ControlBlock.At(0).Stall
-	stall.Round, stall.Kind, stall.Scope, stall.Missing = w.Round, w.Kind, w.Scope, w.missing()
+	stall.Round, stall.Kind, stall.Scope, stall.Missing = w.Round, w.Kind, w.Scope, w.Missing()
 	atomic.StoreUint32(&stall.Waiting, 1)
 }
 
@@ -143,7 +155,7 @@ func (w *Wait) Hide() {
 // off the control block, so that a status poll never finds it passed or lacking nobody.
 func (w *Wait) Fail(result layout.WaitResult, rank int) {
 	control := w.Group.ControlBlock.At(0)
-	control.Failure = layout.Report{Result: result, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Serial: w.Serial, Rank: int32(rank), Missing: w.missing()}
+	control.Failure = layout.Report{Result: result, Round: w.Round, Kind: w.Kind, Scope: w.Scope, Serial: w.Serial, Rank: int32(rank), Missing: w.Missing()}
 	atomic.StoreUint32(&control.Failed, 1)
 	atomic.StoreUint32(&control.Stall.Waiting, 0)
 }
@@ -193,6 +205,21 @@ func (w *Wait) Judge() (layout.WaitResult, int) {
 		return layout.WaitRefused, unready
 	}
 	return layout.WaitNone, 0
+}
+
+// Waves reads the headers of all ranks, and returns the waves that their tokens need. A call that
+// will be refused needs one.
+func (w *Wait) Waves(c *layout.Call) int32 {
+	if result, _ := w.Judge(); result != layout.WaitNone {
+		return 1
+	}
+	most, size := int64(1), int64(c.Signature().WaveTokens)
+	for rank := range int(w.Group.Ranks) {
+		if w.Included(rank) {
+			most = max(most, w.Header(rank).Fixed.Tokens)
+		}
+	}
+	return int32((most + size - 1) / size)
 }
 
 // Overwritten reports whether a header that had arrived has since been wiped or replaced.

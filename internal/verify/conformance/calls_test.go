@@ -80,7 +80,7 @@ var topics = []topic{
 	fixed("trees", trees),
 	fixed("types", types),
 	random("dropped-choices", func(_ *rapid.T, x *exchange) {
-		x.ByRoutingMap, x.ByExpert, x.Tree, x.IDsAgain = false, true, plan.Tree{}, true
+		x.ByRoutingMap, x.ByExpert, x.Tree, x.IDsAgain = false, true, plan.Tree{Nodes: x.Tree.Nodes}, true
 	}),
 	random("summed-weights", func(_ *rapid.T, x *exchange) { x.ByRoutingMap, x.SumsWeights = false, true }),
 	random("unaligned", func(_ *rapid.T, x *exchange) { x.Unaligned = true }),
@@ -108,6 +108,8 @@ var topics = []topic{
 	{"streams", func(t *testing.T, m *team, cases int) {
 		randomBursts("", true, func(_ *rapid.T, x *exchange) { x.SecondStream = x.Seed%2 == 1 }).test(t, m, cases)
 	}},
+	{"deferred-relays", testDeferredRelays},
+	{"spare-cap", testSpareCap},
 	{"refusals", testRefusals},
 	{"changed-ids", func(t *testing.T, m *team, _ int) {
 		m.mustPlay(t, job{Script: changedIDs, Plans: []exchange{decode(m.spec)}, Culprits: []int{m.ranks() - 1}})
@@ -164,7 +166,7 @@ func basics(s spec) []exchange {
 	// With the whole GPU, the kernel that packs also routes. The last of these has
 	// no rows in its slot.
 	ahead, late, pushed := decode(s), decode(s), bulk(s)
-	late.Tree, late.IDsAgain = plan.Tree{}, true
+	late.Tree, late.IDsAgain = plan.Tree{Nodes: true}, true
 	pushed.Capacity, pushed.SharedOut, pushed.Tokens = true, true, max(200/s.ranks(), 1)
 	ahead.SMs, late.SMs, pushed.SMs = math.MaxInt32, math.MaxInt32, math.MaxInt32
 	return []exchange{simplest, bulk(s), byExpert, summed, decode(s), ahead, late, pushed}
@@ -253,7 +255,7 @@ func large(spec) []exchange {
 	byExpert := x
 	byExpert.ByExpert, byExpert.Weigh, byExpert.Tree.Ranks, byExpert.RowBytes, byExpert.ScaleWords = true, true, true, 7168, 56
 	serving := byExpert
-	serving.Tokens, serving.Capacity, serving.Tight, serving.Tree = 128, true, true, plan.Tree{}
+	serving.Tokens, serving.Capacity, serving.Tight, serving.Tree = 128, true, true, plan.Tree{Nodes: true}
 	serving.RowBytes, serving.Cast = 14336, layout.CastPlain
 	return []exchange{x, byExpert, serving}
 }

@@ -77,7 +77,6 @@ func (x exchange) lawful() exchange {
 	x.Experts = min(x.Experts, layout.MaxExperts)
 	x.ByExpert = x.ByExpert && !x.ByRoutingMap
 	x.GivenCounts = x.GivenCounts && x.ByRoutingMap
-	x.Tree.Nodes = x.Tree.Nodes && (x.Tree.Ranks || !x.ByExpert)
 	x.Strided = x.Strided && x.ByExpert && x.Capacity
 	x.Room -= x.Room % max(x.Align, 1)
 	x.Tight = x.Tight && x.Capacity && !x.Strided

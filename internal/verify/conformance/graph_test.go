@@ -138,7 +138,7 @@ func fourLayers(s spec) []exchange {
 	for i := range layers {
 		x := &layers[i]
 		x.Seed, x.ByExpert, x.Weigh, x.Weighted = uint64(*seed<<32+i), i != 1, i != 1, i != 2
-		x.Strided, x.Tree = i%2 == 0, plan.Tree{Ranks: i != 2, Nodes: i != 2}
+		x.Strided, x.Tree = i%2 == 0, plan.Tree{Ranks: i != 2, Nodes: true}
 		x.Cast = []layout.Cast{layout.CastPlain, layout.CastNone, layout.CastUE8M0, layout.CastNone}[i]
 	}
 	layers[1].Element, layers[3].Element = layout.ElementFP32, layout.ElementFP16

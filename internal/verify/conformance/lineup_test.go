@@ -24,11 +24,13 @@ const (
 	moves  = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices summed-weights truncation unaligned shared mixed models limits waves"
 	common = "basic mixed routing-maps split empty shared waves"
 	least  = "mixed routing-maps"
+	// between are the topics that matter most between nodes.
+	between = "basic mixed split dropped-choices changed-ids deferred-relays spare-cap"
 )
 
 func (l lineup) plays(topic string) bool {
 	named := strings.Fields(l.topics)
-	return slices.Contains(named, topic) || named[0] == all && topic != "large" && (topic != "streams" || l.Path.GPU)
+	return slices.Contains(named, topic) || named[0] == all && topic != "large" && (topic != "streams" || l.Path.GPU) && (topic != "spare-cap" || len(l.Nodes) > 1)
 }
 
 func nodes(count, size int) []int { return slices.Repeat([]int{size}, count) }
@@ -38,6 +40,7 @@ var (
 	oneByThree = spec{Nodes: nodes(1, 3), Heap: 1, FirstRound: 1<<32 - 6}
 	inTwoParts = spec{Nodes: nodes(1, 3), Heap: 1, FirstRound: 1<<32 - 6, Overlap: true}
 	threeByTwo = spec{Nodes: nodes(3, 2), Heap: 1, FirstRound: 1<<32 - 6}
+	streaming  = spec{Nodes: nodes(3, 2), Heap: 1, FirstRound: 1<<32 - 6, Overlap: true}
 	threeOne   = spec{Nodes: []int{3, 1}, Heap: 1, FirstRound: 1<<31 - 6, Faulty: true}
 )
 
@@ -56,7 +59,7 @@ func from(tier testenv.Tier, lineups []lineup) (list []tiered) {
 
 // quickTeams are the teams of the quick tier. Between them they run every topic, on one node
 // and on several, as goroutines and as processes.
-var quickTeams = strings.Fields("1x1 1x2 1x3 1x4 1x3-least-heap 1x3-overlap 1x4-processes 3,1-faulty 3x2-least-heap 2x4-processes")
+var quickTeams = strings.Fields("1x1 1x2 1x3 1x4 1x3-least-heap 1x3-overlap 1x4-processes 3,1-faulty 3x2-least-heap 2x2-overlap 2x4-processes")
 
 // routine puts the quickTeams among the lineups in the quick tier, and the others in the full one.
 func routine(lineups []lineup) []tiered {
@@ -107,8 +110,9 @@ func cpuLineups(p path) []lineup {
 		{"3,1", spec{Nodes: []int{3, 1}}, 4, all},
 		{"3,1-faulty", threeOne, 4, common + " refusals changed-ids"},
 		{"3x2-least-heap", threeByTwo, 4, all},
+		{"2x2-overlap", spec{Nodes: nodes(2, 2), Overlap: true, Faulty: true}, 4, between + " models"},
 		{"3x2-faulty", spec{Nodes: nodes(3, 2), Faulty: true}, 2, common},
-		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, common},
+		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, common + " deferred-relays"},
 		{"2x8", spec{Nodes: nodes(2, 8)}, 2, least + " trees shared"},
 		{"2x8-faulty", spec{Nodes: nodes(2, 8), Faulty: true}, 2, least + " split"},
 		{"4x8-faulty", spec{Nodes: nodes(4, 8), Faulty: true}, 2, least + " split"},
@@ -148,7 +152,9 @@ func emulatorLineups(p path) []lineup {
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "routing-maps"},
 		{"3,1-faulty", threeOne, 2, common + " summed-weights changed-ids"},
-		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends truncation wide"},
+		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends truncation wide deferred-relays spare-cap"},
+		{"2x2-overlap", spec{Nodes: nodes(2, 2), Overlap: true}, 2, between},
+		{"3x2-overlap", streaming, 2, between + " waves refusals trees types summed-weights unaligned truncation"},
 	}
 }
 
@@ -173,7 +179,9 @@ func gpuLineups(p path) []lineup {
 		{"1x8-processes", spec{Nodes: nodes(1, 8), Processes: true}, 2, all},
 		{"3,1-faulty", threeOne, 2, common + " refusals changed-ids"},
 		{"3x2-least-heap", threeByTwo, 3, all},
-		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, common + " trees summed-weights streams allocations" + big},
+		{"3x2-overlap", streaming, 4, all},
+		{"2x4-overlap", spec{Nodes: nodes(2, 4), Overlap: true}, 4, between + " by-rank by-expert capacity casts models streams" + big},
+		{"2x4-processes", spec{Nodes: nodes(2, 4), Processes: true}, 2, common + " trees summed-weights streams allocations deferred-relays spare-cap" + big},
 		{"2x8-processes", spec{Nodes: nodes(2, 8), Processes: true}, 2, common + " models"},
 	}
 }

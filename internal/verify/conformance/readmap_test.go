@@ -10,7 +10,7 @@ import (
 // readMap has the engine read a map whose token i has sizes[i] experts. It returns the call
 // with the ids and weights that should result, and the ids.
 func (r *rank) readMap(p *livePlan, sizes []int) (*call, *buffer) {
-	c, tokens, experts, topK := r.newCall(p, "reading of a map"), len(sizes), p.exchange.Experts, p.exchange.TopK
+	c, tokens, experts, topK := r.newCall(p, "reading of a map"), len(sizes), p.Experts, p.TopK
 	table, ids := c.buffer("Map", tokens, experts, 1), c.buffer("IDs", tokens, topK, 8)
 	var all *buffer
 	weights := c.optional(true, "Weights", tokens, topK, 4)

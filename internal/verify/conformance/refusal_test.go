@@ -209,7 +209,7 @@ func badID(m mistake) {
 // return. The plan then serves a combine with the right ids.
 var changedIDs = script("changed ids", func(r *rank, j job) {
 	m := mistake{r, j.Plans[0], j.Culprits[0], j.blames(r.Rank())}
-	m.x.Tree, m.x.IDsAgain, m.x.Dropped, m.x.Tokens = plan.Tree{}, true, 0.3, 24
+	m.x.Tree, m.x.IDsAgain, m.x.Dropped, m.x.Tokens = plan.Tree{Nodes: true}, true, 0.3, 24
 	for i, change := range []func(id int64) int64{
 		func(id int64) int64 { return id ^ 1 },
 		func(id int64) int64 { return id + 1<<32 },

@@ -29,7 +29,7 @@ type spec struct {
 	// Processes gives each rank a process in place of a goroutine.
 	Processes      bool
 	Faulty, Shrink bool
-	// Overlap moves every wave in two parts, as is done for large ones on a link.
+	// Overlap moves every wave in two parts, as is done for large ones on a link. Between nodes it streams.
 	Overlap bool
 	// TwoGPUs spreads the ranks over both of the emulator's GPUs.
 	TwoGPUs bool
@@ -73,6 +73,9 @@ func (s spec) settings() engine.Settings {
 	if s.Path.Emulated {
 		// The emulator's time goes by the number of threads.
 		settings.SMs = 2
+		if s.Overlap && len(s.Nodes) > 1 {
+			settings.SMs = 4
+		}
 	}
 	if s.Path.Emulated && !s.TwoGPUs {
 		settings.GPU = new(0)

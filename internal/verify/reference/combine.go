@@ -48,7 +48,9 @@ func (c *Combine) terms(token int) []term {
 			rows = append(rows, term{rank: rank, choice: choice})
 		}
 	}
-	if l.ByExpert && !l.Tree.Ranks {
+	if l.ByExpert && !l.Tree.Ranks && l.Tree.Nodes {
+		return c.bracketOtherNodes(token, rows)
+	} else if l.ByExpert && !l.Tree.Ranks {
 		return rows
 	}
 	ranks := c.bracket(rows, func(rank int) int { return rank })
@@ -59,6 +61,28 @@ func (c *Combine) terms(token int) []term {
 		return ranks
 	}
 	return c.bracket(ranks, l.nodeOf)
+}
+
+// bracketOtherNodes puts the rows of each other node, by rank, in the place of the token's
+// first choice there, even if that has been left out.
+func (c *Combine) bracketOtherNodes(token int, rows []term) (terms []term) {
+	l, seen := c.Layer, map[int]bool{}
+	for choice := range l.choices() {
+		rank := l.target(c.Rank, token, choice)
+		if rank < 0 || seen[l.nodeOf(rank)] {
+			continue
+		}
+		others := func(t term) bool { return t.choice != choice }
+		if l.nodeOf(rank) == l.nodeOf(c.Rank) {
+			terms = append(terms, slices.DeleteFunc(slices.Clone(rows), others)...)
+			continue
+		}
+		seen[l.nodeOf(rank)] = true
+		inside := slices.DeleteFunc(append([]term{}, rows...), func(t term) bool { return l.nodeOf(t.rank) != l.nodeOf(rank) })
+		slices.SortStableFunc(inside, func(a, b term) int { return cmp.Compare(a.rank, b.rank) })
+		terms = append(terms, term{inside: inside})
+	}
+	return terms
 }
 
 // bracket groups the terms whose ranks have the same key, and orders the groups.

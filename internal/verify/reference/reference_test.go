@@ -82,6 +82,8 @@ func TestTreesWorkedByHand(t *testing.T) {
 		{"choices are not rounded", Tree{}, []int64{0, 0, 2}, []float32{256, 1, -256}, 1},
 		{"a rank's sum is rounded", Tree{Ranks: true}, []int64{0, 0, 2}, []float32{256, 1, -256}, 0},
 		{"ranks are not rounded", Tree{Ranks: true}, []int64{0, 1, 2}, []float32{256, 1, -256}, 1},
+		{"the own node's choices are not rounded", Tree{Nodes: true}, []int64{0, 1, 2}, []float32{256, 1, -256}, 1},
+		{"another node's choices are rounded", Tree{Nodes: true}, []int64{2, 0, 2}, []float32{256, -256, 1}, 0},
 		{"a node's sum is rounded", Tree{Ranks: true, Nodes: true}, []int64{0, 1, 2}, []float32{256, 1, -256}, 0},
 	} {
 		l := &Layer{Ranks: 3, Experts: 3, TopK: len(test.ids), NodeOf: []int{0, 0, 1}, IDs: [][]int64{test.ids}, ByExpert: true, Tree: test.tree}

@@ -27,6 +27,9 @@ type call struct {
 	action
 	// receive is the half that is yet to be started.
 	receive []layout.Step
+	// relay counts its leading steps that other ranks need, and waves those that the tokens need.
+	relay int
+	waves int32
 	// refused is set once the headers have shown a refusal. Later steps do nothing.
 	refused bool
 	// masks counts the ranks that its rank had masked when it was made.
@@ -74,7 +77,9 @@ func (r *rank) plan() bool {
 			g.seen["two calls in flight"]++
 		}
 		if schedule.Sent < len(schedule.Steps) {
-			c.receive = schedule.Steps[schedule.Sent:]
+			c.receive, c.relay = schedule.Steps[schedule.Sent:], schedule.Relayed-schedule.Sent
+		} else {
+			r.startRelay(newer)
 		}
 		r.calls[r.made%2] = c
 		r.made++
@@ -89,10 +94,21 @@ func (r *rank) start(c *call, steps []layout.Step) {
 	}
 }
 
+// startRelay starts the relay of a call's receive half, which comes before any wait of a later call.
+func (r *rank) startRelay(c *call) {
+	if c != nil && c.receive != nil {
+		r.start(c, c.receive[:c.relay])
+		c.receive, c.relay = c.receive[c.relay:], 0
+	}
+}
+
 // finish starts a call's receive half, and reports whether it had one left.
 func (r *rank) finish(c *call) bool {
 	if c == nil || c.receive == nil {
 		return false
+	}
+	if older := r.calls[r.made%2]; older != c {
+		r.startRelay(older)
 	}
 	steps := c.receive
 	c.receive = nil

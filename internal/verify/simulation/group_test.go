@@ -54,7 +54,7 @@ func newGroup(w *world, m *memory, t *round.Topology, recoveries int, first layo
 	g.Scheduler, g.network, g.gossip = drawScheduler(w, t, g.script, shrinks), drawNetwork(w), newGossip(t.Ranks())
 	stride := g.Room
 	if w.oneIn(3) {
-		stride = round.Room{Slot: planeBytes, Wire: planeBytes}
+		stride = round.Room{Slot: planeBytes, Wire: planeBytes, Relay: planeBytes}
 		w.seen["offsets beyond 2^32"]++
 	}
 	m.reset()
@@ -65,8 +65,8 @@ func newGroup(w *world, m *memory, t *round.Topology, recoveries int, first layo
 		}
 		r := &rank{g: g, number: number, device: m.device(number), next: first, tempo: w.tempo()}
 		r.proxyTempo, r.plans = w.tempo(), map[*layer]*routed{}
-		r.regions[proxy.ControlRegion], r.regions[proxy.WireRegion] = m.take(controlBytes), m.slots(g.Room.Wire, stride.Wire)
-		r.slots, r.mailbox = m.slots(g.Room.Slot, stride.Slot), mem.Ptr[layout.Mailbox](m.take(int64(t.MostMembers)*layout.Slots*mem.SizeOf[layout.Mailbox]()))
+		r.regions[proxy.ControlRegion], r.regions[proxy.WireRegion] = m.take(controlBytes), m.slots(g.Room.Wire, stride.Wire, 0)
+		r.slots, r.mailbox = m.slots(g.Room.Slot, stride.Slot, g.Room.Relay), mem.Ptr[layout.Mailbox](m.take(int64(t.MostMembers)*layout.Slots*mem.SizeOf[layout.Mailbox]()))
 		r.control, _ = g.Control(r.regions[proxy.ControlRegion])
 		r.links, r.controlBlock = t.Links(number), r.control.ControlBlock.At(0)
 		r.controlBlock.ActiveMask = t.ActiveMask(number, func(int) bool { return false })
@@ -93,11 +93,13 @@ func (r *rank) fillTables(stride round.Room) {
 	g, node := r.g, r.g.Node[r.number]
 	r.tables = layout.Group{
 		Rank: int32(r.number), Ranks: int32(g.Ranks()), Node: int32(node), Nodes: int32(g.Nodes()), NodeSize: int32(len(g.Members[node])),
-		LinkCount: int32(len(r.links)), LinkRoom: int32(g.LinkRoom), TimeoutNs: int64(g.waitTime()), SlotBytes: stride.Slot, WireBytes: stride.Wire,
+		LinkCount: int32(len(r.links)), LinkRoom: int32(g.LinkRoom), TimeoutNs: int64(g.waitTime()), SlotBytes: stride.Slot, WireBytes: stride.Wire, RelayBytes: stride.Relay,
 		ControlBlock: r.control.ControlBlock, LinkMailbox: r.control.LinkMailbox, SendDescriptors: r.control.SendDescriptors, Counts: r.control.Counts,
 	}
 	if g.Shrinks {
 		r.tables.Shrinks = 1
+	} else if g.OverlapBytes > 0 {
+		r.tables.Streams = 1
 	}
 	for other, channel := range g.Channels(node) {
 		bin := mem.PtrTo(r.controlBlock.Bin[:])

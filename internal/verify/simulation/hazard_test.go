@@ -46,7 +46,7 @@ func (r *rank) beginReads(t task) {
 			entries := min(uint32(end), uint32(c.Signature().WaveTokens))
 			s.spans = append(s.spans, bytesAt(packet, int64(geometry.EntryAt(staging, entry, int(entries))-packet)))
 		case t.kind == layout.KindCount || int(p.Via) != r.number:
-		case t.Scope == layout.ScopeNode && p.Channel >= 0:
+		case (t.Scope == layout.ScopeNode || t.Scope == layout.ScopeRelay) && p.Channel >= 0:
 			s.spans = append(s.spans, bytesAt(g.BlockOf(c, p, n), geometry.BlockBytes()))
 		case t.Scope == layout.ScopeAll && p.Channel < 0:
 			s.spans = append(s.spans, bytesAt(g.Slot(p, n), geometry.BlockBytes()), bytesAt(g.Wire(p, n), geometry.OutAt))
@@ -57,6 +57,9 @@ func (r *rank) beginReads(t task) {
 
 // checkReads comes before a step, which may be the one that does the reading.
 func (r *rank) checkReads(t task) {
+	if t.Scope == layout.ScopeRelay {
+		r.g.seen["relays that weigh"]++
+	}
 	if t.Part != layout.PartWhole {
 		r.g.seen[[]string{layout.KindDispatch: "dispatches in two parts", layout.KindCombine: "combines in two parts"}[t.kind]]++
 	}

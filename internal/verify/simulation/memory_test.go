@@ -15,7 +15,7 @@ import (
 const planeBytes = 1 << 31
 
 // memory is the address space of one history at a time. It has a plane for each
-// slot, and then as much again for everything else.
+// slot and each relay buffer, and then as much again for everything else.
 type memory struct {
 	planes, rest mem.Arena
 	// devices are kept from one history to the next, since each has a large recorder.
@@ -23,7 +23,7 @@ type memory struct {
 }
 
 func newMemory(t testing.TB) *memory {
-	const half = layout.Slots * planeBytes
+	const half = (layout.Slots + layout.RelayBuffers) * planeBytes
 	all, err := unix.Mmap(-1, 0, 2*half, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
 	if err != nil {
 		t.Fatal(err)
@@ -57,14 +57,15 @@ func (m *memory) take(bytes int64) mem.Addr {
 }
 
 // slots returns the first of a heap's slots, which have that much room and lie
-// stride bytes apart.
-func (m *memory) slots(room, stride int64) mem.Addr {
+// stride bytes apart. Relay buffers follow them.
+func (m *memory) slots(room, stride, relay int64) mem.Addr {
 	if stride != planeBytes {
-		return m.take(layout.Slots * stride)
+		return m.take(layout.Slots*stride + layout.RelayBuffers*relay)
 	}
+	room = max(room, relay)
 	at := mem.Take[byte](&m.planes, int(room))
-	for slot := range layout.Slots {
-		clear(at.Add(slot * planeBytes).Slice(int(room)))
+	for plane := range layout.Slots + layout.RelayBuffers {
+		clear(at.Add(plane * planeBytes).Slice(int(room)))
 	}
 	return mem.Addr(at)
 }

@@ -83,9 +83,27 @@ func (r *rank) connect() {
 	}
 	var err error
 	r.machine, err = proxy.NewMachine(proxy.Config{
-		Group: &r.tables, Topology: r.g.Topology, Control: r.regions[proxy.ControlRegion], First: r.g.first, Warn: r.warn,
+		Group: &r.tables, Relay: r.relayForProxy, Control: r.regions[proxy.ControlRegion], First: r.g.first, Warn: r.warn,
 	}, r, func(*uint32) {})
 	must(err)
+}
+
+// relayForProxy has the device run a deferred relay some time later, as a GPU does.
+func (r *rank) relayForProxy(n layout.Round) {
+	r.g.after(max(r.thaw-r.g.now, 0)+r.g.delay(r.tempo), func() {
+		if r.stopped || r.paused() {
+			if !r.stopped {
+				r.relayForProxy(n)
+			}
+			return
+		}
+		before := r.controlBlock.Relayed
+		if r.device.Relay(n); r.controlBlock.Relayed != before {
+			r.g.seen["relays that the proxy starts"]++
+			r.wakeProxy()
+			r.g.stir(r)
+		}
+	})
 }
 
 // warn checks that a warning names a rail that has had a fault, and is its first.

@@ -2,6 +2,7 @@ package simulation
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/device"
@@ -93,7 +94,7 @@ func (r *rank) advance() {
 		return
 	}
 	t := r.tasks[0]
-	if t.Op == layout.OpWait && !r.failed() && !t.refused && !r.await(t) {
+	if t.Op == layout.OpWait && !r.failed() && !t.refused && t.Runs(t.waves) && !r.await(t) {
 		return
 	}
 	r.tasks = r.tasks[1:]
@@ -102,7 +103,7 @@ func (r *rank) advance() {
 	if t.last {
 		r.finished(t.call)
 	}
-	if t.Signals&layout.SignalNode != 0 {
+	if t.Signals&(layout.SignalNode|layout.SignalRelayed) != 0 {
 		g.stir(r)
 	}
 	g.stepped()
@@ -110,7 +111,7 @@ func (r *rank) advance() {
 }
 
 func (r *rank) run(t task) {
-	sound, n := !r.failed() && !t.refused, &t.rounds[t.Wave&1]
+	sound, n := !r.failed() && !t.refused && t.Runs(t.waves), &t.rounds[t.Wave&1]
 	if sound && t.Signals&layout.SignalNode != 0 {
 		*n = r.next
 		if r.next++; r.next == 0 || r.next == 1<<31 {
@@ -128,6 +129,14 @@ func (r *rank) run(t task) {
 	switch {
 	case sound && r.failed():
 		r.waitFailed()
+	case sound && t.Scope == layout.ScopeHeaders:
+		if t.waves = 1; t.refuser < 0 {
+			most := slices.MaxFunc(t.ids, func(a, b []int64) int { return len(a) - len(b) })
+			t.waves = max(int32(len(most)/t.shape.TopK+int(t.Signature().WaveTokens)-1)/t.Signature().WaveTokens, 1)
+		}
+		if t.waves < t.Waves {
+			r.g.seen["calls that need fewer waves"]++
+		}
 	case sound && t.Op == layout.OpWait:
 		if t.Wave == 0 && t.Scope == layout.ScopeAll {
 			r.collectRefusal(t.call)
@@ -180,7 +189,7 @@ func (r *rank) poke() {
 // stir tells a rank's node that a header has arrived.
 func (g *group) stir(by *rank) {
 	for _, r := range g.nodes[g.Node[by.number]] {
-		if r.poke(); r.machine.Rung() {
+		if r.poke(); r.machine.Rung() || slices.Contains(r.controlBlock.Holds[:], layout.HoldDeferred) {
 			r.wakeProxy()
 		}
 	}

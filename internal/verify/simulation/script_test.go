@@ -63,7 +63,7 @@ func drawLayer(w *world, t *round.Topology, number int, shrinks bool) *layer {
 	l := &layer{number: number, hidden: pick(w, 8, 8, 24), split: w.oneIn(2), refuser: -1}
 	s := plan.Shape{TopK: 1 + w.IntN(3), Experts: min(ranks+w.IntN(2*ranks), 64), ByExpert: w.oneIn(2), Capacity: w.oneIn(2)}
 	s.Tree = plan.Tree{Ranks: w.oneIn(2), ByLastChoice: w.oneIn(2)}
-	s.Tree.Nodes = (s.Tree.Ranks || !s.ByExpert) && w.oneIn(2)
+	s.Tree.Nodes = !w.oneIn(3)
 	if shrinks {
 		// Only a call without partial sums can do without a rank.
 		s.ByExpert, s.Capacity, s.Tree.Ranks, s.Tree.Nodes = true, true, false, false
@@ -75,7 +75,7 @@ func drawLayer(w *world, t *round.Topology, number int, shrinks bool) *layer {
 		l.hidden, most = mostHidden, 8
 	}
 	if s.Capacity {
-		s.Cap = most
+		s.Cap = most * pick(w, 1, 1, 3)
 		if rank := w.IntN(ranks); w.oneIn(8) && !t.Lost(rank) && !shrinks {
 			l.refuser = rank
 		}
@@ -132,18 +132,18 @@ func (a action) signature() layout.Signature {
 // drawScheduler returns one whose slots are so small that many calls take waves.
 func drawScheduler(w *world, t *round.Topology, script []action, shrinks bool) *round.Scheduler {
 	s := &round.Scheduler{
-		Budget: round.Budget{Topology: t, Granule: 1024, HostMailbox: true}, Room: round.Room{Slot: 256 << w.IntN(5), Wire: 512 << w.IntN(6)},
-		Staged: w.oneIn(4), Lockstep: w.oneIn(4), WaveBytes: pick[int64](w, 0, 0, 32), Shrinks: shrinks,
+		Budget: round.Budget{Topology: t, Granule: 1024, HostMailbox: true}, Room: round.Room{Slot: 256 << w.IntN(5), Wire: 512 << w.IntN(6), Relay: 256 << w.IntN(6)},
+		Lockstep: w.oneIn(4), WaveBytes: pick[int64](w, 0, 0, 32), Shrinks: shrinks,
 		OverlapBytes: pick[int64](w, 0, 1, 64),
 	}
 	tight := func() bool { return slices.ContainsFunc(script, func(a action) bool { return !fits(s, a) }) }
-	// Each part grows until it is enough, the first beside a second that is ample.
-	wire := s.Room.Wire
-	for s.Room.Wire = planeBytes; tight(); {
-		s.Room.Slot *= 2
-	}
-	for s.Room.Wire = wire; tight(); {
-		s.Room.Wire *= 2
+	// Each part grows until it is enough, beside later ones that are ample.
+	least := s.Room
+	s.Room = round.Room{Slot: planeBytes, Wire: planeBytes, Relay: planeBytes}
+	for part, bytes := range []*int64{&s.Room.Slot, &s.Room.Wire, &s.Room.Relay} {
+		for *bytes = []int64{least.Slot, least.Wire, least.Relay}[part]; tight(); {
+			*bytes *= 2
+		}
 	}
 	return s
 }

@@ -14,7 +14,8 @@ var onlySeed = flag.Int("seed", -1, "play only the history of this seed, and pri
 
 // milestones must each be met by some history, or the checks prove too little.
 var milestones = []string{
-	"exact calls", "refusals", "waves", "dispatches in two parts", "combines in two parts", "two calls in flight", "round 2^31", "round 2^32", "offsets beyond 2^32",
+	"exact calls", "refusals", "waves", "dispatches in two parts", "combines in two parts", "two calls in flight",
+	"relays that weigh", "relays that the proxy starts", "calls that need fewer waves", "round 2^31", "round 2^32", "offsets beyond 2^32",
 	"pauses", "pauses of the job past the deadline", "pauses of the job in a diagnosis", "failovers", "writes to a shut rail",
 	"diagnoses: dead", "diagnoses: frozen", "diagnoses: absent", "diagnoses: cancelled", "diagnoses: link", "diagnoses on a partition",
 	"warnings", "lost coordinators",

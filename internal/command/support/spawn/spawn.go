@@ -23,6 +23,8 @@ type Command[J any] struct {
 	// Prepare settles the job, or refuses it. It is called once, before any rank
 	// exists, except under a launcher, where each rank calls it after joining.
 	Prepare func(*Site) (J, error)
+	// Adapt, if set, changes the settings for a job whose ranks are goroutines.
+	Adapt func(job J, s *engine.Settings)
 	// Run is called once in each process that holds ranks, with those ranks. They
 	// are closed when it returns.
 	Run func(ctx context.Context, job J, groups []*engine.Group) error
@@ -68,6 +70,9 @@ func (c *Command[J]) Start(ctx context.Context) error {
 	if c.Flags.Processes {
 		release()
 		return c.spawn(ctx, childConfig[J]{Device: settings.Device, Nodes: site.Nodes, Job: job})
+	}
+	if c.Adapt != nil {
+		c.Adapt(job, &settings)
 	}
 	groups, err := engine.JoinLocal(ctx, settings)
 	if err != nil {

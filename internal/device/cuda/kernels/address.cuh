@@ -119,10 +119,26 @@ SHUNTER_INLINE char* entry_at(const Params& p, char* staging, const Entry& parts
 // block_of returns the block in which this node collects a source's rows.
 SHUNTER_INLINE char* block_of(const Params& p, const Peer& source, uint32_t round) {
   const Geometry& geometry = p.call.geometry;
-  if (source.channel < 0) return slot_in(p, source, round);
-  char* base = geometry.channels_on_wire ? wire_in(p, source, round) : slot_in(p, source, round);
-  return base + geometry.channels_at + int64_t(source.channel) * geometry.block_rows * geometry.return_stride;
+  if (p.group.nodes == 1 || source.channel < 0) return slot_in(p, source, round);
+  char* buffer = source.slots + kSlots * p.group.slot_bytes + round % kRelayBuffers * p.group.relay_bytes;
+  if (has(p, kForward)) buffer = wire_in(p, source, round) + geometry.out_at;
+  return buffer + int64_t(source.channel) * geometry.block_rows * geometry.return_stride;
 }
+
+// block_step returns how far a source's block for a round lies from that for round 0.
+SHUNTER_INLINE int64_t block_step(const Params& p, int channel, uint32_t round) {
+  if (p.group.nodes == 1 || channel < 0) return slot_of(round) * p.group.slot_bytes;
+  return has(p, kForward) ? slot_of(round) * p.group.wire_bytes : round % kRelayBuffers * p.group.relay_bytes;
+}
+
+SHUNTER_INLINE bool relays_weigh(const Params& p) { return signature_of(p).kind == kKindCombine && !has(p, kForward | kSumRanks); }
+
+SHUNTER_INLINE uint32_t& weight_at(const Params& p, char* staging, uint32_t position) {
+  return at<uint32_t>(staging, p.call.geometry.lead_at + 4 * (position % p.call.geometry.block_rows));
+}
+
+// role_shift is 0 outside benchmarks, and otherwise the Role of a source.
+SHUNTER_INLINE int role_shift(const Params& p, int source) { return p.group.mirrored ? p.group.peers[source].role : 0; }
 
 SHUNTER_INLINE char* ring_row(const Params& p, char* ring, uint32_t position, uint32_t rows) {
   return ring + int64_t(position % rows) * p.call.geometry.return_stride;
@@ -193,7 +209,7 @@ SHUNTER_INLINE Range window(const Params& p, const int32_t* entries, int n, int 
 
 SHUNTER_INLINE Range packed_window(const Params& p, int node) {
   const Plan& plan = p.call.plan;
-  return window(p, plan.packed + int64_t(node) * plan.tokens, plan.counts[node_bucket(p, node)], 1, 0);
+  return window<2>(p, plan.packed + int64_t(node) * plan.tokens, plan.counts[node_bucket(p, node)], 1, 0);
 }
 
 // relayed_window counts from the relay channel's first token, which channel_tokens returns.
@@ -203,7 +219,7 @@ SHUNTER_INLINE const Relayed* channel_tokens(const Params& p, int channel) {
 
 SHUNTER_INLINE Range relayed_window(const Params& p, int channel) {
   const int32_t* bases = p.call.plan.channel_bases;
-  return window(p, &channel_tokens(p, channel)->token, bases[channel + 1] - bases[channel], sizeof(Relayed) / 4, 0);
+  return window<2>(p, &channel_tokens(p, channel)->token, bases[channel + 1] - bases[channel], sizeof(Relayed) / 4, 0);
 }
 
 template <int kBits>

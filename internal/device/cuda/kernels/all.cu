@@ -16,4 +16,5 @@
 // The emulator builds all kernels into one library.
 #ifdef SHUNTER_EMULATOR
 #include "probe.cu"
+#include "copy_queue.cu"
 #endif

@@ -22,7 +22,7 @@ class Deliverer {
   SHUNTER_INLINE void preload(const Source& from, Item item) {
     const Entry& parts = entry_parts(p, true);
     char* ids = entry_at(p, from.base, parts, item.index) + parts.ids_at;
-    const bool wanted = p.call.geometry.map_words || (lane_id() < signature_of(p).top_k && local_expert(p, at<uint16_t>(ids, 2 * lane_id())) >= 0);
+    const bool wanted = p.call.geometry.map_words || (lane_id() < signature_of(p).top_k && local_expert(p, item.source, at<uint16_t>(ids, 2 * lane_id())) >= 0);
     if ((preloaded_ = lanes_where(wanted))) load(from, item);
   }
 
@@ -45,7 +45,7 @@ class Deliverer {
       Choice choice = {};
       int expert = -1;
       if (k < top_k && pushed) choice = load_choice(p, token, k);
-      if (k < top_k && !pushed) expert = local_expert(p, at<uint16_t>(entry, parts.ids_at + 2 * k));
+      if (k < top_k && !pushed) expert = local_expert(p, item.source, at<uint16_t>(entry, parts.ids_at + 2 * k));
       const bool wanted = pushed ? choice.place & kPlaceFirst && choice.node == p.group.node : expert >= 0;
       if (k < top_k && from.remote) traffic.moved += 2;
       if (!lanes_where(wanted)) continue;
@@ -130,14 +130,16 @@ SHUNTER_INLINE bool await_packets(const Params& p, uint32_t round) {
 template <class Mover>
 SHUNTER_INLINE void deliver(const Params& p) {
   __shared__ Work work;
+  if (pass_over(p)) return;
   Deliverer<Mover> deliverer(p);
   const uint32_t round = ptx::load_relaxed(&call_state_of(p).rounds[p.step.wave & 1]);
   const Peer first = first_peer(p);
   work.reset();
   prefetch_scales(p);
-  const bool preloads = Mover::kBulk && p.tiling.preloads && await_packets(p, round);
-  if (p.tiling.preloads && !preloads) ptx::await_predecessor();
-  // Any other deliver starts only when its wait has all tags, or has failed. So the packets can be
+  const bool preloads = Mover::kBulk && p.tiling.preloads && (p.tiling.streams || await_packets(p, round));
+  if (p.tiling.streams) ptx::fence_device();
+  else if (p.tiling.preloads && !preloads) ptx::await_predecessor();
+  // Any other deliver starts only when its wait has the heads of all packets, or has failed. So the packets can be
   // read, past the L1 cache, while that wait reads their counts. They may hold anything if the
   // call fails, and then no row is stored.
   work.gather(p.group.ranks, [&](int source) {
@@ -147,44 +149,54 @@ SHUNTER_INLINE void deliver(const Params& p) {
     if (p.group.shrinks && has_revoked(p, peer.via)) return Source{};
     char* staging = packet_of(p, peer, round);
     // Without the end of the wait, only this load orders the rest's rows after their signal.
-    if (p.tiling.beside) ptx::load_acquire(&peer.mailbox[slot_of(round)].settled);
+    if (p.tiling.beside && p.step.part == kPartRest) ptx::load_acquire(&peer.mailbox[slot_of(round)].settled);
     const volatile Packet& packet = at<Packet>(staging, p.call.geometry.packet_at);
     const int first = packet.first, skipped = p.step.part == kPartRest ? packet.early : 0;
     const uint32_t end = p.step.part == kPartEarly ? packet.early : packet.entries;
     return Source{staging, first, int(min(end, uint32_t(signature_of(p).wave_tokens))) - skipped, int16_t(peer.channel), peer.via != p.group.rank, skipped};
   });
-  const Work::Share share = {p.group.rank, has(p, kDirect) && p.group.nodes == 1 ? 1 : p.group.ranks, p.group.ranks, p.tiling.pieces, p.tiling.entry_shift};
+  Work::Share share = {p.group.rank, has(p, kDirect) && p.group.nodes == 1 ? 1 : p.group.ranks, p.group.ranks, p.tiling.pieces, p.tiling.entry_shift};
+  if (p.tiling.streams) share.start = p.group.node * p.group.node_size, share.some = p.group.node_size;
   if (Mover::kBulk && (preloads || p.tiling.beside)) ptx::fence_async();
-  if (preloads) {
-    work.one(share, warp_id() * gridDim.x + blockIdx.x, [&](Item item) {
+  // Some warps write the recorder's loads and the metadata first, while the others keep memory busy.
+  // If they follow the packets as those arrive, they move no rows.
+  const int metadata_warps = p.tiling.streams ? 4 : 8, spare = p.tiling.streams ? metadata_warps : 0, index = warp_count() - 1 - warp_id();
+  const Workers workers = workers_in(blockIdx.x, gridDim.x, warp_count() - spare);
+  if (preloads && index >= spare) {
+    work.one(share, workers.warp, [&](Item item) {
       // This rank's own rows are not on the link.
       const Source& from = work.sources[item.source];
       const uint32_t entries = from.remote ? entries_for(p, from, item.index, 1 << share.shift, deliverer.traffic.moved) : 0;
       if (entries) deliverer.preload(from, {item.source, item.index + first_lane(entries), item.part});
     });
   }
+  if (p.tiling.streams) await_cleared(p, round);
   const Progress progress = begin_move(p);
   if (p.step.part == kPartEarly && blockIdx.x == 0 && threadIdx.x == 0) p.group.state->early.begin_ns = begin_ns();
-  // Some warps write the recorder's loads and the metadata first, while the others keep memory busy.
-  constexpr int kMetadataWarps = 8;
   const bool once = p.step.wave == 0 && p.step.part != kPartEarly;
-  if (progress.live() && once && blockIdx.x == gridDim.x - 1 && warp_id() == warp_count() - 1 - kMetadataWarps) note_load(p, round);
-  if (progress.live() && progress.fault(p).code == kFaultNone) {
-    if (const int index = warp_count() - 1 - warp_id(); index < kMetadataWarps) {
-      const int warp = index * gridDim.x + blockIdx.x, warps = kMetadataWarps * gridDim.x;
-      deliverer.traffic.moved += file_entries(p, work, warp, warps);
+  // The wait beside this kernel may fail at any time, so the threads must agree on what they have seen.
+  const bool live = p.tiling.streams ? !__syncthreads_or(!progress.live()) : progress.live(), moves = live && progress.fault(p).code == kFaultNone;
+  if (live && once && blockIdx.x == gridDim.x - 1 && index == metadata_warps) note_load(p, round);
+  if (moves && begin_reading(p)) {
+    if (index < metadata_warps) {
+      const int warp = index * gridDim.x + blockIdx.x, warps = metadata_warps * gridDim.x;
       if (once && p.call.out_ids) blank_ids(p, p.call.plan.bases[p.group.ranks], warp * kLanes + lane_id(), warps * kLanes);
+      deliverer.traffic.moved += file_entries(p, work, warp, warps);
       if (once && opts(p, kZeroPadding)) zero_padding(p, warp, warps);
     }
-    work.each(p, share, [&](Item item) {
-      const Source& from = work.sources[item.source];
-      for (uint32_t left = entries_for(p, from, item.index, 1 << share.shift, deliverer.traffic.moved); left; left &= left - 1) {
-        deliverer.move(from, {item.source, from.skipped + item.index + first_lane(left), item.part});
-      }
-    });
+    if (index >= spare) {
+      work.each(p, share, workers, [&](Item item) {
+        const Source& from = work.sources[item.source];
+        if (!await_entry(p, item.source, from.channel, item.index)) return;
+        for (uint32_t left = entries_for(p, from, item.index, 1 << share.shift, deliverer.traffic.moved); left; left &= left - 1) {
+          deliverer.move(from, {item.source, from.skipped + item.index + first_lane(left), item.part});
+        }
+      });
+    }
   }
+  if (moves) end_reading(p);
   deliverer.finish();
-  end_move(p, round, progress.live());
+  end_move(p, round, live);
 }
 
 SHUNTER_KERNEL(deliver, kPlainWarps* kLanes) { deliver<PlainMover>(p); }

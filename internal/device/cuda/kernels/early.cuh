@@ -9,43 +9,47 @@
 
 namespace shunter {
 
-// Announcer is a warp's part in telling the ranks how far a return has got. The arrivals of
-// each rank are cut into chunks of equal size. A chunk has landed once all warps have left it.
+// Announcer is a warp's part in telling the ranks of its node how far a return has got. The positions
+// of each_by_node are cut into chunks of equal size. A chunk has landed once all warps have left it.
+// With several nodes the relays listen, so only the other nodes count.
 class Announcer {
  public:
-  SHUNTER_INLINE Announcer(const Params& p, const Work& work) : p(p), work_(work) {}
+  SHUNTER_INLINE Announcer(const Params& p, const Work& work, Workers workers) : p(p), work_(work), warps_(workers.warps) {}
 
-  // reach says that the warp moves no more arrivals with a lower index. If that takes it out
+  // reach says that the warp moves no more arrivals with a lower position. If that takes it out
   // of a chunk, it first calls land, which waits for the warp's stores.
   template <class Land>
-  SHUNTER_INLINE void reach(uint32_t index, uint32_t round, Land land) {
-    if (p.step.part != kPartEarly) return;
-    // The tag announces the last chunk.
-    const uint32_t size = work_.most / max(p.tiling.chunks, 1) + 1;
-    const int chunk = min(index / size, uint32_t(p.tiling.chunks - 1));
+  SHUNTER_INLINE void reach(uint32_t position, uint32_t round, Land land) {
+    if (!p.tiling.chunks) return;
+    const uint32_t end = max(p.group.nodes - 1, 1) * work_.most, size = end / max(p.tiling.chunks, 1) + 1;
+    // On one node the tag announces the last chunk.
+    const int chunk = position < end ? int(position / size) : p.tiling.chunks - (p.group.nodes == 1);
     if (chunk == chunk_) return;
     land();
     __syncwarp();
     uint32_t* left = &p.group.state->early.left[lane_id()];
-    const bool last = lane_id() >= chunk_ && lane_id() < chunk && ptx::count_in(left) == warp_count() * gridDim.x - 1;
+    const bool last = lane_id() >= chunk_ && lane_id() < chunk && ptx::count_in(left) == warps_ - 1;
     if (last) *left = 0;
     __syncwarp();
-    if (const uint32_t landed = lanes_where(last)) announce(last_lane(landed) + 1, size, round);
+    if (const uint32_t landed = lanes_where(last)) announce(last_lane(landed) + 1, size, end, round);
     chunk_ = chunk;
   }
 
  private:
-  SHUNTER_INLINE void announce(int chunks, int size, uint32_t round) const {
-    const int arrivals = chunks * size;
-    for (int rank = lane_id(); rank < p.group.ranks; rank += kLanes) {
-      const Source& to = work_.sources[rank];
-      const int token = arrivals < to.count ? arrival_at(p, to.first + arrivals)[kArrivalToken] - rank * p.call.plan.pitch : kMaxTokens;
-      ptx::store_release(&post_to(p, rank, round)->ready, token | (chunks == p.tiling.chunks - 1 ? kReadyEnding : 0));
+  SHUNTER_INLINE void announce(int chunks, uint32_t size, uint32_t end, uint32_t round) const {
+    const uint32_t position = min(chunks * size, end), passed = position / max(work_.most, 1u), index = position - passed * work_.most;
+    const uint32_t ending = p.group.nodes == 1 && chunks == p.tiling.chunks - 1 ? kReadyEnding : 0;
+    for (int local = lane_id(); local < p.group.node_size; local += kLanes) {
+      const int source = (p.group.node + 1 + passed) % p.group.nodes * p.group.node_size + local;
+      const Source& to = work_.sources[source];
+      const int token = int(index) < to.count ? arrival_at(p, to.first + index)[kArrivalToken] - source * p.call.plan.pitch : kMaxTokens;
+      ptx::store_release(&post_to(p, local, round)->ready, (passed << kProgressShift) + token | ending);
     }
   }
 
   const Params& p;
   const Work& work_;
+  const uint32_t warps_;
   int chunk_ = 0;
 };
 

@@ -34,12 +34,22 @@ constexpr int32_t kOpClaim = 8;
 constexpr uint32_t kSignalNode = 1;
 constexpr uint32_t kSignalLinks = 2;
 constexpr uint32_t kSignalSettled = 4;
+constexpr uint32_t kSignalOpened = 8;
+constexpr uint32_t kSignalRelayed = 16;
+constexpr uint32_t kSignalDeferred = 32;
 constexpr int32_t kPartWhole = 0;
 constexpr int32_t kPartEarly = 1;
 constexpr int32_t kPartRest = 2;
+constexpr uint32_t kNoWeight = 4294967295;
+constexpr uint32_t kHoldNone = 0;
+constexpr uint32_t kHoldNode = 1;
+constexpr uint32_t kHoldRelay = 2;
+constexpr uint32_t kHoldDeferred = 3;
 constexpr int32_t kScopeAll = 0;
 constexpr int32_t kScopeNode = 1;
 constexpr int32_t kScopeSettled = 2;
+constexpr int32_t kScopeHeaders = 3;
+constexpr int32_t kScopeRelay = 4;
 constexpr int32_t kGateShut = 0;
 constexpr int32_t kGateOpen = 1;
 constexpr int32_t kGateExpired = 2;
@@ -50,6 +60,11 @@ constexpr int32_t kWaitMismatch = 2;
 constexpr int32_t kWaitTimeout = 3;
 constexpr int32_t kWaitAborted = 4;
 constexpr int32_t kWaitGone = 5;
+constexpr int32_t kQueuedCopies = 16384;
+constexpr int32_t kQueuedCopyBytes = 8192;
+constexpr int32_t kQueuedCopyWarps = 20;
+constexpr int32_t kMostCopyBlocks = 64;
+constexpr uint32_t kQueueClosed = 4294967295;
 constexpr uint8_t kElementBF16 = 0;
 constexpr uint8_t kElementFP16 = 1;
 constexpr uint8_t kElementFP32 = 2;
@@ -62,6 +77,12 @@ constexpr int32_t kCallStates = 64;
 constexpr int32_t kCounters = 128;
 constexpr int32_t kMaxChunks = 32;
 constexpr int32_t kEarlyPatienceNs = 3000000;
+constexpr uint32_t kArrivingFailed = 2147483648;
+constexpr int32_t kRelayBuffers = 2;
+constexpr int32_t kRelayByNone = 1;
+constexpr int32_t kRelayByStep = 2;
+constexpr int32_t kRelayByProxy = 3;
+constexpr int32_t kRelayOwners = 4;
 constexpr int32_t kKindCount = 1;
 constexpr int32_t kKindDispatch = 2;
 constexpr int32_t kKindCombine = 3;
@@ -91,7 +112,11 @@ constexpr int32_t kFaultCramped = 7;
 constexpr int32_t kFaultChangedID = 8;
 constexpr int32_t kFaultStray = 9;
 constexpr int32_t kReasonBytes = 256;
+constexpr int32_t kProgressShift = 20;
+constexpr int32_t kReadyAll = 1073741823;
 constexpr int32_t kReadyEnding = 1073741824;
+constexpr int32_t kFirstPieceBytes = 8192;
+constexpr int32_t kMessageChunks = 16;
 constexpr int32_t kRouteWarps = 32;
 constexpr int32_t kWaitWarps = 10;
 constexpr int32_t kOffsetWarps = 18;
@@ -141,7 +166,7 @@ constexpr int32_t kMapWarps = 8;
 constexpr int64_t kWideID = 4611686018427387904;
 constexpr int32_t kRecordedRounds = 1024;
 constexpr int32_t kRecordedExperts = 256;
-constexpr int32_t kPhases = 10;
+constexpr int32_t kPhases = 11;
 constexpr int32_t kMaxLayers = 1024;
 constexpr int32_t kLayerShift = 16;
 
@@ -213,8 +238,8 @@ struct Geometry {
   int32_t block_rows;
   int32_t return_stride;
   int32_t weights_at;
-  int32_t channels_on_wire;
-  int64_t channels_at;
+  int32_t unused9;
+  int64_t lead_at;
   int32_t channels;
   SHUNTER_FIXED(int32_t, map_words, 0);
   int64_t maps_at;
@@ -228,8 +253,8 @@ static_assert(offsetof(Geometry, far) == 56);
 static_assert(offsetof(Geometry, block_rows) == 88);
 static_assert(offsetof(Geometry, return_stride) == 92);
 static_assert(offsetof(Geometry, weights_at) == 96);
-static_assert(offsetof(Geometry, channels_on_wire) == 100);
-static_assert(offsetof(Geometry, channels_at) == 104);
+static_assert(offsetof(Geometry, unused9) == 100);
+static_assert(offsetof(Geometry, lead_at) == 104);
 static_assert(offsetof(Geometry, channels) == 112);
 static_assert(offsetof(Geometry, maps_at) == 120);
 static_assert(sizeof(Geometry) == 128);
@@ -319,6 +344,8 @@ struct FixedHeader {
   int64_t tokens;
   uint32_t route;
   uint32_t absence;
+  uint32_t lead;
+  uint32_t piece_bytes;
 };
 static_assert(offsetof(FixedHeader, signature) == 0);
 static_assert(offsetof(FixedHeader, fault) == 48);
@@ -328,15 +355,17 @@ static_assert(offsetof(FixedHeader, scales_at) == 80);
 static_assert(offsetof(FixedHeader, tokens) == 88);
 static_assert(offsetof(FixedHeader, route) == 96);
 static_assert(offsetof(FixedHeader, absence) == 100);
-static_assert(sizeof(FixedHeader) == 104);
+static_assert(offsetof(FixedHeader, lead) == 104);
+static_assert(offsetof(FixedHeader, piece_bytes) == 108);
+static_assert(sizeof(FixedHeader) == 112);
 
 struct Header {
   FixedHeader fixed;
   uint8_t reason[256];
 };
 static_assert(offsetof(Header, fixed) == 0);
-static_assert(offsetof(Header, reason) == 104);
-static_assert(sizeof(Header) == 360);
+static_assert(offsetof(Header, reason) == 112);
+static_assert(sizeof(Header) == 368);
 
 struct Head {
   uint64_t name;
@@ -466,31 +495,31 @@ struct Call {
   int32_t unused26;
 };
 static_assert(offsetof(Call, header) == 0);
-static_assert(offsetof(Call, geometry) == 360);
-static_assert(offsetof(Call, plan) == 488);
-static_assert(offsetof(Call, serial) == 640);
-static_assert(offsetof(Call, options) == 648);
-static_assert(offsetof(Call, call_state) == 652);
-static_assert(offsetof(Call, hidden) == 660);
-static_assert(offsetof(Call, ids) == 664);
-static_assert(offsetof(Call, routing_map) == 672);
-static_assert(offsetof(Call, given_counts) == 680);
-static_assert(offsetof(Call, in) == 688);
-static_assert(offsetof(Call, out) == 696);
-static_assert(offsetof(Call, in_scales) == 704);
-static_assert(offsetof(Call, out_scales) == 736);
-static_assert(offsetof(Call, weights) == 768);
-static_assert(offsetof(Call, row_weights) == 776);
-static_assert(offsetof(Call, out_ids) == 784);
-static_assert(offsetof(Call, origins) == 792);
-static_assert(offsetof(Call, count_outputs) == 800);
-static_assert(offsetof(Call, biases) == 856);
-static_assert(offsetof(Call, weights_in) == 872);
-static_assert(offsetof(Call, weights_out) == 880);
-static_assert(offsetof(Call, waited) == 888);
-static_assert(offsetof(Call, shared_bases) == 896);
-static_assert(offsetof(Call, unused26) == 908);
-static_assert(sizeof(Call) == 912);
+static_assert(offsetof(Call, geometry) == 368);
+static_assert(offsetof(Call, plan) == 496);
+static_assert(offsetof(Call, serial) == 648);
+static_assert(offsetof(Call, options) == 656);
+static_assert(offsetof(Call, call_state) == 660);
+static_assert(offsetof(Call, hidden) == 668);
+static_assert(offsetof(Call, ids) == 672);
+static_assert(offsetof(Call, routing_map) == 680);
+static_assert(offsetof(Call, given_counts) == 688);
+static_assert(offsetof(Call, in) == 696);
+static_assert(offsetof(Call, out) == 704);
+static_assert(offsetof(Call, in_scales) == 712);
+static_assert(offsetof(Call, out_scales) == 744);
+static_assert(offsetof(Call, weights) == 776);
+static_assert(offsetof(Call, row_weights) == 784);
+static_assert(offsetof(Call, out_ids) == 792);
+static_assert(offsetof(Call, origins) == 800);
+static_assert(offsetof(Call, count_outputs) == 808);
+static_assert(offsetof(Call, biases) == 864);
+static_assert(offsetof(Call, weights_in) == 880);
+static_assert(offsetof(Call, weights_out) == 888);
+static_assert(offsetof(Call, waited) == 896);
+static_assert(offsetof(Call, shared_bases) == 904);
+static_assert(offsetof(Call, unused26) == 916);
+static_assert(sizeof(Call) == 920);
 
 struct Step {
   int32_t op;
@@ -498,12 +527,14 @@ struct Step {
   SHUNTER_FIXED(int32_t, scope, 0);
   SHUNTER_FIXED(int32_t, wave, 0);
   SHUNTER_FIXED(int32_t, part, 0);
+  SHUNTER_FIXED(int32_t, min_waves, 0);
+  SHUNTER_FIXED(int32_t, max_waves, 0);
   int32_t last;
 };
 static_assert(offsetof(Step, op) == 0);
 static_assert(offsetof(Step, signals) == 4);
-static_assert(offsetof(Step, last) == 20);
-static_assert(sizeof(Step) == 24);
+static_assert(offsetof(Step, last) == 28);
+static_assert(sizeof(Step) == 32);
 
 struct DispatchLayout {
   int32_t tokens;
@@ -592,8 +623,8 @@ static_assert(offsetof(Report, rank) == 24);
 static_assert(offsetof(Report, lowest) == 28);
 static_assert(offsetof(Report, missing) == 32);
 static_assert(offsetof(Report, first) == 160);
-static_assert(offsetof(Report, header) == 264);
-static_assert(sizeof(Report) == 624);
+static_assert(offsetof(Report, header) == 272);
+static_assert(sizeof(Report) == 640);
 
 struct Mailbox {
   uint32_t tag;
@@ -601,7 +632,7 @@ struct Mailbox {
   uint32_t sleepers;
   uint32_t intent;
   uint32_t ready;
-  uint32_t unused5;
+  uint32_t opened;
   Header header;
 };
 static_assert(offsetof(Mailbox, tag) == 0);
@@ -609,13 +640,15 @@ static_assert(offsetof(Mailbox, settled) == 4);
 static_assert(offsetof(Mailbox, sleepers) == 8);
 static_assert(offsetof(Mailbox, intent) == 12);
 static_assert(offsetof(Mailbox, ready) == 16);
-static_assert(offsetof(Mailbox, unused5) == 20);
+static_assert(offsetof(Mailbox, opened) == 20);
 static_assert(offsetof(Mailbox, header) == 24);
-static_assert(sizeof(Mailbox) == 384);
+static_assert(sizeof(Mailbox) == 392);
 
 struct ControlBlock {
   uint32_t doorbells[4];
-  uint32_t after_node[4];
+  uint32_t holds[4];
+  uint32_t relaying[4];
+  uint32_t relayed[4];
   uint32_t abort;
   uint32_t refusals;
   uint32_t collected;
@@ -635,25 +668,53 @@ struct ControlBlock {
   uint32_t routes[1024];
 };
 static_assert(offsetof(ControlBlock, doorbells) == 0);
-static_assert(offsetof(ControlBlock, after_node) == 16);
-static_assert(offsetof(ControlBlock, abort) == 32);
-static_assert(offsetof(ControlBlock, refusals) == 36);
-static_assert(offsetof(ControlBlock, collected) == 40);
-static_assert(offsetof(ControlBlock, failed) == 44);
-static_assert(offsetof(ControlBlock, gate) == 48);
-static_assert(offsetof(ControlBlock, stall) == 72);
-static_assert(offsetof(ControlBlock, counted) == 216);
-static_assert(offsetof(ControlBlock, clock_ms) == 220);
-static_assert(offsetof(ControlBlock, summary) == 224);
-static_assert(offsetof(ControlBlock, gone) == 248);
-static_assert(offsetof(ControlBlock, refusal) == 376);
-static_assert(offsetof(ControlBlock, failure) == 1000);
-static_assert(offsetof(ControlBlock, active_mask) == 1624);
-static_assert(offsetof(ControlBlock, bin) == 1904);
-static_assert(offsetof(ControlBlock, dead) == 3440);
-static_assert(offsetof(ControlBlock, out) == 3568);
-static_assert(offsetof(ControlBlock, routes) == 3696);
-static_assert(sizeof(ControlBlock) == 7792);
+static_assert(offsetof(ControlBlock, holds) == 16);
+static_assert(offsetof(ControlBlock, relaying) == 32);
+static_assert(offsetof(ControlBlock, relayed) == 48);
+static_assert(offsetof(ControlBlock, abort) == 64);
+static_assert(offsetof(ControlBlock, refusals) == 68);
+static_assert(offsetof(ControlBlock, collected) == 72);
+static_assert(offsetof(ControlBlock, failed) == 76);
+static_assert(offsetof(ControlBlock, gate) == 80);
+static_assert(offsetof(ControlBlock, stall) == 104);
+static_assert(offsetof(ControlBlock, counted) == 248);
+static_assert(offsetof(ControlBlock, clock_ms) == 252);
+static_assert(offsetof(ControlBlock, summary) == 256);
+static_assert(offsetof(ControlBlock, gone) == 280);
+static_assert(offsetof(ControlBlock, refusal) == 408);
+static_assert(offsetof(ControlBlock, failure) == 1048);
+static_assert(offsetof(ControlBlock, active_mask) == 1688);
+static_assert(offsetof(ControlBlock, bin) == 1968);
+static_assert(offsetof(ControlBlock, dead) == 3536);
+static_assert(offsetof(ControlBlock, out) == 3664);
+static_assert(offsetof(ControlBlock, routes) == 3792);
+static_assert(sizeof(ControlBlock) == 7888);
+
+struct QueuedCopy {
+  char* to;
+  char* from;
+  uint32_t bytes;
+  uint32_t unused3[3];
+};
+static_assert(offsetof(QueuedCopy, to) == 0);
+static_assert(offsetof(QueuedCopy, from) == 8);
+static_assert(offsetof(QueuedCopy, bytes) == 16);
+static_assert(offsetof(QueuedCopy, unused3) == 20);
+static_assert(sizeof(QueuedCopy) == 32);
+
+struct CopyQueue {
+  uint32_t listed;
+  uint32_t unused1[31];
+  uint32_t running[64];
+  QueuedCopy copies[16384];
+  uint32_t done[16384];
+};
+static_assert(offsetof(CopyQueue, listed) == 0);
+static_assert(offsetof(CopyQueue, unused1) == 4);
+static_assert(offsetof(CopyQueue, running) == 128);
+static_assert(offsetof(CopyQueue, copies) == 384);
+static_assert(offsetof(CopyQueue, done) == 524672);
+static_assert(sizeof(CopyQueue) == 590208);
 
 struct Peer {
   char* slots;
@@ -665,6 +726,8 @@ struct Peer {
   int32_t local;
   int32_t via;
   int32_t channel;
+  int32_t role;
+  int32_t unused10;
 };
 static_assert(offsetof(Peer, slots) == 0);
 static_assert(offsetof(Peer, wire) == 8);
@@ -675,19 +738,25 @@ static_assert(offsetof(Peer, node) == 40);
 static_assert(offsetof(Peer, local) == 44);
 static_assert(offsetof(Peer, via) == 48);
 static_assert(offsetof(Peer, channel) == 52);
-static_assert(sizeof(Peer) == 56);
+static_assert(offsetof(Peer, role) == 56);
+static_assert(offsetof(Peer, unused10) == 60);
+static_assert(sizeof(Peer) == 64);
 
 struct Link {
   int32_t rank;
   int32_t node;
   int32_t channel;
   int32_t my_channel;
+  int32_t my_index;
+  int32_t my_staging;
 };
 static_assert(offsetof(Link, rank) == 0);
 static_assert(offsetof(Link, node) == 4);
 static_assert(offsetof(Link, channel) == 8);
 static_assert(offsetof(Link, my_channel) == 12);
-static_assert(sizeof(Link) == 16);
+static_assert(offsetof(Link, my_index) == 16);
+static_assert(offsetof(Link, my_staging) == 20);
+static_assert(sizeof(Link) == 24);
 
 struct Window {
   char* rows;
@@ -700,16 +769,20 @@ static_assert(sizeof(Window) == 16);
 struct CallState {
   uint32_t rounds[2];
   uint32_t stopped;
+  int32_t waves;
   uint32_t finished;
   uint32_t taken[3];
   uint32_t changed;
+  uint32_t unused6;
 };
 static_assert(offsetof(CallState, rounds) == 0);
 static_assert(offsetof(CallState, stopped) == 8);
-static_assert(offsetof(CallState, finished) == 12);
-static_assert(offsetof(CallState, taken) == 16);
-static_assert(offsetof(CallState, changed) == 28);
-static_assert(sizeof(CallState) == 32);
+static_assert(offsetof(CallState, waves) == 12);
+static_assert(offsetof(CallState, finished) == 16);
+static_assert(offsetof(CallState, taken) == 20);
+static_assert(offsetof(CallState, changed) == 32);
+static_assert(offsetof(CallState, unused6) == 36);
+static_assert(sizeof(CallState) == 40);
 
 struct Early {
   int64_t begin_ns;
@@ -727,6 +800,36 @@ static_assert(offsetof(Early, awaited) == 20);
 static_assert(offsetof(Early, left) == 24);
 static_assert(sizeof(Early) == 152);
 
+struct Arriving {
+  uint32_t readers;
+  uint32_t returned;
+  uint32_t cleared;
+  uint32_t unused3;
+  uint32_t entries[1024];
+};
+static_assert(offsetof(Arriving, readers) == 0);
+static_assert(offsetof(Arriving, returned) == 4);
+static_assert(offsetof(Arriving, cleared) == 8);
+static_assert(offsetof(Arriving, unused3) == 12);
+static_assert(offsetof(Arriving, entries) == 16);
+static_assert(sizeof(Arriving) == 4112);
+
+struct Relay {
+  uint32_t owner;
+  uint32_t finished;
+  uint32_t taken;
+  uint32_t unused3;
+  uint32_t summed[1024];
+  uint64_t deferred[160];
+};
+static_assert(offsetof(Relay, owner) == 0);
+static_assert(offsetof(Relay, finished) == 4);
+static_assert(offsetof(Relay, taken) == 8);
+static_assert(offsetof(Relay, unused3) == 12);
+static_assert(offsetof(Relay, summed) == 16);
+static_assert(offsetof(Relay, deferred) == 4112);
+static_assert(sizeof(Relay) == 5392);
+
 struct State {
   uint32_t next;
   uint32_t broken;
@@ -738,6 +841,8 @@ struct State {
   Writer writers[4];
   uint64_t link_clock;
   Early early;
+  Arriving arriving;
+  Relay relays[2];
 };
 static_assert(offsetof(State, next) == 0);
 static_assert(offsetof(State, broken) == 4);
@@ -746,14 +851,16 @@ static_assert(offsetof(State, channel_count) == 12);
 static_assert(offsetof(State, active_mask) == 16);
 static_assert(offsetof(State, peer_bytes) == 296);
 static_assert(offsetof(State, call_states) == 1320);
-static_assert(offsetof(State, writers) == 3368);
-static_assert(offsetof(State, link_clock) == 3416);
-static_assert(offsetof(State, early) == 3424);
-static_assert(sizeof(State) == 3576);
+static_assert(offsetof(State, writers) == 3880);
+static_assert(offsetof(State, link_clock) == 3928);
+static_assert(offsetof(State, early) == 3936);
+static_assert(offsetof(State, arriving) == 4088);
+static_assert(offsetof(State, relays) == 8200);
+static_assert(sizeof(State) == 18984);
 
 struct Totals {
-  uint64_t steps[10];
-  uint64_t step_ns[10];
+  uint64_t steps[11];
+  uint64_t step_ns[11];
   uint64_t early_delivers;
   uint64_t early_sums;
   uint64_t awaited_ns[1024];
@@ -761,13 +868,13 @@ struct Totals {
   uint64_t expert_rows[256];
 };
 static_assert(offsetof(Totals, steps) == 0);
-static_assert(offsetof(Totals, step_ns) == 80);
-static_assert(offsetof(Totals, early_delivers) == 160);
-static_assert(offsetof(Totals, early_sums) == 168);
-static_assert(offsetof(Totals, awaited_ns) == 176);
-static_assert(offsetof(Totals, received) == 8368);
-static_assert(offsetof(Totals, expert_rows) == 16560);
-static_assert(sizeof(Totals) == 18608);
+static_assert(offsetof(Totals, step_ns) == 88);
+static_assert(offsetof(Totals, early_delivers) == 176);
+static_assert(offsetof(Totals, early_sums) == 184);
+static_assert(offsetof(Totals, awaited_ns) == 192);
+static_assert(offsetof(Totals, received) == 8384);
+static_assert(offsetof(Totals, expert_rows) == 16576);
+static_assert(sizeof(Totals) == 18624);
 
 struct Stamp {
   int64_t begin_ns;
@@ -797,17 +904,17 @@ static_assert(sizeof(Label) == 4);
 
 struct Recorder {
   Totals totals;
-  Stamp stamps[10240];
+  Stamp stamps[11264];
   int32_t loads[262144];
   Label labels[1024];
   int64_t armed_ns;
 };
 static_assert(offsetof(Recorder, totals) == 0);
-static_assert(offsetof(Recorder, stamps) == 18608);
-static_assert(offsetof(Recorder, loads) == 346288);
-static_assert(offsetof(Recorder, labels) == 1394864);
-static_assert(offsetof(Recorder, armed_ns) == 1398960);
-static_assert(sizeof(Recorder) == 1398968);
+static_assert(offsetof(Recorder, stamps) == 18624);
+static_assert(offsetof(Recorder, loads) == 379072);
+static_assert(offsetof(Recorder, labels) == 1427648);
+static_assert(offsetof(Recorder, armed_ns) == 1431744);
+static_assert(sizeof(Recorder) == 1431752);
 
 struct Run {
   int64_t from;
@@ -821,11 +928,17 @@ static_assert(sizeof(Run) == 24);
 
 struct SendDescriptor {
   Header header;
+  Run lead;
   Run runs[2];
+  int64_t chunk_bytes;
+  uint32_t released[16];
 };
 static_assert(offsetof(SendDescriptor, header) == 0);
-static_assert(offsetof(SendDescriptor, runs) == 360);
-static_assert(sizeof(SendDescriptor) == 408);
+static_assert(offsetof(SendDescriptor, lead) == 368);
+static_assert(offsetof(SendDescriptor, runs) == 392);
+static_assert(offsetof(SendDescriptor, chunk_bytes) == 440);
+static_assert(offsetof(SendDescriptor, released) == 448);
+static_assert(sizeof(SendDescriptor) == 512);
 
 struct Group {
   int32_t rank;
@@ -842,6 +955,9 @@ struct Group {
   uint64_t plan_prefix;
   int64_t slot_bytes;
   int64_t wire_bytes;
+  int64_t relay_bytes;
+  SHUNTER_FIXED(int32_t, streams, 0);
+  SHUNTER_FIXED(int32_t, mirrored, 0);
   uint64_t link_pace;
   Peer* peers;
   int32_t* members;
@@ -865,18 +981,19 @@ static_assert(offsetof(Group, timeout_ns) == 40);
 static_assert(offsetof(Group, plan_prefix) == 48);
 static_assert(offsetof(Group, slot_bytes) == 56);
 static_assert(offsetof(Group, wire_bytes) == 64);
-static_assert(offsetof(Group, link_pace) == 72);
-static_assert(offsetof(Group, peers) == 80);
-static_assert(offsetof(Group, members) == 88);
-static_assert(offsetof(Group, links) == 96);
-static_assert(offsetof(Group, windows) == 104);
-static_assert(offsetof(Group, state) == 112);
-static_assert(offsetof(Group, recorder) == 120);
-static_assert(offsetof(Group, control_block) == 128);
-static_assert(offsetof(Group, link_mailbox) == 136);
-static_assert(offsetof(Group, send_descriptors) == 144);
-static_assert(offsetof(Group, counts) == 152);
-static_assert(sizeof(Group) == 160);
+static_assert(offsetof(Group, relay_bytes) == 72);
+static_assert(offsetof(Group, link_pace) == 88);
+static_assert(offsetof(Group, peers) == 96);
+static_assert(offsetof(Group, members) == 104);
+static_assert(offsetof(Group, links) == 112);
+static_assert(offsetof(Group, windows) == 120);
+static_assert(offsetof(Group, state) == 128);
+static_assert(offsetof(Group, recorder) == 136);
+static_assert(offsetof(Group, control_block) == 144);
+static_assert(offsetof(Group, link_mailbox) == 152);
+static_assert(offsetof(Group, send_descriptors) == 160);
+static_assert(offsetof(Group, counts) == 168);
+static_assert(sizeof(Group) == 176);
 
 struct Tiling {
   int32_t piece_bytes;
@@ -896,7 +1013,9 @@ struct Tiling {
   int32_t opens;
   int32_t preloads;
   int32_t finishes;
-  int32_t unused17;
+  SHUNTER_FIXED(int32_t, streams, 0);
+  int32_t hurries;
+  int32_t unused19;
 };
 static_assert(offsetof(Tiling, piece_bytes) == 0);
 static_assert(offsetof(Tiling, pieces) == 4);
@@ -910,8 +1029,9 @@ static_assert(offsetof(Tiling, beside) == 52);
 static_assert(offsetof(Tiling, opens) == 56);
 static_assert(offsetof(Tiling, preloads) == 60);
 static_assert(offsetof(Tiling, finishes) == 64);
-static_assert(offsetof(Tiling, unused17) == 68);
-static_assert(sizeof(Tiling) == 72);
+static_assert(offsetof(Tiling, hurries) == 72);
+static_assert(offsetof(Tiling, unused19) == 76);
+static_assert(sizeof(Tiling) == 80);
 
 struct Params {
   Group group;
@@ -920,10 +1040,20 @@ struct Params {
   Call call;
 };
 static_assert(offsetof(Params, group) == 0);
-static_assert(offsetof(Params, step) == 160);
-static_assert(offsetof(Params, tiling) == 184);
-static_assert(offsetof(Params, call) == 256);
-static_assert(sizeof(Params) == 1168);
+static_assert(offsetof(Params, step) == 176);
+static_assert(offsetof(Params, tiling) == 208);
+static_assert(offsetof(Params, call) == 288);
+static_assert(sizeof(Params) == 1208);
+
+struct DeferredRelay {
+  State* state;
+  uint32_t round;
+  uint32_t unused2;
+};
+static_assert(offsetof(DeferredRelay, state) == 0);
+static_assert(offsetof(DeferredRelay, round) == 8);
+static_assert(offsetof(DeferredRelay, unused2) == 12);
+static_assert(sizeof(DeferredRelay) == 16);
 
 struct Fork {
   uint32_t span;

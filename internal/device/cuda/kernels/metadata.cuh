@@ -2,14 +2,15 @@
 // plan, and writes the ids, weights and padding of the output.
 #pragma once
 
+#include "arriving.cuh"
 #include "maps.cuh"
 
 namespace shunter {
 
 // local_expert returns the index of an id among this rank's experts, or -1.
 // Under a routing map the id is a rank, which counts as its one expert.
-SHUNTER_INLINE int local_expert(const Params& p, uint32_t id) {
-  const uint32_t first = has(p, kByRoutingMap) ? p.group.rank : p.call.plan.first_expert;
+SHUNTER_INLINE int local_expert(const Params& p, int source, uint32_t id) {
+  const uint32_t first = has(p, kByRoutingMap) ? p.group.rank : p.call.plan.first_expert + role_shift(p, source) * p.call.plan.local_experts;
   return id - first < (has(p, kByRoutingMap) ? 1u : p.call.plan.local_experts) ? int(id - first) : -1;
 }
 
@@ -22,7 +23,7 @@ SHUNTER_INLINE int expert_row(const Params& p, int source, int expert, char* ent
 
 SHUNTER_INLINE void file_choice(const Params& p, int source, int index, int token, char* entry, const Entry& parts, int choice) {
   const Call& c = p.call;
-  const int expert = local_expert(p, at<uint16_t>(entry, parts.ids_at + 2 * choice));
+  const int expert = local_expert(p, source, at<uint16_t>(entry, parts.ids_at + 2 * choice));
   const float weight = c.row_weights ? at<float>(entry, parts.weights_at + 4 * choice) : 0;
   int row = expert < 0 ? -1 : index;
   if (!has(p, kByExpert)) {
@@ -46,7 +47,7 @@ SHUNTER_INLINE int file_entry(const Params& p, const Source* from, int source, i
   char* entry = from ? entry_at(p, from->base, parts, number) : nullptr;
   int first = -1;
   for (int base = 0; base < top_k; base += mates) {
-    const bool mine = from && base + mate < top_k && local_expert(p, at<uint16_t>(entry, parts.ids_at + 2 * (base + mate))) >= 0;
+    const bool mine = from && base + mate < top_k && local_expert(p, source, at<uint16_t>(entry, parts.ids_at + 2 * (base + mate))) >= 0;
     if (const uint32_t found = lanes_where(mine) & team; found && first < 0) first = base + first_lane(found) - first_lane(team);
   }
   if (!from) return 0;
@@ -76,8 +77,9 @@ SHUNTER_INLINE uint32_t file_entries(const Params& p, const Work& work, int warp
   const int size = p.call.geometry.map_words ? kLanes : teams, turns = (work.most + size - 1) / size;
   uint32_t moved = 0;
   for (int i = warp; i < turns * p.group.ranks; i += warps) {
-    const int source = i / turns, first = i % turns * size;
+    const int source = i % p.group.ranks, first = i / p.group.ranks * size;
     const Source& from = work.sources[source];
+    if (first < from.count && !await_entry(p, source, from.channel, min(first + size, from.count) - 1)) break;
     for (uint32_t left = entries_for(p, from, first, size, moved); left;) {
       // The teams take the lowest bits, one each.
       const uint32_t taken = lanes_where(left >> lane_id() & 1 && __popc(left & lanes_below(lane_id())) < teams);

@@ -68,6 +68,8 @@ SHUNTER_INLINE void file_expert_share(const Params& p, int local, const Share& s
 // own_offsets gives each of this rank's experts, and then the rank itself, a team of
 // lanes with one for each source. The whole call waits for this, and a lone warp
 // takes several nanoseconds for each instruction.
+// Each count is a trip over the link, so it loads those of kCountsAhead turns together.
+template <int kCountsAhead>
 SHUNTER_INLINE void own_offsets(const Params& p, char* const* stagings, Summary& summary) {
   const int ranks = p.group.ranks, experts = p.call.plan.local_experts;
   const int bits = bits_for(min(ranks, kLanes)), mates = 1 << bits, mate = lane_id() & mates - 1;
@@ -75,10 +77,17 @@ SHUNTER_INLINE void own_offsets(const Params& p, char* const* stagings, Summary&
   for (int first = warp_id() * kLanes; first >> bits <= experts; first += blockDim.x) {
     const int local = first + lane_id() >> bits;
     const int bucket = local < experts ? p.call.plan.first_expert + local : rank_bucket(p, p.group.rank);
-    uint32_t earlier = 0;
+    uint32_t earlier = 0, ahead[kCountsAhead];
 #pragma unroll 1
     for (int source = mate; source - mate < ranks; source += kLanes) {
-      const uint32_t count = count_of(source < ranks ? stagings[source] : nullptr, bucket);
+      const bool loads = source / kLanes % kCountsAhead == 0;
+#pragma unroll
+      for (int i = 0; i < kCountsAhead; i++) {
+        const int of = source + i * kLanes;
+        if (loads) ahead[i] = of < ranks ? count_of(stagings[of], bucket + role_shift(p, of) * (local < experts ? experts : 1)) : 0;
+        else if (i + 1 < kCountsAhead) ahead[i] = ahead[i + 1];
+      }
+      const uint32_t count = ahead[0];
       uint32_t through = add_rows(count, mate ? 0 : earlier);
 #pragma unroll
       for (int step = 1; step < kLanes; step *= 2) {
@@ -98,24 +107,29 @@ struct Place {
   uint32_t before, total;
 };
 
-SHUNTER_INLINE Place place_in(const Params& p, char* const* stagings, int bucket) {
+// place_in is for a team of that many lanes, each of which reads the counts of every so many sources.
+SHUNTER_INLINE Place place_in(const Params& p, char* const* stagings, int bucket, int mates) {
   constexpr int kBatch = 8;
   Place place = {};
 #pragma unroll 1
-  for (int first = 0; first < p.group.ranks; first += kBatch) {
+  for (int first = lane_id() & mates - 1; first < p.group.ranks && bucket >= 0; first += kBatch * mates) {
     uint32_t counts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; i++) {
       // Without a staging buffer it reads this rank's own count and drops it, since loads start sooner without branches.
-      char* staging = stagings[first + i];
-      const bool included = staging && first + i < p.group.ranks;
+      char* staging = stagings[min(first + i * mates, kMaxRanks - 1)];
+      const bool included = staging && first + i * mates < p.group.ranks;
       counts[i] = (included ? reinterpret_cast<int32_t*>(staging) : p.call.plan.counts)[bucket] & -uint32_t(included);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; i++) {
-      if (first + i == p.group.rank) place.before = place.total;
+      if (first + i * mates < p.group.rank) place.before = add_rows(place.before, counts[i]);
       place.total = add_rows(place.total, counts[i]);
     }
+  }
+#pragma unroll 1
+  for (int step = 1; step < mates; step *= 2) {
+    place = {add_rows(place.before, __shfl_xor_sync(kAllLanes, place.before, step)), add_rows(place.total, __shfl_xor_sync(kAllLanes, place.total, step))};
   }
   return place;
 }
@@ -124,12 +138,17 @@ SHUNTER_INLINE Place place_in(const Params& p, char* const* stagings, int bucket
 // and of their experts. It begins with the threads that own_offsets takes last.
 SHUNTER_INLINE void peer_offsets(const Params& p, char* const* stagings) {
   const int ranks = p.group.ranks, experts = signature_of(p).experts, members = p.group.node_size;
+  // The node's experts lie between these two.
+  const bool some = p.group.nodes > 1 && !has(p, kSumRanks);
+  const int low = some ? first_of(member(p, 0), ranks, experts) : 0, high = some ? first_of(member(p, members - 1) + 1, ranks, experts) : experts;
+  const int bits = min(max(bits_for(ranks) - 3, 0), 5), thread = blockDim.x - 1 - threadIdx.x, buckets = members + (has(p, kSumRanks) ? 0 : high - low);
 #pragma unroll 1
-  for (int i = blockDim.x - 1 - threadIdx.x; i < members + (has(p, kSumRanks) ? 0 : experts); i += blockDim.x) {
-    const int expert = i - members, rank = expert < 0 ? member(p, i) : owner_of(expert, ranks, experts);
-    if (rank == p.group.rank || node_of(p, rank) != p.group.node) continue;
-    const int bucket = expert < 0 ? rank_bucket(p, rank) : expert;
-    const Place place = place_in(p, stagings, bucket);
+  for (int first = thread & -kLanes; first >> bits < buckets; first += blockDim.x) {
+    const int i = first + thread % kLanes >> bits, expert = i < members ? -1 : low + i - members;
+    const int rank = i >= buckets ? p.group.rank : expert < 0 ? member(p, i) : owner_of(expert, ranks, experts);
+    const int bucket = rank == p.group.rank || node_of(p, rank) != p.group.node ? -1 : expert < 0 ? rank_bucket(p, rank) : expert;
+    const Place place = place_in(p, stagings, bucket, 1 << bits);
+    if (bucket < 0 || lane_id() & (1 << bits) - 1) continue;
     p.call.plan.mine[bucket] = place.before + (expert < 0 ? 0 : (expert - first_of(rank, ranks, experts)) * signature_of(p).expert_stride);
     if (expert >= 0) p.call.plan.totals[expert] = place.total;
   }
@@ -142,7 +161,7 @@ SHUNTER_INLINE int scan_channels(const Params& p, char* const* stagings) {
   for (int first = 0; first < links; first += kLanes) {
     const Link link = first + lane_id() < links ? p.group.links[first + lane_id()] : Link{0, 0, -1, -1};
     const bool relayed = link.channel >= 0 && (!p.call.plan.routes || relay_of(p.call.plan.routes[link.rank]) == p.group.rank);
-    const int count = relayed ? count_of(stagings[link.rank], node_bucket(p, p.group.node)) : 0;
+    const int count = relayed ? count_of(stagings[link.rank], node_bucket(p, p.group.node + role_shift(p, link.rank) / p.group.node_size)) : 0;
     const int through = total + running_sum(count);
     if (link.channel >= 0) p.call.plan.channel_bases[link.channel] = through - count;
     total = from_lane(through, kLanes - 1);
@@ -173,7 +192,7 @@ SHUNTER_INLINE long long scan_experts(const Params& p, int rank) {
 // or else the call truncates.
 SHUNTER_INLINE bool compute_offsets(const Params& p, char* const* stagings, Summary& summary) {
   const Plan& plan = p.call.plan;
-  own_offsets(p, stagings, summary);
+  p.group.nodes == 1 || p.group.ranks <= kLanes ? own_offsets<1>(p, stagings, summary) : own_offsets<8>(p, stagings, summary);
   peer_offsets(p, stagings);
   if (warp_id() == warp_count() - 2) {
     const int relayed = scan_channels(p, stagings);

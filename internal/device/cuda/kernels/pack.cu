@@ -58,23 +58,26 @@ struct Packer {
 
   // write_routing writes the counts and the records, a thread for each value.
   SHUNTER_INLINE void write_routing(const Params& p) const {
-    const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+    // Between nodes this takes longer than a row, so all blocks share it.
+    const int warp = p.group.nodes > 1 ? warp_id() * gridDim.x + blockIdx.x : blockIdx.x * warp_count() + warp_id();
+    const int thread = warp * kLanes + lane_id(), threads = gridDim.x * blockDim.x;
     const int buckets = p.call.plan.buckets, top_k = signature_of(p).top_k;
     for (int i = thread; i < p.group.nodes * buckets && p.step.wave == 0 && p.step.part != kPartRest; i += threads) {
       at<int32_t>(stagings[i / buckets].base, 4 * (i % buckets)) = p.call.plan.counts[i % buckets];
     }
     const Range tokens = part_range(p);
     write_maps(p, stagings[0].base, tokens);
-    for (int i = thread; i < (tokens.end - tokens.first) * top_k; i += threads) {
+    // A token has an entry for each of its nodes, and each has all its choices. So with several
+    // nodes there is a thread for each pair of choices.
+    const int pairs = p.group.nodes > 1 ? top_k : 1;
+    for (int64_t pair = p.group.nodes > 1 ? threads - 1 - thread : thread; pair < int64_t(tokens.end - tokens.first) * top_k * pairs; pair += threads) {
+      const int i = pairs == 1 ? pair : pair / pairs, turn = pair - int64_t(i) * pairs;
       Routed it = {{}, tokens.first + i / top_k};
       it.choice = load_choice(p, it.token, i % top_k);
+      const Choice first = p.group.nodes > 1 ? load_choice(p, it.token, turn) : Choice{};
       if (has(p, kWeighted)) it.weight = p.call.weights[it.token * top_k + it.choice.column];
-      write_choice(p, own_entry(p, it.token), p.group.node, it);
-      for (int turn = 0; turn < top_k && p.group.nodes > 1; turn++) {
-        const Choice first = load_choice(p, it.token, turn);
-        if (first.expert == kNoExpert) break;
-        if (first.marks & kMarkFirstOfNode && first.node != p.group.node) write_choice(p, far_entry(p, first), first.node, it);
-      }
+      if (turn == 0) write_choice(p, own_entry(p, it.token), p.group.node, it);
+      if (first.marks & kMarkFirstOfNode && first.node != p.group.node) write_choice(p, far_entry(p, first), first.node, it);
     }
   }
 
@@ -147,6 +150,7 @@ SHUNTER_INLINE Progress begin_pack(const Params& p) {
 template <class Copier>
 SHUNTER_INLINE void pack(const Params& p) {
   __shared__ Packer packer;
+  if (pass_over(p)) return;
   const Peer self = self_of(p);
   const Progress progress = begin_pack(p);
   packer.open(p, self, progress);

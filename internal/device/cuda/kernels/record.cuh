@@ -25,7 +25,7 @@ SHUNTER_INLINE int note_gate(const Params& p) {
 
 SHUNTER_INLINE void add_total(uint64_t& total, uint64_t n) { atomicAdd(reinterpret_cast<unsigned long long*>(&total), static_cast<unsigned long long>(n)); }
 
-SHUNTER_INLINE int phase_of(const Params& p) { return p.step.op + p.step.scope; }
+SHUNTER_INLINE int phase_of(const Params& p) { return p.step.op + (p.step.scope == kScopeRelay ? kScopeNode : p.step.scope); }
 
 SHUNTER_INLINE Stamp& stamp_of(const Params& p, uint32_t round) {
   return p.group.recorder->stamps[round % kRecordedRounds * kPhases + phase_of(p)];
@@ -64,7 +64,7 @@ SHUNTER_INLINE void stamp(const Params& p, uint32_t round, int awaited = -1) {
   int64_t begin = begin_ns();
   const int64_t end = ptx::now_ns();
   if (p.tiling.opens) p.group.state->early.begin_ns = end;
-  if (p.step.op == kOpWait && p.tiling.beside) {
+  if (p.step.op == kOpWait && p.tiling.beside && (p.group.nodes == 1 || p.step.scope != kScopeAll)) {
     // This rank has not been waiting while its own return ran.
     begin = min(max(begin, static_cast<volatile int64_t&>(p.group.state->early.begin_ns)), end);
     if (awaited == p.group.rank) awaited = -1;

@@ -3,7 +3,7 @@
 #include "early.cuh"
 #include "fan_in.cuh"
 #include "fan_out.cuh"
-#include "recheck.cuh"
+#include "opening.cuh"
 
 namespace shunter {
 
@@ -78,11 +78,16 @@ SHUNTER_INLINE void return_arrivals(const Params& p, const Progress& progress, u
 template <bool kRechecks, bool kAnnounces, class Move, class Finish>
 SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish finish) {
   __shared__ Work work;
+  if (pass_over(p)) return;
+  // Where relays sum, the first block opens the messages, and moves rows only if it is the only one.
+  const bool opening = p.group.nodes > 1 && p.step.signals & kSignalOpened;
+  const int spare = opening && gridDim.x > 1;
+  const Workers workers = workers_in(blockIdx.x - spare, gridDim.x - spare);
   // A source that is evicted in the middle of a dispatch leaves gaps in the arrivals.
-  const bool by_arrival = p.tiling.small && p.call.waves == 1 && !has(p, kSumsWeights) && !(p.group.shrinks && peek(active_mask_of(p).evicted));
+  const bool by_arrival = p.tiling.small && !opening && p.call.waves == 1 && !has(p, kSumsWeights) && !(p.group.shrinks && peek(active_mask_of(p).evicted));
   if (threadIdx.x == 0) ptx::prefetch(p.call.plan.bases);
   if (by_arrival) prefetch_rows(p);
-  if (kAnnounces && p.step.part == kPartEarly) prefetch_arrivals(p);
+  if (kAnnounces && p.tiling.chunks) prefetch_arrivals(p);
   if (kRechecks) prefetch_ids(p);
   work.reset();
   work.gather(p.group.ranks, [&](int source) {
@@ -97,18 +102,15 @@ SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish fi
       return to;
     });
   };
-  const Work::Share share = {p.group.rank, p.group.ranks, p.group.ranks, parts, 0};
   // A later wave gets ready while the wait before it ends.
   const bool ready = kAnnounces && p.tiling.preloads && !__syncthreads_or(!plan_is_sound(p));
   if (ready) {
     find_windows();
-    work.one(share, warp_id() * gridDim.x + blockIdx.x, [&](Item item) { prefetch_arrival(p, work.sources[item.source].first + item.index); });
+    work.one({p.group.rank, p.group.ranks, p.group.ranks, parts, 0}, workers.warp, [&](Item item) { prefetch_arrival(p, work.sources[item.source].first + item.index); });
   }
   const Progress progress = begin_move(p);
   // The sources have their blocks in the first slot.
-  const auto block_for = [&](const Source& to) {
-    return to.base + slot_of(progress.round) * (to.channel >= 0 && p.call.geometry.channels_on_wire ? p.group.wire_bytes : p.group.slot_bytes);
-  };
+  const auto block_for = [&](const Source& to) { return to.base + block_step(p, to.channel, progress.round); };
   Traffic traffic;
   const auto move_item = [&](int source, int index, int part) {
     const Source& to = work.sources[source];
@@ -118,24 +120,25 @@ SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish fi
     traffic.book(p);
   };
   post_headers(p, progress);
+  if (opening && blockIdx.x == 0 && progress.live()) open_messages(p, progress);
   if (by_arrival) {
     return_arrivals(p, progress, parts, move_item);
-  } else if (progress.sound(p)) {
+  } else if (progress.sound(p) && int(blockIdx.x) >= spare) {
     if (!ready) find_windows();
     const int top_k = signature_of(p).top_k;
     const int64_t cells = int64_t(work.most) * top_k, all = has(p, kSumsWeights) ? cells * p.group.ranks : 0;
-    for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < all; i += gridDim.x * blockDim.x) {
+    for (int64_t i = workers.warp * kLanes + lane_id(); i < all; i += workers.warps * kLanes) {
       const Source& to = work.sources[i / cells];
       const int cell = i % cells;
       if (cell / top_k < to.count) traffic.moved += 4 * to.remote * return_weights(p, block_for(to), to.first + cell / top_k, cell % top_k);
     }
-    Announcer announcer(p, work);
-    const auto land = [&] { finish(), traffic.await(p); };
-    work.each(p, share, [&](Item item) {
-      if (kAnnounces) announcer.reach(item.index, progress.round, land);
-      move_item(item.source, work.sources[item.source].first + item.index, item.part);
-    });
-    if (kAnnounces) announcer.reach(~0u, progress.round, land);
+    Announcer announcer(p, work, workers);
+    const auto reach = [&](uint32_t position) {
+      if (kAnnounces) announcer.reach(position, progress.round, [&] { finish(), traffic.await(p); });
+    };
+    work.each_by_node(p, kAnnounces && p.tiling.chunks ? p.group.nodes : 1, parts, workers, reach,
+                      [&](Item item) { move_item(item.source, work.sources[item.source].first + item.index, item.part); });
+    reach(~0u);
   }
   if (kRechecks) recheck_ids(p, progress);
   finish();

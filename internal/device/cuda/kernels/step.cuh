@@ -2,51 +2,11 @@
 // are the twins of signal.go in package round.
 #pragma once
 
+#include "descriptors.cuh"
 #include "link.cuh"
 #include "record.cuh"
 
 namespace shunter {
-
-// planned is false for a call that the host refuses, and in a pack that makes the plan.
-SHUNTER_INLINE bool planned(const Params& p) { return p.call.plan.head && !p.tiling.routers; }
-
-// Progress is what a kernel learns from the steps before it. It keeps the words
-// as they were read, so that other loads can start before these have landed. Even
-// a copy of one word into another would hold those up.
-struct Progress {
-  uint32_t round, broken, stopped;
-  Head head;
-  // These are the active mask's.
-  uint32_t number, degraded;
-  int channels;
-
-  // live is false once the call or the group has failed.
-  SHUNTER_INLINE bool live() const { return !(broken | stopped); }
-
-  // fault returns this rank's reason to refuse the call, if it has one.
-  SHUNTER_INLINE Fault fault(const Params& p) const {
-    int code = head.fault.code;
-    if (code == kFaultNone && planned(p) && head.active_mask != number) code = kFaultStale;
-    if (code == kFaultNone && p.call.geometry.channels < channels) code = kFaultCramped;
-    if (code == kFaultNone && !head.dispatched && signature_of(p).kind == kKindCombine) code = kFaultUndispatched;
-    return {code, head.fault.where, head.fault.value};
-  }
-
-  // sound tells whether the plan can be trusted to send the step's wave.
-  SHUNTER_INLINE bool sound(const Params& p) const { return live() && (p.step.wave > 0 || fault(p).code == kFaultNone); }
-};
-
-SHUNTER_INLINE Progress progress_of(const Params& p) {
-  const State& state = *p.group.state;
-  const CallState& call_state = call_state_of(p);
-  const bool sends = (p.step.signals & kSignalNode) != 0;
-  const ActiveMask& active = state.active_mask;
-  Progress progress = {*(sends ? &state.next : &call_state.rounds[p.step.wave & 1]), state.broken, 0,
-                       {0, p.call.header.fixed.fault, 0, 0}, active.number, active.degraded, active.channels};
-  if (!sends || p.step.wave > 0) progress.stopped = call_state.stopped;
-  if (planned(p)) progress.head = *p.call.plan.head;
-  return progress;
-}
 
 // sums_in_place tells whether a combine reads the rows of this rank's own tokens where they lie.
 // Only a return knows which rows were dropped, so a truncated plan sends all through the slot.
@@ -100,7 +60,9 @@ SHUNTER_INLINE void open_round(const Params& p, const Progress& progress) {
   if (blockIdx.x == 0 && progress.live()) {
     call_state_of(p).rounds[p.step.wave & 1] = progress.round;
     call_state_of(p).stopped = 0;
-    if (Early& early = p.group.state->early; p.tiling.chunks) {
+    if (p.group.nodes > 1 && p.step.signals & kSignalOpened) {
+      p.group.state->relays[progress.round % kRelayBuffers].owner = progress.round * kRelayOwners + kRelayByNone;
+    } else if (Early& early = p.group.state->early; p.tiling.chunks) {
       early.first = p.step.wave > 0 ? unsummed(p).first : 0;
       // A rank that refuses the call sums nothing early.
       early.unsummed = progress.sound(p) ? wave_range(p).end : 0;
@@ -121,26 +83,11 @@ SHUNTER_INLINE Progress begin_move(const Params& p) {
   return progress;
 }
 
-// header_of completes the call's header.
-SHUNTER_INLINE FixedHeader header_of(const Params& p, const Progress& progress) {
-  FixedHeader fixed = p.call.header.fixed;
-  fixed.fault = progress.fault(p);
-  fixed.plan = progress.head.name;
-  return fixed;
-}
-
-SHUNTER_INLINE void write_header(const Params& p, Header& to, const FixedHeader& fixed) {
-  to.fixed = fixed;
-  if (fixed.fault.code != kFaultReason) return;
-#pragma unroll 1
-  for (int i = 0; i < kReasonBytes; i++) to.reason[i] = p.call.header.reason[i];
-}
-
 SHUNTER_INLINE Mailbox* post_to(const Params& p, int local, uint32_t round) {
   return local < p.group.node_size ? &p.group.peers[member(p, local)].post[slot_of(round)] : nullptr;
 }
 
-// post_headers has the last warp of the first block write the headers of a step
+// post_headers has the last warp of the first block write the headers and the descriptors of a step
 // that sends. Nobody reads them before end_move adds the tags.
 SHUNTER_INLINE void post_headers(const Params& p, const Progress& progress) {
   if (blockIdx.x != 0 || warp_id() != warp_count() - 1 || !progress.live() || !(p.step.signals & kSignalNode)) return;
@@ -149,69 +96,7 @@ SHUNTER_INLINE void post_headers(const Params& p, const Progress& progress) {
     write_header(p, mailbox->header, header_of(p, progress));
     mailbox->settled = p.step.signals & kSignalSettled ? tag_of(progress.round) : 0;
   }
-}
-
-SHUNTER_INLINE Run packet_run(const Params& p, const Link& link) {
-  const Geometry& geometry = p.call.geometry;
-  const Range packed = packed_window(p, link.node);
-  const int64_t skip = p.step.wave > 0 ? geometry.packet_at : 0;
-  return {geometry.out_at + other(link.node, p.group.node) * geometry.staging_bytes + skip, link.my_channel * geometry.staging_bytes + skip,
-          geometry.entries_at + int64_t(packed.end - packed.first) * geometry.far.stride - skip};
-}
-
-SHUNTER_INLINE void return_runs(const Params& p, const Link& link, Run (&runs)[2]) {
-  const Geometry& geometry = p.call.geometry;
-  const Range range = relayed_window(p, link.channel);
-  if (range.first == range.end) return;
-  int start = range.first, rows = range.end - range.first, ring = signature_of(p).wave_tokens;
-  if (has(p, kForward)) {
-    const Relayed* tokens = channel_tokens(p, link.channel);
-    start = tokens[range.first].return_at;
-    rows = tokens[range.end - 1].return_at + tokens[range.end - 1].returns - start;
-    ring = geometry.block_rows;
-  }
-  start %= ring;
-  const int64_t from = geometry.out_at + link.channel * geometry.staging_bytes, to = other(p.group.node, link.node) * geometry.staging_bytes;
-  const int64_t stride = geometry.return_stride, before = min(rows, ring - start);
-  runs[0] = {from + start * stride, to + start * stride, before * stride};
-  runs[1] = {from, to, (rows - before) * stride};
-}
-
-// take_routes is for one warp. It fixes the routes of a plan that is sent for the first time.
-SHUNTER_INLINE void take_routes(const Params& p) {
-#pragma unroll 1
-  for (int node = lane_id(); node < p.group.nodes; node += kLanes) {
-    const uint32_t route = ptx::load_relaxed(&p.group.control_block->routes[node]);
-    own_route(p, node) = channel_of(route) < p.call.geometry.channels ? route : 0;
-  }
-  __syncwarp();
-}
-
-// ring writes a send descriptor for every link and rings the proxy's doorbell. It is given the
-// fault that the step itself has found, if any.
-SHUNTER_INLINE void ring(const Params& p, const Fault& found) {
-  const Progress progress = progress_of(p);
-  FixedHeader fixed = header_of(p, progress);
-  if (found.code != kFaultNone) fixed.fault = found;
-  const uint32_t round = progress.round;
-  const bool sends = p.step.wave > 0 || fixed.fault.code == kFaultNone, combine = fixed.signature.kind == kKindCombine;
-  const int64_t slot = slot_of(round) * p.group.wire_bytes;
-  const bool routed = sends && !combine && p.call.plan.routes;
-  if (routed && !progress.head.name) take_routes(p);
-  for (int i = lane_id(), links = link_count(p); i < links; i += kLanes) {
-    const Link link = p.group.links[i];
-    Run runs[2] = {};
-    if (routed) fixed.route = own_route(p, link.node);
-    if (sends && !combine && link.my_channel >= 0 && (!routed || relay_of(fixed.route) == link.rank)) runs[0] = packet_run(p, link);
-    if (sends && combine && link.channel >= 0 && link.channel < p.call.geometry.channels) return_runs(p, link, runs);
-    SendDescriptor& descriptor = p.group.send_descriptors[i * kSlots + slot_of(round)];
-    write_header(p, descriptor.header, fixed);
-    for (int j = 0; j < 2; j++) descriptor.runs[j] = {runs[j].from + slot, runs[j].to + slot, runs[j].bytes};
-  }
-  __syncwarp();
-  if (lane_id() != 0) return;
-  p.group.control_block->after_node[slot_of(round)] = fixed.signature.flags & kForward;
-  ptx::store_release(&p.group.control_block->doorbells[slot_of(round)], tag_of(round));
+  if (p.group.nodes > 1 && p.step.signals & kSignalLinks) describe(p, progress);
 }
 
 // kIDChanged is set in a call state's count of finished blocks by a block that has found a
@@ -242,12 +127,19 @@ SHUNTER_INLINE void signal(const Params& p, uint32_t round) {
   __syncwarp();
   if (!lanes_where(last)) return;
   const Fault found = kRechecks && lanes_where(before & kIDChanged) ? refuse_changed_id(p, round) : Fault{};
-  for (int local = lane_id(); mailbox && signals & (kSignalNode | kSignalSettled); mailbox = post_to(p, local += kLanes, round)) {
-    if (p.tiling.chunks) ptx::store_relaxed(&mailbox->ready, 0);
-    ptx::store_release(signals & kSignalNode ? &mailbox->tag : &mailbox->settled, tag_of(round));
+  const bool rings = p.group.nodes > 1 && (signals & (kSignalLinks | kSignalOpened)) == kSignalLinks;
+  if (rings && found.code != kFaultNone) refuse_on_links(p, round, found);
+  if (p.tiling.chunks) {
+    for (int local = lane_id(); local < p.group.node_size; local += kLanes) ptx::store_relaxed(&post_to(p, local, round)->ready, 0);
   }
-  __syncwarp();
-  if (p.group.nodes > 1 && signals & kSignalLinks) ring(p, found);
+  if (rings && lane_id() == 0) set_hold(p, round);
+  // One fence serves the doorbell and all mailboxes.
+  ptx::fence_system();
+  if (rings && lane_id() == 0) ptx::store_relaxed(&p.group.control_block->doorbells[slot_of(round)], tag_of(round));
+  for (int local = lane_id(); mailbox && signals & (kSignalNode | kSignalSettled); mailbox = post_to(p, local += kLanes, round)) {
+    if (p.group.nodes > 1 && signals & kSignalNode) ptx::store_relaxed(&mailbox->opened, tag_of(round));
+    if (p.group.nodes == 1 || !(signals & kSignalOpened)) ptx::store_relaxed(signals & kSignalNode ? &mailbox->tag : &mailbox->settled, tag_of(round));
+  }
   if (last) call_state_of(p).finished = 0;
   if (!(signals & kSignalNode) || lane_id() != 0) return;
   p.group.state->next = round + 1;

@@ -1,4 +1,5 @@
 // The sum step: adds up what came back for each of this rank's tokens in a wave.
+#include "arriving.cuh"
 #include "early.cuh"
 #include "fan_in.cuh"
 
@@ -10,8 +11,9 @@ SHUNTER_INLINE Term term_for(const Params& p, char* slot, char* wire, int token,
   const Call& c = p.call;
   const Choice choice = load_choice(p, token, turn);
   if (choice.expert == kNoExpert) return {};
-  if (c.ids && c.ids[token * signature_of(p).top_k + choice.column] == -1) return {};
-  const bool near = choice.node == p.group.node, own = choice.rank == p.group.rank;
+  const bool near = p.group.nodes == 1 || choice.node == p.group.node, own = choice.rank == p.group.rank;
+  // A relay that sums has left such a choice out itself.
+  if (c.ids && c.ids[token * signature_of(p).top_k + choice.column] == -1 && (near || has(p, kForward))) return {};
   if (p.group.shrinks) {
     const bool masked = active_mask_of(p).evicted && excluded(p, choice.rank);
     if (masked && !active_mask_of(p).alone) return {};
@@ -37,7 +39,7 @@ SHUNTER_INLINE Term term_for(const Params& p, char* slot, char* wire, int token,
   } else {
     term.row = block_row(p, block, choice.return_at + return_index(choice.place));
   }
-  const bool ends_rank = !grouped || choice.marks & kMarkLastOfRank, nodes = has(p, kSumNodes);
+  const bool ends_rank = !grouped || choice.marks & kMarkLastOfRank, nodes = has(p, kSumRanks) && has(p, kSumNodes);
   const int opens = (grouped && first_of_rank) + (nodes && first_of_node);
   const int closes = (grouped && ends_rank) + (nodes && ends_rank && choice.marks & kMarkLastRank);
   term.brackets = opens + closes * kClose;
@@ -60,6 +62,7 @@ SHUNTER_INLINE void keep_addends(const Params& p, Summer& summer, int token, Pie
 
 template <class Summer, bool kAddends = false>
 SHUNTER_INLINE void sum(const Params& p) {
+  if (pass_over(p)) return;
   Summer summer(p);
   const Peer self = self_of(p);
   const int top_k = signature_of(p).top_k;
@@ -70,12 +73,13 @@ SHUNTER_INLINE void sum(const Params& p) {
   const bool preloads = Summer::kBulk && p.tiling.preloads;
   if (preloads && first < wave_range(p).end) {
     ptx::fence_device();
-    const uint32_t round = peek(call_state_of(p).rounds[0]);
+    const uint32_t round = peek(call_state_of(p).rounds[p.step.wave & 1]);
     if ((is_found = plan_is_sound(p)) && lane_id() >= kBiases && lane_id() < kBiases + top_k) {
       bool remote;
-      found = term_for(p, slot_in(p, self, round), nullptr, first, lane_id() - kBiases, sums_in_place(p, *p.call.plan.head), remote);
+      found = term_for(p, slot_in(p, self, round), wire_in(p, self, round), first, lane_id() - kBiases, sums_in_place(p, *p.call.plan.head), remote);
     }
   }
+  if (p.tiling.streams) await_cleared(p, peek(call_state_of(p).rounds[p.step.wave & 1]));
   const Progress progress = begin_move(p);
   // Otherwise their choices and ids come into the L1 cache while the round is being read.
   if (!preloads && first < wave_range(p).end && lane_id() < top_k) {

@@ -29,19 +29,24 @@ struct Sender {
            (!ptx::load_relaxed(&active.alone) || node_of(p, rank) != p.group.node || in(p.group.control_block->out, rank) || has_revoked(p, rank));
   }
 
-  SHUNTER_INLINE const uint32_t* word(const Params& p, uint32_t round) const {
-    return p.step.scope == kScopeSettled ? &mailbox[slot_of(round)].settled : &mailbox[slot_of(round)].tag;
+  // word is the one to wait for. Unless whole is set, a wait for all ranks needs only what has opened the round.
+  SHUNTER_INLINE const uint32_t* word(const Params& p, uint32_t round, bool whole) const {
+    const Mailbox& its = mailbox[slot_of(round)];
+    return p.step.scope == kScopeSettled ? &its.settled : p.step.scope == kScopeAll && whole ? &its.tag : &its.opened;
   }
 };
 
+// direct_count returns the number of ranks that are waited for as such. The links follow those.
+SHUNTER_INLINE int direct_count(const Params& p) { return p.step.scope == kScopeAll || p.step.scope == kScopeHeaders ? p.group.ranks : p.group.node_size; }
+
 SHUNTER_INLINE int sender_count(const Params& p) {
-  if (p.step.scope != kScopeAll) return p.group.node_size;
-  return p.group.ranks + (p.group.nodes == 1 ? 0 : peek(p.group.state->link_count));
+  const bool links = p.group.nodes > 1 && (p.step.scope == kScopeAll || p.step.scope == kScopeRelay);
+  return direct_count(p) + (links ? peek(p.group.state->link_count) : 0);
 }
 
 SHUNTER_INLINE Sender sender_of(const Params& p, int i) {
-  if (const int link = i - p.group.ranks; link >= 0) return {p.group.links[link].rank, p.group.links[link].rank, &p.group.link_mailbox[link * kSlots], false};
-  const int rank = p.step.scope == kScopeAll ? i : member(p, i);
+  if (const int link = i - direct_count(p); link >= 0) return {p.group.links[link].rank, p.group.links[link].rank, &p.group.link_mailbox[link * kSlots], false};
+  const int rank = direct_count(p) == p.group.ranks ? i : member(p, i);
   return {rank, p.group.peers[rank].via, p.group.peers[rank].mailbox, false};
 }
 
@@ -82,7 +87,8 @@ class Reader {
     const auto differs = [&](const Mailbox* mailbox) { return reinterpret_cast<const uint32_t*>(&mailbox[slot_of(progress.round)].header.fixed)[word_] != own; };
     if (!degraded && p.group.ranks * kReaders <= blockDim.x) return differs(first_);
     bool odd = false;
-#pragma unroll 1
+    // Each header is a trip to host memory, so several are read at once.
+#pragma unroll 8
     for (int rank = threadIdx.x / kReaders; rank < p.group.ranks; rank += blockDim.x / kReaders) {
       if (!degraded || !excluded(p, rank)) odd |= differs(p.group.peers[rank].mailbox);
     }
@@ -111,7 +117,7 @@ SHUNTER_INLINE bool differ(const FixedHeader& a, const FixedHeader& b) {
   return difference != 0;
 }
 
-SHUNTER_INLINE int lowest_heard(const Params& p) {
+SHUNTER_INLINE int lowest_included(const Params& p) {
   int rank = 0;
   while (excluded(p, rank)) rank++;
   return rank;
@@ -164,8 +170,8 @@ struct Waiter {
   }
 
   // spin waits for a sender that has not arrived, and returns whether it did.
-  SHUNTER_INLINE bool spin(const Params& p, const Sender& sender, uint32_t round, Stopwatch& watch, int64_t timeout_ns, bool charged) {
-    const uint32_t* word = sender.word(p, round);
+  SHUNTER_INLINE bool spin(const Params& p, const Sender& sender, uint32_t round, Stopwatch& watch, int64_t timeout_ns, bool charged, bool whole) {
+    const uint32_t* word = sender.word(p, round, whole);
     int64_t waited = 0, due = kStallNs;
     for (uint32_t spins = 1; ptx::load_acquire(word) != tag_of(round); spins++) {
       awaited = sender.rank;
@@ -192,7 +198,7 @@ struct Waiter {
   }
 
   // await waits for this thread's senders. Its first has been looked at already.
-  SHUNTER_INLINE void await(const Params& p, const Progress& progress, const FirstPoll& first_poll, int64_t timeout_ns) {
+  SHUNTER_INLINE void await(const Params& p, const Progress& progress, const FirstPoll& first_poll, int64_t timeout_ns, bool whole) {
     const uint32_t round = progress.round;
     const int first = threadIdx.x / kSlots, stride = blockDim.x / kSlots;
     Stopwatch watch;
@@ -200,7 +206,7 @@ struct Waiter {
       const Sender sender = i == first ? first_poll.sender : sender_of(p, i);
       if (progress.degraded && sender.excused(p, active_mask_of(p))) continue;
       watch.read();
-      if (!spin(p, sender, round, watch, timeout_ns, p.call.waited && i < p.group.ranks)) return;
+      if (!spin(p, sender, round, watch, timeout_ns, p.call.waited && i < direct_count(p), whole)) return;
     }
   }
 
@@ -212,7 +218,7 @@ struct Waiter {
       const Sender sender = packet_sender(p, i, round);
       if (!sender.mailbox || sender.excused(p, active_mask_of(p))) continue;
       watch.read();
-      if (!spin(p, sender, round, watch, timeout_ns, false)) return;
+      if (!spin(p, sender, round, watch, timeout_ns, false, true)) return;
     }
   }
 
@@ -272,7 +278,7 @@ struct Waiter {
     for (int i = threadIdx.x; i < sender_count(p); i += blockDim.x) {
       Sender sender = p.group.shrinks && i >= p.group.ranks ? packet_sender(p, i - p.group.ranks, round) : Sender{};
       if (!sender.mailbox) sender = sender_of(p, i);
-      if (ptx::load_acquire(sender.word(p, round)) == tag_of(round) || sender.excused(p, active_mask_of(p))) continue;
+      if (ptx::load_acquire(sender.word(p, round, true)) == tag_of(round) || sender.excused(p, active_mask_of(p))) continue;
       atomicOr(&missing[sender.rank / 32], 1u << sender.rank % 32);
     }
     __syncthreads();
@@ -296,7 +302,7 @@ struct Waiter {
     bool changed = false;
     ptx::fence_system();
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
-      changed |= !excluded(p, rank) && ptx::load_acquire(&p.group.peers[rank].mailbox[slot_of(round)].tag) != tag_of(round);
+      changed |= !excluded(p, rank) && ptx::load_acquire(sender_of(p, rank).word(p, round, !p.tiling.streams)) != tag_of(round);
     }
     return __syncthreads_or(changed);
   }
@@ -306,7 +312,7 @@ struct Waiter {
   // judge finds the rank to blame for a round with an odd header, if there is one.
   // All headers agree if only this rank's plan has changed since.
   SHUNTER_INLINE Outcome judge(const Params& p, uint32_t round) {
-    const int lowest = lowest_heard(p);
+    const int lowest = lowest_included(p);
     for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
       if (excluded(p, rank)) continue;
       const FixedHeader& fixed = header_of(p, rank, round).fixed;
@@ -336,7 +342,7 @@ struct Waiter {
     // A host that refuses a call has its error already.
     if (reported != ptx::load_acquire(&control.collected) || p.call.header.fixed.fault.code == kFaultReason) return;
     describe(p, control.refusal, round, result, rank);
-    const int lowest = lowest_heard(p);
+    const int lowest = lowest_included(p);
     control.refusal.lowest = lowest, control.refusal.first = header_of(p, lowest, round).fixed;
     const uint64_t* from = reinterpret_cast<const uint64_t*>(&header_of(p, rank, round));
 #pragma unroll 1
@@ -368,18 +374,80 @@ struct Waiter {
     return fits;
   }
 
+  // count_waves notes the waves that the ranks' tokens need. A call that will be refused needs one.
+  SHUNTER_INLINE void count_waves(const Params& p, uint32_t round) {
+    const FixedHeader first = header_of(p, lowest_included(p), round).fixed;
+    bool odd = false;
+#pragma unroll 1
+    for (int rank = threadIdx.x; rank < p.group.ranks; rank += blockDim.x) {
+      if (excluded(p, rank)) continue;
+      const FixedHeader fixed = header_of(p, rank, round).fixed;
+      odd |= fixed.fault.code != kFaultNone || differ(fixed, first);
+      atomicMax(&most_tokens, int(fixed.tokens));
+    }
+    const int size = signature_of(p).wave_tokens;
+    if (odd = __syncthreads_or(odd); threadIdx.x == 0) call_state_of(p).waves = odd ? 1 : max((most_tokens + size - 1) / size, 1);
+    ptx::fence_device();
+    __syncthreads();
+  }
+
+  // pass_early is for the wait of a combine that runs beside the kernels before it. It returns true, and lets
+  // the sum go on, if all headers soon come and agree. It reports nothing, since an earlier wait may yet do so.
+  SHUNTER_INLINE bool pass_early(const Params& p, const Progress& progress, const Reader& reader) {
+    const auto soon = [&](bool whole) {
+      bool late = false;
+      const uint64_t since = ptx::now_ns();
+#pragma unroll 1
+      for (int i = threadIdx.x; i < sender_count(p) && !late; i += blockDim.x) {
+        const Sender sender = sender_of(p, i);
+        for (; !late && ptx::load_acquire(sender.word(p, progress.round, whole)) != tag_of(progress.round); ptx::pause()) {
+          late = ptx::now_ns() - since > kEarlyPatienceNs, awaited = sender.rank;
+        }
+      }
+      return !__syncthreads_or(late);
+    };
+    if (judges(p) && (!soon(false) || __syncthreads_or(reader.odd(p, progress, false)))) return false;
+    ptx::release_successor();
+    if (!soon(true)) return false;
+    clear_successor(p, progress.round);
+    if (threadIdx.x == 0) stamp(p, progress.round, awaited == p.group.rank ? -1 : awaited);
+    return true;
+  }
+
+  // stream is the second part of a wait that streams, after run for a wait for all ranks and in its place for a relay's.
+  SHUNTER_INLINE bool stream(const Params& p, const Progress& progress, FirstPoll first_poll, bool well, int64_t timeout_ns) {
+    if (p.step.scope != kScopeAll) {
+      reset_arriving(p);
+      ptx::release_successor();
+      watch_returns(p, progress.round, awaited);
+    } else if (signature_of(p).kind == kKindDispatch) {
+      clear_successor(p, progress.round);
+      if (well) watch_packets(p, progress.round, awaited);
+    }
+    first_poll.word = 0;
+    await(p, progress, first_poll, timeout_ns, true);
+    __syncthreads();
+    const bool failed = ending != kWaitNone;
+    if (threadIdx.x == blockDim.x - 2 * kLanes) stamp(p, progress.round, awaited);
+    if (failed) fail(p, progress.round);
+    else if (shown) hide(p);
+    end_arriving(p, failed);
+    return well && !failed;
+  }
+
   // run returns whether the call has gone well so far, on this rank.
   SHUNTER_INLINE bool run(const Params& p, const Progress& progress, FirstPoll first_poll, const Reader& reader, int64_t timeout_ns) {
     // Overwritten headers prove nothing, so this rank then lacks them as if it had come late.
 #pragma unroll 1
     for (Outcome outcome = kOverwritten; outcome == kOverwritten; first_poll.word = 0) {
-      await(p, progress, first_poll, timeout_ns);
+      await(p, progress, first_poll, timeout_ns, !p.tiling.streams);
       __syncthreads();
       const bool degraded = (p.group.shrinks && follow_mask(p, progress.round, timeout_ns)) || progress.degraded;
       // In a group that shrinks, the active mask and the routes are not final yet.
       // A kernel that runs beside this one must not miss a failure.
+      if (p.step.scope == kScopeHeaders && ending == kWaitNone) count_waves(p, progress.round);
       if (!p.group.shrinks && !(p.tiling.beside && ending != kWaitNone)) ptx::release_successor();
-      if (threadIdx.x == blockDim.x - 2 * kLanes) stamp(p, progress.round, awaited);
+      if (threadIdx.x == blockDim.x - 2 * kLanes && (!p.tiling.streams || ending != kWaitNone)) stamp(p, progress.round, awaited);
       if (ending != kWaitNone) return fail(p, progress.round), false;
       if (shown) hide(p);
       if (!judges(p)) break;
@@ -433,6 +501,7 @@ SHUNTER_INLINE bool shut_gate(const Params& p) {
 
 SHUNTER_DECODE_KERNEL(wait, kOffsetWarps* kLanes) {
   __shared__ Waiter waiter;
+  if (!p.step.last && !p.group.gated && pass_over(p)) return;
   if (p.tiling.leads) ptx::release_successor();
   waiter.reset(p);
   // What only the host changes is looked up while the predecessor ends.
@@ -440,7 +509,7 @@ SHUNTER_DECODE_KERNEL(wait, kOffsetWarps* kLanes) {
   const Peer source = p.group.peers[min(int(blockDim.x - 1 - threadIdx.x), p.group.ranks - 1)];
   FirstPoll first_poll = {sender_count(p), {}, 0};
   if (threadIdx.x / kSlots < first_poll.senders) first_poll.sender = sender_of(p, threadIdx.x / kSlots);
-  const uint32_t* word = first_poll.sender.mailbox ? first_poll.sender.word(p, threadIdx.x) : nullptr;
+  const uint32_t* word = first_poll.sender.mailbox ? first_poll.sender.word(p, threadIdx.x, !p.tiling.streams) : nullptr;
   for (int offset = 0; word && offset < offsetof(Mailbox, header.reason); offset += 32) {
     ptx::prefetch(reinterpret_cast<const char*>(&first_poll.sender.mailbox[slot_of(threadIdx.x)]) + offset);
   }
@@ -450,13 +519,35 @@ SHUNTER_DECODE_KERNEL(wait, kOffsetWarps* kLanes) {
   if (signature_of(p).kind == kKindCombine && p.call.plan.head) prefetch_choices(p);
   __syncthreads();
   follow_predecessor(p);
+  const bool for_relay = p.step.scope == kScopeNode || p.step.scope == kScopeRelay;
+  if (p.tiling.streams && p.tiling.beside && !for_relay) {
+    note_begin();
+    const Progress early = progress_of(p);
+    const bool passed = !__syncthreads_or(!early.live() || early.degraded || left_out(p)) && waiter.pass_early(p, early, reader);
+    ptx::await_predecessor();
+    if (passed) return;
+    ptx::fence_device();
+  }
   const Progress progress = progress_of(p);
+  if (p.tiling.streams && !for_relay) reset_arriving(p);
   note_begin();
   if (word) first_poll.word = ptx::load_acquire(word);
   if (p.group.gated && threadIdx.x == 0) waiter.awaited = note_gate(p);
   const bool expired = p.group.gated && shut_gate(p);
   waiter.find_stagings(p, progress.round, source);
-  const bool well = progress.live() && waiter.run(p, progress, first_poll, reader, expired ? 0 : p.group.timeout_ns);
+  const int64_t timeout_ns = expired ? 0 : p.group.timeout_ns;
+  bool runs = progress.live() && !left_out(p);
+  if (for_relay) {
+    // The proxy starts a relay only once all that it needs is there.
+    const uint32_t owner = peek(p.group.state->relays[progress.round % kRelayBuffers].owner);
+    runs = !__syncthreads_or(!runs || owner == progress.round * kRelayOwners + kRelayByProxy);
+    if (runs && threadIdx.x == 0) ptx::store_relaxed(&p.group.control_block->relaying[slot_of(progress.round)], tag_of(progress.round));
+  }
+  bool well = runs || (progress.live() && progress.fault(p).code == kFaultNone);
+  if (runs && !(p.tiling.streams && for_relay)) well = waiter.run(p, progress, first_poll, reader, timeout_ns);
+  if (p.tiling.streams && runs && waiter.ending == kWaitNone) well = waiter.stream(p, progress, first_poll, well, timeout_ns);
+  // The next step does not wait for this one's end, and must see a failure.
+  if (p.tiling.streams && !for_relay && !left_out(p)) clear_successor(p, progress.round);
   outlast_predecessor(p);
   if (!well && p.step.last) poison(p);
 }
@@ -469,7 +560,7 @@ SHUNTER_KERNEL(arm, kLanes) {
   p.group.recorder->armed_ns = ptx::now_ns();
   Gate& gate = p.group.control_block->gate;
   gate.round = progress.round, gate.scope = p.step.scope, gate.kind = signature_of(p).kind;
-  ptx::store_release(progress.live() ? &gate.armed : &gate.open, 1);
+  ptx::store_release(progress.live() && !left_out(p) ? &gate.armed : &gate.open, 1);
 }
 
 }  // namespace shunter

@@ -9,7 +9,8 @@ from shunter._builder import round_up
 
 # To DeepEP's first API, a node is this many consecutive ranks.
 NODE_RANKS = 8
-# The low-latency hint is not told the top-k, so it allows for the largest that DeepEP takes.
+# The low-latency hint is not told the top-k, so it allows for the largest that DeepEP takes. With at most one
+# expert on each rank, it allows for as many as a node has.
 _LOW_LATENCY_TOPK = 11
 
 
@@ -63,8 +64,9 @@ def get_low_latency_rdma_size_hint(
     outward, back = 16 + 2 * hidden, 4 * blocks + 2 * hidden
     staging = max(cap * outward, rows * back) + rows * max(outward, back)
     theirs = (2 * staging + 2 * round_up(4 * experts, 128)) // 128 * 128 + 128
-    demand = _heap.Demand(cap, hidden, min(_LOW_LATENCY_TOPK, experts), experts, False)
-    return max(theirs, _heap.hint(_checks.count("num_ranks", num_ranks, 1), demand))
+    ranks = _checks.count("num_ranks", num_ranks, 1)
+    topk = min(_LOW_LATENCY_TOPK if experts > ranks else NODE_RANKS, experts)
+    return max(theirs, _heap.hint(ranks, _heap.Demand(cap, hidden, topk, experts, False), ranks <= NODE_RANKS))
 
 
 def is_sm90_compiled() -> bool:

@@ -17,15 +17,23 @@ class Demand(NamedTuple):
     SumRanks: bool
 
 
-def hint(ranks: int, demand: Demand) -> int:
-    """Returns a budget with which each call of the demand takes one wave, up to the engine's limits."""
-    return _hint(ranks, demand, os.environ.get("SHUNTER_RANKS_PER_NODE", ""))
+# These are the variables on which a hint depends.
+_VARIABLES = "SHUNTER_RANKS_PER_NODE", "SHUNTER_SINGLE_ROUNDING"
+
+
+def hint(ranks: int, demand: Demand, forwards: bool = False) -> int:
+    """Returns a budget with which each call of the demand takes one wave, up to the engine's limits.
+
+    `forwards` is as for the group that will have the heap.
+    """
+    return _hint(ranks, demand, forwards, tuple(os.environ.get(name, "") for name in _VARIABLES))
 
 
 @functools.lru_cache(maxsize=1024)
-def _hint(ranks: int, demand: Demand, ranks_per_node: str) -> int:
-    environment = {"SHUNTER_RANKS_PER_NODE": ranks_per_node}
-    return int(_library.control("hint", Size=ranks, Demand=demand._asdict(), Environment=environment)["Number"])
+def _hint(ranks: int, demand: Demand, forwards: bool, values: tuple[str, ...]) -> int:
+    environment = dict(zip(_VARIABLES, values, strict=True))
+    answer = _library.control("hint", Size=ranks, Demand=demand._asdict(), Forwards=forwards, Environment=environment)
+    return int(answer["Number"])
 
 
 @functools.lru_cache(maxsize=1024)

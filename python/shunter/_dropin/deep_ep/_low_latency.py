@@ -59,6 +59,7 @@ class _Shape:
             shape_top_k=topk,
             shape_experts=experts,
             shape_by_expert=True,
+            shape_tree_nodes=group.nodes > 1,
             shape_expert_stride=stride,
             shape_capacity=True,
             shape_cap=cap,

@@ -70,7 +70,8 @@ class UnifiedBuffer:
         self.deterministic, self.explicitly_destroy = deterministic, explicitly_destroy
         self.allow_hybrid_mode, self.allow_multiple_reduction = hybrid, multiple_reduction
         self.prefer_overlap_with_compute, self.num_allocated_qps = prefer_overlap, queue_pairs or 1
-        first = _group.join(self.rank_idx, self.num_ranks, all_gather, heap, SHUNTER_TIMEOUT=timeout)
+        forwards = not (multiple_reduction and hybrid)
+        first = _group.join(self.rank_idx, self.num_ranks, all_gather, heap, False, forwards, SHUNTER_TIMEOUT=timeout)
         self._groups = Groups(first)
         self.runtime: Runtime | None = Runtime(self._groups)
 
@@ -78,7 +79,7 @@ class UnifiedBuffer:
         self.num_rdma_ranks, self.num_nvlink_ranks = _domains.physical_size(first.node_of)
         self.num_scaleout_ranks, self.num_scaleup_ranks = _domains.logical_size(first.node_of, hybrid)
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank_idx, self.num_scaleup_ranks)
-        sum_nodes = bool(multiple_reduction and hybrid and first.nodes > 1)
+        sum_nodes = not forwards and first.nodes > 1
         self._options = BufferOptions(bool(multiple_reduction), sum_nodes, self.num_scaleup_ranks, bool(prefer_overlap))
         self._calls: dict[torch.device, Calls] = {}
 
@@ -122,7 +123,7 @@ class UnifiedBuffer:
         cap = _checks.count("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
         topk = _checks.count("num_topk", num_topk, 0) or _USUAL_TOPK
         demand = _heap.Demand(cap, _checks.count("hidden", hidden, 1), topk, 0, bool(allow_multiple_reduction))
-        return _heap.hint(group.size(), demand)
+        return _heap.hint(group.size(), demand, not (allow_hybrid_mode and allow_multiple_reduction))
 
     @staticmethod
     def capture() -> EventHandle:

@@ -67,7 +67,9 @@ class Buffer:
         self.explicitly_destroy, self.enable_shrink = explicitly_destroy, enable_shrink
         # These are NCCL's values for always, where it joins hosts, and never. The environment overrides them.
         fabric = "1" if use_fabric else "2" if allow_mnnvl else "0"
-        first = _group.join(rank, size, all_gather, sum(sizes), bool(enable_shrink), NCCL_MNNVL_ENABLE=fabric)
+        # DeepEP takes so few ranks for one node, so their normal combine has no sums per node.
+        forwards = size <= _config.NODE_RANKS
+        first = _group.join(rank, size, all_gather, sum(sizes), bool(enable_shrink), forwards, NCCL_MNNVL_ENABLE=fabric)
         self._groups = Groups(first)
         self.runtime: Runtime | None = Runtime(self._groups)
         self._low_latency: dict[torch.device, LowLatency] = {}

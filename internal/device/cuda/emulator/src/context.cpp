@@ -99,7 +99,7 @@ API cuDeviceGetPCIBusId(char* id, int bytes, int device) {
 
 API cuDeviceGetAttribute(int* value, int attribute, int device) {
   switch (attribute) {
-    case 16: *value = 4; break;             // MULTIPROCESSOR_COUNT
+    case 16: *value = 6; break;             // MULTIPROCESSOR_COUNT
     case 38: *value = 1 << 20; break;       // L2_CACHE_SIZE
     case 75: *value = 9; break;             // COMPUTE_CAPABILITY_MAJOR
     case 76: *value = 0; break;             // COMPUTE_CAPABILITY_MINOR

@@ -21,6 +21,7 @@ inline void store_release(uint32_t* word, uint32_t value, Site site = {}) {
 
 inline uint32_t load_relaxed(const uint32_t* word, Site site = {}) { return load_acquire(word, site); }
 inline void store_relaxed(uint32_t* word, uint32_t value, Site site = {}) { store_release(word, value, site); }
+inline void store_release_device(uint32_t* word, uint32_t value, Site site = {}) { store_release(word, value, site); }
 inline void fence_system() { __threadfence(); }
 inline void fence_device() { __threadfence(); }
 inline void fence_async() {}
