@@ -32,7 +32,8 @@ type ControlBlock struct {
 	// Bin stands in for the mailboxes to and from a lost rank.
 	Bin [Slots]Mailbox
 	// The rest is for a group that shrinks. Dead has the masked ranks that are known to have
-	// died. Out has, once this rank is masked, those of its node that are masked or gone too.
+	// died. Out has, once this rank is masked, those of its node that are masked or gone too,
+	// and those of other nodes as soon as no write to them reads a slot.
 	Dead, Out RankSet
 	// Routes has, by node, the route for a plan that is sent now.
 	Routes [MaxRanks]Route

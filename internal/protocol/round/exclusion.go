@@ -19,10 +19,11 @@ func HasRevoked(g *layout.Group, member int32) bool {
 
 // excused reports whether a wait may end without a rank. One that is itself masked must not
 // run ahead of a rank of its node that has yet to learn of that, and still reads its slots.
+// Nor may it reuse slots that its writes to other nodes still read.
 func excused(g *layout.Group, rank int) bool {
 	control := g.ControlBlock.At(0)
 	return control.ActiveMask.Excluded.Has(rank) &&
-		(atomic.LoadUint32(&control.ActiveMask.Alone) == 0 || g.Peers.At(rank).Node != g.Node || control.Out.Has(rank) || HasRevoked(g, int32(rank)))
+		(atomic.LoadUint32(&control.ActiveMask.Alone) == 0 || control.Out.Has(rank) || g.Peers.At(rank).Node == g.Node && HasRevoked(g, int32(rank)))
 }
 
 // Claim announces that this rank will write the rows of a round to its node's slots,

@@ -185,6 +185,10 @@ func waitCases() []waitCase {
 			w.stalledOn(2)
 			atomic.StoreUint32(&w.mailbox[2][0].Intent, layout.Revoked)
 		}},
+		{name: "and until its writes have ended", shrinks: true, before: both(withheld(3), alone), want: waitOutcome{Cut: true}, during: func(w *waiter) {
+			w.stalledOn(3)
+			w.control.Out.Add(3)
+		}},
 		{name: "this rank's relay is masked", shrinks: true, before: mask(3), want: waitOutcome{Cut: true}},
 		{name: "it has masked a rank that this one has not", shrinks: true, before: absence, want: waitOutcome{Cut: true}},
 		{name: "and sums by rank", shrinks: true, sumsRanks: true, before: absence, want: waitOutcome{Failure: layout.WaitGone, Poisoned: true, Cut: true}},

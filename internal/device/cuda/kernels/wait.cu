@@ -22,11 +22,12 @@ struct Sender {
 
   // excused tells whether an active mask lets the wait end without this sender. A rank that is itself masked
   // must not run ahead of one of its node that has yet to learn of that, and still reads its slots.
+  // Nor may it reuse slots that its writes to other nodes still read.
   SHUNTER_INLINE bool excused(const Params& p, const ActiveMask& active) const {
     const auto in = [](const uint32_t* set, int rank) { return ptx::load_acquire(&set[rank / 32]) >> rank % 32 & 1; };
     if (packet && in(active.excluded, via)) return true;
     return in(active.excluded, rank) &&
-           (!ptx::load_relaxed(&active.alone) || node_of(p, rank) != p.group.node || in(p.group.control_block->out, rank) || has_revoked(p, rank));
+           (!ptx::load_relaxed(&active.alone) || in(p.group.control_block->out, rank) || (node_of(p, rank) == p.group.node && has_revoked(p, rank)));
   }
 
   // word is the one to wait for. Unless whole is set, a wait for all ranks needs only what has opened the round.
