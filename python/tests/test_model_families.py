@@ -15,7 +15,7 @@ import shunter
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 ALL = families.with_experts()
 # These have a form of experts, or of checkpoint, that no other test meets.
-ROUTINE = "llama4", "nemotron_h", "qwen3_5_moe", "jetmoe"
+ROUTINE = "llama4", "nemotron_h", "qwen3_5_moe", "bailing_hybrid", "jetmoe"
 OWN_EXPERTS = "does not use Transformers' interface for experts"
 REFUSED = dict.fromkeys(["dbrx", "doge", "jetmoe", "nllb-moe", "switch_transformers"], OWN_EXPERTS)
 REFUSED_BY_LOAD = {"openai_privacy_filter": "is not a model that generates text"}

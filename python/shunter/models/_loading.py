@@ -17,6 +17,7 @@ from transformers import core_model_loading
 from transformers.distributed import DistributedConfig
 from transformers.distributed.expert_parallel import EPImplementationInterface
 from transformers.distributed.mixin import DistributedMixin
+from transformers.distributed.sharding_utils import DtensorShardOperation
 
 from shunter import _checks
 from shunter._errors import RefusedError, ShunterError
@@ -35,9 +36,9 @@ _Chooser = Callable[[dict[int, Any]], tuple[DeviceMesh, Mapping[int, Sequence[in
 
 
 def install() -> None:
-    """Registers the implementation. The registry shows it only a layer's experts, so two more steps are wrapped."""
+    """Registers the implementation. The registry shows it only a layer's experts, so three more steps are wrapped."""
     distribute = DistributedMixin.maybe_distribute_model.__func__
-    shard = core_model_loading.DtensorShardOperation
+    assign = core_model_loading.set_param_for_module
 
     def maybe_distribute_model(cls: type, model: Any, config: Any, meshes: Any) -> Any:
         if isinstance(config, _Reading):
@@ -50,12 +51,41 @@ def install() -> None:
         found = {name: each._shunter_layer for name, each in model.named_modules() if "_shunter_layer" in vars(each)}
         world: Any = dist.group.WORLD
         Parts(model, _numbered(found), (world,))
+        model.register_state_dict_post_hook(functools.partial(_mark_dense, tuple(f"{name}." for name in found)))
         _trainer.install()
         return model
 
+    def set_param_for_module(model: Any, name: str, value: Tensor, *arguments: Any, **options: Any) -> None:
+        if "_shunter" in vars(model):
+            parent, _, last = name.rpartition(".")
+            target = getattr(model.get_submodule(parent), last, None)
+            if isinstance(target, DTensor) and value.shape == target.shape:
+                value = DtensorShardOperation(target).shard_tensor(value).clone()
+        assign(model, name, value, *arguments, **options)
+
     EPImplementationInterface.register("shunter", ShunterEP)
     DistributedMixin.maybe_distribute_model = classmethod(maybe_distribute_model)
-    core_model_loading.DtensorShardOperation = lambda value: getattr(value, "_shunter_choice", None) or shard(value)
+    core_model_loading.set_param_for_module = set_param_for_module
+    core_model_loading.DtensorShardOperation = lambda value: (
+        getattr(value, "_shunter_choice", None) or DtensorShardOperation(value)
+    )
+
+
+class _ConvertedWhole(DtensorShardOperation):  # type: ignore[misc]
+    """Reads all of a tensor that the loader will join, split or permute. It is sharded when it is assigned.
+
+    Transformers would convert the shards, which puts the rows of a fused weight in the wrong order.
+    """
+
+    def shard_tensor(self, source: Any, tensor_idx: int | None = None, device: Any = None, dtype: Any = None) -> Any:
+        # Only the sources of a conversion have an index.
+        return super().shard_tensor(source, None, device, dtype) if tensor_idx is None else source[...].to("cpu", dtype)
+
+
+def _mark_dense(experts: tuple[str, ...], model: Any, state: dict[str, Any], *_: Any) -> None:
+    for name, value in state.items():
+        if isinstance(value, DTensor) and value.is_meta and not name.startswith(experts):
+            value._shunter_choice = _ConvertedWhole(value)  # type: ignore[attr-defined]
 
 
 def _numbered(found: Mapping[str, Any]) -> dict[int, Any]:
