@@ -16,6 +16,8 @@ from shunter._group import Group, HostArray
 
 # A queue is a raw stream, the caller's limit on SMs or 0, and whether the call overlaps with the caller's compute.
 Queue = tuple[int, int, bool]
+# A setting is what few calls differ in: the operation, the queue, and the number and type of a row's values.
+Setting = tuple[Operation, Queue, int, torch.dtype]
 # A count finds the rows, the arriving tokens and the relayed tokens of this rank, and the most tokens on any rank.
 Size = tuple[int, int, int, int]
 # A plan is its number of tokens, its size, its send table and its receive table. The size is None under capacity
@@ -30,6 +32,8 @@ _ELEMENTS = _NAMED | {dtype: number for number, dtype in enumerate(_OTHERS, max(
 element_of: Callable[[torch.dtype], int] = _ELEMENTS.__getitem__
 
 _TABLE_ALIGNMENT = 64
+_MOST_SETTINGS = 16
+_DISPATCH, _COMBINE = Operation.DISPATCH, Operation.COMBINE
 _copy = Arguments.from_buffer_copy
 
 
@@ -60,10 +64,18 @@ class Builder:
         fixed.group = group.number
         self.fixed = fixed
         self.recv_table_offset = 0
+        # Assigning five fields takes as long as copying all, so each setting keeps a call that has its own.
+        self._by_setting: dict[Setting, Arguments] = {}
 
     def __deepcopy__(self, memo: object) -> "Builder":
         """Lets a caller copy a handle. A builder does not change once it is in use, so the copy shares it."""
         return self
+
+    def copy(self, group: Group) -> "Builder":
+        """Returns a builder of the same plans, to whose fixed fields the caller may add."""
+        other = Builder(group, _copy(self.fixed))
+        other.recv_table_offset = self.recv_table_offset
+        return other
 
     def measure(self, group: Group, tokens: int) -> Sizes:
         """Returns the sizes of a plan that has yet to be routed. If the shape is unusable, it refuses the dispatch."""
@@ -99,11 +111,9 @@ class Builder:
         self.recv_table_offset = round_up(sizes.send_table_bytes, _TABLE_ALIGNMENT)
         return self.recv_table_offset + sizes.recv_table_bytes
 
-    def start(self, operation: Operation, queue: Queue, plan: Plan) -> Arguments:
-        """Returns a call that has the fixed fields, a queue and a plan."""
-        call = _copy(self.fixed)
-        call.operation = operation
-        call.queue_stream, call.queue_sms, call.queue_overlaps = queue
+    def start(self, setting: Setting, plan: Plan) -> Arguments:
+        """Returns a call that has the fixed fields, a setting and a plan."""
+        call = _copy(self._by_setting.get(setting) or self._keep(setting))
         call.shape_tokens, size, send_table, recv_table = plan
         if size is not None:
             call.size_rows, call.size_arrivals, call.size_relayed, call.size_most_tokens = size
@@ -114,20 +124,28 @@ class Builder:
             call.send_table, call.recv_table = send_table, recv_table
         return call
 
+    def _keep(self, setting: Setting) -> Arguments:
+        if len(self._by_setting) >= _MOST_SETTINGS:
+            self._by_setting.clear()
+        call = _copy(self.fixed)
+        call.operation, (call.queue_stream, call.queue_sms, call.queue_overlaps), width, dtype = setting
+        call.dispatch_row_bytes, call.combine_hidden = width * dtype.itemsize, width
+        call.dispatch_element = call.combine_element = _ELEMENTS[dtype]
+        self._by_setting[setting] = call
+        return call
+
     def dispatch(self, queue: Queue, plan: Plan, x: Tensor, out: Tensor, width: int) -> Arguments:
         """Returns a dispatch of `x`, whose rows have `width` values, into `out`."""
-        call, dtype = self.start(Operation.DISPATCH, queue, plan), x.dtype
+        call = self.start((_DISPATCH, queue, width, x.dtype), plan)
         call.dispatch_in_addr, call.dispatch_in_bytes = x.data_ptr(), x.nbytes
         call.dispatch_out_addr, call.dispatch_out_bytes = out.data_ptr(), out.nbytes
-        call.dispatch_row_bytes, call.dispatch_element = width * dtype.itemsize, _ELEMENTS[dtype]
         return call
 
     def combine(self, queue: Queue, plan: Plan, rows: Tensor, out: Tensor, width: int) -> Arguments:
         """Returns a combine of `rows`, each of which has `width` values, into `out`."""
-        call = self.start(Operation.COMBINE, queue, plan)
+        call = self.start((_COMBINE, queue, width, rows.dtype), plan)
         call.combine_in_addr, call.combine_in_bytes = rows.data_ptr(), rows.nbytes
         call.combine_out_addr, call.combine_out_bytes = out.data_ptr(), out.nbytes
-        call.combine_hidden, call.combine_element = width, _ELEMENTS[rows.dtype]
         return call
 
 

@@ -16,7 +16,7 @@ from deep_ep._cache import BoundedCache
 from deep_ep._ep_handle import EPHandle, new_handle
 from deep_ep._ep_shape import BufferOptions, Shape
 from deep_ep._late_bias import LateBias
-from deep_ep.utils.event import EventOverlap, event_to_follow, handle_for
+from deep_ep.utils.event import EventOverlap, event_to_follow, handle_for, no_event
 from shunter import _checks
 from shunter._abi import MAX_TOKENS, Arguments, Kind
 from shunter._builder import Plan, Queue, Size, add_biases, add_scales, round_up
@@ -42,6 +42,8 @@ class Calls:
         self.group, self._options = group, options
         self._fingerprint = zlib.crc32(str(group.number).encode(), group.fingerprint) << _TOKEN_BITS
         self._shapes = BoundedCache[Shape]()
+        # A label is the empty tensor whose sizes tell a handle's buffer, tokens and shape. Handles share them.
+        self._labels, self._labelled = BoundedCache[Tensor](), BoundedCache[tuple[Shape, int]]()
 
     def _shape_for(self, topk: int, experts: Any, cap: Any, align: Any, expand: Any, exact: Any) -> Shape:
         # Only plain values may be keys, because the value of a tensor can change.
@@ -72,7 +74,7 @@ class Calls:
                     group.run(call)
                     if epilogue is not None:
                         epilogue()
-                    return *results, EventOverlap()
+                    return *results, no_event()
                 if deferred and not asynchronous:
                     raise ShunterError("defer_epilogue needs async_with_compute_stream")
                 streams = group.streams
@@ -110,15 +112,24 @@ class Calls:
                     epilogue()
         return results
 
+    def _new_label(self, shape: Shape, tokens: int) -> Tensor:
+        # It outlives this call, so it must not be an inference tensor.
+        with torch.inference_mode(False):
+            label = self.group.device.allocator()((self._fingerprint | tokens, 0, *shape.key), _ZERO_STRIDES, int32)
+        return self._labels.keep((shape, tokens), label)
+
+    def _read_label(self, numbers: torch.Size) -> tuple[Shape, int]:
+        tokens = numbers[0] ^ self._fingerprint
+        if tokens >> _TOKEN_BITS:
+            raise ShunterError("the handle belongs to another buffer, rank or device")
+        return self._labelled.keep(numbers, (self._shape_for(*numbers[2:]), tokens))
+
     def _plan_of(self, handle: Any) -> tuple[Shape, Tensor, int, Size]:
         """Returns a handle's shape, tables, number of tokens and size."""
         group = self.group
         try:
             numbers, tables = handle.token_metadata_at_forward.shape, handle.dst_buffer_slot_idx
-            tokens, key = numbers[0] ^ self._fingerprint, numbers[2:]
-            if tokens >> _TOKEN_BITS:
-                raise ShunterError("the handle belongs to another buffer, rank or device")
-            shape = self._shapes.get(key) or self._shape_for(*key)
+            shape, tokens = self._labelled.get(numbers) or self._read_label(numbers)
             size = shape.worst
             if shape.exact:
                 rows, _, arrivals, relayed, most = handle.channel_linked_list.shape
@@ -183,14 +194,14 @@ class Calls:
             out = (scope or group.device).empty((rows, hidden), dtype)
         else:
             out = empty((rows, hidden), (hidden, 1), dtype)
-        call = shape.builder.dispatch(queue, (tokens, size if shape.exact else None, tables, None), x, out, hidden)
+        builder = shape.first if is_new else shape.builder
+        call = builder.dispatch(queue, (tokens, size if shape.exact else None, tables, None), x, out, hidden)
         received: Any = out
         out_ids = out_weights = epilogue = None
         if split:
             call.dispatch_split = True
         if is_new:
-            call.dispatch_route = not shape.exact
-            call.dispatch_routing_ids_addr, call.dispatch_routing_ids_bytes = ids.data_ptr(), 8 * tokens * topk
+            call.dispatch_routing_ids_addr = ids.data_ptr()
             shape.add_counts(call)
             if running is not None:
                 call.dispatch_running_counts = running
@@ -234,8 +245,9 @@ class Calls:
             with scope.on_comm_stream():
                 kept.copy_(ids)
         size, views, expanded, counts, sizes = shape.worst, shape.worst_views, shape.most_expanded, [], None
-        blank = empty if scope is None else scope.allocate
+        label = self._labels.get((shape, tokens))
         if shape.exact:
+            blank = empty if scope is None else scope.allocate
             found = shape.builder.count(group, queue, tokens, tables, ids)
             size, views = found.size, shape.views(found.size[1])
             counts = [round_up(count, shape.align) for count in found.expert_rows]
@@ -250,7 +262,7 @@ class Calls:
             "num_recv_tokens": size[1],
             "num_expanded_tokens": expanded,
             "num_recv_tokens_per_expert_list": counts,
-            "token_metadata_at_forward": blank((self._fingerprint | tokens, 0, *shape.key), _ZERO_STRIDES, int32),
+            "token_metadata_at_forward": self._new_label(shape, tokens) if label is None else label,
             "channel_linked_list": sizes,
         }
         return new_handle(tables, views, attributes), tables, size

@@ -76,7 +76,13 @@ class Shape:
             "psum_num_recv_tokens_per_scaleup_rank": ((options.domain,), (1,), sums_at // 4),
         }
         self.worst_views = self.views(worst.size[1])
-        self._ranks = group.size
+
+        # This builder makes a plan's first dispatch, which also writes the counts.
+        self.first = self.builder.copy(group)
+        fixed = self.first.fixed
+        fixed.dispatch_route, fixed.dispatch_routing_ids_bytes = not exact, 8 * cap * topk
+        fixed.dispatch_counts_bytes = fixed.dispatch_expert_ends_bytes = 4 * local
+        fixed.dispatch_source_ends_bytes = 4 * group.size
 
     def views(self, arrivals: int) -> Views:
         """Returns the parts of the tables that a handle shows. The receive table begins in DeepEP's format."""
@@ -88,5 +94,4 @@ class Shape:
         tables = call.send_table_addr
         call.dispatch_counts_addr = tables + self._counts_at
         call.dispatch_expert_ends_addr = tables + self._expert_ends_at
-        call.dispatch_counts_bytes = call.dispatch_expert_ends_bytes = 4 * self.local
-        call.dispatch_source_ends_addr, call.dispatch_source_ends_bytes = tables + self.source_ends_at, 4 * self._ranks
+        call.dispatch_source_ends_addr = tables + self.source_ends_at

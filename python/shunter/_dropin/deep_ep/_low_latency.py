@@ -13,7 +13,7 @@ from torch import bfloat16, float32, int32, int64
 from deep_ep._cache import BoundedCache
 from deep_ep._runtime import reject_keywords, warn_once
 from deep_ep._scratch import CombineInput
-from deep_ep.utils.event import EventOverlap, handle_for
+from deep_ep.utils.event import EventOverlap, handle_for, no_event
 from shunter import _checks
 from shunter._abi import Arguments, Cast, Kind, Operation
 from shunter._builder import Builder, Plan, cast_scales
@@ -54,7 +54,7 @@ class _Shape:
         self.group_number, self.fingerprint = group.number, group.fingerprint
         local, stride = len(group.local_experts(experts)), group.size * cap
         words, scale_type = cast_scales(cast, hidden) if cast else (0, float32)
-        # The inputs have the sizes of a full batch here, because each call checks its own against its tokens.
+        # Tensors have the sizes of a full batch here, because each call checks its own against its tokens.
         fixed = Arguments(
             shape_top_k=topk,
             shape_experts=experts,
@@ -66,7 +66,6 @@ class _Shape:
             dispatch_route=True,
             dispatch_routing_ids_bytes=8 * cap * topk,
             dispatch_in_bytes=2 * cap * hidden,
-            dispatch_row_bytes=2 * hidden,
             dispatch_cast=cast,
             dispatch_out_bytes=local * stride * hidden * (1 if cast else 2),
             dispatch_out_scales_span_bytes=4 * local * stride * words,
@@ -77,6 +76,10 @@ class _Shape:
             dispatch_origins_bytes=4 * local * stride,
             dispatch_spans_bytes=8 * local * group.size,
             combine_weighted=True,
+            combine_in_bytes=2 * local * stride * hidden,
+            combine_out_bytes=2 * cap * hidden,
+            combine_ids_bytes=8 * cap * topk,
+            combine_weights_bytes=4 * cap * topk,
         )
         self.builder = Builder(group, fixed)
         table_bytes = self.builder.join_tables(self.builder.measure(group, cap))
@@ -92,7 +95,7 @@ class _Shape:
 
 
 class LowLatency:
-    """The low-latency calls of one group."""
+    """The low-latency calls of one group. `here` says that the caller has found `x` on the group's device."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -125,6 +128,7 @@ class LowLatency:
         asynchronous: bool,
         split: bool,
         keywords: dict[str, Any],
+        here: bool,
     ) -> tuple[Any, torch.Tensor, Handle, EventOverlap, Hook | None]:
         group = self.group
         try:
@@ -132,10 +136,11 @@ class LowLatency:
                 tokens, hidden = x.shape
                 routed, topk = ids.shape
                 plain = (
-                    x.dtype is bfloat16
+                    here
+                    and x.dtype is bfloat16
                     and ids.dtype is int64
                     and routed == tokens
-                    and x.device == ids.device == group.where
+                    and ids.device == group.where
                     and x.is_contiguous()
                     and ids.is_contiguous()
                 )
@@ -153,7 +158,8 @@ class LowLatency:
             rows, counts, tables = empty(*shape.rows), empty(*shape.counts), empty(*shape.tables)
             origins, spans, scales = empty(*shape.origins), empty(*shape.spans), None
             plan = tokens, None, tables, None
-            call = shape.builder.start(_DISPATCH, self._comm_queue if asynchronous else (stream, 0, False), plan)
+            queue = self._comm_queue if asynchronous else (stream, 0, False)
+            call = shape.builder.start((_DISPATCH, queue, hidden, bfloat16), plan)
             call.dispatch_routing_ids_addr, call.dispatch_in_addr = ids.data_ptr(), x.data_ptr()
             call.dispatch_out_addr, call.dispatch_counts_addr = rows.data_ptr(), counts.data_ptr()
             call.dispatch_origins_addr, call.dispatch_spans_addr = origins.data_ptr(), spans.data_ptr()
@@ -170,8 +176,13 @@ class LowLatency:
                 call.dispatch_split = True
         except Exception as error:
             group.refuse(Kind.DISPATCH, error)
-        used = x, ids, running, waited, rows, scales, counts, origins, spans, tables
-        event, hook = self._launch(call, used, asynchronous, split)
+        if asynchronous or split:
+            used = x, ids, running, waited, rows, scales, counts, origins, spans, tables
+            event, hook = self._launch(call, used, split)
+        else:
+            with group.lock:
+                group.run(call)
+            event, hook = no_event(), None
         carrier = _Cap(shape.cap)
         carrier.state = shape, plan, stream
         handle = origins, spans, carrier, hidden, shape.experts
@@ -190,6 +201,7 @@ class LowLatency:
         out: torch.Tensor | None,
         waited: torch.Tensor | None,
         keywords: dict[str, Any],
+        here: bool,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         group = self.group
         where = group.where
@@ -197,7 +209,8 @@ class LowLatency:
             shape, plan, allocated_on = _state_of(handle)
             tokens, _, tables, _ = plan
             stream = group.device.raw_stream()
-            call = shape.builder.start(_COMBINE, self._comm_queue if asynchronous else (stream, 0, False), plan)
+            queue = self._comm_queue if asynchronous else (stream, 0, False)
+            call = shape.builder.start((_COMBINE, queue, shape.hidden, bfloat16), plan)
             if shape.group_number != group.number:
                 self._check_foreign(shape, tables)
                 call.group = group.number
@@ -210,12 +223,27 @@ class LowLatency:
             hidden, choices = shape.hidden, (tokens, shape.topk)
             if zero_copy:
                 x = self._next_input.for_combine(shape.rows_shape)
-            elif not fits(x, where, bfloat16, shape.rows_shape):
+            try:
+                plain = (
+                    here
+                    and x.dtype is bfloat16
+                    and weights.dtype is float32
+                    and ids.dtype is int64
+                    and x.shape == shape.rows_shape
+                    and choices == weights.shape == ids.shape
+                    and weights.device == where == ids.device
+                    and x.is_contiguous()
+                    and weights.is_contiguous()
+                    and ids.is_contiguous()
+                )
+            except AttributeError:
+                plain = False
+            if not plain:
                 _, _, hidden = _checks.tensor("x", x, where, bfloat16, *shape.rows_shape[:2], None)
-            if not fits(weights, where, float32, choices):
                 _checks.tensor("topk_weights", weights, where, float32, *choices)
-            if not fits(ids, where, int64, choices):
                 _checks.tensor("topk_idx", ids, where, int64, *choices)
+                call.combine_hidden, call.combine_in_bytes = hidden, x.nbytes
+                call.combine_out_bytes = 2 * tokens * hidden
             if out is None:
                 out = group.device.allocator()((tokens, hidden), (hidden, 1), bfloat16)
             elif not fits(out, where, bfloat16, (tokens, hidden)):
@@ -223,28 +251,30 @@ class LowLatency:
             if stream != allocated_on:
                 # The caller does not know of the tables, so it cannot record them itself.
                 group.device.record_stream(tables, group.streams.current())
-            call.combine_in_addr, call.combine_in_bytes, call.combine_hidden = x.data_ptr(), x.nbytes, hidden
-            call.combine_out_addr, call.combine_out_bytes = out.data_ptr(), 2 * tokens * hidden
-            call.combine_ids_addr, call.combine_ids_bytes = ids.data_ptr(), 8 * tokens * shape.topk
-            call.combine_weights_addr, call.combine_weights_bytes = weights.data_ptr(), 4 * tokens * shape.topk
+            call.combine_in_addr, call.combine_out_addr = x.data_ptr(), out.data_ptr()
+            call.combine_ids_addr, call.combine_weights_addr = ids.data_ptr(), weights.data_ptr()
             if split:
                 call.combine_split = True
         except Exception as error:
             group.refuse(Kind.COMBINE, error)
+        if not (asynchronous or split):
+            with group.lock:
+                group.run(call)
+            return out, no_event(), None
         if zero_copy and asynchronous:
             self._next_input, self._other_input = self._other_input, self._next_input
-        event, hook = self._launch(call, (x, ids, weights, out, waited, tables), asynchronous, split)
+        event, hook = self._launch(call, (x, ids, weights, out, waited, tables), split)
         return out, event, hook
 
-    def _launch(
-        self, call: Arguments, used: tuple[Any, ...], asynchronous: bool, split: bool
-    ) -> tuple[EventOverlap, Hook | None]:
-        """Makes the call. The event or the hook keeps its tensors alive. Unlike record_stream, that suits graphs."""
+    def _launch(self, call: Arguments, used: tuple[Any, ...], split: bool) -> tuple[EventOverlap, Hook | None]:
+        """Makes a split or an asynchronous call.
+
+        The hook or the event keeps its tensors alive. Unlike record_stream, that suits graphs.
+        """
         group = self.group
         with group.lock:
-            if not asynchronous:
-                serial = group.run(call)
-                return EventOverlap(), group.defer(call, serial, used) if split else None
+            if split:
+                return no_event(), group.defer(call, group.run(call), used)
             streams = group.streams
             streams.fork()
             try:

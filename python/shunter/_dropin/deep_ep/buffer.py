@@ -317,9 +317,9 @@ class Buffer:
         hook has run.
         """
         try:
-            calls = self._low_latency[x.device]
+            calls, here = self._low_latency[x.device], True
         except (AttributeError, KeyError):
-            calls = self._low_latency_for(x)
+            calls, here = self._low_latency_for(x), False
         return calls.dispatch(
             x,
             topk_idx,
@@ -333,6 +333,7 @@ class Buffer:
             async_finish,
             return_recv_hook,
             others,
+            here,
         )
 
     def low_latency_combine(
@@ -354,9 +355,9 @@ class Buffer:
         `topk_idx` must be the same as in the handle's dispatch, except that you may drop a choice by setting it to -1.
         """
         try:
-            calls = self._low_latency[x.device]
+            calls, here = self._low_latency[x.device], True
         except (AttributeError, KeyError):
-            calls = self._low_latency_for(x)
+            calls, here = self._low_latency_for(x), False
         return calls.combine(
             x,
             topk_idx,
@@ -369,6 +370,7 @@ class Buffer:
             out,
             combine_wait_recv_cost_stats,
             others,
+            here,
         )
 
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> Tensor:

@@ -90,9 +90,9 @@ class EPBuffer(UnifiedBuffer):
         if cap is None and handle is None:
             cap = self.num_max_tokens_per_rank
         arguments = (
-            *(x, topk_idx, topk_weights, cumulative_local_expert_recv_stats, num_experts, cap, expert_alignment),
-            *(num_sms, handle, do_handle_copy, do_cpu_sync, do_expand, do_zero_padding, use_tma_aligned_col_major_sf),
-        )
+            x, topk_idx, topk_weights, cumulative_local_expert_recv_stats, num_experts, cap, expert_alignment,
+            num_sms, handle, do_handle_copy, do_cpu_sync, do_expand, do_zero_padding, use_tma_aligned_col_major_sf,
+        )  # fmt: skip
         return self._calls_for(x).make(
             Kind.DISPATCH,
             arguments,

@@ -1,5 +1,6 @@
 """Events, by which a caller overlaps its own work with a call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,8 @@ class EventHandle:
 class EventOverlap:
     """A call's event, and the tensors that must live until it has passed. `event` is None if no wait is needed."""
 
+    event: EventHandle | None = None
+    extra_tensors: tuple[Any, ...] | None = None
     hook_after_wait: Callable[[], Any] | None = None
     _release_on_exit = False
 
@@ -75,6 +78,10 @@ class EventOverlap:
         release, self._release_on_exit = self._release_on_exit, False
         if self.event is not None:
             self.current_stream_wait(release)
+
+
+# This returns what EventOverlap() does, in half the time.
+no_event: Callable[[], EventOverlap] = functools.partial(object.__new__, EventOverlap)
 
 
 def handle_for(streams: Streams, event: _device.Event | None) -> EventHandle | None:
