@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, int32, int64, uint8
 
 from shunter import _checks
-from shunter._abi import Arguments, Kind
+from shunter._abi import Arguments, Kind, Operation
 from shunter._builder import Builder, Plan, Queue, Sizes, add_scales, cast_scales
 from shunter._errors import ShunterError
 from shunter._group import Group
@@ -34,6 +34,8 @@ class Options(NamedTuple):
     align: int
     # With late weights, a token's source rank applies them. It must do so to read the experts' rows in place.
     late: bool
+    # With a cap, the output may be given this many rows, and then drops any others. It is -1 for the worst case.
+    max_rows: int
 
 
 class Saved(NamedTuple):
@@ -94,6 +96,8 @@ def _new_builder(group: Group, topk: int, options: Options) -> tuple[Builder, Si
         shape_tree_nodes=group.nodes > 1,
         shape_capacity=options.cap > 0,
         shape_cap=options.cap,
+        shape_max_rows=max(options.max_rows, 0),
+        shape_truncates=options.max_rows >= 0,
         dense=options.cap == 0,
         dispatch_zero_padding=options.align > 1,
     )
@@ -102,7 +106,7 @@ def _new_builder(group: Group, topk: int, options: Options) -> tuple[Builder, Si
 
 
 class Calls:
-    """The native calls of one group. Each is collective, even if it only refuses."""
+    """The native calls of one group. Each but read_map is collective, even if it only refuses."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -124,12 +128,12 @@ class Calls:
         with CommScope(self.group.streams, None, True, False) if asynchronous else contextlib.nullcontext() as scope:
             yield Launch(self.group, scope)
 
-    def _dense(self, name: str, value: Tensor, dtype: torch.dtype | None, *shape: int | None) -> Tensor:
+    def dense(self, name: str, value: Tensor, dtype: torch.dtype | None, *shape: int | None) -> Tensor:
         _checks.strided(name, value, self.group.where, dtype, *shape)
         return value.contiguous()
 
     def _rows(self, name: str, value: Tensor, count: int | None, dtypes: tuple[torch.dtype, ...] = _SUMMED) -> Tensor:
-        value = self._dense(name, value, None, count, None)
+        value = self.dense(name, value, None, count, None)
         if value.dtype not in dtypes:
             raise ShunterError(f"{name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}")
         return value
@@ -141,6 +145,27 @@ class Calls:
             raise ShunterError("x comes with scales, so it cannot be cast; give one or the other")
         x = self._rows("x, which has scales,", x, None, _FP8)
         return x, self._rows("scales", scales, x.shape[0], (float32, int32))
+
+    def read_map(self, routing_map: Tensor, topk: int, probs: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Turns a routing map [tokens, experts], and weights of that shape, into those of a dispatch."""
+        group = self.group
+        routing_map = self.dense("the routing map", routing_map, torch.bool, None, None)
+        probs = None if probs is None else self.dense("probs", probs, float32, *routing_map.shape)
+        tokens, experts = routing_map.shape
+        ids = group.device.empty((tokens, topk), int64)
+        weights = None if probs is None else group.device.empty((tokens, topk), float32)
+        call = Arguments(
+            queue_stream=group.device.raw_stream(),
+            reading_tokens=tokens,
+            reading_experts=experts,
+            reading_top_k=topk,
+            reading_map=routing_map,
+            reading_ids=ids,
+            reading_map_weights=probs,
+            reading_weights=weights,
+        )
+        group.call(Operation.READ_MAP, call)
+        return ids, weights
 
     def dispatch(
         self,
@@ -158,14 +183,14 @@ class Calls:
 
         With FP8, a placeholder takes the rows' position, and the rows and their scales come last. `placer` holds a key
         of `placers`; as a plain number it would make the compiler treat each layer apart. `layer` is -1 if the caller
-        has named none.
+        has named none. With `max_rows`, the flag for overflow follows the experts' ends.
         """
         group = self.group
         with self.collective(Kind.DISPATCH):
             x, scales = self._tokens(x, scales, cast)
             tokens, hidden = x.shape
-            ids = self._dense("ids", ids, int64, tokens, None)
-            weights = self._dense("weights", weights, float32, *ids.shape)
+            ids = self.dense("ids", ids, int64, tokens, None)
+            weights = self.dense("weights", weights, float32, *ids.shape)
             if 0 < options.cap < tokens:
                 raise ShunterError(f"x has {tokens} tokens, but max_tokens is {options.cap}; raise it on all ranks")
             (builder, sizes), table = self.builder_for(ids.shape[1], options), 0
@@ -184,7 +209,8 @@ class Calls:
                     counted = torch.tensor(sizes.size, device="cpu")
                 recv_table, count = launch.empty(sizes.recv_table_bytes, dtype=uint8), sizes.size[0]
                 saved = Saved(kept, launch.empty(count, dtype=float32), send_table, recv_table, counted)
-                ends = launch.empty(len(group.local_experts(options.experts)), dtype=int32)
+                local = len(group.local_experts(options.experts))
+                ends = launch.empty(local + (options.max_rows >= 0), dtype=int32)
                 if scales is None and not cast:
                     rows, arrived = launch.empty(count, hidden, dtype=x.dtype), None
                     outputs: tuple[Tensor, ...] = rows, ends, *saved
@@ -197,6 +223,8 @@ class Calls:
                 call.dispatch_weighted, call.dispatch_weights = True, weights
                 call.dispatch_out_weights, call.dispatch_expert_ends = saved.row_weights, ends
                 call.dispatch_named, call.dispatch_layer = layer >= 0, layer
+                if options.max_rows >= 0:
+                    call.dispatch_overflow = ends[local:]
                 if scales is not None and arrived is not None:
                     add_scales(call, scales, arrived)
                 else:
@@ -244,7 +272,7 @@ class Calls:
             tokens, topk, _ = saved.weights.shape
             builder, _ = self.builder_for(topk, options)
             rows = self._rows("the rows' gradient", rows, saved.row_weights.shape[0])
-            values = self._dense("the weights' gradient", values, float32, rows.shape[0])
+            values = self.dense("the weights' gradient", values, float32, rows.shape[0])
             with self._launch(asynchronous) as launch:
                 y = launch.empty(tokens, rows.shape[1], dtype=rows.dtype)
                 by_choice = launch.empty(tokens, topk, dtype=float32)

@@ -75,22 +75,31 @@ class ExpertGroup:
         scales: Tensor | None = None,
         cast: str | None = None,
         layer: int | None = None,
+        topk: int | None = None,
+        max_rows: int | None = None,
     ) -> Routed:
         """Sends each token to its experts. It is differentiable in `x` and `weights`.
 
         `x` is [tokens, hidden] of BF16, FP16 or FP32, and travels in that type. `ids` and `weights` are
         [tokens, top-k], and the id -1 is no expert. With a `seating`, this rank's seats take the place of its experts.
 
+        `ids` may instead be a routing map: bool [tokens, experts], with `weights` of the same shape. `topk` must then
+        give the most experts that a token has.
+
         `max_tokens` bounds the tokens of every rank. The host then waits for nothing and shapes are fixed, as a CUDA
         graph needs: `rows` has room for the worst case, and is undefined from `ends[-1]` on. `align` pads each expert's
         rows with zeros to a multiple of it. `shared` says that the experts will write into a `shared_buffer`.
+
+        `max_rows` needs `max_tokens`, and gives `rows` that size in place of the worst case. Rows beyond it are
+        dropped, and add nothing to a combine or to a gradient. The result's `overflow` says whether any were.
 
         `x` may be FP8 if it comes with `scales`, which are float32 or int32 [tokens, any]. Or else `cast` turns BF16
         into FP8 on the way, with a scale for every 128 values: "fp8", "fp8_pow2" or "fp8_ue8m0".
 
         `layer` is the number under which traces have the dispatch's loads, for `shunter place` and `shunter report`.
         """
-        ids, weights, placer, settings = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
+        ids, weights = self._routing(x, ids, weights, topk)
+        placer, settings = self._settings(seating, max_tokens, align, shared, max_rows)
         layer = -1 if layer is None else self._layer(layer)
         if scales is None and cast is None:
             return routed_from(_ops.dispatch(x, ids, weights, placer, layer, *settings), settings, 0)
@@ -122,6 +131,8 @@ class ExpertGroup:
         scales: Tensor | None = None,
         cast: str | None = None,
         layer: int | None = None,
+        topk: int | None = None,
+        max_rows: int | None = None,
     ) -> Pending[Routed]:
         """Starts a `dispatch`, so that other work can run until you wait for it. The backward pass overlaps too.
 
@@ -129,9 +140,11 @@ class ExpertGroup:
         """
         if torch.compiler.is_compiling():
             options: dict[str, Any] = {"max_tokens": max_tokens, "align": align, "shared": shared, "layer": layer}
+            options.update(topk=topk, max_rows=max_rows)
             routed = self.dispatch(x, ids, weights, seating=seating, scales=scales, cast=cast, **options)
             return Pending(lambda: routed)
-        ids, weights, placer, settings = self._prepare(x, ids, weights, seating, max_tokens, align, shared)
+        ids, weights = self._routing(x, ids, weights, topk)
+        placer, settings = self._settings(seating, max_tokens, align, shared, max_rows)
         number, chosen = self._cast(x, scales, cast), Options(*settings[1:])
         layer = -1 if layer is None else self._layer(layer)
         wait = _overlap.start_dispatch(self._calls, self._name, chosen, x, scales, ids, weights, placer, layer, number)
@@ -215,23 +228,45 @@ class ExpertGroup:
         if not self._calls.shared.in_use():
             self._group.close()
 
-    def _prepare(
-        self, x: Any, ids: Any, weights: Any, seating: Any, max_tokens: Any, align: Any, shared: Any
-    ) -> tuple[Tensor, Tensor, Tensor | None, Settings]:
-        """Checks what the operator's schema would reject on this rank alone, and converts the routing's types."""
+    def _routing(self, x: Any, ids: Any, weights: Any, topk: Any) -> tuple[Tensor, Tensor]:
+        """Checks what the operator's schema would reject on this rank alone, and returns its ids and weights."""
         if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
             found = ", ".join(type(value).__name__ for value in (x, ids, weights))
             self._group.refuse(Kind.DISPATCH, ShunterError(f"x, ids and weights must be tensors, not {found}"))
+        weights = weights.float() if weights.is_floating_point() else weights
         try:
-            ids, (placer, experts) = _checks.expert_ids(ids), self._placer(seating)
-            cap = 0 if max_tokens is None else _checks.count("max_tokens", max_tokens, 1)
-            settings = self._name, experts, cap, _checks.count("align", align, 1), bool(shared) and self._one_node
+            if (ids.dtype == torch.bool) == (topk is None):
+                raise ShunterError(
+                    "give either a routing map of bool together with topk, or ids as integers without it"
+                )
+            if topk is None:
+                return _checks.expert_ids(ids), weights
+            topk = _checks.count("topk", topk, 1)
+            shape = _checks.strided("the routing map", ids, self.device, None, None, self._experts)
+            _checks.strided("the weights of a routing map", weights, self.device, None, *shape)
         except ShunterError as error:
             self._group.refuse(Kind.DISPATCH, error)
-        return ids, weights.float() if weights.is_floating_point() else weights, placer, settings
+        ids = _ops.read_map(ids, topk, self._name)
+        return ids, weights.gather(1, ids.clamp(0, self._experts - 1))
+
+    def _settings(
+        self, seating: Any, max_tokens: Any, align: Any, shared: Any, max_rows: Any
+    ) -> tuple[Tensor | None, Settings]:
+        """Checks the options as _routing does the tensors, and returns the operator's placer and settings."""
+        try:
+            placer, experts = self._placer(seating)
+            cap = 0 if max_tokens is None else _checks.count("max_tokens", max_tokens, 1)
+            if max_rows is not None and max_tokens is None:
+                raise ShunterError("max_rows needs max_tokens; without that, the rows are sized exactly")
+            rows = -1 if max_rows is None else _checks.count("max_rows", max_rows, 0)
+            # A token's rank can read the experts' rows in place only if it knows that they are all there.
+            late = bool(shared) and self._one_node and max_rows is None
+            return placer, (self._name, experts, cap, _checks.count("align", align, 1), late, rows)
+        except ShunterError as error:
+            self._group.refuse(Kind.DISPATCH, error)
 
     def _cast(self, x: Tensor, scales: Any, cast: Any) -> int:
-        """Checks the arguments for FP8 as _prepare does the others, and returns the engine's number for the cast."""
+        """Checks the arguments for FP8 as _routing does the others, and returns the engine's number for the cast."""
         if not (cast is None or (isinstance(cast, str) and cast in _CASTS)):
             problem = f"cast must be one of {', '.join(map(repr, _CASTS))}, not {cast!r}"
         elif not (scales is None or isinstance(scales, Tensor)):

@@ -1,7 +1,7 @@
 """The native API's calls as PyTorch operators, with their shapes for the compiler and their gradients.
 
 An operator can only take tensors, numbers and strings. So the tensors of a Saved are separate arguments, and each
-operator ends with its settings: the name of its group, and then the fields of an Options.
+collective operator ends with its settings: the name of its group, and then the fields of an Options.
 """
 
 import weakref
@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, float32, int32, int64, uint8
 
 import shunter
+from shunter._abi import Kind
 from shunter._calls import Calls, Options, Saved, quantized_outputs
 from shunter._errors import ShunterError
 
 _groups: weakref.WeakValueDictionary[str, Calls] = weakref.WeakValueDictionary()
 _ROUTING = "Tensor ids, Tensor weights, Tensor? placer, int layer"
 _SAVED = "Tensor weights, Tensor row_weights, Tensor send_table, Tensor recv_table, Tensor counted"
-_SETTINGS = "str group, int experts, int cap, int align, bool late"
+_SETTINGS = "str group, int experts, int cap, int align, bool late, int max_rows"
 
 
 def register(calls: Calls) -> str:
@@ -87,7 +88,7 @@ def _dispatch_shapes(
         counted = torch.empty(4, dtype=int64, device="cpu")
     rows, *table_bytes = sizes
     rest = (
-        x.new_empty(len(calls.group.local_experts(int(options.experts))), dtype=int32),
+        x.new_empty(len(calls.group.local_experts(int(options.experts))) + int(options.max_rows >= 0), dtype=int32),
         x.new_empty(*ids.shape, int(options.late), dtype=float32),
         x.new_empty(rows, dtype=float32),
         *(x.new_empty(size, dtype=uint8) for size in table_bytes),
@@ -97,6 +98,13 @@ def _dispatch_shapes(
         return x.new_empty(rows, x.shape[1]), *rest
     placeholder, *quantized = quantized_outputs(x.new_empty, rows, x, scales, cast)
     return placeholder, *rest, *quantized
+
+
+@torch.library.custom_op("shunter::read_map", mutates_args=())
+def read_map(routing_map: Tensor, topk: int, group: str) -> Tensor:
+    calls = find(group)
+    with calls.collective(Kind.DISPATCH):
+        return calls.read_map(routing_map, topk)[0]
 
 
 def _combine(rows: Tensor, *arguments: Any) -> Tensor:
@@ -123,6 +131,7 @@ dispatch.register_fake(
         x, None, ids, weights, placer, layer, 0, *settings
     )
 )
+read_map.register_fake(lambda routing_map, topk, group: routing_map.new_empty(routing_map.shape[0], topk, dtype=int64))
 dispatch_fp8.register_fake(_dispatch_shapes)
 combine.register_fake(lambda rows, weights, *_: rows.new_empty(weights.shape[0], rows.shape[1]))
 repeat.register_fake(lambda x, weights, row_weights, *_: x.new_empty(row_weights.shape[0], x.shape[1]))
@@ -165,13 +174,13 @@ def weigh_gradient(spread: Tensor, rows: Tensor | None, row_weights: Tensor | No
 
 def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     remember_outputs(ctx, output)
-    ctx.settings = inputs[-5:]
+    ctx.settings = inputs[-6:]
 
 
 def _dispatch_gradients(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     saved = Saved(*ctx.saved_tensors)
     x, weights = add(*rows_gradients(ctx, saved, gradients), *saved, *ctx.settings)
-    return x if ctx.needs_input_grad[0] else None, None, weights, *(None,) * 7
+    return x if ctx.needs_input_grad[0] else None, None, weights, *(None,) * 8
 
 
 def _dispatch_fp8_gradients(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -188,7 +197,7 @@ def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
 def _combine_gradients(ctx: Any, y: Tensor) -> tuple[Tensor | None, ...]:
     rows, *saved = ctx.saved_tensors
     rows, row_weights = weigh_gradient(repeat(y, *saved, *ctx.settings), rows, saved[1] if ctx.weighted else None)
-    return rows, None, row_weights, *(None,) * 9
+    return rows, None, row_weights, *(None,) * 10
 
 
 dispatch.register_autograd(_dispatch_gradients, setup_context=_remember_dispatch)

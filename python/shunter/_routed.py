@@ -9,7 +9,7 @@ from shunter._abi import SCALE_BLOCK
 from shunter._errors import ShunterError
 
 # An operator's settings are the name of its group, and the fields of an Options.
-Settings = tuple[str, int, int, int, bool]
+Settings = tuple[str, int, int, int, bool, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,8 @@ class Routed:
 
     Rows of FP8 come with `scales`, and have no gradient themselves. After a cast, `placeholder` stands for them in
     autograd: it is BF16 [rows, hidden], holds zeros and takes no memory, and its gradient goes back to `x`.
+
+    With `max_rows`, `overflow` is an int32 [1] on the device, which is 1 if this rank has dropped rows, and else 0.
     """
 
     rows: Tensor
@@ -29,6 +31,7 @@ class Routed:
     _settings: Settings = field(repr=False)
     scales: Tensor | None = None
     placeholder: Tensor | None = field(default=None, repr=False)
+    overflow: Tensor | None = None
 
     @property
     def weights(self) -> Tensor:
@@ -61,8 +64,9 @@ class Routed:
 def routed_from(outputs: tuple[Tensor, ...], settings: Settings, cast: int) -> Routed:
     """Wraps the outputs of either operator that dispatches."""
     rows, ends, saved, quantized, align = outputs[0], outputs[1], outputs[2:7], outputs[7:], settings[3]
+    ends, overflow = (ends, None) if settings[5] < 0 else (ends[:-1], ends[-1:])
     if align > 1:
         ends = (ends + (align - 1)) // align * align
     if not quantized:
-        return Routed(rows, ends, saved, settings)
-    return Routed(quantized[0].detach(), ends, saved, settings, quantized[1].detach(), rows if cast else None)
+        return Routed(rows, ends, saved, settings, overflow=overflow)
+    return Routed(quantized[0].detach(), ends, saved, settings, quantized[1].detach(), rows if cast else None, overflow)

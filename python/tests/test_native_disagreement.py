@@ -39,6 +39,8 @@ DISPATCH = {
     "scales": [lambda a, _: a["weights"], lambda *_: 1.0],
     "cast": [lambda *_, c=c: c for c in (None, "fp8", "fp8_pow2", "fp8_ue8m0", "fp4", True)],
     "layer": [lambda *_, n=n: n for n in (3, -1)],
+    "topk": [lambda *_: 4],
+    "max_rows": [lambda *_, n=n: n for n in (1024, -1)],
 }
 # Each gives an argument another value, from the sound arguments and the result of a second dispatch like the first.
 COMBINE = {
