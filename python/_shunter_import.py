@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 VARIABLE = "SHUNTER_REPLACE_DEEP_EP"
-_NAMES = ("deep_ep", "deep_ep_cpp", "deep_ep_v25")
+_NAMES = ("deep_ep", "deep_ep_cpp", "deep_ep_v25", "hybrid_ep_cpp")
 _FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shunter", "_dropin")
 
 

@@ -39,7 +39,8 @@ def instances() -> dict[type, Any]:
     world = dist.group.WORLD
     elastic = deep_ep.ElasticBuffer(world, num_max_tokens_per_rank=1, hidden=8)
     x, ids = torch.zeros(1, 8, dtype=torch.bfloat16), torch.zeros(1, 1, dtype=torch.int64)
-    made = elastic, elastic.dispatch(x, ids, num_experts=1)[3], deep_ep.Buffer(world), deep_ep.EventOverlap()
+    buffers = elastic, deep_ep.Buffer(world), deep_ep.HybridEPBuffer(world, 8, 1, 1)
+    made = *buffers, elastic.dispatch(x, ids, num_experts=1)[3], deep_ep.EventOverlap()
     return {type(instance): instance for instance in made}
 
 

@@ -55,6 +55,14 @@ class Rank:
                 self._buffers[key] = kind(self.group, num_max_tokens_per_rank=32, hidden=256, **options)
         return self._buffers[key]
 
+    def hybrid(self, nodes=1):
+        """Is like buffer, for HybridEPBuffer. The ranks give different sizes, as Megatron-LM's may."""
+        key = nodes, self.device
+        if key not in self._buffers:
+            with self.settings(SIZE // nodes):
+                self._buffers[key] = deep_ep.HybridEPBuffer(self.group, 256, 29 + self.number, 4)
+        return self._buffers[key]
+
     def native(self, nodes=1, experts=16):
         """Is like buffer, for the native API."""
         key = nodes, experts, self.device

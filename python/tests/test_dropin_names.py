@@ -1,5 +1,6 @@
 """The names that scripts import from DeepEP, beyond its buffers."""
 
+import fnmatch
 import importlib
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import deep_ep
+import hybrid_ep_cpp
 from deep_ep import _absent
 from shunter import ShunterError
 
@@ -30,12 +32,13 @@ def test_a_group_has_domain_sizes_before_it_has_a_buffer(rank, per_node, physica
 
 def test_every_absent_name_gives_its_reason_and_is_in_the_manual():
     page = (Path(__file__).parents[2] / "docs/migration.md").read_text()
-    listed = set(re.findall(r"`(\w+)`", page.partition("## Names that are not implemented")[2]))
+    listed = set(re.findall(r"`([\w*]+)`", page.partition("## Names that are not implemented")[2]))
     classes = {name: getattr(deep_ep, name) for name in deep_ep.__all__} | {"Runtime": deep_ep._C.Buffer}
+    classes |= {name: getattr(hybrid_ep_cpp, name) for name in hybrid_ep_cpp.__all__}
     assert len(_absent.REASONS) > 60
     for full_name, reason in _absent.REASONS.items():
         owner, _, name = full_name.rpartition(".")
-        assert name in listed, full_name
+        assert any(fnmatch.fnmatchcase(name, pattern) for pattern in listed), full_name
         with pytest.raises((ShunterError, ImportError), match=f"{name} is not implemented: {re.escape(reason)}"):
             if owner in classes:
                 assert not hasattr(classes[owner], name)

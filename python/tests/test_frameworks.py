@@ -10,7 +10,6 @@ import torch
 from ranks import on_threads
 from reference import Batch, cast, dispatch, low_latency_round_trip, round_trip, same
 
-import deep_ep
 from deep_ep import Buffer, Config
 from deep_ep.utils import EventHandle, EventOverlap
 
@@ -208,7 +207,6 @@ def test_sglang_switches_between_normal_and_low_latency(rank):
 def test_megatron_forward_and_backward_across_a_rebuilt_buffer(rank, overlap):
     batch, me = Batch(TOKENS), rank.number
     buffers = [Buffer(rank.group, *hinted_bytes(4, 512, Config(2)))]
-    assert not hasattr(deep_ep, "HybridEPBuffer")
 
     def call(name, *arguments, **keywords):
         previous = EventOverlap(EventHandle()) if overlap else None

@@ -341,6 +341,23 @@ def test_the_second_api_limits_sms_only_if_asked(gpu, sms, prefer, asynchronous)
     assert queues(gpu) == each("combine", 4, prefer or asynchronous)
 
 
+@pytest.mark.parametrize("sms", [{}, {"num_sms_dispatch_api": 12, "num_sms_combine_api": 6}], ids=["free", "limited"])
+def test_hybrid_calls_limit_sms_only_if_asked_and_wait_only_to_count(gpu, sms):
+    alone, (x, ids, _) = mock.Mock(rank=lambda: 0, size=lambda: 1), Batch((8,)).inputs(0, "cpu")
+    with (
+        mock.patch("deep_ep.hybrid_ep_buffer.gather_through", lambda group: lambda mine: [mine]),
+        variables(SHUNTER_DEVICE="cpu"),
+    ):
+        buffer = deep_ep.HybridEPBuffer(alone, 256, 8, 16, **sms)
+    sends, sums = sms.values() or (0, 0)
+    for options, first in (({}, "count dispatch"), ({"non_blocking": True, "num_permuted_tokens": 9}, "dispatch")):
+        rows, *_, handle = buffer.dispatch_with_permute(hidden=x, topk_idx=ids, num_of_experts=16, **options)
+        buffer.dispatch_with_permute(hidden=x, handle=handle)
+        buffer.combine_with_unpermute(hidden=rows, handle=handle)
+        assert queues(gpu) == each(f"{first} dispatch", sends, False) + each("combine", sums, False)
+    assert gpu.events == 0 and {stream for stream, _ in gpu.ran.values()} == {gpu.current}
+
+
 def test_only_started_native_calls_overlap_and_none_limits_sms(gpu, group):
     x, ids, weights = Batch((8,)).inputs(0, "cpu")
     routed = group.dispatch(x.requires_grad_(), ids, weights)

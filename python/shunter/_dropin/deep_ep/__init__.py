@@ -6,9 +6,11 @@ import shunter
 from deep_ep._absent import BUILD, absent_names
 from deep_ep._C import Config, topk_idx_t
 from deep_ep._domains import get_logical_domain_size, get_physical_domain_size
+from deep_ep._hybrid_config import HybridEpConfigInstance
 from deep_ep.buffer import Buffer
 from deep_ep.buffers.elastic import ElasticBuffer, EPHandle
 from deep_ep.buffers.ep import EPBuffer
+from deep_ep.hybrid_ep_buffer import HybridEPBuffer
 from deep_ep.utils import EventHandle, EventOverlap
 
 # The public part is the release whose API is complete here.
@@ -21,6 +23,8 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "HybridEPBuffer",
+    "HybridEpConfigInstance",
     "get_logical_domain_size",
     "get_physical_domain_size",
     "topk_idx_t",

@@ -23,6 +23,8 @@ TESTS = "it is a helper of DeepEP's own tests; copy it from DeepEP"
 PROBES = "it reads the output of a system tool; run `shunter doctor` to measure the links"
 SORTED = "rows always arrive in the deterministic order, so there is nothing to sort"
 PCIE = "it belongs to the separate kernels for PCIe on DeepEP's branch hybrid-ep; use dispatch and combine"
+TUNING = "it tunes the kernels of DeepEP's branch hybrid-ep, and Shunter chooses such settings itself"
+UNPERMUTED = "use dispatch_with_permute and combine_with_unpermute, or Buffer for rows that are not grouped by expert"
 
 # This has the reason for every absent name of a class, a module or a function, by its full name.
 REASONS: dict[str, str] = {}
