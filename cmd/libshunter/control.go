@@ -60,11 +60,13 @@ type response struct {
 type groupInfo struct {
 	Nodes, Lost             []int
 	HeapBytes, NetworkBytes int64
+	// Metrics is the address at which the rank serves its metrics, if it does.
+	Metrics string
 }
 
 func infoOf(g *group) *groupInfo {
 	return &groupInfo{
-		Nodes: g.Topology().Node, Lost: g.Lost(), HeapBytes: g.HeapBytes(), NetworkBytes: g.NetworkBytes(),
+		Nodes: g.Topology().Node, Lost: g.Lost(), HeapBytes: g.HeapBytes(), NetworkBytes: g.NetworkBytes(), Metrics: g.MetricsAddress(),
 	}
 }
 

@@ -38,6 +38,7 @@ var descriptions []*prometheus.Desc
 var (
 	rounds       = describe("rounds_total", "Rounds that the rank has sent.")
 	stepSeconds  = describe("step_seconds_total", "Time spent in each step.", "step")
+	earlyWaves   = describe("early_waves_total", "Waves of which this step has moved a part early, beside the transfer of the rest.", "step")
 	awaited      = describe("awaited_seconds_total", "Time of the waits at which this peer arrived last.", "peer")
 	received     = describe("received_bytes_total", "Bytes of the tokens that dispatches have brought from this peer.", "peer")
 	expertRows   = describe("expert_rows_total", "Rows for each of the rank's experts, counted from 0 on each rank.", "expert")
@@ -105,6 +106,8 @@ func (r Reading) collect(to chan<- prometheus.Metric) {
 	for phase, name := range trace.StepNames {
 		put(stepSeconds, prometheus.CounterValue, float64(t.StepNs[phase])/1e9, name)
 	}
+	put(earlyWaves, prometheus.CounterValue, float64(t.EarlyDelivers), trace.StepNames[layout.OpDeliver])
+	put(earlyWaves, prometheus.CounterValue, float64(t.EarlySums), trace.StepNames[layout.OpSum])
 	for peer := range r.Ranks {
 		put(awaited, prometheus.CounterValue, float64(t.AwaitedNs[peer])/1e9, strconv.Itoa(peer))
 		put(received, prometheus.CounterValue, float64(t.Received[peer]), strconv.Itoa(peer))

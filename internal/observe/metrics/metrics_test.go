@@ -55,6 +55,7 @@ func TestRanksOfAProcessShareAServer(t *testing.T) {
 	totals := &layout.Totals{}
 	totals.Steps[layout.OpPack], totals.Steps[layout.OpReturn], totals.StepNs[layout.OpWait] = 3, 2, 1.5e9
 	totals.AwaitedNs[1], totals.Received[1], totals.ExpertRows[2] = 2.5e8, 4096, 7
+	totals.EarlyDelivers, totals.EarlySums = 3, 2
 	at := Address{"127.0.0.1", 0}
 	first, stop := serve(t, at, Reading{Group: "g", Ranks: 2, Totals: totals, Rails: []trace.Rail{{Peer: 1, Rail: 1, Bytes: 99, Failed: true}}})
 	second, _ := serve(t, at, Reading{Group: "g", Rank: 1, Ranks: 2, Lost: 1, Broken: true})
@@ -65,6 +66,7 @@ func TestRanksOfAProcessShareAServer(t *testing.T) {
 		`expert_rows_total{expert="2",group="g",rank="0"} 7`, `network_bytes_total{group="g",peer="1",rail="1",rank="0"} 99`,
 		`rail_failed{group="g",peer="1",rail="1",rank="0"} 1`, `stalled{group="g",rank="0"} 0`, `broken{group="g",rank="1"} 1`,
 		`lost_ranks{group="g",rank="1"} 1`,
+		`early_waves_total{group="g",rank="0",step="deliver"} 3`, `early_waves_total{group="g",rank="0",step="sum"} 2`,
 	} {
 		if !strings.Contains(text, "\nshunter_"+line+"\n") {
 			t.Errorf("%s is not in:\n%s", line, text)
