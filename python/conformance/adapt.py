@@ -13,7 +13,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import spawn
 from torch.overrides import TorchFunctionMode
 
 # The timing helpers make each call once, so that every Config still runs, and report this.
@@ -42,18 +41,18 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def join_gloo(rank: int, size: int, port: int) -> None:
-    """Puts all ranks in a gloo group and on the first GPU."""
+def join_on_loopback(rank: int, size: int, port: int, backend: str = "gloo") -> None:
+    """Puts all ranks in a process group and on the first GPU."""
     torch.set_num_threads(1)
     if choose_device() == "cuda":
         torch.cuda.set_device(0)
         torch.cuda.synchronize()
-    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
+    dist.init_process_group(backend, init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
 
 
 def join_like_deep_ep(rank: int, size: int, port: int) -> Any:
     """Returns a gloo group, and sets the defaults on which DeepEP's tests count."""
-    join_gloo(rank, size, port)
+    join_on_loopback(rank, size, port)
     torch.set_default_dtype(torch.bfloat16)
     if choose_device() == "cuda":
         torch.set_default_device("cuda")
@@ -64,30 +63,6 @@ def write_no_bytecode() -> None:
     """Keeps this process and its children from writing to a checkout."""
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     sys.dont_write_bytecode = True
-
-
-def check_wrapper(description: str | None, project: str, wrapper: str, check: Callable[[int, int, Path], None]) -> None:
-    """Is the main of a program that checks one file of a checkout. Each rank calls check(rank, size, file)."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("checkout", type=Path)
-    parser.add_argument("--ranks", type=int, default=4)
-    options = parser.parse_args()
-    path = options.checkout / wrapper
-    if not path.is_file():
-        parser.error(f"{path} does not exist; give a checkout of {project}")
-    if options.ranks < 1:
-        parser.error(f"--ranks is {options.ranks}, but must be 1 or more")
-    write_no_bytecode()
-    spawn(_check_in_group, (options.ranks, free_port(), path, check), nprocs=options.ranks)
-    print(f"{path.name} matched plain PyTorch on {options.ranks} ranks, on {choose_device()}")
-
-
-def _check_in_group(rank: int, size: int, port: int, path: Path, check: Callable[[int, int, Path], None]) -> None:
-    require_shunter()
-    join_gloo(rank, size, port)
-    check(rank, size, path)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def arguments_of(script: Path, words: list[str]) -> tuple[int, argparse.Namespace]:
@@ -168,7 +143,7 @@ class OnCPU(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if kwargs.get("device") == "cuda":
+        if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = "cpu"
         elif func is torch.randn and args == ((8192, 8192),):
             args = ((64, 64),)

@@ -1,66 +1,172 @@
-"""Takes a layer forward and backward through Megatron-LM's unchanged fused_a2a.py, and compares with plain PyTorch."""
+"""Trains a small GPT with the installed Megatron-Core, once with its own dispatcher and then with each of DeepEP's.
 
-import runpy
-import sys
-import types
-from pathlib import Path
+Every run starts from the same seed, and uses Megatron's model, data parallelism, schedule and optimizer unchanged. The
+losses must follow those of its own dispatcher. Without a GPU, PyTorch's calls for CUDA are redirected to the CPU.
+"""
+
+import argparse
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import adapt
+import frameworks
 import torch
 import torch.distributed as dist
 
-WRAPPER = "megatron/core/transformer/moe/fused_a2a.py"
-HIDDEN, TOPK, EXPERTS_PER_RANK = 1024, 4, 4
+VOCABULARY, LENGTH, SEQUENCES = 64, 16, 2
+PADDED = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
+# Each run has a backend, its further settings, and those that Megatron's own dispatcher is given too.
+RUNS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "deepep": ("deepep", {}, {}),
+    "deepepv2": ("deepepv2", {}, {}),
+    "hybridep": ("hybridep", {}, {}),
+    "hybridep-map": ("hybridep", {"moe_hybridep_routing_map_mode": "bool"}, {}),
+    "hybridep-padded": ("hybridep", {}, PADDED),
+}
+# Rounding differs between dispatchers, and in time changes a few of the router's choices.
+FIRST_TOLERANCE, TOLERANCE = 0.002, 0.03
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Runs the wrapper without the rest of Megatron-LM, from which it needs one decorator."""
-    for name in ("megatron", "megatron.core", "megatron.core.utils"):
-        sys.modules[name] = types.ModuleType(name)
-    vars(sys.modules["megatron.core.utils"])["internal_api"] = lambda function: function
-    return runpy.run_path(str(path))
+@contextlib.contextmanager
+def cuda_on_cpu() -> Iterator[None]:
+    replacements = {
+        "torch.cuda.current_device": lambda: "cpu",
+        "torch.cuda.manual_seed": torch.default_generator.manual_seed,
+        "torch.cuda.get_rng_state": lambda *arguments, **keywords: torch.get_rng_state(),
+        "torch.cuda.random.get_rng_state": lambda *arguments, **keywords: torch.get_rng_state(),
+        "torch.cuda._lazy_call": lambda *arguments, **keywords: None,
+        "torch.cuda.synchronize": lambda *arguments: None,
+        "torch.cuda.is_current_stream_capturing": lambda: False,
+        "torch.cuda.stream": lambda stream: contextlib.nullcontext(),
+        **{f"torch.cuda.{name}": mock.MagicMock() for name in ("Stream", "Event", "current_stream", "nvtx")},
+        "torch.Tensor.cuda": lambda tensor, *arguments, **keywords: tensor,
+        "torch.Tensor.record_stream": lambda tensor, stream: None,
+        "torch.distributed.all_to_all_single": functools.partial(_with_listed_sizes, dist.all_to_all_single),
+        # The optimizer asserts that its tensors have these names.
+        "torch.Tensor.type": _type_on_cuda,
+    }
+    with contextlib.ExitStack() as stack:
+        for name, value in replacements.items():
+            stack.enter_context(mock.patch(name, value))
+        stack.enter_context(adapt.OnCPU())
+        yield
 
 
-def apply_experts(x: torch.Tensor, ids: torch.Tensor, probs: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
-    """Returns the weighted sum of the experts that have a row in gains."""
-    shares = [(probs * (ids == expert)).sum(dim=1, keepdim=True) for expert in range(len(gains))]
-    rows = x.float()
-    return torch.stack([share * torch.tanh(rows * gain) for share, gain in zip(shares, gains, strict=True)]).sum(dim=0)
+def _with_listed_sizes(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Megatron turns a collective's sizes into numbers only if it finds them on a GPU."""
+    listed = {name: value.tolist() for name, value in keywords.items() if isinstance(value, torch.Tensor)}
+    return function(*arguments, **{**keywords, **listed})
 
 
-def run_rank(rank: int, size: int, path: Path) -> None:
-    wrapper, device, experts = load(path), adapt.choose_device(), size * EXPERTS_PER_RANK
-    assert wrapper["HAVE_DEEP_EP"]
-    wrapper["set_deepep_num_sms"](16)
-    group = dist.new_group(list(range(size)))
-    mine = slice(rank * EXPERTS_PER_RANK, (rank + 1) * EXPERTS_PER_RANK)
-    tokens = slice(100 * rank, 100 * (rank + 1))
+def _type_on_cuda(tensor: torch.Tensor, *dtype: Any) -> Any:
+    found = torch._C.TensorBase.type(tensor, *dtype)
+    return found if dtype else f"torch.cuda.{str(found).rpartition('.')[2]}"
 
-    for asynchronous, on_comm_stream in ((False, False), (True, False), (True, True)):
-        torch.manual_seed(asynchronous + on_comm_stream)
-        x, slope = (torch.randn(100 * size, HIDDEN).bfloat16().to(device) for _ in range(2))
-        probs, ids = torch.randn(100 * size, experts).to(device).softmax(dim=1).topk(TOPK)
-        gains = torch.randn(experts, HIDDEN).to(device)
-        whole = [tensor.requires_grad_() for tensor in (x, probs, gains)]
-        parts = [tensor.detach().clone().requires_grad_() for tensor in (x[tokens], probs[tokens], gains[mine])]
-        want = apply_experts(x, ids, probs, gains)
-        want.backward(slope.float())
 
-        options = asynchronous, on_comm_stream
-        rows, local_ids, local_probs, counts, handle = wrapper["fused_dispatch"](
-            parts[0], ids[tokens], parts[1], experts, group, *options
+def build(options: argparse.Namespace, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """Returns the model in its wrapper for data parallelism, and the optimizer."""
+    from megatron.core import distributed, optimizer, tensor_parallel
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.transformer import TransformerConfig, module
+
+    torch.manual_seed(0)
+    tensor_parallel.model_parallel_cuda_manual_seed(0, force_reset_rng=True)
+    config = TransformerConfig(
+        num_layers=2,
+        hidden_size=64,
+        num_attention_heads=2,
+        ffn_hidden_size=64,
+        num_moe_experts=16,
+        moe_router_topk=4,
+        moe_router_dtype="fp32",
+        init_method_std=0.1,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        add_bias_linear=False,
+        use_cpu_initialization=True,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        finalize_model_grads_func=distributed.finalize_model_grads,
+        expert_model_parallel_size=options.expert_parallel or options.ranks,
+        **settings,
+    )
+    layers = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=config.num_moe_experts)
+    model = module.Float16Module(config, GPTModel(config, layers, VOCABULARY, LENGTH).cuda())
+    model = distributed.DistributedDataParallel(config, distributed.DistributedDataParallelConfig(), model)
+    adam = optimizer.OptimizerConfig(lr=2e-3, bf16=True, params_dtype=torch.bfloat16, clip_grad=0.0)
+    return model, optimizer.get_megatron_optimizer(adam, [model])
+
+
+def forward(batches: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, Any]:
+    text = next(batches).to(adapt.choose_device())
+    positions = torch.arange(LENGTH, device=text.device).expand(SEQUENCES, -1)
+    future = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=text.device).triu(1)
+    losses = model(text[:, :-1], positions, future, labels=text[:, 1:])
+    return losses, lambda losses: (losses.mean(), losses.detach().mean())
+
+
+def counting() -> Iterator[torch.Tensor]:
+    """Yields this rank's sequences, each of which counts in steps of its own."""
+    random = torch.Generator().manual_seed(dist.get_rank())
+    while True:
+        starts, steps = (torch.randint(1, most, (SEQUENCES, 1), generator=random) for most in (VOCABULARY, 3))
+        yield (starts + steps * torch.arange(LENGTH + 1)) % VOCABULARY
+
+
+def train(options: argparse.Namespace, settings: dict[str, Any]) -> torch.Tensor:
+    """Returns the loss of each step, averaged over the ranks."""
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+
+    (model, optimizer), batches, losses = build(options, settings), counting(), []
+    for _ in range(options.steps):
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        sizes = {"num_microbatches": 1, "seq_length": LENGTH, "micro_batch_size": SEQUENCES}
+        losses += get_forward_backward_func()(forward_step_func=forward, data_iterator=batches, model=model, **sizes)
+        assert optimizer.step()[0]
+    total = torch.stack(losses)
+    dist.all_reduce(total)
+    return total.cpu() / options.ranks
+
+
+def compare(options: argparse.Namespace) -> None:
+    from megatron.core import parallel_state
+    from megatron.core.transformer.moe import fused_a2a
+
+    parallel_state.initialize_model_parallel(expert_model_parallel_size=options.expert_parallel or options.ranks)
+    own: dict[str, torch.Tensor] = {}
+    for name in options.runs:
+        backend, settings, common = RUNS[name]
+        if repr(common) not in own:
+            own[repr(common)] = train(options, {"moe_token_dispatcher_type": "alltoall", **common})
+        flex = {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": backend}
+        got, want = train(options, {**flex, **settings, **common}), own[repr(common)]
+        (buffer,) = filter(None, (fused_a2a._buffer, fused_a2a._elastic_buffer, fused_a2a._hybrid_ep_buffer))
+        buffer.runtime.check()
+        assert options.nodes == 1 or buffer.runtime.network_bytes() > 0, "no bytes took the network"
+        fused_a2a.reset_fused_a2a_buffers()
+        gaps = (got - want).abs() / want
+        frameworks.report(
+            f"{name}: the loss went from {got[0]:.4f} to {got[-1]:.4f}, and with alltoall from {want[0]:.4f} to "
+            f"{want[-1]:.4f}; the largest gap is {gaps.max():.2%}"
         )
-        results = apply_experts(rows, local_ids, local_probs, parts[2]).bfloat16()
-        got, _ = wrapper["fused_combine"](results, group, handle, *options)
-        got.backward(slope[tokens])
+        assert gaps[:3].max() < FIRST_TOLERANCE and gaps.max() < TOLERANCE and got[-1] < got[0]
 
-        assert counts.tolist() == torch.bincount(ids.flatten(), minlength=experts)[mine].tolist()
-        torch.testing.assert_close(got.float(), want[tokens], atol=0.005, rtol=0.01)
-        for part, tensor, share, slack in zip(parts, whole, (tokens, tokens, mine), (0.02, 1e-3, 1e-3), strict=True):
-            assert tensor.grad is not None
-            torch.testing.assert_close(part.grad, tensor.grad[share], atol=slack, rtol=slack)
+
+def run_rank(options: argparse.Namespace) -> None:
+    with cuda_on_cpu() if adapt.choose_device() == "cpu" else contextlib.nullcontext():
+        compare(options)
 
 
 if __name__ == "__main__":
-    adapt.check_wrapper(__doc__, "Megatron-LM", WRAPPER, run_rank)
+    # Megatron compiles small functions, which would take longer than the runs.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    parser = frameworks.new_parser(__doc__)
+    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--expert-parallel", type=int, help="the ranks that share a set of experts (default: all)")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    frameworks.launch(parser, "megatron-core", run_rank, nccl=True)
