@@ -130,7 +130,7 @@ def train(options: argparse.Namespace, settings: dict[str, Any]) -> torch.Tensor
         assert optimizer.step()[0]
     total = torch.stack(losses)
     dist.all_reduce(total)
-    return total.cpu() / options.ranks
+    return total.cpu() / dist.get_world_size()
 
 
 def compare(options: argparse.Namespace) -> None:

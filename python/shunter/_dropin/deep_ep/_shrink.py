@@ -34,5 +34,5 @@ def probe(calls: LowLatency) -> None:
     where, experts = calls.group.where, calls.group.size
     x = torch.empty((0, 8), dtype=torch.bfloat16, device=where)
     ids = torch.empty((0, 1), dtype=torch.int64, device=where)
-    rows, _, handle, _, _ = calls.dispatch(x, ids, 1, experts, None, None, False, False, False, False, False, {})
-    calls.combine(rows, ids, ids.float(), handle, False, False, False, False, None, None, {})
+    rows, _, handle, _, _ = calls.dispatch(x, ids, 1, experts, None, None, False, False, False, False, False, {}, False)
+    calls.combine(rows, ids, ids.float(), handle, False, False, False, False, None, None, {}, False)
