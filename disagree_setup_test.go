@@ -219,7 +219,7 @@ func TestOneRankNamesOtherRanksInARecovery(t *testing.T) {
 // A method that takes a context may wait for other ranks, and so needs a test above.
 func TestEveryCollectiveHasATestOfDisagreement(t *testing.T) {
 	tested := []string{"Plan", "Dispatch", "StartDispatch", "Combine", "StartCombine", "AllocShared", "Free", "NewPlacer", "Swap", "Recover"}
-	local := []string{"Sync", "Finish", "Place"}
+	local := []string{"Sync", "Finish", "Place", "ReadMap"}
 	for _, receiver := range []any{new(shunter.Group), new(shunter.Plan), new(shunter.Placer), shunter.Buffer{}, shunter.Pending{}} {
 		for method := range reflect.TypeOf(receiver).Methods() {
 			waits := method.Type.NumIn() > 1 && method.Type.In(1) == reflect.TypeFor[context.Context]()
