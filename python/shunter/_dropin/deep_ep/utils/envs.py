@@ -13,7 +13,12 @@ __all__ = [
 ]
 
 
-def check_nvlink_connections(group: Any) -> None:
+def check_nvlink_connections(
+    group: Any,
+    allow_nvlink_for_normal_mode: bool = True,
+    allow_nvlink_for_low_latency_mode: bool = True,
+    low_latency_mode: bool = False,
+) -> None:
     """Accepts any group. Shunter does not need NVLink, and checks a group's links when it makes a buffer."""
 
 
