@@ -21,7 +21,7 @@ import (
 )
 
 // protocolVersion changes with any message that follows the peer info.
-const protocolVersion = "6"
+const protocolVersion = "7"
 
 // processID tells this process from all others, whatever their PID namespaces.
 var processID = sync.OnceValue(rand.Text)

@@ -16,14 +16,18 @@
 //   - A tree carries the messages of collective calls.
 //   - A ring joins each rank to the next one. It is repaired when a rank goes or freezes.
 //
+// To get past ranks that are silent or late for a status poll, a rank dials up to 16 extra
+// links. It drops them once a nearer rank has responded for a second.
+//
 // A rank's status says whether it is waiting in a call, has closed or has died. Each rank
 // forwards a new status over all its connections, so that its delivery depends on no
 // single rank. Status polls ([Member.Answer]), notices ([Member.Announce]) and evictions
 // ([Member.Evict]) travel in the same way.
 //
-// A broken connection counts as the death of the rank at its other end. Each rank also
-// sends one heartbeat a second to the rank before it in the ring. After three missed
-// heartbeats it is [Silent] until it runs again. Silence alone fails nothing.
+// A broken connection counts as the death of the rank at its other end, unless that rank
+// dialled it as an extra link. Each rank also sends one heartbeat a second to the rank before
+// it in the ring. After three missed heartbeats it is [Silent] until it runs again. Silence
+// alone fails nothing.
 //
 // # Collective calls
 //

@@ -78,3 +78,27 @@ func (m *mesh) expectHeartbeat(rank int) {
 	defer m.mu.Unlock()
 	m.missed[rank] = 0
 }
+
+// noteHeartbeat is expectHeartbeat for a rank that is still watched. A heartbeat may be read
+// just after its link was dropped.
+func (m *mesh) noteHeartbeat(rank int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if _, watched := m.missed[rank]; watched {
+		m.missed[rank] = 0
+	}
+}
+
+// forgetHeartbeats stops counting a rank's missed heartbeats.
+func (m *mesh) forgetHeartbeats(rank int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.missed, rank)
+}
+
+// missesHeartbeats reports whether a rank is silent toward this one, whatever others hear.
+func (m *mesh) missesHeartbeats(rank int) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.missed[rank] > silentHeartbeats
+}

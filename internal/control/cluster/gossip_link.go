@@ -11,6 +11,9 @@ type linkRole uint64
 const (
 	ringLink linkRole = iota // It carries gossip, and heartbeats to the end that dialled.
 	treeLink                 // It carries gossip and the parts of collectives.
+	// An extraLink is a ringLink past a suspected rank. The end that dialled may drop it at any
+	// time, so only that end takes its loss for a death.
+	extraLink
 )
 
 // A link is a connection to a neighbour. Sending only queues, so a frozen
@@ -22,6 +25,10 @@ type link struct {
 	done chan struct{} // It is closed once the link has left the mesh.
 	// watcher is set if the peer expects this rank's heartbeats on the link.
 	watcher bool
+	// mayEnd is set if the link's end says nothing about the peer. The mesh's mu guards it.
+	mayEnd bool
+	// heartbeats counts those that have arrived.
+	heartbeats atomic.Uint64
 	// unwritten counts the frames that the kernel has yet to take.
 	unwritten atomic.Int64
 

@@ -71,26 +71,28 @@ func linkPurpose(rank int) string { return fmt.Sprintf("control link to rank %d"
 // connect links this rank to its parent and its successor. The tree is whole once
 // that has returned on every rank.
 func (m *mesh) connect(ctx context.Context, hosts hostNames) error {
-	connect := func(peer int, role linkRole) error {
-		if _, err := m.dial(ctx, peer, role); err != nil {
-			return fmt.Errorf("cannot reach %s at %v: %w", hosts.one(peer), m.peers[peer],
+	connect := func(peer int, role linkRole) (*link, error) {
+		l, err := m.dial(ctx, peer, role)
+		if err != nil {
+			return nil, fmt.Errorf("cannot reach %s at %v: %w", hosts.one(peer), m.peers[peer],
 				limits.Advise(err, "check the firewall, or choose an interface with NCCL_SOCKET_IFNAME"))
 		}
-		return nil
+		return l, nil
 	}
 	if len(m.order) == 1 {
 		return nil
 	}
 	if m.position > 0 {
-		if err := connect(m.order[(m.position-1)/fanOut], treeLink); err != nil {
+		if _, err := connect(m.order[(m.position-1)/fanOut], treeLink); err != nil {
 			return err
 		}
 	}
-	if err := connect(m.after(1), ringLink); err != nil {
+	first, err := connect(m.after(1), ringLink)
+	if err != nil {
 		return err
 	}
 	m.expectHeartbeat(m.after(1))
-	m.running.Go(m.keepRing)
+	m.running.Go(func() { m.keepRing(first) })
 	m.running.Go(m.runHeartbeats)
 	return nil
 }
@@ -126,12 +128,12 @@ func (m *mesh) accept(ctx context.Context, conn net.Conn) {
 		return
 	}
 	f, err := frame.Read(conn, m.size)
-	if err != nil || f.Kind != frame.Link || f.Rank == m.rank || linkRole(f.Number) > treeLink {
+	if err != nil || f.Kind != frame.Link || f.Rank == m.rank || linkRole(f.Number) > extraLink {
 		return
 	}
 	socket.LiftDeadline(ctx)
 	l := newLink(conn, f.Rank, linkRole(f.Number))
-	l.watcher = l.role == ringLink
+	l.watcher, l.mayEnd = l.role != treeLink, l.role == extraLink
 	m.add(l)
 	m.run(l, false)
 }
@@ -157,7 +159,8 @@ func (m *mesh) run(l *link, heard bool) {
 	writing.Go(l.write)
 	for in := bufio.NewReader(l.conn); ; heard = true {
 		if takeHeartbeat(in) {
-			m.expectHeartbeat(l.peer)
+			l.heartbeats.Add(1)
+			m.noteHeartbeat(l.peer)
 			continue
 		}
 		f, err := frame.Read(in, m.size)
@@ -168,7 +171,7 @@ func (m *mesh) run(l *link, heard bool) {
 
 	m.mu.Lock()
 	switch {
-	case !heard || !m.gossip.isPresent(l.peer):
+	case !heard || l.mayEnd || !m.gossip.isPresent(l.peer):
 	case m.closing:
 		// The peer has read that this rank has closed, and has hung up without closing itself.
 		m.handedOver = true

@@ -1,14 +1,10 @@
 package cluster
 
 import (
-	"context"
-	"maps"
 	"slices"
 	"time"
 
-	"github.com/shunter-ep/shunter/internal/control/socket"
 	"github.com/shunter-ep/shunter/internal/sys/clock"
-	"github.com/shunter-ep/shunter/internal/sys/limits"
 )
 
 const (
@@ -17,131 +13,253 @@ const (
 	// shortestRingWait is the least to which that wait is halved when several ranks in a row
 	// do not answer, as when a whole host is frozen.
 	shortestRingWait = 10 * time.Millisecond
-	// closeGrace applies to a rank that no longer listens. It is how long the message that the
-	// rank has closed may take to arrive by another way, before the rank is taken for dead.
-	closeGrace = 600 * time.Millisecond
+	// maxExtraLinks bounds the links and dials that a rank has past its successor.
+	maxExtraLinks = 16
+	// dropDelay is how long a rank must respond before the links past it are dropped.
+	dropDelay = time.Second
 )
 
 // after returns the rank that lies steps further round the ring.
 func (m *mesh) after(steps int) int { return m.order[(m.position+steps)%len(m.order)] }
 
-// keepRing keeps a link to the next rank that is still running. So those ranks
-// stay connected, and each is watched by another, whichever have gone or frozen.
-func (m *mesh) keepRing() {
-	watched, wait := []int{m.after(1)}, ringWait
-	m.awaitLost(watched)
-	for steps := 2; steps < len(m.order) && m.life.Err() == nil; steps++ {
-		peer := m.after(steps)
-		if !m.gossip.isPresent(peer) {
-			continue
-		}
-		watched = append(watched, peer)
-		m.expectHeartbeat(peer)
-		linked := make(chan bool, 1)
-		m.running.Go(func() { m.watch(peer, linked) })
-		select {
-		case ok := <-linked:
-			if ok {
-				wait = ringWait
-				m.awaitLost(watched)
-			}
-		case <-clock.After(wait):
-			wait = max(wait/2, shortestRingWait)
-		}
-	}
+// A ring is the state of keepRing, whose goroutine alone uses it.
+type ring struct {
+	mesh *mesh
+	// watched has the ranks that follow this one and have not gone, up to one that responds.
+	// The first is the successor, whose link is never dropped.
+	watched  []*watch
+	rejected map[int]bool  // These ranks no longer listen.
+	wait     time.Duration // How long the last of watched has to answer a dial.
+	dialled  clock.Time    // When the latest attempt began.
+	wake     chan struct{}
 }
 
-// awaitLost returns once each of the peers has gone, is silent, or has left a status poll
-// unanswered for too long.
-func (m *mesh) awaitLost(peers []int) {
-	// overdue fires when the poll number called has been open for ringWait. due is the latest
-	// poll that has been open that long.
-	var called, due uint64
-	var overdue <-chan struct{}
+// A watch is a rank whose silence this one reports.
+type watch struct {
+	peer, steps int
+	attempt     *attempt // It is nil while other ranks have all the extra links.
+	dialled     clock.Time
+
+	// poll is the status poll that the rank was last expected to answer, from the time asked
+	// on. Its link had then carried that many heartbeats.
+	poll       uint64
+	asked      clock.Time
+	heartbeats uint64
+
+	// running says that the rank is linked and not silent. responds says that it is not late
+	// for a status poll either, which has held from the time since on.
+	running, responds bool
+	since             clock.Time
+}
+
+// keepRing keeps a link to the next rank that is still running. So those ranks stay
+// connected, and each is watched by another, whichever have gone or frozen. It drops the
+// links past a rank that responds again. first is the link to the next rank.
+func (m *mesh) keepRing(first *link) {
+	successor := &attempt{cancel: func(error) {}}
+	successor.link.Store(first)
+	r := &ring{mesh: m, rejected: map[int]bool{}, wait: ringWait, wake: make(chan struct{}, 1)}
+	r.watched = []*watch{{peer: first.peer, steps: 1, attempt: successor}}
+	timer := clock.NewTimer(ringWait)
+	defer timer.Stop()
 	for m.life.Err() == nil {
 		poll, changed := m.gossip.latestPoll()
-		if !slices.ContainsFunc(peers, func(peer int) bool {
-			a := m.gossip.peer(peer)
-			return a.Presence == Present && a.Poll >= due
-		}) {
-			return
-		}
-		if overdue == nil && poll > called {
-			called, overdue = poll, clock.After(ringWait)
+		if pause, idle := r.update(poll, clock.Now()); idle {
+			timer.Stop()
+		} else {
+			timer.Reset(pause)
 		}
 		select {
 		case <-changed:
-		case <-overdue:
-			due, overdue = called, nil
+		case <-r.wake:
+		case <-timer.C:
 		case <-m.life.Done():
 		}
 	}
 }
 
-// watch links to peer or finds that it has gone, and says which on linked. A peer
-// that is only slow is tried for as long as the mesh lives.
-func (m *mesh) watch(peer int, linked chan<- bool) {
-	for {
-		_, err := m.dial(m.life, peer, ringLink)
-		if err == nil {
-			linked <- true
-			return
-		}
-		if limits.Exhausted(err) {
-			m.expectHeartbeat(peer) // Without a link, its heartbeats cannot come.
-		}
-		if socket.Rejected(err) || !m.gossip.isPresent(peer) || !socket.Sleep(m.life, ringWait) {
-			break
-		}
-	}
-	linked <- false
-	if socket.Sleep(m.life, closeGrace) {
-		m.spread(nil, status{rank: peer, state: dead})
-	}
-}
-
-// close leaves the mesh. A rank that vanished without a word would be taken for dead. So
-// close makes sure that its last status reaches a rank that stays, even if all its
-// neighbours are closing too. It keeps listening until then, so that ranks which dial it
-// learn the same.
-func (m *mesh) close(lastStatus status) {
-	ctx, cancel := clock.WithTimeout(context.Background(), lingerTimeout)
-	defer cancel()
-	m.end()
-	m.mu.Lock()
-	m.spreadLocked(nil, lastStatus)
-	m.closing = true
-	neighbours := slices.Collect(maps.Keys(m.links))
-	for _, l := range neighbours {
-		l.finish()
-	}
-	m.mu.Unlock()
-
-	for _, l := range neighbours {
-		awaitEnd(ctx, l)
-	}
-	for steps := 1; steps < len(m.order) && !m.isHandedOver() && ctx.Err() == nil; steps++ {
-		if peer := m.after(steps); m.gossip.isPresent(peer) {
-			if l, err := m.dial(ctx, peer, ringLink); err == nil {
-				awaitEnd(ctx, l)
+// update makes and drops links. It returns the time until it must be called again, unless
+// it is idle until there is news.
+func (r *ring) update(poll uint64, now clock.Time) (pause time.Duration, idle bool) {
+	r.removeGone()
+	pause, idle = ringWait, true
+	for _, w := range r.watched {
+		if left, owes := w.check(r.mesh, poll, now); owes {
+			if idle = false; left > 0 {
+				pause = min(pause, left)
 			}
 		}
 	}
-	m.server.Close()
-	m.running.Wait()
+	if i := slices.IndexFunc(r.watched, func(w *watch) bool { return w.responds && now.Sub(w.since) >= dropDelay }); i >= 0 {
+		for _, w := range r.watched[i+1:] {
+			r.mesh.forgetHeartbeats(w.peer)
+			w.drop()
+		}
+		r.watched = r.watched[:i+1]
+	}
+
+	if i := slices.IndexFunc(r.watched, func(w *watch) bool { return w.responds }); i >= 0 {
+		r.redial(r.watched[:i], now)
+		return pause, idle && len(r.watched) == 1
+	}
+	if steps := r.nextSteps(); steps < len(r.mesh.order) {
+		r.redial(r.watched[:min(1, len(r.watched))], now)
+		return min(pause, r.extend(steps, now)), false
+	}
+	r.redial(r.watched, now)
+	return pause, len(r.watched) == 0
 }
 
-// awaitEnd waits for the peer to hang up, and cuts the link if ctx ends first.
-func awaitEnd(ctx context.Context, l *link) {
-	select {
-	case <-l.done:
-	case <-ctx.Done():
-		l.conn.Close()
+func (r *ring) isGone(peer int) bool { return r.rejected[peer] || !r.mesh.gossip.isPresent(peer) }
+
+// removeGone stops watching the ranks that have gone. Their links end by themselves.
+func (r *ring) removeGone() {
+	r.watched = slices.DeleteFunc(r.watched, func(w *watch) bool {
+		if w.attempt != nil && w.attempt.rejected.Load() {
+			r.rejected[w.peer] = true
+		}
+		gone := r.isGone(w.peer)
+		if gone && w.attempt != nil {
+			w.attempt.cancel(nil)
+		}
+		return gone
+	})
+}
+
+// nextSteps returns how far round the ring the next rank to watch lies.
+func (r *ring) nextSteps() int {
+	steps := 1
+	if n := len(r.watched); n > 0 {
+		steps = r.watched[n-1].steps + 1
+	}
+	for steps < len(r.mesh.order) && r.isGone(r.mesh.after(steps)) {
+		steps++
+	}
+	return steps
+}
+
+// extend watches one more rank, once the last has had its time. It returns how long to wait.
+func (r *ring) extend(steps int, now clock.Time) time.Duration {
+	wait := ringWait
+	if n := len(r.watched); n > 0 {
+		last := r.watched[n-1]
+		if left := r.wait - now.Sub(last.dialled); left > 0 && last.steps > 1 {
+			return left
+		}
+		if last.link() == nil {
+			wait = max(r.wait/2, shortestRingWait)
+		}
+	}
+	if r.isFull() && !r.dropOldest() {
+		return ringWait
+	}
+	w := &watch{peer: r.mesh.after(steps), steps: steps}
+	r.watched, r.wait = append(r.watched, w), wait
+	r.mesh.expectHeartbeat(w.peer)
+	r.dial(w, now)
+	return wait
+}
+
+// redial dials those of the ranks that have no attempt. If the extra links are too few for
+// all, the ranks take turns, so that one which wakes or dies is still found.
+func (r *ring) redial(ranks []*watch, now clock.Time) {
+	for {
+		w := r.nextInTurn(ranks)
+		if w == nil || w != r.watched[0] && r.isFull() && (now.Sub(r.dialled) < ringWait || !r.dropOldest()) {
+			return
+		}
+		if r.mesh.gossip.peer(w.peer).Presence == Present && r.mesh.missesHeartbeats(w.peer) {
+			r.mesh.expectHeartbeat(w.peer) // It has run again, so another silence must be reported.
+		}
+		r.dial(w, now)
 	}
 }
 
-func (m *mesh) isHandedOver() bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.handedOver
+// nextInTurn picks a rank without an attempt: the successor, or else the one that has waited
+// longest. Silent ranks come last.
+func (r *ring) nextInTurn(ranks []*watch) (next *watch) {
+	nextSilent := false
+	for i, w := range ranks {
+		if w.attempt != nil {
+			continue
+		}
+		if i == 0 {
+			return w
+		}
+		silent := r.mesh.gossip.peer(w.peer).Presence == Silent
+		if next == nil || nextSilent && !silent || nextSilent == silent && w.dialled < next.dialled {
+			next, nextSilent = w, silent
+		}
+	}
+	return next
+}
+
+func (r *ring) dial(w *watch, now clock.Time) {
+	role := extraLink
+	if w == r.watched[0] {
+		role = ringLink
+	}
+	w.attempt = r.mesh.startAttempt(w.peer, role, r.wake)
+	w.dialled, r.dialled = now, now
+}
+
+func (r *ring) isFull() bool {
+	extra := 0
+	for i, w := range r.watched {
+		if i > 0 && w.attempt != nil {
+			extra++
+		}
+	}
+	return extra >= maxExtraLinks
+}
+
+// dropOldest frees an extra link if it can. A running rank keeps its link, since it would
+// seem silent without it.
+func (r *ring) dropOldest() bool {
+	var oldest *watch
+	for _, w := range r.watched[1:] {
+		if w.attempt != nil && !w.running && (oldest == nil || w.dialled < oldest.dialled) {
+			oldest = w
+		}
+	}
+	if oldest != nil {
+		oldest.drop()
+	}
+	return oldest != nil
+}
+
+func (w *watch) link() *link {
+	if w.attempt == nil {
+		return nil
+	}
+	return w.attempt.link.Load()
+}
+
+func (w *watch) drop() {
+	if w.attempt != nil {
+		w.attempt.drop()
+	}
+	*w = watch{peer: w.peer, steps: w.steps, dialled: w.dialled}
+}
+
+// check finds whether the rank runs and responds. If it owes an answer to a status poll,
+// check also returns the time that it has left.
+func (w *watch) check(m *mesh, poll uint64, now clock.Time) (left time.Duration, owes bool) {
+	l, known := w.link(), m.gossip.peer(w.peer)
+	if l != nil {
+		// A rank need not answer a poll that is over, so several heartbeats count as an answer.
+		heartbeats := l.heartbeats.Load()
+		owes = known.Poll < w.poll && heartbeats < w.heartbeats+silentHeartbeats
+		if !owes && poll > w.poll {
+			w.poll, w.asked, w.heartbeats = poll, now, heartbeats
+			owes = known.Poll < poll
+		}
+		left = ringWait - now.Sub(w.asked)
+	}
+	if !w.responds {
+		w.since = now
+	}
+	w.running = l != nil && known.Presence == Present && !m.missesHeartbeats(w.peer)
+	w.responds = w.running && (!owes || left > 0)
+	return left, owes
 }

@@ -29,7 +29,7 @@ const (
 	// Refusal ends a rendezvous or a fetch. Body is the reason.
 	Refusal
 	// Link opens a link of the mesh from Rank. Number says whether it belongs to the ring or
-	// the tree.
+	// the tree, or is an extra link.
 	Link
 	// Part is Rank's message in the collective with this Number.
 	Part

@@ -68,6 +68,8 @@ func (s spec) settings() engine.Settings {
 		settings.NodeSizes = s.Nodes
 	}
 	if s.Machine != nil && s.ranks() > 64 {
+		// So many processes on a few cores miss heartbeats, and passing each suspicion on to all of
+		// them takes CPU time from the test.
 		settings.HeartbeatInterval = time.Minute
 	}
 	if s.Path.Emulated {
