@@ -33,6 +33,11 @@ func takeHeartbeat(in *bufio.Reader) bool {
 // raises it to an even one, when it runs again.
 func saysSilent(suspicion uint64) bool { return suspicion%2 == 1 }
 
+// wakings returns how often a rank has said that it runs again.
+func (m *mesh) wakings(rank int) uint64 {
+	return m.gossip.entry(entryKey{frame.Suspicion, rank}).Number / 2
+}
+
 // runHeartbeats sends heartbeats to the ranks that watch this one, and reports the silence
 // of those that it watches. It counts its own turns instead of reading a clock. So a pause
 // that stops both ranks counts as two missed heartbeats at most, however long it is.

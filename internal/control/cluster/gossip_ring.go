@@ -50,6 +50,11 @@ type watch struct {
 	// for a status poll either, which has held from the time since on.
 	running, responds bool
 	since             clock.Time
+
+	// wakings counts the times that the rank has taken back its silence. Until awakeUntil, the
+	// latest of them shows that it is slow and not frozen.
+	wakings    uint64
+	awakeUntil clock.Time
 }
 
 // keepRing keeps a link to the next rank that is still running. So those ranks stay
@@ -102,7 +107,11 @@ func (r *ring) update(poll uint64, now clock.Time) (pause time.Duration, idle bo
 		r.redial(r.watched[:i], now)
 		return pause, idle && len(r.watched) == 1
 	}
-	if steps := r.nextSteps(); steps < len(r.mesh.order) {
+	// More dials would only add to the load that makes a rank slow.
+	slow := slices.ContainsFunc(r.watched, func(w *watch) bool {
+		return now < w.awakeUntil && r.mesh.gossip.peer(w.peer).Poll >= poll
+	})
+	if steps := r.nextSteps(); steps < len(r.mesh.order) && !slow {
 		r.redial(r.watched[:min(1, len(r.watched))], now)
 		return min(pause, r.extend(steps, now)), false
 	}
@@ -153,7 +162,8 @@ func (r *ring) extend(steps int, now clock.Time) time.Duration {
 	if r.isFull() && !r.dropOldest() {
 		return ringWait
 	}
-	w := &watch{peer: r.mesh.after(steps), steps: steps}
+	peer := r.mesh.after(steps)
+	w := &watch{peer: peer, steps: steps, wakings: r.mesh.wakings(peer)}
 	r.watched, r.wait = append(r.watched, w), wait
 	r.mesh.expectHeartbeat(w.peer)
 	r.dial(w, now)
@@ -239,7 +249,7 @@ func (w *watch) drop() {
 	if w.attempt != nil {
 		w.attempt.drop()
 	}
-	*w = watch{peer: w.peer, steps: w.steps, dialled: w.dialled}
+	w.attempt, w.poll, w.running, w.responds = nil, 0, false, false
 }
 
 // check finds whether the rank runs and responds. If it owes an answer to a status poll,
@@ -255,6 +265,9 @@ func (w *watch) check(m *mesh, poll uint64, now clock.Time) (left time.Duration,
 			owes = known.Poll < poll
 		}
 		left = ringWait - now.Sub(w.asked)
+	}
+	if wakings := m.wakings(w.peer); wakings > w.wakings {
+		w.wakings, w.awakeUntil = wakings, now.Add((silentHeartbeats+1)*m.heartbeatInterval)
 	}
 	if !w.responds {
 		w.since = now

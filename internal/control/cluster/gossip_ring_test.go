@@ -71,7 +71,7 @@ func wantUsualLinks(t *testing.T, group []*Member) {
 // find them all silent.
 func longOutage(t *testing.T) (group, running []*Member, dials *atomic.Int64, thaw func()) {
 	const size = maxExtraLinks + 12
-	group = mustJoin(t, configs(t, Config{Size: size, HeartbeatInterval: 150 * time.Millisecond}))
+	group = mustJoin(t, configs(t, Config{Size: size, HeartbeatInterval: 300 * time.Millisecond}))
 	dials = countDials(t, group[0])
 	frozen := column(group[1:size-2], (*Member).Rank)
 	running, thaw = freeze(group, frozen...)
