@@ -67,6 +67,10 @@ func (r *rank) checkReads(t task) {
 	if t.Op == layout.OpSum && t.Part == layout.PartEarly {
 		return
 	}
+	// A relay that the proxy has run is not run again, and the node may have gone on.
+	if n := t.rounds[t.Wave&1]; t.Op == layout.OpRelay && r.controlBlock.Relayed[n.Slot()] == n.Tag() {
+		return
+	}
 	if s := &t.reads[t.Wave&1]; (t.Op == layout.OpDeliver || t.Op == layout.OpRelay || t.Op == layout.OpSum) && !r.g.shrunk && s.sum != s.fingerprint() {
 		violate("a slot was written while rank %d read it, in round %d", r.number, t.rounds[t.Wave&1])
 	}
