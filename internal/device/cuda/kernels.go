@@ -12,6 +12,7 @@ import (
 
 //go:generate nvcc -std=c++17 -ptx -arch=compute_80 -o kernels/ampere.ptx kernels/all.cu
 //go:generate nvcc -std=c++17 -ptx -arch=compute_90 -o kernels/hopper.ptx kernels/all.cu
+//go:generate nvcc -std=c++17 -ptx -arch=compute_90 -o kernels/one_node.ptx kernels/one_node.cu
 //go:generate nvcc -std=c++17 -ptx -arch=compute_90 -o kernels/simple.ptx kernels/simple.cu
 
 var (
@@ -19,6 +20,8 @@ var (
 	amperePTX string
 	//go:embed kernels/hopper.ptx
 	hopperPTX string
+	//go:embed kernels/one_node.ptx
+	oneNodePTX string
 	//go:embed kernels/simple.ptx
 	simplePTX string
 )
@@ -59,15 +62,15 @@ func choosePath(p *driver.Properties, asked string) (string, error) {
 
 // kernel is a function with the shape of its blocks.
 type kernel struct {
-	// simple, if there is one, is its build for the steps that are simple.
-	function, simple driver.Function
-	warps            int
+	// oneNode and simple, if it has them, are its builds for the steps of those names in layout.Params.
+	function, oneNode, simple driver.Function
+	warps                     int
 	// sharedBytes is the dynamic shared memory that every launch needs.
 	sharedBytes int
 }
 
-// simpleKernels are those that simple.cu builds.
-var simpleKernels = []string{
+// usualKernels are those that one_node.cu and simple.cu build.
+var usualKernels = []string{
 	"route_and_pack", "wait", "deliver_bulk", "return_copies_bulk", "return_sums_bulk", "sum", "sum_nested", "sum_bulk", "sum_grouped_bulk",
 }
 
@@ -80,9 +83,9 @@ type summers struct{ returnSums, relay, sumNested mover }
 // kernels is one code path, loaded on one GPU. All ranks of a process share it.
 type kernels struct {
 	key string
-	// simple is 0 unless bulk is set.
-	module, simple driver.Module
-	bulk           bool
+	// oneNode and simple are 0 unless bulk is set.
+	module, oneNode, simple driver.Module
+	bulk                    bool
 	// routeBytes is the dynamic shared memory that routing may use.
 	routeBytes int
 
@@ -110,7 +113,9 @@ func loadKernels(c *driver.Context, p *driver.Properties, path string) (*kernels
 			return nil, err
 		}
 		if k.bulk {
-			k.simple, err = c.LoadModule(simplePTX)
+			if k.oneNode, err = c.LoadModule(oneNodePTX); err == nil {
+				k.simple, err = c.LoadModule(simplePTX)
+			}
 		}
 		if err == nil {
 			err = k.find(c)
@@ -134,7 +139,8 @@ func (k *kernels) find(c *driver.Context) (err error) {
 	}
 	find := func(name string, warps, sharedBytes, mostBytes int) kernel {
 		found := kernel{function: function(k.module, "shunter_"+name, mostBytes), warps: warps, sharedBytes: sharedBytes}
-		if k.bulk && slices.Contains(simpleKernels, name) {
+		if k.bulk && slices.Contains(usualKernels, name) {
+			found.oneNode = function(k.oneNode, "shunter_one_node_"+name, mostBytes)
 			found.simple = function(k.simple, "shunter_simple_"+name, mostBytes)
 		}
 		return found
@@ -182,9 +188,11 @@ func (k *kernels) release(c *driver.Context) error {
 	return modules.release(k.key, func(*kernels) error { return k.unload(c) })
 }
 
-func (k *kernels) unload(c *driver.Context) error {
-	if k.simple == 0 {
-		return c.UnloadModule(k.module)
+func (k *kernels) unload(c *driver.Context) (err error) {
+	for _, module := range []driver.Module{k.module, k.oneNode, k.simple} {
+		if module != 0 {
+			err = errors.Join(err, c.UnloadModule(module))
+		}
 	}
-	return errors.Join(c.UnloadModule(k.module), c.UnloadModule(k.simple))
+	return err
 }

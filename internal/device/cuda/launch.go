@@ -74,8 +74,10 @@ func (d *Device) start(k kernel, blocks, sharedBytes int, s driver.Stream, argum
 }
 
 func (l *launcher) queue(k kernel, blocks, sharedBytes int) error {
-	if k.simple != (driver.Function{}) && l.params.Simple() {
-		k.function = k.simple
+	if k.oneNode != (driver.Function{}) && l.params.OneNode() {
+		if k.function = k.oneNode; l.params.Simple() {
+			k.function = k.simple
+		}
 	}
 	return l.start(k, blocks, sharedBytes, l.stream, mem.BytesOf(&l.params))
 }

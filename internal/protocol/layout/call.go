@@ -247,12 +247,12 @@ const (
 type Step struct {
 	Op      Op
 	Signals Signals
-	Scope   Scope `simple:"0"`
+	Scope   Scope `one_node:"0"`
 	Wave    int32 `simple:"0"`
 	Part    Part  `simple:"0"`
 	// The step is left out if the call turns out to need fewer waves than MinWaves, or more than
 	// MaxWaves. Either may be 0 for no bound.
-	MinWaves, MaxWaves int32 `simple:"0"`
+	MinWaves, MaxWaves int32 `one_node:"0"`
 	// Last marks the call's last wait, which poisons the outputs after a failure.
 	Last int32
 }

@@ -8,7 +8,7 @@ import "github.com/shunter-ep/shunter/internal/sys/mem"
 type Group struct {
 	Rank, Ranks int32
 	Node        int32
-	Nodes       int32 `simple:"1"`
+	Nodes       int32 `one_node:"1"`
 	// NodeSize counts the ranks of this rank's node, the lost ones too.
 	NodeSize int32
 	// LinkCount counts this rank's links, and ChannelCount the ranks that it relays
@@ -17,9 +17,9 @@ type Group struct {
 	// LinkRoom bounds both, whichever ranks are lost.
 	LinkRoom int32
 	// Shrinks is set if the host may evict ranks from the active mask during a round.
-	Shrinks int32 `simple:"0"`
+	Shrinks int32 `one_node:"0"`
 	// Gated is set when a stream wait that the host opens precedes each wait.
-	Gated     int32 `simple:"0"`
+	Gated     int32 `one_node:"0"`
 	TimeoutNs int64
 	// PlanPrefix has the bits above Named in the name of every plan that this group makes. It
 	// differs from group to group, so no two groups' plans pass for the same.
@@ -31,10 +31,10 @@ type Group struct {
 	RelayBytes int64
 	// Streams is set if devices use the rows of a message while its other rows are on their way.
 	// The nodes are then of one size, and have consecutive ranks.
-	Streams int32 `simple:"0"`
+	Streams int32 `one_node:"0"`
 	// Mirrored is 0 outside benchmarks. Otherwise this is rank 0, and it also plays the part of each
 	// rank that reads its packets.
-	Mirrored int32 `simple:"0"`
+	Mirrored int32 `one_node:"0"`
 	// LinkPace is 0 outside benchmarks. Otherwise kernels hold back so that PaceBytes to or
 	// from the node's other ranks take that many ticks.
 	LinkPace uint64

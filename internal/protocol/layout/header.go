@@ -76,7 +76,7 @@ type Signature struct {
 	// Element and ScaleElement are the types of the caller's rows and scales.
 	Element, ScaleElement Element
 	// Extras counts the values per token that the caller carries by its own means, such as
-	// among the scales or in a further call. It may have ExtrasWeighted.
+	// among the scales or in the rows. It may have ExtrasWeighted.
 	Extras uint8
 	// Shared numbers the shared buffer of a direct call, and Placer the placement table
 	// whose seats the ids name. Both come from Short.

@@ -67,7 +67,7 @@ type Tiling struct {
 	Finishes int32
 	// Streams is set for a wait and the step after it, if that moves rows as soon as the wait has
 	// seen them arrive.
-	Streams int32 `simple:"0"`
+	Streams int32 `one_node:"0"`
 	// Hurries lets the next kernel start at once if this one is left out.
 	Hurries int32
 	_       int32
@@ -91,12 +91,18 @@ type DeferredRelay struct {
 // NotSimple has the options that no simple step has.
 const NotSimple = ByRoutingMap | Direct | Forward | SumsWeights
 
-// Simple reports whether the step is one of a usual decode within a node. A good part of such a
-// step's time goes to fetching instructions. So its kernel has a second build, in which each
-// field with the tag simple is that constant, and which lacks the code for all other cases.
+// OneNode reports whether the step is a usual one of a group of one node. A good part of the time
+// between two transfers goes to fetching instructions. So such a step's kernel has a build in which
+// each field with the tag one_node is that constant, and which lacks the code for all other cases.
+func (p *Params) OneNode() bool {
+	g, s := &p.Group, &p.Step
+	return g.Nodes == 1 && g.Shrinks|g.Gated|g.Streams|g.Mirrored|p.Tiling.Streams == 0 && s.Scope == ScopeAll && s.MinWaves|s.MaxWaves == 0
+}
+
+// Simple reports whether such a step is also one of a usual decode. In the build for
+// those, the fields with the tag simple are constants too.
 func (p *Params) Simple() bool {
-	g, s, t, c := &p.Group, &p.Step, &p.Tiling, &p.Call
-	return t.Small == 1 && t.Width == 16 && t.EarlyTokens|t.Chunks|t.EntryShift|t.Streams == 0 &&
-		g.Nodes == 1 && g.Shrinks|g.Gated|g.Streams|g.Mirrored == 0 && s.Scope == ScopeAll && s.Wave|s.MinWaves|s.MaxWaves == 0 && s.Part == PartWhole &&
+	s, t, c := &p.Step, &p.Tiling, &p.Call
+	return p.OneNode() && t.Small == 1 && t.Width == 16 && t.EarlyTokens|t.Chunks|t.EntryShift == 0 && s.Wave == 0 && s.Part == PartWhole &&
 		c.Waves == 1 && c.Addends|c.Geometry.MapWords == 0 && !c.Signature().Has(NotSimple)
 }

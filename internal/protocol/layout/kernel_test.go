@@ -6,34 +6,39 @@ import (
 	"testing"
 )
 
-// fixedFields sets each field that has the tag simple to its constant, and returns those fields.
-func fixedFields(t *testing.T, v reflect.Value, fields map[string]reflect.Value) map[string]reflect.Value {
+// fixedFields sets each field that has a build's tag to its constant, and adds it to fields.
+func fixedFields(t *testing.T, v reflect.Value, build string, fields map[string]reflect.Value) {
 	for field, value := range v.Fields() {
-		if tag, ok := field.Tag.Lookup("simple"); ok {
+		if tag, ok := field.Tag.Lookup(build); ok {
 			constant, err := strconv.ParseInt(tag, 10, 32)
 			if err != nil {
 				t.Fatal(err)
 			}
 			value.SetInt(constant)
-			fields[field.Name] = value
+			fields[v.Type().Name()+"."+field.Name] = value
 		} else if value.Kind() == reflect.Struct {
-			fixedFields(t, value, fields)
+			fixedFields(t, value, build, fields)
 		}
 	}
-	return fields
 }
 
-func TestAStepIsSimpleOnlyIfItHasEveryConstant(t *testing.T) {
+func TestAStepSuitsABuildOnlyIfItHasEveryConstant(t *testing.T) {
 	var p Params
-	fields := fixedFields(t, reflect.ValueOf(&p).Elem(), map[string]reflect.Value{})
-	if !p.Simple() || len(fields) == 0 {
-		t.Fatalf("the %d constants do not make a step simple", len(fields))
-	}
-	for name, field := range fields {
-		field.SetInt(field.Int() + 1)
-		if p.Simple() {
-			t.Errorf("a step with another %s is simple", name)
+	fields := map[string]reflect.Value{}
+	for _, build := range []struct {
+		tag   string
+		suits func() bool
+	}{{"one_node", p.OneNode}, {"simple", p.Simple}} {
+		fixedFields(t, reflect.ValueOf(&p).Elem(), build.tag, fields)
+		if !build.suits() || len(fields) == 0 {
+			t.Fatalf("the %d constants do not make a step %s", len(fields), build.tag)
 		}
-		field.SetInt(field.Int() - 1)
+		for name, field := range fields {
+			field.SetInt(field.Int() + 1)
+			if build.suits() {
+				t.Errorf("a step with another %s is %s", name, build.tag)
+			}
+			field.SetInt(field.Int() - 1)
+		}
 	}
 }

@@ -69,17 +69,18 @@ func BuildFrom(unit string) (path string, err error) {
 		if err := os.Symlink(libraryName, filepath.Join(dir, "libnvidia-ml.so.1")); err != nil {
 			return err
 		}
-		var ampere, simple error
+		var ampere, oneNode, simple error
 		var wg sync.WaitGroup
 		wg.Go(func() { ampere = buildKernels(dir, src, unit, "sm80", "-DSHUNTER_HOPPER=0") })
 		if filepath.Base(unit) == "all.cu" {
-			wg.Go(func() {
-				simple = buildKernels(dir, src, filepath.Join(filepath.Dir(unit), "simple.cu"), "simple", "-DSHUNTER_HOPPER=1")
-			})
+			build := func(name string) error {
+				return buildKernels(dir, src, filepath.Join(filepath.Dir(unit), name+".cu"), name, "-DSHUNTER_HOPPER=1")
+			}
+			wg.Go(func() { oneNode, simple = build("one_node"), build("simple") })
 		}
 		hopper := buildKernels(dir, src, unit, "sm90", "-DSHUNTER_HOPPER=1")
 		wg.Wait()
-		return cmp.Or(hopper, ampere, simple)
+		return cmp.Or(hopper, ampere, oneNode, simple)
 	})
 	if err != nil {
 		return "", err

@@ -202,7 +202,7 @@ SHUNTER_INLINE void deliver(const Params& p) {
 SHUNTER_KERNEL(deliver, kPlainWarps* kLanes) { deliver<PlainMover>(p); }
 
 #if SHUNTER_HOPPER
-SHUNTER_DECODE_KERNEL(deliver_bulk, kCopyWarps* kLanes) { deliver<BulkMover>(p); }
+SHUNTER_USUAL_KERNEL(deliver_bulk, kCopyWarps* kLanes) { deliver<BulkMover>(p); }
 #endif
 
 }  // namespace shunter

@@ -5,10 +5,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef SHUNTER_SIMPLE
-#define SHUNTER_FIXED(type, name, value) type unread_##name; static constexpr type name = value
+#ifdef SHUNTER_ONE_NODE
+#define SHUNTER_FIXED_IF_ONE_NODE(type, name, value) type unread_##name; static constexpr type name = value
 #else
-#define SHUNTER_FIXED(type, name, value) type name
+#define SHUNTER_FIXED_IF_ONE_NODE(type, name, value) type name
+#endif
+#ifdef SHUNTER_SIMPLE
+#define SHUNTER_FIXED_IF_SIMPLE(type, name, value) type unread_##name; static constexpr type name = value
+#else
+#define SHUNTER_FIXED_IF_SIMPLE(type, name, value) type name
 #endif
 
 namespace shunter {
@@ -241,7 +246,7 @@ struct Geometry {
   int32_t unused9;
   int64_t lead_at;
   int32_t channels;
-  SHUNTER_FIXED(int32_t, map_words, 0);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, map_words, 0);
   int64_t maps_at;
 };
 static_assert(offsetof(Geometry, staging_bytes) == 0);
@@ -472,7 +477,7 @@ struct Call {
   uint64_t serial;
   uint32_t options;
   int32_t call_state;
-  SHUNTER_FIXED(int32_t, waves, 1);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, waves, 1);
   int32_t hidden;
   int64_t* ids;
   uint8_t* routing_map;
@@ -491,7 +496,7 @@ struct Call {
   float* weights_out;
   int64_t* waited;
   char** shared_bases;
-  SHUNTER_FIXED(int32_t, addends, 0);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, addends, 0);
   int32_t unused26;
 };
 static_assert(offsetof(Call, header) == 0);
@@ -524,11 +529,11 @@ static_assert(sizeof(Call) == 920);
 struct Step {
   int32_t op;
   uint32_t signals;
-  SHUNTER_FIXED(int32_t, scope, 0);
-  SHUNTER_FIXED(int32_t, wave, 0);
-  SHUNTER_FIXED(int32_t, part, 0);
-  SHUNTER_FIXED(int32_t, min_waves, 0);
-  SHUNTER_FIXED(int32_t, max_waves, 0);
+  SHUNTER_FIXED_IF_ONE_NODE(int32_t, scope, 0);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, wave, 0);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, part, 0);
+  SHUNTER_FIXED_IF_ONE_NODE(int32_t, min_waves, 0);
+  SHUNTER_FIXED_IF_ONE_NODE(int32_t, max_waves, 0);
   int32_t last;
 };
 static_assert(offsetof(Step, op) == 0);
@@ -944,20 +949,20 @@ struct Group {
   int32_t rank;
   int32_t ranks;
   int32_t node;
-  SHUNTER_FIXED(int32_t, nodes, 1);
+  SHUNTER_FIXED_IF_ONE_NODE(int32_t, nodes, 1);
   int32_t node_size;
   int32_t link_count;
   int32_t channel_count;
   int32_t link_room;
-  SHUNTER_FIXED(int32_t, shrinks, 0);
-  SHUNTER_FIXED(int32_t, gated, 0);
+  SHUNTER_FIXED_IF_ONE_NODE(int32_t, shrinks, 0);
+  SHUNTER_FIXED_IF_ONE_NODE(int32_t, gated, 0);
   int64_t timeout_ns;
   uint64_t plan_prefix;
   int64_t slot_bytes;
   int64_t wire_bytes;
   int64_t relay_bytes;
-  SHUNTER_FIXED(int32_t, streams, 0);
-  SHUNTER_FIXED(int32_t, mirrored, 0);
+  SHUNTER_FIXED_IF_ONE_NODE(int32_t, streams, 0);
+  SHUNTER_FIXED_IF_ONE_NODE(int32_t, mirrored, 0);
   uint64_t link_pace;
   Peer* peers;
   int32_t* members;
@@ -998,22 +1003,22 @@ static_assert(sizeof(Group) == 176);
 struct Tiling {
   int32_t piece_bytes;
   int32_t pieces;
-  SHUNTER_FIXED(int32_t, width, 16);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, width, 16);
   int32_t forks;
   int32_t route_warps;
   int32_t route_tokens;
   int32_t routers;
-  SHUNTER_FIXED(int32_t, early_tokens, 0);
-  SHUNTER_FIXED(int32_t, chunks, 0);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, early_tokens, 0);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, chunks, 0);
   int32_t earlier_waves;
-  SHUNTER_FIXED(int32_t, entry_shift, 0);
-  SHUNTER_FIXED(int32_t, small, 1);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, entry_shift, 0);
+  SHUNTER_FIXED_IF_SIMPLE(int32_t, small, 1);
   int32_t leads;
   int32_t beside;
   int32_t opens;
   int32_t preloads;
   int32_t finishes;
-  SHUNTER_FIXED(int32_t, streams, 0);
+  SHUNTER_FIXED_IF_ONE_NODE(int32_t, streams, 0);
   int32_t hurries;
   int32_t unused19;
 };

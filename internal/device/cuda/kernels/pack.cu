@@ -224,7 +224,7 @@ SHUNTER_INLINE void route_and_pack(const Params& p) {
 SHUNTER_KERNEL(pack, kPlainWarps* kLanes) { pack<RowCopier<PlainMover>>(p); }
 SHUNTER_KERNEL(pack_cast, kRouteWarps* kLanes) { pack<Caster>(p); }
 
-SHUNTER_DECODE_KERNEL(route_and_pack, kRouteWarps* kLanes) {
+SHUNTER_USUAL_KERNEL(route_and_pack, kRouteWarps* kLanes) {
   if (blockIdx.x < p.tiling.routers) return route_and_pack(p);
   signature_of(p).cast == kCastNone ? pack_rows<RowCopier<PlainMover>>(p) : pack_rows<Caster>(p);
 }

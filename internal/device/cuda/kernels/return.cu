@@ -194,8 +194,8 @@ SHUNTER_KERNEL(return_sums, kPlainWarps* kLanes) { return_sums<PlainSummer<BF16,
 SHUNTER_KERNEL(return_sums_ieee, kPlainWarps* kLanes) { return_sums<PlainSummer<IEEE, 2, false>>(p); }
 
 #if SHUNTER_HOPPER
-SHUNTER_DECODE_KERNEL(return_copies_bulk, kCopyWarps* kLanes) { return_copies<BulkMover>(p); }
-SHUNTER_DECODE_KERNEL(return_sums_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<BF16, 0>>(p); }
+SHUNTER_USUAL_KERNEL(return_copies_bulk, kCopyWarps* kLanes) { return_copies<BulkMover>(p); }
+SHUNTER_USUAL_KERNEL(return_sums_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<BF16, 0>>(p); }
 SHUNTER_KERNEL(return_sums_ieee_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<IEEE, 0>>(p); }
 #endif
 

@@ -1,8 +1,4 @@
-// The second build of the kernels that a decode uses, for the steps that package layout calls simple.
+// The build of the same kernels as in one_node.cu, for the steps of which Params.Simple is true.
 #define SHUNTER_SIMPLE
 
-#include "deliver.cu"
-#include "pack.cu"
-#include "return.cu"
-#include "sum.cu"
-#include "wait.cu"
+#include "one_node.cu"

@@ -125,14 +125,14 @@ SHUNTER_INLINE void sum(const Params& p) {
   end_move(p, progress.round, progress.live());
 }
 
-SHUNTER_DECODE_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<BF16, 1, false>>(p); }
-SHUNTER_DECODE_KERNEL(sum_nested, kNestedSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>>(p); }
+SHUNTER_USUAL_KERNEL(sum, kPlainWarps* kLanes) { sum<PlainSummer<BF16, 1, false>>(p); }
+SHUNTER_USUAL_KERNEL(sum_nested, kNestedSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>>(p); }
 SHUNTER_KERNEL(sum_nested_ieee, kNestedSumWarps* kLanes) { sum<PlainSummer<IEEE, 2, true>>(p); }
 SHUNTER_KERNEL(sum_addends, kNestedSumWarps* kLanes) { sum<PlainSummer<BF16, 2, true>, true>(p); }
 
 #if SHUNTER_HOPPER
-SHUNTER_DECODE_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, 0>>(p); }
-SHUNTER_DECODE_KERNEL(sum_grouped_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<BF16, 1>>(p); }
+SHUNTER_USUAL_KERNEL(sum_bulk, kSumWarps* kLanes) { sum<BulkSummer<BF16, 0>>(p); }
+SHUNTER_USUAL_KERNEL(sum_grouped_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<BF16, 1>>(p); }
 SHUNTER_KERNEL(sum_nested_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<BF16, 2>>(p); }
 SHUNTER_KERNEL(sum_nested_ieee_bulk, kNestedSumWarps* kLanes) { sum<BulkSummer<IEEE, 2>>(p); }
 #endif

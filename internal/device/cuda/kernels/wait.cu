@@ -500,7 +500,7 @@ SHUNTER_INLINE bool shut_gate(const Params& p) {
   return __syncthreads_or(expired);
 }
 
-SHUNTER_DECODE_KERNEL(wait, kOffsetWarps* kLanes) {
+SHUNTER_USUAL_KERNEL(wait, kOffsetWarps* kLanes) {
   __shared__ Waiter waiter;
   if (!p.step.last && !p.group.gated && pass_over(p)) return;
   if (p.tiling.leads) ptx::release_successor();

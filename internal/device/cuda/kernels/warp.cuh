@@ -8,13 +8,18 @@
 #define SHUNTER_ENTRY(name, threads) extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Params p)
 
 // These declare a kernel whose blocks have at most that many threads. The second is for one
-// that simple.cu builds too.
-#ifdef SHUNTER_SIMPLE
+// that one_node.cu and simple.cu build too.
+#ifdef SHUNTER_ONE_NODE
 #define SHUNTER_KERNEL(name, threads) SHUNTER_INLINE void unused_##name(const Params& p)
-#define SHUNTER_DECODE_KERNEL(name, threads) SHUNTER_ENTRY(shunter_simple_##name, threads)
 #else
 #define SHUNTER_KERNEL(name, threads) SHUNTER_ENTRY(shunter_##name, threads)
-#define SHUNTER_DECODE_KERNEL(name, threads) SHUNTER_KERNEL(name, threads)
+#endif
+#if defined(SHUNTER_SIMPLE)
+#define SHUNTER_USUAL_KERNEL(name, threads) SHUNTER_ENTRY(shunter_simple_##name, threads)
+#elif defined(SHUNTER_ONE_NODE)
+#define SHUNTER_USUAL_KERNEL(name, threads) SHUNTER_ENTRY(shunter_one_node_##name, threads)
+#else
+#define SHUNTER_USUAL_KERNEL(name, threads) SHUNTER_KERNEL(name, threads)
 #endif
 
 namespace shunter {

@@ -71,7 +71,11 @@ API cuModuleLoadDataEx(Module** module, const char* ptx, unsigned options, const
     snprintf(static_cast<char*>(given[5]), reinterpret_cast<size_t>(given[6]), "error: the target must be sm_80 or sm_90");
     return refuse(kInvalidPtx, "the PTX does not compile");
   }
-  void* library = open_kernels(strstr(ptx, ".entry shunter_simple_") ? "simple" : "sm" + std::to_string(target));
+  std::string build = "sm" + std::to_string(target);
+  for (const std::string name : {"one_node", "simple"}) {
+    if (strstr(ptx, (".entry shunter_" + name + "_").c_str())) build = name;
+  }
+  void* library = open_kernels(build);
   if (!library) return refuse(kNotFound, "%s", dlerror());
   *module = new Module;
   Function* f = nullptr;
