@@ -187,7 +187,7 @@ def test_a_graph_replays_with_new_routing(rank, mode, nodes):
         for tensor, fresh in zip((x, ids, weights), batch.inputs(me, rank.device), strict=True):
             tensor.copy_(fresh)
         if me == seed:
-            same(layer(), batch.weighted(me))
+            same(layer(), batch.weighted(me, 4 // nodes))
         else:
             graph.replay()
-            same(out, batch.weighted(me))
+            same(out, batch.weighted(me, 4 // nodes))

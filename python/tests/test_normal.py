@@ -82,7 +82,12 @@ def test_a_mask_alone_routes_and_any_values_can_be_summed(rank):
     same(rows, batch.dispatched(me)[0])
     assert (ids, weights, counts) == (None, None, batch.counts(me).tolist())
     values = batch.arriving(batch.weights, me).to(rank.device) * (me + 1)
-    _, summed, _ = rank.buffer().combine(rows, handle, values)
+    group, bias = rank.buffer()._groups.first, batch.noise(TOKENS[me], 256).to(BF16)
+    with mock.patch.object(group, "run", wraps=group.run) as run:
+        out, summed, _ = rank.buffer().combine(rows, handle, values, bias=bias.to(rank.device))
+    # On a GPU, a second round would put the ranks out of step whenever the first is refused.
+    assert run.call_count == 1
+    same(out, batch.combined(me, lambda other: batch.x[me], [bias]))
     same(summed, batch.combined(me, lambda other: batch.weights[me] * (other + 1)))
 
 

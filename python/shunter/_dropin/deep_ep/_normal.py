@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from deep_ep import _handle, _heap
 from deep_ep._handle import Handle, Shape
@@ -19,6 +20,8 @@ from shunter._builder import Queue, add_biases, add_scales, round_up
 from shunter._errors import MixedRoutingError, ShunterError
 from shunter._group import Group
 from shunter._streams import CommScope
+
+_Biases = tuple[torch.Tensor | None, ...]
 
 
 @dataclass
@@ -200,42 +203,52 @@ class Call:
             _checks.tensor("topk_weights", weights, where, torch.float32, rows, None)
         self._scope.uses(x, weights, *biases)
         out, summed = self._scope.empty((tokens, hidden), torch.bfloat16), self._like(weights, tokens)
-        call = self._build_combine(x, out, handle)
-        add_biases(call, biases)
-        if weights is None or summed is None:
-            self._group.run(call)
-        elif weights.shape[1] == handle.shape.topk > 0:
+        if weights is not None and summed is not None and not weights.shape[1] == handle.shape.topk > 0:
+            self._combine_as_bytes(x, weights, biases, out, summed, handle)
+            return out, summed
+        call = self._build_combine(x, out, biases, handle)
+        if weights is not None:
             call.combine_sums_weights, call.combine_weights_in, call.combine_weights_out = True, weights, summed
-            self._group.run(call)
-        else:
-            call.shape_extras = _extras(weights.shape[1])
-            self._group.run(call)
-            self._sum_as_bytes(weights, summed, handle)
+        self._group.run(call)
         return out, summed
 
-    def _build_combine(self, x: torch.Tensor, out: torch.Tensor, handle: Handle) -> Arguments:
+    def _build_combine(self, x: torch.Tensor, out: torch.Tensor, biases: _Biases, handle: Handle) -> Arguments:
         call = handle.builder.combine(self._queue, handle.plan(), x, out, x.shape[1])
         call.dense = True
+        add_biases(call, biases)
         return call
 
-    def _sum_as_bytes(self, values: torch.Tensor, out: torch.Tensor, handle: Handle) -> None:
-        """Sums FP32 values that do not belong to the plan's choices, in a second combine.
+    def _combine_as_bytes(
+        self,
+        x: torch.Tensor,
+        values: torch.Tensor,
+        biases: _Biases,
+        out: torch.Tensor,
+        summed: torch.Tensor,
+        handle: Handle,
+    ) -> None:
+        """Combines rows, and also sums FP32 values that do not belong to the plan's choices.
 
-        Each rank writes the bytes of its values, which BF16 holds exactly, in columns of its own. They therefore reach
-        the token's source rank unchanged, and that rank adds the values up.
+        Each rank appends the bytes of its values, which BF16 holds exactly, to the rows in columns of its own. They
+        therefore reach the token's source rank unchanged, and that rank adds the values up. A second combine would
+        not do: on a GPU the host does not know whether the first was refused, so the ranks could fall out of step.
         """
-        group, tokens, width = self._group, handle.shape.tokens, 4 * values.shape[1]
-        if width == 0:
-            return
+        group, (tokens, hidden), count = self._group, out.shape, values.shape[1]
+        columns = 4 * count * group.size
+        first, padding = hidden + 4 * count * group.rank, (0, round_up(columns, 8))
         with self._scope.on_comm_stream():
-            sent = values.new_zeros((len(values), group.size, width), dtype=torch.bfloat16)
-            sent[:, group.rank] = values.detach().flatten().view(torch.uint8).view(-1, width)
-            arrived = sent.new_empty((tokens, group.size * width))
-            group.run(self._build_combine(sent.flatten(1), arrived, handle))
-            terms = arrived.to(torch.uint8).flatten().view(torch.float32).view(tokens, group.size, width // 4)
-            out.zero_()
-            for term in terms.unbind(1):
-                out += term
+            sent, *widened = (None if part is None else pad(part.detach(), padding) for part in (x, *biases))
+            assert sent is not None
+            sent[:, first : first + 4 * count] = values.detach().flatten().view(torch.uint8).view(len(x), 4 * count)
+            arrived = sent.new_empty((tokens, sent.shape[1]))
+            call = self._build_combine(sent, arrived, tuple(widened), handle)
+            call.shape_extras = _extras(count)
+            group.run(call)
+            out.copy_(arrived[:, :hidden])
+            terms = arrived[:, hidden : hidden + columns].to(torch.uint8).flatten().view(torch.float32)
+            summed.zero_()
+            for term in terms.view(tokens, group.size, count).unbind(1):
+                summed += term
 
 
 def _extras(values: int) -> int:
