@@ -85,8 +85,9 @@ def test_every_wave_has_an_early_part(rank, api, capped):
         assert delivers == rounds - (not capped) > 0 == sums
         y, copies = next(stages)
         all_rounds, _, sums = counters(group)
-        assert sums == all_rounds - rounds > 0
+        # Processes that share a GPU cannot run two kernels at once, and so leave all to the last sum.
+        assert all_rounds > rounds and sums == (all_rounds - rounds if rank.device.type == "cpu" else 0)
     same(y, (x * copies[:, None]).cpu())
     # Without a link, exact calls are cut into smaller waves to suit the cache.
     if capped:
-        assert most_tokens * 2 * HIDDEN / max(delivers, sums) >= LARGE_WAVE_BYTES
+        assert most_tokens * 2 * HIDDEN / max(delivers, all_rounds - rounds) >= LARGE_WAVE_BYTES
