@@ -69,8 +69,9 @@ type breakingConn struct {
 
 func (c *breakingConn) Write(b []byte) (int, error) {
 	if bytes.Contains(b, []byte(`"Parts"`)) && c.phases.Add(1) == 2 {
-		defer c.Close()
-		defer c.broke()
+		c.broke()
+		// A break before the other ranks' parts have come would end the attempt.
+		time.AfterFunc(time.Millisecond, func() { _ = c.Close() })
 	}
 	return c.Conn.Write(b)
 }
