@@ -43,8 +43,6 @@ func describe(err error) *failure {
 	switch {
 	case errors.Is(err, engine.ErrMixedRouting):
 		f.Kind = "mixed"
-	case errors.Is(err, engine.ErrWideMap):
-		f.Kind = "wide"
 	case errors.Is(err, engine.ErrRefused):
 		f.Kind = "refused"
 	case errors.Is(err, engine.ErrBroken):

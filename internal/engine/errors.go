@@ -17,9 +17,6 @@ var (
 	// ErrMixedRouting comes with ErrRefused, on all ranks alike, if some count a
 	// plan from ids and others from a mask, or if a mask leads where its ids do not.
 	ErrMixedRouting = errors.New("the ranks mix ids and masks")
-	// ErrWideMap comes with ErrRefused, on all ranks alike, if a count finds that a routing
-	// map gives a token more experts than its top-k.
-	ErrWideMap = errors.New("a token has more experts than its top-k")
 	// ErrClosed is returned by a call on a group that has been closed.
 	ErrClosed = errors.New("shunter: the group is closed")
 )

@@ -51,9 +51,6 @@ func (r *rankInfo) refused(report *layout.Report) *Error {
 		if fixed.Fault.Code == layout.FaultStray && fixed.Signature.Kind == layout.KindCount {
 			err.causes = append(err.causes, ErrMixedRouting)
 		}
-		if wideToken(fixed.Fault) && fixed.Signature.Kind == layout.KindCount {
-			err.causes = append(err.causes, ErrWideMap)
-		}
 		return err
 	}
 	causes, first, other := []error{ErrRefused}, &report.First.Signature, &fixed.Signature

@@ -18,7 +18,7 @@ type MapReading struct {
 
 // ReadMap turns a routing map of tokens by experts into the ids of a plan. It is not
 // collective, and a graph can capture it. If a token has more than TopK experts, the
-// call that routes the ids is refused. In a count, that error wraps ErrWideMap.
+// call that routes the ids is refused.
 func (g *Group) ReadMap(m *MapReading, q device.Queue) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -31,10 +31,6 @@ class MixedRoutingError(RefusedError):
     """Some ranks counted a plan from ids, and others from a matrix of tokens and ranks. All of them get this error."""
 
 
-class WideMapError(RefusedError):
-    """A count found that a routing map gives a token more experts than its top-k. All ranks get this error."""
-
-
 class MisuseError(ShunterError, AssertionError):
     """A mistake for which DeepEP raises AssertionError."""
 

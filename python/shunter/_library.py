@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import shunter
 from shunter._abi import STATUS_PENDING, Arguments, Memory
-from shunter._errors import BrokenError, MixedRoutingError, RefusedError, ShunterError, WideMapError
+from shunter._errors import BrokenError, MixedRoutingError, RefusedError, ShunterError
 
 _Lock = TypeVar("_Lock")
 
@@ -33,7 +33,7 @@ control.restype = ctypes.c_char_p
 for line in sys.stdin.buffer:
     sys.stdout.buffer.write(control(line) + b"\\n")
 """
-_ERRORS = {"refused": RefusedError, "broken": BrokenError, "mixed": MixedRoutingError, "wide": WideMapError}
+_ERRORS = {"refused": RefusedError, "broken": BrokenError, "mixed": MixedRoutingError}
 
 
 class _Unloaded:

@@ -127,7 +127,8 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_one_ranks_mistake_is_refused_on_all(rank, message):
-    buffer, batch = rank.hybrid(), MapBatch(TOKENS)
+    # A token of another rank has many experts, which must not change the number of that rank's rounds.
+    buffer, batch = rank.hybrid(), MapBatch(TOKENS, widest=16)
     options = routing(batch, rank, False)
     if rank.number == 2:
         options |= {name: options.get(value, value) for name, value in MISTAKES[message].items()}

@@ -63,7 +63,7 @@ var mapsOfExperts = script("maps of experts", func(r *rank, j job) {
 	}
 	_, ids := r.readMap(p, sizes)
 	phrase := fmt.Sprintf("sends token %d to %d experts, but top-k is %d", x.Tokens-1, x.TopK+1, x.TopK)
-	r.expect(r.Count(r.ctx, &p.plan, engine.Routing{IDs: ids.span()}, p.queue), engine.ErrWideMap, j.Culprits, phrase)
+	r.expect(r.Count(r.ctx, &p.plan, engine.Routing{IDs: ids.span()}, p.queue), engine.ErrRefused, j.Culprits, phrase)
 })
 
 func testMapsOfExperts(t *testing.T, m *team, _ int) {

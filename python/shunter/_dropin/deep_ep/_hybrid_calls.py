@@ -9,10 +9,9 @@ from shunter import _checks
 from shunter._abi import MAX_TOP_K, Arguments
 from shunter._builder import Builder, Plan, Queue, Sizes, add_scales, round_up
 from shunter._calls import Calls, Options
-from shunter._errors import ShunterError, WideMapError
+from shunter._errors import ShunterError
 from shunter._group import Group
 
-USUAL_TOPK = 8
 Delivered = tuple[Tensor, Tensor | None, Tensor | None]
 
 
@@ -85,17 +84,11 @@ class HybridCalls:
     def _dispatch_exactly(
         self, x: Tensor, scales: Tensor | None, routing: Routing, options: Options
     ) -> tuple[Delivered, Handle]:
-        # A narrow plan is faster, so the ranks widen a map's only until it has room for every token's experts.
-        group, topk = self.group, USUAL_TOPK
-        while True:
-            ids, weights = self._choices(routing, options.experts, topk)
-            try:
-                builder, send_table, sizes = self._count(ids, options)
-                break
-            except WideMapError:
-                if topk >= MAX_TOP_K:
-                    raise
-                topk += topk // 2
+        group = self.group
+        widest = 0 if routing.map is None or routing.most else self._widest(routing.map)
+        ids, weights = self._choices(routing, options.experts, widest)
+        builder, _ = self._native.builder_for(ids.shape[1], options)
+        send_table, sizes = self._count(builder, ids)
         plan = len(x), sizes.size, send_table, group.device.empty((sizes.recv_table_bytes,), uint8)
         padded = on_host([round_up(count, options.align) for count in sizes.expert_rows], group)
         handle = Handle(group.fingerprint, options, plan, sizes.size[0], ids, padded, x.new_zeros(1, dtype=int32))
@@ -103,11 +96,18 @@ class HybridCalls:
         group.run(call)
         return delivered, handle
 
-    def _count(self, ids: Tensor, options: Options) -> tuple[Builder, Tensor, Sizes]:
-        group, (tokens, topk) = self.group, ids.shape
-        builder, _ = self._native.builder_for(topk, options)
+    def _widest(self, routing_map: Tensor) -> int:
+        """Returns the most experts that a token has on any rank, or 1. It takes one round, whatever the maps hold."""
+        mine = max(int(routing_map.sum(dim=1).max()) if len(routing_map) else 0, 1)
+        # A count finds the most tokens on any rank, so each rank counts that many, which go nowhere.
+        nowhere = routing_map.new_full((mine, 1), -1, dtype=int64)
+        _, sizes = self._count(Builder(self.group, Arguments(shape_top_k=1, shape_experts=1)), nowhere)
+        return sizes.size[3]
+
+    def _count(self, builder: Builder, ids: Tensor) -> tuple[Tensor, Sizes]:
+        group, tokens = self.group, len(ids)
         table = group.device.empty((builder.measure(group, tokens).send_table_bytes,), uint8)
-        return builder, table, builder.count(group, self._queue(self._dispatch_sms), tokens, table, ids)
+        return table, builder.count(group, self._queue(self._dispatch_sms), tokens, table, ids)
 
     def _build(
         self, builder: Builder, plan: Plan, rows: int, x: Tensor, scales: Tensor | None, weights: Tensor | None

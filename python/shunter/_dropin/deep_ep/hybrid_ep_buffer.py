@@ -7,7 +7,7 @@ from torch import Tensor, float32
 
 from deep_ep import _domains, _heap
 from deep_ep._absent import TUNING, UNPERMUTED, mark_absent
-from deep_ep._hybrid_calls import USUAL_TOPK, HybridCalls, Routing, on_host
+from deep_ep._hybrid_calls import HybridCalls, Routing, on_host
 from deep_ep._hybrid_config import BufferConfig, Configurer
 from deep_ep._runtime import Groups, Runtime, before_joining
 from shunter import _checks, _group
@@ -17,6 +17,9 @@ from shunter._errors import ShunterError
 from shunter._rendezvous import gather_through
 
 __all__ = ["HybridEPBuffer", "indices_to_map"]
+
+# The constructor is not told the top-k. With a larger one, a call may take more waves.
+_USUAL_TOPK = 8
 
 
 def indices_to_map(
@@ -79,7 +82,7 @@ class HybridEPBuffer:
                 _checks.count("num_sms_dispatch_api", num_sms_dispatch_api or 0, 0),
                 _checks.count("num_sms_combine_api", num_sms_combine_api or 0, 0),
             )
-            heap = _heap.hint(self.group_size, _heap.Demand(cap, hidden, USUAL_TOPK, local * self.group_size, True))
+            heap = _heap.hint(self.group_size, _heap.Demand(cap, hidden, _USUAL_TOPK, local * self.group_size, True))
         first = _group.join(self.rank, self.group_size, all_gather, heap)
         self._groups = Groups(first)
         self._calls: dict[torch.device, HybridCalls] = {}
