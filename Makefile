@@ -27,6 +27,8 @@ GOTESTSUM := .tools/gotestsum-$(GOTESTSUM_VERSION)/gotestsum
 GO_TEST := scripts/go-tests.sh $(GOTESTSUM) -p=4 -timeout=30m
 # These packages start no goroutines, so the race detector would only slow their tests.
 SEQUENTIAL := /protocol/|/simd$$|/inputfile$$|/place$$|/verify/(api|reference|simulation)$$
+# These run whole groups or commands, so the race detector takes them only in the long tier.
+WHOLE := /cmd/shunter$$|/command/|/verify/
 
 .PHONY: test test-full test-long test-go test-race test-no-cgo test-python lint lint-go lint-python generate api cross
 .NOTPARALLEL:
@@ -41,6 +43,7 @@ test-full:
 test-long: export SHUNTER_TEST_TIER = long
 test-long: $(GOTESTSUM)
 	$(GO_TEST) -p=2 -timeout=2h -tags=$(FABRIC) $$(grep -rlE 'testenv\.(Long|ByTier)' --include='*_test.go' *.go cmd internal | sed 's|^|./|; s|/[^/]*$$||' | sort -u)
+	SHUNTER_TEST_TIER=quick $(GO_TEST) -p=2 -race -tags=$(FABRIC) $$(go list ./... | grep -E '$(WHOLE)' | grep -vE '$(SEQUENTIAL)')
 	scripts/python-tests.sh test -rfEs -m tier
 
 test-go: $(GOTESTSUM)
@@ -48,7 +51,7 @@ test-go: $(GOTESTSUM)
 	$(GO_TEST) -tags=portable ./internal/network/transport/poller ./internal/network/transport/tcp
 
 test-race: $(GOTESTSUM)
-	$(GO_TEST) -p=2 -race -tags=$(FABRIC) $$(go list ./... | grep -vE '$(SEQUENTIAL)')
+	$(GO_TEST) -p=2 -race -tags=$(FABRIC) $$(go list ./... | grep -vE '$(SEQUENTIAL)|$(WHOLE)')
 	$(GO_TEST) -race -tags=portable ./internal/network/transport/poller ./internal/network/transport/tcp
 
 # A build without cgo calls C in another way.

@@ -45,8 +45,13 @@ full = pytest.mark.tier("full")
 
 
 def ways(*cases, more=()):
-    """Runs a test for each number of ranks and way of loading. The quick tier takes those on two ranks."""
-    marked = [pytest.param(*case, marks=[] if case[0] == 2 else [full]) for case in cases]
+    """Runs a test for each number of ranks and way of loading.
+
+    The quick tier takes those on two ranks, and the full tier the first on more.
+    """
+    first = next((case for case in cases if case[0] > 2), None)
+    later = [pytest.mark.tier("full" if case == first else "long") for case in cases]
+    marked = [pytest.param(*case, marks=[] if case[0] == 2 else mark) for case, mark in zip(cases, later, strict=True)]
     return pytest.mark.parametrize(("size", "way", *more), marked)
 
 
