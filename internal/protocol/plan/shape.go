@@ -51,7 +51,7 @@ type Shape struct {
 	// worst case. A dispatch that brings more fails.
 	MaxRows int
 	// Truncates has a dispatch drop the rows from MaxRows on instead, and MaxRows may then
-	// really be 0. Such rows add nothing to a combine. It needs capacity sizing, the layout
+	// really be 0. Such rows add nothing to a combine. It needs worst-case sizing, the layout
 	// by expert without a stride, and a tree that sums on each rank.
 	Truncates bool
 	// Placer numbers the placement table whose seats stand for the experts, or is 0.
