@@ -105,10 +105,11 @@ func (c *control) state() (stalled, broken bool) {
 
 // evict takes a rank out of this rank's waits and sums.
 func (c *control) evict(rank int, byOthers bool) {
+	presence := c.member.Peer(rank).Presence
+	dead := presence == cluster.Dead
 	if p := c.proxy.Load(); p != nil {
-		p.Drop(rank)
+		p.Drop(rank, dead || presence == cluster.Closed)
 	}
-	dead := c.member.Peer(rank).Presence == cluster.Dead
 	c.with(func(b *layout.ControlBlock) {
 		c.expelled = c.expelled || byOthers && rank == c.rank
 		c.evicted.Add(rank)

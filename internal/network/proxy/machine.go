@@ -104,8 +104,8 @@ type link struct {
 	rank int
 	// index is the link's position here, and remoteIndex that at the peer.
 	index, remoteIndex int
-	// down is set once nothing more can be sent.
-	down bool
+	// down is set once nothing more can be sent, and gone if the peer was masked after its end.
+	down, gone bool
 	// outdated is set once a late write of a masked peer could land in a slot that is in use
 	// again.
 	outdated bool

@@ -42,19 +42,37 @@ func (m *Machine) dropMasked() {
 
 // Drop must come before the device learns that a rank is masked, or that this one is and so
 // goes on without all. The device then reuses slots whose messages that rank has yet to get.
-// An unfinished write would bring it a later round's bytes, so its link is shut.
-func (m *Machine) Drop(rank int) {
+// An unfinished write would bring it a later round's bytes, so its link is shut. gone says that
+// the rank has died or has closed the group.
+func (m *Machine) Drop(rank int, gone bool) {
 	for i := range m.links {
 		if l := &m.links[i]; l.rank == rank || rank == int(m.group.Rank) {
-			if l.down = true; l.writes > 0 || l.unsettled != 0 {
+			if l.down, l.gone = true, l.gone || gone; l.writes > 0 || l.unsettled != 0 {
 				m.shutAll(l)
 			}
 		}
 	}
 }
 
+// shutAll shuts a masked rank's link. If that would close the ports, it is done only for a rank that
+// may still be running, and the monitor then fails the group.
 func (m *Machine) shutAll(l *link) {
-	for rail := 0; !m.sharedPorts && rail < len(l.rails); rail++ {
+	if !m.sharedPorts {
+		m.shutRails(l)
+		return
+	}
+	if l.gone {
+		return
+	}
+	atomic.CompareAndSwapUint32(&m.group.ControlBlock.At(0).Unshut, 0, uint32(l.rank)+1)
+	for i := range m.links {
+		m.links[i].down = true
+		m.shutRails(&m.links[i])
+	}
+}
+
+func (m *Machine) shutRails(l *link) {
+	for rail := range l.rails {
 		// Marking the rail as broken first keeps its failure from being reported.
 		if l.broken |= 1 << rail; !l.shut.has(rail) && m.network.Shut(l.rank, rail, errMasked) == nil {
 			l.shut |= 1 << rail
@@ -65,15 +83,16 @@ func (m *Machine) shutAll(l *link) {
 // A drop asks whoever drives the machine to call its Drop.
 type drop struct {
 	rank int
+	gone bool
 	done chan struct{}
 }
 
 // Drop is that of the Machine. Any goroutine may call it. It waits while the proxy is paused,
 // and does nothing once it is closed.
-func (p *Proxy) Drop(rank int) {
+func (p *Proxy) Drop(rank int, gone bool) {
 	p.dropping.Lock()
 	defer p.dropping.Unlock()
-	d := &drop{rank, make(chan struct{})}
+	d := &drop{rank, gone, make(chan struct{})}
 	p.drop.Store(d)
 	p.wake()
 	p.handOver()
@@ -85,7 +104,7 @@ func (p *Proxy) Drop(rank int) {
 
 func (p *Proxy) serveDrop() {
 	if d := p.drop.Load(); d != nil {
-		p.machine.Drop(d.rank)
+		p.machine.Drop(d.rank, d.gone)
 		p.drop.Store(nil)
 		close(d.done)
 	}

@@ -17,10 +17,13 @@ func (r *rank) mask(other int) {
 
 // Rank 1 is masked while it owes round 0, whose slot is used again in round 4.
 func TestAMaskedRanksLinkIsShutBeforeItsSlotIsReused(t *testing.T) {
-	for _, sharedPorts := range []bool{false, true} {
+	for _, c := range []struct{ sharedPorts, gone, shut, fatal bool }{
+		{shut: true}, {gone: true, shut: true}, {sharedPorts: true, shut: true, fatal: true}, {sharedPorts: true, gone: true},
+	} {
 		r := newRanks(t, 0, 4096, 0, 1)[0]
-		r.SharedPorts = sharedPorts
+		r.SharedPorts = c.sharedPorts
 		m, network := newMachine(t, r, 1, 1)
+		m.Drop(1, c.gone)
 		r.mask(1)
 		for n := range layout.Round(3) {
 			if len(network.shut) > 0 {
@@ -30,12 +33,13 @@ func TestAMaskedRanksLinkIsShutBeforeItsSlotIsReused(t *testing.T) {
 				t.Errorf("round %d is sent to a masked rank", n)
 			}
 		}
-		if shut := slices.Equal(network.shut, []int{0, 1}); shut == sharedPorts {
-			t.Errorf("with SharedPorts %v, the rails %v are shut", sharedPorts, network.shut)
+		control := r.Group.ControlBlock.At(0)
+		if slices.Equal(network.shut, []int{0, 1}) != c.shut || (control.Unshut == 2) != c.fatal {
+			t.Errorf("%+v: the rails %v are shut, and Unshut is %d", c, network.shut, control.Unshut)
 		}
 		arrive(m, 1, piece{round: 0, last: true})
-		if aborted := r.Group.ControlBlock.At(0).Abort != 0; aborted != sharedPorts || r.arrived(0, 0) || m.Failure() != nil {
-			t.Errorf("with SharedPorts %v, a late write leaves the abort at %v and the failure %v", sharedPorts, aborted, m.Failure())
+		if aborted := control.Abort != 0; aborted == c.shut || r.arrived(0, 0) || m.Failure() != nil {
+			t.Errorf("%+v: a late write leaves the abort at %v and the failure %v", c, aborted, m.Failure())
 		}
 	}
 }
@@ -66,7 +70,7 @@ func TestDropShutsALinkOnlyIfAWriteIsUnfinished(t *testing.T) {
 			} else {
 				m.Send()
 			}
-			m.Drop(masked)
+			m.Drop(masked, false)
 			if shut := slices.Equal(network.shut, []int{0, 1}); shut == finished || m.Failure() != nil {
 				t.Errorf("with rank %d masked and finished %v, the rails %v are shut and the failure is %v", masked, finished, network.shut, m.Failure())
 			}
@@ -83,13 +87,13 @@ func TestDropEndsAWriteThatIsStuck(t *testing.T) {
 			p := start(t, ranks[0], connect(t, ranks)[0], mode)
 			ranks[0].address(0, bytes)
 			ranks[0].ringFor(p, 0, false)
-			p.Drop(1)
+			p.Drop(1, false)
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			defer cancel()
 			if err := errors.Join(p.Pause(ctx), p.Failure(), p.Close(ctx)); err != nil {
 				t.Error(err)
 			}
-			p.Drop(1)
+			p.Drop(1, false)
 		})
 	}
 }

@@ -51,6 +51,8 @@ type Diagnosis struct {
 	Detail string `json:",omitempty"`
 	// Timeout is the deadline of the waits.
 	Timeout time.Duration
+	// Unshut says that the ranks were masked, but that the transport could not go on without them.
+	Unshut bool `json:",omitempty"`
 }
 
 // Link is one direction between two ranks, with what the transport has reported

@@ -92,6 +92,9 @@ func (d *Diagnosis) finding(hosts Hosts) string {
 		finding = fmt.Sprintf("%s %s alive, but did not arrive within %v; "+
 			"see what keeps %s from making the call, or raise SHUNTER_TIMEOUT", who, is, d.Timeout, it)
 	}
+	if d.Unshut {
+		finding += "; a mask cannot save the call, since libfabric cannot shut out one rank that may still be running"
+	}
 	return finding
 }
 

@@ -35,6 +35,9 @@ type ControlBlock struct {
 	// died. Out has, once this rank is masked, those of its node that are masked or gone too,
 	// and those of other nodes as soon as no write to them reads a slot.
 	Dead, Out RankSet
+	// Unshut is one more than a masked rank that may still be running, and that the transport could
+	// shut out only by closing its ports. The group cannot go on.
+	Unshut uint32
 	// Routes has, by node, the route for a plan that is sent now.
 	Routes [MaxRanks]Route
 }

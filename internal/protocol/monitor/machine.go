@@ -12,6 +12,7 @@ package monitor
 
 import (
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/protocol/diagnosis"
@@ -181,6 +182,12 @@ func (m *Machine) watch() time.Duration {
 	if m.masked(m.rank) {
 		m.watchAlone()
 		return troubleTick
+	}
+	if unshut := atomic.LoadUint32(&m.control().Unshut); unshut != 0 {
+		d := m.reasonForMask(int(unshut) - 1)
+		d.Unshut = true
+		m.gossip.PublishDiagnosis(&d)
+		return pollTick
 	}
 	if m.observe() || m.wantsPoll() {
 		m.answer(latest + 1)

@@ -194,13 +194,17 @@ func (m *Machine) watchAlone() {
 	if !failed && len(m.requests) == 0 {
 		return
 	}
-	// Only its own caller may know of the mask.
-	d := diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{m.rank}}
-	if reason := m.gossip.MaskReason(m.rank); reason != nil {
-		d = *reason
-	}
+	d := m.reasonForMask(m.rank)
 	if m.reply(d); failed {
 		d.Position = wait.Position
 		m.fail(&d)
 	}
+}
+
+// reasonForMask says why a rank is masked. If no reason has been published, only this rank's caller knows of the mask.
+func (m *Machine) reasonForMask(rank int) diagnosis.Diagnosis {
+	if reason := m.gossip.MaskReason(rank); reason != nil {
+		return *reason
+	}
+	return diagnosis.Diagnosis{Cause: diagnosis.CauseMasked, Ranks: []int{rank}}
 }

@@ -28,7 +28,7 @@ func (h host) Mask(number int) {
 		r.controlBlock.Dead.Add(number)
 	}
 	if r.machine != nil {
-		r.machine.Drop(number)
+		r.machine.Drop(number, r.controlBlock.Dead.Has(number))
 	}
 	masked := func(other int) bool { return r.masked.Has(other) || r.masked.Has(r.number) }
 	r.g.ChooseRelays(r.controlBlock, r.number, masked)

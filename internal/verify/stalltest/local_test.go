@@ -1,6 +1,7 @@
 package stalltest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,11 +38,13 @@ type spec struct {
 	// Shrink has a process report its masks, and leave a trace in Traces with each.
 	Shrink          bool
 	Traces, Metrics string
+	// Transport is tcp unless it is set.
+	Transport string
 }
 
 func (s spec) settings() engine.Settings {
 	settings := engine.Settings{
-		Device: s.Device, NodeSizes: s.Nodes, Transport: "tcp", Heap: 1, RaiseHeap: true, SMs: 1,
+		Device: s.Device, NodeSizes: s.Nodes, Transport: cmp.Or(s.Transport, "tcp"), Heap: 1, RaiseHeap: true, SMs: 1,
 		Timeout: s.Timeout, FirstRound: s.First, Shrink: s.Shrink, Metrics: s.Metrics, Getenv: func(string) string { return "" },
 	}
 	for _, size := range s.Nodes {
