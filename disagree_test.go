@@ -44,7 +44,7 @@ type arguments struct {
 
 // ownFields are those, apart from buffers, in which ranks may differ. A difference in any
 // other must be refused, even if it would change no byte: it changes what the bytes mean.
-var ownFields = []string{"Tokens", "Stream", "Scales.", "Split", "OtherPlan", "Layer"}
+var ownFields = []string{"Tokens", "Stream", "Scales.", "Split", "OtherPlan", "Layer", "MaxRows"}
 
 // fields returns the leaves of a struct by their paths.
 func fields(path string, v reflect.Value, into map[string]reflect.Value) map[string]reflect.Value {
@@ -98,7 +98,7 @@ func newScenario(seed uint64, r *rand.Rand) scenario {
 	}
 	switch r.IntN(4) {
 	case 0:
-		s.cast = shunter.Cast(1 + r.IntN(3))
+		s.cast = shunter.Cast(1 + r.IntN(5))
 	case 1:
 		s.scaled = true
 	case 2:
@@ -178,6 +178,9 @@ func (p *player) arguments(s scenario) *arguments {
 	if s.scaled {
 		// All of a rank's scales are equal, so its strides change nothing.
 		d.InScales.Words, d.ScaleWords = p.buffer("scales", repeated(int32(rank))), 2
+	}
+	if s.cast == shunter.CastNVFP4 {
+		d.GlobalScale = p.buffer("global scale", repeated[float32](100))
 	}
 	if s.scaled || s.cast != shunter.NoCast {
 		d.OutScales.Words = p.buffer("received scales", blank)
@@ -388,10 +391,11 @@ func disagree(t *testing.T, players []*player, path string, seed uint64) (refuse
 	}
 	// The odd rank's tokens, and the way in which its scales lie, are its own affair.
 	s.tokens[s.odd] = after.Plan.Tokens + after.Dispatch.Tokens
-	if strings.HasPrefix(path, "Dispatch.OutScales") && strings.HasSuffix(path, "Stride") {
+	if strings.HasPrefix(path, "Dispatch.OutScales") && !strings.HasSuffix(path, "Words") {
 		delete(got[s.odd].outputs, "Dispatch.OutScales.Words")
 	}
-	if wrong := differences(got, playAll(t, players, s, nil)); wrong != nil {
+	// An output that is too small drops rows, and says so in its counts.
+	if wrong := differences(got, playAll(t, players, s, nil)); wrong != nil && (path != "Plan.MaxRows" || !slices.Contains(wrong, fmt.Sprint("Dispatch.Counts of rank ", s.odd))) {
 		t.Fatalf("no rank refused it, and these are wrong: %v", wrong)
 	}
 	return false

@@ -9,8 +9,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 )
 
-// Cast turns rows of BF16 into FP8 (e4m3fn) as they are sent. Each block of 128
-// values, of which the last may be short, gets a scale.
+// Cast turns rows of BF16 into a smaller format as they are sent. Each block of values, of
+// which the last may be short, gets a scale. For FP8, which is e4m3fn, a block has 128 values.
 type Cast int
 
 const (
@@ -23,9 +23,14 @@ const (
 	// CastFP8UE8M0 keeps only that power's exponent byte, four to a word, the first
 	// block's lowest.
 	CastFP8UE8M0
+	// CastMXFP8 is CastFP8UE8M0 for blocks of 32 values.
+	CastMXFP8
+	// CastNVFP4 gives values of E2M1, two to a byte and the first in its low half. Each block of
+	// 16 has a byte of E4M3, four to a word: the GlobalScale times its largest magnitude over 6.
+	CastNVFP4
 )
 
-var casts = [...]layout.Cast{layout.CastNone, layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0}
+var casts = [...]layout.Cast{layout.CastNone, layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0, layout.CastMXFP8, layout.CastNVFP4}
 
 // Scales are the 4-byte scale words of rows. Strides count words; if all are 0,
 // each row's words lie together and the rows follow each other.
@@ -35,11 +40,15 @@ type Scales struct {
 	// ExpertStride, for the output of a plan that has an ExpertStride, is the
 	// distance between experts. RowStride then applies within an expert.
 	ExpertStride int
+	// Swizzled, in place of strides, lays an output out for Blackwell's tensor cores, as
+	// [row / 128][word][row % 32][row % 128 / 32]. With an ExpertStride in the plan, each expert has such a block.
+	Swizzled bool
 }
 
 func (c *call) scales(name string, s *Scales) engine.Scales {
 	return engine.Scales{
 		Span: c.use(name, &s.Words), RowStride: int64(s.RowStride), ColumnStride: int64(s.ColumnStride), ExpertStride: int64(s.ExpertStride),
+		Swizzled: s.Swizzled,
 	}
 }
 
@@ -59,8 +68,9 @@ type DispatchArgs struct {
 	// Element says what the rows hold, so that ranks which disagree are refused. Rows of
 	// any other content leave it out.
 	Element Element
-	// Cast needs BF16 without scales, and halves the size of a row.
-	Cast Cast
+	// Cast needs BF16 without scales. CastNVFP4 also needs a GlobalScale of one float32.
+	Cast        Cast
+	GlobalScale Buffer
 	// Weights, if given, has a float32 per token and choice.
 	Weights Buffer
 
@@ -108,7 +118,7 @@ func (g *Group) dispatch(ctx context.Context, p *Plan, a *DispatchArgs, split bo
 		Weighted: a.Weights.given(), Weights: c.use("Weights", &a.Weights),
 		Out: c.use("Out", &a.Out), OutScales: c.scales("OutScales", &a.OutScales), Shared: a.Out.shared(),
 		OutIDs: c.use("OutIDs", &a.OutIDs), OutWeights: c.use("OutWeights", &a.OutWeights), Counts: c.use("Counts", &a.Counts),
-		Overflow: c.use("Overflow", &a.Overflow), Element: c.element(a.Element), Split: split,
+		Overflow: c.use("Overflow", &a.Overflow), GlobalScale: c.use("GlobalScale", &a.GlobalScale), Element: c.element(a.Element), Split: split,
 	}
 	if a.Layer != nil {
 		d.Named, d.Layer = true, *a.Layer

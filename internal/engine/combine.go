@@ -1,9 +1,11 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
@@ -48,12 +50,47 @@ type Combine struct {
 	SumsWeights, OwnWeights bool
 	WeightsIn, WeightsOut   mem.Span
 
+	// Signals, if given, say which rows of In are finished, so the call may start before all are.
+	Signals InputSignals
+
 	// Waited gets an int64 per rank added: the nanoseconds spent waiting for it.
 	Waited mem.Span
 
 	// Split leaves the receive half to Receive. In, RowWeights and WeightsIn are
 	// free once the send half has run.
 	Split bool
+}
+
+// InputSignals are words that another kernel or thread raises as it finishes the rows of a combine's
+// input. The plan must have a fixed stride between experts, and late weights. Waiting for a signal has the
+// group's deadline, after which the group is broken.
+type InputSignals struct {
+	// Words has, for each local expert, a word for each BlockRows rows of its stride. If BlockRows
+	// is 0, it has one. Only the words of blocks that have rows are awaited.
+	Words     mem.Span
+	BlockRows int
+	// Value is what a word shows once its rows are finished.
+	Value uint32
+	// SMs, if not 0, is the most that the call takes while it waits for them.
+	SMs int
+}
+
+func (s *InputSignals) bind(m *Combine, c *call, args *checker) {
+	signature := c.Signature()
+	switch stride := int(signature.ExpertStride); {
+	case s.Words == mem.Span{}:
+	case stride == 0 || signature.Has(layout.SumRanks) || m.SumsWeights || m.Shared != nil:
+		args.fail(errors.New("signals need a fixed stride between experts, late weights and rows in ordinary memory, with no values to sum beside them"))
+	case s.BlockRows < 0 || s.SMs < 0:
+		args.fail(fmt.Errorf("its signals have blocks of %d rows and %d SMs, but neither may be negative", s.BlockRows, s.SMs))
+	default:
+		block := min(cmp.Or(s.BlockRows, stride), stride)
+		words := (stride + block - 1) / block
+		c.InputSignals = layout.InputSignals{
+			Words: array[uint32](args, "the signals", s.Words, int64(words)*int64(c.Plan.LocalExperts)),
+			Value: s.Value, BlockRows: int32(block), ExpertWords: int32(words), SMs: int32(min(s.SMs, math.MaxInt32)),
+		}
+	}
 }
 
 // Combine is collective, and sums the experts' rows for each of this rank's tokens.
@@ -162,6 +199,7 @@ func (m *Combine) bind(g *Group, c *call, args *checker) {
 	c.Weights = optional[float32](args, "the weights", m.Weights, choices)
 	c.IDs = optional[int64](args, "the ids", m.IDs, choices)
 	c.Waited = optional[int64](args, "the waiting times", m.Waited, int64(g.Size()))
+	m.Signals.bind(m, c, args)
 	if m.SumsWeights {
 		signature.Flags |= layout.SumsWeights
 		c.Options = layout.OwnWeights.If(m.OwnWeights)

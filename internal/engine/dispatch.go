@@ -18,6 +18,9 @@ type Scales struct {
 	// ExpertStride, with a fixed stride between experts, is the distance between
 	// their first rows' scales. RowStride then applies within an expert.
 	ExpertStride int64
+	// Swizzled, in place of strides, lays an output's words out in the tiles of layout.TileRows.
+	// With a fixed stride between experts, each expert has tiles of its own.
+	Swizzled bool
 }
 
 // Dispatch holds the arguments of a dispatch. RowBytes, ScaleWords, their types,
@@ -34,8 +37,10 @@ type Dispatch struct {
 	RowBytes, ScaleWords int
 	// Element and ScaleElement say what those bytes hold, for the ranks to compare.
 	Element, ScaleElement layout.Element
-	// Cast turns rows of BF16 without scales into FP8 with scales.
-	Cast layout.Cast
+	// Cast turns rows of BF16 without scales into one of layout.Formats. GlobalScale has the
+	// float32 that a format with scales of E4M3 needs.
+	Cast        layout.Cast
+	GlobalScale mem.Span
 	// Weighted sends Weights, which has a float32 per token and choice.
 	Weighted bool
 	Weights  mem.Span
@@ -118,13 +123,23 @@ func (d *Dispatch) bindRows(p *Plan, c *call, args *checker) {
 		args.fail(fmt.Errorf("a row has %d bytes, but must have from 1 to %d", bytes, layout.MaxRowBytes))
 	case words < 0 || words > layout.MaxRowBytes/4:
 		args.fail(fmt.Errorf("a row has %d scales, but must have from 0 to %d", words, layout.MaxRowBytes/4))
-	case d.Cast > layout.CastUE8M0:
+	case int(d.Cast) >= len(layout.Formats):
 		args.fail(fmt.Errorf("%d is not a cast", d.Cast))
 	case d.Cast != layout.CastNone && (d.Element != layout.ElementBF16 || bytes%2 != 0 || words != 0):
 		args.fail(errors.New("a cast needs rows of BF16 without scales"))
+	case d.InScales.Swizzled:
+		args.fail(errors.New("only the output scales can be swizzled"))
 	case d.Cast != layout.CastNone:
-		bytes, align = bytes/2, 2
-		words, c.Hidden = CastScaleWords(d.Cast, bytes), int32(bytes)
+		c.Format, c.Hidden, align = layout.Formats[d.Cast].Format, int32(bytes/2), 2
+		bytes, words = c.Format.RowBytes(bytes/2), c.Format.ScaleWords(bytes/2)
+	}
+	if c.Hidden*int32(c.Format.Bits)%8 != 0 {
+		args.fail(fmt.Errorf("a cast to %s needs an even hidden size, not %d", layout.Formats[d.Cast].Name, c.Hidden))
+	}
+	if c.Format.Scale == layout.ScaleE4M3 {
+		c.GlobalScale = array[float32](args, "the global scale", d.GlobalScale, 1)
+	} else if d.GlobalScale != (mem.Span{}) {
+		args.fail(errors.New("it has a global scale, but no cast that takes one"))
 	}
 	if args.err != nil {
 		return
@@ -153,15 +168,6 @@ func (d *Dispatch) bindRows(p *Plan, c *call, args *checker) {
 	}
 }
 
-// CastScaleWords returns the scale words that a cast gives a row of that many values.
-func CastScaleWords(cast layout.Cast, hidden int) int {
-	blocks := (hidden + layout.ScaleBlock - 1) / layout.ScaleBlock
-	if cast == layout.CastUE8M0 {
-		return (blocks + 3) / 4
-	}
-	return blocks
-}
-
 // bind checks the scales of that many rows, of which each expert has expertRows
 // if the stride between experts is fixed.
 func (s *Scales) bind(args *checker, name string, rows, words, expertRows int64) layout.Scales {
@@ -171,6 +177,9 @@ func (s *Scales) bind(args *checker, name string, rows, words, expertRows int64)
 	}
 	if rows == 0 || words == 0 {
 		return layout.Scales{RowStride: words, ColumnStride: 1}
+	}
+	if s.Swizzled {
+		return s.bindSwizzled(args, name, rows, words, expertRows)
 	}
 	// With larger strides, the end of the scales could overflow.
 	if min(s.RowStride, s.ColumnStride, s.ExpertStride) < 0 || max(s.RowStride, s.ColumnStride, s.ExpertStride) > 1<<29 {
@@ -184,6 +193,20 @@ func (s *Scales) bind(args *checker, name string, rows, words, expertRows int64)
 		last += (rows/expertRows - 1) * bound.ExpertStride
 	}
 	bound.Words = array[uint32](args, name, s.Span, last+1)
+	return bound
+}
+
+func (s *Scales) bindSwizzled(args *checker, name string, rows, words, expertRows int64) layout.Scales {
+	if s.RowStride|s.ColumnStride|s.ExpertStride != 0 {
+		args.fail(fmt.Errorf("%s are swizzled, so they take no strides", name))
+	}
+	bound := layout.Scales{Swizzled: 1, ExpertRows: int32(expertRows), RowStride: words * layout.TileRows, ColumnStride: layout.TileRows}
+	all := mem.Align(rows, layout.TileRows) * words
+	if expertRows != 0 {
+		bound.ExpertStride = mem.Align(expertRows, layout.TileRows) * words
+		all = rows / expertRows * bound.ExpertStride
+	}
+	bound.Words = array[uint32](args, name, s.Span, all)
 	return bound
 }
 

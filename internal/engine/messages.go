@@ -130,6 +130,13 @@ func elementName(e layout.Element) string {
 	return fmt.Sprint("the type numbered ", e)
 }
 
+func castName(c layout.Cast) string {
+	if c == layout.CastNone || int(c) >= len(layout.Formats) {
+		return "no cast"
+	}
+	return "a cast to " + layout.Formats[c].Name
+}
+
 func properties(h *layout.FixedHeader) []string {
 	t := &h.Signature
 	either := func(flag layout.Flags, on, off string) string {
@@ -160,7 +167,7 @@ func properties(h *layout.FixedHeader) []string {
 		fmt.Sprintf("a cap of %d tokens", t.Cap),
 		fmt.Sprintf("experts aligned to %d rows", t.Align),
 		fmt.Sprintf("a stride of %d rows between experts", t.ExpertStride),
-		[]string{"no cast", "a cast with plain scales", "a cast with power-of-two scales", "a cast with UE8M0 scales"}[t.Cast&3],
+		castName(t.Cast),
 		either(layout.ByExpert, "rows by expert", "rows by rank"),
 		either(layout.ByRoutingMap, "a routing map", "ids"),
 		either(layout.SumRanks, "sums per rank", "a returned row per choice"),

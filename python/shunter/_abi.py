@@ -4,11 +4,11 @@
 import ctypes
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 MAX_TOKENS = 1048576
 MAX_TOP_K = 1024
-SCALE_BLOCK = 128
+TILE_ROWS = 128
 EXTRAS_WEIGHTED = 128
 DEFAULT_GPU_HEAP = 1073741824
 STATUS_PENDING = -1
@@ -47,6 +47,27 @@ class Cast(IntEnum):
     PLAIN = 1
     POWER_OF_TWO = 2
     UE8M0 = 3
+    MXFP8 = 4
+    NVFP4 = 5
+
+
+class Format(NamedTuple):
+    """The bits of a row's values, how many of them share a scale, and the size of that."""
+
+    bits: int
+    block: int
+    scale_bytes: int
+
+
+# This has the format that each Cast gives.
+FORMATS = (
+    Format(bits=16, block=1, scale_bytes=4),
+    Format(bits=8, block=128, scale_bytes=4),
+    Format(bits=8, block=128, scale_bytes=4),
+    Format(bits=8, block=128, scale_bytes=1),
+    Format(bits=8, block=32, scale_bytes=1),
+    Format(bits=4, block=16, scale_bytes=1),
+)
 
 
 class Element(IntEnum):
@@ -175,11 +196,15 @@ else:
         dispatch_in_scales_row_stride: int = 0
         dispatch_in_scales_column_stride: int = 0
         dispatch_in_scales_expert_stride: int = 0
+        dispatch_in_scales_swizzled: bool = False
         dispatch_row_bytes: int = 0
         dispatch_scale_words: int = 0
         dispatch_element: int = 0
         dispatch_scale_element: int = 0
         dispatch_cast: int = 0
+        dispatch_global_scale: Memory | None = None
+        dispatch_global_scale_addr: int = 0
+        dispatch_global_scale_bytes: int = 0
         dispatch_weighted: bool = False
         dispatch_weights: Memory | None = None
         dispatch_weights_addr: int = 0
@@ -193,6 +218,7 @@ else:
         dispatch_out_scales_row_stride: int = 0
         dispatch_out_scales_column_stride: int = 0
         dispatch_out_scales_expert_stride: int = 0
+        dispatch_out_scales_swizzled: bool = False
         dispatch_out_ids: Memory | None = None
         dispatch_out_ids_addr: int = 0
         dispatch_out_ids_bytes: int = 0
@@ -262,6 +288,12 @@ else:
         combine_weights_out: Memory | None = None
         combine_weights_out_addr: int = 0
         combine_weights_out_bytes: int = 0
+        combine_signals_words: Memory | None = None
+        combine_signals_words_addr: int = 0
+        combine_signals_words_bytes: int = 0
+        combine_signals_block_rows: int = 0
+        combine_signals_value: int = 0
+        combine_signals_sms: int = 0
         combine_waited: Memory | None = None
         combine_waited_addr: int = 0
         combine_waited_bytes: int = 0

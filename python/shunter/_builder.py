@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shunter._abi import SCALE_BLOCK, Arguments, Cast, Element, Operation
+from shunter._abi import FORMATS, Arguments, Element, Operation
 from shunter._group import Group, HostArray
 
 # A queue is a raw stream, the caller's limit on SMs or 0, and whether the call overlaps with the caller's compute.
@@ -176,5 +176,5 @@ def add_biases(call: Arguments, biases: tuple[Tensor | None, ...]) -> None:
 
 def cast_scales(cast: int, hidden: int) -> tuple[int, torch.dtype]:
     """Returns the number and the type of the scale words that a cast gives a row of `hidden` values."""
-    blocks = -(-hidden // SCALE_BLOCK)
-    return (-(-blocks // 4), torch.int32) if cast == Cast.UE8M0 else (blocks, torch.float32)
+    _, block, scale_bytes = FORMATS[cast]
+    return -(-hidden * scale_bytes // (4 * block)), torch.float32 if scale_bytes == 4 else torch.int32

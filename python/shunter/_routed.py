@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from shunter._abi import SCALE_BLOCK
+from shunter._abi import FORMATS, Cast
 from shunter._errors import ShunterError
+
+_BLOCK = FORMATS[Cast.PLAIN].block
 
 # An operator's settings are the name of its group, and the fields of an Options.
 Settings = tuple[str, int, int, int, bool, int]
@@ -49,14 +51,14 @@ class Routed:
         if self.scales is None:
             raise ShunterError("these rows have no scales; dispatch with cast or scales to get FP8")
         hidden, scales = self.rows.shape[1], self.scales
-        blocks = -(-hidden // SCALE_BLOCK)
+        blocks = -(-hidden // _BLOCK)
         if scales.dtype == torch.int32 and scales.shape[1] == -(-blocks // 4):
             scales = (scales.view(torch.uint8)[:, :blocks].float() - 127).exp2()
         if scales.dtype != torch.float32 or (scales.shape[1] != blocks and hidden % scales.shape[1]):
             raise ShunterError(
                 f"{scales.shape[1]} scales of {scales.dtype} do not cut {hidden} values into equal blocks"
             )
-        block = SCALE_BLOCK if scales.shape[1] == blocks else hidden // scales.shape[1]
+        block = _BLOCK if scales.shape[1] == blocks else hidden // scales.shape[1]
         values = (self.rows.float() * scales.repeat_interleave(block, dim=1)[:, :hidden]).to(torch.bfloat16)
         return values if self.placeholder is None else values + self.placeholder
 

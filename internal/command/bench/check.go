@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 	"github.com/shunter-ep/shunter/internal/verify/reference"
 )
@@ -22,8 +23,23 @@ type chunk struct {
 	rows  []reference.Row
 }
 
-func (k *chunk) addr() mem.Addr { return k.table.span.Addr.Add(int64(k.rows[0].At * k.table.rowBytes)) }
-func (k *chunk) bytes() int     { return len(k.rows) * k.table.rowBytes }
+func (k *chunk) bytes() int { return len(k.rows) * k.table.rowBytes }
+
+func (k *chunk) addr() mem.Addr {
+	t, at := k.table, k.rows[0].At
+	if t.swizzled {
+		at = at / t.columns * t.expertRows()
+	}
+	return t.span.Addr.Add(int64(at * t.rowBytes))
+}
+
+// expertRows returns the rows for which each expert has room, in a table that has columns.
+func (t *table) expertRows() int {
+	if t.swizzled {
+		return mem.Align(t.columns, layout.TileRows)
+	}
+	return t.columns
+}
 
 // chunks cuts up tables. Scales that lie by column make one chunk per expert.
 func (r *rank) chunks(tables []table) (all []chunk) {
@@ -100,7 +116,7 @@ func (r *rank) poison(ctx context.Context, op *operation) error {
 	}
 	// The gaps between experts stay untouched, and so take no memory.
 	for _, k := range r.chunks(tables) {
-		to := mem.Slice[byte](k.addr(), max(len(k.rows), k.table.columns)*k.table.rowBytes)
+		to := mem.Slice[byte](k.addr(), max(len(k.rows), k.table.expertRows())*k.table.rowBytes)
 		to[0] = poisonByte
 		for done := 1; done < len(to); {
 			done += copy(to[done:], to[:done])
@@ -157,13 +173,15 @@ func (k *chunk) compare(s *scratch, staging []byte) error {
 
 // read returns a chunk's rows, one after another.
 func (k *chunk) read(staging []byte) ([]byte, error) {
-	switch columns := k.table.columns; {
+	switch columns := k.table.expertRows(); {
 	case columns != 0:
 		words := k.table.rowBytes / 4
 		byColumn, byRow := make([]uint32, columns*words), make([]uint32, len(k.rows)*words)
 		err := k.rank.Read(mem.Bytes(byColumn), k.addr())
 		for i := range byRow {
-			byRow[i] = byColumn[i%words*columns+i/words]
+			if byRow[i] = byColumn[i%words*columns+i/words]; k.table.swizzled {
+				byRow[i] = byColumn[reference.SwizzledAt(i/words, i%words, words)]
+			}
 		}
 		return mem.Bytes(byRow), err
 	case staging == nil:

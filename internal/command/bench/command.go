@@ -22,7 +22,7 @@ const mostIters = 100_000
 // options are the flags. Zero stands for one that was not given.
 type options struct {
 	spawn.Flags
-	tokens, hidden, topK, experts, topKGroups, cap, iters int
+	tokens, hidden, topK, experts, topKGroups, cap, iters, signals int
 	// layer is -1 if it was not given.
 	layer int
 	loads []string
@@ -78,12 +78,13 @@ one rank, and rank 0 prints.`,
 	set.Var(cli.Path(&o.placement), "placement", "place the experts by the table in this `file`, and compare with the default placement")
 	set.Var(cli.Choice(&o.mode, "bulk", "decode"), "mode", "bulk or decode (default bulk)")
 	set.Var(cli.Choice(&o.layout, "rank", "expert"), "layout", "a received row per rank or per expert (default rank; decode is by expert)")
-	set.Var(cli.Choice(&o.dtype, "bf16", "fp8"), "dtype", "bf16 or fp8 rows in the dispatch (default bf16)")
+	set.Var(cli.Choice(&o.dtype, "bf16", "fp8", "mxfp8", "nvfp4"), "dtype", "bf16, fp8, mxfp8 or nvfp4 rows in the dispatch (default bf16)")
 	set.BoolVar(&o.lateWeights, "late-weights", false, "give the weights to the combine only; implies --layout expert")
 	set.BoolVar(&o.shared, "shared", false, "put the experts' rows in a shared buffer")
 	set.Var(cli.Number(&o.cap, 1, layout.MaxTokens), "cap", "plan for at most N tokens per rank, in every dispatch (default exact sizes in bulk, and the tokens in decode)")
 	set.BoolVar(&o.overlap, "overlap", false, "make the calls as a caller does that computes meanwhile, and so leave it multiprocessors")
 	set.StringVar(&o.linkRate, "link-rate", "", "time one rank that has the GPU to itself, with its link paced at this `rate`, such as 370GB/s, or with pcie over a real one")
+	set.Var(cli.Number(&o.signals, 1, cli.NoLimit), "signals", "with a paced link, also time a decode's combine on N multiprocessors beside a matrix product that signals its progress")
 	set.StringVar(&o.nicRate, "nic-rate", "", "time one rank of several nodes, with its NIC paced at this `rate`, such as 46GB/s")
 	set.DurationVar(&o.nicLatency, "nic-latency", 0, "the `time` that a write takes to cross the paced network, such as 8us")
 	o.Register(set)

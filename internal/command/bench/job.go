@@ -30,8 +30,12 @@ type job struct {
 	// Nodes has the node of each rank.
 	Nodes []int
 	// Tokens is the most that a rank has, or -1 until it is settled.
-	Tokens, Hidden, TopK, Experts, TopKGroups  int
-	Decode, ByExpert, FP8, LateWeights, Shared bool
+	Tokens, Hidden, TopK, Experts, TopKGroups int
+	Decode, ByExpert, LateWeights, Shared     bool
+	// Dtype is a key of casts.
+	Dtype string
+	// SignalSMs, if not 0, asks for the times of a combine with input signals on that many SMs.
+	SignalSMs int
 	// Cap is 0 unless it was given.
 	Cap int
 	// Overlap has the calls say that other kernels run beside them.
@@ -69,6 +73,8 @@ func (o *options) job(ranks int) (j *job, err error) {
 		return nil, errors.New("decode is always by expert; leave out --layout rank")
 	case o.layout == "rank" && o.lateWeights:
 		return nil, errors.New("a row by rank stands for several choices, so a combine cannot weight it; --late-weights needs --layout expert")
+	case o.signals > 0 && (o.mode != "decode" || !o.lateWeights || o.shared || o.linkRate == ""):
+		return nil, errors.New("--signals needs --mode decode, --late-weights and --link-rate, and no --shared")
 	case o.sweep && o.Trace != "":
 		return nil, errors.New("a sweep makes many groups, so it has no one trace; leave out --trace or --sweep")
 	case o.routing != "" && (o.hasTokens || o.topKGroups != 0):
@@ -81,7 +87,7 @@ func (o *options) job(ranks int) (j *job, err error) {
 	j = &job{
 		Tokens: -1, Hidden: o.hidden, TopK: o.topK, Experts: o.experts, TopKGroups: o.topKGroups, Iters: o.iters, Layer: o.layer,
 		Decode: o.mode == "decode", ByExpert: o.layout == "expert" || o.mode == "decode" || o.lateWeights,
-		FP8: o.dtype == "fp8", LateWeights: o.lateWeights, Shared: o.shared, Sweep: o.sweep, Cap: o.cap, Overlap: o.overlap,
+		Dtype: cmp.Or(o.dtype, "bf16"), SignalSMs: o.signals, LateWeights: o.lateWeights, Shared: o.shared, Sweep: o.sweep, Cap: o.cap, Overlap: o.overlap,
 	}
 	if err := cmp.Or(j.readLink(o.linkRate), j.readNIC(o)); err != nil {
 		return nil, err
@@ -176,10 +182,13 @@ func (j *job) capped() bool { return j.Decode || j.Cap > 0 }
 // would not fit on a GPU that all ranks share.
 const spareRoom = 2
 
+// casts has the format of each value of --dtype. A decode casts to it, and a bulk call is given such rows.
+var casts = map[string]layout.Cast{"bf16": layout.CastNone, "fp8": layout.CastPlain, "mxfp8": layout.CastMXFP8, "nvfp4": layout.CastNVFP4}
+
 // sentBytes returns the size of a dispatched row, and its number of scales.
 func (j *job) sentBytes() (row, scales int) {
-	if j.FP8 {
-		return j.Hidden, (j.Hidden + layout.ScaleBlock - 1) / layout.ScaleBlock
+	if cast := casts[j.Dtype]; cast != layout.CastNone {
+		return layout.Formats[cast].RowBytes(j.Hidden), layout.Formats[cast].ScaleWords(j.Hidden)
 	}
 	return 2 * j.Hidden, 0
 }

@@ -26,7 +26,7 @@ func (c *localRanks) open(ctx context.Context) error {
 func (c *localRanks) prepare(ctx context.Context) error {
 	c.progress.Begin("planning")
 	// The pool's rows are longer than the tokens, to hold their scales too.
-	c.routing, c.rows = c.layer(), workload.NewRows(seed, c.Hidden+2)
+	c.routing, c.rows = c.layer(), workload.NewRows(seed, c.Hidden+4)
 	steps := []func(*rank, context.Context) error{(*rank).prepareTokens, (*rank).count, (*rank).prepareRows}
 	if c.capped() {
 		steps = slices.Delete(steps, 1, 2)

@@ -32,7 +32,7 @@ func (r *rank) cuda() *cuda.Device { return r.Device().(*cuda.Device) }
 // newMirror makes the plans and the memory of all ranks.
 func (c *localRanks) newMirror(ctx context.Context) (*mirror, error) {
 	c.progress.Begin("planning")
-	c.routing, c.rows = c.layer(), workload.NewRows(seed, c.Hidden+2)
+	c.routing, c.rows = c.layer(), workload.NewRows(seed, c.Hidden+4)
 	m := &mirror{localRanks: c, counts: countRows(c.routing, c.ranks[0].Topology())}
 	busiest := slices.MaxFunc(c.ranks, func(a, b *rank) int { return cmp.Compare(m.counts[a.Rank()].peers, m.counts[b.Rank()].peers) })
 	m.timed, m.receiver = busiest, c.ranks[(busiest.Rank()+1)%len(c.ranks)]

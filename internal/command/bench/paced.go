@@ -113,7 +113,11 @@ func (c *localRanks) measureLink(ctx context.Context) (*report, error) {
 	if err != nil {
 		return nil, err
 	}
-	result.TimerUs = new(micros(empty.median()))
+	if result.TimerUs = new(micros(empty.median())); c.SignalSMs > 0 {
+		if result.Signals, err = m.signalTimes(ctx, result.Combine.Iters, empty.median()); err != nil {
+			return nil, err
+		}
+	}
 	return result, c.conclude(ctx, result)
 }
 

@@ -108,8 +108,11 @@ func (r *rank) prepareTokens(ctx context.Context) error {
 		InScales: engine.Scales{Span: r.alloc(4 * tokens * scales)}, ScaleWords: scales,
 		Counts: r.alloc(4 * len(r.placement.Counts)),
 	}
-	if c.Decode && c.FP8 {
-		r.dispatch.Cast = layout.CastPlain
+	if c.Decode {
+		r.dispatch.Cast = casts[c.Dtype]
+	}
+	if r.dispatch.Cast == layout.CastNVFP4 {
+		r.dispatch.GlobalScale, r.dispatch.OutScales.Swizzled = upload(r, []float32{workload.GlobalScale}), true
 	}
 	r.combine = engine.Combine{Out: r.alloc(2 * tokens * c.Hidden), Hidden: c.Hidden}
 	if c.LateWeights {
@@ -139,8 +142,13 @@ func (r *rank) queue() device.Queue {
 func (r *rank) prepareRows(ctx context.Context) error {
 	c, d, m, rows := r.local, &r.dispatch, &r.combine, r.plan.Rows()
 	bytes, scales := c.sentBytes()
+	// Swizzled scales fill whole tiles.
+	var spare int
+	if stride := c.routing.ExpertStride; d.OutScales.Swizzled {
+		spare = rows / stride * (mem.Align(stride, layout.TileRows) - stride)
+	}
 	if !c.Shared {
-		d.Out, d.OutScales.Span, m.In = r.alloc(rows*bytes), r.alloc(4*rows*scales), r.alloc(2*rows*c.Hidden)
+		d.Out, d.OutScales.Span, m.In = r.alloc(rows*bytes), r.alloc(4*(rows+spare)*scales), r.alloc(2*rows*c.Hidden)
 		return r.prepareMetadata()
 	}
 	// A rank that mirrors its peers takes their buffers to be laid out as its own.
@@ -149,7 +157,7 @@ func (r *rank) prepareRows(ctx context.Context) error {
 			rows = max(rows, peer.plan.Rows())
 		}
 	}
-	outBytes, scaleBytes, inBytes := rows*bytes, 4*rows*scales, 2*rows*c.Hidden
+	outBytes, scaleBytes, inBytes := rows*bytes, 4*(rows+spare)*scales, 2*rows*c.Hidden
 	scalesAt := mem.Align(outBytes, 256)
 	inAt := mem.Align(scalesAt+scaleBytes, 256)
 	shared, err := r.AllocShared(ctx, int64(inAt+inBytes))
@@ -170,7 +178,7 @@ func (r *rank) prepareMetadata() error {
 	if rows != r.placement.Size && r.plan.Shape().MaxRows == 0 {
 		return fmt.Errorf("the plan of rank %d has %d rows, but should have %d", r.Rank(), rows, r.placement.Size)
 	}
-	if stride := int64(c.routing.ExpertStride); d.Cast != layout.CastNone {
+	if stride := int64(c.routing.ExpertStride); d.Cast != layout.CastNone && !d.OutScales.Swizzled {
 		_, scales := c.sentBytes()
 		d.OutScales.RowStride, d.OutScales.ColumnStride, d.OutScales.ExpertStride = 1, stride, stride*int64(scales)
 	}

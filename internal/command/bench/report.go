@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/shunter-ep/shunter/internal/engine/config"
@@ -43,9 +44,10 @@ type report struct {
 	RankImbalance float64  `json:"rank_imbalance"`
 	ExpertCounts  []int32  `json:"expert_counts"`
 
-	PCIe             *pcieRates `json:"pcie,omitempty"`
-	DefaultPlacement *baseline  `json:"default_placement,omitempty"`
-	Sweep            *sweep     `json:"sweep,omitempty"`
+	Signals          *signalTimes `json:"signals,omitempty"`
+	PCIe             *pcieRates   `json:"pcie,omitempty"`
+	DefaultPlacement *baseline    `json:"default_placement,omitempty"`
+	Sweep            *sweep       `json:"sweep,omitempty"`
 
 	shape string
 }
@@ -116,7 +118,7 @@ func (j *job) describe() string {
 	}
 	return fmt.Sprintf("%s, hidden %d, top-%d of %d%s; %s by %s, %s, %s%s%s",
 		tokens, j.Hidden, j.TopK, j.Experts, either(j.grouped(), fmt.Sprintf(" on %d of the nodes", j.TopKGroups), ""),
-		either(j.Decode, "decode", "bulk"), either(j.ByExpert, "expert", "rank"), either(j.FP8, "FP8", "BF16"),
+		either(j.Decode, "decode", "bulk"), either(j.ByExpert, "expert", "rank"), strings.ToUpper(j.Dtype),
 		either(j.Shared, "shared buffer", "ordinary memory"), either(j.LateWeights, ", late weights", ""), either(j.Table != nil, ", placed by a table", ""))
 }
 
@@ -125,7 +127,7 @@ func (c *localRanks) newReport(rate float64) *report {
 	r := &report{
 		Version: config.Version, Device: info.Kind, DeviceName: info.Name, Kernels: info.Kernels,
 		Ranks: len(c.Nodes), Processes: !c.whole(), PeerPath: string(c.ranks[0].Paths().Peer),
-		Mode: either(c.Decode, "decode", "bulk"), Layout: either(c.ByExpert, "expert", "rank"), Dtype: either(c.FP8, "fp8", "bf16"),
+		Mode: either(c.Decode, "decode", "bulk"), Layout: either(c.ByExpert, "expert", "rank"), Dtype: c.Dtype,
 		Shared: c.Shared, LateWeights: c.LateWeights, Tokens: c.Tokens, Cap: c.job.shape(0).Cap, Hidden: c.Hidden, TopK: c.TopK, Experts: c.Experts,
 		CopyGBps: rate / 1e9, shape: c.describe(),
 	}

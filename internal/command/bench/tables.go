@@ -18,8 +18,9 @@ type table struct {
 	rows     []reference.Row
 	// content returns a row's bytes, which last until the scratch is used again.
 	content func(*scratch, reference.Row) []byte
-	// columns, if not 0, is the stride between experts whose scales lie by column.
-	columns int
+	// columns, if not 0, is the stride between experts whose scales lie by column, or are swizzled.
+	columns  int
+	swizzled bool
 }
 
 // scratch belongs to one worker.
@@ -38,8 +39,8 @@ func byPosition(rows []reference.Row) []reference.Row {
 	return rows
 }
 
-// token returns the row and the scales that a source gives its dispatch. FP8 that
-// is not cast is opaque to a call, so it is cut from the same random values.
+// token returns the row and the scales that a source gives its dispatch. A quantized
+// row is opaque to a call, so it is cut from the same random values.
 func (c *localRanks) token(row reference.Row) (data, scales []byte) {
 	size, words := c.inputBytes()
 	all := mem.Bytes(c.rows.Token(c.original(row.Source), row.Token))
@@ -48,10 +49,11 @@ func (c *localRanks) token(row reference.Row) (data, scales []byte) {
 
 // delivered is token after the cast, if there is one.
 func (c *localRanks) delivered(s *scratch, row reference.Row) (data, scales []byte) {
-	if !c.Decode || !c.FP8 {
+	cast := casts[c.Dtype]
+	if !c.Decode || cast == layout.CastNone {
 		return c.token(row)
 	}
-	s.bytes, s.words = reference.Cast(s.bytes[:0], s.words[:0], c.rows.Token(c.original(row.Source), row.Token)[:c.Hidden], reference.Plain)
+	s.bytes, s.words = workload.Cast(s.bytes[:0], s.words[:0], c.rows.Token(c.original(row.Source), row.Token)[:c.Hidden], cast, workload.GlobalScale)
 	return s.bytes, mem.Bytes(s.words)
 }
 
@@ -102,7 +104,7 @@ func (r *rank) dispatched() []table {
 	return []table{
 		{name: "received rows", span: d.Out, rowBytes: size, rows: r.received,
 			content: func(s *scratch, row reference.Row) []byte { return first(c.delivered(s, row)) }},
-		{name: "received scales", span: d.OutScales.Span, rowBytes: 4 * words, rows: r.received, columns: columns,
+		{name: "received scales", span: d.OutScales.Span, rowBytes: 4 * words, rows: r.received, columns: columns, swizzled: d.OutScales.Swizzled,
 			content: func(s *scratch, row reference.Row) []byte { return second(c.delivered(s, row)) }},
 		{name: "received ids", span: d.OutIDs, rowBytes: 8 * c.TopK, rows: r.received, content: r.localIDs},
 		{name: "received weights", span: d.OutWeights, rowBytes: 4 * weights, rows: r.received, content: r.rowWeights},

@@ -35,6 +35,10 @@ func (r *report) print(out output) error {
 	}
 	text.WriteString("\n\n")
 	r.table(&text)
+	if s := r.Signals; s != nil {
+		fmt.Fprintf(&text, "\nsignals    a product of %.1f µs and a send half of %.1f take %.1f together, which hides %.0f%% of the send half",
+			s.ProductUs, s.SendUs, s.BothUs, 100*s.Hidden)
+	}
 	if r.ReleaseUs != nil {
 		fmt.Fprintf(&text, "\nrelease    %.1f µs after the last arrival", *r.ReleaseUs)
 	}

@@ -55,6 +55,9 @@ func (t *iteration) dispatchInputs(a *arena) {
 	if t.fp8 {
 		d.RowBytes, d.ScaleWords = t.hidden, scaleWords(t.hidden)
 	}
+	if t.cast == layout.CastNVFP4 {
+		d.GlobalScale = constant(a, []float32{workload.GlobalScale})
+	}
 	if t.shape.ByRoutingMap {
 		d.Routing = engine.Routing{Map: constant(a, t.RoutingMaps[t.self]), ExpertCounts: constant(a, t.GivenCounts[t.self])}
 	} else {
@@ -141,7 +144,7 @@ func (t *iteration) outputs(a *arena) {
 	d, local := &t.dispatch, len(t.place.Counts)
 	rowBytes, words := d.RowBytes, d.ScaleWords
 	if t.cast != layout.CastNone {
-		rowBytes, words = t.hidden, engine.CastScaleWords(t.cast, t.hidden)
+		rowBytes, words = layout.Formats[t.cast].RowBytes(t.hidden), layout.Formats[t.cast].ScaleWords(t.hidden)
 	}
 	t.counts, t.expertEnds = a.output("the dispatch's counts", local, 4), a.output("the dispatch's ends of experts", local, 4)
 	t.sourceEnds, t.origins = a.output("the dispatch's ends of sources", t.Ranks, 4), a.output("the dispatch's origins", t.rows, 4)
@@ -159,10 +162,6 @@ func (t *iteration) outputs(a *arena) {
 		t.weightSums = a.output("the combine's sums of weights", t.tokens, 4*t.TopK)
 	}
 	t.combine.Out, t.combine.WeightsOut = t.sums.Span, t.weightSums.Span
-}
-
-var scalings = map[layout.Cast]reference.Scaling{
-	layout.CastPlain: reference.Plain, layout.CastPowerOfTwo: reference.PowerOfTwo, layout.CastUE8M0: reference.UE8M0,
 }
 
 // expectDispatch puts the dispatch's right results in the image. Rows that no
@@ -185,7 +184,7 @@ func (t *iteration) expectDispatch() {
 			if t.cast == layout.CastNone {
 				data, scales = t.sent(row.Source, row.Token)
 			} else {
-				data, words = reference.Cast(data[:0], words[:0], t.values.Token(row.Source, row.Token), scalings[t.cast])
+				data, words = workload.Cast(data[:0], words[:0], t.values.Token(row.Source, row.Token), t.cast, workload.GlobalScale)
 				scales = mem.Bytes(words)
 			}
 			for choice := range weights {

@@ -130,7 +130,10 @@ func (j *job) draw(number int, earlier *iterationSpec) *iterationSpec {
 	case 0:
 		x.fp8 = true
 	case 1:
-		x.cast = pick(random, layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0)
+		x.cast = pick(random, layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0, layout.CastMXFP8, layout.CastNVFP4)
+		if x.cast == layout.CastNVFP4 && x.hidden%2 != 0 {
+			x.cast = layout.CastMXFP8
+		}
 	}
 	x.weighted, x.keepWeights = !oneIn(random, 3) && !x.shape.ByRoutingMap, oneIn(random, 2)
 	x.zeroPadding = oneIn(random, 2) && x.ByExpert && x.ExpertStride == 0
@@ -258,7 +261,7 @@ func (r *routing) bytes(hidden int) int {
 	return r.rows*perRow + r.shape.Tokens*perToken + 12*r.Experts + 4*r.Ranks + buffers*2*guardBytes
 }
 
-func scaleWords(hidden int) int { return (hidden + layout.ScaleBlock - 1) / layout.ScaleBlock }
+func scaleWords(hidden int) int { return layout.Formats[layout.CastPlain].ScaleWords(hidden) }
 
 // traits names what the iteration does, for a report.
 func (x *iterationSpec) traits() (names []string) {

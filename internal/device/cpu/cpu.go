@@ -35,7 +35,6 @@ type Device struct {
 	stagings []mem.Addr
 	targets  []mem.Addr
 	terms    []simd.Term
-	scales   []uint32
 	cast     []byte
 	local    [layout.MaxTopK / 64]uint64
 }
@@ -127,6 +126,9 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _
 func (d *Device) step(ctx context.Context, c *layout.Call, step layout.Step, callState *layout.CallState) {
 	if step.Op == layout.OpClaim {
 		round.Claim(d.group, &d.state)
+		return
+	}
+	if step.Op == layout.OpReturn && step.Wave == 0 && c.InputSignals.Words != 0 && round.Sound(d.group, c, 0) && !d.awaitInput(ctx, c) {
 		return
 	}
 	r := &callState.Rounds[step.Wave&1]

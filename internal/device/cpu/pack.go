@@ -141,18 +141,11 @@ func (d *Device) packRow(c *layout.Call, token int, stream bool) {
 		d.cast = slices.Grow(d.cast[:0], int(bytes))[:bytes]
 		entry, copies = mem.Of(d.cast), d.targets
 	}
-	blocks := (hidden + layout.ScaleBlock - 1) / layout.ScaleBlock
-	d.scales = slices.Grow(d.scales[:0], blocks)[:blocks]
-	d.simd.Cast(entry, mem.Of(d.scales), c.In.Add(2*int64(token)*int64(hidden)), hidden, signature.Cast != layout.CastPlain)
-	if signature.Cast == layout.CastUE8M0 {
-		exponents := mem.Slice[uint8](entry.Add(scalesAt), 4*words)
-		clear(exponents)
-		for block, scale := range d.scales {
-			exponents[block] = uint8(scale >> 23)
-		}
-	} else {
-		copy(mem.Slice[uint32](entry.Add(scalesAt), words), d.scales)
+	var global float32
+	if c.GlobalScale != 0 {
+		global = *c.GlobalScale.At(0)
 	}
+	d.simd.Cast(entry, entry.Add(scalesAt), c.In.Add(2*int64(token)*int64(hidden)), hidden, c.Format, global)
 	d.simd.Copy(copies, entry, bytes, stream)
 }
 

@@ -114,7 +114,7 @@ func (g gpuShare) earlyTokens(c *layout.Call, ranks, tokens int, a allotment) in
 		rate := min(g.linkRate, float64(a.linkSMs)*smRate/localPerLinkByte(signature, ranks))
 		link := bytes * ranksPerToken(signature, ranks) * float64(ranks-1) / float64(ranks) / rate
 		if signature.Cast != layout.CastNone {
-			bytes *= 2
+			bytes *= 16 / float64(c.Format.Bits)
 		}
 		pack := bytes / min(float64(a.sms-a.linkSMs)*smRate, packRate)
 		if a.whole {

@@ -40,7 +40,7 @@ func (d *Device) newLauncher(stream driver.Stream, steps []layout.Step, q device
 		}
 	case slices.ContainsFunc(steps, func(s layout.Step) bool { return s.Part != layout.PartWhole }):
 		l.call.small = false
-		l.overlaps = d.launchesDependents() && l.call.linkSMs > 0 && (inBulk || !combine)
+		l.overlaps = d.launchesDependents() && l.call.linkSMs > 0 && (inBulk || !combine) && c.InputSignals.Words == 0
 		// If ranks share the GPU, the last one to call must still find an SM.
 		roomy := (l.call.linkSMs+1)*(d.share.sharers-1) < d.share.sms
 		if l.overlaps && mayHold && roomy && slices.ContainsFunc(steps, func(s layout.Step) bool { return s.Op == layout.OpPack && s.Part == layout.PartRest }) {

@@ -89,8 +89,8 @@ type kernels struct {
 	// routeBytes is the dynamic shared memory that routing may use.
 	routeBytes int
 
-	route, routeJoin, routeAndPack, packCast, signal, arm, wait, dispatchLayout kernel
-	pack, deliver, returnCopies, sum, sumGrouped                                mover
+	route, routeJoin, routeAndPack, packCast, packCastFP4, signal, arm, wait, dispatchLayout kernel
+	pack, deliver, returnCopies, returnFinished, sum, sumGrouped                             mover
 	// sum serves BF16 without brackets, and sumGrouped with one level of them. The other fan-ins come for BF16, and for FP16 and FP32.
 	bf16, ieee summers
 
@@ -147,6 +147,7 @@ func (k *kernels) find(c *driver.Context) (err error) {
 	}
 	k.route, k.routeJoin = find("route", layout.RouteWarps, 0, k.routeBytes), find("route_join", layout.RouteWarps, 0, k.routeBytes)
 	k.routeAndPack, k.packCast = find("route_and_pack", layout.RouteWarps, 0, 0), find("pack_cast", layout.RouteWarps, 0, 0)
+	k.packCastFP4 = find("pack_cast_fp4", layout.RouteWarps, 0, 0)
 	k.dispatchLayout = find("dispatch_layout", layout.RouteWarps, 0, k.routeBytes)
 	k.sumAddends = find("sum_addends", layout.NestedSumWarps, 0, 0)
 	k.relayDeferred = find("relay_deferred", layout.SumWarps, 0, 0)
@@ -162,6 +163,7 @@ func (k *kernels) find(c *driver.Context) (err error) {
 		{&k.pack, "pack", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
 		{&k.deliver, "deliver", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
 		{&k.returnCopies, "return_copies", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
+		{&k.returnFinished, "return_finished", layout.PlainWarps, layout.CopyWarps, copySharedBytes},
 		{&k.sum, "sum", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
 		{&k.bf16.returnSums, "return_sums", layout.PlainWarps, layout.SumWarps, sumSharedBytes},
 		{&k.bf16.relay, "relay", layout.PlainWarps, layout.SumWarps, sumSharedBytes},

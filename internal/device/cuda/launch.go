@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"fmt"
 	"math/bits"
 
@@ -183,9 +184,12 @@ func (l *launcher) pack(routers int) error {
 	if c.Signature().Cast == layout.CastNone {
 		l.cut(layout.PlainPieceBytes, 16, width(c.In, c.Signature().RowBytes))
 	} else {
-		l.cut(layout.CastPieceBytes, layout.CastPieceBytes, width(c.In, 2*c.Hidden))
+		piece := c.Format.RowBytes(layout.CastPieceValues)
+		l.cut(piece, piece, width(c.In, 2*c.Hidden))
 	}
-	if routers == 0 {
+	if routers == 0 && c.Format.Bits == 4 {
+		return l.queue(l.kernels.packCastFP4, l.blocks(l.ownTokens()), 0)
+	} else if routers == 0 {
 		return l.queue(l.kernels.packCast, l.blocks(l.ownTokens()), 0)
 	}
 	l.params.Tiling.Routers = int32(routers)
@@ -208,6 +212,12 @@ func (l *launcher) returnRows() error {
 	c := &l.params.Call
 	if signature := c.Signature(); signature.Has(layout.ByExpert) && signature.Has(layout.SumRanks) {
 		return l.sum(&l.summers().returnSums, l.waveRows(), signature.TopK, c.In)
+	}
+	if signals := &c.InputSignals; signals.Words != 0 {
+		// The kernel that raises the signals needs all other SMs, so no later one may start meanwhile.
+		t := &l.params.Tiling
+		l.sms, l.opened, t.Leads, t.Chunks, t.Small = min(cmp.Or(int(signals.SMs), usualSMs), l.call.sms), 0, 0, 0, 0
+		return l.copy(&l.kernels.returnFinished, l.waveRows(), c.In)
 	}
 	return l.copy(&l.kernels.returnCopies, l.waveRows(), c.In)
 }

@@ -41,6 +41,9 @@ func (d *Device) Start(g *layout.Group, first layout.Round, rung func()) (err er
 	state.LinkCount, state.ChannelCount = g.LinkCount, g.ChannelCount
 	// Steps that failed may have left counts behind.
 	state.Arriving = layout.Arriving{}
+	for i := range state.CallStates {
+		state.CallStates[i].Finished, state.CallStates[i].Changed = 0, 0
+	}
 	state.Writers, state.Early, state.Relays = [layout.Slots]layout.Writer{}, layout.Early{}, [layout.RelayBuffers]layout.Relay{}
 	err = cmp.Or(
 		upload(d, view.Peers, g.Peers.Slice(int(g.Ranks))),

@@ -49,6 +49,8 @@ type Diagnosis struct {
 	Awaited []int `json:",omitempty"`
 	// Detail is the other call, or the failure of the device.
 	Detail string `json:",omitempty"`
+	// Unready, for CauseAbsent, describes the input signal for which the first of the ranks waits, if any.
+	Unready string `json:",omitempty"`
 	// Timeout is the deadline of the waits.
 	Timeout time.Duration
 	// Unshut says that the ranks were masked, but that the transport could not go on without them.
@@ -76,6 +78,7 @@ func Diagnose(e Evidence) Diagnosis {
 	dead := a.ranks(func(w *StatusReport) bool { return w.Presence == Dead && !w.stopped() })
 	broken := a.ranks(func(w *StatusReport) bool { return w.Device != "" })
 	quit := a.ranks(func(w *StatusReport) bool { return w.Wait != nil && w.Wait.State == Cancelled })
+	unready := a.ranks(func(w *StatusReport) bool { return w.Unready != "" && w.stopped() })
 	switch {
 	case len(dead) > 0:
 		d = Diagnosis{Cause: CauseDead, Ranks: dead, Position: a.first()}
@@ -86,11 +89,16 @@ func Diagnose(e Evidence) Diagnosis {
 		if len(links) > 0 {
 			d.Awaited = []int{links[0].From}
 		}
+	case len(unready) > 0:
+		d = Diagnosis{Cause: CauseAbsent, Ranks: unready, Position: a.Reports[unready[0]].Wait.Position}
 	case d.Cause == "":
 		// The mailbox was set between the end of a wait and its report.
 		if i := slices.IndexFunc(a.waits, func(w waiter) bool { return w.State >= Expired }); i >= 0 {
 			d = Diagnosis{Cause: CauseAbsent, Ranks: slices.Collect(a.waits[i].Missing.Below(len(a.Reports))), Position: a.waits[i].Position}
 		}
+	}
+	if d.Cause == CauseAbsent && len(d.Ranks) > 0 {
+		d.Unready = a.Reports[d.Ranks[0]].Unready
 	}
 	for _, w := range a.Reports {
 		if w.Wait != nil && w.Wait.State == Expired {

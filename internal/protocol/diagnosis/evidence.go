@@ -64,6 +64,8 @@ type RankStatus struct {
 
 	// Call names the collective call that it is in, if that is not a round.
 	Call string `json:",omitempty"`
+	// Unready describes the input signal that its combine has long been waiting for.
+	Unready string `json:",omitempty"`
 	// Device is the failure of its device.
 	Device string `json:",omitempty"`
 }

@@ -89,8 +89,11 @@ func (d *Diagnosis) finding(hosts Hosts) string {
 	case CauseLink:
 		finding = d.links(hosts) + "; check the NICs, cables and switches on that path"
 	default:
-		finding = fmt.Sprintf("%s %s alive, but did not arrive within %v; "+
-			"see what keeps %s from making the call, or raise SHUNTER_TIMEOUT", who, is, d.Timeout, it)
+		advice := "see what keeps " + it + " from making the call"
+		if d.Unready != "" {
+			advice = d.Unready + "; see what keeps the matrix product from raising it"
+		}
+		finding = fmt.Sprintf("%s %s alive, but did not arrive within %v; %s, or raise SHUNTER_TIMEOUT", who, is, d.Timeout, advice)
 	}
 	if d.Unshut {
 		finding += "; a mask cannot save the call, since libfabric cannot shut out one rank that may still be running"
@@ -105,6 +108,10 @@ func (d *Diagnosis) Warning(hosts Hosts) string {
 		finding = hosts.Names(d.Ranks) + " are late"
 	}
 	switch d.Cause {
+	case CauseAbsent:
+		if d.Unready != "" {
+			finding += "; " + d.Unready
+		}
 	case CauseFrozen:
 		finding += ", with no heartbeat"
 	case CauseMismatch:

@@ -60,5 +60,9 @@ func (g *Geometry) MapOf(staging mem.Addr, rank int) []uint32 {
 
 // Row returns the address of the first scale word of a row.
 func (s *Scales) Row(row, localExpert int) mem.Ptr[uint32] {
+	if s.Swizzled != 0 {
+		row -= localExpert * int(s.ExpertRows)
+		return s.Words.Add(localExpert*int(s.ExpertStride) + row/TileRows*int(s.RowStride) + row%32*4 + row%TileRows/32)
+	}
 	return s.Words.Add(row*int(s.RowStride) + localExpert*int(s.ExpertStride))
 }

@@ -72,6 +72,24 @@ type Scales struct {
 	RowStride, ColumnStride int64
 	// ExpertStride is added once for each earlier local expert.
 	ExpertStride int64
+	// If Swizzled is set, the rows form tiles, and RowStride is the distance between those. Each
+	// expert's first row starts a tile if ExpertRows, the stride between experts' rows, is not 0.
+	Swizzled, ExpertRows int32
+}
+
+// A tile of swizzled scales has TileRows rows. For each column it has as many words, in which the
+// word of row r comes at 4 * (r mod 32) + r / 32. Blackwell's tensor cores read scales in that order.
+const TileRows = 128
+
+// InputSignals say which rows of a combine's input another kernel or thread has finished.
+type InputSignals struct {
+	// Words has ExpertWords for each local expert. Each stands for BlockRows of the
+	// expert's rows, which are finished once it shows Value.
+	Words                  mem.Ptr[uint32]
+	Value                  uint32
+	BlockRows, ExpertWords int32
+	// SMs is the most that a kernel which waits for them may take, or 0.
+	SMs int32
 }
 
 // Options are the choices that a rank makes for itself in a call.
@@ -161,7 +179,10 @@ type Call struct {
 	// Addends, if not 0, has a sum write each of its outermost terms to a row of its own:
 	// that many times the tokens' rows, with zeros where a token has fewer.
 	Addends int32 `simple:"0"`
-	_       int32
+	// Format is that of the call's cast. GlobalScale is for one with scales of E4M3.
+	Format       Format
+	GlobalScale  mem.Ptr[float32]
+	InputSignals InputSignals
 }
 
 // Signature returns the part of the call that all ranks share.

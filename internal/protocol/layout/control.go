@@ -19,6 +19,8 @@ type ControlBlock struct {
 	Failed uint32
 	Gate   Gate
 	Stall  Stall
+	// Unready shows an input signal for which a combine has been waiting for long, and stays if it gives up.
+	Unready Unready
 	// Counted is cleared by the host, and set by a count that has succeeded, once
 	// it has written Summary and the experts' counts.
 	Counted uint32
@@ -108,6 +110,14 @@ type Stall struct {
 	Scope   Scope
 	// Missing has a bit for each rank that has not arrived.
 	Missing RankSet
+}
+
+// Unready describes an input signal that has yet to show its value.
+type Unready struct {
+	// Number is one more than the signal's index, or 0 if there is none. It is stored last.
+	Number       uint32
+	Seen, Wanted uint32
+	_            uint32
 }
 
 // Summary is what the host learns from a count.

@@ -48,18 +48,6 @@ func (f Flags) If(on bool) Flags {
 	return 0
 }
 
-// Cast is a conversion that a dispatch applies to BF16 rows as it sends them.
-type Cast uint8
-
-// The conversions to FP8 differ in their scales.
-const (
-	CastNone Cast = iota
-	CastPlain
-	CastPowerOfTwo
-	// CastUE8M0 stores a power of two as its exponent byte, four to a word.
-	CastUE8M0
-)
-
 // Signature describes a call. Ranks whose signatures differ are in different calls.
 type Signature struct {
 	Kind          Kind

@@ -20,13 +20,14 @@ const (
 const (
 	PlainPieceBytes = 2048
 	BulkPieceBytes  = 7168
-	// CastPieceBytes counts FP8 values.
-	CastPieceBytes = 512
 	// A warp that sums with bulk copies has a ring of chunks.
 	SumChunkBytes      = 2048
 	SumRingBytes       = 4 * SumChunkBytes
 	NestedSumRingBytes = 6 * SumChunkBytes
 )
+
+// CastPieceValues is the number of values that one warp casts at a time.
+const CastPieceValues = 512
 
 // ChosenBytes is the shared memory in which a warp keeps each choice of a token
 // that it routes, if there are more than it has lanes.

@@ -22,9 +22,6 @@ const (
 // flight, fewer than four would let a fast rank overwrite a slow reader.
 const Slots = 4
 
-// ScaleBlock is the number of channels that share one FP8 scale.
-const ScaleBlock = 128
-
 // NaN and NaN32 are the one NaN that a sum gives, in BF16 or FP16 and in FP32. They
 // also fill the results of a failed combine.
 const (

@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"fmt"
 	"slices"
 	"sync/atomic"
 
@@ -29,6 +30,10 @@ func (m *Machine) status() Status {
 	if m.Tables.LinkCount > 0 {
 		s.Unsent, s.Opened, s.Held = m.unsent()
 		s.Undelivered = m.undelivered(s.Unopened())
+	}
+	if unready := &m.control().Unready; atomic.LoadUint32(&unready.Number) != 0 {
+		s.Unready = fmt.Sprintf("the combine waits for signal %d, which shows %d and not %d",
+			int32(atomic.LoadUint32(&unready.Number))-1, atomic.LoadUint32(&unready.Seen), atomic.LoadUint32(&unready.Wanted))
 	}
 	m.host.Describe(&s.RankStatus)
 	return s

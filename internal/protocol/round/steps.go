@@ -67,7 +67,7 @@ func (s *Scheduler) Schedule(c *layout.Call, r Request, out *Schedule) error {
 	// A call of several waves runs whole: its later waves would deadlock with
 	// the send half of another call.
 	split := r.Split && c.Waves == 1
-	c.Options |= layout.InPlace.If(!split && signature.Cast == layout.CastNone)
+	c.Options |= layout.InPlace.If(!split && signature.Cast == layout.CastNone && c.InputSignals.Words == 0)
 	out.Steps = out.Steps[:0]
 	if r.Route {
 		out.Steps = append(out.Steps, layout.Step{Op: layout.OpRoute})

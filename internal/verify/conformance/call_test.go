@@ -151,8 +151,8 @@ type call struct {
 
 	// buffers holds all that are checked, and early the inputs that are free once
 	// the send half has run.
-	buffers, early []*buffer
-	out, idsAgain  *buffer
+	buffers, early         []*buffer
+	out, idsAgain, signals *buffer
 	// succeed and poison turn the buffers' images into what is expected of the call.
 	succeed, poison func()
 }

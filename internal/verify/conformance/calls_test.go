@@ -73,9 +73,8 @@ var topics = []topic{
 	{"stray-tokens", testStrayTokens},
 	{"addends", testAddends},
 	random("scales", func(t *rapid.T, x *exchange) { x.Cast, x.ScaleWords = layout.CastNone, pick(t, 1, 2, 23, 56, 224) }),
-	random("casts", func(t *rapid.T, x *exchange) {
-		x.Cast = pick(t, layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0)
-	}),
+	random("casts", func(t *rapid.T, x *exchange) { x.Cast = pick(t, casts...) }),
+	{"signals", testSignals},
 	fixed("every-value", everyValue),
 	fixed("trees", trees),
 	fixed("types", types),
@@ -175,7 +174,7 @@ func basics(s spec) []exchange {
 // everyValue casts all 65,536 BF16 values, in several kinds of company.
 func everyValue(s spec) (list []exchange) {
 	const hidden = 2048
-	for _, cast := range []layout.Cast{layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0} {
+	for _, cast := range casts {
 		for _, kind := range []values{everyInOrder, everyAnchored, everyScattered} {
 			list = append(list, exchange{
 				Tokens: 1<<16/hidden/s.ranks() + 1, Experts: s.ranks(), TopK: 1, ByExpert: true,

@@ -48,6 +48,9 @@ func (r *rank) newCombine(p *livePlan) *call {
 	sum.Row = func(token, rank, choice int) []uint16 { return c.output(self, token, rank, choice) }
 	c.expertInputs()
 	c.sourceInputs(sum)
+	if p.Signalled && p.ExpertStride > 0 && !p.Tree.Ranks && !p.SumsWeights && !p.SharedIn {
+		c.addSignals()
+	}
 
 	c.out = c.buffer("Out", c.tokens, p.Hidden, int(p.Element.Bytes()))
 	var summed *buffer

@@ -24,6 +24,10 @@ func (c *call) scales(shared bool, name string, order scaleOrder, rows, words, e
 	case order == padded:
 		inner = 2*words + 1
 		s.RowStride, s.ColumnStride = int64(inner), 2
+	case order == swizzled && expertRows > 0:
+		outer, s.Swizzled = rows/expertRows*mem.Align(expertRows, 128), true
+	case order == swizzled:
+		outer, s.Swizzled = mem.Align(rows, 128), true
 	case order == columnMajor && expertRows > 0:
 		outer, inner = rows/expertRows*words, expertRows
 		s.RowStride, s.ColumnStride, s.ExpertStride = 1, int64(inner), int64(words*inner)
@@ -40,7 +44,12 @@ func (c *call) scales(shared bool, name string, order scaleOrder, rows, words, e
 
 func (s *scales) set(row int, words []uint32) {
 	at, step := row*int(s.RowStride), int(s.ColumnStride)
-	if step == 0 {
+	if s.Swizzled {
+		if s.expertRows > 0 {
+			row = row/s.expertRows*mem.Align(s.expertRows, 128) + row%s.expertRows
+		}
+		at, step = reference.SwizzledAt(row, 0, s.words), reference.SwizzledAt(0, 1, s.words)
+	} else if step == 0 {
 		at, step = row*s.words, 1
 	} else if s.ExpertStride != 0 {
 		at = row/s.expertRows*int(s.ExpertStride) + row%s.expertRows*int(s.RowStride)
@@ -65,9 +74,13 @@ func (c *call) delivered(source, token int) ([]byte, []uint32) {
 	if c.p.Cast == layout.CastNone {
 		return mem.Bytes(row)[:c.p.RowBytes], words
 	}
-	return reference.Cast(make([]byte, 0, len(row)), nil, row, map[layout.Cast]reference.Scaling{
-		layout.CastPlain: reference.Plain, layout.CastPowerOfTwo: reference.PowerOfTwo, layout.CastUE8M0: reference.UE8M0,
-	}[c.p.Cast])
+	return workload.Cast(make([]byte, 0, len(row)), nil, row, c.p.Cast, c.globalScale(source))
+}
+
+// globalScale differs from source to source. Some make scales that are denormal, zero or saturated.
+func (c *call) globalScale(source int) float32 {
+	scales := [...]float32{workload.GlobalScale, 1, 0.01, 2688, -3, 0, 1e30, 1e-30}
+	return scales[(c.p.Seed+uint64(source))%uint64(len(scales))]
 }
 
 func (c *call) weights(source, token int) []float32 {
@@ -123,6 +136,11 @@ func (c *call) dispatchInputs() {
 	}
 	d.In, d.InScales, d.Weights = in.span(), inScales.Scales, weights.span()
 	c.early = []*buffer{in, inScales.buffer, weights}
+	if p.Cast == layout.CastNVFP4 {
+		global := c.buffer("GlobalScale", 1, 1, 4)
+		view[float32](global)[0] = c.globalScale(self)
+		d.GlobalScale, c.early = global.span(), append(c.early, global)
+	}
 }
 
 // outcomes say what some outputs hold after a success and after a failure.
@@ -135,7 +153,7 @@ func (c *call) dispatchOutputs() outcomes {
 	}
 	rowBytes, words := p.RowBytes, p.ScaleWords
 	if p.Cast != layout.CastNone {
-		rowBytes, words = rowBytes/2, engine.CastScaleWords(p.Cast, rowBytes/2)
+		rowBytes, words = layout.Formats[p.Cast].RowBytes(rowBytes/2), layout.Formats[p.Cast].ScaleWords(rowBytes/2)
 	}
 	c.out = c.bufferIn(p.SharedOut, "Out", rows, rowBytes, 1)
 	outScales := c.scales(p.SharedOut, "OutScales", p.OutScales, rows, words, c.ExpertStride)

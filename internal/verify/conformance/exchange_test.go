@@ -52,6 +52,9 @@ type exchange struct {
 	Weigh, SumsWeights, OwnWeights bool `json:",omitzero"`
 	// IDsAgain gives the combine the ids again, of which some have become -1.
 	IDsAgain bool `json:",omitzero"`
+	// Signalled gives the combine input signals for blocks of BlockRows rows, which are raised beforehand.
+	Signalled bool `json:",omitzero"`
+	BlockRows int  `json:",omitzero"`
 	// Biases has a bit for each of the two.
 	Biases int `json:",omitzero"`
 
@@ -88,6 +91,7 @@ const (
 	rowMajor    scaleOrder = ""
 	padded      scaleOrder = "padded"
 	columnMajor scaleOrder = "column-major"
+	swizzled    scaleOrder = "swizzled"
 )
 
 // routing is the reference's view of an exchange, with the cap that suits it.
@@ -247,10 +251,10 @@ func (v values) of(row []uint16, n int) []uint16 {
 		everyInOrder:   func(_ uint16, i int) uint16 { return uint16(i) },
 		everyScattered: func(_ uint16, i int) uint16 { return uint16(i * 40503) },
 		everyAnchored: func(_ uint16, i int) uint16 {
-			if i%layout.ScaleBlock == 0 {
+			if i%128 == 0 {
 				return 0x43E0
 			}
-			return uint16(i - i/layout.ScaleBlock)
+			return uint16(i - i/128)
 		},
 	}[v]
 	changed := make([]uint16, len(row))

@@ -135,6 +135,12 @@ func TestFailures(t *testing.T) {
 				newTeam(t, test.spec).mustPlay(t, job{Script: stalls, Plans: []exchange{x}, Fault: test.fault, Culprits: test.culprits})
 			})
 		}
+		for name, sizes := range map[string][]int{"signal": one, "2x2-signal": two} {
+			t.Run(name, func(t *testing.T) {
+				s := spec{Path: p, Nodes: sizes, Timeout: short}
+				newTeam(t, s).mustPlay(t, job{Script: missingSignal, Plans: []exchange{signalled(decode(s))}, Culprits: []int{2}})
+			})
+		}
 		t.Run("huge-token", func(t *testing.T) {
 			x := exchange{Tokens: 1, Experts: 2, TopK: 1, RowBytes: layout.MaxRowBytes, ScaleWords: 1 << 16, Hidden: 1}
 			newTeam(t, spec{Path: p, Nodes: nodes(1, 2), Heap: 1}).mustPlay(t, job{Script: hugeToken, Plans: []exchange{x}})

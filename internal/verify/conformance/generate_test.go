@@ -12,6 +12,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
+	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // sharedCalls is the most calls that use the shared buffer at one time.
@@ -37,6 +38,8 @@ func pick[T any](t *rapid.T, options ...T) T {
 func coin(t *rapid.T) bool   { return rapid.Bool().Draw(t, "coin") }
 func seldom(t *rapid.T) bool { return pick(t, false, false, false, true) }
 
+var casts = []layout.Cast{layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0, layout.CastMXFP8, layout.CastNVFP4}
+
 // drawExchange draws every option. A topic then sets those that it is about.
 func drawExchange(t *rapid.T, s spec) exchange {
 	ranks := s.ranks()
@@ -55,8 +58,8 @@ func drawExchange(t *rapid.T, s spec) exchange {
 
 		RowBytes:   pick(t, 16, 1, 2, 3, 6, 20, 100, 256, 258, 1000, 1024, 2048, 2880, 4097, 7168, 14336),
 		ScaleWords: pick(t, 0, 0, 0, 1, 3, 56),
-		Cast:       pick(t, layout.CastNone, layout.CastNone, layout.CastNone, layout.CastPlain, layout.CastPowerOfTwo, layout.CastUE8M0),
-		InScales:   pick(t, rowMajor, padded, columnMajor), OutScales: pick(t, rowMajor, padded, columnMajor),
+		Cast:       pick(t, layout.CastNone, pick(t, casts...)),
+		InScales:   pick(t, rowMajor, padded, columnMajor), OutScales: pick(t, rowMajor, padded, columnMajor, swizzled),
 		Weighted: coin(t), KeepWeights: coin(t), ZeroPadding: coin(t), Sparing: seldom(t),
 
 		Hidden: pick(t, 8, 1, 3, 7, 36, 128, 129, 250, 512, 1000, 1024, 2049, 2880, 7168),
@@ -66,6 +69,7 @@ func drawExchange(t *rapid.T, s spec) exchange {
 		Values: pick(t, ordinary, cancelling, cancelling, tiny, special),
 	}
 	x.IDsAgain, x.Element = !seldom(t), pick(t, layout.ElementBF16, layout.ElementBF16, layout.ElementFP16, layout.ElementFP32)
+	x.Signalled, x.BlockRows = coin(t), pick(t, 0, 1, 3, 64)
 	if s.Path.GPU {
 		x.SMs = pick(t, 0, 1, 3, by(s.Path, 0, 1, 5), by(s.Path, 0, 0, 24))
 	}
@@ -86,7 +90,7 @@ func (x exchange) lawful() exchange {
 	x.IDsAgain = x.IDsAgain && x.ByExpert && !x.Tree.Ranks
 	x.OwnWeights = x.OwnWeights && x.SumsWeights
 	if x.Cast != layout.CastNone {
-		x.RowBytes, x.ScaleWords = x.RowBytes+x.RowBytes%2, 0
+		x.RowBytes, x.ScaleWords = mem.Align(x.RowBytes, 16/int(layout.Formats[x.Cast].Bits)), 0
 	} else if x.SharedOut && !x.ByExpert {
 		x.OutScales = rowMajor
 	}
@@ -104,6 +108,9 @@ func (x exchange) bytes(ranks int) int {
 		}
 	} else if x.ByExpert {
 		rows = rows*x.TopK + local*x.Align
+	}
+	if x.OutScales == swizzled {
+		rows += local * 128 / 16
 	}
 	return rows * (max(x.RowBytes+8*x.ScaleWords+x.RowBytes/16, x.sumBytes()) + 8)
 }
@@ -127,6 +134,9 @@ func (x exchange) fitted(s spec) exchange {
 		default:
 			x.TopK, x.Experts = (x.TopK+1)/2, (x.Experts+1)/2
 		}
+	}
+	if x.Cast == layout.CastNVFP4 {
+		x.RowBytes = mem.Align(x.RowBytes, 4)
 	}
 	return x
 }

@@ -21,11 +21,11 @@ const (
 	// all leaves out only the topic "large".
 	all = "all"
 	// moves are the topics in which the paths of one device differ.
-	moves  = "basic by-rank by-expert capacity scales casts every-value trees types dropped-choices summed-weights truncation unaligned shared mixed models limits waves"
+	moves  = "basic by-rank by-expert capacity scales casts signals every-value trees types dropped-choices summed-weights truncation unaligned shared mixed models limits waves"
 	common = "basic mixed routing-maps split empty shared waves"
 	least  = "mixed routing-maps"
 	// between are the topics that matter most between nodes.
-	between = "basic mixed split dropped-choices changed-ids deferred-relays spare-cap"
+	between = "basic mixed split dropped-choices changed-ids deferred-relays spare-cap signals"
 )
 
 func (l lineup) plays(topic string) bool {

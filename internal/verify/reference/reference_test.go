@@ -153,6 +153,19 @@ func TestFP8IsTheNearestCode(t *testing.T) {
 	}
 }
 
+func TestNVFP4WorkedByHand(t *testing.T) {
+	// The first block has the scale 2 * 3 / 6 = 1, and ties. The second is too small for any scale.
+	row := make([]uint16, 18)
+	for i, x := range []float32{3, -1.25, 0.125, 0.375, 0.875, 1.75, 2.5, -0.0625} {
+		row[i] = Narrow(x)
+	}
+	row[16] = Narrow(1e-4)
+	data, scales := CastNVFP4(nil, nil, row, 2)
+	if want := []byte{0xC7, 0x20, 0x64, 0x86, 0, 0, 0, 0, 0}; !slices.Equal(data, want) || !slices.Equal(scales, []uint32{0x38}) {
+		t.Errorf("got the values %x and the scales %x", data, scales)
+	}
+}
+
 func TestCastWorkedByHand(t *testing.T) {
 	row := make([]uint16, 130)
 	row[0], row[1], row[2], row[128] = Narrow(896), Narrow(-2), NaN, Narrow(3)

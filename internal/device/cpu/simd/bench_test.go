@@ -150,10 +150,10 @@ func BenchmarkCast(b *testing.B) {
 		for _, s := range allSets(b) {
 			b.Run(s.Name(), func(b *testing.B) {
 				in, out := l.pools(1, 1)
-				b.SetBytes(rowBytes + rowValues + 4*rowValues/castBlock)
+				b.SetBytes(rowBytes + rowValues + 4*rowValues/128)
 				for b.Loop() {
 					dst := out.next()
-					s.Cast(dst, dst.Add(rowValues), in.next(), rowValues, false)
+					s.Cast(dst, dst.Add(rowValues), in.next(), rowValues, fp8Format(false), 0)
 				}
 			})
 		}

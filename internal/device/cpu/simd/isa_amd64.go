@@ -1,6 +1,8 @@
 package simd
 
 import (
+	"encoding/binary"
+
 	"golang.org/x/sys/cpu"
 
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
@@ -98,14 +100,31 @@ func (i isa) sumLines(dst *byte, e layout.Element, terms []Term, from, to int64,
 	}
 }
 
-func (i isa) cast(dst, scales, src mem.Addr, n int, pow2 bool) {
-	if i == portable {
-		castPortable(dst, scales, src, n, pow2)
-		return
+// castBlock is the number of values that share a scale in the vector routines.
+const castBlock = 128
+
+func (i isa) cast(dst, scales, src mem.Addr, n int, f layout.Format, global float32) {
+	switch {
+	case i == portable || f.Bits != 8 || f.Block() != castBlock || f.Scale == layout.ScaleE4M3:
+		castPortable(dst, scales, src, n, f, global)
+	case f.Scale != layout.ScaleUE8M0:
+		i.castFP8(dst, mem.Slice[byte](scales, 4*f.Blocks(n)), src, n, f.Scale == layout.ScalePowerOfTwo)
+	default:
+		var powers [4 * 64]byte
+		for at, most := 0, len(powers)/4*castBlock; at < n; at += most {
+			i.castFP8(dst.Add(int64(at)), powers[:], src.Add(2*int64(at)), min(most, n-at), true)
+			for block := range f.Blocks(min(most, n-at)) {
+				*mem.At[byte](scales.Add(int64(at/castBlock + block))) = byte(binary.NativeEndian.Uint32(powers[4*block:]) >> 23)
+			}
+		}
 	}
+}
+
+// castFP8 gives each block a scale of FP32.
+func (i isa) castFP8(dst mem.Addr, scales []byte, src mem.Addr, n int, pow2 bool) {
 	blocks, rest := n/castBlock, n%castBlock
 	if blocks > 0 {
-		i.castBlocks(mem.At[byte](dst), mem.At[byte](scales), mem.At[byte](src), blocks, pow2)
+		i.castBlocks(mem.At[byte](dst), &scales[0], mem.At[byte](src), blocks, pow2)
 	}
 	if rest > 0 {
 		// Padding with zeros does not change the block's scale.
@@ -113,7 +132,7 @@ func (i isa) cast(dst, scales, src mem.Addr, n int, pow2 bool) {
 		var out [castBlock]byte
 		done := int64(n - rest)
 		copy(in[:], mem.Slice[byte](src.Add(2*done), 2*rest))
-		i.castBlocks(&out[0], mem.At[byte](scales.Add(4*int64(blocks))), &in[0], 1, pow2)
+		i.castBlocks(&out[0], &scales[4*blocks], &in[0], 1, pow2)
 		copy(mem.Slice[byte](dst.Add(done), rest), out[:])
 	}
 }

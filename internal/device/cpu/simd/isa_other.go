@@ -17,4 +17,6 @@ func (isa) sum(dst mem.Addr, e layout.Element, terms []Term, n int, _ bool) {
 	sumPortable(dst, e, terms, n)
 }
 
-func (isa) cast(dst, scales, src mem.Addr, n int, pow2 bool) { castPortable(dst, scales, src, n, pow2) }
+func (isa) cast(dst, scales, src mem.Addr, n int, f layout.Format, global float32) {
+	castPortable(dst, scales, src, n, f, global)
+}

@@ -1,5 +1,5 @@
 // Package simd holds the CPU's routines for rows: copy, weighted sum and the
-// cast to FP8. Each comes in AVX-512, AVX2 and portable Go, and all three give
+// casts. Each comes in AVX-512, AVX2 and portable Go, and all three give
 // the same bytes. No routine allocates, and none touches a byte outside the
 // rows that it is given.
 package simd
@@ -136,18 +136,11 @@ func (s *Set) Sum(dst mem.Addr, e layout.Element, terms []Term, n int, stream bo
 	s.isa.sum(dst, e, terms, n, stream)
 }
 
-// castBlock is the number of channels that share a scale.
-const castBlock = 128
-
-// Cast turns the n BF16 values at src into n FP8 (e4m3fn) values at dst, and
-// writes a float32 to scales for each block of 128. The last block may be
-// short. In FP32, with a = max(1e-4, max|x|) over the block, ignoring NaNs:
-//
-//	plain: scale = a*(1/448)                 q = x*(448/a)
-//	pow2:  scale = 2^ceil(log2(a*(1/448)))   q = x*(1/scale)
-//
-// Each q is rounded to nearest even and saturates at ±448. A NaN becomes 0x7F.
-// The address src is a multiple of 2; dst and scales may have any alignment.
-func (s *Set) Cast(dst, scales, src mem.Addr, n int, pow2 bool) {
-	s.isa.cast(dst, scales, src, n, pow2)
+// Cast turns the n BF16 values at src into values of a format at dst, and writes their scale
+// words to scales. layout.ScaleType has the arithmetic, and says where global counts. The address
+// src is a multiple of 2; dst and scales may have any alignment. Only FP8 in blocks of 128 has
+// vector routines.
+func (s *Set) Cast(dst, scales, src mem.Addr, n int, f layout.Format, global float32) {
+	clear(mem.Slice[byte](scales, 4*f.ScaleWords(n))[f.Blocks(n)*f.ScaleBytes():])
+	s.isa.cast(dst, scales, src, n, f, global)
 }

@@ -262,6 +262,13 @@ func TestSumPanicsOnBadBrackets(t *testing.T) {
 	}
 }
 
+func fp8Format(pow2 bool) layout.Format {
+	if pow2 {
+		return layout.Formats[layout.CastPowerOfTwo].Format
+	}
+	return layout.Formats[layout.CastPlain].Format
+}
+
 func checkCast(t failer, sets []*Set, row []uint16, src, dst, scales place) {
 	t.Helper()
 	in := guardedCopy(t, row, src)
@@ -269,7 +276,7 @@ func checkCast(t failer, sets []*Set, row []uint16, src, dst, scales place) {
 		want, wantScales := modelCast(row, pow2)
 		for _, s := range sets {
 			out, outScales := newGuarded(t, len(want), dst), newGuarded(t, 4*len(wantScales), scales)
-			s.Cast(out.addr, outScales.addr, in.addr, len(row), pow2)
+			s.Cast(out.addr, outScales.addr, in.addr, len(row), fp8Format(pow2), 0)
 			what := fmt.Sprintf("%s, pow2 %t", s.Name(), pow2)
 			expect(t, what+", scales", outScales, wantScales)
 			expect(t, what, out, want)
@@ -316,7 +323,7 @@ func TestCastKnownValues(t *testing.T) {
 	in := guardedCopy(t, []uint16{0x43E0, 0xBF80, 0x3B00, 0x3A80, 0x4188, 0x4198, 0x8000, 0xFFC0}, atEnd())
 	for _, s := range allSets(t) {
 		out, scale := newGuarded(t, 8, atEnd()), newGuarded(t, 4, atEnd())
-		s.Cast(out.addr, scale.addr, in.addr, 8, false)
+		s.Cast(out.addr, scale.addr, in.addr, 8, fp8Format(false), 0)
 		expect(t, s.Name(), out, []byte{0x7E, 0xB8, 0x01, 0x00, 0x58, 0x5A, 0x80, 0x7F})
 		expect(t, s.Name(), scale, []float32{1})
 	}
@@ -331,7 +338,7 @@ func TestNothingAllocates(t *testing.T) {
 			for _, e := range summed {
 				s.Sum(a, e, []Term{{Row: b, Weight: 2, Open: 1}, {Row: c, Weight: 1, Close: 1}}, 2002/int(e.Bytes()), true)
 			}
-			s.Cast(b, c, a, 1001, true)
+			s.Cast(b, c, a, 1001, layout.Formats[layout.CastUE8M0].Format, 0)
 			s.Fence()
 		})
 		if allocs != 0 {

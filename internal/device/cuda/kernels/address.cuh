@@ -151,6 +151,10 @@ SHUNTER_INLINE char* block_row(const Params& p, char* block, uint32_t position) 
 SHUNTER_INLINE char* row_at(const Params& p, char* rows, int row) { return rows + int64_t(row) * signature_of(p).row_bytes; }
 
 SHUNTER_INLINE uint32_t* scales_at(const Scales& scales, int row, int local_expert) {
+  if (scales.swizzled) {
+    const uint32_t within = row - local_expert * scales.expert_rows;
+    return scales.words + local_expert * scales.expert_stride + within / kTileRows * scales.row_stride + (within % 32 * 4 + within % kTileRows / 32);
+  }
   return scales.words + row * scales.row_stride + local_expert * scales.expert_stride;
 }
 

@@ -17,4 +17,5 @@
 #ifdef SHUNTER_EMULATOR
 #include "probe.cu"
 #include "copy_queue.cu"
+#include "product.cu"
 #endif

@@ -170,7 +170,7 @@ class WordMover {
   }
 
  private:
-  static constexpr int kHeld = 2;
+  static constexpr int kHeld = 4;
 
   SHUNTER_INLINE void fetch(int base) {
     held_at_ = base;

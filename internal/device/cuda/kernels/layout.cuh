@@ -21,6 +21,7 @@ namespace shunter {
 constexpr int32_t kRouteChannelShift = 16;
 constexpr uint32_t kAbsenceFactor = 2654435761;
 constexpr int32_t kRevoked = 1;
+constexpr int32_t kTileRows = 128;
 constexpr uint32_t kInPlace = 1;
 constexpr uint32_t kKeepWeights = 2;
 constexpr uint32_t kZeroPadding = 4;
@@ -76,6 +77,16 @@ constexpr uint8_t kElementFP32 = 2;
 constexpr uint8_t kElementFP8 = 3;
 constexpr uint8_t kElementInt32 = 4;
 constexpr uint8_t kElementUint8 = 5;
+constexpr uint8_t kCastNone = 0;
+constexpr uint8_t kCastPlain = 1;
+constexpr uint8_t kCastPowerOfTwo = 2;
+constexpr uint8_t kCastUE8M0 = 3;
+constexpr uint8_t kCastMXFP8 = 4;
+constexpr uint8_t kCastNVFP4 = 5;
+constexpr uint8_t kScaleFP32 = 0;
+constexpr uint8_t kScalePowerOfTwo = 1;
+constexpr uint8_t kScaleUE8M0 = 2;
+constexpr uint8_t kScaleE4M3 = 3;
 constexpr int32_t kLinkTickShift = 8;
 constexpr int32_t kPaceBytes = 65536;
 constexpr int32_t kCallStates = 64;
@@ -101,10 +112,6 @@ constexpr uint32_t kDirect = 64;
 constexpr uint32_t kForward = 128;
 constexpr uint32_t kSumsWeights = 256;
 constexpr uint32_t kNeedsAll = 260;
-constexpr uint8_t kCastNone = 0;
-constexpr uint8_t kCastPlain = 1;
-constexpr uint8_t kCastPowerOfTwo = 2;
-constexpr uint8_t kCastUE8M0 = 3;
 constexpr int32_t kExtrasWeighted = 128;
 constexpr int32_t kFaultNone = 0;
 constexpr int32_t kFaultReason = 1;
@@ -131,10 +138,10 @@ constexpr int32_t kSumWarps = 20;
 constexpr int32_t kNestedSumWarps = 16;
 constexpr int32_t kPlainPieceBytes = 2048;
 constexpr int32_t kBulkPieceBytes = 7168;
-constexpr int32_t kCastPieceBytes = 512;
 constexpr int32_t kSumChunkBytes = 2048;
 constexpr int32_t kSumRingBytes = 8192;
 constexpr int32_t kNestedSumRingBytes = 12288;
+constexpr int32_t kCastPieceValues = 512;
 constexpr int32_t kChosenBytes = 12;
 constexpr uint32_t kNotSimple = 450;
 constexpr int32_t kMaxRanks = 1024;
@@ -144,7 +151,6 @@ constexpr int32_t kMaxTokens = 1048576;
 constexpr int32_t kMaxRowBytes = 1048576;
 constexpr int32_t kMaxRows = 2147483646;
 constexpr int32_t kSlots = 4;
-constexpr int32_t kScaleBlock = 128;
 constexpr int32_t kNaN = 32767;
 constexpr int32_t kNaN32 = 2147483647;
 constexpr int32_t kPlaceWarps = 8;
@@ -269,12 +275,30 @@ struct Scales {
   int64_t row_stride;
   int64_t column_stride;
   int64_t expert_stride;
+  int32_t swizzled;
+  int32_t expert_rows;
 };
 static_assert(offsetof(Scales, words) == 0);
 static_assert(offsetof(Scales, row_stride) == 8);
 static_assert(offsetof(Scales, column_stride) == 16);
 static_assert(offsetof(Scales, expert_stride) == 24);
-static_assert(sizeof(Scales) == 32);
+static_assert(offsetof(Scales, swizzled) == 32);
+static_assert(offsetof(Scales, expert_rows) == 36);
+static_assert(sizeof(Scales) == 40);
+
+struct InputSignals {
+  uint32_t* words;
+  uint32_t value;
+  int32_t block_rows;
+  int32_t expert_words;
+  int32_t sms;
+};
+static_assert(offsetof(InputSignals, words) == 0);
+static_assert(offsetof(InputSignals, value) == 8);
+static_assert(offsetof(InputSignals, block_rows) == 12);
+static_assert(offsetof(InputSignals, expert_words) == 16);
+static_assert(offsetof(InputSignals, sms) == 20);
+static_assert(sizeof(InputSignals) == 24);
 
 struct CountOutputs {
   int32_t* counts;
@@ -470,6 +494,18 @@ static_assert(offsetof(Plan, arrivals) == 136);
 static_assert(offsetof(Plan, relayed) == 144);
 static_assert(sizeof(Plan) == 152);
 
+struct Format {
+  uint8_t bits;
+  uint8_t block_shift;
+  uint8_t scale;
+  uint8_t unused3;
+};
+static_assert(offsetof(Format, bits) == 0);
+static_assert(offsetof(Format, block_shift) == 1);
+static_assert(offsetof(Format, scale) == 2);
+static_assert(offsetof(Format, unused3) == 3);
+static_assert(sizeof(Format) == 4);
+
 struct Call {
   Header header;
   Geometry geometry;
@@ -497,7 +533,9 @@ struct Call {
   int64_t* waited;
   char** shared_bases;
   SHUNTER_FIXED_IF_SIMPLE(int32_t, addends, 0);
-  int32_t unused26;
+  Format format;
+  float* global_scale;
+  InputSignals input_signals;
 };
 static_assert(offsetof(Call, header) == 0);
 static_assert(offsetof(Call, geometry) == 368);
@@ -512,19 +550,21 @@ static_assert(offsetof(Call, given_counts) == 688);
 static_assert(offsetof(Call, in) == 696);
 static_assert(offsetof(Call, out) == 704);
 static_assert(offsetof(Call, in_scales) == 712);
-static_assert(offsetof(Call, out_scales) == 744);
-static_assert(offsetof(Call, weights) == 776);
-static_assert(offsetof(Call, row_weights) == 784);
-static_assert(offsetof(Call, out_ids) == 792);
-static_assert(offsetof(Call, origins) == 800);
-static_assert(offsetof(Call, count_outputs) == 808);
-static_assert(offsetof(Call, biases) == 864);
-static_assert(offsetof(Call, weights_in) == 880);
-static_assert(offsetof(Call, weights_out) == 888);
-static_assert(offsetof(Call, waited) == 896);
-static_assert(offsetof(Call, shared_bases) == 904);
-static_assert(offsetof(Call, unused26) == 916);
-static_assert(sizeof(Call) == 920);
+static_assert(offsetof(Call, out_scales) == 752);
+static_assert(offsetof(Call, weights) == 792);
+static_assert(offsetof(Call, row_weights) == 800);
+static_assert(offsetof(Call, out_ids) == 808);
+static_assert(offsetof(Call, origins) == 816);
+static_assert(offsetof(Call, count_outputs) == 824);
+static_assert(offsetof(Call, biases) == 880);
+static_assert(offsetof(Call, weights_in) == 896);
+static_assert(offsetof(Call, weights_out) == 904);
+static_assert(offsetof(Call, waited) == 912);
+static_assert(offsetof(Call, shared_bases) == 920);
+static_assert(offsetof(Call, format) == 932);
+static_assert(offsetof(Call, global_scale) == 936);
+static_assert(offsetof(Call, input_signals) == 944);
+static_assert(sizeof(Call) == 968);
 
 struct Step {
   int32_t op;
@@ -595,6 +635,18 @@ static_assert(offsetof(Stall, scope) == 12);
 static_assert(offsetof(Stall, missing) == 16);
 static_assert(sizeof(Stall) == 144);
 
+struct Unready {
+  uint32_t number;
+  uint32_t seen;
+  uint32_t wanted;
+  uint32_t unused3;
+};
+static_assert(offsetof(Unready, number) == 0);
+static_assert(offsetof(Unready, seen) == 4);
+static_assert(offsetof(Unready, wanted) == 8);
+static_assert(offsetof(Unready, unused3) == 12);
+static_assert(sizeof(Unready) == 16);
+
 struct Summary {
   int64_t rows;
   int32_t arrivals;
@@ -660,6 +712,7 @@ struct ControlBlock {
   uint32_t failed;
   Gate gate;
   Stall stall;
+  Unready unready;
   uint32_t counted;
   uint32_t clock_ms;
   Summary summary;
@@ -670,6 +723,7 @@ struct ControlBlock {
   Mailbox bin[4];
   uint32_t dead[32];
   uint32_t out[32];
+  uint32_t unshut;
   uint32_t routes[1024];
 };
 static_assert(offsetof(ControlBlock, doorbells) == 0);
@@ -682,18 +736,20 @@ static_assert(offsetof(ControlBlock, collected) == 72);
 static_assert(offsetof(ControlBlock, failed) == 76);
 static_assert(offsetof(ControlBlock, gate) == 80);
 static_assert(offsetof(ControlBlock, stall) == 104);
-static_assert(offsetof(ControlBlock, counted) == 248);
-static_assert(offsetof(ControlBlock, clock_ms) == 252);
-static_assert(offsetof(ControlBlock, summary) == 256);
-static_assert(offsetof(ControlBlock, gone) == 280);
-static_assert(offsetof(ControlBlock, refusal) == 408);
-static_assert(offsetof(ControlBlock, failure) == 1048);
-static_assert(offsetof(ControlBlock, active_mask) == 1688);
-static_assert(offsetof(ControlBlock, bin) == 1968);
-static_assert(offsetof(ControlBlock, dead) == 3536);
-static_assert(offsetof(ControlBlock, out) == 3664);
-static_assert(offsetof(ControlBlock, routes) == 3792);
-static_assert(sizeof(ControlBlock) == 7888);
+static_assert(offsetof(ControlBlock, unready) == 248);
+static_assert(offsetof(ControlBlock, counted) == 264);
+static_assert(offsetof(ControlBlock, clock_ms) == 268);
+static_assert(offsetof(ControlBlock, summary) == 272);
+static_assert(offsetof(ControlBlock, gone) == 296);
+static_assert(offsetof(ControlBlock, refusal) == 424);
+static_assert(offsetof(ControlBlock, failure) == 1064);
+static_assert(offsetof(ControlBlock, active_mask) == 1704);
+static_assert(offsetof(ControlBlock, bin) == 1984);
+static_assert(offsetof(ControlBlock, dead) == 3552);
+static_assert(offsetof(ControlBlock, out) == 3680);
+static_assert(offsetof(ControlBlock, unshut) == 3808);
+static_assert(offsetof(ControlBlock, routes) == 3812);
+static_assert(sizeof(ControlBlock) == 7912);
 
 struct QueuedCopy {
   char* to;
@@ -1048,7 +1104,7 @@ static_assert(offsetof(Params, group) == 0);
 static_assert(offsetof(Params, step) == 176);
 static_assert(offsetof(Params, tiling) == 208);
 static_assert(offsetof(Params, call) == 288);
-static_assert(sizeof(Params) == 1208);
+static_assert(sizeof(Params) == 1256);
 
 struct DeferredRelay {
   State* state;
@@ -1087,6 +1143,16 @@ static_assert(offsetof(Placing, forks) == 24);
 static_assert(offsetof(Placing, ids) == 32);
 static_assert(offsetof(Placing, out) == 40);
 static_assert(sizeof(Placing) == 48);
+
+struct Product {
+  uint32_t* signals;
+  int64_t experts;
+  int64_t ns;
+};
+static_assert(offsetof(Product, signals) == 0);
+static_assert(offsetof(Product, experts) == 8);
+static_assert(offsetof(Product, ns) == 16);
+static_assert(sizeof(Product) == 24);
 
 struct MapReading {
   int32_t tokens;

@@ -222,11 +222,13 @@ SHUNTER_INLINE void route_and_pack(const Params& p) {
 }
 
 SHUNTER_KERNEL(pack, kPlainWarps* kLanes) { pack<RowCopier<PlainMover>>(p); }
-SHUNTER_KERNEL(pack_cast, kRouteWarps* kLanes) { pack<Caster>(p); }
+SHUNTER_KERNEL(pack_cast, kRouteWarps* kLanes) { pack<Caster<8>>(p); }
+SHUNTER_KERNEL(pack_cast_fp4, kRouteWarps* kLanes) { pack<Caster<4>>(p); }
 
 SHUNTER_USUAL_KERNEL(route_and_pack, kRouteWarps* kLanes) {
   if (blockIdx.x < p.tiling.routers) return route_and_pack(p);
-  signature_of(p).cast == kCastNone ? pack_rows<RowCopier<PlainMover>>(p) : pack_rows<Caster>(p);
+  if (p.call.format.bits == 8) return pack_rows<Caster<8>>(p);
+  p.call.format.bits == 4 ? pack_rows<Caster<4>>(p) : pack_rows<RowCopier<PlainMover>>(p);
 }
 
 #if SHUNTER_HOPPER

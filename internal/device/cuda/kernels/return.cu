@@ -3,6 +3,7 @@
 #include "early.cuh"
 #include "fan_in.cuh"
 #include "fan_out.cuh"
+#include "input_signals.cuh"
 #include "opening.cuh"
 
 namespace shunter {
@@ -72,6 +73,26 @@ SHUNTER_INLINE void return_arrivals(const Params& p, const Progress& progress, u
   }
 }
 
+// find_blocks is for the whole block. It notes where each source has its block in the first slot.
+SHUNTER_INLINE void find_blocks(const Params& p, Work& work) {
+  work.reset();
+  work.gather(p.group.ranks, [&](int source) {
+    const Peer peer = source_of(p, source, p.group.peers[source]);
+    return Source{block_of(p, peer, 0), 0, 0, int16_t(peer.channel), peer.via != p.group.rank};
+  });
+}
+
+// find_windows then adds each source's arrivals in the step's wave.
+template <int kBits>
+SHUNTER_INLINE void find_windows(const Params& p, Work& work) {
+  work.gather(p.group.ranks, [&](int source) {
+    const Range range = p.group.shrinks && !work.sources[source].base ? Range{} : arrival_window<kBits>(p, source);
+    Source to = work.sources[source];
+    to.first = range.first, to.count = range.end - range.first;
+    return to;
+  });
+}
+
 // return_step runs the step, with move(block, arrival, part) for each item. That
 // returns the bytes that it wrote. kRechecks is set if the call may have ids, and
 // kAnnounces if it may have an early sum.
@@ -89,27 +110,14 @@ SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish fi
   if (by_arrival) prefetch_rows(p);
   if (kAnnounces && p.tiling.chunks) prefetch_arrivals(p);
   if (kRechecks) prefetch_ids(p);
-  work.reset();
-  work.gather(p.group.ranks, [&](int source) {
-    const Peer peer = source_of(p, source, p.group.peers[source]);
-    return Source{block_of(p, peer, 0), 0, 0, int16_t(peer.channel), peer.via != p.group.rank};
-  });
-  const auto find_windows = [&] {
-    work.gather(p.group.ranks, [&](int source) {
-      const Range range = p.group.shrinks && !work.sources[source].base ? Range{} : arrival_window<kAnnounces ? 3 : 1>(p, source);
-      Source to = work.sources[source];
-      to.first = range.first, to.count = range.end - range.first;
-      return to;
-    });
-  };
+  find_blocks(p, work);
   // A later wave gets ready while the wait before it ends.
   const bool ready = kAnnounces && p.tiling.preloads && !__syncthreads_or(!plan_is_sound(p));
   if (ready) {
-    find_windows();
+    find_windows<kAnnounces ? 3 : 1>(p, work);
     work.one({p.group.rank, p.group.ranks, p.group.ranks, parts, 0}, workers.warp, [&](Item item) { prefetch_arrival(p, work.sources[item.source].first + item.index); });
   }
   const Progress progress = begin_move(p);
-  // The sources have their blocks in the first slot.
   const auto block_for = [&](const Source& to) { return to.base + block_step(p, to.channel, progress.round); };
   Traffic traffic;
   const auto move_item = [&](int source, int index, int part) {
@@ -124,7 +132,7 @@ SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish fi
   if (by_arrival) {
     return_arrivals(p, progress, parts, move_item);
   } else if (progress.sound(p) && int(blockIdx.x) >= spare) {
-    if (!ready) find_windows();
+    if (!ready) find_windows<kAnnounces ? 3 : 1>(p, work);
     const int top_k = signature_of(p).top_k;
     const int64_t cells = int64_t(work.most) * top_k, all = has(p, kSumsWeights) ? cells * p.group.ranks : 0;
     for (int64_t i = workers.warp * kLanes + lane_id(); i < all; i += workers.warps * kLanes) {
@@ -173,6 +181,36 @@ SHUNTER_INLINE void return_copies(const Params& p) {
   return_step<true, Mover::kBulk>(p, p.tiling.pieces * forks, move, [&] { rows.finish(); });
 }
 
+// return_finished is return_copies for a call with input signals. If a block gives up, the step gives no signal.
+template <class Mover>
+SHUNTER_INLINE void return_finished(const Params& p) {
+  __shared__ Work work;
+  if (pass_over(p)) return;
+  Mover rows(p);
+  find_blocks(p, work);
+  const Progress progress = begin_move(p);
+  // Another block may give up at any time, so the threads must agree on what they have seen.
+  bool live = !__syncthreads_or(!progress.live());
+  post_headers(p, progress);
+  if (p.group.nodes > 1 && p.step.signals & kSignalOpened && blockIdx.x == 0 && live) open_messages(p, progress);
+  Traffic traffic;
+  if (live && progress.sound(p)) {
+    find_windows<1>(p, work);
+    live = each_finished_row(p, work, workers_in(blockIdx.x, gridDim.x), progress.round, [&](int source, int row, uint32_t position, int number) {
+      const Source& to = work.sources[source];
+      const Piece piece = piece_of(p, number);
+      rows.load(row_at(p, p.call.in, row) + piece.offset, piece.bytes);
+      rows.store(lane_id() == 0 ? block_row(p, to.base + block_step(p, to.channel, progress.round), position) + piece.offset : nullptr);
+      if (to.remote && lane_id() == 0) traffic.moved += piece.bytes;
+      traffic.book(p);
+    });
+  }
+  recheck_ids(p, progress);
+  rows.finish();
+  traffic.end(p);
+  end_move<true>(p, progress.round, !__syncthreads_or(!live));
+}
+
 template <class Summer>
 SHUNTER_INLINE void return_sums(const Params& p) {
   Summer summer(p);
@@ -190,11 +228,13 @@ SHUNTER_INLINE void return_sums(const Params& p) {
 }
 
 SHUNTER_KERNEL(return_copies, kPlainWarps* kLanes) { return_copies<PlainMover>(p); }
+SHUNTER_KERNEL(return_finished, kPlainWarps* kLanes) { return_finished<PlainMover>(p); }
 SHUNTER_KERNEL(return_sums, kPlainWarps* kLanes) { return_sums<PlainSummer<BF16, 2, false>>(p); }
 SHUNTER_KERNEL(return_sums_ieee, kPlainWarps* kLanes) { return_sums<PlainSummer<IEEE, 2, false>>(p); }
 
 #if SHUNTER_HOPPER
 SHUNTER_USUAL_KERNEL(return_copies_bulk, kCopyWarps* kLanes) { return_copies<BulkMover>(p); }
+SHUNTER_KERNEL(return_finished_bulk, kCopyWarps* kLanes) { return_finished<BulkMover>(p); }
 SHUNTER_USUAL_KERNEL(return_sums_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<BF16, 0>>(p); }
 SHUNTER_KERNEL(return_sums_ieee_bulk, kSumWarps* kLanes) { return_sums<BulkSummer<IEEE, 0>>(p); }
 #endif

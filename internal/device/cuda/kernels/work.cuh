@@ -75,7 +75,7 @@ struct Work {
     for (int i = threadIdx.x; i < n; i += blockDim.x) {
       sources[i] = describe(i);
       atomicMax(&most, uint32_t(sources[i].count));
-#ifndef SHUNTER_SIMPLE
+#ifndef SHUNTER_ONE_NODE
       if (sources[i].channel >= 0) atomicMax(&most_far, uint32_t(sources[i].count));
 #endif
     }

@@ -11,8 +11,10 @@ import torch
 from torch import bfloat16, float32, int32, int64
 
 from deep_ep._cache import BoundedCache
-from deep_ep._runtime import reject_keywords, warn_once
+from deep_ep._nvfp4 import Allocation, Form, Nvfp4, from_keywords
+from deep_ep._runtime import warn_once
 from deep_ep._scratch import CombineInput
+from deep_ep._signals import add_signals
 from deep_ep.utils.event import EventOverlap, handle_for, no_event
 from shunter import _checks
 from shunter._abi import Arguments, Cast, Kind, Operation
@@ -24,16 +26,7 @@ from shunter._group import Group
 Hook = Callable[[], None]
 Handle = tuple[torch.Tensor, torch.Tensor, int, int, int]
 
-_OVERLAP_KEYWORDS = (
-    "overlap",
-    "src_signals",
-    "src_signal_expect_value",
-    "packed_recv_count",
-    "comp_signal",
-    "block_m",
-    "threshold",
-    "num_sms",
-)
+_BOTH = "async_finish and return_recv_hook exclude each other"
 _DISPATCH, _COMBINE = Operation.DISPATCH, Operation.COMBINE
 
 
@@ -49,11 +42,10 @@ class _Cap(int):
 class _Shape:
     """Everything that follows from the shape of a dispatch."""
 
-    def __init__(self, group: Group, hidden: int, topk: int, cap: int, experts: int, cast: Cast) -> None:
+    def __init__(self, group: Group, hidden: int, topk: int, cap: int, experts: int, form: Cast | Form) -> None:
         self.cap, self.experts, self.hidden, self.topk = cap, experts, hidden, topk
         self.group_number, self.fingerprint = group.number, group.fingerprint
         local, stride = len(group.local_experts(experts)), group.size * cap
-        words, scale_type = cast_scales(cast, hidden) if cast else (0, float32)
         # Tensors have the sizes of a full batch here, because each call checks its own against its tokens.
         fixed = Arguments(
             shape_top_k=topk,
@@ -66,12 +58,6 @@ class _Shape:
             dispatch_route=True,
             dispatch_routing_ids_bytes=8 * cap * topk,
             dispatch_in_bytes=2 * cap * hidden,
-            dispatch_cast=cast,
-            dispatch_out_bytes=local * stride * hidden * (1 if cast else 2),
-            dispatch_out_scales_span_bytes=4 * local * stride * words,
-            dispatch_out_scales_row_stride=1,
-            dispatch_out_scales_column_stride=stride,
-            dispatch_out_scales_expert_stride=words * stride,
             dispatch_counts_bytes=4 * local,
             dispatch_origins_bytes=4 * local * stride,
             dispatch_spans_bytes=8 * local * group.size,
@@ -81,17 +67,33 @@ class _Shape:
             combine_ids_bytes=8 * cap * topk,
             combine_weights_bytes=4 * cap * topk,
         )
+        self.rows_shape = (local, stride, hidden)
+        # The input has this many values in a row, of this type.
+        self.width, self.dtype = (
+            (hidden // 2, torch.uint8) if isinstance(form, Form) and not form.cast else (hidden, bfloat16)
+        )
+        self.rows, self.scales = (
+            form.outputs(fixed, *self.rows_shape) if isinstance(form, Form) else _outputs(form, fixed, *self.rows_shape)
+        )
         self.builder = Builder(group, fixed)
         table_bytes = self.builder.join_tables(self.builder.measure(group, cap))
 
-        # These are the arguments with which each tensor is allocated.
-        self.rows_shape = (local, stride, hidden)
-        self.rows = self.rows_shape, (stride * hidden, hidden, 1), torch.float8_e4m3fn if cast else bfloat16
-        self.scales = (local, stride, words), (words * stride, 1, stride), scale_type
+        # These are the arguments with which the other tensors are allocated.
         self.counts = (local,), (1,), int32
         self.origins = (local, stride), (stride, 1), int32
         self.spans = (local, group.size), (group.size, 1), int64
         self.tables = (table_bytes,), (1,), torch.uint8
+
+
+def _outputs(cast: Cast, fixed: Arguments, local: int, stride: int, hidden: int) -> tuple[Allocation, Allocation]:
+    """Does what Form.outputs does, for rows of BF16 or FP8."""
+    words, scale_type = cast_scales(cast, hidden) if cast else (0, float32)
+    fixed.dispatch_cast, fixed.dispatch_out_bytes = cast, local * stride * hidden * (1 if cast else 2)
+    fixed.dispatch_out_scales_span_bytes = 4 * local * stride * words
+    fixed.dispatch_out_scales_row_stride, fixed.dispatch_out_scales_column_stride = 1, stride
+    fixed.dispatch_out_scales_expert_stride = words * stride
+    rows = (local, stride, hidden), (stride * hidden, hidden, 1), torch.float8_e4m3fn if cast else bfloat16
+    return rows, ((local, stride, words), (words * stride, 1, stride), scale_type)
 
 
 class LowLatency:
@@ -105,14 +107,22 @@ class LowLatency:
         self._next_input, self._other_input = CombineInput(group), CombineInput(group)
 
     def _shape_for(
-        self, hidden: int, topk: int, cap: Any, experts: Any, use_fp8: bool, round_scale: bool, use_ue8m0: bool
+        self,
+        hidden: int,
+        topk: int,
+        cap: Any,
+        experts: Any,
+        use_fp8: bool,
+        round_scale: bool,
+        use_ue8m0: bool,
+        form: Form | None,
     ) -> _Shape:
         # Only plain values may be keys, because the value of a tensor can change.
         cap = _checks.count("num_max_dispatch_tokens_per_rank", cap, 1)
         shape = hidden, topk, cap, _checks.count("num_experts", experts, 1)
-        key = *shape, bool(use_fp8), bool(round_scale), bool(use_ue8m0)
-        cast = _cast(use_fp8, round_scale, use_ue8m0)
-        return self._shapes.get(key) or self._shapes.keep(key, _Shape(self.group, *shape, cast))
+        key = *shape, bool(use_fp8), bool(round_scale), bool(use_ue8m0), form
+        rows = form or _cast(use_fp8, round_scale, use_ue8m0)
+        return self._shapes.get(key) or self._shapes.keep(key, _Shape(self.group, *shape, rows))
 
     def dispatch(
         self,
@@ -127,7 +137,7 @@ class LowLatency:
         use_ue8m0: bool,
         asynchronous: bool,
         split: bool,
-        keywords: dict[str, Any],
+        keywords: dict[str, Any] | Nvfp4,
         here: bool,
     ) -> tuple[Any, torch.Tensor, Handle, EventOverlap, Hook | None]:
         group = self.group
@@ -146,12 +156,16 @@ class LowLatency:
                 )
             except (AttributeError, ValueError):
                 plain = False
-            if not plain:
+            nvfp4, form = from_keywords(keywords, use_fp8) if keywords else None, None
+            if nvfp4:
+                tokens, hidden, form = nvfp4.check(x, group.where)
+            elif not plain:
                 tokens, hidden = _checks.tensor("x", x, group.where, bfloat16, None, None)
+            if not plain:
                 _, topk = _checks.tensor("topk_idx", ids, group.where, int64, tokens, None)
-            if keywords or (asynchronous and split):
-                _check_options(asynchronous, split, keywords, "use_nvfp4", "x_global_scale")
-            key = hidden, topk, cap, experts, use_fp8, round_scale, use_ue8m0
+            if asynchronous and split:
+                raise ShunterError(_BOTH)
+            key = hidden, topk, cap, experts, use_fp8, round_scale, use_ue8m0, form
             shape = self._shapes.get(key) or self._shape_for(*key)
 
             empty, stream = group.device.allocator(), group.device.raw_stream()
@@ -159,11 +173,13 @@ class LowLatency:
             origins, spans, scales = empty(*shape.origins), empty(*shape.spans), None
             plan = tokens, None, tables, None
             queue = self._comm_queue if asynchronous else (stream, 0, False)
-            call = shape.builder.start((_DISPATCH, queue, hidden, bfloat16), plan)
+            call = shape.builder.start((_DISPATCH, queue, shape.width, shape.dtype), plan)
             call.dispatch_routing_ids_addr, call.dispatch_in_addr = ids.data_ptr(), x.data_ptr()
             call.dispatch_out_addr, call.dispatch_counts_addr = rows.data_ptr(), counts.data_ptr()
             call.dispatch_origins_addr, call.dispatch_spans_addr = origins.data_ptr(), spans.data_ptr()
-            if use_fp8:
+            if nvfp4:
+                nvfp4.bind(call, topk, shape.rows_shape)
+            if use_fp8 or nvfp4:
                 scales = empty(*shape.scales)
                 call.dispatch_out_scales_span_addr = scales.data_ptr()
             if running is not None:
@@ -177,7 +193,7 @@ class LowLatency:
         except Exception as error:
             group.refuse(Kind.DISPATCH, error)
         if asynchronous or split:
-            used = x, ids, running, waited, rows, scales, counts, origins, spans, tables
+            used = x, ids, running, waited, rows, scales, counts, origins, spans, tables, nvfp4
             event, hook = self._launch(call, used, split)
         else:
             with group.lock:
@@ -186,6 +202,8 @@ class LowLatency:
         carrier = _Cap(shape.cap)
         carrier.state = shape, plan, stream
         handle = origins, spans, carrier, hidden, shape.experts
+        if nvfp4:
+            return nvfp4.result(rows, scales), counts, handle, event, hook
         return rows if scales is None else (rows, scales), counts, handle, event, hook
 
     def combine(
@@ -214,8 +232,9 @@ class LowLatency:
             if shape.group_number != group.number:
                 self._check_foreign(shape, tables)
                 call.group = group.number
-            if keywords or (asynchronous and split):
-                _check_options(asynchronous, split, keywords, *_OVERLAP_KEYWORDS)
+            if asynchronous and split:
+                raise ShunterError(_BOTH)
+            signals = add_signals(call, keywords, where) if keywords else None
             if use_logfmt:
                 warn_once("use_logfmt is ignored: rows come back in BF16, without LogFMT's loss")
             if waited is not None:
@@ -263,7 +282,7 @@ class LowLatency:
             return out, no_event(), None
         if zero_copy and asynchronous:
             self._next_input, self._other_input = self._other_input, self._next_input
-        event, hook = self._launch(call, (x, ids, weights, out, waited, tables), split)
+        event, hook = self._launch(call, (x, ids, weights, out, waited, tables, signals), split)
         return out, event, hook
 
     def _launch(self, call: Arguments, used: tuple[Any, ...], split: bool) -> tuple[EventOverlap, Hook | None]:
@@ -294,12 +313,6 @@ class LowLatency:
     def combine_input(self, handle: Any) -> torch.Tensor:
         """Returns the tensor that the next zero-copy combine reads."""
         return self._next_input.for_experts(_state_of(handle)[0].rows_shape)
-
-
-def _check_options(asynchronous: bool, split: bool, keywords: dict[str, Any], *harmless: str) -> None:
-    if asynchronous and split:
-        raise ShunterError("async_finish and return_recv_hook exclude each other")
-    reject_keywords(keywords, *harmless)
 
 
 def _state_of(handle: Any) -> tuple[_Shape, Plan, int]:

@@ -12,6 +12,7 @@ from deep_ep._absent import LIBRARIES, PCIE, mark_absent
 from deep_ep._config import Config
 from deep_ep._low_latency import Handle, Hook, LowLatency
 from deep_ep._normal import Call
+from deep_ep._nvfp4 import Nvfp4
 from deep_ep._runtime import Groups, Runtime, before_joining, byte_count, reject_keywords
 from deep_ep._scratch import LocalBuffer
 from deep_ep.utils.event import EventHandle, EventOverlap, event_to_follow, handle_for
@@ -315,6 +316,9 @@ class Buffer:
         It returns the rows as [local experts, ranks * num_max_dispatch_tokens_per_rank, hidden], their counts, a
         handle, an event and a hook. With `return_recv_hook` the call only sends, and the results are valid once the
         hook has run.
+
+        With `use_fp8=False, use_nvfp4=True` and an `x_global_scale`, it casts the rows to NVFP4, as DeepEP's branch
+        hybrid-ep does.
         """
         try:
             calls, here = self._low_latency[x.device], True
@@ -336,6 +340,29 @@ class Buffer:
             here,
         )
 
+    def low_latency_dispatch_fp4(
+        self,
+        x: Tensor,
+        x_scales: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        per_token_scale: Tensor | None = None,
+        swizzle_scales: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[tuple[Tensor, Tensor, Tensor | None], Tensor, Handle, EventOverlap, Hook | None]:
+        """Does what `low_latency_dispatch` does for rows that are NVFP4 already, and changes none of their bits.
+
+        `x` is uint8 [tokens, hidden / 2], and `x_scales` has a byte for each 16 values. The first result has the rows,
+        their scales, and each row's `per_token_scale` or None.
+        """
+        calls, given = self._low_latency_for(x), Nvfp4(given=(x_scales, per_token_scale, swizzle_scales))
+        shape = num_max_dispatch_tokens_per_rank, num_experts
+        return calls.dispatch(
+            x, topk_idx, *shape, None, None, False, False, False, async_finish, return_recv_hook, given, False
+        )
+
     def low_latency_combine(
         self,
         x: Tensor,
@@ -353,6 +380,9 @@ class Buffer:
         """Returns each token's weighted sum of its experts' rows, an event and a hook.
 
         `topk_idx` must be the same as in the handle's dispatch, except that you may drop a choice by setting it to -1.
+
+        With `overlap=True`, another stream may still be writing `x`. The call then reads a row only once its signal in
+        `src_signals` or `comp_signal` shows `src_signal_expect_value` or `threshold`.
         """
         try:
             calls, here = self._low_latency[x.device], True
