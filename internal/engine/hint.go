@@ -9,8 +9,8 @@ import (
 	"github.com/shunter-ep/shunter/internal/protocol/round"
 )
 
-// usualNodeSize stands in for the size of a node before the ranks have met.
-const usualNodeSize = 8
+// UsualNodeSize stands in for the size of a node before the ranks have met.
+const UsualNodeSize = 8
 
 // HeapHint returns a budget with which the calls of a demand take one wave in a group
 // with these settings, within the limits of round.Hint. Experts may be 0 for any number.
@@ -24,7 +24,7 @@ func HeapHint(s *Settings, d round.Demand) (int64, error) {
 	}
 	nodes := make([]int, s.Size)
 	for rank := range nodes {
-		nodes[rank] = rank / cmp.Or(s.RanksPerNode, usualNodeSize)
+		nodes[rank] = rank / cmp.Or(s.RanksPerNode, UsualNodeSize)
 	}
 	return round.Budget{Topology: round.NewTopology(nodes), Forwards: s.Forwarding()}.Hint(d), nil
 }

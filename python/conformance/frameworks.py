@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.multiprocessing.spawn import start_processes
 
 TOPK, LOCAL_EXPERTS = 4, 4
+# Rounding differs between dispatchers, and in time changes a few of the router's choices.
+FIRST_TOLERANCE, TOLERANCE = 0.002, 0.03
 RunRank = Callable[[argparse.Namespace], None]
 
 
@@ -23,8 +25,11 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def launch(parser: argparse.ArgumentParser, package: str, run_rank: RunRank, nccl: bool = False) -> None:
-    """Is the main of a program whose ranks share this host, and its first GPU if it has one."""
+def launch(parser: argparse.ArgumentParser, package: str, run_rank: RunRank, backend: str | None = "gloo") -> None:
+    """Is the main of a program whose ranks share this host, and its first GPU if it has one.
+
+    The process group has that backend on a GPU. With None, the framework makes the group as it would under torchrun.
+    """
     options = parser.parse_args()
     if not 1 <= options.nodes <= options.ranks or options.ranks % options.nodes:
         parser.error(f"{options.ranks} ranks do not make {options.nodes} equal nodes")
@@ -37,15 +42,21 @@ def launch(parser: argparse.ArgumentParser, package: str, run_rank: RunRank, ncc
     os.environ.update(SHUNTER_RANKS_PER_NODE=str(options.ranks // options.nodes), SHUNTER_TRANSPORT="tcp")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     device = adapt.choose_device()
-    arguments = options, adapt.free_port(), run_rank, nccl and device == "cuda"
+    if backend is None and device != "cuda":
+        parser.error(f"this run of {package} needs a GPU")
+    arguments = options, adapt.free_port(), run_rank, backend if device == "cuda" else "gloo"
     start_processes(_rank, arguments, options.ranks, start_method="spawn" if device == "cuda" else "fork")
     print(f"{package} {version} passed on {device}, with {options.ranks} ranks on {options.nodes} nodes")
 
 
-def _rank(rank: int, options: argparse.Namespace, port: int, run_rank: RunRank, nccl: bool) -> None:
+def _rank(rank: int, options: argparse.Namespace, port: int, run_rank: RunRank, backend: str | None) -> None:
     # NCCL refuses two ranks on one GPU unless it takes them for separate hosts.
     os.environ["NCCL_HOSTID"] = f"rank-{rank}"
-    adapt.join_on_loopback(rank, options.ranks, port, "nccl" if nccl else "gloo")
+    if backend is None:
+        os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(options.ranks))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    else:
+        adapt.join_on_loopback(rank, options.ranks, port, backend)
     run_rank(options)
     dist.barrier()
     dist.destroy_process_group()
@@ -54,6 +65,21 @@ def _rank(rank: int, options: argparse.Namespace, port: int, run_rank: RunRank, 
 def report(text: str) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
+
+
+def check_buffer(buffer: Any, options: argparse.Namespace) -> None:
+    """Checks that the framework's calls went through Shunter, and over the network if there are nodes."""
+    buffer.runtime.check()
+    assert options.nodes == 1 or buffer.runtime.network_bytes() > 0, "no bytes took the network"
+
+
+def compare_losses(name: str, got: Tensor, want: Tensor) -> None:
+    gaps = (got - want).abs() / want
+    report(
+        f"{name}: the loss went from {got[0]:.4f} to {got[-1]:.4f} in {len(got)} steps, and with the framework's own "
+        f"dispatcher from {want[0]:.4f} to {want[-1]:.4f}; the largest gap is {gaps.max():.2%}"
+    )
+    assert gaps[:3].max() < FIRST_TOLERANCE and gaps.max() < TOLERANCE and got[-1] < got[0]
 
 
 class Layer:

@@ -27,8 +27,6 @@ RUNS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "hybridep-map": ("hybridep", {"moe_hybridep_routing_map_mode": "bool"}, {}),
     "hybridep-padded": ("hybridep", {}, PADDED),
 }
-# Rounding differs between dispatchers, and in time changes a few of the router's choices.
-FIRST_TOLERANCE, TOLERANCE = 0.002, 0.03
 
 
 @contextlib.contextmanager
@@ -146,15 +144,9 @@ def compare(options: argparse.Namespace) -> None:
         flex = {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": backend}
         got, want = train(options, {**flex, **settings, **common}), own[repr(common)]
         (buffer,) = filter(None, (fused_a2a._buffer, fused_a2a._elastic_buffer, fused_a2a._hybrid_ep_buffer))
-        buffer.runtime.check()
-        assert options.nodes == 1 or buffer.runtime.network_bytes() > 0, "no bytes took the network"
+        frameworks.check_buffer(buffer, options)
         fused_a2a.reset_fused_a2a_buffers()
-        gaps = (got - want).abs() / want
-        frameworks.report(
-            f"{name}: the loss went from {got[0]:.4f} to {got[-1]:.4f}, and with alltoall from {want[0]:.4f} to "
-            f"{want[-1]:.4f}; the largest gap is {gaps.max():.2%}"
-        )
-        assert gaps[:3].max() < FIRST_TOLERANCE and gaps.max() < TOLERANCE and got[-1] < got[0]
+        frameworks.compare_losses(name, got, want)
 
 
 def run_rank(options: argparse.Namespace) -> None:
@@ -169,4 +161,4 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--expert-parallel", type=int, help="the ranks that share a set of experts (default: all)")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
-    frameworks.launch(parser, "megatron-core", run_rank, nccl=True)
+    frameworks.launch(parser, "megatron-core", run_rank, backend="nccl")

@@ -17,9 +17,6 @@ import (
 // With --nic-rate, rank 0 is the only one that runs. All others have its tokens and its routing, shifted
 // by their own place in the group, so that its data can stand for theirs.
 
-// usualNodeSize is the default of --ranks-per-node with a paced NIC.
-const usualNodeSize = 8
-
 // readNIC takes in the values of --nic-rate and --nic-latency.
 func (j *job) readNIC(o *options) error {
 	rate, ok := readRate(o.nicRate)

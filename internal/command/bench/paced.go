@@ -53,7 +53,7 @@ func (o *options) tune(s *engine.Settings) {
 		s.InTurn, s.GPU = true, new(0)
 	}
 	if o.nicRate != "" {
-		s.RanksPerNode = cmp.Or(s.RanksPerNode, usualNodeSize)
+		s.RanksPerNode = cmp.Or(s.RanksPerNode, engine.UsualNodeSize)
 	}
 }
 

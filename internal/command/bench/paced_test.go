@@ -14,6 +14,7 @@ func TestAPacedLinkIsVerified(t *testing.T) {
 		"--ranks-per-node 3",
 		"--layout expert --dtype fp8 --cap 12 --overlap",
 		"--mode decode --dtype fp8 --late-weights",
+		"--mode decode --dtype nvfp4 --late-weights --signals 1",
 		"--shared",
 		"--shared --late-weights --ranks-per-node 3",
 		"--link-rate pcie",

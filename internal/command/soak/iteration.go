@@ -128,6 +128,9 @@ func (t *iteration) combineInputs(a *arena) {
 		}
 		m.IDs = constant(a, t.sum.IDs)
 	}
+	if t.signalled {
+		m.Signals = engine.InputSignals{Words: constant(a, slices.Repeat([]uint32{1}, len(t.place.Counts))), Value: 1, SMs: t.sms}
+	}
 	if t.bias {
 		row := func(token int) []uint16 { return t.values.Bias(0, t.self, token) }
 		bias := a.input(t.tokens, 2*t.sumWords)

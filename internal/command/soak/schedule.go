@@ -67,6 +67,8 @@ type iterationSpec struct {
 	// element is the type of the combine's rows. drops gives it the ids again, some as -1.
 	element layout.Element
 	drops   bool
+	// signalled gives the combine input signals, which are raised beforehand.
+	signalled bool
 	// sms is 0 for the group's default.
 	sms int
 }
@@ -147,6 +149,7 @@ func (j *job) draw(number int, earlier *iterationSpec) *iterationSpec {
 		x.element = pick(random, layout.ElementBF16, layout.ElementBF16, layout.ElementFP16, layout.ElementFP32)
 	}
 	x.drops = !oneIn(random, 3) && x.ByExpert && !x.Tree.Ranks
+	x.signalled = oneIn(random, 2) && x.ExpertStride != 0 && !x.Tree.Ranks && !x.sumsWeights && !x.shared
 	return x
 }
 
@@ -272,7 +275,7 @@ func (x *iterationSpec) traits() (names []string) {
 		{"bulk", !x.shape.Capacity}, {"decode", x.shape.Capacity},
 		{"by rank", !x.ByExpert}, {"by expert", x.ByExpert}, {"fixed stride", x.ExpertStride != 0},
 		{"bf16", !x.fp8 && x.cast == layout.CastNone}, {"fp8", x.fp8}, {"cast", x.cast != layout.CastNone},
-		{"fp16 sums", x.element == layout.ElementFP16}, {"fp32 sums", x.element == layout.ElementFP32}, {"dropped choices", x.drops},
+		{"fp16 sums", x.element == layout.ElementFP16}, {"fp32 sums", x.element == layout.ElementFP32}, {"dropped choices", x.drops}, {"signals", x.signalled},
 		{"routing map", x.shape.ByRoutingMap}, {"rank sums", x.Tree.Ranks}, {"node sums", x.Tree.Nodes},
 		{"shared", x.shared}, {"split", x.split}, {"reused plan", x.reused}, {"full shape", x.full},
 	} {

@@ -79,8 +79,8 @@ func (r *rank) checkReads(t task) {
 // checkLanding comes before a piece lands.
 func (f *flight) checkLanding() {
 	// A rank that was masked after its claim still fills its own block, which nobody sums.
-	heeded := !f.g.shrunk || !f.to.masked.Has(f.from.number) && !f.g.exposed()
-	if !f.g.buffered && heeded && fingerprint(f.data) != f.sum {
+	read := !f.g.shrunk || !f.to.masked.Has(f.from.number) && !f.g.exposed()
+	if !f.g.buffered && read && fingerprint(f.data) != f.sum {
 		violate("a slot was written while the network read it, in round %d of rank %d", f.round, f.from.number)
 	}
 	if f.g.shrunk {

@@ -78,7 +78,12 @@ class HybridCalls:
         call.dispatch_route, call.dispatch_routing_ids = True, ids
         call.dispatch_counts, call.dispatch_overflow = counts, overflow
         group.run(call)
-        padded = (counts if align == 1 else (counts + (align - 1)) // align * align).long()
+        # Each of these is a kernel on the caller's stream, so they are as few as the alignment allows.
+        padded = torch.add(counts, align - 1, out=empty(counts.shape, int64))
+        if align & (align - 1):
+            padded -= padded % align
+        elif align > 1:
+            padded &= -align
         return delivered, Handle(group.fingerprint, options, plan, options.max_rows, ids, padded, overflow)
 
     def _dispatch_exactly(
