@@ -6,7 +6,7 @@
 #   DIR/gpu-tests.sh run DIR faults    runs the suite of faults and recovery
 #   DIR/gpu-tests.sh run DIR PART...   runs the named parts of either
 #
-# A run ends within 5 minutes.
+# A run ends within 8 minutes.
 # Each part's output goes to a file in LOGS (DIR/logs). A part that fails does not
 # stop the later ones. All ranks share the machine, and talk over loopback.
 set -euo pipefail
@@ -59,7 +59,7 @@ part() {
 }
 
 run() {
-	local budget=290 failed=0 ran=() suite=routine logs name gpu='/^(hopper|ampere)$'
+	local budget=470 failed=0 ran=() suite=routine logs name gpu='/^(hopper|ampere)$'
 	[ -x "$dir/conformance.test" ] || fail "$dir has no tests; fill it with: scripts/gpu-tests.sh build DIR"
 	[ -e /dev/nvidiactl ] || fail "this machine has no NVIDIA GPU; make test runs these tests on the emulator"
 	logs=$(realpath -m "${LOGS:-$dir/logs}")
@@ -74,14 +74,14 @@ run() {
 	part driver 40 ./driver.test -test.v -test.skip=TestABIMatchesTheHeader
 	part paths 20 ./engine.test -test.v -test.run='TestEachPathIsProbedOnOneGPU|TestGPUDirectIsKept'
 	part host 40 env SHUNTER_PEER_PATH=host ./shunter bench --device cuda --tokens 1024 --heap 256MB --iters 5
-	part calls 150 ./conformance.test -test.v -test.run="TestCalls$gpu"
+	part calls 240 ./conformance.test -test.v -test.run="TestCalls$gpu"
 	part heaps 30 ./conformance.test -test.v -test.run="TestHeaps$gpu"
 	part failures 60 ./conformance.test -test.v -test.run="TestFailures$gpu"
-	part waits 30 ./conformance.test -test.v -test.run="TestWaits$gpu"
+	part waits 45 ./conformance.test -test.v -test.run="TestWaits$gpu"
 	part recorder 20 ./conformance.test -test.v -test.run="TestRecorder$gpu"
 	part placement 20 ./conformance.test -test.v -test.run="TestAGraphFollowsASwappedTable$gpu"
 	part graphs 90 ./conformance.test -test.v -test.run="TestGraphs$gpu"
-	part api 60 ./shunter.test -test.v -test.run='^Test'
+	part api 90 ./shunter.test -test.v -test.run='^Test'
 	part tables 30 ./bench.test -test.v -test.run='TestATableIsComparedWithTheDefault/^cuda'
 
 	suite=faults

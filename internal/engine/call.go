@@ -3,6 +3,7 @@ package engine
 import (
 	"cmp"
 	"context"
+	"errors"
 	"strings"
 
 	"github.com/shunter-ep/shunter/internal/device"
@@ -198,6 +199,9 @@ func (cq *callQueue) sync(ctx context.Context, stream device.Stream) error {
 	}
 	if cq.detached {
 		return cq.health.failure
+	}
+	if cq.device.Capturing(stream) {
+		return errors.New("shunter: this call waits for its stream, which a CUDA graph cannot capture; make it outside the capture")
 	}
 	if err := cq.device.Sync(ctx, stream); err != nil && cq.health.failure == nil {
 		cq.health.failure = cq.health.deviceFailure(err)

@@ -162,6 +162,10 @@ func (r *Routing) bind(c *call, ranks int, args *checker) {
 func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Queue) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if !g.closed && g.device.Capturing(q.Stream) {
+		// A stream that is being captured runs nothing, so there is no round in which to tell the others.
+		return g.refusedBy(g.rank, layout.KindCount, "exact sizes make the host wait, which a CUDA graph cannot capture; give the call a cap on its tokens")
+	}
 	g.recoverAtSafePoint(ctx, q)
 	c, err := g.calls.begin(ctx, q)
 	if err != nil {

@@ -14,7 +14,7 @@ from torch.multiprocessing.spawn import start_processes
 
 TOPK, LOCAL_EXPERTS = 4, 4
 # Rounding differs between dispatchers, and in time changes a few of the router's choices.
-FIRST_TOLERANCE, TOLERANCE = 0.002, 0.03
+FIRST_TOLERANCE, TOLERANCE = 0.002, 0.02
 RunRank = Callable[[argparse.Namespace], None]
 
 

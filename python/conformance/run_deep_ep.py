@@ -40,6 +40,7 @@ def run_rank(rank: int, script: Path, nodes: int, port: int, per_node: int, argu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--nodes", type=int, help="the default is 2 for internode, and otherwise 1")
     parser.add_argument("checkout", type=Path)
     parser.add_argument("test", choices=["intranode", "internode", "low_latency"])
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
@@ -47,7 +48,7 @@ def main() -> None:
     script = (options.checkout / "tests" / f"test_{options.test}.py").resolve()
     if not script.is_file():
         parser.error(f"{script} does not exist; give a checkout of DeepEP at the tag v1.2.1")
-    nodes = 2 if options.test == "internode" else 1
+    nodes = options.nodes or (2 if options.test == "internode" else 1)
     os.environ["WORLD_SIZE"] = str(nodes)
     adapt.write_no_bytecode()
     per_node, arguments = adapt.arguments_of(script, options.arguments)

@@ -95,7 +95,7 @@ def build(options: argparse.Namespace, settings: dict[str, Any]) -> tuple[Any, A
     layers = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=config.num_moe_experts)
     model = module.Float16Module(config, GPTModel(config, layers, VOCABULARY, LENGTH).cuda())
     model = distributed.DistributedDataParallel(config, distributed.DistributedDataParallelConfig(), model)
-    adam = optimizer.OptimizerConfig(lr=2e-3, bf16=True, params_dtype=torch.bfloat16, clip_grad=0.0)
+    adam = optimizer.OptimizerConfig(lr=3e-4, bf16=True, params_dtype=torch.bfloat16, clip_grad=0.0)
     return model, optimizer.get_megatron_optimizer(adam, [model])
 
 

@@ -16,7 +16,9 @@ import torch
 import torch.distributed as dist
 
 VOCABULARY, NEW_TOKENS = 512, 24
-OWN = "allgather_reducescatter"
+OWN, BULK, DECODE = "allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency"
+# vLLM turns graphs off for BULK, but only by itself if it compiles the model, which would take minutes here.
+GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4, 8]}
 # Rounding now and then changes a router's choice, and with it one token. A missing expert would change most.
 MEDIAN_TOLERANCE, MEAN_TOLERANCE = 0.03, 0.08
 
@@ -50,7 +52,7 @@ def start_engine(options: argparse.Namespace, folder: str) -> Any:
         enable_expert_parallel=True,
         all2all_backend=options.backend,
         attention_backend="TRITON_ATTN",
-        compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4, 8]},
+        compilation_config={"mode": 0, **({"cudagraph_mode": "NONE"} if options.backend == BULK else GRAPHS)},
         max_model_len=128,
         max_num_seqs=8,
         max_num_batched_tokens=128,
@@ -97,7 +99,7 @@ def run_rank(options: argparse.Namespace) -> None:
         flush=True,
     )
     assert found.median() < MEDIAN_TOLERANCE and found.mean() < MEAN_TOLERANCE
-    assert graphs > 0 or options.backend == "deepep_high_throughput", "no graph was captured"
+    assert graphs > 0 or options.backend == BULK, "no graph was captured"
 
 
 if __name__ == "__main__":
@@ -105,5 +107,5 @@ if __name__ == "__main__":
         HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_USE_FLASHINFER_SAMPLER="0"
     )
     parser = frameworks.new_parser(__doc__)
-    parser.add_argument("backend", choices=(OWN, "deepep_high_throughput", "deepep_low_latency"))
+    parser.add_argument("backend", choices=(OWN, BULK, DECODE))
     frameworks.launch(parser, "vllm", run_rank, backend=None)

@@ -3,6 +3,8 @@ package conformance
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -56,9 +58,15 @@ func (r *rank) capture(layers []exchange) *graph {
 	r.onGPU(func(gpu *driver.Context) error {
 		stream := driver.Stream(r.Queue().Stream)
 		r.must(gpu.BeginCapture(stream, driver.CaptureThreadLocal))
+		// Calls that would wait are turned down, and harm neither the capture nor the group.
+		counted, synced := r.Count(r.ctx, &g.calls[0].p.plan, engine.Routing{}, r.Queue()), r.Sync(r.ctx, r.Queue().Stream)
 		issued := g.issue()
 		recorded, err := gpu.EndCapture(stream)
 		r.must(cmp.Or(issued, err))
+		r.expect(counted, engine.ErrRefused, []int{r.Rank()}, "cannot capture")
+		if !strings.Contains(fmt.Sprint(synced), "cannot capture") {
+			r.failf("waiting for a stream that is being captured gave %v", synced)
+		}
 		g.exec, err = gpu.Instantiate(recorded)
 		return errors.Join(err, gpu.DestroyGraph(recorded))
 	})
@@ -139,10 +147,10 @@ func fourLayers(s spec) []exchange {
 		x := &layers[i]
 		x.Seed, x.ByExpert, x.Weigh, x.Weighted = uint64(*seed<<32+i), i != 1, i != 1, i != 2
 		x.Strided, x.Tree = i%2 == 0, plan.Tree{Ranks: i != 2, Nodes: true}
-		x.Cast = []layout.Cast{layout.CastPlain, layout.CastNone, layout.CastUE8M0, layout.CastNone}[i]
+		x.Cast = []layout.Cast{layout.CastPlain, layout.CastNone, layout.CastNVFP4, layout.CastNone}[i]
 	}
 	layers[1].Element, layers[3].Element = layout.ElementFP32, layout.ElementFP16
-	layers[2].IDsAgain, layers[3].Spread = true, lastEmpty
+	layers[2].IDsAgain, layers[2].Signalled, layers[3].Spread = true, true, lastEmpty
 	return layers
 }
 

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
@@ -71,6 +72,15 @@ func (r *rank) echo(x exchange) (dispatch, combine *call) {
 	return dispatch, combine
 }
 
+// hasClosed has each teamRank whose Close has returned. Until then the driver may wait for all kernels of the
+// process, and meanwhile let no other rank of it launch any. One that waits for such a rank would mask it.
+var hasClosed sync.Map
+
+type teamRank struct {
+	team *layers
+	rank int
+}
+
 // standsIn loses the culprits one after the other, and never recovers. Only the layer that
 // meets a loss may have a NaN.
 var standsIn = script("stands in", func(r *rank, j job) {
@@ -78,7 +88,12 @@ var standsIn = script("stands in", func(r *rank, j job) {
 	r.putOffRecovery(j.Plans[0])
 	for i, culprit := range j.Culprits {
 		if r.Rank() == culprit && r.stayAway(j.Fault) {
+			hasClosed.Store(teamRank{r.layers, culprit}, true)
 			return
+		}
+		for ok := j.Fault != closed || !r.spec.Path.GPU; !ok; time.Sleep(time.Millisecond) {
+			r.must(r.ctx.Err())
+			_, ok = hasClosed.Load(teamRank{r.layers, culprit})
 		}
 		r.expectLoss(j.Culprits[:i+1])
 		dispatch, combine := r.echo(j.Plans[0])
