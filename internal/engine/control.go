@@ -98,7 +98,7 @@ func (c *control) undiagnosed() (err error) {
 // state reports whether a wait is taking long, and whether the group is broken.
 func (c *control) state() (stalled, broken bool) {
 	c.with(func(b *layout.ControlBlock) {
-		stalled, broken = atomic.LoadUint32(&b.Stall.Waiting) != 0, atomic.LoadUint32(&b.Failed)|atomic.LoadUint32(&b.Abort) != 0
+		stalled, broken = atomic.LoadUint32(&b.Stall.Waiting) != 0, b.Broken()
 	})
 	return stalled, broken
 }

@@ -103,7 +103,7 @@ func (h *health) deviceFailure(cause error) error {
 // pending says whether any call has yet to start its receive half.
 func (h *health) collect(ctx context.Context, serial uint64, pending bool) error {
 	block := h.control.block.Load()
-	if h.failure == nil && atomic.LoadUint32(&block.Failed)|atomic.LoadUint32(&block.Abort) != 0 {
+	if h.failure == nil && block.Broken() {
 		if atomic.LoadUint32(&block.Failed) != 0 {
 			h.failure = h.recorder.recordFailure(h.stalled(ctx))
 		} else if diagnosed := h.monitor.diagnosed.Load(); diagnosed != nil && !pending {

@@ -120,6 +120,9 @@ func (d *Device) Run(ctx context.Context, c *layout.Call, steps []layout.Step, _
 			d.poison(c)
 		}
 	}
+	if d.state.Broken != 0 {
+		d.deferred.takeAllBack()
+	}
 	return nil
 }
 

@@ -137,6 +137,16 @@ func (k *deferredRelays) takeBack(r layout.Round) (done bool) {
 	return done
 }
 
+// takeAllBack is for a broken group, whose steps pass over their relays. The caller may free a
+// plan as soon as its call has failed.
+func (k *deferredRelays) takeAllBack() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for i := range k.relays {
+		k.relays[i].owner = layout.RelayByStep
+	}
+}
+
 // Relay implements device.Device.
 func (d *Device) Relay(r layout.Round) {
 	k := d.deferred

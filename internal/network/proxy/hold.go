@@ -45,7 +45,8 @@ func (m *Machine) startRelays() (started bool) {
 			w.Scope = layout.ScopeRelay
 			mailbox, _ = w.Pending()
 		}
-		if mailbox != nil {
+		// A relay reads its call's plan, which the caller may free once the group is broken.
+		if mailbox != nil || control.Broken() {
 			break
 		}
 		m.relay(w.Round)

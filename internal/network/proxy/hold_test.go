@@ -50,7 +50,12 @@ func TestRowsLeaveOnlyAsTheRelayReleasesThem(t *testing.T) {
 }
 
 func TestADeferredRelayStartsOnceItHasItsRowsAndWeights(t *testing.T) {
-	for _, takenBack := range []bool{false, true} {
+	for name, hindrance := range map[string]func(*layout.ControlBlock){
+		"":           func(*layout.ControlBlock) {},
+		"taken back": func(c *layout.ControlBlock) { c.Relaying[0] = layout.Round(0).Tag() },
+		"failed":     func(c *layout.ControlBlock) { c.Failed = 1 },
+		"aborted":    func(c *layout.ControlBlock) { c.Abort = 1 },
+	} {
 		r, started := newRanks(t, 0, 4096, 0, 0, 1, 1)[0], 0
 		r.Relay = func(layout.Round) { started++ }
 		m, network := newMachine(t, r, 1)
@@ -63,12 +68,11 @@ func TestADeferredRelayStartsOnceItHasItsRowsAndWeights(t *testing.T) {
 				t.Fatal("the relay started, or rows left, too soon")
 			}
 		}
-		if arrive(m, 2, piece{0, 1, false}); takenBack {
-			r.Group.ControlBlock.At(0).Relaying[0] = layout.Round(0).Tag()
-		}
+		arrive(m, 2, piece{0, 1, false})
+		hindrance(r.Group.ControlBlock.At(0))
 		flush(m, network)
-		if flush(m, network); (started == 0) != takenBack || started > 1 {
-			t.Errorf("the relay was started %d times, and taken back is %v", started, takenBack)
+		if flush(m, network); (started == 1) != (name == "") || started > 1 {
+			t.Errorf("the relay was started %d times with the hindrance %q", started, name)
 		}
 	}
 }

@@ -150,7 +150,7 @@ func (p *Proxy) Pause(ctx context.Context) error {
 		m.dropGone()
 		busy, failed := p.progress(), atomic.LoadUint32(&controlBlock.Failed) != 0
 		// Once a wait has failed, the mailbox that holds a round back will never be set.
-		abandoned := failed || atomic.LoadUint32(&controlBlock.Abort) != 0
+		abandoned := controlBlock.Broken()
 		switch {
 		case m.drained(abandoned) && (!m.Rung() || abandoned):
 			return nil

@@ -1,5 +1,7 @@
 package layout
 
+import "sync/atomic"
+
 // ControlBlock is the head of a rank's control words in host memory, through which
 // its device, its host and its proxy talk to each other.
 type ControlBlock struct {
@@ -42,6 +44,11 @@ type ControlBlock struct {
 	Unshut uint32
 	// Routes has, by node, the route for a plan that is sent now.
 	Routes [MaxRanks]Route
+}
+
+// Broken reports whether a wait has failed, or all waits are being ended.
+func (c *ControlBlock) Broken() bool {
+	return atomic.LoadUint32(&c.Failed)|atomic.LoadUint32(&c.Abort) != 0
 }
 
 // Hold says what the proxy waits for after the doorbell.
