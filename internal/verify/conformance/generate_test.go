@@ -99,7 +99,7 @@ func (x exchange) lawful() exchange {
 
 // bytes bounds the size of the exchange's largest buffer.
 func (x exchange) bytes(ranks int) int {
-	local, tokens := (x.Experts+ranks-1)/ranks, x.Tokens+x.Slack
+	local, tokens := (x.Experts+ranks-1)/ranks, max(x.Tokens+x.Slack, 1)
 	rows := ranks * tokens
 	if x.Strided {
 		rows = local * (ranks*tokens*x.TopK + x.Slack)

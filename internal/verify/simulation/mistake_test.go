@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -100,7 +101,7 @@ var mistakes = []mistake{
 	},
 	{
 		"masking a rank whose connection broke, without a quorum", "protocol/monitor/mask.go",
-		"case ok:", "case ok || v.Cause == diagnosis.CauseDead:",
+		"case ok:", "case ok || d.Cause == diagnosis.CauseDead:",
 	},
 	{
 		"recovering at a safe point that a rank has passed", "protocol/monitor/safepoint.go",
@@ -136,7 +137,11 @@ func TestPlantedMistakesAreCaught(t *testing.T) {
 	for _, m := range mistakes {
 		t.Run(m.name, func(t *testing.T) {
 			file, source := m.plant(t)
-			output := playWith(t, file, source)
+			output := playWith(t, file, source, 2000)
+			if !caught.MatchString(output) {
+				// Some mistakes show in one history of several thousand.
+				output = playWith(t, file, source, 20_000)
+			}
 			if t.Log(caught.FindString(output)); !caught.MatchString(output) {
 				t.Errorf("no history caught it:\n%s", output)
 			}
@@ -144,8 +149,8 @@ func TestPlantedMistakesAreCaught(t *testing.T) {
 	}
 }
 
-// playWith returns the output of the full tier's histories, given other source for a file.
-func playWith(t *testing.T, file, source string) string {
+// playWith returns the output of that many histories of each kind, given other source for a file.
+func playWith(t *testing.T, file, source string, seeds int) string {
 	write := func(name string, data []byte) string {
 		path := filepath.Join(t.TempDir(), name)
 		if err := os.WriteFile(path, data, 0o600); err != nil {
@@ -157,7 +162,7 @@ func playWith(t *testing.T, file, source string) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	cmd := exec.CommandContext(t.Context(), "go", "test", "-count=1", "-failfast", "-vet=off", "-timeout=5m", "-run=Histories$", "-overlay="+write("overlay.json", overlay), ".")
+	cmd := exec.CommandContext(t.Context(), "go", "test", "-count=1", "-failfast", "-vet=off", "-timeout=5m", "-run=Histories$", "-overlay="+write("overlay.json", overlay), ".", "-seeds="+strconv.Itoa(seeds))
 	cmd.Env = append(os.Environ(), "SHUNTER_TEST_TIER=full")
 	output, _ := cmd.CombinedOutput() // It is meant to fail, and the output says how.
 	return string(output)

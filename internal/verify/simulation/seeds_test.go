@@ -1,6 +1,8 @@
 package simulation
 
 import (
+	"cmp"
+	"flag"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -9,10 +11,12 @@ import (
 	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
+var seedCount = flag.Uint64("seeds", 0, "play this many histories instead of the tier's number")
+
 // playSeeds plays histories on all cores, and requires that each milestone is met by some.
 // newPlayer is called once for each core, with the map in which its histories count the milestones.
 func playSeeds(t *testing.T, milestones []string, newPlayer func(seen map[string]int) func(seed uint64) error) {
-	seeds := testenv.ByTier[uint64](t, 2000, 2000, 100_000)
+	seeds := cmp.Or(*seedCount, testenv.ByTier[uint64](t, 2000, 2000, 100_000))
 	var next, failures atomic.Uint64
 	var workers sync.WaitGroup
 	counts := make([]map[string]int, runtime.GOMAXPROCS(0))
