@@ -6,6 +6,7 @@ ids, weights and counts. Here one rank replays graphs of both, so the difference
 
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -38,9 +39,10 @@ def main() -> None:
     short, rows = ids.short(), TOKENS * TOPK
     hybrid, native = deep_ep.HybridEPBuffer(dist.group.WORLD, HIDDEN, TOKENS, EXPERTS), shunter.ExpertGroup(EXPERTS)
 
-    def hybrid_dispatch() -> tuple[object, ...]:
-        sizes = {"num_of_experts": EXPERTS, "num_permuted_tokens": rows}
-        return tuple(hybrid.dispatch_with_permute(hidden=x, topk_idx=short, probs=probs, non_blocking=True, **sizes))
+    def hybrid_dispatch() -> tuple[Any, ...]:
+        return hybrid.dispatch_with_permute(
+            hidden=x, topk_idx=short, probs=probs, non_blocking=True, num_of_experts=EXPERTS, num_permuted_tokens=rows
+        )
 
     def native_dispatch() -> shunter.Routed:
         return native.dispatch(x, ids, weights, max_tokens=TOKENS)

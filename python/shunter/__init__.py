@@ -10,7 +10,7 @@ import _shunter_import  # noqa: F401  (where .pth files are not read, this makes
 from shunter._errors import BrokenError, RefusedError, ShunterError
 from shunter._trace import write_trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BrokenError",
     "ExpertGroup",

@@ -26,7 +26,7 @@ import (
 )
 
 // Version is Shunter's version. All ranks of a group must have the same.
-const Version = "0.1.0"
+const Version = "0.2.0"
 
 // Auto leaves the choice of a device or a transport to set-up.
 const Auto = "auto"

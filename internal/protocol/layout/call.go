@@ -77,8 +77,8 @@ type Scales struct {
 	Swizzled, ExpertRows int32
 }
 
-// A tile of swizzled scales has TileRows rows. For each column it has as many words, in which the
-// word of row r comes at 4 * (r mod 32) + r / 32. Blackwell's tensor cores read scales in that order.
+// TileRows is the number of rows in a tile of swizzled scales. In each column of a tile, the word
+// of row r comes at 4 * (r mod 32) + r / 32. Blackwell's tensor cores read scales in that order.
 const TileRows = 128
 
 // InputSignals say which rows of a combine's input another kernel or thread has finished.

@@ -51,7 +51,8 @@ class Nvfp4:
 
     def __init__(self, *, global_scale: Any = None, given: tuple[Any, Any, bool] | None = None) -> None:
         self.global_scale, self.cast = global_scale, given is None
-        self.scales, self.token_scales, self.swizzled = given or (None, None, True)
+        arguments: tuple[Any, Any, bool] = given or (None, None, True)
+        self.scales, self.token_scales, self.swizzled = arguments
         self.row_scales: Tensor | None = None
 
     def check(self, x: Any, where: torch.device) -> tuple[int, int, Form]:
