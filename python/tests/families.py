@@ -40,8 +40,9 @@ SPECIAL = {
     "deepseek_ocr2_text": SPARSE,
     "doge": {"is_moe": True, "num_experts": 16},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note_audio_encoder": {"adapter_input_size": 32, "adapter_out_dim": 32},
     "dots3_note_text": {"per_layer_config": {}, "layer_types": ["indexed_attention"] * 4},
-    "dots3_note_vision_encoder": {"pyramid_num_routed": [0, 0, 2, 4], "adapter_input_size": 32, "adapter_in_dim": 32},
+    "dots3_note_vision_encoder": {"pyramid_num_routed": [0, 0, 2, 4], "adapter_in_dim": 32, "adapter_out_dim": 32},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [16, 8], **mrope(3, 3, 2)},
     "gemma4_text": {"enable_moe_block": True},
     "glm4v_moe_text": mrope(2, 1, 1),
@@ -107,8 +108,6 @@ def with_experts():
 
 
 def inputs(name, tokens):
-    if name == "diffusion_gemma":
-        return {"input_ids": tokens, "decoder_input_ids": tokens}
     if name == "ernie4_5_vl_moe":
         # Half of the tokens go to its experts for images.
         types = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens) % 2

@@ -14,10 +14,11 @@ import shunter
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 ALL = families.with_experts()
-# These have a form of experts, or of checkpoint, that no other test meets.
-ROUTINE = "llama4", "nemotron_h", "qwen3_5_moe", "bailing_hybrid", "jetmoe"
+# These have a form of experts, of checkpoint or of plan that no other test meets.
+ROUTINE = "gemma4_text", "llama4", "nemotron_h", "qwen3_5_moe", "bailing_hybrid", "jetmoe"
 OWN_EXPERTS = "does not use Transformers' interface for experts"
 REFUSED = dict.fromkeys(["dbrx", "doge", "jetmoe", "nllb-moe", "switch_transformers"], OWN_EXPERTS)
+REFUSED["diffusion_gemma"] = "shares experts between its layers"
 REFUSED_BY_LOAD = {"openai_privacy_filter": "is not a model that generates text"}
 
 

@@ -25,12 +25,18 @@ def extend(instance: Any, mixin: type) -> None:
 
 
 def complete_plan(model: Any) -> None:
-    """Gives a model an `ep_plan` if it has none, and refuses one that has no experts that can be split."""
+    """Gives a model an `ep_plan` for its experts alone, and refuses one that has no experts that can be split."""
     for module in list(model.modules()):
         if type(module).__name__ == "Llama4TextMoe":
             module.experts = _Llama4Experts(model.config.get_text_config(), module.experts)
             extend(module, _Llama4Block)
-    if "ep_dispatch_experts" in model._expand_parallel_plan(model.ep_plan).values():
+    plan = model._expand_parallel_plan(model.ep_plan)
+    if any(plan.get(name) == "grouped_gemm" for name in model.all_tied_weights_keys):
+        raise ShunterError(f"{type(model).__name__} shares experts between its layers, which sharding would undo")
+    if "ep_dispatch_experts" in plan.values():
+        # Gemma 4's plan also splits dense layers over the expert group, as if all its ranks had the same batch.
+        experts = tuple(f"{rule}." for rule, style in model.ep_plan.items() if style == "ep_dispatch_experts")
+        model.ep_plan = {rule: style for rule, style in model.ep_plan.items() if f"{rule}.".startswith(experts)}
         return
     found = {name: module for name, module in model.named_modules() if hasattr(module, "_is_expert_parallel")}
     for name, module in found.items():
