@@ -260,7 +260,7 @@ func (a *analysis) explain(w waiter, missed int) (reason, Link) {
 		return reason, Link{From: missed}
 	}
 	if !sent {
-		return sender.whyUnsent(due, near), Link{From: missed}
+		return sender.whyUnsent(missed, due, near), Link{From: missed}
 	}
 	// It has sent the round. Its messages go to the waiter, if the two have a link,
 	// and to its relay on the waiter's node.
@@ -300,10 +300,12 @@ func (w *StatusReport) gone() (reason, bool) {
 
 // whyUnsent returns the reason why a running rank has not sent a header that was due
 // before a wait.
-func (w *StatusReport) whyUnsent(due Position, near bool) reason {
+func (w *StatusReport) whyUnsent(rank int, due Position, near bool) reason {
 	waiting := w.Wait != nil && w.Wait.State != Passed
+	// A rank that has sent its headers, but has not returned its own rows, holds itself back.
+	held := len(w.Held) > 0 && !w.Held.Has(rank)
 	switch {
-	case waiting && w.Wait.before(due), (!near || w.Opened) && len(w.Held) > 0 && !earlier(due.Round, w.Unsent):
+	case waiting && w.Wait.before(due), (!near || w.Opened) && held && !earlier(due.Round, w.Unsent):
 		return none
 	case w.delayed(due):
 		return delayed

@@ -45,6 +45,8 @@ func (w StatusReport) is(p Presence) StatusReport { w.Presence = p; return w }
 
 func (w StatusReport) holding(ranks ...int) StatusReport { w.Held = SetOf(ranks...); return w }
 
+func (w StatusReport) opened() StatusReport { w.Opened = true; return w }
+
 func (w StatusReport) missing(rank int) StatusReport {
 	w.Undelivered = []MissingMessage{{Rank: rank, Round: r}}
 	return w
@@ -76,6 +78,11 @@ func TestDiagnose(t *testing.T) {
 		"without a device":           {behind(faulty), CauseDevice, []int{3}},
 		"behind a relay that is in no wait": {
 			[]StatusReport{waiting(r, all, 2, 3).missing(2), running(next), running(r).holding(3), running(r)}, CauseAbsent, []int{3},
+		},
+		"stuck between its headers and its rows": {
+			[]StatusReport{
+				waiting(r, all, 2, 3).ended(Expired), waiting(r, all, 2, 3), running(r).opened().holding(2), waiting(r, node, 2).opened(),
+			}, CauseAbsent, []int{2},
 		},
 		"two absent": {
 			[]StatusReport{running(r), waiting(r, node, 0), waiting(r, node, 3), running(r)}, CauseAbsent, []int{0, 3},
