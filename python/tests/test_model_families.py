@@ -9,13 +9,14 @@ from split import close, load, models, pool_of, same_gradients, same_weights, sh
 
 # isort: split
 import families
+from safetensors.torch import load_file, save_file
 
 import shunter
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 ALL = families.with_experts()
 # These have a form of experts, of checkpoint or of plan that no other test meets.
-ROUTINE = "gemma4_text", "llama4", "nemotron_h", "qwen3_5_moe", "bailing_hybrid", "jetmoe"
+ROUTINE = "gemma4_text", "llama4", "nemotron_h", "qwen3_5_moe", "qwen3_vl_moe", "bailing_hybrid", "jetmoe"
 OWN_EXPERTS = "does not use Transformers' interface for experts"
 REFUSED = dict.fromkeys(["dbrx", "doge", "jetmoe", "nllb-moe", "switch_transformers"], OWN_EXPERTS)
 REFUSED["diffusion_gemma"] = "shares experts between its layers"
@@ -44,6 +45,10 @@ def compare(rank, name, folder, way):
 
 def check(name, folder, device, cases):
     families.build(name).save_pretrained(folder)
+    compare_on(name, folder, device, cases)
+
+
+def compare_on(name, folder, device, cases):
     for size, way in cases:
         failure = pool_of(size, device).run(compare, device, {"name": name, "folder": folder, "way": way})
         assert failure is None, f"{way}: {failure}"
@@ -59,6 +64,18 @@ def test_a_family_matches_on_two_ranks(name, tmp_path, device):
 @pytest.mark.parametrize("name", ALL)
 def test_every_family_matches(name, tmp_path, device):
     check(name, tmp_path, device, [(4, "fsdp x2"), (2, "replicas")])
+
+
+@pytest.mark.tier("long")
+def test_experts_that_a_checkpoint_has_transposed_load_too(tmp_path, device):
+    model = families.build("qwen3_vl_moe")
+    model.save_pretrained(tmp_path)
+    saved = load_file(path := tmp_path / "model.safetensors")
+    turned = {key: value.mT.contiguous() for key, value in saved.items() if key.endswith("experts.down_proj")}
+    assert turned
+    save_file(saved | turned, path, {"format": "pt"})
+    same_weights(type(model).from_pretrained(tmp_path), model, 0)
+    compare_on("qwen3_vl_moe", tmp_path, device, [(2, "fsdp"), (2, "replicas")])
 
 
 def test_the_page_lists_the_families():

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -36,9 +37,9 @@ _Chooser = Callable[[dict[int, Any]], tuple[DeviceMesh, Mapping[int, Sequence[in
 
 
 def install() -> None:
-    """Registers the implementation. The registry shows it only a layer's experts, so three more steps are wrapped."""
+    """Registers the implementation. The registry shows it only a layer's experts, so four more steps are wrapped."""
     distribute = DistributedMixin.maybe_distribute_model.__func__
-    assign = core_model_loading.set_param_for_module
+    assign, transpose = core_model_loading.set_param_for_module, core_model_loading.Transpose.convert
 
     def maybe_distribute_model(cls: type, model: Any, config: Any, meshes: Any) -> Any:
         if isinstance(config, _Reading):
@@ -63,6 +64,15 @@ def install() -> None:
                 value = DtensorShardOperation(target).shard_tensor(value).clone()
         assign(model, name, value, *arguments, **options)
 
+    def convert(self: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        # Transformers transposes whatever lacks the whole parameter's shape, which a shard of experts always does.
+        if self.check_dims and 0 not in (self.dim0, self.dim1) and hasattr(model := options["model"], "_shunter"):
+            (given,), target = inputs.values(), model.get_parameter(options["full_layer_name"])
+            shard = torch.empty(len(given[0] if isinstance(given, list) else given), *target.shape[1:], device="meta")
+            options["model"] = SimpleNamespace(get_parameter=lambda _: shard)
+        return transpose(self, inputs, *arguments, **options)
+
+    core_model_loading.Transpose.convert = convert
     EPImplementationInterface.register("shunter", ShunterEP)
     DistributedMixin.maybe_distribute_model = classmethod(maybe_distribute_model)
     core_model_loading.set_param_for_module = set_param_for_module

@@ -60,8 +60,11 @@ def average_gradients(parts: Parts, model: nn.Module, max_norm: float | None) ->
         norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
         by_mesh.setdefault((norm.device_mesh, norm.placements) if isinstance(norm, DTensor) else None, []).append(norm)
     for norms in by_mesh.values():
-        norm = torch.linalg.vector_norm(torch.stack(norms))
-        squares += (norm.full_tensor() if isinstance(norm, DTensor) else norm).square()
+        # Stacking DTensors would take a collective for each of them.
+        norm = torch.linalg.vector_norm(torch.stack([local(each) for each in norms]))
+        if isinstance(first := norms[0], DTensor):
+            norm = DTensor.from_local(norm, first.device_mesh, first.placements).full_tensor()
+        squares += norm.square()
     norm = squares.sqrt()
     if max_norm is not None:
         torch.nn.utils.clip_grads_with_norm_(_seats.stand_ins(list(model.parameters())), max_norm, norm)
