@@ -192,6 +192,31 @@ class LowLatencyDispatch(Call):
                 same(got[local, :count], want.to(parts[0].dtype))
 
 
+class Fp4Dispatch(LowLatencyDispatch):
+    def prepare(self, mode):
+        data = [x.view(torch.uint8) for x in self.batch.x]
+        self.parts = [x[:, : HIDDEN // 2] for x in data], [x[:, -HIDDEN // 16 :] for x in data]
+        self.token_scales = [x[:, 0].float() for x in self.batch.x]
+        x, scales, token_scales = (p[self.me].contiguous().to(self.device) for p in (*self.parts, self.token_scales))
+        self.typical |= {"x": x, "x_scales": scales, "per_token_scale": token_scales, "swizzle_scales": True}
+        self.arguments = self.fresh(self.batch) | {"x": x, "x_scales": scales}
+        if mode == "token scales":
+            self.arguments["per_token_scale"] = token_scales
+
+    def check(self, results, given):
+        (rows, scales, row_scales), counts, _ = results
+        same(counts, self.batch.counts(self.me))
+        if given.get("swizzle_scales"):
+            scales = scales.permute(5, 2, 1, 0, 4, 3).flatten(4).flatten(1, 3)
+        pairs = [*zip((rows, scales), self.parts, strict=True)]
+        if given.get("per_token_scale") is not None:
+            pairs.append((row_scales, self.token_scales))
+        for got, parts in pairs:
+            for local, count in enumerate(counts.tolist()):
+                choosers = self.batch.choosers(4 * self.me + local)
+                same(got[local, :count], torch.cat([p[tokens] for p, tokens in zip(parts, choosers, strict=True)]))
+
+
 class LowLatencyCombine(LowLatencyDispatch):
     def prepare(self, mode):
         def dispatch(buffer, batch):
@@ -266,6 +291,7 @@ CALLS = {
     (EPBuffer, "dispatch"): (Dispatch, "plain", "expand sync", "cached expand sync"),
     (EPBuffer, "combine"): (Combine, "sync", "expand deferred"),
     (EPBuffer, "barrier"): (WithoutResults, "barrier"),
+    (Buffer, "low_latency_dispatch_fp4"): (Fp4Dispatch, "token scales", "plain"),
 }
 CASES = [(kind, name, mode) for (kind, name), (_, *modes) in CALLS.items() for mode in modes]
 
