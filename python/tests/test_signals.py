@@ -37,7 +37,10 @@ def test_rows_are_read_only_once_they_are_finished(rank, form, nodes):
             unfinished[local, b * block : (b + 1) * block].copy_(finished[local, b * block : (b + 1) * block])
             signals[local, b].add_(1)
 
-    # A GPU cannot load a kernel while another one waits.
+    # A GPU cannot load a kernel while another one waits, and PyTorch picks the kernel by a signal's alignment.
+    product(blocks)
+    signals.zero_()
+    unfinished.fill_(float("nan"))
     product(blocks[:1])
     options = {"overlap": True, "return_recv_hook": True, **keywords(form, signals.flatten(), counts)}
     if rank.device.type == "cuda":
@@ -66,9 +69,7 @@ def test_a_signal_that_never_comes_is_named(rank):
     rows, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAP, 16, use_fp8=False)
     signals = torch.tensor([2, 2, 1 if rank.number == 3 else 2, 2], dtype=torch.int32, device=rank.device)
     with pytest.raises(BrokenError, match="waits for signal 2, which shows 1 and not 2") as raised:
-        out, _, _ = buffer.low_latency_combine(
-            rows, ids, weights, handle, overlap=True, **keywords("blackwell", signals, counts)
-        )
-        out.cpu()
+        buffer.low_latency_combine(rows, ids, weights, handle, overlap=True, **keywords("blackwell", signals, counts))
+        rank.settle()
         buffer.runtime.check()
     assert list(raised.value.ranks) == [3]
