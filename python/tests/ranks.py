@@ -1,6 +1,7 @@
 """Runs test functions on the ranks of a gloo group, whose processes serve one test after another."""
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -98,12 +99,15 @@ def serve(number, store, pipe, size=SIZE, backend="gloo"):
         while True:
             module, name, device, arguments = pipe.recv()
             rank.device = torch.device(device)
+            # If the test does not finish, its output then shows where each rank stands.
+            faulthandler.dump_traceback_later(DEADLINE - 5)
             try:
                 getattr(importlib.import_module(module), name)(rank, **arguments)
                 rank.check()
                 pipe.send(None)
             except BaseException:
                 pipe.send(traceback.format_exc())
+            faulthandler.cancel_dump_traceback_later()
 
 
 class Pool:
