@@ -26,12 +26,18 @@ func TestMain(m *testing.M) {
 
 func noEnv(string) string { return "" }
 
-// freeAddr returns a loopback address on which nothing listens.
+var givenAddrs sync.Map
+
+// freeAddr returns a loopback address on which nothing listens, and which no other test has.
 func freeAddr(t testing.TB) string {
 	t.Helper()
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	defer l.Close()
+	if _, given := givenAddrs.LoadOrStore(l.Addr().String(), true); given {
+		return freeAddr(t)
+	}
+	t.Cleanup(func() { givenAddrs.Delete(l.Addr().String()) })
 	return l.Addr().String()
 }
 
