@@ -89,6 +89,7 @@ def test_the_second_api_recovers_too(rank):
     buffer.destroy()
 
 
+@pytest.mark.tier("full")
 def test_ranks_that_go_silent_are_masked(rank):
     """As in DeepEP's own test, one misses a dispatch, one a combine and one the cleaning."""
     rank.buffer()  # On a GPU the first group compiles the kernels, which takes longer than this timeout.

@@ -13,7 +13,7 @@ import (
 
 func TestEveryModeIsVerified(t *testing.T) {
 	for _, device := range []string{"cpu", "cuda"} {
-		for _, flags := range []string{
+		for i, flags := range []string{
 			"",
 			"--shared --dtype fp8",
 			"--layout expert --dtype fp8 --processes",
@@ -28,6 +28,7 @@ func TestEveryModeIsVerified(t *testing.T) {
 		} {
 			t.Run(device+" "+flags, func(t *testing.T) {
 				if device == "cuda" {
+					fromFullUnless(t, i, 0, 4)
 					needGPU(t)
 				}
 				r := verified(t, small+flags+" --device "+device)

@@ -10,7 +10,7 @@ const pacedNodes = small + "--device cuda --nic-rate 1MB/s --nic-latency 2ms --e
 
 func TestAPacedNetworkIsVerified(t *testing.T) {
 	needGPU(t)
-	for _, flags := range []string{
+	for i, flags := range []string{
 		"--link-rate 1GB/s",
 		"--nodes 2 --ranks-per-node 3 --layout expert --dtype fp8 --cap 12 --overlap",
 		"--mode decode --dtype fp8 --late-weights",
@@ -19,6 +19,7 @@ func TestAPacedNetworkIsVerified(t *testing.T) {
 		"--tokens 300 --hidden 4096 --heap 24MiB --nic-rate 1GB/s",
 	} {
 		t.Run(flags, func(t *testing.T) {
+			fromFullUnless(t, i, 0, 2)
 			r := verified(t, pacedNodes+flags)
 			for _, f := range []*figures{r.Dispatch, r.Combine} {
 				// No machine can be too fast or too slow for this bound.

@@ -10,7 +10,7 @@ const paced = small + "--device cuda --link-rate 1MB/s "
 
 func TestAPacedLinkIsVerified(t *testing.T) {
 	needGPU(t)
-	for _, flags := range []string{
+	for i, flags := range []string{
 		"--ranks-per-node 3",
 		"--layout expert --dtype fp8 --cap 12 --overlap",
 		"--mode decode --dtype fp8 --late-weights",
@@ -20,6 +20,7 @@ func TestAPacedLinkIsVerified(t *testing.T) {
 		"--link-rate pcie",
 	} {
 		t.Run(flags, func(t *testing.T) {
+			fromFullUnless(t, i, 1, 3, 6)
 			r := verified(t, paced+flags)
 			for _, f := range []*figures{r.Dispatch, r.Combine} {
 				if want := float64(f.IdealPeerBytes) / *f.LinkGBps / 1e3; f.IdealPeerBytes == 0 || *f.LinkUs < 0.999*want || *f.LinkUs > 1.001*want {

@@ -72,6 +72,9 @@ func TestEachScenarioPassesAndCanFail(t *testing.T) {
 	t.Parallel()
 	for _, name := range scenarioNames() {
 		t.Run(name, func(t *testing.T) {
+			if name == "stall" {
+				testenv.From(t, testenv.Full)
+			}
 			flags := "--device cpu --nodes 2 --ranks-per-node 2 --tokens 12 --hidden 200 --rounds 6 --scenario " + name
 			if !findScenario(name).manyRanks {
 				flags += " --heap 16MiB"

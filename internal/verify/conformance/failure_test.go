@@ -11,6 +11,7 @@ import (
 
 	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // The ways in which culprits fail to make a call.
@@ -137,6 +138,9 @@ func TestFailures(t *testing.T) {
 		}
 		for name, sizes := range map[string][]int{"signal": one, "2x2-signal": two} {
 			t.Run(name, func(t *testing.T) {
+				if len(sizes) > 1 {
+					p.needTier(t, testenv.Full, testenv.Full)
+				}
 				s := spec{Path: p, Nodes: sizes, Timeout: short}
 				newTeam(t, s).mustPlay(t, job{Script: missingSignal, Plans: []exchange{signalled(decode(s))}, Culprits: []int{2}})
 			})

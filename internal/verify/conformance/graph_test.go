@@ -162,6 +162,7 @@ func TestGraphs(t *testing.T) {
 				lineup{name: "1x8-processes", spec: spec{Nodes: nodes(1, 8), Processes: true}, cases: many},
 				lineup{name: "2x4-processes", spec: spec{Nodes: nodes(2, 4), Processes: true}, cases: many})
 			t.Run("deadline", func(t *testing.T) {
+				p.needTier(t, testenv.Full, testenv.Full)
 				s := spec{Path: p, Nodes: nodes(1, 3), Timeout: by(p, 0, 5*time.Second, 3*time.Second)}
 				newTeam(t, s).mustPlay(t, job{Script: stalledReplay, Plans: fourLayers(s), Culprits: []int{1}})
 			})

@@ -190,6 +190,10 @@ func TestShrinking(t *testing.T) {
 				if !test.emulated {
 					p.needTier(t, testenv.Quick, testenv.Long)
 				}
+				// These wait for two deadlines each.
+				if test.fault == absent {
+					p.needTier(t, testenv.Full, testenv.Long)
+				}
 				test.Path, test.Shrink = p, true
 				newTeam(t, test.spec).mustPlay(t, job{Script: shrinks, Plans: lateWeights(test.spec), Fault: test.fault, Culprits: test.culprits, Repeats: 200})
 			})
