@@ -9,29 +9,34 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 func TestEveryModeIsVerified(t *testing.T) {
 	for _, device := range []string{"cpu", "cuda"} {
-		for i, flags := range []string{
-			"",
-			"--shared --dtype fp8",
-			"--layout expert --dtype fp8 --processes",
-			"--late-weights --shared --ranks-per-node 3",
-			"--mode decode --dtype fp8 --ranks-per-node 3",
-			"--mode decode --dtype nvfp4",
-			"--dtype mxfp8",
-			"--mode decode --late-weights --nodes 2 --topk-groups 1",
-			"--nodes 2 --ranks-per-node 1",
-			"--tokens 0",
-			"--ranks-per-node 3 --experts 2 --topk 1 --hidden 1 --dtype fp8",
+		for _, test := range []struct {
+			cudaTier testenv.Tier
+			flags    string
+		}{
+			{testenv.Quick, ""},
+			{testenv.Full, "--shared --dtype fp8"},
+			{testenv.Full, "--layout expert --dtype fp8 --processes"},
+			{testenv.Full, "--late-weights --shared --ranks-per-node 3"},
+			{testenv.Quick, "--mode decode --dtype fp8 --ranks-per-node 3"},
+			{testenv.Full, "--mode decode --dtype nvfp4"},
+			{testenv.Full, "--dtype mxfp8"},
+			{testenv.Full, "--mode decode --late-weights --nodes 2 --topk-groups 1"},
+			{testenv.Full, "--nodes 2 --ranks-per-node 1"},
+			{testenv.Full, "--tokens 0"},
+			{testenv.Full, "--ranks-per-node 3 --experts 2 --topk 1 --hidden 1 --dtype fp8"},
 		} {
-			t.Run(device+" "+flags, func(t *testing.T) {
+			t.Run(device+" "+test.flags, func(t *testing.T) {
 				if device == "cuda" {
-					fromFullUnless(t, i, 0, 4)
+					testenv.From(t, test.cudaTier)
 					needGPU(t)
 				}
-				r := verified(t, small+flags+" --device "+device)
+				r := verified(t, small+test.flags+" --device "+device)
 				var pairs int
 				for _, count := range r.ExpertCounts {
 					pairs += int(count)

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -97,12 +96,4 @@ func needGPU(t *testing.T) {
 	t.Helper()
 	err := emulator.Provide()
 	testenv.Need(t, err == nil, fmt.Sprint("neither a GPU nor its emulator: ", err))
-}
-
-// fromFullUnless leaves case i of a table to the full tier, unless it is one of the quick ones.
-func fromFullUnless(t *testing.T, i int, quick ...int) {
-	t.Helper()
-	if !slices.Contains(quick, i) {
-		testenv.From(t, testenv.Full)
-	}
 }

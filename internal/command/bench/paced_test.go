@@ -3,6 +3,8 @@ package bench
 import (
 	"strings"
 	"testing"
+
+	"github.com/shunter-ep/shunter/internal/verify/testenv"
 )
 
 // paced is slow enough for the emulator's kernels to outrun the link.
@@ -10,18 +12,21 @@ const paced = small + "--device cuda --link-rate 1MB/s "
 
 func TestAPacedLinkIsVerified(t *testing.T) {
 	needGPU(t)
-	for i, flags := range []string{
-		"--ranks-per-node 3",
-		"--layout expert --dtype fp8 --cap 12 --overlap",
-		"--mode decode --dtype fp8 --late-weights",
-		"--mode decode --dtype nvfp4 --late-weights --signals 1",
-		"--shared",
-		"--shared --late-weights --ranks-per-node 3",
-		"--link-rate pcie",
+	for _, test := range []struct {
+		tier  testenv.Tier
+		flags string
+	}{
+		{testenv.Full, "--ranks-per-node 3"},
+		{testenv.Quick, "--layout expert --dtype fp8 --cap 12 --overlap"},
+		{testenv.Full, "--mode decode --dtype fp8 --late-weights"},
+		{testenv.Quick, "--mode decode --dtype nvfp4 --late-weights --signals 1"},
+		{testenv.Full, "--shared"},
+		{testenv.Full, "--shared --late-weights --ranks-per-node 3"},
+		{testenv.Quick, "--link-rate pcie"},
 	} {
-		t.Run(flags, func(t *testing.T) {
-			fromFullUnless(t, i, 1, 3, 6)
-			r := verified(t, paced+flags)
+		t.Run(test.flags, func(t *testing.T) {
+			testenv.From(t, test.tier)
+			r := verified(t, paced+test.flags)
 			for _, f := range []*figures{r.Dispatch, r.Combine} {
 				if want := float64(f.IdealPeerBytes) / *f.LinkGBps / 1e3; f.IdealPeerBytes == 0 || *f.LinkUs < 0.999*want || *f.LinkUs > 1.001*want {
 					t.Errorf("%d bytes at %v GB/s are said to take %v µs", f.IdealPeerBytes, *f.LinkGBps, *f.LinkUs)

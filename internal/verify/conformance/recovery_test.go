@@ -176,24 +176,18 @@ func TestShrinking(t *testing.T) {
 		for _, test := range []struct {
 			name string
 			spec
-			fault    string
-			culprits []int
-			emulated bool
+			fault         string
+			culprits      []int
+			cpu, emulated testenv.Tier
 		}{
-			{"closed", spec{Nodes: nodes(1, 4)}, closed, []int{0, 2}, true},
-			{"relays killed", spec{Nodes: nodes(2, 2), Processes: true}, killed, []int{2, 1}, true},
-			{"killed", spec{Nodes: nodes(1, 4), Processes: true}, killed, []int{3, 0}, false},
-			{"absent", spec{Nodes: nodes(1, 4), Timeout: short}, absent, []int{0, 3}, false},
-			{"relays absent", spec{Nodes: nodes(2, 3), Timeout: short}, absent, []int{4, 0}, false},
+			{"closed", spec{Nodes: nodes(1, 4)}, closed, []int{0, 2}, testenv.Quick, testenv.Quick},
+			{"relays killed", spec{Nodes: nodes(2, 2), Processes: true}, killed, []int{2, 1}, testenv.Quick, testenv.Quick},
+			{"killed", spec{Nodes: nodes(1, 4), Processes: true}, killed, []int{3, 0}, testenv.Quick, testenv.Long},
+			{"absent", spec{Nodes: nodes(1, 4), Timeout: short}, absent, []int{0, 3}, testenv.Full, testenv.Long},
+			{"relays absent", spec{Nodes: nodes(2, 3), Timeout: short}, absent, []int{4, 0}, testenv.Full, testenv.Long},
 		} {
 			t.Run(test.name, func(t *testing.T) {
-				if !test.emulated {
-					p.needTier(t, testenv.Quick, testenv.Long)
-				}
-				// These wait for two deadlines each.
-				if test.fault == absent {
-					p.needTier(t, testenv.Full, testenv.Long)
-				}
+				p.needTier(t, test.cpu, test.emulated)
 				test.Path, test.Shrink = p, true
 				newTeam(t, test.spec).mustPlay(t, job{Script: shrinks, Plans: lateWeights(test.spec), Fault: test.fault, Culprits: test.culprits, Repeats: 200})
 			})
