@@ -72,7 +72,7 @@ run() {
 	part doctor 15 ./shunter doctor
 	# The comparison with cuda.h needs a toolkit and no GPU.
 	part driver 40 ./driver.test -test.v -test.skip=TestABIMatchesTheHeader
-	part paths 20 ./engine.test -test.v -test.run='TestEachPathIsProbedOnOneGPU|TestGPUDirectIsKept'
+	part paths 20 ./engine.test -test.v -test.run='TestEachPathIsProbedOnOneGPU|TestGPUDirectIsKept|TestNoRelayRunsAfterItsCallHasFailed'
 	part host 40 env SHUNTER_PEER_PATH=host ./shunter bench --device cuda --tokens 1024 --heap 256MB --iters 5
 	part calls 240 ./conformance.test -test.v -test.run="TestCalls$gpu"
 	part heaps 30 ./conformance.test -test.v -test.run="TestHeaps$gpu"

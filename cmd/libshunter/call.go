@@ -39,6 +39,7 @@ var operations = [...]struct {
 	{"CLEAN_MASK", cleanMask},
 	{"MIRROR", mirror},
 	{"READ_MAP", readMap},
+	{"WRITE_MAP", writeMap},
 }
 
 var spareArguments = sync.Pool{New: func() any { return new(arguments) }}
@@ -73,6 +74,10 @@ func dispatchLayout(_ context.Context, g *group, a *arguments) (uint64, error) {
 
 func readMap(_ context.Context, g *group, a *arguments) (uint64, error) {
 	return 0, g.ReadMap(&a.Reading, a.Queue)
+}
+
+func writeMap(_ context.Context, g *group, a *arguments) (uint64, error) {
+	return 0, g.WriteMap(&a.Reading, a.Queue)
 }
 
 func measure(ctx context.Context, g *group, a *arguments) (uint64, error) {

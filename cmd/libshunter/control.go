@@ -29,6 +29,9 @@ type request struct {
 	// Through is a group of the same ranks, whose control plane carries the rendezvous.
 	Through  int64
 	Gathered [][]byte
+	// These are for benchmarks. See pace.
+	InTurn   bool
+	LinkRate float64
 
 	Demand    round.Demand
 	Table     tableRequest
@@ -137,6 +140,8 @@ func (r *request) answer() (response, error) {
 			return response{Invitation: g.Invitation()}, nil
 		}
 		return response{}, engine.ErrClosed
+	case "pace", "rewind":
+		return response{}, pace(r)
 	case "close":
 		stopSetUp(r.Number)
 		return response{}, closeGroup(r.Number)

@@ -38,7 +38,7 @@ func join(r *request) (response, error) {
 		s.Device, s.Kernels = r.Device, config.Auto
 	}
 	s.SuggestHeap(r.Heap)
-	s.GPU, s.Shrink = r.GPU, r.Shrink
+	s.GPU, s.Shrink, s.InTurn = r.GPU, r.Shrink, r.InTurn
 	ctx, cancel := context.WithCancel(context.Background())
 	u := &setUp{cancel: cancel, progress: make(chan response), gathered: make(chan [][]byte, 1)}
 	s.AllGather = u.allGather

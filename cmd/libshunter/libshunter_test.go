@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -145,7 +146,8 @@ func TestControlReportsBadRequests(t *testing.T) {
 		`{"Verb": "sing"}`:               `no request "sing"`,
 		`{"Verb": "info", "Number": -4}`: "closed",
 		`{"Verb": "experts", "Size": 0}`: "the number of ranks is 0",
-		`{"Verb": "advance"}`:            "no such set-up",
+		fmt.Sprintf(`{"Verb": "pace", "Number": %d, "LinkRate": 1e9}`, localGroups(t, 1)[0]): "only a GPU's link",
+		`{"Verb": "advance"}`: "no such set-up",
 		`{"Verb": "settings", "Environment": {"SHUNTER_HEAP": "lots"}}`: "SHUNTER_HEAP",
 	} {
 		var answer response

@@ -96,6 +96,8 @@ type Device interface {
 	DispatchLayout(s *layout.DispatchLayout, q Queue) error
 	// ReadMap turns a routing map of at least one token into ids, or queues that.
 	ReadMap(m *layout.MapReading, q Queue) error
+	// WriteMap puts the weights of at least one token at their experts, or queues that.
+	WriteMap(m *layout.MapReading, q Queue) error
 	// Place turns at least one id into a seat, or queues that.
 	Place(p *layout.Placing, q Queue) error
 	// Capturing reports whether a stream is recording a graph.

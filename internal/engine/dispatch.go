@@ -61,8 +61,8 @@ type Dispatch struct {
 	// Origins gets an int32 per row: its token's index at the source.
 	Origins mem.Span
 	// These are described by layout.CountOutputs.
-	Counts, RunningCounts, ExpertEnds, SourceEnds, Spans, Overflow mem.Span
-	SourceStride                                                   int
+	Counts, RunningCounts, Extents, ExpertEnds, SourceEnds, Spans, Overflow mem.Span
+	SourceStride                                                            int
 
 	// Waited gets an int64 per rank added: the nanoseconds spent waiting for it.
 	Waited mem.Span
@@ -245,6 +245,7 @@ func (d *Dispatch) bindExtras(p *Plan, c *call, args *checker) {
 	c.CountOutputs = layout.CountOutputs{
 		Counts:     optional[int32](args, "the counts", d.Counts, local),
 		Running:    optional[int32](args, "the running counts", d.RunningCounts, local),
+		Extents:    optional[int64](args, "the experts' extents", d.Extents, local),
 		ExpertEnds: optional[int32](args, "the experts' ends", d.ExpertEnds, local),
 		SourceEnds: optional[int32](args, "the sources' ends", d.SourceEnds, int64(g.Size()-1)*stride+1),
 		Spans:      optional[int64](args, "the spans", d.Spans, local*int64(g.Size())),

@@ -54,7 +54,14 @@ func allocWith[T any](t *testing.T, g *Group, values ...T) mem.Span {
 // two rows of 16 bytes by it. The first word of each row is its token's id plus 1.
 func twoTokens(t *testing.T, g *Group, maxRows int, ids [2]int64) (*Plan, Dispatch) {
 	t.Helper()
-	p, err := g.NewPlan(plan.Shape{Tokens: 2, TopK: 1, Experts: g.Size(), Capacity: true, Cap: 2, MaxRows: maxRows})
+	return twoTokensIn(t, g, plan.Shape{MaxRows: maxRows}, ids)
+}
+
+// twoTokensIn is twoTokens for a shape that says more.
+func twoTokensIn(t *testing.T, g *Group, shape plan.Shape, ids [2]int64) (*Plan, Dispatch) {
+	t.Helper()
+	shape.Tokens, shape.TopK, shape.Experts, shape.Capacity, shape.Cap = 2, 1, g.Size(), true, 2
+	p, err := g.NewPlan(shape)
 	succeed(t, err)
 	p.SendTable, p.RecvTable = allocWith(t, g, make([]byte, p.SendTableBytes())...), allocWith(t, g, make([]byte, p.RecvTableBytes())...)
 	return &p, Dispatch{

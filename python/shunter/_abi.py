@@ -35,6 +35,7 @@ class Operation(IntEnum):
     CLEAN_MASK = 17
     MIRROR = 18
     READ_MAP = 19
+    WRITE_MAP = 20
 
 
 class Kind(IntEnum):
@@ -156,9 +157,13 @@ else:
         reading_tokens: int = 0
         reading_experts: int = 0
         reading_top_k: int = 0
+        reading_given_size: int = 0
         reading_map: Memory | None = None
         reading_map_addr: int = 0
         reading_map_bytes: int = 0
+        reading_given: Memory | None = None
+        reading_given_addr: int = 0
+        reading_given_bytes: int = 0
         reading_ids: Memory | None = None
         reading_ids_addr: int = 0
         reading_ids_bytes: int = 0
@@ -236,6 +241,9 @@ else:
         dispatch_running_counts: Memory | None = None
         dispatch_running_counts_addr: int = 0
         dispatch_running_counts_bytes: int = 0
+        dispatch_extents: Memory | None = None
+        dispatch_extents_addr: int = 0
+        dispatch_extents_bytes: int = 0
         dispatch_expert_ends: Memory | None = None
         dispatch_expert_ends_addr: int = 0
         dispatch_expert_ends_bytes: int = 0

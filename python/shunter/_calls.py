@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, bfloat16, float16, float32, int32, int64, uint8
 
-from shunter import _checks
-from shunter._abi import Arguments, Kind, Operation
+from shunter import _checks, _maps
+from shunter._abi import Arguments, Kind
 from shunter._builder import Builder, Plan, Queue, Sizes, add_scales, cast_scales
 from shunter._errors import ShunterError
 from shunter._group import Group
@@ -146,26 +146,11 @@ class Calls:
         x = self._rows("x, which has scales,", x, None, _FP8)
         return x, self._rows("scales", scales, x.shape[0], (float32, int32))
 
-    def read_map(self, routing_map: Tensor, topk: int, probs: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def read_map(self, routing_map: Tensor, topk: int, probs: Tensor | None = None) -> _maps.Choices:
         """Turns a routing map [tokens, experts], and weights of that shape, into those of a dispatch."""
-        group = self.group
         routing_map = self.dense("the routing map", routing_map, torch.bool, None, None)
         probs = None if probs is None else self.dense("probs", probs, float32, *routing_map.shape)
-        tokens, experts = routing_map.shape
-        ids = group.device.empty((tokens, topk), int64)
-        weights = None if probs is None else group.device.empty((tokens, topk), float32)
-        call = Arguments(
-            queue_stream=group.device.raw_stream(),
-            reading_tokens=tokens,
-            reading_experts=experts,
-            reading_top_k=topk,
-            reading_map=routing_map,
-            reading_ids=ids,
-            reading_map_weights=probs,
-            reading_weights=weights,
-        )
-        group.call(Operation.READ_MAP, call)
-        return ids, weights
+        return _maps.read_map(self.group, routing_map, topk, probs)
 
     def dispatch(
         self,

@@ -74,9 +74,18 @@ class Pool(ranks.Pool):
 
     def __init__(self, size, device):
         super().__init__()
-        self._size, self._device = size, device
+        self._size, self._device, self._runs = size, device, 0
+
+    def run(self, function, device, arguments):
+        # Each load leaves its process groups behind. Their threads poll, and after dozens of loads they fill two cores.
+        if self._runs * self._size >= 48:
+            self.stop(0)
+        failure = super().run(function, device, arguments)
+        self._runs += 1
+        return failure
 
     def _start(self):
+        self._runs = 0
         self._folder = tempfile.TemporaryDirectory()
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)

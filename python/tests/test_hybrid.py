@@ -97,6 +97,17 @@ def test_rows_travel_with_their_scales_and_weights_with_their_ids(rank):
         same(weights, rows_of(batch.probs, tokens)[range(len(tokens)), experts])
 
 
+@pytest.mark.parametrize("dtype", ["int64", "int32", "int8", "uint8"])
+def test_ids_of_any_type_may_repeat(rank, dtype):
+    x, probs = torch.ones(2, 8, dtype=BF16, device=rank.device), torch.arange(1.0, 33, device=rank.device).view(2, 16)
+    ids = torch.tensor([[5, 0, 5], [15, 4, 9]], dtype=getattr(torch, dtype), device=rank.device)
+    rows, weights, *_, handle = rank.hybrid().dispatch_with_permute(
+        hidden=x, topk_idx=ids, num_of_experts=16, probs=probs, num_permuted_tokens=32, non_blocking=True
+    )
+    _, back = rank.hybrid().combine_with_unpermute(hidden=rows, probs=weights, handle=handle)
+    same(back, (probs * torch.nn.functional.one_hot(ids.long(), 16).sum(1)).cpu())
+
+
 @pytest.mark.parametrize("inference", [False, True])
 def test_a_map_from_ids_keeps_their_width_until_it_is_edited(rank, inference):
     with torch.inference_mode(inference):

@@ -63,9 +63,6 @@ def test_a_family_matches_on_two_ranks(name, tmp_path, device):
 @pytest.mark.tier("long")
 @pytest.mark.parametrize("name", ALL)
 def test_every_family_matches(name, tmp_path, device):
-    # Each load leaves its process groups behind. Their threads poll, and after dozens of loads they fill two cores.
-    if ALL.index(name) % 8 == 0:
-        pool_of(4, device).stop(0)
     check(name, tmp_path, device, [(4, "fsdp x2"), (2, "replicas")])
 
 

@@ -354,7 +354,8 @@ def test_hybrid_calls_limit_sms_only_if_asked_and_wait_only_to_count(gpu, sms):
         rows, *_, handle = buffer.dispatch_with_permute(hidden=x, topk_idx=ids, num_of_experts=16, **options)
         buffer.dispatch_with_permute(hidden=x, handle=handle)
         buffer.combine_with_unpermute(hidden=rows, handle=handle)
-        assert queues(gpu) == each(f"{first} dispatch", sends, False) + each("combine", sums, False)
+        moves = each(f"{first} dispatch", sends, False) + each("combine", sums, False)
+        assert queues(gpu) == each("read_map", 0, False) + moves
     assert gpu.events == 0 and {stream for stream, _ in gpu.ran.values()} == {gpu.current}
 
 

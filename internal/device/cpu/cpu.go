@@ -224,6 +224,12 @@ func (d *Device) ReadMap(m *layout.MapReading, _ device.Queue) error {
 	return nil
 }
 
+// WriteMap implements device.Device.
+func (d *Device) WriteMap(m *layout.MapReading, _ device.Queue) error {
+	plan.WriteMap(m)
+	return nil
+}
+
 // DispatchLayout implements device.Device.
 func (d *Device) DispatchLayout(s *layout.DispatchLayout, _ device.Queue) error {
 	plan.DispatchLayout(s)

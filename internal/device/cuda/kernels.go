@@ -94,7 +94,7 @@ type kernels struct {
 	// sum serves BF16 without brackets, and sumGrouped with one level of them. The other fan-ins come for BF16, and for FP16 and FP32.
 	bf16, ieee summers
 
-	place, readMap, claim, sumAddends, measureLink, relayDeferred kernel
+	place, readMap, writeMap, claim, sumAddends, measureLink, relayDeferred kernel
 }
 
 var modules registry[*kernels]
@@ -152,7 +152,7 @@ func (k *kernels) find(c *driver.Context) (err error) {
 	k.sumAddends = find("sum_addends", layout.NestedSumWarps, 0, 0)
 	k.relayDeferred = find("relay_deferred", layout.SumWarps, 0, 0)
 	k.measureLink = find("measure_link", layout.PlainWarps, 0, 0)
-	k.readMap = find("read_map", layout.MapWarps, 0, 0)
+	k.readMap, k.writeMap = find("read_map", layout.MapWarps, 0, 0), find("write_map", layout.MapWarps, 0, 0)
 	k.place, k.claim = find("place", layout.PlaceWarps, 0, 0), find("claim", 1, 0, 0)
 	k.signal, k.arm, k.wait = find("signal", 1, 0, 0), find("arm", 1, 0, 0), find("wait", layout.WaitWarps, 0, 0)
 	for _, m := range []struct {

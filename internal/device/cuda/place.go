@@ -10,17 +10,23 @@ import (
 // Place implements device.Device.
 func (d *Device) Place(p *layout.Placing, q device.Queue) error {
 	k := d.kernels.place
-	return d.prepareIDs(d.placing, k, ceilDiv(int(p.Tokens)*int(p.TopK), k.warps*lanes), mem.BytesOf(p), q)
+	return d.convert(d.placing, k, ceilDiv(int(p.Tokens)*int(p.TopK), k.warps*lanes), mem.BytesOf(p), q)
 }
 
 // ReadMap implements device.Device.
 func (d *Device) ReadMap(m *layout.MapReading, q device.Queue) error {
 	k := d.kernels.readMap
-	return d.prepareIDs(d.steps, k, ceilDiv(int(m.Tokens), k.warps), mem.BytesOf(m), q)
+	return d.convert(d.steps, k, ceilDiv(int(m.Tokens), k.warps), mem.BytesOf(m), q)
 }
 
-// prepareIDs launches a kernel that writes ids for a later call.
-func (d *Device) prepareIDs(c *driver.Context, k kernel, blocks int, argument []byte, q device.Queue) error {
+// WriteMap implements device.Device.
+func (d *Device) WriteMap(m *layout.MapReading, q device.Queue) error {
+	k := d.kernels.writeMap
+	return d.convert(d.steps, k, ceilDiv(int(m.Tokens), k.warps), mem.BytesOf(m), q)
+}
+
+// convert launches a kernel that converts ids or weights between calls.
+func (d *Device) convert(c *driver.Context, k kernel, blocks int, argument []byte, q device.Queue) error {
 	if err := c.Enter(); err != nil {
 		return err
 	}

@@ -46,18 +46,18 @@ func (r *relayer) start(d *Device) error {
 		<-r.rounds
 	}
 	r.quit, r.ended = make(chan context.Context), make(chan struct{})
-	go r.run(c, stream, d.control, d.kernels.relayDeferred, max(d.share.sms/4, 1), layout.DeferredRelay{State: d.params.Group.State})
+	go r.run(c, stream, d.kernels.relayDeferred, max(d.share.sms/4, 1), layout.DeferredRelay{State: d.params.Group.State})
 	return nil
 }
 
-func (r *relayer) run(c *driver.Context, stream driver.Stream, control *layout.ControlBlock, k kernel, blocks int, argument layout.DeferredRelay) {
+func (r *relayer) run(c *driver.Context, stream driver.Stream, k kernel, blocks int, argument layout.DeferredRelay) {
 	defer close(r.ended)
 	defer c.Close()
 	for {
 		select {
 		case argument.Round = <-r.rounds:
-			// The group may have broken since the proxy asked, and the caller may then free the plan.
-			if !control.Broken() && c.Enter() == nil {
+			// If a wait has failed since the proxy asked, the kernel finds its relay taken.
+			if c.Enter() == nil {
 				_ = c.Launch(k.function, blocks, k.warps*lanes, 0, stream, mem.BytesOf(&argument))
 				c.Leave()
 			}

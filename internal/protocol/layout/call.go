@@ -121,6 +121,8 @@ func (o Options) If(on bool) Options {
 type CountOutputs struct {
 	// Counts gets the rows of each local expert, and Running adds them up.
 	Counts, Running mem.Ptr[int32]
+	// Extents gets each of those counts, rounded up to the alignment.
+	Extents mem.Ptr[int64]
 	// ExpertEnds gets the row after each local expert's last. By rank, where
 	// experts have no rows of their own, that includes the alignment.
 	ExpertEnds mem.Ptr[int32]

@@ -175,7 +175,8 @@ type Relay struct {
 	Owner uint32
 	// Finished and Taken are as in a CallState.
 	Finished, Taken uint32
-	_               uint32
+	// Ended is the Owner of the latest relay that has ended.
+	Ended uint32
 	// Summed counts the pieces that are done, by link and then by chunk.
 	Summed [MaxRanks]uint32
 	// Deferred has the Params of the return, if the relay may run outside the caller's steps.

@@ -111,6 +111,9 @@ func Publish(g *layout.Group, c *layout.Call, sum layout.Summary) {
 		if out.Counts != 0 {
 			*out.Counts.At(l) = total
 		}
+		if out.Extents != 0 {
+			*out.Extents.At(l) = mem.Align(int64(total), int64(signature.Align))
+		}
 		if out.Running != 0 {
 			*out.Running.At(l) += total
 		}
@@ -142,6 +145,9 @@ func Retract(g *layout.Group, c *layout.Call) {
 	}
 	if out.Overflow != 0 {
 		*out.Overflow.At(0) = 1
+	}
+	if out.Extents != 0 {
+		clear(out.Extents.Slice(local))
 	}
 	if out.Spans != 0 {
 		clear(out.Spans.Slice(local * ranks))

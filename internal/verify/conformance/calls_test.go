@@ -135,8 +135,7 @@ func TestCalls(t *testing.T) {
 				for _, topic := range topics {
 					if l.plays(topic.name) && (topic.name != "allocations" || !allocates) {
 						t.Run(topic.name, func(t *testing.T) {
-							// This is the slowest topic, so the quick tier takes it only in the least heap of one node.
-							if topic.name == "limits" && l.name != "1x3-least-heap" {
+							if !l.playsQuickly(topic.name) {
 								p.needTier(t, testenv.Full, testenv.Quick)
 							}
 							topic.test(t, m, l.cases)

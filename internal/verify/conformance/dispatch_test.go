@@ -211,8 +211,8 @@ func (c *call) countOutputs() outcomes {
 	expertEnds, spans := c.optional(true, "ExpertEnds", local, 1, 4), c.optional(!c.Truncates, "Spans", local, ranks, 8)
 	sourceEnds := c.optional(true, "SourceEnds", ranks, stride, 4)
 	d.Counts, d.RunningCounts, d.ExpertEnds, d.Spans, d.SourceEnds = counts.span(), running.span(), expertEnds.span(), spans.span(), sourceEnds.span()
-	overflow := c.optional(true, "Overflow", 1, 1, 4)
-	d.Overflow = overflow.span()
+	overflow, extents := c.optional(true, "Overflow", 1, 1, 4), c.optional(true, "Extents", local, 1, 8)
+	d.Overflow, d.Extents = overflow.span(), extents.span()
 	fill(view[int32](running), 0x100)
 	expect := func(place *reference.Placement) {
 		copy(view[int32](counts), place.Counts)
@@ -220,6 +220,10 @@ func (c *call) countOutputs() outcomes {
 		copy(view[int64](spans), place.Spans)
 		for expert := range view[int32](running) {
 			view[int32](running)[expert] += place.Counts[expert]
+		}
+		for expert := range view[int64](extents) {
+			align := int64(max(c.Align, 1))
+			view[int64](extents)[expert] = (int64(place.Counts[expert]) + align - 1) / align * align
 		}
 		for source := 0; sourceEnds != nil && source < ranks; source++ {
 			view[int32](sourceEnds)[source*stride] = place.SourceEnds[source]

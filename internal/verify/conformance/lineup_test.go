@@ -61,6 +61,14 @@ func from(tier testenv.Tier, lineups []lineup) (list []tiered) {
 // and on several, as goroutines and as processes.
 var quickTeams = strings.Fields("1x1 1x2 1x3 1x4 1x3-least-heap 1x3-overlap 1x4-processes 3,1-faulty 3x2-least-heap 2x2-overlap 2x4-processes")
 
+// slowTopics has the one team with which the quick tier takes each of the slowest topics.
+var slowTopics = map[string]string{"limits": "1x3-least-heap"}
+
+func (l lineup) playsQuickly(topic string) bool {
+	team, slow := slowTopics[topic]
+	return !slow || team == l.name
+}
+
 // routine puts the quickTeams among the lineups in the quick tier, and the others in the full one.
 func routine(lineups []lineup) []tiered {
 	list := from(testenv.Full, lineups)

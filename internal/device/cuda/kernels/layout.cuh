@@ -303,6 +303,7 @@ static_assert(sizeof(InputSignals) == 24);
 struct CountOutputs {
   int32_t* counts;
   int32_t* running;
+  int64_t* extents;
   int32_t* expert_ends;
   int32_t* source_ends;
   int64_t source_stride;
@@ -311,12 +312,13 @@ struct CountOutputs {
 };
 static_assert(offsetof(CountOutputs, counts) == 0);
 static_assert(offsetof(CountOutputs, running) == 8);
-static_assert(offsetof(CountOutputs, expert_ends) == 16);
-static_assert(offsetof(CountOutputs, source_ends) == 24);
-static_assert(offsetof(CountOutputs, source_stride) == 32);
-static_assert(offsetof(CountOutputs, spans) == 40);
-static_assert(offsetof(CountOutputs, overflow) == 48);
-static_assert(sizeof(CountOutputs) == 56);
+static_assert(offsetof(CountOutputs, extents) == 16);
+static_assert(offsetof(CountOutputs, expert_ends) == 24);
+static_assert(offsetof(CountOutputs, source_ends) == 32);
+static_assert(offsetof(CountOutputs, source_stride) == 40);
+static_assert(offsetof(CountOutputs, spans) == 48);
+static_assert(offsetof(CountOutputs, overflow) == 56);
+static_assert(sizeof(CountOutputs) == 64);
 
 struct Signature {
   int32_t kind;
@@ -556,15 +558,15 @@ static_assert(offsetof(Call, row_weights) == 800);
 static_assert(offsetof(Call, out_ids) == 808);
 static_assert(offsetof(Call, origins) == 816);
 static_assert(offsetof(Call, count_outputs) == 824);
-static_assert(offsetof(Call, biases) == 880);
-static_assert(offsetof(Call, weights_in) == 896);
-static_assert(offsetof(Call, weights_out) == 904);
-static_assert(offsetof(Call, waited) == 912);
-static_assert(offsetof(Call, shared_bases) == 920);
-static_assert(offsetof(Call, format) == 932);
-static_assert(offsetof(Call, global_scale) == 936);
-static_assert(offsetof(Call, input_signals) == 944);
-static_assert(sizeof(Call) == 968);
+static_assert(offsetof(Call, biases) == 888);
+static_assert(offsetof(Call, weights_in) == 904);
+static_assert(offsetof(Call, weights_out) == 912);
+static_assert(offsetof(Call, waited) == 920);
+static_assert(offsetof(Call, shared_bases) == 928);
+static_assert(offsetof(Call, format) == 940);
+static_assert(offsetof(Call, global_scale) == 944);
+static_assert(offsetof(Call, input_signals) == 952);
+static_assert(sizeof(Call) == 976);
 
 struct Step {
   int32_t op;
@@ -879,14 +881,14 @@ struct Relay {
   uint32_t owner;
   uint32_t finished;
   uint32_t taken;
-  uint32_t unused3;
+  uint32_t ended;
   uint32_t summed[1024];
   uint64_t deferred[160];
 };
 static_assert(offsetof(Relay, owner) == 0);
 static_assert(offsetof(Relay, finished) == 4);
 static_assert(offsetof(Relay, taken) == 8);
-static_assert(offsetof(Relay, unused3) == 12);
+static_assert(offsetof(Relay, ended) == 12);
 static_assert(offsetof(Relay, summed) == 16);
 static_assert(offsetof(Relay, deferred) == 4112);
 static_assert(sizeof(Relay) == 5392);
@@ -1104,7 +1106,7 @@ static_assert(offsetof(Params, group) == 0);
 static_assert(offsetof(Params, step) == 176);
 static_assert(offsetof(Params, tiling) == 208);
 static_assert(offsetof(Params, call) == 288);
-static_assert(sizeof(Params) == 1256);
+static_assert(sizeof(Params) == 1264);
 
 struct DeferredRelay {
   State* state;
@@ -1158,8 +1160,9 @@ struct MapReading {
   int32_t tokens;
   int32_t experts;
   int32_t top_k;
-  int32_t unused3;
+  int32_t given_size;
   uint8_t* map;
+  char* given;
   int64_t* ids;
   float* map_weights;
   float* weights;
@@ -1167,11 +1170,12 @@ struct MapReading {
 static_assert(offsetof(MapReading, tokens) == 0);
 static_assert(offsetof(MapReading, experts) == 4);
 static_assert(offsetof(MapReading, top_k) == 8);
-static_assert(offsetof(MapReading, unused3) == 12);
+static_assert(offsetof(MapReading, given_size) == 12);
 static_assert(offsetof(MapReading, map) == 16);
-static_assert(offsetof(MapReading, ids) == 24);
-static_assert(offsetof(MapReading, map_weights) == 32);
-static_assert(offsetof(MapReading, weights) == 40);
-static_assert(sizeof(MapReading) == 48);
+static_assert(offsetof(MapReading, given) == 24);
+static_assert(offsetof(MapReading, ids) == 32);
+static_assert(offsetof(MapReading, map_weights) == 40);
+static_assert(offsetof(MapReading, weights) == 48);
+static_assert(sizeof(MapReading) == 56);
 
 }  // namespace shunter

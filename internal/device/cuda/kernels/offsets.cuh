@@ -34,6 +34,7 @@ SHUNTER_INLINE void start_expert(const Params& p, int local, int total, int star
   p.call.plan.starts[local] = start;
   if (opts(p, kTruncates)) total = kept(p, total, start), start = min(start, int(p.call.plan.max_rows));
   if (out.counts) out.counts[local] = total;
+  if (out.extents) out.extents[local] = extent(p, total);
   if (out.expert_ends) out.expert_ends[local] = start + int(has(p, kByExpert) ? total : extent(p, total));
 }
 
@@ -234,6 +235,7 @@ SHUNTER_INLINE void retract(const Params& p) {
   const int ranks = p.group.ranks, local = p.call.plan.local_experts;
   if (threadIdx.x == 0 && out.overflow) *out.overflow = 1;
   for (int i = threadIdx.x; i < local && out.counts; i += blockDim.x) out.counts[i] = 0;
+  for (int i = threadIdx.x; i < local && out.extents; i += blockDim.x) out.extents[i] = 0;
   for (int i = threadIdx.x; i < local && out.expert_ends; i += blockDim.x) out.expert_ends[i] = 0;
   for (int i = threadIdx.x; i < local * ranks && out.spans; i += blockDim.x) out.spans[i] = 0;
   for (int i = threadIdx.x; i < ranks && out.source_ends; i += blockDim.x) out.source_ends[i * out.source_stride] = 0;

@@ -59,11 +59,12 @@ SHUNTER_INLINE void sum_channels(const Params& p, Work& work, Relay& state, uint
 }
 
 // signal_relayed gives SignalRelayed if this block is the last to end.
-SHUNTER_INLINE void signal_relayed(const Params& p, Relay& state, uint32_t round) {
+SHUNTER_INLINE void signal_relayed(const Params& p, Relay& state, uint32_t round, int taker) {
   __syncthreads();
   if (warp_id() != 0 || !lanes_where(lane_id() == 0 && ptx::count_in(&state.finished) == gridDim.x - 1)) return;
   if (lane_id() == 0) state.finished = 0;
   ptx::fence_system();
+  if (lane_id() == 0) ptx::store_relaxed(&state.ended, round * kRelayOwners + taker);
   if (lane_id() == 0) ptx::store_relaxed(&p.group.control_block->relayed[slot_of(round)], tag_of(round));
   for (int local = lane_id(); local < p.group.node_size; local += kLanes) ptx::store_relaxed(&post_to(p, local, round)->tag, tag_of(round));
 }
@@ -81,7 +82,7 @@ SHUNTER_INLINE void relay(const Params& p) {
   if (mine) ptx::release_successor();
   ptx::await_predecessor();
   if (live && blockIdx.x == 0 && threadIdx.x == 0) stamp(p, progress.round);
-  if (mine && !__syncthreads_or(peek(p.group.state->broken))) signal_relayed(p, state, progress.round);
+  if (mine && !__syncthreads_or(peek(p.group.state->broken))) signal_relayed(p, state, progress.round, kRelayByStep);
 }
 
 SHUNTER_KERNEL(relay, kPlainWarps* kLanes) { relay<PlainSummer<BF16, 1, false>>(p); }
@@ -109,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(kSumWarps* kLanes, 1) shunter_relay
   const bool sound = progress_of(p).fault(p).code == kFaultNone, bf16 = signature_of(p).element == kElementBF16;
   if (sound && bf16) sum_channels<PlainSummer<BF16, 1, false>>(p, work, state, deferred.round);
   if (sound && !bf16) sum_channels<PlainSummer<IEEE, 1, false>>(p, work, state, deferred.round);
-  signal_relayed(p, state, deferred.round);
+  signal_relayed(p, state, deferred.round, kRelayByProxy);
 }
 
 }  // namespace shunter

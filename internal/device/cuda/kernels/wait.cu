@@ -285,11 +285,24 @@ struct Waiter {
     __syncthreads();
     if (threadIdx.x != 0) return;
     p.group.state->broken = 1;
+    if (p.group.nodes > 1) take_relays_back(p);
     Report& report = p.group.control_block->failure;
     describe(p, report, round, ending % (1 << kRankShift), ending >> kRankShift);
     for (int i = 0; i < kMaxRanks / 32; i++) report.missing[i] = missing[i];
     ptx::store_release(&p.group.control_block->failed, 1);
     ptx::store_release(&p.group.control_block->stall.waiting, 0);
+  }
+
+  // take_relays_back leaves the proxy no relay to start, and outlasts one that it has started.
+  // The caller may free a plan as soon as its call has failed.
+  SHUNTER_INLINE static void take_relays_back(const Params& p) {
+    const uint64_t since = ptx::now_ns();
+#pragma unroll 1
+    for (Relay& relay : p.group.state->relays) {
+      const uint32_t base = peek(relay.owner) / kRelayOwners * kRelayOwners;
+      const uint32_t owner = atomicCAS(&relay.owner, base + kRelayByNone, base + kRelayByStep);
+      while (owner == base + kRelayByProxy && ptx::load_acquire(&relay.ended) != owner && int64_t(ptx::now_ns() - since) < p.group.timeout_ns) ptx::pause();
+    }
   }
 
   SHUNTER_INLINE static void describe(const Params& p, Report& report, uint32_t round, int result, int rank) {

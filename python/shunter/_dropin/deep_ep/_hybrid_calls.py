@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, float32, int32, int64, uint8
 
-from shunter import _checks
+from shunter import _checks, _maps
 from shunter._abi import MAX_TOP_K, Arguments
 from shunter._builder import Builder, Plan, Queue, Sizes, add_scales, round_up
 from shunter._calls import Calls, Options
@@ -50,14 +50,13 @@ class HybridCalls:
     def _queue(self, sms: int) -> Queue:
         return self.group.device.raw_stream(), sms, False
 
-    def _choices(self, routing: Routing, experts: int, topk: int) -> tuple[Tensor, Tensor | None]:
+    def _choices(self, routing: Routing, experts: int, topk: int) -> _maps.Choices:
         """Returns ids that the caller cannot change, and their weights. A map gives each token `topk` ids."""
         if routing.map is not None:
             return self._native.read_map(routing.map, min(routing.most or topk, experts, MAX_TOP_K), routing.probs)
         assert routing.ids is not None
-        ids = _checks.expert_ids(routing.ids)
-        ids = ids.clone() if ids is routing.ids else ids
-        return ids, routing.weights if routing.probs is None else _gather(routing.probs, ids)
+        ids, weights = _maps.read_ids(self.group, routing.ids, experts, routing.probs)
+        return ids, routing.weights if weights is None else weights
 
     def dispatch(
         self, x: Tensor, scales: Tensor | None, routing: Routing, options: Options
@@ -68,22 +67,16 @@ class HybridCalls:
     def _dispatch_with_cap(
         self, x: Tensor, scales: Tensor | None, routing: Routing, options: Options
     ) -> tuple[Delivered, Handle]:
-        group, empty, align = self.group, self.group.device.empty, options.align
+        group, empty = self.group, self.group.device.empty
         # The host cannot learn how many experts a token has, so a map must allow for all.
         ids, weights = self._choices(routing, options.experts, options.experts)
         builder, sizes = self._native.builder_for(ids.shape[1], options)
         plan = len(x), None, empty((sizes.send_table_bytes,), uint8), empty((sizes.recv_table_bytes,), uint8)
-        counts, overflow = empty((len(group.local_experts(options.experts)),), int32), empty((1,), int32)
+        padded, overflow = empty((len(group.local_experts(options.experts)),), int64), empty((1,), int32)
         call, delivered = self._build(builder, plan, options.max_rows, x, scales, weights)
         call.dispatch_route, call.dispatch_routing_ids = True, ids
-        call.dispatch_counts, call.dispatch_overflow = counts, overflow
+        call.dispatch_extents, call.dispatch_overflow = padded, overflow
         group.run(call)
-        # Each of these is a kernel on the caller's stream, so they are as few as the alignment allows.
-        padded = torch.add(counts, align - 1, out=empty(counts.shape, int64))
-        if align & (align - 1):
-            padded -= padded % align
-        elif align > 1:
-            padded &= -align
         return delivered, Handle(group.fingerprint, options, plan, options.max_rows, ids, padded, overflow)
 
     def _dispatch_exactly(
@@ -146,7 +139,8 @@ class HybridCalls:
         if rows is not None and rows < handle.rows:
             raise ShunterError(f"num_permuted_tokens is {rows}, but the handle's dispatch returned {handle.rows} rows")
         if probs is not None:
-            weights = _gather(self.dense("probs", probs, float32, len(x), handle.options.experts), handle.ids)
+            probs = self.dense("probs", probs, float32, len(x), handle.options.experts)
+            _, weights = _maps.read_ids(self.group, handle.ids, handle.options.experts, probs)
         call, delivered = self._build(builder, handle.plan, rows or handle.rows, x, scales, weights)
         self.group.run(call)
         return delivered
@@ -164,13 +158,7 @@ class HybridCalls:
         probs, by_choice = self.dense("probs", probs, float32, len(x)), empty((tokens, topk), float32)
         call.combine_sums_weights, call.combine_weights_in, call.combine_weights_out = True, probs, by_choice
         self.group.run(call)
-        # A choice of no expert has the value 0, which changes nothing at expert 0.
-        return out, by_choice.new_zeros(tokens, experts).scatter_add_(1, handle.ids.clamp(0, experts - 1), by_choice)
-
-
-def _gather(probs: Tensor, ids: Tensor) -> Tensor:
-    """Returns the weight of each id. One that is out of range gets any, since it is skipped or refused."""
-    return probs.detach().gather(1, ids.clamp(0, probs.shape[1] - 1))
+        return out, _maps.write_map(self.group, handle.ids, experts, by_choice)
 
 
 def on_host(counts: list[int], group: Group) -> Tensor:

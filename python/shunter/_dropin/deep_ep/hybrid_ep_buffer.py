@@ -49,7 +49,7 @@ class HybridEPBuffer:
     """This rank's part of a group, with the calls of DeepEP's branch hybrid-ep. It chooses devices as `Buffer` does.
 
     The constructor is collective. Its sizes choose the heap, and later calls may exceed them. `num_sms_dispatch_api`
-    and `num_sms_combine_api` limit the SMs of a whole call. The other options have no effect.
+    and `num_sms_combine_api` limit the SMs that move a call's rows. The other options have no effect.
     """
 
     def __init__(
