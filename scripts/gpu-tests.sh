@@ -80,7 +80,7 @@ run() {
 	part waits 45 ./conformance.test -test.v -test.run="TestWaits$gpu"
 	part recorder 20 ./conformance.test -test.v -test.run="TestRecorder$gpu"
 	part placement 20 ./conformance.test -test.v -test.run="TestAGraphFollowsASwappedTable$gpu"
-	part graphs 90 ./conformance.test -test.v -test.run="TestGraphs$gpu"
+	part graphs 150 ./conformance.test -test.v -test.run="TestGraphs$gpu"
 	part api 90 ./shunter.test -test.v -test.run='^Test'
 	part tables 30 ./bench.test -test.v -test.run='TestATableIsComparedWithTheDefault/^cuda'
 

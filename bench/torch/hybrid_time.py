@@ -49,11 +49,11 @@ def join(sms: int) -> list[Any]:
         return list(threads.map(buffer, range(RANKS)))
 
 
-def microseconds(call: Callable[[], object], waits: bool) -> float:
-    """Times a call on the GPU's clock. Unless it waits on the host, all of it is queued before it starts."""
+def microseconds(call: Callable[[], object]) -> float:
+    """Times a call on the GPU's clock. It is queued behind other work, as far as it can be without waiting."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call, unused-ignore]
     torch.zeros(256 << 20, dtype=torch.uint8, device=DEVICE)
-    torch.cuda.synchronize() if waits else torch.cuda._sleep(4_000_000)  # type: ignore[no-untyped-call, unused-ignore]
+    torch.cuda._sleep(4_000_000)  # type: ignore[no-untyped-call, unused-ignore]
     start.record()
     call()
     end.record()
@@ -80,7 +80,7 @@ class Layer:
         group.wait()
         _library.control(verb, Number=group.number, LinkRate=self.rate)
 
-    def run(self, name: str, row_bytes: int, call: Callable[[Any, int], Any], waits: bool = False) -> Results:
+    def run(self, name: str, row_bytes: int, call: Callable[[Any, int], Any]) -> Results:
         """Times a call, and returns the results of all ranks. Each finds the data of all others in its second turn."""
         results: Results = [()] * RANKS
         for rank in range(RANKS):
@@ -91,7 +91,7 @@ class Layer:
 
         def sample(rank: int) -> float:
             self.request("rewind", rank)
-            took = microseconds(lambda: turn(rank), waits)
+            took = microseconds(lambda: turn(rank))
             self.buffers[rank].runtime.check()
             return took
 
@@ -102,10 +102,10 @@ class Layer:
         print(f"{name:44} {took:8.1f} {link:8.1f} {took / link:6.3f}", flush=True)
         return results
 
-    def dispatch(self, name: str, x: Tensor, options: Callable[[int], dict[str, Any]], waits: bool = False) -> Results:
+    def dispatch(self, name: str, x: Tensor, options: Callable[[int], dict[str, Any]]) -> Results:
         row_bytes = x[0, 0].nbytes + (x.itemsize == 1) * HIDDEN // 32 + 12 * TOPK
         given = [{"hidden": x[rank], "pad_multiple": ALIGN, **options(rank)} for rank in range(RANKS)]
-        results = self.run(name, row_bytes, lambda buffer, rank: buffer.dispatch_with_permute(**given[rank]), waits)
+        results = self.run(name, row_bytes, lambda buffer, rank: buffer.dispatch_with_permute(**given[rank]))
         rows, weights, _, counts, _ = results[self.timed]
         first = 0
         for expert, padded in enumerate(counts.tolist(), self.timed * LOCAL):
@@ -152,7 +152,7 @@ def measure(layer: Layer) -> None:
         ("dispatch, non-blocking, by a map", layer.x, by_map),
         ("dispatch, non-blocking, by ids", layer.x, lambda rank: by_ids(rank) | fixed),
     ):
-        delivered = layer.dispatch(name, x, options, waits=options is by_ids)
+        delivered = layer.dispatch(name, x, options)
     layer.dispatch("dispatch along a handle", layer.x, lambda rank: {"handle": delivered[rank][-1]})
     layer.combine("combine", delivered, False)
     layer.combine("combine with probs", delivered, True)

@@ -86,13 +86,14 @@ class HybridCalls:
         widest = 0 if routing.map is None or routing.most else self._widest(routing.map)
         ids, weights = self._choices(routing, options.experts, widest)
         builder, _ = self._native.builder_for(ids.shape[1], options)
+        # The GPU stands idle from the count to the dispatch, so whatever can be made earlier or later is.
+        padded, overflow = on_host([0] * len(group.local_experts(options.experts)), group), x.new_zeros(1, dtype=int32)
         send_table, sizes = self._count(builder, ids)
         plan = len(x), sizes.size, send_table, group.device.empty((sizes.recv_table_bytes,), uint8)
-        padded = on_host([round_up(count, options.align) for count in sizes.expert_rows], group)
-        handle = Handle(group.fingerprint, options, plan, sizes.size[0], ids, padded, x.new_zeros(1, dtype=int32))
-        call, delivered = self._build(builder, plan, handle.rows, x, scales, weights)
+        call, delivered = self._build(builder, plan, sizes.size[0], x, scales, weights)
         group.run(call)
-        return delivered, handle
+        padded.copy_(torch.tensor([round_up(count, options.align) for count in sizes.expert_rows], device="cpu"))
+        return delivered, Handle(group.fingerprint, options, plan, sizes.size[0], ids, padded, overflow)
 
     def _widest(self, routing_map: Tensor) -> int:
         """Returns the most experts that a token has on any rank, or 1. It takes one round, whatever the maps hold."""
