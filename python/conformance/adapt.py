@@ -36,9 +36,13 @@ def choose_device() -> str:
     return "cuda" if os.environ.get("SHUNTER_DEVICE") != "cpu" and torch.cuda.is_available() else "cpu"
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """Gives a port on which rank 0's store can listen. The kernel hands it to no other socket meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def join_on_loopback(rank: int, size: int, port: int, backend: str = "gloo") -> None:

@@ -44,8 +44,9 @@ def launch(parser: argparse.ArgumentParser, package: str, run_rank: RunRank, bac
     device = adapt.choose_device()
     if backend is None and device != "cuda":
         parser.error(f"this run of {package} needs a GPU")
-    arguments = options, adapt.free_port(), run_rank, backend if device == "cuda" else "gloo"
-    start_processes(_rank, arguments, options.ranks, start_method="spawn" if device == "cuda" else "fork")
+    with adapt.reserved_port() as port:
+        arguments = options, port, run_rank, backend if device == "cuda" else "gloo"
+        start_processes(_rank, arguments, options.ranks, start_method="spawn" if device == "cuda" else "fork")
     print(f"{package} {version} passed on {device}, with {options.ranks} ranks on {options.nodes} nodes")
 
 

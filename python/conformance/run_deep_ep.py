@@ -52,7 +52,8 @@ def main() -> None:
     os.environ["WORLD_SIZE"] = str(nodes)
     adapt.write_no_bytecode()
     per_node, arguments = adapt.arguments_of(script, options.arguments)
-    spawn(run_rank, (script, nodes, adapt.free_port(), per_node, arguments), nprocs=nodes * per_node)
+    with adapt.reserved_port() as port:
+        spawn(run_rank, (script, nodes, port, per_node, arguments), nprocs=nodes * per_node)
     print(f"{script.name} passed on {nodes} x {per_node} ranks, on {adapt.choose_device()}; its timings mean nothing")
 
 

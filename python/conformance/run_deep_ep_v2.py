@@ -94,7 +94,8 @@ def main() -> None:
     adapt.write_no_bytecode()
     provide_helpers(checkout)
     per_node, arguments = adapt.arguments_of(checkout / script, options.arguments)
-    spawn(run_rank, (checkout, script, nodes, adapt.free_port(), per_node, arguments), nprocs=nodes * per_node)
+    with adapt.reserved_port() as port:
+        spawn(run_rank, (checkout, script, nodes, port, per_node, arguments), nprocs=nodes * per_node)
     print(f"{script} passed on {nodes} x {per_node} ranks, on {adapt.choose_device()}; its timings mean nothing")
 
 

@@ -17,7 +17,8 @@ import frameworks
 import torch
 import torch.distributed as dist
 
-VOCABULARY, LENGTH, SEQUENCES = 64, 16, 2
+# Rounding changes the experts of a few tokens in a hundred. A step needs enough tokens for that to average out.
+VOCABULARY, LENGTH, SEQUENCES = 64, 16, 16
 PADDED = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
 # Each run has a backend, its further settings, and those that Megatron's own dispatcher is given too.
 RUNS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
