@@ -47,21 +47,27 @@ var spareArguments = sync.Pool{New: func() any { return new(arguments) }}
 // callDirectly makes the call that a block describes on this thread, and returns its status.
 func callDirectly(block mem.Ptr[int64]) int64 {
 	a := spareArguments.Get().(*arguments)
+	defer spareArguments.Put(a)
 	a.read(block)
-	status := a.run(operations[a.Operation].run)
-	spareArguments.Put(a)
-	return status
-}
-
-// run applies an operation to these arguments, and returns the status of the call.
-func (a *arguments) run(op operation) int64 {
-	g := findGroup(a.Group)
+	g := enter(a.Group)
 	if g == nil {
 		return keepFailure(engine.ErrClosed)
 	}
-	g.calls.RLock()
+	return g.leave(operations[a.Operation].run(g.context(), g, a))
+}
+
+// enter begins a call on the group with that number, if there is one.
+func enter(number int64) *group {
+	g := findGroup(number)
+	if g != nil {
+		g.calls.RLock()
+	}
+	return g
+}
+
+// leave ends a call, on any goroutine, and returns its status.
+func (g *group) leave(result uint64, err error) int64 {
 	defer g.calls.RUnlock()
-	result, err := op(g.waits.Load().ctx, g, a)
 	if g.noteResult(err); err != nil {
 		return keepFailure(err)
 	}
@@ -86,9 +92,14 @@ func measure(ctx context.Context, g *group, a *arguments) (uint64, error) {
 	return 0, err
 }
 
-// count returns the number of counts that it has put in ExpertRows.
 func count(ctx context.Context, g *group, a *arguments) (uint64, error) {
-	counts, err := a.Count(ctx, g.Group, a.Routing, a.Queue)
+	a.StartCount(ctx, g.Group, a.Routing, a.Queue)
+	return finishCount(ctx, g, a)
+}
+
+// finishCount returns the number of counts that it has put in ExpertRows.
+func finishCount(ctx context.Context, g *group, a *arguments) (uint64, error) {
+	counts, err := a.FinishCount(ctx, g.Group, a.Queue)
 	a.writeSizes()
 	if copied := copy(mem.Slice[int32](a.ExpertRows.Addr, int(a.ExpertRows.Bytes/4)), counts); copied < len(counts) {
 		return 0, fmt.Errorf("there are %d local experts, but room for the counts of %d", len(counts), copied)

@@ -78,6 +78,9 @@ func newGroup(rank *engine.Group) *group {
 
 var errInterrupted = errors.New("the wait was interrupted")
 
+// context returns the context for a call that begins now.
+func (g *group) context() context.Context { return g.waits.Load().ctx }
+
 // interrupt fails the calls that are waiting.
 func (g *group) interrupt() { g.waits.Swap(newWaits()).cancel(errInterrupted) }
 

@@ -4,27 +4,31 @@ import (
 	"sync"
 	"time"
 
+	"github.com/shunter-ep/shunter/internal/engine"
 	"github.com/shunter-ep/shunter/internal/sys/mem"
 )
 
 // signalInterval is the longest time for which a call keeps Python's signal handlers from running.
-const signalInterval = 50 * time.Millisecond
+const signalInterval = max(50*time.Millisecond, engine.CountSpin)
 
 // An interruptibleCall runs on a goroutine of its own. While it waits for other ranks,
 // Python's main thread can return and run its signal handlers. Only that thread uses it.
 type interruptibleCall struct {
 	arguments arguments
-	start     chan struct{}
-	done      chan int64
-	timer     *time.Timer
-	busy      bool
+	group     *group
+	// rest is what the goroutine is to do.
+	rest  operation
+	start chan struct{}
+	done  chan int64
+	timer *time.Timer
+	busy  bool
 }
 
 var mainThreadCall = sync.OnceValue(func() *interruptibleCall {
 	c := &interruptibleCall{start: make(chan struct{}, 1), done: make(chan int64, 1), timer: time.NewTimer(signalInterval)}
 	go func() {
 		for range c.start {
-			c.done <- c.arguments.run(operations[c.arguments.Operation].run)
+			c.done <- c.group.leave(c.rest(c.group.context(), c.group, &c.arguments))
 		}
 	}()
 	return c
@@ -36,10 +40,27 @@ func (c *interruptibleCall) begin(block mem.Ptr[int64]) int64 {
 		// A signal handler is making a call of its own.
 		return callDirectly(block)
 	}
-	c.busy = true
-	c.arguments.read(block)
+	a := &c.arguments
+	a.read(block)
+	g := enter(a.Group)
+	if g == nil {
+		return keepFailure(engine.ErrClosed)
+	}
+	if op := operations[a.Operation]; op.name != "COUNT" || !g.QueuesCounts() {
+		c.handOver(g, op.run)
+		return c.resume()
+	}
+	// The GPU stands idle until the caller has the counts, so it should not have to be woken for them.
+	if waits := a.StartCount(g.context(), g.Group, a.Routing, a.Queue); !waits {
+		return g.leave(finishCount(g.context(), g, a))
+	}
+	c.handOver(g, finishCount)
+	return statusPending
+}
+
+func (c *interruptibleCall) handOver(g *group, rest operation) {
+	c.busy, c.group, c.rest = true, g, rest
 	c.start <- struct{}{}
-	return c.resume()
 }
 
 // resume returns the status of the call, or statusPending after signalInterval.
@@ -48,7 +69,7 @@ func (c *interruptibleCall) resume() int64 {
 	defer c.timer.Stop()
 	select {
 	case status := <-c.done:
-		c.busy = false
+		c.busy, c.group = false, nil
 		return status
 	case <-c.timer.C:
 		return statusPending
@@ -65,9 +86,7 @@ func (c *interruptibleCall) abandon() {
 	// thread's, or may not have started.
 	status := int64(statusPending)
 	for status == statusPending {
-		if g := findGroup(c.arguments.Group); g != nil {
-			g.interrupt()
-		}
+		c.group.interrupt()
 		status = c.resume()
 	}
 	_ = takeFailure(status)

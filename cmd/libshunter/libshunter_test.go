@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -18,7 +19,12 @@ import (
 // localGroups returns the numbers of all ranks of a group on the CPU.
 func localGroups(t *testing.T, size int) []int64 {
 	t.Helper()
-	ranks, err := engine.JoinLocal(t.Context(), engine.Settings{Size: size, Device: "cpu", Heap: 1, RaiseHeap: true})
+	return groupsOn(t, "cpu", size)
+}
+
+func groupsOn(t *testing.T, device string, size int) []int64 {
+	t.Helper()
+	ranks, err := engine.JoinLocal(t.Context(), engine.Settings{Size: size, Device: device, Heap: 1, RaiseHeap: true})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -32,11 +38,17 @@ func localGroups(t *testing.T, size int) []int64 {
 	return numbers
 }
 
-// block returns a call in memory that the group owns.
+// onHost returns zeroed words that last until the test ends.
+func onHost(t *testing.T, words int) mem.Addr {
+	memory := make([]int64, words)
+	t.Cleanup(func() { runtime.KeepAlive(memory) })
+	return mem.AddrOf(&memory[0])
+}
+
+// block returns a call.
 func block(t *testing.T, number int64, operation string, values map[string]int64) mem.Ptr[int64] {
 	t.Helper()
-	at := mem.Ptr[int64](alloc(t, number))
-	clear(at.Slice(len(fields)))
+	at := mem.Ptr[int64](onHost(t, len(fields)))
 	for index, op := range operations {
 		if op.name == operation {
 			*word(at, "operation") = int64(index)

@@ -51,14 +51,11 @@ func TestTheWatchdogFindsWhatNobodyCollects(t *testing.T) {
 }
 
 func TestTheWatchdogLeavesAFailureToTheCallThatIsAboutToReturnIt(t *testing.T) {
-	a := arguments{Group: localGroups(t, 2)[0]}
-	found := watchdogOf(findGroup(a.Group))
-	status := a.run(func(_ context.Context, g *group, _ *arguments) (uint64, error) {
-		failUnnoticed(t, g)
-		wantNothingYet(t, found)
-		return 0, g.Check()
-	})
-	if err := takeFailure(status); !errors.Is(err, engine.ErrBroken) {
+	g := enter(localGroups(t, 2)[0])
+	found := watchdogOf(g)
+	failUnnoticed(t, g)
+	wantNothingYet(t, found)
+	if err := takeFailure(g.leave(0, g.Check())); !errors.Is(err, engine.ErrBroken) {
 		t.Errorf("the call gave %v", err)
 	}
 	wantNothingYet(t, found)

@@ -164,7 +164,7 @@ func (n *network) railWarning(peer int, cause error) string {
 // rank has a second core for it. It also reports whether this rank is alone in its process.
 func (n *network) doorbells() (_ proxy.Mode, alone bool) {
 	inProcess, onHost := n.neighbours()
-	alone, crowded := inProcess == 1, 2*inProcess > runtime.GOMAXPROCS(0)
+	alone, crowded := inProcess == 1, n.crowded()
 	switch _, onCPU := n.device.(*cpu.Device); {
 	case onCPU && (crowded || 2*onHost > runtime.NumCPU()):
 		return proxy.Inline, alone

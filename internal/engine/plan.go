@@ -1,14 +1,8 @@
 package engine
 
 import (
-	"cmp"
-	"context"
 	"errors"
-	"slices"
-	"sync/atomic"
-	"time"
 
-	"github.com/shunter-ep/shunter/internal/device"
 	"github.com/shunter-ep/shunter/internal/protocol/layout"
 	"github.com/shunter-ep/shunter/internal/protocol/plan"
 	"github.com/shunter-ep/shunter/internal/protocol/round"
@@ -154,59 +148,4 @@ func (r *Routing) bind(c *call, ranks int, args *checker) {
 	if signature.Has(layout.ByExpert) && (c.RoutingMap != 0 || c.GivenCounts != 0) {
 		args.fail(errors.New("rows that are grouped by expert follow from the ids alone, and take neither a routing map nor counts"))
 	}
-}
-
-// Count is collective. It routes a plan with exact sizing and waits until the
-// ranks have exchanged their counts, which give the plan its sizes. If the error
-// is an earlier call's, the plan has them all the same, as Size then reports.
-func (g *Group) Count(ctx context.Context, p *Plan, routing Routing, q device.Queue) error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if !g.closed && g.device.Capturing(q.Stream) {
-		// A stream that is being captured runs nothing, so there is no round in which to tell the others.
-		return g.refusedBy(g.rank, layout.KindCount, "exact sizes make the host wait, which a CUDA graph cannot capture; give the call a cap on its tokens")
-	}
-	g.recoverAtSafePoint(ctx, q)
-	c, err := g.calls.begin(ctx, q)
-	if err != nil {
-		return err
-	}
-	// The control block holds one refusal, so that of an earlier call is collected first.
-	earlier := g.calls.check(ctx)
-	var args checker
-	request := p.bind(g, c, layout.KindCount, &args)
-	if args.err == nil {
-		if p.shape.Capacity {
-			args.fail(errors.New("a plan with a cap is routed by its dispatch, not counted"))
-		}
-		p.sized, request.Route = p.shape.Capacity, true
-		routing.bind(c, g.Size(), &args)
-	}
-	// On a GPU, a refusal that is reported from here on may belong to an earlier call. Only a
-	// count that succeeds sets Counted, so that word tells the two cases apart.
-	block := g.control.block.Load()
-	atomic.StoreUint32(&block.Counted, 0)
-	if _, err = g.calls.send(ctx, c, request, args.err); err == nil && setSoon(&block.Counted) {
-		err = cmp.Or(earlier, g.calls.check(ctx))
-	} else {
-		err = cmp.Or(earlier, err, g.calls.sync(ctx, q.Stream))
-	}
-	if g.health.failure != nil || atomic.LoadUint32(&block.Counted) == 0 {
-		return err
-	}
-	p.size, p.sized, p.routed = block.Summary, true, true
-	local := int(c.Plan.LocalExperts)
-	p.counts = append(slices.Grow(p.counts[:0], local), g.heap.tables.Counts.Slice(local)...)
-	return err
-}
-
-// setSoon reports whether a word is set within the time that a count usually takes. The host
-// sees the word several microseconds before the driver reports the stream idle.
-func setSoon(word *uint32) bool {
-	for start := time.Now(); atomic.LoadUint32(word) == 0; {
-		if time.Since(start) > 100*time.Microsecond {
-			return false
-		}
-	}
-	return true
 }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"runtime"
 	"sync"
 
 	"github.com/shunter-ep/shunter/internal/control/cluster"
@@ -89,6 +90,12 @@ func (r *rankInfo) neighbours() (inProcess, onHost int) {
 		}
 	}
 	return inProcess, onHost
+}
+
+// crowded reports whether this process has fewer than two cores for each of its ranks.
+func (r *rankInfo) crowded() bool {
+	inProcess, _ := r.neighbours()
+	return 2*inProcess > runtime.GOMAXPROCS(0)
 }
 
 // wholeTopology returns the group's topology while no rank is lost.

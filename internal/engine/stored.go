@@ -23,7 +23,8 @@ type StoredPlan struct {
 	// Addends is the least value that Combine.Addends may have with this plan.
 	Addends int
 
-	plan Plan
+	plan     Plan
+	counting counting
 }
 
 // Measure sets Addends and the bytes of the send table. Under worst-case sizing it also sets
@@ -37,14 +38,23 @@ func (s *StoredPlan) Measure(ctx context.Context, g *Group, q device.Queue) (err
 	return nil
 }
 
-// Count is Group.Count for a plan whose dispatch follows at once. It sets Size and the
-// bytes of both tables, and returns the rows of each local expert.
-func (s *StoredPlan) Count(ctx context.Context, g *Group, routing Routing, q device.Queue) (_ []int32, err error) {
+// StartCount is the first part of Group.Count, for a plan whose dispatch follows at once.
+// FinishCount must come next, on any goroutine. The result says whether that may wait for other ranks.
+func (s *StoredPlan) StartCount(ctx context.Context, g *Group, routing Routing, q device.Queue) (waits bool) {
+	var err error
 	if s.plan, err = g.NewPlan(s.Shape); err != nil {
-		return nil, g.Refuse(ctx, layout.KindCount, err, q)
+		// The count finds the same fault, and tells the other ranks.
+		s.plan = Plan{group: g, shape: s.Shape}
 	}
 	s.plan.SendTable = s.SendTable
-	if err = g.Count(ctx, &s.plan, routing, q); err == nil {
+	s.counting = g.startCount(ctx, &s.plan, routing, q)
+	return s.counting.sent && !s.counting.arrived
+}
+
+// FinishCount sets Size and the bytes of both tables, and returns the rows of each local expert.
+func (s *StoredPlan) FinishCount(ctx context.Context, g *Group, q device.Queue) ([]int32, error) {
+	err := g.finishCount(ctx, &s.plan, s.counting)
+	if err == nil {
 		s.describe(g)
 		return s.plan.ExpertCounts(), nil
 	}
