@@ -70,6 +70,12 @@ var topics = []topic{
 		// Summed weights beside a row for each choice would not fit in the least heap.
 		x.SumsWeights = x.SumsWeights && (x.Tree.Ranks || !x.ByExpert)
 	}),
+	fixed("wide-weights", func(spec) []exchange {
+		x := exchange{Tokens: 3, Experts: 80, TopK: 70, RowBytes: 32, Hidden: 16, SumsWeights: true, Tree: plan.Tree{Ranks: true}}
+		byExpert := x
+		byExpert.ByExpert = true
+		return []exchange{x, byExpert}
+	}),
 	{"stray-tokens", testStrayTokens},
 	{"addends", testAddends},
 	random("scales", func(t *rapid.T, x *exchange) { x.Cast, x.ScaleWords = layout.CastNone, pick(t, 1, 2, 23, 56, 224) }),

@@ -160,7 +160,7 @@ func emulatorLineups(p path) []lineup {
 		{"1x4-processes", spec{Nodes: nodes(1, 4), Processes: true, TwoGPUs: true}, 2, "mixed split shared"},
 		{"1x35", spec{Nodes: nodes(1, 35), Heap: 1, TwoGPUs: true}, 1, "routing-maps"},
 		{"3,1-faulty", threeOne, 2, common + " summed-weights changed-ids"},
-		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends truncation wide deferred-relays spare-cap"},
+		{"3x2-least-heap", threeByTwo, 2, "basic mixed types addends truncation wide wide-weights deferred-relays spare-cap"},
 		{"2x2-overlap", spec{Nodes: nodes(2, 2), Overlap: true}, 2, between},
 		{"3x2-overlap", streaming, 2, between + " waves refusals trees types summed-weights unaligned truncation"},
 	}

@@ -263,18 +263,31 @@ class BulkSummer {
 // brackets, which are at most one deep here, but neither weights nor rounds.
 template <class TermOf>
 SHUNTER_INLINE void sum_weights(const Params& p, float* to, int n, TermOf term_of) {
+  constexpr int kBatch = 8;
   const int top_k = signature_of(p).top_k;
   for (int base = 0; base < top_k; base += kLanes) {
     const int choice = base + lane_id();
     float outer = 0, sum = 0;
     for (int first = 0; first < n; first += kLanes) {
       const Term mine = first + lane_id() < n ? term_of(first + lane_id()) : Term{};
-      for (uint32_t left = lanes_where(mine.row != nullptr); left; left &= left - 1) {
-        const float* weights = reinterpret_cast<const float*>(from_lane(mine.row, first_lane(left)) + p.call.geometry.weights_at);
-        const uint32_t brackets = from_lane(mine.brackets, first_lane(left));
-        if (brackets % kClose) outer = sum, sum = 0;
-        if (choice < top_k) sum = __fadd_rn(sum, weights[choice]);
-        if (brackets / kClose) sum = __fadd_rn(outer, sum);
+      for (uint32_t left = lanes_where(mine.row != nullptr); left;) {
+        // The loads of several terms start before the first is added.
+        float weights[kBatch] = {};
+        uint32_t loading = left;
+#pragma unroll
+        for (int i = 0; i < kBatch; i++, loading &= loading - 1) {
+          if (!loading) break;
+          const char* row = from_lane(mine.row, first_lane(loading));
+          if (choice < top_k) weights[i] = reinterpret_cast<const float*>(row + p.call.geometry.weights_at)[choice];
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; i++, left &= left - 1) {
+          if (!left) break;
+          const uint32_t brackets = from_lane(mine.brackets, first_lane(left));
+          if (brackets % kClose) outer = sum, sum = 0;
+          sum = __fadd_rn(sum, weights[i]);
+          if (brackets / kClose) sum = __fadd_rn(outer, sum);
+        }
       }
     }
     if (choice < top_k) to[choice] = sum == sum ? sum : __uint_as_float(kNaN32);

@@ -13,14 +13,17 @@ SHUNTER_INLINE bool moves_rows(const Params& p, const Progress& progress, int so
   return !(source == p.group.rank && sums_in_place(p, progress.head)) && !(channel < 0 && has(p, kDirect));
 }
 
-// return_weights writes the summed weights beside an arrival's returned rows.
-SHUNTER_INLINE int return_weights(const Params& p, char* block, int index, int choice) {
+// load_weight returns the summed weight of one choice of an arrival.
+SHUNTER_INLINE float load_weight(const Params& p, int index, int choice) {
+  const int row = arrival_at(p, index)[kArrivalRows + choice];
+  if (row < 0 && (has(p, kByExpert) || opts(p, kOwnWeights))) return 0;
+  return p.call.weights_in[has(p, kByExpert) ? row : int64_t(index) * signature_of(p).top_k + choice];
+}
+
+// return_weight writes such a weight beside the arrival's returned rows, and returns their number.
+SHUNTER_INLINE int return_weight(const Params& p, char* block, int index, int choice, float value) {
   const int top_k = signature_of(p).top_k;
   const int32_t* arrival = arrival_at(p, index);
-  const int row = arrival[kArrivalRows + choice];
-  float value = 0;
-  if (has(p, kByExpert) && row >= 0) value = p.call.weights_in[row];
-  if (!has(p, kByExpert) && (row >= 0 || !opts(p, kOwnWeights))) value = p.call.weights_in[int64_t(index) * top_k + choice];
   const auto weight = [&](int sent) -> float& {
     return at<float>(block_row(p, block, arrival[kArrivalReturn] + sent), p.call.geometry.weights_at + 4 * choice);
   };
@@ -133,19 +136,21 @@ SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish fi
     return_arrivals(p, progress, parts, move_item);
   } else if (progress.sound(p) && int(blockIdx.x) >= spare) {
     if (!ready) find_windows<kAnnounces ? 3 : 1>(p, work);
-    const int top_k = signature_of(p).top_k;
-    const int64_t cells = int64_t(work.most) * top_k, all = has(p, kSumsWeights) ? cells * p.group.ranks : 0;
-    for (int64_t i = workers.warp * kLanes + lane_id(); i < all; i += workers.warps * kLanes) {
-      const Source& to = work.sources[i / cells];
-      const int cell = i % cells;
-      if (cell / top_k < to.count) traffic.moved += 4 * to.remote * return_weights(p, block_for(to), to.first + cell / top_k, cell % top_k);
-    }
     Announcer announcer(p, work, workers);
     const auto reach = [&](uint32_t position) {
       if (kAnnounces) announcer.reach(position, progress.round, [&] { finish(), traffic.await(p); });
     };
-    work.each_by_node(p, kAnnounces && p.tiling.chunks ? p.group.nodes : 1, parts, workers, reach,
-                      [&](Item item) { move_item(item.source, work.sources[item.source].first + item.index, item.part); });
+    work.each_by_node(p, kAnnounces && p.tiling.chunks ? p.group.nodes : 1, parts, workers, reach, [&](Item item) {
+      const Source& to = work.sources[item.source];
+      // Summed weights go with an arrival's first part. They are loaded while its rows are, so the link does not wait for them.
+      const int index = to.first + item.index, choices = has(p, kSumsWeights) && item.part == 0 ? signature_of(p).top_k : 0;
+      const float first = lane_id() < choices ? load_weight(p, index, lane_id()) : 0;
+      move_item(item.source, index, item.part);
+#pragma unroll 1
+      for (int choice = lane_id(); choice < choices; choice += kLanes) {
+        traffic.moved += 4 * to.remote * return_weight(p, block_for(to), index, choice, choice < kLanes ? first : load_weight(p, index, choice));
+      }
+    });
     reach(~0u);
   }
   if (kRechecks) recheck_ids(p, progress);
