@@ -49,7 +49,7 @@ SECTIONS = {
     "network": runs(f"{NIC} {LINK} {FP8} {BY_EXPERT} --topk-groups 4", nodes(2, 4, 8), ["", "--cap 4096"])
     | runs(f"{NIC} {LINK} {FP8} {BY_EXPERT} --topk-groups 4 --sms 20", nodes(2))
     | runs(f"{NIC} {DECODE} --late-weights --link-rate 160GB/s --heap 1908MB", nodes(2, 4, 8, 16, 32), repeats=3)
-    | runs(f"{NIC} {LINK} {DECODE} --tokens 128", nodes(2, 8), ["", "--cap 4096"]),
+    | runs(f"{NIC} {LINK} {DECODE} --tokens 128", nodes(2, 8), ["", "--cap 4096"], repeats=3),
     "shared": runs("--heap 2GB", ["", BY_EXPERT, "--shared", "--shared --sms 4"], ["", FP8])
     | runs("--heap 2GB", ["--ranks-per-node 1", "--tokens 40960", *models()])
     | runs(f"{DECODE} --tokens", ["1", "8", "32", "128"], ["", "--late-weights"]),

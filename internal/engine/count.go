@@ -66,10 +66,10 @@ func (g *Group) startCount(ctx context.Context, p *Plan, routing Routing, q devi
 	// On a GPU, a refusal that is reported from here on may belong to an earlier call. Only a
 	// count that succeeds sets Counted, so that word tells the two cases apart. The host also
 	// sees it several microseconds before the driver reports the stream idle.
-	counted := &g.control.block.Load().Counted
-	atomic.StoreUint32(counted, 0)
+	block := g.control.block.Load()
+	atomic.StoreUint32(&block.Counted, 0)
 	_, err = g.calls.send(ctx, c, request, args.err)
-	arrived := err == nil && (setWithin(counted, briefSpin) || g.maySpin() && setWithin(counted, CountSpin-briefSpin))
+	arrived := err == nil && (spinForCounts(ctx, block, briefSpin) || g.maySpin() && spinForCounts(ctx, block, CountSpin-briefSpin))
 	return counting{stream: q.Stream, sent: true, arrived: arrived, err: cmp.Or(earlier, err)}
 }
 
@@ -99,10 +99,12 @@ func (g *Group) maySpin() bool {
 	return g.params.Kind == device.CUDA && g.heap.tables.Gated == 0 && !g.crowded()
 }
 
-// setWithin spins until a word is set, and reports whether that has happened in time.
-func setWithin(word *uint32, limit time.Duration) bool {
-	for start := time.Now(); atomic.LoadUint32(word) == 0; {
-		if time.Since(start) > limit {
+// spinForCounts reports whether the counts have come within the limit. It gives up as soon as
+// there is an error to report, since they may then never come.
+func spinForCounts(ctx context.Context, block *layout.ControlBlock, limit time.Duration) bool {
+	for start := time.Now(); atomic.LoadUint32(&block.Counted) == 0; {
+		refused := atomic.LoadUint32(&block.Refusals) != atomic.LoadUint32(&block.Collected)
+		if refused || block.Broken() || ctx.Err() != nil || time.Since(start) > limit {
 			return false
 		}
 	}
