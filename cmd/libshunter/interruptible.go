@@ -15,13 +15,13 @@ const signalInterval = max(50*time.Millisecond, engine.CountSpin)
 // Python's main thread can return and run its signal handlers. Only that thread uses it.
 type interruptibleCall struct {
 	arguments arguments
-	group     *group
+	// group is nil unless a call is in progress.
+	group *group
 	// rest is what the goroutine is to do.
 	rest  operation
 	start chan struct{}
 	done  chan int64
 	timer *time.Timer
-	busy  bool
 }
 
 var mainThreadCall = sync.OnceValue(func() *interruptibleCall {
@@ -36,7 +36,7 @@ var mainThreadCall = sync.OnceValue(func() *interruptibleCall {
 
 // begin starts the call that a block describes, and then waits as resume does.
 func (c *interruptibleCall) begin(block mem.Ptr[int64]) int64 {
-	if c.busy {
+	if c.group != nil {
 		// A signal handler is making a call of its own.
 		return callDirectly(block)
 	}
@@ -59,7 +59,7 @@ func (c *interruptibleCall) begin(block mem.Ptr[int64]) int64 {
 }
 
 func (c *interruptibleCall) handOver(g *group, rest operation) {
-	c.busy, c.group, c.rest = true, g, rest
+	c.group, c.rest = g, rest
 	c.start <- struct{}{}
 }
 
@@ -69,7 +69,7 @@ func (c *interruptibleCall) resume() int64 {
 	defer c.timer.Stop()
 	select {
 	case status := <-c.done:
-		c.busy, c.group = false, nil
+		c.group = nil
 		return status
 	case <-c.timer.C:
 		return statusPending
@@ -79,7 +79,7 @@ func (c *interruptibleCall) resume() int64 {
 // abandon ends the call in progress, if there is one. Once it returns, the host
 // no longer touches that call's memory.
 func (c *interruptibleCall) abandon() {
-	if !c.busy {
+	if c.group == nil {
 		return
 	}
 	// One interrupt may not be enough, because the call may be queued behind another
