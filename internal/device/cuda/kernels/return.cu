@@ -142,8 +142,9 @@ SHUNTER_INLINE void return_step(const Params& p, int parts, Move move, Finish fi
     };
     work.each_by_node(p, kAnnounces && p.tiling.chunks ? p.group.nodes : 1, parts, workers, reach, [&](Item item) {
       const Source& to = work.sources[item.source];
+      const int index = to.first + item.index, choices = signature_of(p).top_k;
+      if (!has(p, kSumsWeights) || item.part != 0) return move_item(item.source, index, item.part);
       // Summed weights go with an arrival's first part. They are loaded while its rows are, so the link does not wait for them.
-      const int index = to.first + item.index, choices = has(p, kSumsWeights) && item.part == 0 ? signature_of(p).top_k : 0;
       const float first = lane_id() < choices ? load_weight(p, index, lane_id()) : 0;
       move_item(item.source, index, item.part);
 #pragma unroll 1

@@ -93,6 +93,15 @@ SHUNTER_INLINE void sum(const Params& p) {
     const auto move = [&](int token, int number) {
       char* slot = slot_in(p, self, progress.round - (token < p.step.wave * signature_of(p).wave_tokens));
       const Piece piece = piece_of(p, number);
+      // Summed weights always go through the slot, this rank's own too.
+      const bool with_weights = has(p, kSumsWeights) && number == 0;
+      const auto weights_of = [&](int turn) {
+        bool remote;
+        return term_for(p, slot, wire, token, turn, false, remote);
+      };
+      if (with_weights && lane_id() < top_k) {
+        if (const char* row = weights_of(lane_id()).row) ptx::prefetch(row + p.call.geometry.weights_at);
+      }
       if constexpr (kAddends) {
         keep_addends(p, summer, token, piece, [&](int turn) {
           bool remote;
@@ -111,12 +120,7 @@ SHUNTER_INLINE void sum(const Params& p) {
         });
         if (has(p, kDirect)) traffic.book(p);
       }
-      if (!has(p, kSumsWeights) || number != 0) return;
-      // Summed weights always go through the slot, this rank's own too.
-      sum_weights(p, p.call.weights_out + token * top_k, top_k, [&](int turn) {
-        bool remote;
-        return term_for(p, slot, wire, token, turn, false, remote);
-      });
+      if (with_weights) sum_weights(p, p.call.weights_out + token * top_k, top_k, weights_of);
     };
     if (p.step.part != kPartEarly) each_piece(p, unsummed(p), blockIdx.x, gridDim.x, move);
     else if constexpr (Summer::kBulk) progress.sound(p) ? each_ready_piece(p, progress, move) : void();
